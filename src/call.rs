@@ -1,0 +1,86 @@
+//! A request at each stage of its way down the stack.
+
+use std::{ops::Deref, sync::Arc};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::{HeaderMap, Method, Uri, request::Parts};
+use tokio::time::Instant;
+
+use crate::{
+    backend::{Backend, BackendId},
+    client::Upload,
+    error::Error,
+    policy::{self, Settings},
+    reply::{Deadline, Reply},
+    timeline::Timeline,
+    wire::{request::Scan, route::Route},
+};
+
+/// What every layer below `Respond` returns.
+pub type Answer = BoxFuture<'static, Result<Reply, Error>>;
+
+/// A request whose head has arrived.
+pub struct Inbound {
+    pub head: Parts,
+    pub upload: Upload,
+    pub route: Route,
+    pub timeline: Timeline,
+}
+
+/// A request with the policy that governs it to its end.
+pub struct Identified {
+    pub inbound: Inbound,
+    pub policy: Arc<Settings>,
+}
+
+/// A request that has been read and understood. It is cheap to clone, once for each attempt.
+#[derive(Clone)]
+pub struct Call {
+    pub request: Arc<Request>,
+    /// The attempts that failed, oldest first.
+    pub tried: Vec<Tried>,
+    /// How many more attempts may be made, this one included.
+    pub attempts_left: u32,
+}
+
+impl Deref for Call {
+    type Target = Request;
+
+    fn deref(&self) -> &Request {
+        &self.request
+    }
+}
+
+/// All that is the same on every attempt.
+pub struct Request {
+    pub route: Route,
+    pub method: Method,
+    pub uri: Uri,
+    /// Only those that may go upstream.
+    pub headers: HeaderMap,
+    pub body: Bytes,
+    pub scan: Scan,
+    /// The real name, where the body gives an alias.
+    pub renamed: Option<String>,
+    pub pool_name: Arc<str>,
+    pub pool: Arc<policy::Pool>,
+    pub deadline: Deadline,
+    /// The caller is another gateway, which will do its own retrying.
+    pub chained: bool,
+    pub timeline: Timeline,
+}
+
+/// A backend that has failed a request.
+#[derive(Debug, Clone, Copy)]
+pub struct Tried {
+    pub backend: BackendId,
+    /// It asked not to be sent the request again before this.
+    pub not_before: Instant,
+}
+
+/// A call with a slot on a backend.
+pub struct Attempt {
+    pub call: Call,
+    pub backend: Arc<Backend>,
+}

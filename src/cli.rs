@@ -1,0 +1,103 @@
+//! The `sluicegate` command.
+
+mod check;
+mod demo;
+mod engine;
+mod serve;
+
+use std::{
+    error::Error,
+    io::{self, Write},
+    process::ExitCode,
+};
+
+use clap::{Parser, Subcommand};
+use tokio::signal::unix::{SignalKind, signal};
+
+use crate::{policy, telemetry::Sink};
+
+type Outcome = Result<(), Box<dyn Error>>;
+
+/// An inference gateway for vLLM, SGLang and llama.cpp
+#[derive(Parser)]
+#[command(name = "sluicegate", version)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Subcommand)]
+enum Command {
+    /// Run the gateway
+    Serve(serve::Args),
+    /// Run the gateway on three simulated engines, with a little traffic
+    Demo(demo::Args),
+    /// Validate policy files
+    Check(check::Args),
+    /// Print the policy's JSON Schema
+    Schema,
+    /// Run one simulated engine
+    Engine(engine::Args),
+}
+
+/// Runs the command that the process's arguments name.
+#[must_use]
+pub fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Serve(args) => run_server(serve::run(args)),
+        Command::Demo(args) => run_server(demo::run(args)),
+        Command::Engine(args) => run_server(engine::run(args)),
+        Command::Check(args) => check::run(&args),
+        Command::Schema => print(&format!("{:#}", policy::json_schema().as_value())),
+    };
+    match outcome {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(error) => {
+            eprintln!("error: {error}");
+            ExitCode::FAILURE
+        }
+    }
+}
+
+/// Gives a long-running command its runtime, its log and as many descriptors as it may have.
+fn run_server(command: impl Future<Output = Outcome>) -> Outcome {
+    let log = Sink::start(Box::new(io::stderr()))?;
+    let writer = log.clone();
+    tracing_subscriber::fmt().with_target(false).with_writer(move || writer.clone()).init();
+    if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
+        tracing::warn!(%error, "cannot raise the limit on open files");
+    }
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(command);
+    // A name lookup that hangs must not keep the process alive.
+    runtime.shutdown_background();
+    log.drain();
+    outcome
+}
+
+/// Resolves at SIGTERM or Ctrl-C. A second one ends the process at once.
+fn stop_signal() -> io::Result<impl Future<Output = ()>> {
+    let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
+    let mut either = async move || {
+        tokio::select! {
+            _ = terminate.recv() => {}
+            _ = interrupt.recv() => {}
+        }
+    };
+    Ok(async move {
+        either().await;
+        tracing::info!("stopping");
+        tokio::spawn(async move {
+            either().await;
+            std::process::exit(130);
+        });
+    })
+}
+
+/// Prints a line. A reader that has stopped, as `head` does, is no error.
+fn print(text: &str) -> Outcome {
+    match writeln!(io::stdout(), "{text}") {
+        Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
+        _ => Ok(()),
+    }
+}

@@ -1,0 +1,42 @@
+//! `sluicegate check`
+
+use std::path::PathBuf;
+
+use super::{Outcome, print};
+use crate::{
+    Policy,
+    policy::{Flags, Missing},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Accept variables that are unset and files that are absent here
+    #[arg(long)]
+    no_env: bool,
+    #[arg(required = true, value_name = "FILE")]
+    files: Vec<PathBuf>,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    let missing = if args.no_env { Missing::Accept } else { Missing::Refuse };
+    let mut problems = Vec::new();
+    for file in &args.files {
+        match Policy::load(Some(file), &Flags::default(), missing) {
+            Ok(Policy(policy)) => {
+                let backends = policy.pools.values().map(|pool| pool.backends.len()).sum();
+                print(&format!(
+                    "{}: ok ({}, {})",
+                    file.display(),
+                    count(policy.pools.len(), "pool"),
+                    count(backends, "backend")
+                ))?;
+            }
+            Err(error) => problems.push(error.to_string()),
+        }
+    }
+    if problems.is_empty() { Ok(()) } else { Err(problems.join("\nerror: ").into()) }
+}
+
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}

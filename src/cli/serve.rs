@@ -1,0 +1,41 @@
+//! `sluicegate serve`
+
+use std::path::PathBuf;
+
+use super::{Outcome, stop_signal};
+use crate::{
+    Gateway, Policy,
+    policy::{Endpoint, Flags, Listen, Missing},
+};
+
+#[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("source").args(["policy", "backends"]).required(true).multiple(true))]
+pub struct Args {
+    /// The policy, in YAML or JSON. Flags beat it
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// An engine's address. Repeat it for more. It needs no policy
+    #[arg(long = "backend", value_name = "URL", value_delimiter = ',')]
+    backends: Vec<Endpoint>,
+    #[command(flatten)]
+    ports: Ports,
+}
+
+#[derive(clap::Args)]
+pub struct Ports {
+    /// Where callers connect [default: 127.0.0.1:8080]
+    #[arg(long, value_name = "ADDR")]
+    pub listen: Option<Listen>,
+    /// Where probes, metrics and status are served [default: 127.0.0.1:8081]
+    #[arg(long, value_name = "ADDR")]
+    pub admin: Option<Listen>,
+}
+
+pub async fn run(args: Args) -> Outcome {
+    let flags = Flags { backends: args.backends, listen: args.ports.listen, admin: args.ports.admin };
+    let policy = Policy::load(args.policy.as_deref(), &flags, Missing::Refuse)?;
+    let stop = stop_signal()?;
+    let gateway = Gateway::bind(policy)?;
+    tracing::info!(listen = %gateway.address(), admin = %gateway.admin_address(), "serving");
+    Ok(gateway.run(stop).await?)
+}

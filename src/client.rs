@@ -1,0 +1,176 @@
+//! A caller's connection as the stack sees it, and how long each of its states may last.
+//!
+//! hyper stops polling a reply's body when the caller stops reading, so the body's own timer cannot
+//! end a stalled reader. The connection's watchdog does, from the state kept here.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http_body::Body;
+use http_body_util::BodyExt;
+use hyper::body::Incoming;
+use parking_lot::Mutex;
+use tokio::time::{Instant, timeout};
+
+/// For a request's line and headers, from their first byte.
+const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
+/// Between requests. It outlasts the idle times of common clients and load balancers.
+const KEEP_ALIVE: Duration = Duration::from_mins(2);
+/// For a caller that does not read, until a pool says otherwise.
+const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
+/// Past a request's deadline, for the error event to get out.
+const GRACE: Duration = Duration::from_secs(1);
+/// An unwanted body up to this size is read and discarded, to keep the connection.
+const MAX_DISCARD: u64 = 256 << 10;
+
+#[derive(Debug)]
+pub struct Client(Mutex<State>);
+
+#[derive(Debug)]
+struct State {
+    serving: usize,
+    idle_since: Instant,
+    first_byte: Option<Instant>,
+    blocked_since: Option<Instant>,
+    patience: Duration,
+    deadline: Option<Instant>,
+    unread: bool,
+}
+
+impl Client {
+    pub fn new(now: Instant) -> Arc<Self> {
+        let state = State {
+            serving: 0,
+            idle_since: now,
+            first_byte: None,
+            blocked_since: None,
+            patience: DEFAULT_PATIENCE,
+            deadline: None,
+            unread: false,
+        };
+        Arc::new(Self(Mutex::new(state)))
+    }
+
+    pub fn read_some(&self) {
+        let mut state = self.0.lock();
+        if state.serving == 0 {
+            state.first_byte.get_or_insert_with(Instant::now);
+        }
+    }
+
+    pub fn wrote(&self, blocked: bool) {
+        let mut state = self.0.lock();
+        state.blocked_since = blocked.then(|| state.blocked_since.unwrap_or_else(Instant::now));
+    }
+
+    /// A request's head has arrived.
+    pub fn begin(self: &Arc<Self>) -> Serving {
+        let mut state = self.0.lock();
+        state.serving += 1;
+        (state.patience, state.deadline) = (DEFAULT_PATIENCE, None);
+        Serving { client: self.clone(), started: state.first_byte.take().unwrap_or_else(Instant::now) }
+    }
+
+    /// Whether a request's body was left unread, so that the connection cannot carry another.
+    pub fn has_unread(&self) -> bool {
+        self.0.lock().unread
+    }
+
+    /// When to close the connection if nothing changes.
+    pub fn expiry(&self) -> Option<Instant> {
+        let state = self.0.lock();
+        if let Some(blocked) = state.blocked_since {
+            let stalled = blocked + state.patience;
+            return Some(state.deadline.map_or(stalled, |deadline| stalled.min(deadline + GRACE)));
+        }
+        (state.serving == 0).then(|| state.first_byte.map_or(state.idle_since + KEEP_ALIVE, |at| at + HEAD_TIMEOUT))
+    }
+}
+
+/// Keeps a connection from counting as idle.
+#[derive(Debug)]
+pub struct Serving {
+    client: Arc<Client>,
+    started: Instant,
+}
+
+impl Clone for Serving {
+    fn clone(&self) -> Self {
+        self.client.0.lock().serving += 1;
+        Self { client: self.client.clone(), started: self.started }
+    }
+}
+
+impl Drop for Serving {
+    fn drop(&mut self) {
+        let mut state = self.client.0.lock();
+        state.serving -= 1;
+        if state.serving == 0 {
+            state.idle_since = Instant::now();
+        }
+    }
+}
+
+/// A request's body. If it is dropped unread, the caller can still read the refusal.
+#[derive(Debug)]
+pub struct Upload {
+    body: Option<Incoming>,
+    serving: Serving,
+    awaits_continue: bool,
+}
+
+impl Upload {
+    pub fn new(body: Incoming, serving: Serving, awaits_continue: bool) -> Self {
+        Self { body: Some(body), serving, awaits_continue }
+    }
+
+    /// When the request's first byte arrived.
+    pub fn started(&self) -> Instant {
+        self.serving.started
+    }
+
+    /// How much is still to come, if the caller said.
+    pub fn remaining(&self) -> Option<u64> {
+        self.body.as_ref().map_or(Some(0), |body| body.size_hint().exact())
+    }
+
+    pub async fn next(&mut self) -> hyper::Result<Option<Bytes>> {
+        while let Some(body) = self.body.as_mut().filter(|body| !body.is_end_stream()) {
+            match body.frame().await.transpose()?.map(hyper::body::Frame::into_data) {
+                Some(Ok(data)) => return Ok(Some(data)),
+                Some(Err(_trailers)) => {}
+                None => self.body = None,
+            }
+        }
+        Ok(None)
+    }
+
+    /// Gives up on the rest of the body, and with it the connection.
+    pub fn abandon(&mut self) {
+        self.body = None;
+        self.serving.client.0.lock().unread = true;
+    }
+
+    /// Bounds how long the caller may leave this request's reply unread.
+    pub fn expect_reading(&self, patience: Duration, deadline: Instant) {
+        let mut state = self.serving.client.0.lock();
+        (state.patience, state.deadline) = (patience, Some(deadline));
+    }
+}
+
+impl Drop for Upload {
+    fn drop(&mut self) {
+        let remaining = self.remaining();
+        let Some(mut body) = self.body.take().filter(|body| !body.is_end_stream()) else { return };
+        match tokio::runtime::Handle::try_current() {
+            Ok(runtime) if !self.awaits_continue && remaining.is_some_and(|bytes| bytes <= MAX_DISCARD) => {
+                let serving = self.serving.clone();
+                runtime.spawn(timeout(HEAD_TIMEOUT, async move {
+                    while let Some(Ok(_)) = body.frame().await {}
+                    drop(serving);
+                }));
+            }
+            _ => self.abandon(),
+        }
+    }
+}

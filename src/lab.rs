@@ -1,0 +1,4 @@
+//! Things to try the gateway with. Nothing that serves real traffic imports this.
+
+pub mod engine;
+pub mod traffic;

@@ -1,0 +1,118 @@
+//! What a request asks of the simulated engine, with its prompt as a chat template would render it.
+
+use serde_json::Value;
+
+use super::Config;
+use crate::wire::route::Route;
+
+/// The simulated tokenizer.
+pub const TOKEN_BYTES: usize = 4;
+const MAX_OUTPUT: u32 = 1 << 20;
+const MAX_CHOICES: u32 = 128;
+const MAX_INPUTS: usize = 4096;
+
+pub struct Ask {
+    pub route: Route,
+    pub model: String,
+    pub prompt: Vec<u8>,
+    /// The texts to embed.
+    pub inputs: Vec<Vec<u8>>,
+    pub output_tokens: u32,
+    /// Whether the answer ends because the request's own limit is reached.
+    pub limited: bool,
+    pub choices: u32,
+    pub stream: bool,
+    pub include_usage: bool,
+}
+
+impl Ask {
+    pub fn parse(route: Route, body: &[u8], config: &Config) -> Result<Self, String> {
+        let body: Value = serde_json::from_slice(body).map_err(|error| format!("the body is not JSON: {error}"))?;
+        let count = |name: &str, most: u32| match &body[name] {
+            Value::Null => Ok(None),
+            value => value
+                .as_u64()
+                .and_then(|n| u32::try_from(n).ok())
+                .filter(|n| (1..=most).contains(n))
+                .map(Some)
+                .ok_or(format!("{name} must be from 1 to {most}")),
+        };
+        let required = |name: &str| {
+            Some(&body[name]).filter(|value| value.is_string() || value.is_array()).ok_or(format!("{name} is required"))
+        };
+        let stream = body["stream"] == true && route != Route::Embeddings;
+        if !stream && !body["stream_options"].is_null() {
+            return Err("stream_options needs stream to be true".to_owned());
+        }
+
+        let mut inputs = Vec::new();
+        let (prompt, continued) = match route {
+            Route::Completions => (text(required("prompt")?), 0),
+            Route::Embeddings => {
+                inputs = match required("input")? {
+                    Value::Array(many) if many.len() > MAX_INPUTS && !many[0].is_number() => {
+                        return Err(format!("at most {MAX_INPUTS} inputs"));
+                    }
+                    Value::Array(many) if many.first().is_some_and(|first| !first.is_number()) => {
+                        many.iter().map(text).collect()
+                    }
+                    one => vec![text(one)],
+                };
+                (inputs.concat(), 0)
+            }
+            Route::Responses => render(&body, required("input")?, false),
+            Route::Messages => render(&body, required("messages")?, true),
+            _ => {
+                let continues = body["continue_final_message"] == true;
+                if continues && body["add_generation_prompt"] != false {
+                    return Err("continue_final_message needs add_generation_prompt to be false".to_owned());
+                }
+                render(&body, required("messages")?, continues)
+            }
+        };
+        let limit = count("max_completion_tokens", MAX_OUTPUT)?
+            .or(count("max_tokens", MAX_OUTPUT)?)
+            .or(count("max_output_tokens", MAX_OUTPUT)?);
+        let natural = config.output_tokens.0.saturating_sub(u32::try_from(continued / TOKEN_BYTES).unwrap_or(u32::MAX));
+        Ok(Self {
+            route,
+            model: body["model"].as_str().unwrap_or(&config.model).to_owned(),
+            prompt,
+            inputs,
+            output_tokens: if route == Route::Embeddings { 0 } else { limit.unwrap_or(natural) },
+            limited: limit.is_some(),
+            choices: count("n", MAX_CHOICES)?.unwrap_or(1),
+            stream,
+            include_usage: body["stream_options"]["include_usage"] == true,
+        })
+    }
+}
+
+/// The prompt, and how many of its last bytes are an answer that is to be continued.
+fn render(body: &Value, messages: &Value, continues: bool) -> (Vec<u8>, usize) {
+    let tools = body.get("tools").map(Value::to_string).unwrap_or_default();
+    let mut prompt = [tools.into_bytes(), text(&body["system"]), text(&body["instructions"])].concat();
+    let mut last = ("", 0);
+    for message in messages.as_array().map_or(std::slice::from_ref(messages), Vec::as_slice) {
+        let (role, content) =
+            (message["role"].as_str().unwrap_or("user"), text(message.get("content").unwrap_or(message)));
+        prompt.extend(format!("\n<{role}>").bytes());
+        prompt.extend(&content);
+        last = (role, content.len());
+    }
+    match last {
+        ("assistant", length) if continues => (prompt, length),
+        _ => ([&prompt, &b"\n<assistant>"[..]].concat(), 0),
+    }
+}
+
+/// Text, parts of text, or token ids, each of which becomes one token's bytes.
+fn text(value: &Value) -> Vec<u8> {
+    match value {
+        Value::String(text) => text.clone().into_bytes(),
+        Value::Number(id) => id.as_u64().unwrap_or_default().to_le_bytes()[..TOKEN_BYTES].to_vec(),
+        Value::Array(parts) => parts.iter().flat_map(text).collect(),
+        Value::Object(part) => part.get("text").map(text).unwrap_or_default(),
+        Value::Null | Value::Bool(_) => Vec::new(),
+    }
+}

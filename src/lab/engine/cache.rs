@@ -1,0 +1,47 @@
+//! The simulated engine's prefix cache: an LRU of blocks, each known by the hash of all up to its end.
+
+use std::num::NonZeroUsize;
+
+use lru::LruCache;
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+pub struct PrefixCache {
+    block_bytes: usize,
+    blocks: Option<LruCache<u64, ()>>,
+}
+
+impl PrefixCache {
+    pub fn new(blocks: usize, block_bytes: usize) -> Self {
+        Self { block_bytes, blocks: NonZeroUsize::new(blocks).map(LruCache::sparse) }
+    }
+
+    /// Caches `text`, and returns how many of its leading bytes were cached already.
+    pub fn touch(&mut self, text: &[u8]) -> usize {
+        let Some(blocks) = &mut self.blocks else { return 0 };
+        let chain = text.chunks_exact(self.block_bytes).scan(0, |hash, block| {
+            *hash = xxh3_64_with_seed(block, *hash);
+            Some(*hash)
+        });
+        let chain: Vec<u64> = chain.collect();
+        let hits = chain.iter().take_while(|hash| blocks.contains(hash)).count();
+        // Last block first, so that a prefix outlives what follows it.
+        for hash in chain.into_iter().rev() {
+            blocks.put(hash, ());
+        }
+        hits * self.block_bytes
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn it_matches_prefixes_and_evicts_their_ends_first() {
+        let mut cache = PrefixCache::new(4, 2);
+        assert_eq!(cache.touch(b"aabbcc"), 0);
+        assert_eq!(cache.touch(b"aabbc"), 4);
+        assert_eq!(cache.touch(b"xxbb"), 0);
+        assert_eq!(cache.touch(b"aabbcc"), 4);
+    }
+}

@@ -1,0 +1,226 @@
+//! The simulated engine's seats, clock and counters.
+
+use std::{fmt::Write, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{
+    sync::{OwnedSemaphorePermit, Semaphore},
+    time::{Instant, sleep_until},
+};
+
+use super::{
+    Config,
+    ask::{Ask, TOKEN_BYTES},
+    cache::PrefixCache,
+};
+
+/// Each is one token long.
+const WORDS: [&str; 32] = [
+    " the", " and", " sea", " sky", " old", " new", " red", " big", " low", " far", " fog", " oak", " fox", " owl",
+    " elk", " dam", " bay", " ice", " mud", " sun", " was", " has", " saw", " met", " ran", " sat", " dug", " led",
+    " but", " yet", " for", " all",
+];
+
+/// One simulated engine.
+pub struct Machine {
+    pub(super) config: Config,
+    pub(super) ready_at: Instant,
+    seats: Arc<Semaphore>,
+    /// Held during a prefill. It keeps when the last one ended, so that timer error does not add up.
+    prefill: tokio::sync::Mutex<Instant>,
+    cache: Mutex<PrefixCache>,
+    counts: Mutex<Counts>,
+}
+
+/// What an engine is doing, and has done.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Counts {
+    /// Requests to generate, whatever became of them.
+    pub requests: u64,
+    /// Those that wait for a seat.
+    pub waiting: u32,
+    /// Those that have one.
+    pub running: u32,
+    /// Those that were answered to the end.
+    pub completed: u64,
+    /// Those that were dropped before their end.
+    pub aborted: u64,
+    prompt_tokens: usize,
+    cached_tokens: usize,
+    output_tokens: usize,
+    resident_tokens: usize,
+}
+
+impl Machine {
+    /// Its start-up delay begins now.
+    #[must_use]
+    pub fn new(config: Config) -> Arc<Self> {
+        let (now, block) = (Instant::now(), config.block_tokens.0 as usize);
+        Arc::new(Self {
+            ready_at: now + config.startup_delay.0,
+            seats: Arc::new(Semaphore::new(config.seats.0 as usize)),
+            prefill: tokio::sync::Mutex::new(now),
+            cache: Mutex::new(PrefixCache::new(config.cache_tokens.0 as usize / block, block * TOKEN_BYTES)),
+            counts: Mutex::default(),
+            config,
+        })
+    }
+
+    /// The counts at this instant.
+    pub fn counts(&self) -> Counts {
+        *self.counts.lock()
+    }
+
+    pub(super) fn count_request(&self) -> u64 {
+        let mut counts = self.counts.lock();
+        counts.requests += 1;
+        counts.requests
+    }
+
+    /// `None` if the queue is full.
+    pub(super) fn admit(self: &Arc<Self>, ask: &Ask) -> Option<Generation> {
+        let mut counts = self.counts.lock();
+        if counts.waiting + counts.running >= self.config.seats.0.saturating_add(self.config.max_queue.0) {
+            return None;
+        }
+        counts.waiting += 1;
+        Some(Generation {
+            machine: self.clone(),
+            seat: None,
+            context: absorb(FNV_OFFSET, &ask.prompt),
+            text: ask.prompt.clone(),
+            prompt_bytes: ask.prompt.len(),
+            cached_tokens: 0,
+            wanted: ask.output_tokens,
+            first_token: None,
+            completed: false,
+        })
+    }
+
+    pub(super) fn metrics(&self) -> String {
+        let (counts, config) = (self.counts(), &self.config);
+        let kv_use = (counts.resident_tokens as f64 / f64::from(config.cache_tokens.0.max(1))).min(1.0);
+        let labels = format!("engine=\"0\",model_name={}", serde_json::Value::from(config.model.as_str()));
+        let geometry = format!(
+            "block_size=\"{}\",engine=\"0\",num_gpu_blocks=\"{}\"",
+            config.block_tokens.0,
+            config.cache_tokens.0 / config.block_tokens.0
+        );
+        let mut text = "# A simulated engine: these figures come from no real model.\n".to_owned();
+        for (name, labels, value) in [
+            ("vllm:num_requests_running", &labels, counts.running.into()),
+            ("vllm:num_requests_waiting", &labels, counts.waiting.into()),
+            ("vllm:kv_cache_usage_perc", &labels, kv_use),
+            ("vllm:cache_config_info", &geometry, 1.0),
+            ("vllm:prompt_tokens_total", &labels, counts.prompt_tokens as f64),
+            ("vllm:generation_tokens_total", &labels, counts.output_tokens as f64),
+            ("vllm:prefix_cache_queries_total", &labels, counts.prompt_tokens as f64),
+            ("vllm:prefix_cache_hits_total", &labels, counts.cached_tokens as f64),
+            ("vllm:request_success_total", &labels, counts.completed as f64),
+            ("simulated:requests_total", &labels, counts.requests as f64),
+            ("simulated:requests_aborted_total", &labels, counts.aborted as f64),
+        ] {
+            let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
+            let _infallible = writeln!(text, "# TYPE {name} {kind}\n{name}{{{labels}}} {value:?}");
+        }
+        text
+    }
+}
+
+/// One request's work. Dropping it frees its seat.
+pub(super) struct Generation {
+    machine: Arc<Machine>,
+    seat: Option<OwnedSemaphorePermit>,
+    /// The prompt, and the answer so far.
+    text: Vec<u8>,
+    prompt_bytes: usize,
+    /// The hash of `text`.
+    context: u64,
+    pub cached_tokens: usize,
+    wanted: u32,
+    first_token: Option<Instant>,
+    completed: bool,
+}
+
+impl Generation {
+    pub fn prompt_tokens(&self) -> usize {
+        self.prompt_bytes.div_ceil(TOKEN_BYTES)
+    }
+
+    pub fn answer(&self) -> &str {
+        str::from_utf8(&self.text[self.prompt_bytes..]).unwrap_or_default()
+    }
+
+    pub fn produced(&self) -> u32 {
+        u32::try_from((self.text.len() - self.prompt_bytes) / TOKEN_BYTES).unwrap_or(u32::MAX)
+    }
+
+    /// The next word, when it is due.
+    pub async fn next(&mut self) -> Option<&'static str> {
+        let first_token = match self.first_token {
+            Some(at) => at,
+            None => self.prefill().await,
+        };
+        if self.produced() == self.wanted {
+            self.completed = true;
+            self.machine.cache.lock().touch(&self.text);
+            return None;
+        }
+        wait_until(first_token + Duration::from_secs_f64(f64::from(self.produced()) / self.machine.config.decode_rate))
+            .await;
+        let word = WORDS[(self.context.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 59) as usize];
+        self.context = absorb(self.context, word.as_bytes());
+        self.text.extend_from_slice(word.as_bytes());
+        self.machine.counts.lock().output_tokens += 1;
+        Some(word)
+    }
+
+    async fn prefill(&mut self) -> Instant {
+        let machine = self.machine.clone();
+        self.seat = machine.seats.clone().acquire_owned().await.ok();
+        let (seated, tokens) = (Instant::now(), self.prompt_tokens());
+        {
+            let mut counts = machine.counts.lock();
+            counts.waiting -= 1;
+            counts.running += 1;
+            counts.resident_tokens += tokens;
+        }
+        let mut last_end = machine.prefill.lock().await;
+        self.cached_tokens = machine.cache.lock().touch(&self.text) / TOKEN_BYTES;
+        let end = seated.max(*last_end)
+            + Duration::from_secs_f64((tokens - self.cached_tokens) as f64 / machine.config.prefill_rate);
+        wait_until(end).await;
+        *last_end = end;
+        let mut counts = machine.counts.lock();
+        counts.prompt_tokens += tokens;
+        counts.cached_tokens += self.cached_tokens;
+        *self.first_token.insert(end)
+    }
+}
+
+impl Drop for Generation {
+    fn drop(&mut self) {
+        let mut counts = self.machine.counts.lock();
+        if self.seat.is_some() {
+            counts.running -= 1;
+            counts.resident_tokens -= self.prompt_tokens();
+        } else {
+            counts.waiting -= 1;
+        }
+        *(if self.completed { &mut counts.completed } else { &mut counts.aborted }) += 1;
+    }
+}
+
+/// A timer would round a time that has come up to its next millisecond.
+async fn wait_until(due: Instant) {
+    if due > Instant::now() {
+        sleep_until(due).await;
+    }
+}
+
+const FNV_OFFSET: u64 = 0xcbf2_9ce4_8422_2325;
+
+/// FNV-1a, which gives the same hash however the text is cut into pieces.
+fn absorb(hash: u64, bytes: &[u8]) -> u64 {
+    bytes.iter().fold(hash, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x0100_0000_01b3))
+}

@@ -1,0 +1,201 @@
+//! The simulated engine's replies, in each route's dialect.
+
+use std::time::SystemTime;
+
+use http::StatusCode;
+use serde_json::{Value, json};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{ask::Ask, machine::Generation};
+use crate::wire::route::Route;
+
+const DIMENSIONS: u64 = 16;
+
+pub struct Shapes {
+    pub ask: Ask,
+    id: String,
+    created: u64,
+    begun: bool,
+}
+
+impl Shapes {
+    pub fn new(ask: Ask, serial: u64) -> Self {
+        let prefix = match ask.route {
+            Route::Responses => "resp_",
+            Route::Messages => "msg_",
+            Route::Completions => "cmpl-",
+            _ => "chatcmpl-",
+        };
+        let id = format!("{prefix}simulated-{:08x}-{serial}", fastrand::u32(..));
+        Self { ask, id, created: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(), begun: false }
+    }
+
+    pub fn whole(&self, generation: &Generation) -> Value {
+        let text = generation.answer();
+        let mut reply = match self.ask.route {
+            Route::Embeddings => {
+                let vectors =
+                    self.ask.inputs.iter().enumerate().map(
+                        |(index, input)| json!({"object": "embedding", "index": index, "embedding": embed(input)}),
+                    );
+                json!({"object": "list", "model": self.ask.model, "data": vectors.collect::<Vec<_>>()})
+            }
+            Route::Responses => self.response("completed", &json!([self.item("completed", &json!([part(text)]))])),
+            Route::Messages => self.message(&json!([{"type": "text", "text": text}]), Some(self.stop_reason())),
+            Route::Completions => {
+                self.completion("text_completion", &json!({"text": text, "finish_reason": self.finish_reason()}))
+            }
+            _ => self.completion(
+                "chat.completion",
+                &json!({"message": {"role": "assistant", "content": text}, "finish_reason": self.finish_reason()}),
+            ),
+        };
+        reply["usage"] = self.usage(generation);
+        reply
+    }
+
+    pub fn word(&mut self, word: &str, generation: &Generation) -> String {
+        self.opening(generation)
+            + &match self.ask.route {
+                Route::Responses => named(
+                    &json!({"type": "response.output_text.delta", "item_id": self.id, "output_index": 0, "content_index": 0, "delta": word}),
+                ),
+                Route::Messages => named(
+                    &json!({"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": word}}),
+                ),
+                _ => data(&self.chunk(&json!({"content": word}), None)),
+            }
+    }
+
+    pub fn ending(&mut self, generation: &Generation) -> String {
+        let mut events = self.opening(generation);
+        match self.ask.route {
+            Route::Responses => events += &named(&json!({"type": "response.completed", "response": self.whole(generation)})),
+            Route::Messages => events.extend([
+                named(&json!({"type": "content_block_stop", "index": 0})),
+                named(&json!({"type": "message_delta", "delta": {"stop_reason": self.stop_reason()}, "usage": self.usage(generation)})),
+                named(&json!({"type": "message_stop"})),
+            ]),
+            _ => {
+                let mut last = self.chunk(&json!({"content": ""}), Some(self.finish_reason()));
+                events += &data(&last);
+                if self.ask.include_usage {
+                    (last["choices"], last["usage"]) = (json!([]), self.usage(generation));
+                    events += &data(&last);
+                }
+                events += "data: [DONE]\n\n";
+            }
+        }
+        events
+    }
+
+    pub fn failure(&self) -> String {
+        let mut error = error(StatusCode::INTERNAL_SERVER_ERROR, "a scripted fault");
+        if matches!(self.ask.route, Route::Responses | Route::Messages) {
+            error["type"] = "error".into();
+            return named(&error);
+        }
+        data(&error) + "data: [DONE]\n\n"
+    }
+
+    /// The events that come before the first word, the first time that this is called.
+    fn opening(&mut self, generation: &Generation) -> String {
+        match self.ask.route {
+            _ if std::mem::replace(&mut self.begun, true) => String::new(),
+            Route::Responses => [
+                named(&json!({"type": "response.created", "response": self.response("in_progress", &json!([]))})),
+                named(&json!({"type": "response.output_item.added", "output_index": 0, "item": self.item("in_progress", &json!([]))})),
+                named(&json!({"type": "response.content_part.added", "item_id": self.id, "output_index": 0, "content_index": 0, "part": part("")})),
+            ]
+            .concat(),
+            Route::Messages => {
+                let mut message = self.message(&json!([]), None);
+                message["usage"] = self.usage(generation);
+                named(&json!({"type": "message_start", "message": message}))
+                    + &named(&json!({"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}))
+            }
+            Route::Chat => data(&self.chunk(&json!({"role": "assistant", "content": ""}), None)),
+            _ => String::new(),
+        }
+    }
+
+    fn chunk(&self, delta: &Value, finish_reason: Option<&str>) -> Value {
+        if self.ask.route == Route::Completions {
+            return self
+                .completion("text_completion", &json!({"text": delta["content"], "finish_reason": finish_reason}));
+        }
+        self.completion("chat.completion.chunk", &json!({"delta": delta, "finish_reason": finish_reason}))
+    }
+
+    fn completion(&self, object: &str, choice: &Value) -> Value {
+        let choices = (0..self.ask.choices).map(|index| {
+            let mut choice = choice.clone();
+            (choice["index"], choice["logprobs"]) = (index.into(), Value::Null);
+            choice
+        });
+        let choices: Vec<Value> = choices.collect();
+        json!({"id": self.id, "object": object, "created": self.created, "model": self.ask.model, "system_fingerprint": "simulated", "choices": choices})
+    }
+
+    fn response(&self, status: &str, output: &Value) -> Value {
+        json!({"id": self.id, "object": "response", "created_at": self.created, "model": self.ask.model, "status": status, "error": null, "output": output})
+    }
+
+    fn item(&self, status: &str, content: &Value) -> Value {
+        json!({"id": self.id, "type": "message", "role": "assistant", "status": status, "content": content})
+    }
+
+    fn message(&self, content: &Value, stop_reason: Option<&str>) -> Value {
+        json!({"id": self.id, "type": "message", "role": "assistant", "model": self.ask.model, "content": content, "stop_reason": stop_reason})
+    }
+
+    fn usage(&self, generation: &Generation) -> Value {
+        let (input, cached) = (generation.prompt_tokens(), generation.cached_tokens);
+        let output = generation.produced() as usize * self.ask.choices as usize;
+        let (total, details) = (input + output, json!({"cached_tokens": cached}));
+        match self.ask.route {
+            Route::Responses => {
+                json!({"input_tokens": input, "output_tokens": output, "total_tokens": total, "input_tokens_details": details})
+            }
+            Route::Messages => {
+                json!({"input_tokens": input - cached, "cache_read_input_tokens": cached, "output_tokens": output})
+            }
+            _ => {
+                json!({"prompt_tokens": input, "completion_tokens": output, "total_tokens": total, "prompt_tokens_details": details})
+            }
+        }
+    }
+
+    fn finish_reason(&self) -> &'static str {
+        if self.ask.limited { "length" } else { "stop" }
+    }
+
+    fn stop_reason(&self) -> &'static str {
+        if self.ask.limited { "max_tokens" } else { "end_turn" }
+    }
+}
+
+pub fn error(status: StatusCode, message: &str) -> Value {
+    let kind = status.canonical_reason().unwrap_or_default().replace(' ', "");
+    json!({"error": {"message": message, "type": kind, "param": null, "code": status.as_u16()}})
+}
+
+fn part(text: &str) -> Value {
+    json!({"type": "output_text", "text": text, "annotations": []})
+}
+
+/// A unit vector that depends on the text, and means nothing.
+fn embed(text: &[u8]) -> Vec<f64> {
+    let vector: Vec<f64> =
+        (0..DIMENSIONS).map(|axis| xxh3_64_with_seed(text, axis) as f64 / u64::MAX as f64 - 0.5).collect();
+    let length = vector.iter().map(|x| x * x).sum::<f64>().sqrt();
+    vector.iter().map(|x| x / length).collect()
+}
+
+fn data(event: &Value) -> String {
+    format!("data: {event}\n\n")
+}
+
+fn named(event: &Value) -> String {
+    format!("event: {}\n{}", event["type"].as_str().unwrap_or_default(), data(event))
+}

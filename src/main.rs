@@ -1,0 +1,5 @@
+//! The `sluicegate` binary.
+
+fn main() -> std::process::ExitCode {
+    sluicegate::cli::main()
+}

@@ -1,0 +1,151 @@
+//! Outgoing HTTP connections.
+//!
+//! A connection has no task of its own: whoever waits for its reply drives it. So an event crosses
+//! from engine to caller within one task, and dropping a reply closes its socket at once.
+
+use std::{
+    fmt::Debug,
+    future::poll_fn,
+    io,
+    pin::{Pin, pin},
+    task::{Context, Poll, Waker},
+};
+
+use bytes::{Bytes, BytesMut};
+use futures_util::future::BoxFuture;
+use http::{HeaderValue, Request, Response, header};
+use http_body::Body;
+use hyper::{body::Incoming, client::conn::http1};
+use hyper_util::rt::TokioIo;
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::TcpStream,
+};
+
+use crate::{
+    policy::Endpoint,
+    wire::{edit::Spliced, headers},
+};
+
+/// A byte stream in both directions.
+pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+
+/// Opens streams. Tests put in-memory pipes here, to run the whole gateway in virtual time.
+pub trait Network: Debug + Send + Sync {
+    /// Connects to a host by name or address.
+    fn connect<'a>(&'a self, host: &'a str, port: u16) -> BoxFuture<'a, io::Result<Box<dyn Io>>>;
+}
+
+/// The real network.
+#[derive(Debug)]
+pub struct Tcp;
+
+impl Network for Tcp {
+    fn connect<'a>(&'a self, host: &'a str, port: u16) -> BoxFuture<'a, io::Result<Box<dyn Io>>> {
+        Box::pin(async move {
+            let stream = TcpStream::connect((host, port)).await?;
+            stream.set_nodelay(true)?;
+            Ok(Box::new(stream) as Box<dyn Io>)
+        })
+    }
+}
+
+type Driver = http1::Connection<TokioIo<Box<dyn Io>>, Spliced>;
+
+/// One HTTP/1.1 connection.
+pub struct Connection {
+    sender: http1::SendRequest<Spliced>,
+    driver: Option<Box<Driver>>,
+}
+
+impl Connection {
+    pub async fn open(network: &dyn Network, endpoint: &Endpoint) -> io::Result<Self> {
+        let stream = network.connect(endpoint.host(), endpoint.port()).await?;
+        let (sender, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
+        Ok(Self { sender, driver: Some(Box::new(driver)) })
+    }
+
+    /// Whether the last exchange is over and the peer has not closed.
+    pub fn is_ready(&mut self) -> bool {
+        self.drive(&mut Context::from_waker(Waker::noop()));
+        self.driver.is_some() && self.sender.is_ready()
+    }
+
+    pub async fn send(&mut self, request: Request<Spliced>) -> hyper::Result<Response<Incoming>> {
+        let mut response = pin!(self.sender.send_request(request));
+        poll_fn(|cx| {
+            self.drive(cx);
+            response.as_mut().poll(cx)
+        })
+        .await
+    }
+
+    /// The next data of `body`, which must be this connection's.
+    pub fn poll_data(&mut self, body: &mut Incoming, cx: &mut Context<'_>) -> Poll<hyper::Result<Option<Bytes>>> {
+        loop {
+            self.drive(cx);
+            // Only the driver feeds the body, and it has just run, so the body need wake nobody.
+            match Pin::new(&mut *body).poll_frame(&mut Context::from_waker(Waker::noop()))? {
+                Poll::Ready(Some(frame)) => {
+                    if let Ok(data) = frame.into_data() {
+                        return Poll::Ready(Ok(Some(data)));
+                    }
+                }
+                Poll::Ready(None) => return Poll::Ready(Ok(None)),
+                Poll::Pending => return Poll::Pending,
+            }
+        }
+    }
+
+    /// The driver's errors reach the response or its body, so its own result says nothing more.
+    fn drive(&mut self, cx: &mut Context<'_>) {
+        if self.driver.as_mut().is_some_and(|driver| Pin::new(driver).poll(cx).is_ready()) {
+            self.driver = None;
+        }
+    }
+}
+
+/// A `GET` of `path` on `endpoint`.
+pub fn get(endpoint: &Endpoint, path: &str, credential: Option<&HeaderValue>) -> Request<Bytes> {
+    let mut request = Request::new(Bytes::new());
+    *request.uri_mut() = format!("{}{path}", endpoint.base()).parse().unwrap_or_default();
+    request.headers_mut().extend(credential.map(|value| (header::AUTHORIZATION, value.clone())));
+    request
+}
+
+/// One exchange on a connection of its own, for the gateway's own small requests. The caller bounds the time.
+pub async fn fetch(
+    network: &dyn Network,
+    endpoint: &Endpoint,
+    mut request: Request<Bytes>,
+) -> io::Result<Response<Bytes>> {
+    const MAX_REPLY: usize = 8 << 20;
+    request.headers_mut().insert(header::HOST, headers::value(endpoint.authority().to_owned()));
+    let mut connection = Connection::open(network, endpoint).await?;
+    let response = connection.send(request.map(|body| Spliced::new(&body, []))).await.map_err(io::Error::other)?;
+    let (head, mut body) = response.into_parts();
+    let mut bytes = BytesMut::new();
+    while let Some(data) = poll_fn(|cx| connection.poll_data(&mut body, cx)).await.map_err(io::Error::other)? {
+        if bytes.len() + data.len() > MAX_REPLY {
+            return Err(io::Error::other("the reply is larger than 8 MiB"));
+        }
+        bytes.extend_from_slice(&data);
+    }
+    Ok(Response::from_parts(head, bytes.freeze()))
+}
+
+/// The innermost cause of an error, which is the one that tells an operator what happened.
+pub fn cause(mut error: &dyn std::error::Error) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    error.to_string()
+}
+
+/// Whether this process or machine has run out of descriptors, which is no fault of the peer's.
+pub fn is_out_of_sockets(error: &io::Error) -> bool {
+    const ENFILE: i32 = 23;
+    const EMFILE: i32 = 24;
+    matches!(error.raw_os_error(), Some(ENFILE | EMFILE))
+}

@@ -1,0 +1,176 @@
+//! Addresses as people type them: where to listen, where engines are, where spans go.
+
+use std::{
+    fmt,
+    net::{Ipv4Addr, SocketAddr},
+    str::FromStr,
+};
+
+use http::{Uri, uri::Authority};
+
+use super::written::{invalid, written};
+
+/// Where to listen: `127.0.0.1:8080`, `localhost:8080`, `8080` for loopback, or `:8080` for all.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Listen(pub SocketAddr);
+written!(Listen, "an address to listen on", "127.0.0.1:8080", ["string", "integer"]);
+
+impl Listen {
+    pub fn loopback(port: u16) -> Self {
+        Self((Ipv4Addr::LOCALHOST, port).into())
+    }
+}
+
+impl FromStr for Listen {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let address = match text.rsplit_once(':') {
+            None => format!("127.0.0.1:{text}"),
+            Some(("", port)) => format!("0.0.0.0:{port}"),
+            Some((host, port)) if host.eq_ignore_ascii_case("localhost") => format!("127.0.0.1:{port}"),
+            Some(_) => text.to_owned(),
+        };
+        address.parse().map(Self).map_err(|_| invalid::<Self>(text))
+    }
+}
+
+/// An HTTP server, and the path under which its routes lie.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Endpoint {
+    authority: Authority,
+    /// Empty, or starts with a slash and does not end in one.
+    base: String,
+}
+written!(Endpoint, "a server's address", "http://127.0.0.1:8000", "string");
+
+impl Endpoint {
+    pub fn authority(&self) -> &str {
+        self.authority.as_str()
+    }
+
+    pub fn host(&self) -> &str {
+        self.authority.host().trim_matches(['[', ']'])
+    }
+
+    pub fn port(&self) -> u16 {
+        self.authority.port_u16().unwrap_or(80)
+    }
+
+    pub fn base(&self) -> &str {
+        &self.base
+    }
+
+    fn parse(text: &str) -> Result<Self, String> {
+        // Checked first, so that no message repeats a password.
+        if text.contains('@') {
+            return Err("an address may not hold a user name or password".to_owned());
+        }
+        let rest = match text.split_once("://") {
+            None => text,
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => rest,
+            Some((scheme, _)) => return Err(format!("`{}://` is not supported; use `http://`", scheme.escape_debug())),
+        };
+        let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
+        let has_valid_port = |authority: &Authority| {
+            authority.as_str() == authority.host() || authority.port_u16().is_some_and(|port| port > 0)
+        };
+        let is_name = |host: &str| !host.contains([',', ';']) && !host.bytes().all(|byte| byte.is_ascii_digit());
+        format!("http://{}{path}", authority.to_lowercase())
+            .parse::<Uri>()
+            .ok()
+            .filter(|_| !rest.contains(['?', '#']))
+            .and_then(|uri| uri.into_parts().authority)
+            .filter(|authority| is_name(authority.host()) && has_valid_port(authority))
+            .map(|authority| Self { authority, base: path.trim_end_matches('/').to_owned() })
+            .ok_or_else(|| invalid::<Self>(text))
+    }
+}
+
+impl FromStr for Endpoint {
+    type Err = String;
+
+    /// Accepts an SDK's base URL too, whose `/v1` is already part of every route.
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut endpoint = Self::parse(text)?;
+        if let Some(base) = endpoint.base.strip_suffix("/v1") {
+            endpoint.base.truncate(base.len());
+        } else if endpoint.base.ends_with("/completions") {
+            return Err(format!("`{text}` is one route; give the server's address, without `/v1/…`"));
+        }
+        Ok(endpoint)
+    }
+}
+
+impl fmt::Display for Endpoint {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "http://{}{}", self.authority, self.base)
+    }
+}
+
+/// The URL that takes spans as OTLP over HTTP.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Collector(pub Endpoint);
+written!(Collector, "an OTLP/HTTP collector's address", "http://jaeger:4318", "string");
+
+impl Collector {
+    /// Takes `url` as it is, where parsing would add `/v1/traces`.
+    pub fn exactly(url: &str) -> Result<Self, String> {
+        const GRPC_PORT: u16 = 4317;
+        let grpc = || {
+            format!(
+                "`{url}` is for OTLP over gRPC, and spans are sent over HTTP; use the collector's HTTP port, normally 4318"
+            )
+        };
+        match Endpoint::parse(url) {
+            Ok(endpoint) if endpoint.port() == GRPC_PORT => Err(grpc()),
+            Err(_) if url.starts_with("grpc") && !url.contains('@') => Err(grpc()),
+            endpoint => endpoint.map(Self),
+        }
+    }
+}
+
+impl FromStr for Collector {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let mut collector = Self::exactly(text)?;
+        if !collector.0.base.ends_with("/v1/traces") {
+            collector.0.base.push_str("/v1/traces");
+        }
+        Ok(collector)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn spellings_of_one_backend_are_equal() {
+        for text in ["gpu:8000", "http://gpu:8000/", "HTTP://GPU:8000/v1", "http://gpu:8000/v1/"] {
+            assert_eq!(text.parse::<Endpoint>().unwrap().to_string(), "http://gpu:8000");
+        }
+        let nested: Endpoint = "[::1]:8000/llama/v1".parse().unwrap();
+        assert_eq!((nested.host(), nested.port(), nested.base()), ("::1", 8000, "/llama"));
+    }
+
+    #[test]
+    fn impossible_backends_are_refused() {
+        for text in [
+            "",
+            "8000",
+            ":8000",
+            "gpu:",
+            "gpu:99999",
+            "gpu:http",
+            "a:1,b:2",
+            "ftp://gpu",
+            "gpu:1/?x",
+            "gpu:1/v1/chat/completions",
+        ] {
+            assert!(text.parse::<Endpoint>().is_err(), "{text}");
+        }
+        assert!(!"http://me:secret@gpu".parse::<Endpoint>().unwrap_err().contains("secret"));
+    }
+}

@@ -1,0 +1,180 @@
+//! Fills the schema's types from the tree, forgiving the ways in which people write values.
+//!
+//! One value stands for a list of one, a bare key for an empty section, and a choice may be in any
+//! letter case. An unresolved value stands for any valid one. [`loosen`] tells editors the same.
+
+use std::slice;
+
+use schemars::Schema;
+use serde::{
+    de::{self, DeserializeOwned, DeserializeSeed, IntoDeserializer, Visitor},
+    forward_to_deserialize_any,
+};
+use serde_json::json;
+
+use super::{
+    mistake::Mistake,
+    tree::{Entry, Node, Value},
+};
+
+pub fn decode<T: DeserializeOwned>(root: &Node) -> Result<T, Mistake> {
+    T::deserialize(root)
+}
+
+impl Node {
+    fn expected(&self, what: &str) -> Mistake {
+        // The value itself is left out: a secret under the wrong key is still a secret.
+        let found = match self.value {
+            Value::Null => "nothing",
+            Value::Text(_) | Value::Unresolved => "a single value",
+            Value::List(_) => "a list",
+            Value::Map(_) => "a section",
+        };
+        Mistake::new(format!("expected {what}, found {found}"))
+    }
+
+    /// The text of a single value, or `stand_in` if that is not known yet.
+    fn scalar<'a>(&'a self, what: &str, stand_in: &'a str) -> Result<&'a str, Mistake> {
+        match &self.value {
+            Value::Text(text) => Ok(text.trim()),
+            Value::Unresolved => Ok(stand_in),
+            _ => Err(self.expected(what)),
+        }
+    }
+}
+
+impl<'de> de::Deserializer<'de> for &'de Node {
+    type Error = Mistake;
+
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mistake> {
+        match &self.value {
+            Value::Text(text) => visitor.visit_str(text.trim()),
+            Value::Unresolved => visitor.visit_none(),
+            Value::Map(_) => self.deserialize_map(visitor),
+            Value::Null | Value::List(_) => Err(self.expected(&(&visitor as &dyn de::Expected).to_string())),
+        }
+    }
+
+    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mistake> {
+        visitor.visit_str(self.scalar("text", "unresolved")?)
+    }
+
+    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mistake> {
+        match self.scalar("true or false", "true")?.to_lowercase().as_str() {
+            "true" | "yes" | "on" | "1" => visitor.visit_bool(true),
+            "false" | "no" | "off" | "0" => visitor.visit_bool(false),
+            other => Err(Mistake::unknown("value", other, &["true", "false"])),
+        }
+    }
+
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mistake> {
+        match &self.value {
+            Value::Null => visitor.visit_none(),
+            // So that `${NAME:-}` leaves a setting off.
+            Value::Text(text) if text.trim().is_empty() => visitor.visit_none(),
+            _ => visitor.visit_some(self),
+        }
+    }
+
+    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &'static str, visitor: V) -> Result<V::Value, Mistake> {
+        visitor.visit_newtype_struct(self)
+    }
+
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mistake> {
+        let items = match &self.value {
+            Value::List(items) => items,
+            Value::Null => &[][..],
+            _ => slice::from_ref(self),
+        };
+        visitor.visit_seq(Items(items.iter()))
+    }
+
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mistake> {
+        match self.value {
+            Value::Map(_) | Value::Null => visitor.visit_map(Entries(self.entries())),
+            _ => Err(self.expected("a section of `key: value` lines").at(self.line)),
+        }
+    }
+
+    fn deserialize_struct<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        _: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Mistake> {
+        self.deserialize_map(visitor)
+    }
+
+    fn deserialize_enum<V: Visitor<'de>>(
+        self,
+        _: &'static str,
+        choices: &'static [&'static str],
+        visitor: V,
+    ) -> Result<V::Value, Mistake> {
+        let letters = |name: &str| name.to_lowercase().replace(['_', '-', '.', ' '], "");
+        let found = self.scalar(&format!("one of: {}", choices.join(", ")), choices[0])?;
+        let choice = choices.iter().find(|choice| letters(choice) == letters(found));
+        visitor.visit_enum(choice.ok_or_else(|| Mistake::unknown("choice", found, choices))?.into_deserializer())
+    }
+
+    forward_to_deserialize_any! {
+        i8 i16 i32 i64 u8 u16 u32 u64 f32 f64 char str bytes byte_buf unit unit_struct tuple
+        tuple_struct identifier ignored_any
+    }
+}
+
+struct Items<'de>(slice::Iter<'de, Node>);
+
+impl<'de> de::SeqAccess<'de> for Items<'de> {
+    type Error = Mistake;
+
+    fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Result<Option<T::Value>, Mistake> {
+        self.0.next().map(|item| seed.deserialize(item).map_err(|mistake| mistake.at(item.line))).transpose()
+    }
+}
+
+struct Entries<'de>(&'de [Entry]);
+
+impl<'de> de::MapAccess<'de> for Entries<'de> {
+    type Error = Mistake;
+
+    fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Result<Option<K::Value>, Mistake> {
+        let key = |entry: &Entry| {
+            seed.deserialize(entry.key.as_str().into_deserializer()).map_err(|mistake: Mistake| mistake.at(entry.line))
+        };
+        self.0.first().map(key).transpose()
+    }
+
+    fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value, Mistake> {
+        let entry = self.0.split_off_first().ok_or_else(|| Mistake::new("a value without a key"))?;
+        // What a flag set has no line, whatever the file had under that key.
+        let line = entry.node.line.and(entry.line);
+        seed.deserialize(&entry.node).map_err(|mistake| mistake.at(line).under(&entry.key))
+    }
+}
+
+/// Widens a generated schema to the forms that decoding accepts.
+pub fn loosen(schema: &mut Schema) {
+    schemars::transform::transform_subschemas(&mut loosen, schema);
+    let kind = schema.get("type").and_then(|kind| kind.as_str()).unwrap_or_default().to_owned();
+    if kind == "object" {
+        schema.insert("type".into(), json!(["object", "null"]));
+    } else if kind == "boolean" {
+        schema.insert("type".into(), json!(["boolean", "string"]));
+    } else if kind == "array" && schema.get("items").is_some() {
+        let item = schema.get("items").cloned();
+        schema.remove("type");
+        schema.insert("if".into(), json!({"type": ["array", "null"]}));
+        schema.insert("else".into(), item.into());
+    }
+    // The listed spellings are offered for completion. Other letter cases and variables are valid too.
+    if let Some(choices) = schema.remove("enum") {
+        let words = choices.as_array().into_iter().flatten().filter_map(|choice| choice.as_str());
+        let any_case = |c: char| {
+            if c.is_ascii_alphabetic() { format!("[{c}{}]", c.to_ascii_uppercase()) } else { "[-_. ]?".to_owned() }
+        };
+        let words: Vec<String> = words.map(|word| word.chars().map(any_case).collect()).collect();
+        let pattern = format!(r"^({})$|\$\{{", words.join("|"));
+        schema.insert("anyOf".into(), json!([{"enum": choices}, {"pattern": pattern}]));
+    }
+}

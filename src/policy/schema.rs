@@ -1,0 +1,302 @@
+//! Every key of the policy, with its default. The doc comments become the JSON Schema's help.
+
+use std::{cmp::Reverse, sync::Arc, time::Duration};
+
+use indexmap::IndexMap;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    address::{Collector, Endpoint, Listen},
+    pattern::{Pattern, UrlPath},
+    units::{AtLeast, Count, CountOrZero, Rate, Share, Size, Time, Wait, Weight},
+    values::{Credential, Version, Workers},
+    written::Either,
+};
+
+/// A Sluicegate policy.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(title = "Sluicegate policy", extend("patternProperties" = {"^(x-|\\$schema$)": true}))]
+pub struct Settings {
+    /// The version of the policy format.
+    #[serde(default, rename = "version")]
+    _version: Version,
+    #[serde(default)]
+    pub server: Server,
+    /// Groups of engines that serve the same models, by name.
+    pub pools: IndexMap<Arc<str>, Arc<Pool>>,
+    /// Other names for models. The engine is sent the real name.
+    #[serde(default)]
+    pub aliases: IndexMap<String, String>,
+    /// Limits on all callers together.
+    #[serde(default)]
+    pub limits: Limits,
+    #[serde(default)]
+    pub telemetry: Telemetry,
+}
+
+impl Settings {
+    /// The model that `name` stands for.
+    pub fn resolve<'a>(&'a self, name: &'a str) -> &'a str {
+        self.aliases.get(name).map_or(name, String::as_str)
+    }
+
+    /// The pool with the closest pattern for `model`. Among equals, the first in the file.
+    pub fn pool_for(&self, model: &str) -> Option<(&Arc<str>, &Arc<Pool>)> {
+        let fits = self.pools.iter().flat_map(|entry| entry.1.models.iter().map(move |pattern| (entry, pattern)));
+        let best = fits
+            .filter(|(_, pattern)| pattern.matches(model))
+            .min_by_key(|(_, pattern)| Reverse(pattern.specificity()));
+        best.map(|(entry, _)| entry)
+    }
+}
+
+/// The gateway's own listeners and memory.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Server {
+    /// Where callers connect.
+    pub listen: Listen,
+    /// Where probes, metrics and status are served.
+    pub admin: Listen,
+    /// Threads that serve requests, or `auto` for the CPU allowance.
+    pub workers: Workers,
+    /// The largest request body.
+    pub max_body: Size,
+    /// All request bodies held at once.
+    pub max_buffered: Size,
+    /// When `/readyz` passes: once the first health checks are done, or while a backend is usable.
+    pub ready: Ready,
+    /// More paths to relay to the engines.
+    pub passthrough: Vec<UrlPath>,
+}
+
+impl Default for Server {
+    fn default() -> Self {
+        Self {
+            listen: Listen::loopback(8080),
+            admin: Listen::loopback(8081),
+            workers: Workers::Fixed(1),
+            max_body: Size(32 << 20),
+            max_buffered: Size(256 << 20),
+            ready: Ready::Started,
+            passthrough: Vec::new(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Ready {
+    Started,
+    Backend,
+}
+
+/// Engines that serve the same models.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Pool {
+    /// The models served here. An exact name beats a glob, and a longer glob a shorter one.
+    pub models: Vec<Pattern>,
+    /// The engines' addresses.
+    pub backends: Vec<Either<Endpoint, Member>>,
+    /// What the engines are. `openai` assumes nothing.
+    pub engine: Engine,
+    /// Sent to the engines in place of the caller's credential.
+    pub api_key: Option<Credential>,
+    /// How a backend is chosen.
+    pub routing: Routing,
+    /// Pass on the engine controls that are otherwise stripped or refused.
+    pub trust_callers: bool,
+    /// Requests in flight on each backend.
+    pub concurrency: Count,
+    pub queue: Queue,
+    pub timeouts: Timeouts,
+    pub health: Health,
+    pub breaker: Breaker,
+    pub retry: Retry,
+}
+
+impl Default for Pool {
+    fn default() -> Self {
+        Self {
+            models: vec![Pattern::any()],
+            backends: Vec::new(),
+            engine: Engine::Auto,
+            api_key: None,
+            routing: Routing::PrefixAffinity,
+            trust_callers: false,
+            concurrency: AtLeast(256),
+            queue: Queue::default(),
+            timeouts: Timeouts::default(),
+            health: Health::default(),
+            breaker: Breaker::default(),
+            retry: Retry::default(),
+        }
+    }
+}
+
+/// One engine of a pool.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Member {
+    pub url: Endpoint,
+    /// Its share of the pool's traffic, relative to the others.
+    #[serde(default)]
+    pub weight: Weight,
+}
+
+impl From<Endpoint> for Member {
+    fn from(url: Endpoint) -> Self {
+        Self { url, weight: Weight::default() }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "lowercase")]
+pub enum Engine {
+    Auto,
+    Vllm,
+    Sglang,
+    #[serde(rename = "llama.cpp")]
+    LlamaCpp,
+    OpenAi,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Routing {
+    PrefixAffinity,
+    LeastLoaded,
+    RoundRobin,
+}
+
+/// Where requests wait while every backend is full.
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Queue {
+    /// How many may wait.
+    pub max_requests: CountOrZero,
+    /// How long one may wait.
+    pub max_wait: Wait,
+}
+
+impl Default for Queue {
+    fn default() -> Self {
+        Self { max_requests: AtLeast(1024), max_wait: Wait(Duration::from_secs(30)) }
+    }
+}
+
+/// How long to wait for an engine.
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Timeouts {
+    /// For a new connection.
+    pub connect: Time,
+    /// For a stream's first token, on each attempt.
+    pub first_token: Time,
+    /// For the next piece of a reply, and for a caller that has stopped reading.
+    pub idle: Time,
+    /// For the whole request, with its queueing and all its attempts.
+    pub total: Time,
+}
+
+impl Default for Timeouts {
+    fn default() -> Self {
+        Self { connect: Time::secs(2), first_token: Time::secs(120), idle: Time::secs(60), total: Time::secs(1800) }
+    }
+}
+
+/// How each backend is checked.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Health {
+    /// A backend without this route is checked by its `/v1/models`.
+    pub path: UrlPath,
+    /// The pause between checks.
+    pub interval: Time,
+    /// How long one check may take.
+    pub timeout: Time,
+}
+
+impl Default for Health {
+    fn default() -> Self {
+        Self { path: UrlPath::health(), interval: Time::secs(2), timeout: Time::secs(5) }
+    }
+}
+
+/// When a failing backend is taken out of service.
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Breaker {
+    /// Opens after this many failures in a row.
+    pub failures: Count,
+    /// Opens at this share of failures, over at least 20 outcomes in 30 s. 1 turns the rule off.
+    pub failure_rate: Share,
+    /// How long it stays open before one request may try.
+    pub cooldown: Time,
+}
+
+impl Default for Breaker {
+    fn default() -> Self {
+        Self { failures: AtLeast(5), failure_rate: Share(0.5), cooldown: Time::secs(5) }
+    }
+}
+
+/// Trying again before the caller has been sent anything.
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Retry {
+    /// Attempts in all. 1 turns retries off.
+    pub attempts: Count,
+    /// Retries, as a share of the last 10 s of requests, beyond a reserve of ten.
+    pub budget: Share,
+}
+
+impl Default for Retry {
+    fn default() -> Self {
+        Self { attempts: AtLeast(3), budget: Share(0.2) }
+    }
+}
+
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Limits {
+    /// How fast requests are admitted.
+    pub requests: Option<Either<Rate, Bucket>>,
+}
+
+/// A token bucket.
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Bucket {
+    /// How fast it fills.
+    pub rate: Rate,
+    /// How much it holds. One period's allowance by default.
+    pub burst: Option<Count>,
+}
+
+impl From<Rate> for Bucket {
+    fn from(rate: Rate) -> Self {
+        Self { rate, burst: None }
+    }
+}
+
+/// Spans and logs.
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Telemetry {
+    /// Where spans go. The standard `OTEL_*` variables work too.
+    pub otlp_endpoint: Option<Collector>,
+    /// The share of requests that are traced. A caller's `traceparent` decides where there is one.
+    pub sample: Option<Share>,
+    /// Write a line of JSON to standard output for each request.
+    pub access_log: bool,
+}
+
+impl Default for Telemetry {
+    fn default() -> Self {
+        Self { otlp_endpoint: None, sample: None, access_log: true }
+    }
+}

@@ -1,0 +1,233 @@
+//! YAML as a tree that remembers its lines, with anchors and merge keys resolved.
+//!
+//! Scalars stay text until the schema says what they are. So `${PORT}` can become a number, and a
+//! model named `3.10` or `no` keeps its name.
+
+use std::{collections::HashMap, fmt::Display};
+
+use saphyr_parser::{Event, Parser, ScalarStyle, ScanError, StrInput};
+
+use super::mistake::Mistake;
+
+const MAX_DEPTH: usize = 32;
+/// Aliases of aliases grow a small file exponentially, so the copies have a bound.
+const MAX_COPIED_BYTES: usize = 64 << 20;
+
+#[derive(Debug, Clone, Default)]
+pub struct Node {
+    /// `None` for what a flag set.
+    pub line: Option<usize>,
+    pub value: Value,
+}
+
+#[derive(Debug, Clone, Default)]
+pub enum Value {
+    #[default]
+    Null,
+    Text(String),
+    /// Text that needs a variable or file which is absent here, but may be there when it runs.
+    Unresolved,
+    List(Vec<Node>),
+    Map(Vec<Entry>),
+}
+
+#[derive(Debug, Clone)]
+pub struct Entry {
+    pub key: String,
+    pub line: Option<usize>,
+    pub node: Node,
+}
+
+impl Node {
+    pub fn text(value: impl Display) -> Self {
+        Self { line: None, value: Value::Text(value.to_string()) }
+    }
+
+    pub fn list(items: impl Iterator<Item = Self>) -> Self {
+        Self { line: None, value: Value::List(items.collect()) }
+    }
+
+    pub fn entries(&self) -> &[Entry] {
+        match &self.value {
+            Value::Map(entries) => entries,
+            _ => &[],
+        }
+    }
+
+    pub fn get(&self, path: &[&str]) -> Option<&Self> {
+        path.iter().try_fold(self, |node, key| Some(&node.entries().iter().find(|entry| entry.key == *key)?.node))
+    }
+
+    /// Puts `node` at `path`. Something other than a section in the way stays, to be reported.
+    pub fn set(&mut self, path: &[&str], node: Self) {
+        let [key, rest @ ..] = path else {
+            *self = node;
+            return;
+        };
+        if matches!(self.value, Value::Null) {
+            self.value = Value::Map(Vec::new());
+        }
+        if let Value::Map(entries) = &mut self.value {
+            let index = entries.iter().position(|entry| entry.key == *key).unwrap_or_else(|| {
+                entries.push(Entry { key: (*key).to_owned(), line: None, node: Self::default() });
+                entries.len() - 1
+            });
+            entries[index].node.set(rest, node);
+        }
+    }
+
+    /// Whether this node, or any below it, satisfies `test`.
+    pub fn any(&self, test: &impl Fn(&Value) -> bool) -> bool {
+        test(&self.value)
+            || match &self.value {
+                Value::List(items) => items.iter().any(|item| item.any(test)),
+                _ => self.entries().iter().any(|entry| entry.node.any(test)),
+            }
+    }
+
+    /// Its size in bytes, and how deep it nests.
+    fn extent(&self) -> (usize, usize) {
+        let add = |(bytes, depth): (usize, usize), (more, below): (usize, usize)| (bytes + more, depth.max(below + 1));
+        let own = (size_of::<Entry>(), 0);
+        match &self.value {
+            Value::Text(text) => (own.0 + text.len(), 0),
+            Value::List(items) => items.iter().map(Self::extent).fold(own, add),
+            _ => {
+                self.entries().iter().fold(own, |sum, entry| add((sum.0 + entry.key.len(), sum.1), entry.node.extent()))
+            }
+        }
+    }
+}
+
+pub fn parse(text: &str) -> Result<Node, Mistake> {
+    let text = text.strip_prefix('\u{feff}').unwrap_or(text);
+    let mut builder = Builder { text, events: Parser::new_from_str(text), anchors: HashMap::new(), copied: 0 };
+    let mut root = Node::default();
+    loop {
+        match builder.next()? {
+            (Event::StreamEnd, _) => break,
+            (Event::StreamStart | Event::DocumentStart(_) | Event::DocumentEnd, _) => {}
+            (event, line) => match builder.node(event, line, 0)? {
+                Node { value: Value::Null, .. } => {}
+                document if matches!(root.value, Value::Null) => root = document,
+                _ => return Err(Mistake::new("a second YAML document starts here; a policy is one document").at(line)),
+            },
+        }
+    }
+    // Editors read `$schema`, and `x-` keys are somewhere to put anchors, as in a Compose file.
+    if let Value::Map(entries) = &mut root.value {
+        entries.retain(|entry| entry.key != "$schema" && !entry.key.starts_with("x-"));
+    }
+    Ok(root)
+}
+
+struct Builder<'a> {
+    text: &'a str,
+    events: Parser<'a, StrInput<'a>>,
+    anchors: HashMap<usize, Node>,
+    copied: usize,
+}
+
+impl<'a> Builder<'a> {
+    fn next(&mut self) -> Result<(Event<'a>, Option<usize>), Mistake> {
+        match self.events.next_event() {
+            Some(Ok((event, span))) => Ok((event, Some(span.start.line()))),
+            Some(Err(error)) => Err(self.syntax(&error)),
+            None => Ok((Event::StreamEnd, None)),
+        }
+    }
+
+    fn syntax(&self, error: &ScanError) -> Mistake {
+        let line = error.marker().line();
+        let source = self.text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
+        let hint = if source.trim_start_matches(' ').starts_with('\t') {
+            "; indent with spaces, not tabs"
+        } else if source.contains("${") {
+            "; inside [ ] or { }, put \"${NAME}\" in quotes"
+        } else if source.contains('*') {
+            "; a pattern that starts with * needs quotes"
+        } else {
+            ""
+        };
+        Mistake::new(format!("not valid YAML: {}{hint}", error.info())).at(Some(line))
+    }
+
+    fn node(&mut self, event: Event<'a>, line: Option<usize>, depth: usize) -> Result<Node, Mistake> {
+        let fail = |problem| Err(Mistake::new(problem).at(line));
+        if depth > MAX_DEPTH {
+            return fail("nested too deep");
+        }
+        let (value, anchor) = match event {
+            Event::Scalar(text, ScalarStyle::Plain, anchor, _)
+                if matches!(&*text, "" | "~" | "null" | "Null" | "NULL") =>
+            {
+                (Value::Null, anchor)
+            }
+            Event::Scalar(text, _, anchor, _) => (Value::Text(text.into_owned()), anchor),
+            Event::SequenceStart(anchor, _) => (Value::List(self.items(depth)?), anchor),
+            Event::MappingStart(anchor, _) => (Value::Map(self.entries(depth)?), anchor),
+            Event::Alias(anchor) => {
+                let Some(original) = self.anchors.get(&anchor) else {
+                    return fail("an alias may not refer to the section that holds it");
+                };
+                let (bytes, below) = original.extent();
+                self.copied += bytes;
+                if self.copied > MAX_COPIED_BYTES || depth + below > MAX_DEPTH {
+                    return fail("aliases make the policy too large");
+                }
+                return Ok(original.clone());
+            }
+            _ => return fail("not valid YAML: the text ends too soon"),
+        };
+        let node = Node { line, value };
+        if anchor != 0 {
+            self.anchors.insert(anchor, node.clone());
+        }
+        Ok(node)
+    }
+
+    fn items(&mut self, depth: usize) -> Result<Vec<Node>, Mistake> {
+        let mut items = Vec::new();
+        loop {
+            match self.next()? {
+                (Event::SequenceEnd, _) => return Ok(items),
+                (event, line) => items.push(self.node(event, line, depth + 1)?),
+            }
+        }
+    }
+
+    fn entries(&mut self, depth: usize) -> Result<Vec<Entry>, Mistake> {
+        let (mut entries, mut merged) = (Vec::new(), Vec::new());
+        let mut lines = HashMap::new();
+        loop {
+            let (key, line) = match self.next()? {
+                (Event::MappingEnd, _) => break,
+                (Event::Scalar(key, ..), line) => (key.into_owned(), line),
+                (_, line) => return Err(Mistake::new("a key must be plain text").at(line)),
+            };
+            let (event, value_line) = self.next()?;
+            let mut node = self.node(event, value_line, depth + 1)?;
+            if matches!(node.value, Value::Null) {
+                node.line = line;
+            }
+            if key == "<<" {
+                merged.extend(merge_sources(node)?);
+            } else if let Some(Some(first)) = lines.insert(key.clone(), line) {
+                return Err(Mistake::new(format!("`{}` is already set on line {first}", key.escape_debug())).at(line));
+            } else {
+                entries.push(Entry { key, line, node });
+            }
+        }
+        // A section's own keys beat merged ones, and earlier merges beat later ones.
+        entries.extend(merged.into_iter().filter(|entry: &Entry| lines.insert(entry.key.clone(), None).is_none()));
+        Ok(entries)
+    }
+}
+
+fn merge_sources(node: Node) -> Result<Vec<Entry>, Mistake> {
+    match node.value {
+        Value::Map(entries) => Ok(entries),
+        Value::List(items) => Ok(items.into_iter().map(merge_sources).collect::<Result<Vec<_>, _>>()?.concat()),
+        _ => Err(Mistake::new("`<<` merges a section, or a list of sections").at(node.line)),
+    }
+}

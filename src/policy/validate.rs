@@ -1,0 +1,96 @@
+//! The checks that concern more than one value.
+
+use std::collections::{HashMap, HashSet};
+
+use super::{
+    mistake::Mistake,
+    pattern::Pattern,
+    schema::Settings,
+    tree::{Node, Value},
+};
+
+pub fn validate(settings: &Settings, root: &Node) -> Result<(), Mistake> {
+    let checker = Checker { settings, root };
+    checker.server()?;
+    checker.pools()?;
+    checker.aliases()
+}
+
+struct Checker<'a> {
+    settings: &'a Settings,
+    root: &'a Node,
+}
+
+impl Checker<'_> {
+    fn server(&self) -> Result<(), Mistake> {
+        let server = &self.settings.server;
+        if server.listen == server.admin && server.listen.0.port() != 0 && self.is_known(&["server"]) {
+            return self
+                .refuse(&["server", "admin"], format!("`listen` is {} too; give each its own port", server.listen.0));
+        }
+        Ok(())
+    }
+
+    fn pools(&self) -> Result<(), Mistake> {
+        if self.settings.pools.is_empty() {
+            return self.refuse(&["pools"], "needs at least one pool");
+        }
+        let mut owners = HashMap::new();
+        for (name, pool) in &self.settings.pools {
+            let (backends, models) = (["pools", name, "backends"], ["pools", name, "models"]);
+            if pool.backends.is_empty() {
+                return self.refuse(&backends, "needs at least one address, such as `http://127.0.0.1:8000`");
+            }
+            let mut seen = HashSet::new();
+            if let Some(twin) = pool.backends.iter().find(|member| !seen.insert(&member.url))
+                && self.is_known(&backends)
+            {
+                return self
+                    .refuse(&backends, format!("{} is listed twice; use `weight` to give it more traffic", twin.url));
+            }
+            if pool.models.is_empty() {
+                return self.refuse(&models, "needs at least one name, or \"*\" for all");
+            }
+            for pattern in pool.models.iter().filter(|_| self.is_known(&models)).map(Pattern::as_str) {
+                if let Some(owner) = owners.insert(pattern, name).filter(|owner| *owner != name) {
+                    return self.refuse(
+                        &models,
+                        format!("pool `{owner}` already serves `{pattern}`; give each pool its own `models`"),
+                    );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn aliases(&self) -> Result<(), Mistake> {
+        let models_known = self.settings.pools.keys().all(|pool| self.is_known(&["pools", pool, "models"]));
+        for (alias, model) in &self.settings.aliases {
+            let path = ["aliases", alias];
+            if model.is_empty() {
+                return self.refuse(&path, "needs the name of a model");
+            }
+            if model != alias && self.settings.aliases.contains_key(model) {
+                return self.refuse(&path, format!("`{model}` is an alias too; name the model itself"));
+            }
+            if self.settings.pool_for(model).is_none() && models_known && self.is_known(&path) {
+                return self.refuse(&path, format!("no pool serves `{model}`; add it to a pool's `models`"));
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether all at `path` was resolved. What was not cannot be compared with anything.
+    fn is_known(&self, path: &[&str]) -> bool {
+        !self.root.get(path).is_some_and(|node| node.any(&|value| matches!(value, Value::Unresolved)))
+    }
+
+    fn refuse(&self, path: &[&str], problem: impl Into<String>) -> Result<(), Mistake> {
+        // A key that was left out is reported at the section that lacks it.
+        let line = (1..=path.len()).rev().find_map(|depth| {
+            let section = self.root.get(&path[..depth - 1])?;
+            section.entries().iter().find(|entry| entry.key == path[depth - 1])?.line
+        });
+        Err(path.iter().rfold(Mistake::new(problem).at(line), |mistake, key| mistake.under(key)))
+    }
+}

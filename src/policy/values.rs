@@ -1,0 +1,70 @@
+//! Single values that are neither quantities nor addresses.
+
+use std::{num::NonZero, str::FromStr, thread};
+
+use http::HeaderValue;
+
+use super::written::{invalid, written};
+
+/// The policy format. There is one so far.
+#[derive(Debug, Default)]
+pub struct Version;
+written!(Version, "a format version", "1", ["integer", "string"]);
+
+impl FromStr for Version {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text {
+            "1" | "1.0" | "v1" => Ok(Self),
+            _ => Err(format!("this release reads version 1, not `{}`", text.escape_debug())),
+        }
+    }
+}
+
+/// How many threads serve requests.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Workers {
+    Auto,
+    Fixed(usize),
+}
+written!(Workers, "`auto` or a number from 1 to 256", "1", ["integer", "string"]);
+
+impl Workers {
+    pub fn count(self) -> usize {
+        match self {
+            // This heeds the container's CPU quota.
+            Self::Auto => thread::available_parallelism().map_or(1, NonZero::get),
+            Self::Fixed(count) => count,
+        }
+    }
+}
+
+impl FromStr for Workers {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse() {
+            Ok(count @ 1..=256) => Ok(Self::Fixed(count)),
+            _ if text.eq_ignore_ascii_case("auto") => Ok(Self::Auto),
+            _ => Err(invalid::<Self>(text)),
+        }
+    }
+}
+
+/// An engine's key, as an `Authorization` value. It is marked sensitive, so it never prints.
+#[derive(Debug, Clone)]
+pub struct Credential(pub HeaderValue);
+written!(Credential, "an API key", "${ENGINE_KEY}", ["string", "number"]);
+
+impl FromStr for Credential {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let key = text.strip_prefix("Bearer ").unwrap_or(text);
+        let mut value = HeaderValue::try_from(format!("Bearer {key}"))
+            .map_err(|_| "the key holds a line break or another control character")?;
+        value.set_sensitive(true);
+        Ok(Self(value))
+    }
+}

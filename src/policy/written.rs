@@ -1,0 +1,114 @@
+//! How a type that parses from text becomes a policy value.
+
+use std::{borrow::Cow, fmt, marker::PhantomData, ops::Deref, str::FromStr};
+
+use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
+use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor, value::MapAccessDeserializer};
+
+/// A value that is written as one piece of text.
+pub trait Written: FromStr<Err = String> {
+    const EXPECTED: &'static str;
+    /// A valid value. It also stands in for one that `check --no-env` cannot resolve.
+    const EXAMPLE: &'static str;
+}
+
+/// Makes a type with `FromStr` readable from a policy, and describes it to editors.
+macro_rules! written {
+    ($name:ty, $expected:literal, $example:literal, $json_type:tt) => {
+        impl $crate::policy::written::Written for $name {
+            const EXPECTED: &'static str = $expected;
+            const EXAMPLE: &'static str = $example;
+        }
+
+        impl<'de> serde::Deserialize<'de> for $name {
+            fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+                deserializer.deserialize_any($crate::policy::written::FromText(std::marker::PhantomData))
+            }
+        }
+
+        impl schemars::JsonSchema for $name {
+            fn schema_name() -> std::borrow::Cow<'static, str> {
+                stringify!($name).into()
+            }
+
+            fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
+                schemars::json_schema!({"type": $json_type, "title": $expected, "examples": [$example]})
+            }
+        }
+    };
+}
+pub(super) use written;
+
+pub struct FromText<T>(pub PhantomData<T>);
+
+impl<T: Written> Visitor<'_> for FromText<T> {
+    type Value = T;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}, such as `{}`", T::EXPECTED, T::EXAMPLE)
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<T, E> {
+        text.parse().map_err(E::custom)
+    }
+
+    fn visit_none<E: de::Error>(self) -> Result<T, E> {
+        self.visit_str(T::EXAMPLE)
+    }
+}
+
+/// A setting that is either one value, or a section with that value and more. It reads as the section.
+#[derive(Debug)]
+pub struct Either<Short, Long>(Long, PhantomData<Short>);
+
+impl<Short, Long> Deref for Either<Short, Long> {
+    type Target = Long;
+
+    fn deref(&self) -> &Long {
+        &self.0
+    }
+}
+
+impl<'de, Short: Written, Long: Deserialize<'de> + From<Short>> Deserialize<'de> for Either<Short, Long> {
+    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
+        let long = deserializer.deserialize_any(FromEither(FromText::<Short>(PhantomData), PhantomData))?;
+        Ok(Self(long, PhantomData))
+    }
+}
+
+impl<Short: JsonSchema, Long: JsonSchema> JsonSchema for Either<Short, Long> {
+    fn schema_name() -> Cow<'static, str> {
+        format!("{}Or{}", Short::schema_name(), Long::schema_name()).into()
+    }
+
+    fn json_schema(generator: &mut SchemaGenerator) -> Schema {
+        json_schema!({"anyOf": [generator.subschema_for::<Short>(), generator.subschema_for::<Long>()]})
+    }
+}
+
+struct FromEither<Short, Long>(FromText<Short>, PhantomData<Long>);
+
+impl<'de, Short: Written, Long: Deserialize<'de> + From<Short>> Visitor<'de> for FromEither<Short, Long> {
+    type Value = Long;
+
+    fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.0.expecting(f)
+    }
+
+    fn visit_str<E: de::Error>(self, text: &str) -> Result<Long, E> {
+        self.0.visit_str(text).map(Long::from)
+    }
+
+    fn visit_none<E: de::Error>(self) -> Result<Long, E> {
+        self.0.visit_none().map(Long::from)
+    }
+
+    fn visit_map<A: MapAccess<'de>>(self, map: A) -> Result<Long, A::Error> {
+        Long::deserialize(MapAccessDeserializer::new(map))
+    }
+}
+
+pub fn invalid<T: Written>(text: &str) -> String {
+    let text = text[..text.floor_char_boundary(80)].escape_debug();
+    format!("`{text}` is not {}; write it like `{}`", T::EXPECTED, T::EXAMPLE)
+}

@@ -1,0 +1,93 @@
+//! Bounds retries to a share of recent requests, so that a failing fleet is not sent more work.
+//!
+//! The reserve lets a quiet gateway retry at all. Requests refill it, and time does not: over any
+//! span, retries are at most the share of requests plus one reserve.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::time::Instant;
+
+use crate::{
+    policy::{Settings, units::Share},
+    window::Window,
+};
+
+const RESERVE: f64 = 10.0;
+const MEMORY: Duration = Duration::from_secs(10);
+/// Five deposits of 0.2 must buy a retry, whatever the rounding.
+const ROUNDING: f64 = 1e-9;
+
+/// Each pool's budget, by name.
+pub struct Budgets(HashMap<Arc<str>, Mutex<Budget>>);
+
+impl Budgets {
+    pub fn new(policy: &Settings) -> Self {
+        Self(policy.pools.keys().map(|name| (name.clone(), Mutex::new(Budget::new(Instant::now())))).collect())
+    }
+
+    pub(super) fn deposit(&self, pool: &str, share: Share, now: Instant) {
+        if let Some(budget) = self.0.get(pool) {
+            budget.lock().deposit(share.0, now);
+        }
+    }
+
+    pub(super) fn withdraw(&self, pool: &str, now: Instant) -> bool {
+        self.0.get(pool).is_some_and(|budget| budget.lock().withdraw(now))
+    }
+}
+
+struct Budget {
+    reserve: f64,
+    earned: Window,
+}
+
+impl Budget {
+    fn new(now: Instant) -> Self {
+        Self { reserve: RESERVE, earned: Window::new(MEMORY, now) }
+    }
+
+    fn deposit(&mut self, amount: f64, now: Instant) {
+        let refill = amount.min(RESERVE - self.reserve);
+        self.reserve += refill;
+        self.earned.add(amount - refill, now);
+    }
+
+    fn withdraw(&mut self, now: Instant) -> bool {
+        let affordable = self.earned.sum(now) + self.reserve + ROUNDING >= 1.0;
+        if affordable {
+            self.reserve -= self.earned.take(1.0, now);
+        }
+        affordable
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn spend(budget: &mut Budget, now: Instant) -> usize {
+        (0..1000).take_while(|_| budget.withdraw(now)).count()
+    }
+
+    #[test]
+    fn earnings_expire_and_the_reserve_does_not() {
+        let now = Instant::now();
+        for (wait, expected) in [(5, 30), (11, 10)] {
+            let mut budget = Budget::new(now);
+            (0..100).for_each(|_| budget.deposit(0.2, now));
+            assert_eq!(spend(&mut budget, now + Duration::from_secs(wait)), expected);
+        }
+    }
+
+    #[test]
+    fn requests_refill_the_reserve_and_time_does_not() {
+        let now = Instant::now();
+        let mut budget = Budget::new(now);
+        assert_eq!(spend(&mut budget, now), 10);
+        let later = now + Duration::from_hours(1);
+        assert_eq!(spend(&mut budget, later), 0);
+        (0..5).for_each(|_| budget.deposit(0.2, later));
+        assert_eq!(spend(&mut budget, later + Duration::from_hours(1)), 1);
+    }
+}

@@ -1,0 +1,18 @@
+//! A reply, from an engine's first byte to the one moment at which the request is over.
+
+mod alarm;
+mod body;
+mod events;
+mod feed;
+mod open;
+mod outcome;
+
+pub use self::{
+    alarm::{Alarm, Deadline, Waiting},
+    body::ReplyBody,
+    feed::{Feed, Source},
+    open::{Expected, open},
+    outcome::{End, Outcome, Progress},
+};
+
+pub type Reply = http::Response<ReplyBody>;

@@ -1,0 +1,133 @@
+//! Follows an event stream as it is relayed.
+//!
+//! Only whole events pass, so an error event can always follow, and the caller receives the same
+//! bytes however the reads fall. A read that holds whole events passes without being copied.
+
+use std::mem;
+
+use bytes::{Bytes, BytesMut};
+use tokio::time::Instant;
+
+use super::outcome::Progress;
+use crate::{
+    error::{Code, Error},
+    wire::{
+        envelope::{self, Envelope},
+        reply::Meaning,
+        route::Dialect,
+        sse::{self, Event},
+    },
+};
+
+/// The last event of a response repeats the whole answer, so this is generous.
+const MAX_EVENT: usize = 8 << 20;
+
+pub struct Events {
+    dialect: Dialect,
+    /// The usage chunk was the gateway's idea, not the caller's.
+    hide_usage: bool,
+    choices: u32,
+    unfinished: BytesMut,
+    /// How many events have shown that the engine is at work.
+    pub count: u64,
+}
+
+/// What to send on, and whether the reply is over.
+#[derive(Default)]
+pub struct Step {
+    pub bytes: Bytes,
+    pub end: Option<Result<(), Error>>,
+}
+
+impl Events {
+    pub fn new(dialect: Dialect, hide_usage: bool, choices: u32) -> Self {
+        Self { dialect, hide_usage, choices, unfinished: BytesMut::new(), count: 0 }
+    }
+
+    pub fn push(&mut self, chunk: Bytes, progress: &mut Progress, now: Instant) -> Step {
+        let bytes = if self.unfinished.is_empty() {
+            chunk
+        } else {
+            let from = sse::resume_at(self.unfinished.len());
+            self.unfinished.extend_from_slice(&chunk);
+            match sse::unit_len(&self.unfinished, from) {
+                Some(_) => mem::take(&mut self.unfinished).freeze(),
+                None if self.unfinished.len() > MAX_EVENT => {
+                    return self.fail(Bytes::new(), broken("sent an event larger than 8 MiB"));
+                }
+                None => return Step::default(),
+            }
+        };
+
+        // What passes is `kept`, followed by `bytes[start..at]`.
+        let (mut kept, mut start, mut at) = (Bytes::new(), 0, 0);
+        while let Some(len) = sse::unit_len(&bytes[at..], 0) {
+            let unit = at..at + len;
+            at = unit.end;
+            let Some(event) = Event::parse(&bytes[unit.clone()]) else { continue };
+            let through = |end: usize| join(kept.clone(), bytes.slice(start..end));
+            match progress.summary.read_event(self.dialect, &event) {
+                Meaning::Heartbeat => continue,
+                Meaning::Token => progress.token(now),
+                Meaning::UsageOnly if self.hide_usage => {
+                    (kept, start) = (through(unit.start), at);
+                    continue;
+                }
+                Meaning::Data | Meaning::UsageOnly | Meaning::Foreign => {}
+                Meaning::Done if self.count == 0 && self.dialect == Dialect::OpenAi => {
+                    return self.fail(through(unit.start), broken("ended its stream without an answer"));
+                }
+                Meaning::Done => return Step { bytes: through(at), end: Some(Ok(())) },
+                Meaning::Aborted => return self.fail(through(unit.start), broken("aborted the answer")),
+                Meaning::Error { status, raises } => {
+                    let error = Error::from_engine(status, Some(Bytes::copy_from_slice(&event.data)));
+                    return if raises {
+                        Step { bytes: through(at), end: Some(Err(error)) }
+                    } else {
+                        self.fail(through(unit.start), error)
+                    };
+                }
+            }
+            self.count += 1;
+        }
+        self.unfinished.extend_from_slice(&bytes[at..]);
+        Step { bytes: join(kept, bytes.slice(start..at)), end: None }
+    }
+
+    /// The engine has ended its reply in good order, but the dialect's last event has not been seen.
+    pub fn close(&mut self, progress: &mut Progress, now: Instant) -> Step {
+        // That event may lack only its blank line. Any other fragment is no event at all.
+        if !self.unfinished.is_empty() {
+            let step = self.push(Bytes::from_static(b"\n\n"), progress, now);
+            if step.end.is_some() {
+                return step;
+            }
+        }
+        // Some servers never send `[DONE]`. With every choice finished, nothing is missing.
+        if self.dialect == Dialect::OpenAi && progress.summary.finished_choices >= self.choices.max(1) {
+            return Step { bytes: Bytes::new(), end: Some(Ok(())) };
+        }
+        self.fail(Bytes::new(), broken("ended its stream before the answer was complete"))
+    }
+
+    /// Ends the stream with `before` and then an error event.
+    pub fn fail(&self, before: Bytes, error: Error) -> Step {
+        let engines_words = error.engine_body.as_deref().and_then(envelope::message_of);
+        let message = engines_words.as_deref().unwrap_or(&error.message);
+        let event = Envelope { dialect: self.dialect, status: error.status, code: error.code.name(), message }.event();
+        Step { bytes: join(before, event), end: Some(Err(error)) }
+    }
+}
+
+pub fn broken(what: &str) -> Error {
+    Error::new(Code::BackendFailed, format!("the engine {what}"))
+}
+
+/// Copies only if both have something in them.
+pub fn join(first: Bytes, second: Bytes) -> Bytes {
+    match (first.is_empty(), second.is_empty()) {
+        (true, _) => second,
+        (_, true) => first,
+        _ => [first, second].concat().into(),
+    }
+}

@@ -1,0 +1,135 @@
+//! Reads an engine's response for as long as its failure can still be an ordinary error: a stream
+//! to its first event, and any other answer to its end.
+
+use std::{future::poll_fn, time::SystemTime};
+
+use bytes::{Bytes, BytesMut};
+use http::{HeaderValue, StatusCode, header, response::Parts};
+use tokio::time::Instant;
+
+use super::{
+    Reply,
+    alarm::Waiting,
+    body::{Live, ReplyBody},
+    events::{Events, Step, broken, join},
+    feed::Feed,
+    outcome::Progress,
+};
+use crate::{
+    error::Error,
+    wire::{headers, reply::Meaning, route::Dialect},
+};
+
+/// An answer larger than this is relayed unread.
+const MAX_HELD: usize = 32 << 20;
+const MAX_ERROR: usize = 1 << 20;
+/// Comments before the first event are kept for the caller up to this size.
+const MAX_PRELUDE: usize = 4 << 10;
+
+/// What the request leads the gateway to expect of an answer that it reads.
+#[derive(Debug, Clone, Copy)]
+pub struct Expected {
+    pub dialect: Dialect,
+    pub hide_usage: bool,
+    pub choices: u32,
+}
+
+/// With nothing `expected`, a successful reply is relayed unread.
+pub async fn open(mut head: Parts, mut feed: Feed, expected: Option<Expected>) -> Result<Reply, Error> {
+    headers::strip_hop(&mut head.headers, |_| false);
+    if head.status.is_client_error() || head.status.is_server_error() {
+        return Err(engine_error(head, feed).await);
+    }
+    let is_stream = headers::is_event_stream(&head.headers);
+    if is_stream {
+        head.headers.insert(headers::ACCEL_BUFFERING, HeaderValue::from_static("no"));
+    }
+    let readable = head.status == StatusCode::OK && !head.headers.contains_key(header::CONTENT_ENCODING);
+    let body = match expected.filter(|_| readable) {
+        Some(expected) if is_stream => first_event(feed, expected).await?,
+        Some(_) => match gather(&mut feed, MAX_HELD).await? {
+            Gathered::Whole(bytes) => {
+                feed.source.finish();
+                answer(bytes)?
+            }
+            Gathered::Start(bytes) => unread(feed, bytes),
+        },
+        None => unread(feed, Bytes::new()),
+    };
+    let mut reply = Reply::new(body);
+    (*reply.status_mut(), *reply.headers_mut()) = (head.status, head.headers);
+    Ok(reply)
+}
+
+async fn engine_error(head: Parts, mut feed: Feed) -> Error {
+    // The status is the verdict, even if the body then fails to arrive.
+    let mut error = Error::from_engine(head.status, None);
+    error.retry_after = headers::retry_after(&head.headers, SystemTime::now());
+    feed.alarm.wait_for(Waiting::More, Instant::now());
+    if let Ok(Gathered::Whole(body)) = gather(&mut feed, MAX_ERROR).await {
+        feed.source.finish();
+        error.engine_body = Some(body).filter(|body| !body.is_empty());
+    }
+    error.headers = head.headers;
+    error
+}
+
+async fn first_event(mut feed: Feed, expected: Expected) -> Result<ReplyBody, Error> {
+    feed.alarm.expect_tokens(Instant::now());
+    let events = Events::new(expected.dialect, expected.hide_usage, expected.choices);
+    let mut live = Live { feed, events: Some(events) };
+    let (mut progress, mut prelude) = (Progress::default(), Bytes::new());
+    loop {
+        let step = poll_fn(|cx| live.poll_step(&mut progress, cx)).await;
+        let begun = live.events.as_ref().is_some_and(|events| events.count > 0);
+        match step.end {
+            Some(Err(error)) if !begun => return Err(error),
+            None if !begun && prelude.len() > MAX_PRELUDE => {}
+            None if !begun => prelude = join(prelude, step.bytes),
+            end => return Ok(ReplyBody::live(live, Step { bytes: join(prelude, step.bytes), end }, progress)),
+        }
+    }
+}
+
+fn answer(bytes: Bytes) -> Result<ReplyBody, Error> {
+    let mut progress = Progress { arrived: Some(Instant::now()), ..Progress::default() };
+    match progress.summary.read_whole(&bytes) {
+        Meaning::Done => Ok(ReplyBody::whole(bytes, progress)),
+        Meaning::Error { status, .. } => Err(Error::from_engine(status, Some(bytes))),
+        Meaning::Aborted => Err(broken("aborted the answer")),
+        _ => Err(broken("answered 200 with something that is not a completion")),
+    }
+}
+
+fn unread(mut feed: Feed, bytes: Bytes) -> ReplyBody {
+    feed.alarm.wait_for(Waiting::More, Instant::now());
+    let end = (feed.source.remaining() == Some(0)).then_some(Ok(()));
+    ReplyBody::live(Live { feed, events: None }, Step { bytes, end }, Progress::default())
+}
+
+enum Gathered {
+    Whole(Bytes),
+    Start(Bytes),
+}
+
+async fn gather(feed: &mut Feed, limit: usize) -> Result<Gathered, Error> {
+    let mut gathered = BytesMut::new();
+    loop {
+        let now = Instant::now();
+        // Some servers send their headers at once, and only then generate.
+        if !gathered.is_empty() {
+            feed.alarm.wait_for(Waiting::More, now);
+        }
+        feed.alarm.check(now)?;
+        match feed.chunk().await? {
+            None => return Ok(Gathered::Whole(gathered.freeze())),
+            Some(chunk) if gathered.is_empty() && feed.source.remaining() == Some(0) => {
+                return Ok(Gathered::Whole(chunk));
+            }
+            Some(chunk) => gathered.extend_from_slice(&chunk),
+        }
+        if gathered.len() > limit {
+            return Ok(Gathered::Start(gathered.freeze()));
+        }
+    }
+}

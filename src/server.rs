@@ -1,0 +1,103 @@
+//! The running gateway: its listeners and its threads.
+
+pub mod admin;
+pub mod connection;
+mod gauges;
+mod status;
+mod workers;
+
+use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+
+use tokio::time::{Instant, sleep, timeout};
+
+use self::workers::Workers;
+use crate::{app::App, listener::Listener, net::Tcp, policy::Policy};
+
+/// How long requests in flight may take to finish. Kubernetes kills a Pod after 30 s by default.
+const STOP_TIMEOUT: Duration = Duration::from_secs(25);
+const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+
+/// A gateway whose ports are open.
+///
+/// ```
+/// use sluicegate::{Gateway, Policy};
+///
+/// # #[tokio::main(flavor = "current_thread")]
+/// # async fn main() -> Result<(), Box<dyn std::error::Error>> {
+/// let policy: Policy = "
+/// server: {listen: 127.0.0.1:0, admin: 127.0.0.1:0}
+/// pools: {llama: {backends: 127.0.0.1:8000}}
+/// ".parse()?;
+/// let gateway = Gateway::bind(policy)?;
+/// println!("listening on {}", gateway.address());
+/// # let stop = async {};
+/// gateway.run(stop).await?;
+/// # Ok(())
+/// # }
+/// ```
+pub struct Gateway {
+    app: Arc<App>,
+    listener: Listener,
+    admin: Listener,
+}
+
+impl Gateway {
+    /// Opens the policy's ports. Callers are served once [`run`](Self::run) is awaited.
+    ///
+    /// # Errors
+    ///
+    /// If a port cannot be opened, or an `OTEL_*` variable is wrong.
+    pub fn bind(policy: Policy) -> io::Result<Self> {
+        let listener = Listener::bind(policy.0.server.listen.0, "`--listen` or `server.listen`")?;
+        let admin = Listener::bind(policy.0.server.admin.0, "`--admin` or `server.admin`")?;
+        let app = App::new(policy, Arc::new(Tcp), Box::new(io::stdout())).map_err(io::Error::other)?;
+        Ok(Self { app: Arc::new(app), listener, admin })
+    }
+
+    /// Where callers connect.
+    #[must_use]
+    pub fn address(&self) -> SocketAddr {
+        self.listener.address
+    }
+
+    /// Where probes, metrics and status are served.
+    #[must_use]
+    pub fn admin_address(&self) -> SocketAddr {
+        self.admin.address
+    }
+
+    /// Serves until `stop` resolves, and then lets the requests in flight finish.
+    ///
+    /// Requests are served on the gateway's own threads. The admin port, health checks and the export
+    /// of spans run on the tokio runtime that awaits this.
+    ///
+    /// # Errors
+    ///
+    /// If the threads cannot be started.
+    pub async fn run(self, stop: impl Future<Output = ()>) -> io::Result<()> {
+        let Self { app, listener, admin } = self;
+        let mut tasks = app.tend();
+        let admin_app = app.clone();
+        tasks.spawn(admin.accept(move |stream| drop(tokio::spawn(admin::serve(stream, admin_app.clone())))));
+        let workers = Workers::start(&app, listener)?;
+        stop.await;
+
+        app.begin_stopping();
+        workers.stop_accepting();
+        let deadline = Instant::now() + STOP_TIMEOUT;
+        // The pause comes first, so that a reply that has just ended gets its last bytes out.
+        loop {
+            let idle = app.telemetry.metrics.in_flight.get() == 0;
+            sleep(Duration::from_millis(20)).await;
+            if idle && app.telemetry.metrics.in_flight.get() == 0 || Instant::now() >= deadline {
+                break;
+            }
+        }
+        workers.join().await;
+        if let Some(exporter) = &app.telemetry.exporter {
+            drop(timeout(FLUSH_TIMEOUT, exporter.flush()).await);
+        }
+        let log = app.telemetry.access_log.clone();
+        Ok(tokio::task::spawn_blocking(move || log.iter().for_each(crate::telemetry::Sink::drain)).await?)
+    }
+}

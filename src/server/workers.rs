@@ -1,0 +1,69 @@
+//! The threads that serve requests.
+//!
+//! Each has its own runtime, stack and connections to the engines, so both halves of a stream stay on
+//! one thread. The first also accepts, and deals new connections out in turn.
+
+use std::{
+    hash::{BuildHasher, RandomState},
+    io,
+    sync::Arc,
+    thread::{self, JoinHandle},
+};
+
+use tokio::{net::TcpStream, runtime, sync::oneshot, task::AbortHandle};
+
+use super::connection;
+use crate::{app::App, listener::Listener, stack};
+
+/// Dropping this ends the threads, and with them every connection.
+pub struct Workers {
+    threads: Vec<(oneshot::Sender<()>, JoinHandle<()>)>,
+    acceptor: AbortHandle,
+}
+
+impl Workers {
+    pub fn start(app: &Arc<App>, listener: Listener) -> io::Result<Self> {
+        let (mut threads, mut hands) = (Vec::new(), Vec::new());
+        for index in 0..app.policy.server.workers.count() {
+            let runtime = runtime::Builder::new_current_thread().enable_all().max_blocking_threads(2).build()?;
+            let handle = runtime.handle().clone();
+            let stack = {
+                let _within = handle.enter();
+                stack::build(app)
+            };
+            hands.push((handle, stack));
+            let (stop, stopped) = oneshot::channel();
+            let thread = thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
+                // Trace ids must differ between Pods, which the default seed does not promise.
+                fastrand::seed(RandomState::new().hash_one(index));
+                drop(runtime.block_on(stopped));
+            })?;
+            threads.push((stop, thread));
+        }
+
+        let first = hands[0].0.clone();
+        let mut turn = 0;
+        let acceptor = first.spawn(listener.accept(move |stream| {
+            turn = (turn + 1) % hands.len();
+            let (worker, stack) = hands[turn].clone();
+            // A socket belongs to the runtime that polls it, so it moves as a plain one.
+            let stream = stream.into_std();
+            worker.spawn(async move {
+                if let Ok(stream) = stream.and_then(TcpStream::from_std) {
+                    connection::serve(stream, stack).await;
+                }
+            });
+        }));
+        Ok(Self { threads, acceptor: acceptor.abort_handle() })
+    }
+
+    pub fn stop_accepting(&self) {
+        self.acceptor.abort();
+    }
+
+    /// Ends the threads, and waits until what they were serving has been recorded.
+    pub async fn join(self) {
+        let threads: Vec<JoinHandle<()>> = self.threads.into_iter().map(|(_stop, thread)| thread).collect();
+        drop(tokio::task::spawn_blocking(|| threads.into_iter().for_each(|thread| drop(thread.join()))).await);
+    }
+}

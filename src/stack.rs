@@ -1,0 +1,84 @@
+//! The tower stack that every request passes through.
+
+mod decode;
+mod edge;
+mod health;
+mod models;
+mod respond;
+
+use std::convert::Infallible;
+
+use bytes::Bytes;
+use http::{Request, Response, header};
+use http_body::Body;
+use tower::{BoxError, Service, ServiceBuilder};
+use tower_http::{
+    catch_panic::CatchPanicLayer,
+    request_id::{PropagateRequestIdLayer, SetRequestIdLayer},
+    sensitive_headers::SetSensitiveRequestHeadersLayer,
+};
+
+use self::{decode::Decode, health::AnswerHealth, models::ListModels, respond::Respond};
+use crate::{
+    admission::{Identify, LimitRequests},
+    app::App,
+    client::Upload,
+    dispatch::Dispatch,
+    recovery::Retry,
+    telemetry::Observe,
+    upstream::Upstream,
+    wire::headers,
+};
+
+/// A whole stack, as a listener sees it.
+pub trait Stack:
+    Service<Request<Upload>, Response = Response<Self::Body>, Error = Infallible, Future: Send>
+    + Clone
+    + Send
+    + Sync
+    + 'static
+{
+    type Body: Body<Data = Bytes, Error: Into<BoxError>> + Send + Unpin + 'static;
+}
+
+impl<S, B> Stack for S
+where
+    S: Service<Request<Upload>, Response = Response<B>, Error = Infallible, Future: Send>
+        + Clone
+        + Send
+        + Sync
+        + 'static,
+    B: Body<Data = Bytes, Error: Into<BoxError>> + Send + Unpin + 'static,
+{
+    type Body = B;
+}
+
+/// Builds one worker's stack, outermost layer first. Call it on that worker's runtime.
+pub fn build(app: &App) -> impl Stack + use<> {
+    ServiceBuilder::new()
+        // Every response has an id, even one to a request that panicked.
+        .map_request(edge::drop_unfit_id)
+        .layer(SetRequestIdLayer::x_request_id(edge::NewRequestId))
+        .layer(PropagateRequestIdLayer::x_request_id())
+        .layer(SetSensitiveRequestHeadersLayer::new([header::AUTHORIZATION, headers::API_KEY]))
+        .layer(CatchPanicLayer::custom(respond::after_panic))
+        // Another gateway's health checks are not traffic: they are not counted, limited or logged.
+        .layer_fn(|inner| AnswerHealth::new(inner, app.pools.clone()))
+        // Outside all that can refuse, so that refusals are counted too.
+        .layer_fn(|inner| Observe::new(inner, app.telemetry.clone()))
+        // The only place where an error becomes a status, a body and advice on retrying.
+        .layer_fn(Respond::new)
+        // From here on, a request sees one policy.
+        .layer_fn(|inner| Identify::new(inner, app.policy.clone()))
+        // Before the body is read, so that a refusal is cheap.
+        .layer_fn(|inner| LimitRequests::new(inner, app.requests.clone()))
+        // The list spans pools and takes no slot, so it leaves the stack here.
+        .layer_fn(|inner| ListModels::new(inner, app.pools.clone(), app.network.clone()))
+        // The body is read and parsed once. Every layer below is given a `Call`.
+        .layer_fn(|inner| Decode::new(inner, app.buffers.clone()))
+        // Outside the queue, so that each attempt chooses its backend afresh.
+        .layer_fn(|inner| Retry::new(inner, app.retries.clone()))
+        // Queue, routing and breakers are one decision, which yields a slot on a backend.
+        .layer_fn(|inner| Dispatch::new(inner, app.pools.clone()))
+        .service(Upstream::new(app.network.clone()))
+}

@@ -1,0 +1,166 @@
+//! Reads a request's body, and makes of it the `Call` that the layers below work with.
+
+use std::{
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use http::{HeaderMap, header};
+use tokio::time::Instant;
+use tower::{Service, ServiceExt};
+
+use crate::{
+    buffers::Buffers,
+    call::{Answer, Call, Identified, Inbound, Request},
+    error::{Code, Error},
+    policy::{self, Settings, units::Time},
+    reply::{Deadline, Reply},
+    timeline::{Asked, Receipt},
+    wire::{
+        headers,
+        request::{self, Scan},
+        route::Route,
+    },
+};
+
+/// A larger body is parsed on another thread, so that it does not hold up this one's streams.
+const MAX_INLINE: usize = 1 << 20;
+
+#[derive(Clone)]
+pub struct Decode<S> {
+    inner: S,
+    buffers: Arc<Buffers>,
+}
+
+impl<S> Decode<S> {
+    pub fn new(inner: S, buffers: Arc<Buffers>) -> Self {
+        Self { inner, buffers }
+    }
+}
+
+impl<S> Service<Identified> for Decode<S>
+where
+    S: Service<Call, Response = Reply, Error = Error, Future = Answer> + Clone + Send + 'static,
+{
+    type Response = Reply;
+    type Error = Error;
+    type Future = Answer;
+
+    /// The inner service is readied once there is a call to give it.
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, request: Identified) -> Answer {
+        let Self { inner, buffers } = self.clone();
+        Box::pin(async move { inner.oneshot(decode(request, buffers).await?).await })
+    }
+}
+
+async fn decode(Identified { inbound, policy }: Identified, buffers: Arc<Buffers>) -> Result<Call, Error> {
+    let Inbound { mut head, mut upload, route, timeline } = inbound;
+    timeline.record().receipt = Receipt::Reading;
+    let timeout = headers::text(&head.headers, &headers::TIMEOUT).map(str::parse::<Time>).transpose();
+    let timeout = timeout.map_err(|problem| invalid(format!("x-sluicegate-timeout: {problem}")))?;
+    let attempts = headers::text(&head.headers, &headers::ATTEMPTS).and_then(|attempts| attempts.parse::<u32>().ok());
+    if headers::text(&head.headers, &header::CONTENT_ENCODING)
+        .is_some_and(|coding| !coding.eq_ignore_ascii_case("identity"))
+    {
+        return Err(invalid("a compressed request body cannot be routed; send it without Content-Encoding".to_owned()));
+    }
+
+    let body = buffers.read(&mut upload, &policy.server).await?;
+    let scan = scan(route, &head.headers, &body).await.map_err(invalid)?;
+    let named = scan.model.as_ref().map(|model| model.name.as_str());
+    let model = named.map(|name| policy.resolve(name));
+    let (pool_name, pool) = find_pool(&policy, route, model)?;
+    if let Some(control) = scan.engine_control.as_ref().filter(|_| !pool.trust_callers) {
+        return Err(invalid(format!("`{control}` controls the engine itself, and needs a pool with `trust_callers`")));
+    }
+
+    let total = pool.timeouts.total.0;
+    let allowed = timeout.map_or(total, |timeout| timeout.0.min(total));
+    let deadline = Deadline { at: upload.started() + allowed, by_caller: allowed < total };
+    upload.expect_reading(pool.timeouts.idle.0, deadline.at);
+    forwardable(&mut head.headers, route, pool);
+
+    let asked = Asked {
+        pool: pool_name.clone(),
+        model: model.map(str::to_owned),
+        stream: scan.stream,
+        max_tokens: scan.max_tokens,
+        temperature: scan.temperature,
+    };
+    let mut record = timeline.record();
+    (record.receipt, record.asked) = (Receipt::Done(Instant::now()), Some(asked));
+    drop(record);
+
+    let request = Request {
+        route,
+        method: head.method,
+        uri: head.uri,
+        headers: head.headers,
+        body,
+        renamed: model.filter(|_| model != named).map(str::to_owned),
+        scan,
+        pool_name: pool_name.clone(),
+        pool: pool.clone(),
+        deadline,
+        chained: attempts.is_some(),
+        timeline,
+    };
+    let attempts_left = attempts.unwrap_or(u32::MAX).clamp(1, pool.retry.attempts.0);
+    Ok(Call { request: Arc::new(request), tried: Vec::new(), attempts_left })
+}
+
+async fn scan(route: Route, headers: &HeaderMap, body: &Bytes) -> Result<Scan, String> {
+    let content_type = headers::text(headers, &header::CONTENT_TYPE).unwrap_or_default();
+    if body.len() <= MAX_INLINE {
+        return request::scan(route, content_type, body);
+    }
+    let (content_type, body) = (content_type.to_owned(), body.clone());
+    tokio::task::spawn_blocking(move || request::scan(route, &content_type, &body))
+        .await
+        .map_err(|error| error.to_string())?
+}
+
+fn find_pool<'a>(
+    policy: &'a Settings,
+    route: Route,
+    model: Option<&str>,
+) -> Result<(&'a Arc<str>, &'a Arc<policy::Pool>), Error> {
+    let Some(model) = model else {
+        // A relayed request may have no way to name a model.
+        let first = policy.pools.first().filter(|_| policy.pools.len() == 1 || !route.is_understood());
+        return policy
+            .pool_for("")
+            .or(first)
+            .ok_or_else(|| invalid("the request needs a `model`; GET /v1/models lists them".to_owned()));
+    };
+    policy.pool_for(model).ok_or_else(|| {
+        Error::new(
+            Code::ModelNotFound,
+            format!("no pool serves the model `{model}`; GET /v1/models lists those that are served"),
+        )
+    })
+}
+
+/// Leaves only the headers that the pool's engines should see.
+fn forwardable(headers: &mut HeaderMap, route: Route, pool: &policy::Pool) {
+    headers::strip_hop(headers, |name| {
+        // The gateway has to be able to read an answer.
+        name == header::ACCEPT_ENCODING && route.is_understood()
+            || name == headers::API_KEY && pool.api_key.is_some()
+            || headers::is_engine_control(name) && !pool.trust_callers
+    });
+    if let Some(key) = &pool.api_key {
+        headers.insert(header::AUTHORIZATION, key.0.clone());
+    }
+    // Room for those that each attempt adds.
+    headers.reserve(4);
+}
+
+fn invalid(message: String) -> Error {
+    Error::new(Code::InvalidRequest, message)
+}

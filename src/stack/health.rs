@@ -1,0 +1,65 @@
+//! `GET /health`, by which this gateway can be another's backend.
+
+use std::{
+    convert::Infallible,
+    future::{Ready, ready},
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use futures_util::future::Either;
+use http::{Method, Request, header};
+use tower::Service;
+
+use super::respond;
+use crate::{
+    client::Upload,
+    dispatch::Pools,
+    error::{Code, Error},
+    reply::{Progress, Reply, ReplyBody},
+    wire::{headers, route::Dialect},
+};
+
+#[derive(Clone)]
+pub struct AnswerHealth<S> {
+    inner: S,
+    pools: Arc<Pools>,
+}
+
+impl<S> AnswerHealth<S> {
+    pub fn new(inner: S, pools: Arc<Pools>) -> Self {
+        Self { inner, pools }
+    }
+}
+
+impl<S> Service<Request<Upload>> for AnswerHealth<S>
+where
+    S: Service<Request<Upload>, Response = Reply, Error = Infallible>,
+{
+    type Response = Reply;
+    type Error = Infallible;
+    type Future = Either<S::Future, Ready<Result<Reply, Infallible>>>;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, request: Request<Upload>) -> Self::Future {
+        if request.uri().path() != "/health" || !matches!(*request.method(), Method::GET | Method::HEAD) {
+            return Either::Left(self.inner.call(request));
+        }
+        let reply = if self.pools.any_usable() {
+            let mut reply =
+                Reply::new(ReplyBody::whole(Bytes::from_static(br#"{"status":"ok"}"#), Progress::default()));
+            reply.headers_mut().insert(header::CONTENT_TYPE, headers::JSON);
+            reply
+        } else {
+            respond::reply(
+                Error::new(Code::NoBackend, "no backend is usable; the admin port's /status says why"),
+                Dialect::OpenAi,
+            )
+        };
+        Either::Right(ready(Ok(reply)))
+    }
+}

@@ -1,0 +1,72 @@
+//! The access log's line of JSON.
+
+use std::time::{Duration, SystemTime};
+
+use serde::{Serialize, Serializer};
+
+use super::finished::Finished;
+
+#[derive(Serialize)]
+struct Line<'a> {
+    time: String,
+    request_id: &'a str,
+    trace_id: String,
+    method: &'a str,
+    path: &'a str,
+    status: Option<u16>,
+    outcome: &'static str,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    error: Option<&'a str>,
+    model: Option<&'a str>,
+    stream: bool,
+    pool: Option<&'a str>,
+    backend: Option<&'a str>,
+    attempts: usize,
+    input_tokens: Option<u64>,
+    cached_tokens: Option<u64>,
+    output_tokens: Option<u64>,
+    ttft_ms: Option<f64>,
+    total_ms: f64,
+    #[serde(serialize_with = "phases")]
+    phases_ms: &'a Finished<'a>,
+}
+
+pub fn line(finished: &Finished<'_>) -> Vec<u8> {
+    let Finished { head, record, progress, .. } = finished;
+    let asked = record.asked.as_ref();
+    let line = Line {
+        time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+        request_id: &head.id,
+        trace_id: record.trace.id.to_string(),
+        method: head.method.as_str(),
+        path: &head.path,
+        status: finished.status.map(|status| status.as_u16()),
+        outcome: finished.outcome(),
+        error: finished.failure().map(|failure| &*failure.message),
+        model: asked.and_then(|asked| asked.model.as_deref()),
+        stream: asked.is_some_and(|asked| asked.stream),
+        pool: asked.map(|asked| &*asked.pool),
+        backend: record.grants().next_back().map(|grant| &*grant.backend.url),
+        attempts: record.grants().count(),
+        input_tokens: progress.summary.usage.input,
+        cached_tokens: progress.summary.usage.cached,
+        output_tokens: progress.output_tokens(),
+        ttft_ms: finished.time_to_first_token().map(millis),
+        total_ms: millis(finished.total()),
+        phases_ms: finished,
+    };
+    let mut bytes = Vec::with_capacity(640);
+    // Neither these fields nor a vector can fail.
+    drop(serde_json::to_writer(&mut bytes, &line));
+    bytes.push(b'\n');
+    bytes
+}
+
+fn phases<S: Serializer>(finished: &Finished<'_>, serializer: S) -> Result<S::Ok, S::Error> {
+    let totals = finished.record.totals(&finished.progress, finished.at);
+    serializer.collect_map(totals.iter().map(|(kind, duration)| (kind.name(), millis(duration))))
+}
+
+pub fn millis(duration: Duration) -> f64 {
+    duration.as_micros() as f64 / 1e3
+}

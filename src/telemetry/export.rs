@@ -1,0 +1,249 @@
+//! Sends spans to a collector, as OTLP over HTTP.
+//!
+//! Workers queue records, and the spans are built here, off their threads. That is why the SDK's
+//! batch processor is not used: it would need the spans built first.
+
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{Request, Response, Uri};
+use opentelemetry::{Key, KeyValue};
+use opentelemetry_http::{HttpClient, HttpError};
+use opentelemetry_otlp::{Protocol, RetryPolicy, WithExportConfig, WithHttpConfig};
+use opentelemetry_sdk::{Resource, trace::SpanExporter};
+use parking_lot::Mutex;
+use tokio::time::{sleep, timeout};
+
+use super::{finished::Finished, spans::SpanMaker};
+use crate::{
+    net::{self, Network},
+    policy::{self, Collector, units::Share},
+};
+
+/// In requests, each of which makes about eight spans.
+const MAX_QUEUED: usize = 8192;
+const MAX_BATCH: usize = 256;
+const INTERVAL: Duration = Duration::from_millis(200);
+
+/// Where spans go, and for what share of requests.
+#[derive(Debug, PartialEq)]
+pub struct Tracing {
+    collector: Collector,
+    sample: f64,
+    timeout: Duration,
+}
+
+impl Tracing {
+    /// The policy beats the `OTEL_*` variables. `None` if neither names a collector.
+    pub fn configure(
+        policy: &policy::Telemetry,
+        variable: impl Fn(&str) -> Option<String>,
+    ) -> Result<Option<Self>, String> {
+        let variable =
+            |name: &str| variable(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
+        let is = |name: &str, wanted: &str| variable(name).is_some_and(|value| value.eq_ignore_ascii_case(wanted));
+        // A setting for traces beats the general one.
+        let otlp = |setting: &str| {
+            let names = [format!("OTEL_EXPORTER_OTLP_TRACES_{setting}"), format!("OTEL_EXPORTER_OTLP_{setting}")];
+            names.into_iter().find_map(|name| Some((variable(&name)?, name)))
+        };
+        if is("OTEL_SDK_DISABLED", "true") || is("OTEL_TRACES_EXPORTER", "none") {
+            return Ok(None);
+        }
+        let collector = match (&policy.otlp_endpoint, otlp("ENDPOINT")) {
+            (Some(collector), _) => collector.clone(),
+            (None, Some((url, name))) => {
+                let collector = if name.contains("TRACES") { Collector::exactly(&url) } else { url.parse() };
+                collector.map_err(|problem| format!("{name}: {problem}"))?
+            }
+            (None, None) => return Ok(None),
+        };
+        if let Some((protocol, name)) =
+            otlp("PROTOCOL").filter(|(protocol, _)| !protocol.eq_ignore_ascii_case("http/protobuf"))
+        {
+            return Err(format!(
+                "{name} is `{protocol}`, but spans are sent as `http/protobuf`, not gRPC or JSON; set that, with the collector's HTTP port (normally 4318)"
+            ));
+        }
+        let sampler = variable("OTEL_TRACES_SAMPLER").unwrap_or_default();
+        let sample = match (policy.sample, variable("OTEL_TRACES_SAMPLER_ARG")) {
+            (Some(share), _) => share,
+            (None, _) if sampler.ends_with("always_off") => Share(0.0),
+            (None, Some(share)) if sampler.ends_with("traceidratio") => {
+                share.parse().map_err(|problem| format!("OTEL_TRACES_SAMPLER_ARG: {problem}"))?
+            }
+            (None, _) => Share(1.0),
+        };
+        let timeout =
+            Duration::from_millis(otlp("TIMEOUT").and_then(|(millis, _)| millis.parse().ok()).unwrap_or(10_000));
+        Ok(Some(Self { collector, sample: sample.0, timeout }))
+    }
+}
+
+pub struct Exporter {
+    pub sample: f64,
+    otlp: opentelemetry_otlp::SpanExporter,
+    link: Arc<Link>,
+    queue: Mutex<VecDeque<Finished<'static>>>,
+    /// Held while sending, so that a last flush waits for a batch that is on its way.
+    sending: tokio::sync::Mutex<()>,
+    dropped: AtomicU64,
+}
+
+impl Exporter {
+    pub fn new(tracing: Tracing, network: Arc<dyn Network>) -> Result<Self, String> {
+        let Tracing { collector, sample, timeout } = tracing;
+        let link = Arc::new(Link { network, collector, timeout, problem: Mutex::default() });
+        let mut otlp = opentelemetry_otlp::SpanExporter::builder()
+            .with_http()
+            .with_protocol(Protocol::HttpBinary)
+            .with_endpoint(link.collector.0.to_string())
+            .with_shared_http_client(link.clone())
+            // Its pauses would block the thread.
+            .with_retry_policy(RetryPolicy::disabled())
+            .build()
+            .map_err(|error| format!("cannot export spans: {error}"))?;
+        otlp.set_resource(&resource());
+        Ok(Self {
+            sample,
+            otlp,
+            link,
+            queue: Mutex::default(),
+            sending: tokio::sync::Mutex::default(),
+            dropped: AtomicU64::new(0),
+        })
+    }
+
+    pub(super) fn push(&self, finished: &Finished<'_>) {
+        let finished = finished.to_owned();
+        let mut queue = self.queue.lock();
+        if queue.len() < MAX_QUEUED {
+            queue.push_back(finished);
+        } else {
+            self.dropped.fetch_add(1, Relaxed);
+        }
+    }
+
+    /// How many requests' spans were lost.
+    pub fn dropped(&self) -> u64 {
+        self.dropped.load(Relaxed)
+    }
+
+    /// Why the last export failed, if it did.
+    pub fn problem(&self) -> Option<String> {
+        self.link.problem.lock().clone()
+    }
+
+    /// It never returns.
+    pub async fn run(&self) {
+        loop {
+            sleep(INTERVAL).await;
+            self.flush().await;
+        }
+    }
+
+    pub async fn flush(&self) {
+        let _sending = self.sending.lock().await;
+        while let Some(batch) = self.next_batch() {
+            let (maker, mut spans) = (SpanMaker::new(), Vec::new());
+            for finished in &batch {
+                maker.make(finished, &mut spans);
+            }
+            if self.otlp.export(spans).await.is_err() {
+                self.dropped.fetch_add(batch.len() as u64, Relaxed);
+            }
+        }
+    }
+
+    fn next_batch(&self) -> Option<Vec<Finished<'static>>> {
+        let mut queue = self.queue.lock();
+        let count = queue.len().min(MAX_BATCH);
+        (count > 0).then(|| queue.drain(..count).collect())
+    }
+}
+
+/// What the `OTEL_*` variables say of this process, with our own name in place of `unknown_service`.
+fn resource() -> Resource {
+    let name = Resource::builder().build().get(&Key::from_static_str("service.name"));
+    let builder = Resource::builder().with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
+    if name.is_none_or(|name| name.as_str().starts_with("unknown_service")) {
+        builder.with_service_name("sluicegate")
+    } else {
+        builder
+    }
+    .build()
+}
+
+#[derive(Debug)]
+struct Link {
+    network: Arc<dyn Network>,
+    collector: Collector,
+    timeout: Duration,
+    problem: Mutex<Option<String>>,
+}
+
+#[async_trait::async_trait]
+impl HttpClient for Link {
+    async fn send_bytes(&self, mut request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
+        *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
+        let result = match timeout(self.timeout, net::fetch(&*self.network, &self.collector.0, request)).await {
+            Ok(Ok(response)) if response.status().is_success() => Ok(response),
+            Ok(Ok(response)) => Err(format!("the collector answered {}", response.status())),
+            Ok(Err(error)) => Err(net::cause(&error)),
+            Err(_) => Err("the collector did not answer in time".to_owned()),
+        };
+        let problem = result.as_ref().err().cloned();
+        let before = std::mem::replace(&mut *self.problem.lock(), problem.clone());
+        if let (None, Some(problem)) = (before, problem) {
+            tracing::warn!(collector = %self.collector.0, problem, "spans are being dropped");
+        }
+        Ok(result?)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn configure(variables: &[(&str, &str)]) -> Result<Option<Tracing>, String> {
+        let variable =
+            |name: &str| variables.iter().find(|(known, _)| *known == name).map(|(_, value)| (*value).to_owned());
+        Tracing::configure(&policy::Telemetry::default(), variable)
+    }
+
+    #[test]
+    fn the_standard_variables_work() {
+        let general = ("OTEL_EXPORTER_OTLP_ENDPOINT", "http://jaeger:4318/");
+        let url = |variables: &[_]| configure(variables).unwrap().map(|tracing| tracing.collector.0.to_string());
+        assert_eq!(url(&[]), None);
+        assert_eq!(url(&[general]).unwrap(), "http://jaeger:4318/v1/traces");
+        assert_eq!(
+            url(&[general, ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", "http://c:1/spans")]).unwrap(),
+            "http://c:1/spans"
+        );
+        assert_eq!(url(&[general, ("OTEL_SDK_DISABLED", "TRUE")]), None);
+
+        let ratio = [general, ("OTEL_TRACES_SAMPLER", "parentbased_traceidratio"), ("OTEL_TRACES_SAMPLER_ARG", "0.25")];
+        assert_eq!(configure(&ratio).unwrap().map(|tracing| tracing.sample), Some(0.25));
+    }
+
+    #[test]
+    fn asking_for_grpc_is_an_error() {
+        let by_protocol =
+            configure(&[("OTEL_EXPORTER_OTLP_ENDPOINT", "jaeger:1"), ("OTEL_EXPORTER_OTLP_PROTOCOL", "grpc")]);
+        let by_port = configure(&[("OTEL_EXPORTER_OTLP_ENDPOINT", "http://jaeger:4317")]);
+        for error in [by_protocol.unwrap_err(), by_port.unwrap_err()] {
+            assert!(
+                error.starts_with("OTEL_EXPORTER_OTLP_") && error.contains("gRPC") && error.contains("4318"),
+                "{error}"
+            );
+        }
+    }
+}

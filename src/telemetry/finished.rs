@@ -1,0 +1,76 @@
+//! A request that is over.
+
+use std::{borrow::Cow, time::Duration};
+
+use http::{Method, StatusCode};
+use tokio::time::Instant;
+
+use crate::{
+    reply::Progress,
+    timeline::{Failure, Record},
+};
+
+/// What the request's head said.
+#[derive(Debug, Clone)]
+pub struct Head {
+    pub id: String,
+    pub method: Method,
+    /// Without the query, which may hold a key.
+    pub path: String,
+}
+
+#[derive(Debug, Clone)]
+pub enum Ending {
+    Complete,
+    Failed(Failure),
+    ClientGone,
+}
+
+/// It borrows, and is copied only if it has to wait for export.
+#[derive(Debug)]
+pub struct Finished<'a> {
+    pub head: Cow<'a, Head>,
+    pub record: Cow<'a, Record>,
+    pub progress: Cow<'a, Progress>,
+    /// `None` if the caller left before there was one.
+    pub status: Option<StatusCode>,
+    pub ending: Ending,
+    pub at: Instant,
+}
+
+impl Finished<'_> {
+    pub fn outcome(&self) -> &'static str {
+        match &self.ending {
+            Ending::Complete => "ok",
+            Ending::Failed(failure) => failure.code.name(),
+            Ending::ClientGone => "client_gone",
+        }
+    }
+
+    pub fn failure(&self) -> Option<&Failure> {
+        match &self.ending {
+            Ending::Failed(failure) => Some(failure),
+            Ending::Complete | Ending::ClientGone => None,
+        }
+    }
+
+    pub fn total(&self) -> Duration {
+        self.at - self.record.started
+    }
+
+    /// As the caller saw it, from the request's first byte.
+    pub fn time_to_first_token(&self) -> Option<Duration> {
+        self.progress.tokens.map(|tokens| tokens.first - self.record.started)
+    }
+
+    pub fn to_owned(&self) -> Finished<'static> {
+        Finished {
+            head: Cow::Owned((*self.head).clone()),
+            record: Cow::Owned((*self.record).clone()),
+            progress: Cow::Owned((*self.progress).clone()),
+            status: self.status,
+            ending: self.ending.clone(),
+            at: self.at,
+        }
+    }
+}

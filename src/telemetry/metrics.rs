@@ -1,0 +1,103 @@
+//! Counters and histograms of finished requests. No label takes its value from a caller.
+
+use std::time::Duration;
+
+use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, IntGauge, Opts, Registry, Result, proto::MetricFamily};
+
+use super::finished::Finished;
+use crate::timeline::Kind;
+
+const SECONDS: &[f64] = &[
+    0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1.0, 1.5, 2.5, 5.0, 10.0, 20.0, 30.0, 60.0, 120.0, 300.0,
+    600.0,
+];
+const TOKEN_SECONDS: &[f64] =
+    &[0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1.0];
+
+pub struct Metrics {
+    registry: Registry,
+    pub in_flight: IntGauge,
+    requests: IntCounterVec,
+    tokens: IntCounterVec,
+    queue: HistogramVec,
+    first_token: HistogramVec,
+    per_token: HistogramVec,
+    total: HistogramVec,
+}
+
+impl Metrics {
+    pub(super) fn new() -> Result<Self> {
+        let registry = Registry::new();
+        let counter = |name, help, labels: &[&str]| {
+            let counter = IntCounterVec::new(Opts::new(name, help), labels)?;
+            registry.register(Box::new(counter.clone())).map(|()| counter)
+        };
+        let histogram = |name, help, buckets: &[f64]| {
+            let histogram = HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.to_vec()), &["pool"])?;
+            registry.register(Box::new(histogram.clone())).map(|()| histogram)
+        };
+        let in_flight = IntGauge::new(
+            "sluicegate_requests_in_flight",
+            "Requests between their head's arrival and their reply's end.",
+        )?;
+        registry.register(Box::new(in_flight.clone()))?;
+        Ok(Self {
+            in_flight,
+            requests: counter(
+                "sluicegate_requests_total",
+                "Requests, by how they ended.",
+                &["pool", "operation", "outcome"],
+            )?,
+            tokens: counter(
+                "sluicegate_tokens_total",
+                "Tokens: input, the cached part of the input, and output.",
+                &["pool", "kind"],
+            )?,
+            queue: histogram("sluicegate_queue_wait_seconds", "Time spent waiting for a backend.", SECONDS)?,
+            first_token: histogram(
+                "sluicegate_time_to_first_token_seconds",
+                "From a streamed request's first byte to its first token.",
+                SECONDS,
+            )?,
+            per_token: histogram(
+                "sluicegate_time_per_output_token_seconds",
+                "Each reply's mean time from one token to the next.",
+                TOKEN_SECONDS,
+            )?,
+            total: histogram(
+                "sluicegate_request_duration_seconds",
+                "From a dispatched request's first byte to its reply's last.",
+                SECONDS,
+            )?,
+            registry,
+        })
+    }
+
+    pub fn gather(&self) -> Vec<MetricFamily> {
+        self.registry.gather()
+    }
+
+    pub(super) fn record(&self, finished: &Finished<'_>) {
+        let Finished { record, progress, .. } = finished;
+        let pool = record.asked.as_ref().map_or("", |asked| &asked.pool);
+        self.requests.with_label_values(&[pool, record.route.operation(), finished.outcome()]).inc();
+
+        let observe = |histogram: &HistogramVec, duration: Option<Duration>| {
+            if let Some(duration) = duration {
+                histogram.with_label_values(&[pool]).observe(duration.as_secs_f64());
+            }
+        };
+        observe(&self.queue, record.totals(progress, finished.at).get(Kind::Queue));
+        observe(&self.first_token, finished.time_to_first_token());
+        observe(&self.per_token, progress.time_per_token());
+        // A flood of instant refusals would make an overloaded pool look fast.
+        observe(&self.total, record.grants().next().map(|_| finished.total()));
+
+        let usage = progress.summary.usage;
+        for (kind, count) in [("input", usage.input), ("cached", usage.cached), ("output", progress.output_tokens())] {
+            if let Some(count) = count {
+                self.tokens.with_label_values(&[pool, kind]).inc_by(count);
+            }
+        }
+    }
+}

@@ -1,0 +1,59 @@
+//! The whole gateway without its threads and sockets, for this package's own tests and benchmarks.
+
+use std::{io::Write, sync::Arc};
+
+use futures_util::future::BoxFuture;
+use tokio::task::JoinSet;
+
+use crate::{
+    Policy,
+    app::App,
+    server::{admin, connection},
+    stack,
+    telemetry::Sink,
+};
+pub use crate::{
+    lab::engine::{Config as EngineConfig, Machine, serve as serve_engine},
+    net::{Io, Network},
+};
+
+type Serve = dyn Fn(Box<dyn Io>) -> BoxFuture<'static, ()> + Send + Sync;
+
+/// A gateway on the current runtime, which may be in paused time.
+pub struct Core {
+    app: Arc<App>,
+    serve: Box<Serve>,
+    _tasks: JoinSet<()>,
+}
+
+impl Core {
+    /// # Errors
+    ///
+    /// If telemetry cannot be set up.
+    pub fn start(policy: Policy, network: Arc<dyn Network>, log: Box<dyn Write + Send>) -> Result<Self, String> {
+        let app = Arc::new(App::new(policy, network, log)?);
+        let stack = stack::build(&app);
+        Ok(Self {
+            serve: Box::new(move |stream| Box::pin(connection::serve(stream, stack.clone()))),
+            _tasks: app.tend(),
+            app,
+        })
+    }
+
+    /// Serves one caller's connection.
+    #[must_use]
+    pub fn serve(&self, stream: Box<dyn Io>) -> BoxFuture<'static, ()> {
+        (self.serve)(stream)
+    }
+
+    /// Serves one connection to the admin port.
+    #[must_use]
+    pub fn serve_admin(&self, stream: Box<dyn Io>) -> BoxFuture<'static, ()> {
+        Box::pin(admin::serve(stream, self.app.clone()))
+    }
+
+    /// Blocks until the access log is written.
+    pub fn drain_log(&self) {
+        self.app.telemetry.access_log.iter().for_each(Sink::drain);
+    }
+}

@@ -1,0 +1,127 @@
+//! When each thing happened to a request.
+//!
+//! Layers only note instants, which is cheap enough to do always. Spans, `Server-Timing`, metrics and
+//! the log are all derived from them afterwards, so they cannot disagree.
+
+mod phases;
+mod trace;
+
+use std::{borrow::Cow, sync::Arc};
+
+use http::StatusCode;
+use opentelemetry::SpanId;
+use parking_lot::{Mutex, MutexGuard};
+use tokio::time::Instant;
+
+pub use self::{
+    phases::{Kind, Phase},
+    trace::{Trace, new_span_id},
+};
+use crate::{
+    backend::Backend,
+    error::{Code, Error},
+    wire::route::Route,
+};
+
+/// A handle on one request's record.
+#[derive(Clone)]
+pub struct Timeline(Arc<Mutex<Record>>);
+
+/// It holds no prompt, answer or key.
+#[derive(Debug, Clone)]
+pub struct Record {
+    pub route: Route,
+    pub trace: Trace,
+    pub started: Instant,
+    pub receipt: Receipt,
+    pub asked: Option<Asked>,
+    pub attempts: Vec<Attempt>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Receipt {
+    /// The request was answered from its head alone.
+    Skipped,
+    Reading,
+    Done(Instant),
+}
+
+/// What the body asked for.
+#[derive(Debug, Clone)]
+pub struct Asked {
+    pub pool: Arc<str>,
+    pub model: Option<String>,
+    pub stream: bool,
+    pub max_tokens: Option<u32>,
+    pub temperature: Option<f64>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Attempt {
+    pub queued: Instant,
+    pub grant: Option<Grant>,
+    pub dialed: bool,
+    pub connected: Option<Instant>,
+    pub failure: Option<Failure>,
+    /// When the pause before the next attempt began.
+    pub backoff: Option<Instant>,
+}
+
+/// The end of an attempt's wait in the queue.
+#[derive(Debug, Clone)]
+pub struct Grant {
+    pub at: Instant,
+    pub backend: Arc<Backend>,
+    pub reason: &'static str,
+    pub span: SpanId,
+}
+
+/// The part of an error that may be recorded.
+#[derive(Debug, Clone)]
+pub struct Failure {
+    pub code: Code,
+    pub status: StatusCode,
+    pub message: Cow<'static, str>,
+}
+
+impl From<&Error> for Failure {
+    fn from(error: &Error) -> Self {
+        Self { code: error.code, status: error.status, message: error.message.clone() }
+    }
+}
+
+impl Timeline {
+    pub fn new(route: Route, trace: Trace, started: Instant) -> Self {
+        let record = Record { route, trace, started, receipt: Receipt::Skipped, asked: None, attempts: Vec::new() };
+        Self(Arc::new(Mutex::new(record)))
+    }
+
+    pub fn record(&self) -> MutexGuard<'_, Record> {
+        self.0.lock()
+    }
+
+    pub fn queued(&self, now: Instant) {
+        let attempt =
+            Attempt { queued: now, grant: None, dialed: false, connected: None, failure: None, backoff: None };
+        let attempts = &mut self.record().attempts;
+        attempts.reserve_exact(1);
+        attempts.push(attempt);
+    }
+
+    /// Notes something about the attempt under way.
+    pub fn attempt(&self, note: impl FnOnce(&mut Attempt)) {
+        self.record().attempts.last_mut().map(note);
+    }
+}
+
+impl Record {
+    /// The attempts that got a backend.
+    pub fn grants(&self) -> impl DoubleEndedIterator<Item = &Grant> {
+        self.attempts.iter().filter_map(|attempt| attempt.grant.as_ref())
+    }
+
+    /// The `traceparent` for the attempt under way, if this gateway records spans.
+    pub fn traceparent(&self) -> Option<String> {
+        self.trace.parent_header(self.grants().next_back()?.span)
+    }
+}

@@ -1,0 +1,133 @@
+//! Talking to engines.
+
+mod connections;
+mod detect;
+pub mod health;
+mod outgoing;
+
+use std::{
+    io,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use http::Response;
+use hyper::body::Incoming;
+use tokio::time::Instant;
+use tower::Service;
+
+use self::connections::Connections;
+use crate::{
+    call::{Answer, Attempt},
+    error::{Code, Error, Fault},
+    net::{self, Connection, Network},
+    reply::{self, Alarm, Expected, Feed, Reply, Waiting},
+    wire::route::Dialect,
+};
+
+/// A kept connection that breaks this soon was closing as the request arrived. One that breaks later
+/// may have been at work.
+const STALE_WITHIN: Duration = Duration::from_secs(1);
+
+/// Makes one attempt. It resolves at the reply's first event and not at its headers, so a failure
+/// during prefill is an ordinary error, which can be retried.
+#[derive(Clone)]
+pub struct Upstream(Arc<Connections>);
+
+impl Upstream {
+    /// Its connections belong to the runtime that this is called on.
+    pub fn new(network: Arc<dyn Network>) -> Self {
+        Self(Connections::start(network))
+    }
+}
+
+impl Service<Attempt> for Upstream {
+    type Response = Reply;
+    type Error = Error;
+    type Future = Answer;
+
+    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn call(&mut self, attempt: Attempt) -> Answer {
+        let connections = self.0.clone();
+        Box::pin(async move {
+            match exchange(&connections, &attempt).await {
+                // A broken connection alone does not show that an engine has died: one that drops
+                // every request would have them all retried outside the budget.
+                Err(error)
+                    if error.is_disconnect && Box::pin(health::is_dead(connections.network(), &attempt)).await =>
+                {
+                    Err(error.blaming(Fault::Gone))
+                }
+                answer => answer,
+            }
+        })
+    }
+}
+
+async fn exchange(connections: &Arc<Connections>, attempt: &Attempt) -> Result<Reply, Error> {
+    let Attempt { call, backend } = attempt;
+    let started = Instant::now();
+    let mut alarm = Alarm::new(call.pool.timeouts, call.deadline, started);
+    let mut kept = connections.take(backend.id, started);
+    let (connection, response) = loop {
+        let is_kept = kept.is_some();
+        let mut connection = match kept.take() {
+            Some(connection) => connection,
+            None => Box::pin(dial(connections.network(), attempt, &mut alarm)).await?,
+        };
+        match send(&mut connection, attempt, &mut alarm).await? {
+            Ok(response) => break (connection, response),
+            Err(error) if is_kept && !error.is_parse() && started.elapsed() < STALE_WITHIN => {}
+            Err(error) => return Err(disconnected(&error)),
+        }
+    };
+    let (head, body) = response.into_parts();
+    let feed = Feed { source: connections.reading(backend.id, connection, body), alarm };
+    let expected = call.route.is_understood().then(|| Expected {
+        dialect: Dialect::of(call.uri.path()),
+        hide_usage: call.scan.include_usage.is_some(),
+        choices: call.scan.choices,
+    });
+    reply::open(head, feed, expected).await
+}
+
+async fn dial(network: &dyn Network, attempt: &Attempt, alarm: &mut Alarm) -> Result<Connection, Error> {
+    let timeline = &attempt.call.timeline;
+    timeline.attempt(|attempt| attempt.dialed = true);
+    alarm.wait_for(Waiting::Connection, Instant::now());
+    let connection = alarm
+        .bound(Connection::open(network, &attempt.backend.endpoint))
+        .await?
+        .map_err(|error| unreachable(&error))?;
+    timeline.attempt(|attempt| attempt.connected = Some(Instant::now()));
+    Ok(connection)
+}
+
+async fn send(
+    connection: &mut Connection,
+    attempt: &Attempt,
+    alarm: &mut Alarm,
+) -> Result<hyper::Result<Response<Incoming>>, Error> {
+    let now = Instant::now();
+    alarm.wait_for(if attempt.call.scan.stream { Waiting::FirstToken } else { Waiting::WholeReply }, now);
+    alarm.bound(connection.send(outgoing::request(attempt, now))).await
+}
+
+fn unreachable(error: &io::Error) -> Error {
+    if net::is_out_of_sockets(error) {
+        return Error::new(Code::Overloaded, format!("the gateway cannot open another connection: {error}"))
+            .retry_in(Duration::from_secs(1));
+    }
+    Error::new(Code::BackendFailed, format!("could not connect to the engine: {error}")).blaming(Fault::Gone)
+}
+
+fn disconnected(cause: &hyper::Error) -> Error {
+    let mut error =
+        Error::new(Code::BackendFailed, format!("the connection to the engine broke: {}", net::cause(cause)));
+    error.is_disconnect = true;
+    error
+}

@@ -1,0 +1,35 @@
+//! The request that one attempt sends.
+
+use http::{Request, Uri, header};
+use tokio::time::Instant;
+
+use crate::{
+    call::Attempt,
+    wire::{edit::Spliced, headers},
+};
+
+pub fn request(Attempt { call, backend }: &Attempt, now: Instant) -> Request<Spliced> {
+    let rename = call.scan.model.as_ref().zip(call.renamed.as_deref()).map(|(model, name)| model.renamed(name));
+    let mut request = Request::new(Spliced::new(&call.body, rename.into_iter().chain(call.scan.include_usage.clone())));
+    *request.method_mut() = call.method.clone();
+    *request.uri_mut() = match (call.uri.path_and_query(), backend.endpoint.base()) {
+        (Some(path), "") => Uri::from(path.clone()),
+        (Some(path), base) => format!("{base}{path}").parse().unwrap_or_default(),
+        (None, _) => Uri::default(),
+    };
+
+    let sent = request.headers_mut();
+    sent.clone_from(&call.headers);
+    sent.insert(header::HOST, backend.host.clone());
+    sent.insert(headers::ATTEMPTS, call.attempts_left.into());
+    let remaining = call.deadline.at.saturating_duration_since(now).as_millis().max(1);
+    sent.insert(headers::TIMEOUT, headers::value(format!("{remaining}ms")));
+    if let Some(traceparent) = call.timeline.record().traceparent() {
+        sent.insert(headers::TRACEPARENT, headers::value(traceparent));
+    }
+    // vLLM takes this for its own id of the request, which must be new each time.
+    if let (retries @ 1.., Some(id)) = (call.tried.len(), headers::text(&call.headers, &headers::REQUEST_ID)) {
+        sent.insert(headers::REQUEST_ID, headers::value(format!("{id}-{}", retries + 1)));
+    }
+    request
+}

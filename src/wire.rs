@@ -1,0 +1,15 @@
+//! All knowledge of formats: routes, JSON, event streams and the engines' dialects.
+//!
+//! Nothing here reads a clock or a socket, and nothing panics on any input.
+
+pub mod catalog;
+pub mod edit;
+pub mod envelope;
+pub mod form;
+pub mod headers;
+pub mod json;
+pub mod prompt;
+pub mod reply;
+pub mod request;
+pub mod route;
+pub mod sse;

@@ -1,0 +1,63 @@
+//! Errors in the shapes that the official SDKs raise.
+
+use bytes::Bytes;
+use http::StatusCode;
+use serde_json::{Value, json};
+
+use super::route::Dialect;
+
+/// An error as a caller sees it.
+#[derive(Clone, Copy)]
+pub struct Envelope<'a> {
+    pub dialect: Dialect,
+    pub status: StatusCode,
+    pub code: &'a str,
+    pub message: &'a str,
+}
+
+impl Envelope<'_> {
+    pub fn body(self) -> Bytes {
+        self.json().to_string().into()
+    }
+
+    /// The error as a stream's last event. The SDKs take a stream that merely stops for a success.
+    pub fn event(self) -> Bytes {
+        let mut data = self.json();
+        if self.dialect == Dialect::Responses {
+            // The dialect's own error event is flat, but the SDKs raise only on `error`.
+            data["type"] = "error".into();
+            data["code"] = self.code.into();
+            data["message"] = self.message.into();
+        }
+        let name = if self.dialect == Dialect::OpenAi { "" } else { "event: error\n" };
+        format!("{name}data: {data}\n\n").into()
+    }
+
+    fn json(self) -> Value {
+        let anthropic = self.dialect == Dialect::Anthropic;
+        let kind = match self.status.as_u16() {
+            401 => "authentication_error",
+            403 => "permission_error",
+            404 if anthropic => "not_found_error",
+            413 if anthropic => "request_too_large",
+            429 => "rate_limit_error",
+            ..500 => "invalid_request_error",
+            503 if anthropic => "overloaded_error",
+            _ if anthropic => "api_error",
+            _ => "server_error",
+        };
+        let Self { code, message, .. } = self;
+        if anthropic {
+            json!({"type": "error", "error": {"type": kind, "code": code, "message": message}})
+        } else {
+            json!({"error": {"message": message, "type": kind, "param": null, "code": code}})
+        }
+    }
+}
+
+/// The words in an engine's error, whichever shape it has.
+pub fn message_of(data: &[u8]) -> Option<String> {
+    let error: Value = serde_json::from_slice(data).ok()?;
+    let places = ["/error/message", "/error", "/message"];
+    places.iter().find_map(|place| error.pointer(place)?.as_str()).map(str::to_owned)
+}

@@ -1,0 +1,42 @@
+//! Finds a field in a `multipart/form-data` body, without touching the rest.
+
+use std::ops::Range;
+
+use memchr::memmem;
+
+/// A part's headers are looked for this far into it.
+const MAX_HEAD: usize = 4096;
+
+/// Where the value of the field `name` lies. `None` if it is absent or the body is not a form.
+pub fn field(content_type: &str, body: &[u8], name: &str) -> Result<Option<Range<usize>>, String> {
+    let Some(boundary) = parameter(content_type, "boundary").filter(|text| !text.is_empty()) else {
+        return Ok(None);
+    };
+    let delimiter = format!("\r\n--{boundary}");
+    let mut found = None;
+    // The first delimiter needs no line break, so the first part's headers include it.
+    let mut start = 0;
+    for end in memmem::find_iter(body, &delimiter) {
+        let part = &body[start..end];
+        if let Some(head) = memmem::find(&part[..part.len().min(MAX_HEAD)], b"\r\n\r\n")
+            && is_named(&String::from_utf8_lossy(&part[..head]), name)
+            && found.replace(start + head + 4..end).is_some()
+        {
+            return Err(format!("`{name}` appears more than once in the form; send it once"));
+        }
+        start = end + delimiter.len();
+    }
+    Ok(found)
+}
+
+fn is_named(head: &str, name: &str) -> bool {
+    head.lines().filter_map(|line| line.split_once(':')).any(|(header, value)| {
+        header.eq_ignore_ascii_case("content-disposition") && parameter(value, "name") == Some(name)
+    })
+}
+
+fn parameter<'a>(header: &'a str, name: &str) -> Option<&'a str> {
+    let mut parameters = header.split(';').skip(1).filter_map(|pair| pair.split_once('='));
+    let (_, value) = parameters.find(|(key, _)| key.trim().eq_ignore_ascii_case(name))?;
+    Some(value.trim().trim_matches('"'))
+}

@@ -1,0 +1,106 @@
+//! Header names, and the rules on which headers cross the gateway.
+
+use std::time::{Duration, SystemTime};
+
+use http::{HeaderMap, HeaderName, HeaderValue, header};
+
+pub const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
+pub const ACCEL_BUFFERING: HeaderName = HeaderName::from_static("x-accel-buffering");
+pub const ATTEMPTS: HeaderName = HeaderName::from_static("x-sluicegate-attempts");
+pub const BACKEND: HeaderName = HeaderName::from_static("x-sluicegate-backend");
+pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+pub const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
+pub const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
+pub const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
+pub const TIMEOUT: HeaderName = HeaderName::from_static("x-sluicegate-timeout");
+pub const TRACE_ID: HeaderName = HeaderName::from_static("x-sluicegate-trace-id");
+pub const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
+
+pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
+
+/// Headers with which a caller could jump vLLM's queue or pick its rank.
+pub fn is_engine_control(name: &HeaderName) -> bool {
+    matches!(name.as_str(), "x-vllm-priority" | "x-data-parallel-rank")
+}
+
+/// Removes the headers that describe one hop's connection or framing, and those that `also` picks.
+pub fn strip_hop(headers: &mut HeaderMap, also: impl Fn(&HeaderName) -> bool) {
+    let listed: Vec<&str> = headers
+        .get_all(header::CONNECTION)
+        .iter()
+        .filter_map(|value| value.to_str().ok())
+        .flat_map(|list| list.split(',').map(str::trim))
+        .collect();
+    let is_hop = |name: &str| {
+        matches!(
+            name,
+            "connection"
+                | "content-length"
+                | "expect"
+                | "keep-alive"
+                | "proxy-authenticate"
+                | "proxy-authorization"
+                | "proxy-connection"
+                | "te"
+                | "trailer"
+                | "transfer-encoding"
+                | "upgrade"
+        ) || listed.iter().any(|token| token.eq_ignore_ascii_case(name))
+    };
+    let doomed: Vec<HeaderName> = headers.keys().filter(|name| is_hop(name.as_str()) || also(name)).cloned().collect();
+    for name in doomed {
+        headers.remove(name);
+    }
+}
+
+/// A header's value, if it is there and is text.
+pub fn text<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a str> {
+    headers.get(name)?.to_str().ok()
+}
+
+/// A value from text that the gateway formatted itself, and that is therefore visible ASCII.
+pub fn value(text: String) -> HeaderValue {
+    HeaderValue::try_from(text).unwrap_or(HeaderValue::from_static(""))
+}
+
+/// An id as 32 hexadecimal digits.
+pub fn hex(id: u128) -> HeaderValue {
+    let digits: [u8; 32] = std::array::from_fn(|place| b"0123456789abcdef"[((id >> (124 - 4 * place)) & 0xf) as usize]);
+    HeaderValue::from_bytes(&digits).unwrap_or(HeaderValue::from_static(""))
+}
+
+pub fn is_event_stream(headers: &HeaderMap) -> bool {
+    const EVENT_STREAM: &str = "text/event-stream";
+    text(headers, &header::CONTENT_TYPE)
+        .and_then(|kind| kind.get(..EVENT_STREAM.len()))
+        .is_some_and(|kind| kind.eq_ignore_ascii_case(EVENT_STREAM))
+}
+
+/// How long an engine asks to be left alone, up to a day.
+pub fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
+    let number = |name, unit: f64| Duration::try_from_secs_f64(text(headers, &name)?.parse::<f64>().ok()? * unit).ok();
+    let date = || {
+        let date = httpdate::parse_http_date(text(headers, &header::RETRY_AFTER)?).ok()?;
+        Some(date.duration_since(now).unwrap_or_default())
+    };
+    let wait = number(RETRY_AFTER_MS, 1e-3).or_else(|| number(header::RETRY_AFTER, 1.0)).or_else(date)?;
+    Some(wait.min(Duration::from_hours(24)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn retry_after_is_read_in_all_its_forms() {
+        let wait = |pairs: &[(&'static str, &'static str)]| {
+            let pairs =
+                pairs.iter().map(|(name, value)| (HeaderName::from_static(name), HeaderValue::from_static(value)));
+            retry_after(&pairs.collect(), SystemTime::UNIX_EPOCH).map(|wait| wait.as_millis())
+        };
+        assert_eq!(wait(&[("retry-after", "2")]), Some(2000));
+        assert_eq!(wait(&[("retry-after", "2"), ("retry-after-ms", "1500")]), Some(1500));
+        assert_eq!(wait(&[("retry-after", "Thu, 01 Jan 1970 00:00:03 GMT")]), Some(3000));
+        assert_eq!(wait(&[("retry-after", "-1")]), None);
+    }
+}

@@ -1,0 +1,340 @@
+//! A validating JSON reader that builds nothing and says where each value lies.
+//!
+//! Editing a body in place needs byte offsets, and reading a streamed event must not allocate.
+//! `serde_json` offers neither. A document is read once, front to back: a visitor descends into the
+//! members that it wants, and the rest are checked and passed over.
+
+use std::{borrow::Cow, fmt, ops::Range, str::FromStr};
+
+/// Arrays and objects may nest this deep.
+pub const MAX_DEPTH: u32 = 128;
+
+/// Why, and at which byte, a document is not acceptable JSON.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Malformed {
+    problem: &'static str,
+    at: usize,
+}
+
+impl fmt::Display for Malformed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} at byte {}", self.problem, self.at)
+    }
+}
+
+pub type Result<T = ()> = std::result::Result<T, Malformed>;
+
+/// One value, exactly as it was written.
+#[derive(Debug, Clone, Copy)]
+pub struct Value<'a> {
+    pub raw: &'a str,
+    at: usize,
+}
+
+impl<'a> Value<'a> {
+    pub fn range(self) -> Range<usize> {
+        self.at..self.at + self.raw.len()
+    }
+
+    pub fn is_null(self) -> bool {
+        self.raw == "null"
+    }
+
+    /// Whether this is a string or an array with something in it.
+    pub fn is_filled(self) -> bool {
+        match self.raw.as_bytes() {
+            [b'"', inside @ .., b'"'] => !inside.is_empty(),
+            [b'[', inside @ .., b']'] => !inside.trim_ascii().is_empty(),
+            _ => false,
+        }
+    }
+
+    /// A string's contents with its escapes left as they are.
+    pub fn escaped(self) -> Option<&'a str> {
+        self.raw.strip_prefix('"')?.strip_suffix('"')
+    }
+
+    /// A string's contents. `None` for other values, and for a lone surrogate.
+    pub fn text(self) -> Option<Cow<'a, str>> {
+        let escaped = self.escaped()?;
+        if escaped.contains('\\') {
+            serde_json::from_str(self.raw).ok().map(Cow::Owned)
+        } else {
+            Some(Cow::Borrowed(escaped))
+        }
+    }
+
+    pub fn number<T: FromStr>(self) -> Option<T> {
+        self.raw.parse().ok()
+    }
+}
+
+/// A position in a document, always at the start of a value when a visitor holds it.
+pub struct Reader<'a> {
+    text: &'a str,
+    at: usize,
+    depth: u32,
+}
+
+/// Checks that `bytes` hold exactly one JSON value, and lets `visit` look into it.
+pub fn read<'a>(bytes: &'a [u8], visit: impl FnOnce(&mut Reader<'a>) -> Result) -> Result {
+    let text = str::from_utf8(bytes)
+        .map_err(|error| Malformed { problem: "text that is not UTF-8", at: error.valid_up_to() })?;
+    // Engines accept a byte-order mark, and `curl -d @file` sends one if the file has it.
+    let at = text.len() - text.strip_prefix('\u{feff}').unwrap_or(text).len();
+    let mut reader = Reader { text, at, depth: 0 };
+    reader.offer(visit)?;
+    match reader.peek() {
+        None => Ok(()),
+        Some(_) => reader.fail("more text after the end of the value"),
+    }
+}
+
+impl<'a> Reader<'a> {
+    pub fn offset(&self) -> usize {
+        self.at
+    }
+
+    pub fn at_object(&self) -> bool {
+        self.peek() == Some(b'{')
+    }
+
+    pub fn at_array(&self) -> bool {
+        self.peek() == Some(b'[')
+    }
+
+    /// Takes the value as a whole.
+    pub fn value(&mut self) -> Result<Value<'a>> {
+        self.spanning(Self::skip)
+    }
+
+    /// Runs `visit` on the value, and then returns it as a whole.
+    pub fn spanning(&mut self, visit: impl FnOnce(&mut Self) -> Result) -> Result<Value<'a>> {
+        let at = self.at;
+        visit(self)?;
+        let raw = &self.text[at..self.at];
+        Ok(Value { raw, at })
+    }
+
+    /// Visits each member by its decoded name. Any other kind of value is passed over.
+    pub fn members(&mut self, mut visit: impl FnMut(&mut Self, &str) -> Result) -> Result {
+        if !self.at_object() {
+            return self.skip();
+        }
+        self.list(b'}', |reader| {
+            if reader.peek() != Some(b'"') {
+                return reader.fail("expected a member's name in double quotes");
+            }
+            let mut escapes = false;
+            let name = reader.spanning(|reader| reader.string().map(|found| escapes = found))?;
+            let name = if escapes { name.text() } else { name.escaped().map(Cow::Borrowed) };
+            reader.whitespace();
+            if !reader.eat(b':') {
+                return reader.fail("expected ':'");
+            }
+            reader.offer(|reader| visit(reader, &name.unwrap_or_default()))
+        })
+    }
+
+    /// Visits each element. Any other kind of value is passed over.
+    pub fn elements(&mut self, mut visit: impl FnMut(&mut Self) -> Result) -> Result {
+        if !self.at_array() {
+            return self.skip();
+        }
+        self.list(b']', |reader| reader.offer(&mut visit))
+    }
+
+    /// Offers the next value to `visit`, and passes over it if `visit` leaves it.
+    fn offer(&mut self, visit: impl FnOnce(&mut Self) -> Result) -> Result {
+        self.whitespace();
+        let start = self.at;
+        visit(self)?;
+        if self.at == start {
+            self.skip()?;
+        }
+        self.whitespace();
+        Ok(())
+    }
+
+    fn list(&mut self, close: u8, mut item: impl FnMut(&mut Self) -> Result) -> Result {
+        if self.depth == MAX_DEPTH {
+            return self.fail("nesting more than 128 levels deep");
+        }
+        self.depth += 1;
+        self.at += 1;
+        self.whitespace();
+        if !self.eat(close) {
+            loop {
+                item(self)?;
+                if self.eat(close) {
+                    break;
+                }
+                if !self.eat(b',') {
+                    return self.fail("expected ',' or a closing bracket");
+                }
+                self.whitespace();
+            }
+        }
+        self.depth -= 1;
+        Ok(())
+    }
+
+    fn skip(&mut self) -> Result {
+        match self.peek() {
+            Some(b'"') => self.string().map(drop),
+            Some(b'{') => self.members(|_, _| Ok(())),
+            Some(b'[') => self.elements(|_| Ok(())),
+            Some(b'-' | b'0'..=b'9') => self.number(),
+            Some(b't') => self.word("true"),
+            Some(b'f') => self.word("false"),
+            _ => self.word("null"),
+        }
+    }
+
+    fn word(&mut self, word: &str) -> Result {
+        if !self.rest().starts_with(word.as_bytes()) {
+            return self.fail("expected a value");
+        }
+        self.at += word.len();
+        Ok(())
+    }
+
+    /// Passes over a string, and says whether it has escapes.
+    fn string(&mut self) -> Result<bool> {
+        let mut escapes = false;
+        self.at += 1;
+        loop {
+            self.at += plain_run(self.rest());
+            self.at += match self.rest() {
+                [b'"', ..] => break,
+                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
+                [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(|x| x.is_ascii_hexdigit()) => 6,
+                [b'\\', ..] => return self.fail("an invalid escape"),
+                _ => return self.fail("an unescaped control character, such as a line break, in a string"),
+            };
+            escapes = true;
+        }
+        self.at += 1;
+        Ok(escapes)
+    }
+
+    fn number(&mut self) -> Result {
+        self.eat(b'-');
+        if !self.eat(b'0') {
+            self.digits()?;
+        }
+        if self.eat(b'.') {
+            self.digits()?;
+        }
+        if self.eat(b'e') || self.eat(b'E') {
+            let _signed = self.eat(b'+') || self.eat(b'-');
+            self.digits()?;
+        }
+        Ok(())
+    }
+
+    fn digits(&mut self) -> Result {
+        let count = self.rest().iter().take_while(|b| b.is_ascii_digit()).count();
+        if count == 0 {
+            return self.fail("expected a digit");
+        }
+        self.at += count;
+        Ok(())
+    }
+
+    fn whitespace(&mut self) {
+        while matches!(self.peek(), Some(b' ' | b'\n' | b'\r' | b'\t')) {
+            self.at += 1;
+        }
+    }
+
+    fn eat(&mut self, byte: u8) -> bool {
+        let found = self.peek() == Some(byte);
+        self.at += usize::from(found);
+        found
+    }
+
+    fn peek(&self) -> Option<u8> {
+        self.text.as_bytes().get(self.at).copied()
+    }
+
+    fn rest(&self) -> &'a [u8] {
+        &self.text.as_bytes()[self.at..]
+    }
+
+    #[cold]
+    fn fail<T>(&self, problem: &'static str) -> Result<T> {
+        let problem = self.peek().map_or("an unexpected end", |_| problem);
+        Err(Malformed { problem, at: self.at })
+    }
+}
+
+/// How many leading bytes need no attention inside a string. Prompts are mostly such runs, so this
+/// tests eight bytes at a time.
+fn plain_run(bytes: &[u8]) -> usize {
+    const ONES: u64 = u64::MAX / 0xff;
+    // Sets the top bit of the first byte that is below `limit`. Later bytes may be set falsely.
+    let below = |word: u64, limit: u8| word.wrapping_sub(ONES * u64::from(limit)) & !word & (ONES << 7);
+    let equal = |word: u64, byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
+
+    let (words, tail) = bytes.as_chunks::<8>();
+    for (index, word) in words.iter().enumerate() {
+        let word = u64::from_le_bytes(*word);
+        let stops = equal(word, b'"') | equal(word, b'\\') | below(word, b' ');
+        if stops != 0 {
+            return index * 8 + stops.trailing_zeros() as usize / 8;
+        }
+    }
+    let plain = |byte: &&u8| !matches!(**byte, b'"' | b'\\' | ..b' ');
+    words.len() * 8 + tail.iter().take_while(plain).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn check(text: &str) -> Result {
+        read(text.as_bytes(), |_| Ok(()))
+    }
+
+    #[test]
+    fn errors_name_the_problem_and_the_place() {
+        for (text, expected) in [
+            ("", "an unexpected end at byte 0"),
+            (r#"{"a":1,}"#, "expected a member's name in double quotes at byte 7"),
+            (r#"{"a":"\x"}"#, "an invalid escape at byte 6"),
+            ("[01]", "expected ',' or a closing bracket at byte 2"),
+            ("{} {}", "more text after the end of the value at byte 3"),
+        ] {
+            assert_eq!(check(text).unwrap_err().to_string(), expected);
+        }
+    }
+
+    #[test]
+    fn nesting_is_bounded() {
+        let nested = |depth| "[".repeat(depth) + &"]".repeat(depth);
+        assert!(check(&nested(128)).is_ok());
+        assert!(check(&nested(129)).unwrap_err().to_string().contains("nesting"));
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(4000))]
+
+        #[test]
+        fn accepts_exactly_what_serde_json_accepts(
+            edits in prop::collection::vec((0..110usize, 0..3usize, r#"[{}\[\]",:\\ \n\x01\-+.0-9eEu中]?"#), 0..3)
+        ) {
+            let sample = r#"{"model":"m\u00e9","n":[-0.5e+3,10,true,null],"messages":[{"content":"a long 中文 line\n\"x\""},{}],"z":false}"#;
+            let mut chars: Vec<char> = sample.chars().collect();
+            for (at, cut, insert) in edits {
+                let end = (at + cut).min(chars.len());
+                chars.splice(at.min(end)..end, insert.chars());
+            }
+            let text: String = chars.into_iter().collect();
+            let theirs = serde_json::from_str::<serde::de::IgnoredAny>(&text);
+            prop_assert_eq!(check(&text).is_ok(), theirs.is_ok(), "{}", text);
+        }
+    }
+}

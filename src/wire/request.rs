@@ -1,0 +1,278 @@
+//! One pass over a request body: what the gateway needs to know of it, and where it may edit it.
+//!
+//! A member that the gateway acts on may appear only once. Parsers disagree on which of two copies
+//! counts, so a caller could otherwise show the gateway one model and the engine another.
+
+use std::ops::Range;
+
+use bytes::Bytes;
+
+use super::{
+    edit::Edit,
+    form,
+    json::{self, Reader, Value},
+    prompt::Root,
+    route::Route,
+};
+
+const MAX_MODEL_BYTES: usize = 256;
+
+/// What a request body says.
+#[derive(Debug, Default)]
+pub struct Scan {
+    pub model: Option<Model>,
+    pub stream: bool,
+    pub max_tokens: Option<u32>,
+    pub temperature: Option<f64>,
+    /// How many choices a complete answer has.
+    pub choices: u32,
+    /// The hash of the conversation's root.
+    pub root: Option<u64>,
+    /// The first member that would have the engine dial another host.
+    pub engine_control: Option<String>,
+    /// Asks for usage on a stream whose caller did not.
+    pub include_usage: Option<Edit>,
+}
+
+/// The model that a body names, and where.
+#[derive(Debug)]
+pub struct Model {
+    pub name: String,
+    range: Range<usize>,
+    quoted: bool,
+}
+
+impl Model {
+    pub fn renamed(&self, name: &str) -> Edit {
+        let text = if self.quoted { serde_json::Value::from(name).to_string() } else { name.to_owned() };
+        Edit { range: self.range.clone(), text: text.into() }
+    }
+}
+
+/// Reads `body`. The error is a sentence for the caller.
+pub fn scan(route: Route, content_type: &str, body: &[u8]) -> Result<Scan, String> {
+    // Engines differ in whether they heed the content type, so whatever might be taken for JSON is
+    // checked as JSON.
+    let start = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii_start();
+    let is_json = route.is_understood()
+        || start.starts_with(b"{")
+        || !body.is_empty() && (content_type.is_empty() || names_json(content_type));
+    let scan = if is_json {
+        scan_json(route, body)?
+    } else {
+        let model = form::field(content_type, body, "model")?.map(|range| Model {
+            name: String::from_utf8_lossy(&body[range.clone()]).into_owned(),
+            range,
+            quoted: false,
+        });
+        Scan { model, ..Scan::default() }
+    };
+    match &scan.model {
+        Some(model) if model.name.len() > MAX_MODEL_BYTES => {
+            Err(format!("`model` is longer than {MAX_MODEL_BYTES} bytes"))
+        }
+        _ => Ok(scan),
+    }
+}
+
+fn names_json(content_type: &str) -> bool {
+    let essence = content_type.split(';').next().unwrap_or_default();
+    essence.trim().to_ascii_lowercase().ends_with("json")
+}
+
+fn scan_json(route: Route, body: &[u8]) -> Result<Scan, String> {
+    let mut found = Members::default();
+    let mut object_at = None;
+    json::read(body, |reader| {
+        object_at = reader.at_object().then(|| reader.offset());
+        reader.members(|reader, name| found.take(route, reader, name))
+    })
+    .map_err(|error| format!("the request body is not valid JSON: {error}"))?;
+
+    if let Some(name) = found.repeated {
+        return Err(format!("`{name}` appears more than once in the request body; send it once"));
+    }
+    if object_at.is_none() && route.is_understood() {
+        return Err("the request body must be a JSON object".to_owned());
+    }
+    let model = found.model.filter(|model| !model.is_null()).map(|model| {
+        let name = model.text().ok_or("`model` must be a string")?.into_owned();
+        Ok::<_, &str>(Model { name, range: model.range(), quoted: true })
+    });
+    let stream = match found.stream.map(|stream| stream.raw) {
+        Some("true") => true,
+        None | Some("false" | "null") => false,
+        Some(_) => return Err("`stream` must be true or false".to_owned()),
+    };
+    let asks_for_usage = stream && matches!(route, Route::Chat | Route::Completions);
+    Ok(Scan {
+        model: model.transpose()?,
+        stream,
+        max_tokens: found.max_completion_tokens.or(found.max_tokens),
+        temperature: found.temperature,
+        choices: found.n.unwrap_or(1).saturating_mul(found.prompts.max(1)),
+        root: found.root.hash(),
+        include_usage: object_at.filter(|_| asks_for_usage).and_then(|at| found.usage_edit(at)),
+        engine_control: found.engine_control,
+    })
+}
+
+/// The top-level members of interest, as they are met.
+#[derive(Default)]
+struct Members<'a> {
+    model: Option<Value<'a>>,
+    stream: Option<Value<'a>>,
+    stream_options: Option<Value<'a>>,
+    include_usage: Option<Value<'a>>,
+    max_tokens: Option<u32>,
+    max_completion_tokens: Option<u32>,
+    temperature: Option<f64>,
+    n: Option<u32>,
+    prompts: u32,
+    root: Root,
+    engine_control: Option<String>,
+    seen: u16,
+    repeated: Option<&'static str>,
+}
+
+impl<'a> Members<'a> {
+    fn take(&mut self, route: Route, reader: &mut Reader<'a>, name: &str) -> json::Result {
+        self.note(name);
+        match name {
+            "model" => self.model = Some(reader.value()?),
+            _ if name == "kv_transfer_params" || name.starts_with("bootstrap_") => {
+                let control = (!reader.value()?.is_null()).then(|| name.chars().take(64).collect());
+                self.engine_control = self.engine_control.take().or(control);
+            }
+            _ if !route.is_understood() => {}
+            "stream" => self.stream = Some(reader.value()?),
+            "stream_options" => self.stream_options(reader)?,
+            "max_tokens" | "max_output_tokens" => self.max_tokens = reader.value()?.number(),
+            "max_completion_tokens" => self.max_completion_tokens = reader.value()?.number(),
+            "temperature" => self.temperature = reader.value()?.number(),
+            "n" => self.n = reader.value()?.number(),
+            "system" | "instructions" => self.root.system(reader)?,
+            "messages" => self.root.messages(reader)?,
+            "input" if route == Route::Responses => self.root.messages(reader)?,
+            "prompt" if route == Route::Completions => self.prompt(reader)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, name: &str) {
+        const ONCE: [&str; 10] = [
+            "model",
+            "stream",
+            "stream_options",
+            "messages",
+            "prompt",
+            "input",
+            "n",
+            "max_tokens",
+            "max_completion_tokens",
+            "max_output_tokens",
+        ];
+        if let Some(index) = ONCE.iter().position(|once| *once == name) {
+            if self.seen & (1 << index) != 0 {
+                self.repeated = Some(ONCE[index]);
+            }
+            self.seen |= 1 << index;
+        }
+    }
+
+    fn stream_options(&mut self, reader: &mut Reader<'a>) -> json::Result {
+        let options = reader.spanning(|options| {
+            options.members(|reader, name| {
+                if name == "include_usage" && self.include_usage.replace(reader.value()?).is_some() {
+                    self.repeated = Some("include_usage");
+                }
+                Ok(())
+            })
+        })?;
+        self.stream_options = Some(options);
+        Ok(())
+    }
+
+    fn prompt(&mut self, reader: &mut Reader<'a>) -> json::Result {
+        let prompt = reader.spanning(|prompt| {
+            // A list of strings or of lists is a batch. A list of numbers is one prompt.
+            prompt.elements(|item| {
+                let is_prompt = item.value()?.raw.starts_with(['"', '[']);
+                self.prompts = self.prompts.saturating_add(is_prompt.into());
+                Ok(())
+            })
+        })?;
+        self.root.bare(prompt);
+        Ok(())
+    }
+
+    fn usage_edit(&self, object_at: usize) -> Option<Edit> {
+        let after = |brace: usize| brace + 1..brace + 1;
+        let (range, text) = match (self.stream_options, self.include_usage) {
+            (_, Some(flag)) if matches!(flag.raw, "false" | "null") => (flag.range(), "true"),
+            (_, Some(_)) => return None,
+            (None, None) => (after(object_at), r#""stream_options":{"include_usage":true},"#),
+            (Some(options), None) => match options.raw.strip_prefix('{').map(str::trim_start) {
+                Some("}") => (after(options.range().start), r#""include_usage":true"#),
+                Some(_) => (after(options.range().start), r#""include_usage":true,"#),
+                None if options.is_null() => (options.range(), r#"{"include_usage":true}"#),
+                // Not an object: the engine will say so.
+                None => return None,
+            },
+        };
+        Some(Edit { range, text: Bytes::from_static(text.as_bytes()) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wire::edit::Spliced;
+
+    fn root(route: Route, body: &str) -> u64 {
+        scan(route, "", body.as_bytes()).unwrap().root.unwrap()
+    }
+
+    #[test]
+    fn edits_change_only_their_members() {
+        let body = r#" { "z":1, "stream_options" : { "x":1 }, "model" :"a", "stream":true}"#;
+        let scan = scan(Route::Chat, "", body.as_bytes()).unwrap();
+        let edits = [scan.model.unwrap().renamed("b\"c"), scan.include_usage.unwrap()];
+        assert_eq!(
+            Spliced::new(&Bytes::from(body), edits).into_string(),
+            r#" { "z":1, "stream_options" : {"include_usage":true, "x":1 }, "model" :"b\"c", "stream":true}"#
+        );
+    }
+
+    #[test]
+    fn an_escaped_name_is_the_same_member() {
+        let error = scan(Route::Chat, "", br#"{"model":"a","\u006dodel":"b"}"#).unwrap_err();
+        assert!(error.contains("`model` appears more than once"), "{error}");
+    }
+
+    #[test]
+    fn later_turns_keep_the_root_however_they_are_written() {
+        let first = root(Route::Messages, r#"{"system":"s","messages":[{"role":"user","content":"hi"}]}"#);
+        let later = r#"{"messages": [
+            {"content": [{"type":"text","text":"hi","cache_control":{"type":"ephemeral"}}], "role": "user"},
+            {"role":"assistant","content":"yes"}, {"role":"user","content":"more"}], "system": "s"}"#;
+        assert_eq!(first, root(Route::Messages, later));
+        assert_eq!(first, root(Route::Responses, r#"{"instructions":"s","input":"hi"}"#));
+    }
+
+    #[test]
+    fn conversations_under_one_system_prompt_have_their_own_roots() {
+        let chat = |question| {
+            format!(r#"{{"messages":[{{"role":"system","content":"s"}},{{"role":"user","content":"{question}"}}]}}"#)
+        };
+        assert_ne!(root(Route::Chat, &chat("a")), root(Route::Chat, &chat("b")));
+    }
+
+    #[test]
+    fn a_batch_of_prompts_multiplies_the_choices() {
+        let choices = |body: &str| scan(Route::Completions, "", body.as_bytes()).unwrap().choices;
+        assert_eq!(choices(r#"{"prompt":[1,2,3]}"#), 1);
+        assert_eq!(choices(r#"{"prompt":["a","b","c"],"n":2}"#), 6);
+    }
+}

@@ -1,0 +1,83 @@
+//! The routes that the gateway serves, and the dialect that each speaks.
+
+use http::Method;
+
+/// What a request asks for, judged by its method and path.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Route {
+    Chat,
+    Completions,
+    Embeddings,
+    Responses,
+    Messages,
+    Models,
+    /// Passed on without looking at the reply.
+    Relayed,
+    /// Served only if `server.passthrough` lists it.
+    Unknown,
+}
+
+/// The shape of a route's errors and events.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Dialect {
+    OpenAi,
+    Responses,
+    Anthropic,
+}
+
+impl Route {
+    pub fn of(method: &Method, path: &str) -> Self {
+        const RELAYED_TREES: [&str; 3] = ["/v1/audio/", "/v1/images/", "/v1/responses/"];
+        match (method, path) {
+            (&Method::POST, "/v1/chat/completions") => Self::Chat,
+            (&Method::POST, "/v1/completions") => Self::Completions,
+            (&Method::POST, "/v1/embeddings") => Self::Embeddings,
+            (&Method::POST, "/v1/responses") => Self::Responses,
+            (&Method::POST, "/v1/messages") => Self::Messages,
+            (&Method::POST, "/v1/rerank" | "/v1/messages/count_tokens") => Self::Relayed,
+            (&Method::GET, _) if path == "/v1/models" || path.starts_with("/v1/models/") => Self::Models,
+            _ if RELAYED_TREES.iter().any(|tree| path.starts_with(tree)) && is_literal(path) => Self::Relayed,
+            _ => Self::Unknown,
+        }
+    }
+
+    /// Whether the gateway reads this route's prompts and replies.
+    pub fn is_understood(self) -> bool {
+        !matches!(self, Self::Models | Self::Relayed | Self::Unknown)
+    }
+
+    /// The name in spans, metrics and logs. The understood ones are OpenTelemetry's.
+    pub fn operation(self) -> &'static str {
+        match self {
+            Self::Chat | Self::Responses | Self::Messages => "chat",
+            Self::Completions => "text_completion",
+            Self::Embeddings => "embeddings",
+            Self::Models => "models",
+            Self::Relayed => "relay",
+            Self::Unknown => "unknown",
+        }
+    }
+}
+
+impl Dialect {
+    pub fn of(path: &str) -> Self {
+        if path.starts_with("/v1/messages") {
+            Self::Anthropic
+        } else if path.starts_with("/v1/responses") {
+            Self::Responses
+        } else {
+            Self::OpenAi
+        }
+    }
+}
+
+/// Whether a path means only what it says. A server that decodes or normalises
+/// `/v1/audio/../../invocations` would otherwise be led out of the tree that was allowed.
+pub fn is_literal(path: &str) -> bool {
+    let hidden = |escape: &str| {
+        ["2e", "2f", "5c", "25"].iter().any(|code| escape.get(..2).is_some_and(|hex| hex.eq_ignore_ascii_case(code)))
+    };
+    !path.contains('\\')
+        && !path.split('%').skip(1).any(hidden)
+        && path.split('/').skip(1).all(|segment| !segment.is_empty() && !segment.starts_with('.'))
+}

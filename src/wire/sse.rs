@@ -1,0 +1,82 @@
+//! Server-sent events, framed on bytes. Lines may end in LF, CRLF or CR.
+
+use std::borrow::Cow;
+
+use memchr::memchr2_iter;
+
+/// The length of the first whole unit in `bytes`: an event with its blank line, or a comment line or
+/// line break between events. Bytes before `from` are known to end no unit.
+pub fn unit_len(bytes: &[u8], from: usize) -> Option<usize> {
+    let mut breaks = memchr2_iter(b'\n', b'\r', &bytes[from..]).map(|at| from + at);
+    if matches!(bytes.first()?, b':' | b'\n' | b'\r') {
+        return breaks.next().map(|at| at + 1);
+    }
+    breaks.find_map(|at| match bytes[at..] {
+        [b'\n' | b'\r', b'\r', b'\n', ..] => Some(at + 3),
+        // After CRLF, a CR is the first half of another. Waiting for the second half keeps what the
+        // caller receives the same wherever a read ends.
+        [b'\n', b'\r'] => None,
+        [b'\n', b'\n' | b'\r', ..] | [b'\r', b'\r', ..] => Some(at + 2),
+        _ => None,
+    })
+}
+
+/// Where to go on looking once more bytes follow an unfinished unit of `len` bytes.
+pub fn resume_at(len: usize) -> usize {
+    len.saturating_sub(2)
+}
+
+/// The fields of one event.
+#[derive(Debug)]
+pub struct Event<'a> {
+    pub name: &'a [u8],
+    pub data: Cow<'a, [u8]>,
+}
+
+impl<'a> Event<'a> {
+    /// `None` for a unit without data, which no client would act on.
+    pub fn parse(unit: &'a [u8]) -> Option<Self> {
+        let mut name: &[u8] = b"";
+        let mut data: Option<Cow<'a, [u8]>> = None;
+        let mut start = 0;
+        for end in memchr2_iter(b'\n', b'\r', unit).chain([unit.len()]) {
+            let line = &unit[start..end];
+            start = end + 1;
+            if let Some(value) = value_of(line, b"data:") {
+                match &mut data {
+                    None => data = Some(Cow::Borrowed(value)),
+                    Some(data) => data.to_mut().extend(b"\n".iter().chain(value)),
+                }
+            } else if let Some(value) = value_of(line, b"event:") {
+                name = value;
+            }
+        }
+        data.filter(|data| !data.is_empty()).map(|data| Self { name, data })
+    }
+}
+
+fn value_of<'a>(line: &'a [u8], field: &[u8]) -> Option<&'a [u8]> {
+    let value = line.strip_prefix(field)?;
+    Some(value.strip_prefix(b" ").unwrap_or(value))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_line_ending_closes_an_event() {
+        for end in ["\n\n", "\r\n\r\n", "\r\r", "\r\n\n", "\n\r\n"] {
+            let stream = format!("data: x{end}data: y");
+            assert_eq!(unit_len(stream.as_bytes(), 0), Some(7 + end.len()), "{end:?}");
+        }
+        assert_eq!(unit_len(b"data: x\r\ndata: y\r\n", 0), None);
+    }
+
+    #[test]
+    fn data_lines_are_joined_and_lose_one_space() {
+        let event = Event::parse(b"event:e\r\ndata:  a\r\n: note\r\ndata:b\r\n\r\n").unwrap();
+        assert_eq!((event.name, &*event.data), (&b"e"[..], &b" a\nb"[..]));
+        assert!(Event::parse(b": data: x\n").is_none());
+    }
+}
