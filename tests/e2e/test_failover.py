@@ -1,0 +1,47 @@
+"""One of two engines is killed."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import anthropic
+import openai
+import pytest
+from parts import Gateway, Llama, eventually
+
+
+@pytest.fixture
+def doomed(folder):
+    with Llama(folder) as engine:
+        yield engine.ready()
+
+
+def test_no_request_is_lost_with_one_engine_down(folder, engines, doomed):
+    pool = {"backends": [doomed.url, engines[0].url], "routing": "round_robin", "concurrency": 2}
+    with Gateway(folder, {"pools": {"smol": pool}}) as gateway, ThreadPoolExecutor(4) as callers:
+        client = gateway.ready().openai()
+
+        def ask(number, stream=False):
+            request = {"model": "smol", "prompt": f"Lock number {number} is", "max_tokens": 12, "stream": stream}
+            reply = client.completions.create(**request, extra_body={"ignore_eos": True})
+            return list(reply)[-1].choices[0].finish_reason if stream else reply.choices[0].finish_reason
+
+        during = [callers.submit(ask, number) for number in range(8)]
+        eventually(lambda: doomed.metric("requests_processing") > 0)
+        doomed.kill()
+        after = [callers.submit(ask, number, stream=True) for number in range(8)]
+
+        assert [future.result() for future in during + after] == ["length"] * 16
+        backend = gateway.status()["pools"]["smol"]["backends"][0]
+        assert backend["failures"] > 0
+        eventually(lambda: gateway.status()["pools"]["smol"]["backends"][0]["health"] == "down")
+
+
+def test_a_stream_that_is_cut_raises_in_both_sdks(folder, doomed):
+    request = {"model": "smol", "messages": [{"role": "user", "content": "Tell a long story."}], "max_tokens": 500}
+    with Gateway(folder, {"pools": {"smol": {"backends": doomed.url, "concurrency": 2}}}) as gateway:
+        chunks = gateway.ready().openai().chat.completions.create(stream=True, **request)
+        events = gateway.anthropic().messages.create(stream=True, **request)
+        doomed.kill()
+        with pytest.raises(openai.APIError, match="connection to the engine broke"):
+            list(chunks)
+        with pytest.raises(anthropic.APIError, match="connection to the engine broke"):
+            list(events)

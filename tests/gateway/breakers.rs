@@ -1,0 +1,108 @@
+//! What opens a circuit breaker, and what closes it.
+
+use crate::support::*;
+
+const ONCE: &str = "retry: {attempts: 1}";
+
+/// A gateway whose only backend has just had its breaker opened.
+async fn opened() -> (Gate, Mock) {
+    let (gate, mock) = one(ONCE, [Script::error(500)]).await;
+    for _ in 0..5 {
+        assert_eq!(gate.chat().await.status, 500);
+    }
+    (gate, mock)
+}
+
+#[tokio::test(start_paused = true)]
+async fn with_every_breaker_open_requests_fail_at_once() {
+    let (gate, mock) = opened().await;
+    let started = Instant::now();
+    let answer = gate.chat().await;
+    answer.assert_error(503, "circuit_open", "pool `p`");
+    assert_eq!((started.elapsed(), mock.calls()), (Duration::ZERO, 5));
+    assert_eq!((answer.header("retry-after"), answer.header("x-should-retry")), (Some("6"), Some("true")));
+    assert_eq!(gate.ask("GET", "/health").await.status, 503);
+}
+
+#[tokio::test(start_paused = true)]
+async fn callers_errors_and_a_busy_engine_do_not_open_it() {
+    for status in [400, 401, 404, 429, 501, 503] {
+        let (gate, mock) = one(ONCE, [Script::error(status)]).await;
+        for _ in 0..25 {
+            let answer = gate.chat().await;
+            assert_eq!(
+                (answer.status.as_u16(), &answer.json()["error"]["message"]),
+                (status, &json!("the engine's words"))
+            );
+        }
+        mock.answer([Script::ok()]);
+        assert_eq!(gate.chat().await.status, 200);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn callers_errors_do_not_hide_failures() {
+    let (gate, _mock) = one(ONCE, [500, 400].repeat(5).into_iter().map(Script::error)).await;
+    for _ in 0..9 {
+        gate.chat().await;
+    }
+    assert_eq!(gate.backend(0).await["breaker"], "open");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_probe_decides_only_if_it_succeeds_or_fails() {
+    for (script, after) in [(Script::ok(), "closed"), (Script::error(500), "open"), (Script::error(400), "half_open")] {
+        let (gate, mock) = opened().await;
+        sleep(secs(5)).await;
+        mock.answer([script]);
+        gate.chat().await;
+        assert_eq!((mock.calls(), &gate.backend(0).await["breaker"]), (6, &json!(after)));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn there_is_one_probe_at_a_time_and_a_cancelled_one_is_released() {
+    let (gate, mock) = opened().await;
+    sleep(secs(5)).await;
+    mock.answer([Script::ok().after(secs(20)), Script::events().send(delta("a")).hang()]);
+    let probe = gate.chat().spawn();
+    settle().await;
+    gate.chat().await.assert_error(503, "circuit_open", "");
+    probe.abort();
+    settle().await;
+
+    // A stream passes the probe with its first event.
+    let _stream = gate.stream().open().await;
+    assert_eq!(gate.backend(0).await["breaker"], "closed");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_callers_own_timeout_cannot_open_it() {
+    let (gate, _mock) = one("breaker: {failures: 1}", [Script::ok().after(secs(1))]).await;
+    gate.chat().header("x-sluicegate-timeout", "10ms").await.assert_error(
+        504,
+        "backend_timeout",
+        "x-sluicegate-timeout",
+    );
+    assert_eq!(gate.chat().await.status, 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_open_backend_is_passed_over() {
+    let (gate, a, b) = two("", Script::error(500), Script::ok()).await;
+    for _ in 0..30 {
+        assert_eq!(gate.chat().await.status, 200);
+    }
+    assert_eq!((a.calls(), b.calls()), (5, 30));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_waiter_is_given_a_backend_whose_cooldown_ends() {
+    let (gate, a, _b) =
+        two("concurrency: 1, breaker: {failures: 1}", Script::error(500), Script::ok().after(secs(25))).await;
+    let _long = gate.chat().spawn();
+    sleep(secs(1)).await;
+    a.answer([Script::ok()]);
+    let started = Instant::now();
+    assert_eq!((gate.chat().await.backend(), started.elapsed().as_secs()), ("a", 4));
+}

@@ -1,0 +1,162 @@
+//! Policy files as people write and save them.
+
+use std::{fs, path::Path};
+
+use sluicegate::Policy;
+
+use crate::support::*;
+
+const CLEAN: &str = "\
+# Für alle
+pools:
+  llama:
+    models: [\"llama-*\"]
+    backends: [http://gpu-1:8000]
+    routing: least_loaded
+    concurrency: 8
+    timeouts: {idle: 90s}
+    retry: {budget: 0.1}
+";
+
+fn read(bytes: &[u8]) -> Result<String, String> {
+    let folder = tempfile::tempdir().unwrap();
+    let path = folder.path().join("policy.yaml");
+    fs::write(&path, bytes).unwrap();
+    let prefix = format!("{}/", folder.path().display());
+    Policy::from_file(path).map(|policy| format!("{policy:?}")).map_err(|error| error.to_string().replace(&prefix, ""))
+}
+
+#[test]
+fn a_file_means_the_same_however_it_was_saved() {
+    let utf16 = |text: &str, bytes: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(bytes).collect::<Vec<u8>>();
+    let marked = format!("\u{feff}{}", CLEAN.replace('\n', "\r\n"));
+    let latin1 = CLEAN.chars().map(|c| u8::try_from(c).unwrap()).collect();
+    let expected = read(CLEAN.as_bytes()).unwrap();
+    for bytes in [
+        marked.clone().into_bytes(),
+        utf16(&marked, u16::to_le_bytes),
+        utf16(&marked, u16::to_be_bytes),
+        utf16(CLEAN, u16::to_le_bytes),
+        CLEAN.replace('\n', "\r").into_bytes(),
+        format!("---\n{CLEAN}...\n---\n").into_bytes(),
+        latin1,
+    ] {
+        assert_eq!(read(&bytes).unwrap(), expected);
+    }
+}
+
+#[test]
+fn a_policy_means_the_same_however_it_was_written() {
+    let expected = read(CLEAN.as_bytes()).unwrap();
+    for text in [
+        "{\n\t\"$schema\": \"x\", \"version\": 1, \"pools\": {\"llama\": {\"models\": [\"llama-*\"], \"backends\": [{\"url\": \"gpu-1:8000\"}],\n\t\"routing\": \"least_loaded\", \"concurrency\": 8, \"timeouts\": {\"idle\": \"90s\"}, \"retry\": {\"budget\": 0.1}}}}",
+        "server:\nlimits:\npools: {llama: {models: llama-*, backends: gpu-1:8000/v1/, routing: Least-Loaded, concurrency: '8', queue: , timeouts: {idle: 1.5 Minutes}, retry: {budget: 10%}, trust_callers: No}}",
+        "x-a: &a {concurrency: 8, routing: round_robin}\nx-b: &b {concurrency: 1, timeouts: {idle: 1m30s}}\npools: {llama: {<<: [*a, *b], routing: least_loaded, models: llama-*, backends: gpu-1:8000, retry: {budget: .1}}}",
+        &CLEAN.replace("concurrency: 8", "concurrency: ${SLUICEGATE_TEST_UNSET:-8}"),
+    ] {
+        assert_eq!(read(text.as_bytes()).unwrap(), expected, "{text}");
+    }
+}
+
+#[test]
+fn a_mistake_is_named_by_its_file_line_and_key() {
+    for (from, to, expected) in [
+        ("concurrency", "concurency", ":7: pools.llama: unknown key `concurency`; did you mean `concurrency`?"),
+        (
+            "least_loaded",
+            "least_load",
+            ":6: pools.llama.routing: unknown choice `least_load`; did you mean `least_loaded`?",
+        ),
+        ("90s", "90", ":8: pools.llama.timeouts.idle: `90` needs a unit, such as `90s` or `90ms`"),
+        ("0.1", "20", ":9: pools.llama.retry.budget: `20` is not a share from 0 to 1"),
+        (": 8\n", ": 0\n", ":7: pools.llama.concurrency: `0` is not"),
+        (": 8\n", ":\n", ":7: pools.llama.concurrency: expected"),
+        ("{idle: 90s}", "90s", ":8: pools.llama.timeouts: expected a section"),
+        (
+            "[http://gpu-1:8000]",
+            "\n      - gpu-1:8000\n      - gpu-2:80000",
+            ":7: pools.llama.backends: `gpu-2:80000` is not",
+        ),
+        (
+            "[http://gpu-1:8000]",
+            "[gpu-1:8000, gpu-1:8000/]",
+            ":5: pools.llama.backends: http://gpu-1:8000 is listed twice",
+        ),
+        ("    backends: [http://gpu-1:8000]\n", "", ":3: pools.llama.backends: needs at least one address"),
+        ("    routing", "    concurrency: 1\n    routing", ":8: `concurrency` is already set on line 6"),
+        ("    routing", "\trouting", "indent with spaces"),
+        ("[\"llama-*\"]", "[*]", "needs quotes"),
+        (
+            "90s",
+            "\"${SLUICEGATE_TEST_UNSET}\"",
+            ":8: pools.llama.timeouts.idle: the variable SLUICEGATE_TEST_UNSET is not set",
+        ),
+        ("pools:", "version: 2\npools:", ":2: version: this release reads version 1"),
+        ("pools:", "aliases: {big: qwen}\npools:", ":2: aliases.big: no pool serves `qwen`"),
+        (
+            "pools:",
+            "telemetry: {otlp_endpoint: jaeger:4317}\npools:",
+            ":2: telemetry.otlp_endpoint: `jaeger:4317` is for OTLP over gRPC",
+        ),
+        (
+            "pools:",
+            "pools:\n  other: {backends: a, models: llama-*}",
+            ":5: pools.llama.models: pool `other` already serves `llama-*`",
+        ),
+        (CLEAN, "", ": `pools` is missing"),
+    ] {
+        let error = read(CLEAN.replace(from, to).as_bytes()).unwrap_err();
+        assert!(error.starts_with("policy.yaml:") && error.contains(expected), "{error}");
+    }
+}
+
+#[test]
+fn a_hostile_file_is_refused_quickly() {
+    let laughs = (1..30).map(|level| format!("x-{level}: &a{level} [{}]\n", format!("*a{}, ", level - 1).repeat(9)));
+    let laughs = laughs.fold("x-0: &a0 lol\n".to_owned(), |text, line| text + &line);
+    assert!(read(laughs.as_bytes()).unwrap_err().contains("too large"));
+    assert!(read("- ".repeat(100_000).as_bytes()).unwrap_err().contains("too deep"));
+    assert!(Policy::from_file("/dev/zero").unwrap_err().to_string().contains("larger than 16 MiB"));
+}
+
+#[tokio::test]
+async fn variables_and_files_fill_values_and_never_structure() {
+    let mock = Mock::new([Script::ok()]);
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("key"), "\u{feff}007\r\n").unwrap();
+    let policy = "pools:\n  p:\n    backends: ${ENGINE}\n    api_key: ${file:key}-${TAIL}-$${KEPT}\n";
+    fs::write(folder.path().join("policy.yaml"), policy).unwrap();
+    let mut command = sluicegate(&["serve", "--listen", "0", "--admin", "0", "--policy"]);
+    command
+        .arg(folder.path().join("policy.yaml"))
+        .env("ENGINE", mock.listen().await.to_string())
+        .env("TAIL", "x, y: [z] # ${ENGINE}");
+    Process::start(&mut command).chat(&chat("hi")).await;
+    assert_eq!(mock.last().header("authorization"), Some("Bearer 007-x, y: [z] # ${ENGINE}-${KEPT}"));
+}
+
+#[test]
+fn the_shipped_policies_are_valid_and_the_schema_is_current() {
+    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("policies");
+    let files = fs::read_dir(&folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path())
+        .filter(|path| path.extension().unwrap() == "yaml");
+    let checked = sluicegate(&["check", "--no-env"]).args(files).output().unwrap();
+    assert!(checked.status.success(), "{checked:?}");
+
+    let schema = sluicegate(&["schema"]).output().unwrap().stdout;
+    assert!(schema == fs::read(folder.join("schema.json")).unwrap(), "run: cargo run -- schema > policies/schema.json");
+}
+
+#[test]
+fn the_reference_names_every_key() {
+    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
+    let reference = fs::read_to_string(root.join("docs/policy.md")).unwrap();
+    let schema: Value = serde_json::from_slice(&fs::read(root.join("policies/schema.json")).unwrap()).unwrap();
+    let sections = schema["definitions"].as_object().unwrap().values().chain([&schema]);
+    for key in sections.filter_map(|section| section["properties"].as_object()).flat_map(|keys| keys.keys()) {
+        let mentions = [format!("`{key}`"), format!(".{key}`"), format!("`{key}."), format!("{key}:")];
+        assert!(mentions.iter().any(|mention| reference.contains(mention)), "docs/policy.md lacks `{key}`");
+    }
+}

@@ -1,0 +1,100 @@
+//! What in-memory pipes would hide: resets, full socket buffers, threads and signals.
+
+use tokio::{
+    io::{AsyncReadExt, AsyncWriteExt},
+    net::TcpStream,
+};
+
+use crate::support::*;
+
+async fn before(mock: &Mock, server: &str, pool: &str) -> Process {
+    Process::gateway(&format!(
+        "{{server: {{{server}}}, pools: {{p: {{backends: '{}', {pool}}}}}}}",
+        mock.listen().await
+    ))
+}
+
+async fn send(gateway: &Process, body: &str) -> TcpStream {
+    let mut stream = TcpStream::connect(gateway.address).await.unwrap();
+    stream
+        .write_all(format!("POST {CHAT} HTTP/1.1\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes())
+        .await
+        .unwrap();
+    stream
+}
+
+#[tokio::test]
+async fn a_hang_up_closes_the_engines_socket() {
+    let mock = Mock::new([Script::ok().after(secs(600)), Script::events().send(delta("a")).hang()]);
+    let gateway = before(&mock, "", "").await;
+    for request in [chat("hi"), streamed("hi")] {
+        let caller = send(&gateway, &request.to_string()).await;
+        eventually(async || mock.working() == 1).await;
+        drop(caller);
+        eventually(async || mock.working() == 0).await;
+        gateway.becomes_idle().await;
+    }
+}
+
+#[tokio::test]
+async fn a_stalled_reader_loses_its_slot() {
+    let mock = Mock::new([Script::events().forever(ms(1), delta(&"x".repeat(200_000)))]);
+    let gateway = before(&mock, "", "timeouts: {idle: 500ms}").await;
+    let _stalled = send(&gateway, &streamed("hi").to_string()).await;
+    eventually(async || mock.calls() == 1 && mock.working() == 0).await;
+    gateway.becomes_idle().await;
+}
+
+#[tokio::test]
+async fn a_caller_that_uploads_before_it_reads_still_gets_its_413() {
+    let gateway = before(&Mock::new([Script::ok()]), "max_body: 1MiB", "").await;
+    let mut response = String::new();
+    send(&gateway, &" ".repeat(20 << 20)).await.read_to_string(&mut response).await.unwrap();
+    assert!(response.starts_with("HTTP/1.1 413") && response.contains("connection: close"), "{response}");
+}
+
+#[tokio::test]
+async fn a_stale_keep_alive_is_replaced() {
+    let mock = Mock::new([Script::ok(), Script::dropped(), Script::ok()]);
+    let gateway = before(&mock, "", "retry: {attempts: 1}").await;
+    for _ in 0..2 {
+        assert_eq!(gateway.chat(&chat("hi")).await.status, 200);
+    }
+}
+
+#[tokio::test]
+async fn killing_an_engine_loses_no_request_that_had_not_begun() {
+    let (doomed, survivor) = (Process::engine(&["--fault", "stall"]), Process::engine(&["--decode-rate", "inf"]));
+    let backends = format!("['{}', '{}']", doomed.address, survivor.address);
+    let gateway = Process::gateway(&format!(
+        "{{server: {{workers: 3}}, pools: {{p: {{backends: {backends}, routing: round_robin, concurrency: 100}}}}}}"
+    ));
+    let callers: Vec<_> = (0..60).map(|_| gateway.chat(&streamed("hi")).spawn()).collect();
+    eventually(async || over_tcp(doomed.address, "GET", "/metrics").await.metric("simulated:requests_total") >= 30.0)
+        .await;
+    drop(doomed);
+    for caller in callers {
+        let answer = caller.await.unwrap();
+        assert!(answer.text().ends_with(DONE), "{}", answer.text());
+    }
+    gateway.becomes_idle().await;
+}
+
+#[tokio::test]
+async fn an_access_log_that_nobody_reads_stops_nothing() {
+    let gateway = before(&Mock::new([Script::ok()]), "", "").await;
+    // Far more than a pipe holds.
+    for _ in 0..500 {
+        assert_eq!(gateway.chat(&chat("hi")).await.status, 200);
+    }
+}
+
+#[tokio::test]
+async fn sigterm_lets_a_stream_finish() {
+    let mock = Mock::new([Script::events().send(delta("a")).sleep(ms(500)).send(DONE)]);
+    let mut gateway = before(&mock, "", "").await;
+    let stream = gateway.chat(&streamed("hi")).open().await;
+    gateway.signal("TERM");
+    assert!(stream.finish().await.text().ends_with(DONE));
+    assert!(gateway.child.wait().unwrap().success());
+}
