@@ -2,8 +2,8 @@
 
 mod identity;
 mod requests;
+mod roll;
+mod standing;
+mod tokens;
 
-pub use self::{
-    identity::Identify,
-    requests::{LimitRequests, RequestBucket},
-};
+pub use self::{identity::Identify, requests::LimitRequests, roll::Roll, tokens::ReserveTokens};

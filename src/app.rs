@@ -1,4 +1,7 @@
-//! The state that all workers share, and the tasks that tend it.
+//! The state that all workers share.
+
+mod reload;
+mod tend;
 
 use std::{
     io::Write,
@@ -8,70 +11,85 @@ use std::{
     },
 };
 
-use tokio::task::JoinSet;
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, watch},
+    time::Instant,
+};
 
+pub use self::reload::Reloads;
 use crate::{
-    admission::RequestBucket,
+    admission::Roll,
     buffers::Buffers,
     dispatch::Pools,
     net::Network,
     policy::{Policy, Ready, Settings},
     recovery::Budgets,
     telemetry::Telemetry,
-    upstream::health::Checker,
 };
 
 pub struct App {
-    pub policy: Arc<Settings>,
     pub network: Arc<dyn Network>,
     pub telemetry: Arc<Telemetry>,
-    pub requests: Option<Arc<RequestBucket>>,
     pub buffers: Arc<Buffers>,
-    pub retries: Arc<Budgets>,
-    pub pools: Arc<Pools>,
+    pub reloads: Mutex<Reloads>,
+    /// Has the policy's file read again, whether or not it has changed.
+    pub reload_now: Arc<Notify>,
+    /// The policy that it started with.
+    first: Policy,
+    current: watch::Sender<Arc<Generation>>,
+    has_started: AtomicBool,
     stopping: AtomicBool,
 }
 
-impl App {
-    pub fn new(Policy(policy): Policy, network: Arc<dyn Network>, log: Box<dyn Write + Send>) -> Result<Self, String> {
-        Ok(Self {
-            telemetry: Arc::new(Telemetry::new(&policy, network.clone(), log)?),
-            requests: policy.limits.requests.as_deref().map(|bucket| Arc::new(RequestBucket::new(*bucket))),
-            buffers: Arc::default(),
-            retries: Arc::new(Budgets::new(&policy)),
-            pools: Arc::new(Pools::new(&policy)),
-            stopping: AtomicBool::new(false),
-            network,
+/// One policy, with the state that goes with each of its names.
+pub struct Generation {
+    pub policy: Arc<Settings>,
+    pub roll: Arc<Roll>,
+    pub retries: Arc<Budgets>,
+    pub pools: Arc<Pools>,
+}
+
+impl Generation {
+    /// Nothing here can fail, so state is touched only for a policy that will be in force.
+    fn new(policy: Arc<Settings>, before: Option<&Self>) -> Arc<Self> {
+        Arc::new(Self {
+            roll: Arc::new(Roll::new(policy.clone(), before.map(|before| &*before.roll), Instant::now())),
+            retries: Arc::new(Budgets::new(&policy, before.map(|before| &*before.retries))),
+            pools: Arc::new(Pools::new(&policy, before.map(|before| &*before.pools))),
             policy,
         })
     }
+}
 
-    /// Starts the health checks, the pools' clocks and the export of spans. They end when the set is dropped.
-    pub fn tend(&self) -> JoinSet<()> {
-        let mut tasks = JoinSet::new();
-        for (pool, policy) in self.pools.iter().zip(self.policy.pools.values()) {
-            tasks.spawn(pool.clone().keep_time());
-            for backend in pool.backends() {
-                let (pool, id) = (pool.clone(), backend.id);
-                let checker = Checker { network: self.network.clone(), backend, pool: policy.clone() };
-                tasks.spawn(checker.watch(move |health| pool.set_health(id, health)));
-            }
-        }
-        let telemetry = self.telemetry.clone();
-        tasks.spawn(async move {
-            if let Some(exporter) = &telemetry.exporter {
-                exporter.run().await;
-            }
-        });
-        tasks
+impl App {
+    pub fn new(policy: Policy, network: Arc<dyn Network>, log: Box<dyn Write + Send>) -> Result<Self, String> {
+        Ok(Self {
+            telemetry: Arc::new(Telemetry::new(&policy.settings, network.clone(), log)?),
+            buffers: Arc::default(),
+            reloads: Mutex::default(),
+            reload_now: Arc::default(),
+            current: watch::Sender::new(Generation::new(policy.settings.clone(), None)),
+            first: policy,
+            has_started: AtomicBool::new(false),
+            stopping: AtomicBool::new(false),
+            network,
+        })
+    }
+
+    pub fn current(&self) -> Arc<Generation> {
+        self.current.borrow().clone()
     }
 
     /// `Err` says why the gateway should not be sent traffic.
     pub fn readiness(&self) -> Result<(), &'static str> {
-        match self.policy.server.ready {
+        let current = self.current();
+        // A backend that a reload adds does not take the gateway out of service until it is checked.
+        self.has_started.fetch_or(current.pools.iter().all(|pool| pool.is_checked()), Relaxed);
+        match current.policy.server.ready {
             _ if self.stopping.load(Relaxed) => Err("stopping"),
-            _ if !self.pools.iter().all(|pool| pool.is_checked()) => Err("the first health checks are not done"),
-            Ready::Backend if !self.pools.any_usable() => Err("no backend is usable"),
+            _ if !self.has_started.load(Relaxed) => Err("the first health checks are not done"),
+            Ready::Backend if !current.pools.any_usable() => Err("no backend is usable"),
             Ready::Backend | Ready::Started => Ok(()),
         }
     }

@@ -1,11 +1,13 @@
 //! One engine: who it is, and what has been learned of it.
 
+use std::sync::Arc;
+
 use http::HeaderValue;
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
-    policy::{Endpoint, Engine},
+    policy::{self, Endpoint, Engine},
     wire::headers,
 };
 
@@ -54,4 +56,30 @@ pub enum Health {
     Unknown,
     Up,
     Down(String),
+}
+
+/// What an engine's metrics say of its load, from all its callers.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Gauges {
+    pub running: u32,
+    pub waiting: u32,
+    /// The share of its KV cache that running requests hold.
+    pub kv_use: f64,
+}
+
+/// What this gateway has on a backend.
+#[derive(Debug, Clone, Copy)]
+pub struct Load {
+    pub in_flight: u32,
+    pub limit: u32,
+}
+
+/// The pool on whose behalf backends are checked.
+pub trait Watcher: Send + Sync {
+    fn policy(&self) -> Arc<policy::Pool>;
+    /// `None` if the backend's gauges are of no use at present.
+    fn load(&self, backend: BackendId) -> Option<Load>;
+    fn set_health(&self, backend: BackendId, health: Health);
+    fn set_slots(&self, backend: BackendId, slots: Option<u32>);
+    fn set_gauges(&self, backend: BackendId, gauges: Gauges, asked_at: Load);
 }

@@ -13,6 +13,7 @@ use crate::{
     error::Error,
     policy::{self, Settings},
     reply::{Deadline, Reply},
+    tenant::{Caller, Estimate},
     timeline::Timeline,
     wire::{request::Scan, route::Route},
 };
@@ -28,16 +29,19 @@ pub struct Inbound {
     pub timeline: Timeline,
 }
 
-/// A request with the policy that governs it to its end.
+/// A request with its caller, and the policy that governs it to its end.
 pub struct Identified {
     pub inbound: Inbound,
     pub policy: Arc<Settings>,
+    pub caller: Caller,
 }
 
 /// A request that has been read and understood. It is cheap to clone, once for each attempt.
 #[derive(Clone)]
 pub struct Call {
     pub request: Arc<Request>,
+    /// Zero until its tokens have been reserved.
+    pub estimate: Estimate,
     /// The attempts that failed, oldest first.
     pub tried: Vec<Tried>,
     /// How many more attempts may be made, this one included.
@@ -54,6 +58,7 @@ impl Deref for Call {
 
 /// All that is the same on every attempt.
 pub struct Request {
+    pub caller: Caller,
     pub route: Route,
     pub method: Method,
     pub uri: Uri,
@@ -65,6 +70,8 @@ pub struct Request {
     pub renamed: Option<String>,
     pub pool_name: Arc<str>,
     pub pool: Arc<policy::Pool>,
+    /// When its first byte arrived.
+    pub started: Instant,
     pub deadline: Deadline,
     /// The caller is another gateway, which will do its own retrying.
     pub chained: bool,

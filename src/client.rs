@@ -3,7 +3,7 @@
 //! hyper stops polling a reply's body when the caller stops reading, so the body's own timer cannot
 //! end a stalled reader. The connection's watchdog does, from the state kept here.
 
-use std::{sync::Arc, time::Duration};
+use std::{net::IpAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http_body::Body;
@@ -117,11 +117,17 @@ pub struct Upload {
     body: Option<Incoming>,
     serving: Serving,
     awaits_continue: bool,
+    peer: IpAddr,
 }
 
 impl Upload {
-    pub fn new(body: Incoming, serving: Serving, awaits_continue: bool) -> Self {
-        Self { body: Some(body), serving, awaits_continue }
+    pub fn new(body: Incoming, serving: Serving, awaits_continue: bool, peer: IpAddr) -> Self {
+        Self { body: Some(body), serving, awaits_continue, peer }
+    }
+
+    /// The address that the connection came from.
+    pub fn peer(&self) -> IpAddr {
+        self.peer
     }
 
     /// When the request's first byte arrived.

@@ -1,21 +1,30 @@
 //! Queueing, routing and breaking, as one decision that is made when a backend has room.
 
 mod breaker;
+mod fleet;
+mod forecast;
+mod limit;
 mod pool;
+mod queue;
 mod routing;
 mod scheduler;
 mod seat;
 mod status;
+mod want;
 
 use std::{
     sync::Arc,
     task::{Context, Poll},
+    time::Duration,
 };
 
 use tokio::time::Instant;
 use tower::{Service, ServiceExt};
 
-use self::{breaker::Verdict, scheduler::Want};
+use self::{
+    breaker::Verdict,
+    want::{Ending, Want},
+};
 pub use self::{
     pool::{Pool, Pools},
     status::PoolStatus,
@@ -23,9 +32,12 @@ pub use self::{
 use crate::{
     call::{Answer, Attempt, Call},
     error::{Error, Fault, Origin},
-    reply::{End, Reply},
+    reply::{Deadline, End, Reply},
     timeline::{self, new_span_id},
 };
+
+/// A gateway that serves as a backend has the same deadline, and may report it this much sooner.
+const DEADLINE_SKEW: Duration = Duration::from_millis(20);
 
 /// Waits for a slot on a backend, and holds it until the reply has ended.
 #[derive(Clone)]
@@ -68,38 +80,68 @@ async fn dispatch<S>(inner: S, pool: Arc<Pool>, call: Call) -> Result<Reply, Err
 where
     S: Service<Attempt, Response = Reply, Error = Error, Future = Answer>,
 {
-    let tried = call.tried.clone();
-    let want = Want { root: call.scan.root, tried: tried.clone(), deadline: call.deadline.at };
-    let mut lease = pool.acquire(want).await?;
-    let backend = lease.backend().clone();
-    let grant =
-        timeline::Grant { at: Instant::now(), backend: backend.clone(), reason: lease.reason(), span: new_span_id() };
+    let mut lease = pool.acquire(Want::of(&call)).await?;
+    let backend = lease.grant.backend.clone();
+    let grant = timeline::Grant {
+        at: Instant::now(),
+        backend: backend.clone(),
+        reason: lease.grant.reason,
+        span: new_span_id(),
+    };
     call.timeline.attempt(|attempt| attempt.grant = Some(grant));
 
-    let id = backend.id;
+    let (id, tried, estimate, is_understood) =
+        (backend.id, call.tried.clone(), call.estimate, call.route.is_understood());
+    let blame = Blame {
+        deadline: call.deadline,
+        had_the_time: call.deadline.at - lease.grant.flight.sent >= call.pool.timeouts.total.0.mul_f64(0.9),
+        is_repeat: !lease.grant.permit.is_probe && tried.iter().any(|tried| tried.backend == id),
+    };
+    let first_token = call.scan.stream.then(|| lease.first_token());
     match inner.oneshot(Attempt { call, backend }).await {
         Ok(mut reply) => {
             lease.answered();
+            if let Some(first_token) = first_token {
+                reply.body_mut().on_first_token(first_token);
+            }
             reply.body_mut().on_end(move |outcome| {
-                lease.release(match &outcome.end {
-                    End::Complete => Verdict::Success,
-                    End::Failed(error) => verdict(error),
-                    End::ClientGone => Verdict::Neutral,
-                });
+                let spent = estimate.spent(&outcome.progress);
+                let ending = match &outcome.end {
+                    End::Complete => Ending::complete(spent),
+                    End::Failed(error) => blame.of(error, outcome.at),
+                    End::ClientGone => Ending::ABANDONED,
+                };
+                lease.release(Ending { tokens: is_understood.then(|| spent.total()), ..ending });
             });
             Ok(reply)
         }
         Err(mut error) => {
-            lease.release(verdict(&error));
+            lease.release(blame.of(&error, Instant::now()));
             error.origin = Some(Origin { backend: id, has_alternative: pool.has_alternative(id, &tried) });
             Err(error)
         }
     }
 }
 
-fn verdict(error: &Error) -> Verdict {
-    match error.fault {
-        Fault::Backend | Fault::Gone => Verdict::Failure,
-        Fault::Caller | Fault::Refusal | Fault::Busy => Verdict::Neutral,
+/// What decides whether a failure is held against a backend.
+#[derive(Clone, Copy)]
+struct Blame {
+    deadline: Deadline,
+    /// The attempt was given nearly all of `timeouts.total`.
+    had_the_time: bool,
+    /// This request has failed there before. One bad request must not make a streak by itself.
+    is_repeat: bool,
+}
+
+impl Blame {
+    fn of(self, error: &Error, now: Instant) -> Ending {
+        let ran_out = now + DEADLINE_SKEW >= self.deadline.at;
+        match error.fault {
+            Fault::Backend | Fault::Caller if ran_out && (self.deadline.by_caller || !self.had_the_time) => {
+                Ending::ABANDONED
+            }
+            Fault::Backend if self.is_repeat => Ending { verdict: Verdict::Neutral, ..Ending::failed(Fault::Backend) },
+            fault => Ending::failed(fault),
+        }
     }
 }

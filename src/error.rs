@@ -11,11 +11,15 @@ use crate::backend::BackendId;
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Code {
     InvalidRequest,
+    InvalidApiKey,
+    ModelNotAllowed,
     UnknownRoute,
     ModelNotFound,
     UploadTimeout,
     BodyTooLarge,
     RateLimited,
+    TokenLimited,
+    TooManyConcurrent,
     Internal,
     BackendFailed,
     Overloaded,
@@ -38,11 +42,15 @@ impl Code {
         use {Fault as F, StatusCode as S};
         match self {
             Self::InvalidRequest => ("invalid_request", S::BAD_REQUEST, F::Caller),
+            Self::InvalidApiKey => ("invalid_api_key", S::UNAUTHORIZED, F::Caller),
+            Self::ModelNotAllowed => ("model_not_allowed", S::FORBIDDEN, F::Caller),
             Self::UnknownRoute => ("unknown_route", S::NOT_FOUND, F::Caller),
             Self::ModelNotFound => ("model_not_found", S::NOT_FOUND, F::Caller),
             Self::UploadTimeout => ("upload_timeout", S::REQUEST_TIMEOUT, F::Caller),
             Self::BodyTooLarge => ("body_too_large", S::PAYLOAD_TOO_LARGE, F::Caller),
             Self::RateLimited => ("rate_limited", S::TOO_MANY_REQUESTS, F::Refusal),
+            Self::TokenLimited => ("token_limited", S::TOO_MANY_REQUESTS, F::Refusal),
+            Self::TooManyConcurrent => ("too_many_concurrent", S::TOO_MANY_REQUESTS, F::Refusal),
             Self::Internal => ("internal_error", S::INTERNAL_SERVER_ERROR, F::Refusal),
             Self::BackendFailed => ("backend_failed", S::BAD_GATEWAY, F::Backend),
             Self::Overloaded => ("overloaded", S::SERVICE_UNAVAILABLE, F::Refusal),

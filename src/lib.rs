@@ -17,11 +17,13 @@ mod lab;
 mod listener;
 mod net;
 mod policy;
+mod recent;
 mod recovery;
 mod reply;
 mod server;
 mod stack;
 mod telemetry;
+mod tenant;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod testing;

@@ -2,7 +2,7 @@
 
 use std::{
     io,
-    net::{SocketAddr, TcpListener},
+    net::{IpAddr, SocketAddr, TcpListener},
     time::Duration,
 };
 
@@ -38,8 +38,8 @@ impl Listener {
         })
     }
 
-    /// Hands each new connection to `serve`.
-    pub async fn accept(self, mut serve: impl FnMut(tokio::net::TcpStream)) {
+    /// Hands each new connection, and the address that it came from, to `serve`.
+    pub async fn accept(self, mut serve: impl FnMut(tokio::net::TcpStream, IpAddr)) {
         let listener = match tokio::net::TcpListener::from_std(self.socket) {
             Ok(listener) => listener,
             Err(error) => return tracing::error!(address = %self.address, %error, "cannot accept connections"),
@@ -47,11 +47,11 @@ impl Listener {
         let mut starved = false;
         loop {
             match listener.accept().await {
-                Ok((stream, _)) => {
+                Ok((stream, peer)) => {
                     starved = false;
                     // Each event must leave at once. This fails only if the caller is already gone.
                     if stream.set_nodelay(true).is_ok() {
-                        serve(stream);
+                        serve(stream, peer.ip());
                     }
                 }
                 Err(error) => {

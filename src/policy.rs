@@ -4,8 +4,11 @@
 //! numbers, so that every stage can say where a mistake is.
 
 mod address;
+mod callers;
 mod decode;
 mod expand;
+mod files;
+mod key;
 mod mistake;
 mod pattern;
 mod schema;
@@ -15,14 +18,23 @@ mod validate;
 mod values;
 mod written;
 
-use std::{path::Path, str::FromStr, sync::Arc};
+use std::{
+    fmt,
+    path::{Path, PathBuf},
+    str::FromStr,
+    sync::Arc,
+};
 
 pub use self::{
     address::{Collector, Endpoint, Listen},
+    callers::*,
     expand::Missing,
+    files::Files,
+    key::ApiKey,
     mistake::PolicyError,
     pattern::Pattern,
     schema::*,
+    values::Concurrency,
 };
 use self::{mistake::Mistake, tree::Node};
 
@@ -34,11 +46,42 @@ use self::{mistake::Mistake, tree::Node};
 /// let error = "pools: {llama: {backend: gpu-1:8000}}".parse::<Policy>().unwrap_err();
 /// assert!(error.to_string().contains("did you mean `backends`?"));
 /// ```
+#[derive(Clone)]
+pub struct Policy {
+    pub(crate) settings: Arc<Settings>,
+    pub(crate) source: Option<Source>,
+}
+
+/// Shows what it says, and not where it came from.
+impl fmt::Debug for Policy {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        self.settings.fmt(f)
+    }
+}
+
+/// Where a policy came from, so that it can be read again.
 #[derive(Debug, Clone)]
-pub struct Policy(pub(crate) Arc<Settings>);
+pub struct Source {
+    pub path: PathBuf,
+    flags: Flags,
+    /// As they were at the last reading, good or bad.
+    pub files: Files,
+}
+
+impl Source {
+    pub fn read(&mut self, missing: Missing) -> Result<Arc<Settings>, PolicyError> {
+        let Self { path, flags, files } = self;
+        *files = Files::default();
+        files
+            .read(path)
+            .map_err(|problem| Mistake::new(format!("cannot be read: {problem}")))
+            .and_then(|text| parse(&text, path.parent().unwrap_or(Path::new("")), flags, missing, files))
+            .map_err(|mistake| PolicyError::new(Some(path), mistake))
+    }
+}
 
 /// What the command line says, which beats the file.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Flags {
     pub backends: Vec<Endpoint>,
     pub listen: Option<Listen>,
@@ -47,29 +90,23 @@ pub struct Flags {
 
 impl Policy {
     /// Reads a policy file, expanding `${…}` from the environment and from files beside it.
+    /// A [`Gateway`](crate::Gateway) that runs it follows changes to those files.
     ///
     /// # Errors
     ///
     /// If the file cannot be read or is not a valid policy. The error names the line and the key.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, PolicyError> {
-        Self::load(Some(path.as_ref()), &Flags::default(), Missing::Refuse)
+        Self::load(path.as_ref(), Flags::default(), Missing::Refuse)
     }
 
-    pub(crate) fn load(path: Option<&Path>, flags: &Flags, missing: Missing) -> Result<Self, PolicyError> {
-        let folder = path.and_then(Path::parent).unwrap_or(Path::new(""));
-        path.map_or(Ok(String::new()), expand::read_text)
-            .map_err(|problem| Mistake::new(format!("cannot be read: {problem}")))
-            .and_then(|text| Self::parse(&text, folder, flags, missing))
-            .map_err(|mistake| PolicyError::new(path, mistake))
+    pub(crate) fn load(path: &Path, flags: Flags, missing: Missing) -> Result<Self, PolicyError> {
+        let mut source = Source { path: path.to_owned(), flags, files: Files::default() };
+        Ok(Self { settings: source.read(missing)?, source: Some(source) })
     }
 
-    fn parse(text: &str, folder: &Path, flags: &Flags, missing: Missing) -> Result<Self, Mistake> {
-        let mut root = tree::parse(text)?;
-        apply(flags, &mut root)?;
-        expand::expand(&mut root, folder, missing)?;
-        let settings = decode::decode(&root)?;
-        validate::validate(&settings, &root)?;
-        Ok(Self(Arc::new(settings)))
+    pub(crate) fn from_text(text: &str, flags: &Flags) -> Result<Self, PolicyError> {
+        let settings = parse(text, Path::new(""), flags, Missing::Refuse, &mut Files::default());
+        Ok(Self { settings: settings.map_err(|mistake| PolicyError::new(None, mistake))?, source: None })
     }
 }
 
@@ -78,9 +115,23 @@ impl FromStr for Policy {
 
     /// Reads a policy from YAML text. Relative paths start at the working directory.
     fn from_str(text: &str) -> Result<Self, PolicyError> {
-        Self::parse(text, Path::new(""), &Flags::default(), Missing::Refuse)
-            .map_err(|mistake| PolicyError::new(None, mistake))
+        Self::from_text(text, &Flags::default())
     }
+}
+
+fn parse(
+    text: &str,
+    folder: &Path,
+    flags: &Flags,
+    missing: Missing,
+    files: &mut Files,
+) -> Result<Arc<Settings>, Mistake> {
+    let mut root = tree::parse(text)?;
+    apply(flags, &mut root)?;
+    expand::expand(&mut root, folder, missing, files)?;
+    let settings = decode::decode(&root)?;
+    validate::validate(&settings, &root)?;
+    Ok(Arc::new(settings))
 }
 
 fn apply(flags: &Flags, root: &mut Node) -> Result<(), Mistake> {

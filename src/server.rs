@@ -8,7 +8,10 @@ mod workers;
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep, timeout},
+};
 
 use self::workers::Workers;
 use crate::{app::App, listener::Listener, net::Tcp, policy::Policy};
@@ -48,8 +51,8 @@ impl Gateway {
     ///
     /// If a port cannot be opened, or an `OTEL_*` variable is wrong.
     pub fn bind(policy: Policy) -> io::Result<Self> {
-        let listener = Listener::bind(policy.0.server.listen.0, "`--listen` or `server.listen`")?;
-        let admin = Listener::bind(policy.0.server.admin.0, "`--admin` or `server.admin`")?;
+        let listener = Listener::bind(policy.settings.server.listen.0, "`--listen` or `server.listen`")?;
+        let admin = Listener::bind(policy.settings.server.admin.0, "`--admin` or `server.admin`")?;
         let app = App::new(policy, Arc::new(Tcp), Box::new(io::stdout())).map_err(io::Error::other)?;
         Ok(Self { app: Arc::new(app), listener, admin })
     }
@@ -66,10 +69,14 @@ impl Gateway {
         self.admin.address
     }
 
+    pub(crate) fn reload_trigger(&self) -> Arc<Notify> {
+        self.app.reload_now.clone()
+    }
+
     /// Serves until `stop` resolves, and then lets the requests in flight finish.
     ///
-    /// Requests are served on the gateway's own threads. The admin port, health checks and the export
-    /// of spans run on the tokio runtime that awaits this.
+    /// Requests are served on the gateway's own threads. The admin port, health checks, reloading and
+    /// the export of spans run on the tokio runtime that awaits this.
     ///
     /// # Errors
     ///
@@ -78,7 +85,8 @@ impl Gateway {
         let Self { app, listener, admin } = self;
         let mut tasks = app.tend();
         let admin_app = app.clone();
-        tasks.spawn(admin.accept(move |stream| drop(tokio::spawn(admin::serve(stream, admin_app.clone())))));
+        tasks
+            .spawn(admin.accept(move |stream, peer| drop(tokio::spawn(admin::serve(stream, peer, admin_app.clone())))));
         let workers = Workers::start(&app, listener)?;
         stop.await;
 
@@ -98,6 +106,6 @@ impl Gateway {
             drop(timeout(FLUSH_TIMEOUT, exporter.flush()).await);
         }
         let log = app.telemetry.access_log.clone();
-        Ok(tokio::task::spawn_blocking(move || log.iter().for_each(crate::telemetry::Sink::drain)).await?)
+        Ok(tokio::task::spawn_blocking(move || log.drain()).await?)
     }
 }

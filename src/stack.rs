@@ -6,12 +6,12 @@ mod health;
 mod models;
 mod respond;
 
-use std::convert::Infallible;
+use std::{convert::Infallible, sync::Arc};
 
 use bytes::Bytes;
 use http::{Request, Response, header};
 use http_body::Body;
-use tower::{BoxError, Service, ServiceBuilder};
+use tower::{BoxError, Service, ServiceBuilder, ServiceExt, service_fn};
 use tower_http::{
     catch_panic::CatchPanicLayer,
     request_id::{PropagateRequestIdLayer, SetRequestIdLayer},
@@ -20,8 +20,8 @@ use tower_http::{
 
 use self::{decode::Decode, health::AnswerHealth, models::ListModels, respond::Respond};
 use crate::{
-    admission::{Identify, LimitRequests},
-    app::App,
+    admission::{Identify, LimitRequests, ReserveTokens},
+    app::{App, Generation},
     client::Upload,
     dispatch::Dispatch,
     recovery::Retry,
@@ -53,8 +53,21 @@ where
     type Body = B;
 }
 
-/// Builds one worker's stack, outermost layer first. Call it on that worker's runtime.
-pub fn build(app: &App) -> impl Stack + use<> {
+/// One worker's stack. Call it on that worker's runtime.
+///
+/// The layers are put together for each request, which costs what cloning them would. So a request
+/// sees one policy to its end, and a reload is one swap.
+pub fn build(app: &Arc<App>) -> impl Stack + use<> {
+    let (app, upstream) = (app.clone(), Upstream::new(app.network.clone()));
+    service_fn(move |request| layers(&app, &app.current(), upstream.clone()).oneshot(request))
+}
+
+/// Outermost first.
+fn layers(
+    app: &App,
+    Generation { policy, roll, retries, pools }: &Generation,
+    upstream: Upstream,
+) -> impl Stack + use<> {
     ServiceBuilder::new()
         // Every response has an id, even one to a request that panicked.
         .map_request(edge::drop_unfit_id)
@@ -63,22 +76,24 @@ pub fn build(app: &App) -> impl Stack + use<> {
         .layer(SetSensitiveRequestHeadersLayer::new([header::AUTHORIZATION, headers::API_KEY]))
         .layer(CatchPanicLayer::custom(respond::after_panic))
         // Another gateway's health checks are not traffic: they are not counted, limited or logged.
-        .layer_fn(|inner| AnswerHealth::new(inner, app.pools.clone()))
+        .layer_fn(|inner| AnswerHealth::new(inner, pools.clone()))
         // Outside all that can refuse, so that refusals are counted too.
-        .layer_fn(|inner| Observe::new(inner, app.telemetry.clone()))
+        .layer_fn(|inner| Observe::new(inner, app.telemetry.clone(), &policy.telemetry))
         // The only place where an error becomes a status, a body and advice on retrying.
         .layer_fn(Respond::new)
-        // From here on, a request sees one policy.
-        .layer_fn(|inner| Identify::new(inner, app.policy.clone()))
+        // A stranger gets no further, and learns nothing.
+        .layer_fn(|inner| Identify::new(inner, roll.clone()))
         // Before the body is read, so that a refusal is cheap.
-        .layer_fn(|inner| LimitRequests::new(inner, app.requests.clone()))
+        .layer_fn(|inner| LimitRequests::new(inner, roll.overall.clone()))
         // The list spans pools and takes no slot, so it leaves the stack here.
-        .layer_fn(|inner| ListModels::new(inner, app.pools.clone(), app.network.clone()))
+        .layer_fn(|inner| ListModels::new(inner, pools.clone(), app.network.clone()))
         // The body is read and parsed once. Every layer below is given a `Call`.
         .layer_fn(|inner| Decode::new(inner, app.buffers.clone()))
+        // Once for a request, however many attempts it takes.
+        .layer_fn(|inner| ReserveTokens::new(inner, roll.overall.clone()))
         // Outside the queue, so that each attempt chooses its backend afresh.
-        .layer_fn(|inner| Retry::new(inner, app.retries.clone()))
+        .layer_fn(|inner| Retry::new(inner, retries.clone()))
         // Queue, routing and breakers are one decision, which yields a slot on a backend.
-        .layer_fn(|inner| Dispatch::new(inner, app.pools.clone()))
-        .service(Upstream::new(app.network.clone()))
+        .layer_fn(|inner| Dispatch::new(inner, pools.clone()))
+        .service(upstream)
 }

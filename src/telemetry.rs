@@ -11,15 +11,25 @@ mod observe;
 mod sink;
 mod spans;
 
-use std::{io::Write, sync::Arc};
+use std::{
+    io::Write,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+};
 
 pub use self::{export::Exporter, metrics::Metrics, observe::Observe, sink::Sink};
 use self::{export::Tracing, finished::Finished};
-use crate::{net::Network, policy::Settings};
+use crate::{
+    net::Network,
+    policy::{self, Settings},
+};
 
 pub struct Telemetry {
     pub metrics: Metrics,
-    pub access_log: Option<Sink>,
+    pub access_log: Sink,
+    logs_access: AtomicBool,
     pub exporter: Option<Exporter>,
 }
 
@@ -28,20 +38,25 @@ impl Telemetry {
         let tracing = Tracing::configure(&policy.telemetry, |name| std::env::var(name).ok())?;
         Ok(Self {
             metrics: Metrics::new().map_err(|error| error.to_string())?,
-            access_log: policy
-                .telemetry
-                .access_log
-                .then(|| Sink::start(log))
-                .transpose()
-                .map_err(|error| error.to_string())?,
+            access_log: Sink::start(log).map_err(|error| error.to_string())?,
+            logs_access: policy.telemetry.access_log.into(),
             exporter: tracing.map(|tracing| Exporter::new(tracing, network)).transpose()?,
         })
     }
 
+    pub fn reconfigure(&self, policy: &policy::Telemetry) {
+        self.logs_access.store(policy.access_log, Relaxed);
+    }
+
+    /// The share of new traces to sample, if tracing is on.
+    pub fn sample(&self, policy: &policy::Telemetry) -> Option<f64> {
+        self.exporter.as_ref().map(|exporter| policy.sample.map_or(exporter.sample, |share| share.0))
+    }
+
     fn emit(&self, finished: &Finished<'_>) {
         self.metrics.record(finished);
-        if let Some(log) = &self.access_log {
-            log.push(&access::line(finished));
+        if self.logs_access.load(Relaxed) {
+            self.access_log.push(&access::line(finished));
         }
         if let Some(exporter) = self.exporter.as_ref().filter(|_| finished.record.trace.sampled == Some(true)) {
             exporter.push(finished);

@@ -1,6 +1,10 @@
 //! The whole gateway without its threads and sockets, for this package's own tests and benchmarks.
 
-use std::{io::Write, sync::Arc};
+use std::{
+    io::Write,
+    net::{IpAddr, Ipv4Addr},
+    sync::Arc,
+};
 
 use futures_util::future::BoxFuture;
 use tokio::task::JoinSet;
@@ -10,14 +14,13 @@ use crate::{
     app::App,
     server::{admin, connection},
     stack,
-    telemetry::Sink,
 };
 pub use crate::{
     lab::engine::{Config as EngineConfig, Machine, serve as serve_engine},
     net::{Io, Network},
 };
 
-type Serve = dyn Fn(Box<dyn Io>) -> BoxFuture<'static, ()> + Send + Sync;
+type Serve = dyn Fn(Box<dyn Io>, IpAddr) -> BoxFuture<'static, ()> + Send + Sync;
 
 /// A gateway on the current runtime, which may be in paused time.
 pub struct Core {
@@ -34,7 +37,7 @@ impl Core {
         let app = Arc::new(App::new(policy, network, log)?);
         let stack = stack::build(&app);
         Ok(Self {
-            serve: Box::new(move |stream| Box::pin(connection::serve(stream, stack.clone()))),
+            serve: Box::new(move |stream, peer| Box::pin(connection::serve(stream, peer, stack.clone()))),
             _tasks: app.tend(),
             app,
         })
@@ -43,17 +46,28 @@ impl Core {
     /// Serves one caller's connection.
     #[must_use]
     pub fn serve(&self, stream: Box<dyn Io>) -> BoxFuture<'static, ()> {
-        (self.serve)(stream)
+        self.serve_from(stream, Ipv4Addr::LOCALHOST.into())
+    }
+
+    /// Serves a connection that comes from `peer`.
+    #[must_use]
+    pub fn serve_from(&self, stream: Box<dyn Io>, peer: IpAddr) -> BoxFuture<'static, ()> {
+        (self.serve)(stream, peer)
+    }
+
+    /// Acts as if the policy's file now held `text`.
+    pub fn reload(&self, text: &str) {
+        self.app.reload(text.parse().map(|policy: Policy| policy.settings));
     }
 
     /// Serves one connection to the admin port.
     #[must_use]
     pub fn serve_admin(&self, stream: Box<dyn Io>) -> BoxFuture<'static, ()> {
-        Box::pin(admin::serve(stream, self.app.clone()))
+        Box::pin(admin::serve(stream, Ipv4Addr::LOCALHOST.into(), self.app.clone()))
     }
 
     /// Blocks until the access log is written.
     pub fn drain_log(&self) {
-        self.app.telemetry.access_log.iter().for_each(Sink::drain);
+        self.app.telemetry.access_log.drain();
     }
 }

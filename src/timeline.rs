@@ -20,6 +20,8 @@ pub use self::{
 use crate::{
     backend::Backend,
     error::{Code, Error},
+    policy::Priority,
+    tenant::Name,
     wire::route::Route,
 };
 
@@ -33,6 +35,8 @@ pub struct Record {
     pub route: Route,
     pub trace: Trace,
     pub started: Instant,
+    pub tenant: Option<Name>,
+    pub priority: Priority,
     pub receipt: Receipt,
     pub asked: Option<Asked>,
     pub attempts: Vec<Attempt>,
@@ -92,7 +96,16 @@ impl From<&Error> for Failure {
 
 impl Timeline {
     pub fn new(route: Route, trace: Trace, started: Instant) -> Self {
-        let record = Record { route, trace, started, receipt: Receipt::Skipped, asked: None, attempts: Vec::new() };
+        let record = Record {
+            route,
+            trace,
+            started,
+            tenant: None,
+            priority: Priority::default(),
+            receipt: Receipt::Skipped,
+            asked: None,
+            attempts: Vec::new(),
+        };
         Self(Arc::new(Mutex::new(record)))
     }
 

@@ -3,6 +3,7 @@
 mod connections;
 mod detect;
 pub mod health;
+mod load;
 mod outgoing;
 
 use std::{

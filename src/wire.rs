@@ -6,6 +6,7 @@ pub mod catalog;
 pub mod edit;
 pub mod envelope;
 pub mod form;
+pub mod gauges;
 pub mod headers;
 pub mod json;
 pub mod prompt;

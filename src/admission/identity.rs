@@ -1,4 +1,4 @@
-//! Pins the policy for a request, and turns away what that policy does not serve.
+//! Finds who is calling, and turns away strangers and the routes that are not served.
 
 use std::{
     future::ready,
@@ -6,26 +6,31 @@ use std::{
     task::{Context, Poll},
 };
 
-use http::Method;
+use http::{HeaderMap, HeaderValue, Method, header};
 use tower::Service;
 
+use super::roll::Roll;
 use crate::{
     call::{Answer, Identified, Inbound},
     error::{Code, Error},
-    policy::Settings,
+    policy::{Priority, Settings},
     reply::Reply,
-    wire::route::{self, Route},
+    tenant::Caller,
+    wire::{
+        headers,
+        route::{self, Route},
+    },
 };
 
 #[derive(Clone)]
 pub struct Identify<S> {
     inner: S,
-    policy: Arc<Settings>,
+    roll: Arc<Roll>,
 }
 
 impl<S> Identify<S> {
-    pub fn new(inner: S, policy: Arc<Settings>) -> Self {
-        Self { inner, policy }
+    pub fn new(inner: S, roll: Arc<Roll>) -> Self {
+        Self { inner, roll }
     }
 }
 
@@ -41,22 +46,51 @@ where
         self.inner.poll_ready(cx)
     }
 
-    fn call(&mut self, mut inbound: Inbound) -> Answer {
-        let policy = self.policy.clone();
-        if inbound.route == Route::Unknown {
-            let (method, path) = (&inbound.head.method, inbound.head.uri.path());
-            let passes = policy
-                .server
-                .passthrough
-                .iter()
-                .any(|allowed| allowed.0.as_str() == path || allowed.0.matches(path) && route::is_literal(path));
-            if !passes {
-                return Box::pin(ready(Err(unknown_route(method, path))));
-            }
-            inbound.route = Route::Relayed;
-            inbound.timeline.record().route = Route::Relayed;
+    fn call(&mut self, inbound: Inbound) -> Answer {
+        match identify(inbound, &self.roll) {
+            Ok(request) => self.inner.call(request),
+            Err(error) => Box::pin(ready(Err(error))),
         }
-        self.inner.call(Identified { inbound, policy })
+    }
+}
+
+fn identify(mut inbound: Inbound, roll: &Roll) -> Result<Identified, Error> {
+    let policy = roll.policy().clone();
+    let mut caller = roll.find(&inbound.head.headers, inbound.upload.peer(), inbound.upload.started())?;
+    if let Some(asked) = priority(&inbound.head.headers)? {
+        caller.priority = if policy.tenants.is_some() { asked.max(caller.priority) } else { asked };
+    }
+    vouch(&mut inbound.head.headers, &caller, &policy);
+
+    let mut record = inbound.timeline.record();
+    (record.tenant, record.priority) = (caller.tenant.name.clone(), caller.priority);
+    if inbound.route == Route::Unknown {
+        let path = inbound.head.uri.path();
+        let mut allowed = policy.server.passthrough.iter().map(|allowed| &allowed.0);
+        if !allowed.any(|allowed| allowed.as_str() == path || allowed.matches(path) && route::is_literal(path)) {
+            return Err(unknown_route(&inbound.head.method, path));
+        }
+        (inbound.route, record.route) = (Route::Relayed, Route::Relayed);
+    }
+    drop(record);
+    Ok(Identified { inbound, policy, caller })
+}
+
+fn priority(headers: &HeaderMap) -> Result<Option<Priority>, Error> {
+    let Some(asked) = headers.get(headers::PRIORITY) else { return Ok(None) };
+    let class = Priority::ALL.into_iter().find(|class| asked.as_bytes().eq_ignore_ascii_case(class.name().as_bytes()));
+    let problem = "x-sluicegate-priority must be `interactive`, `standard` or `batch`";
+    class.map(Some).ok_or_else(|| Error::new(Code::InvalidRequest, problem))
+}
+
+/// The caller's key stops here. A gateway behind this one is told what was found, not what was claimed.
+fn vouch(headers: &mut HeaderMap, caller: &Caller, policy: &Settings) {
+    let Some(name) = &caller.tenant.name else { return };
+    headers.remove(header::AUTHORIZATION);
+    headers.remove(headers::API_KEY);
+    headers.insert(headers::PRIORITY, HeaderValue::from_static(caller.priority.name()));
+    if let Some(identity) = &policy.identity {
+        headers.insert(identity.header.0.clone(), headers::value(name.own.to_string()));
     }
 }
 
@@ -66,6 +100,10 @@ fn unknown_route(method: &Method, path: &str) -> Error {
         " (it takes POST)"
     } else if is_served(method, &format!("/v1{path}")) {
         " (the client's base URL should end in /v1)"
+    } else if path.strip_prefix("/v1").is_some_and(|rest| is_served(method, rest)) {
+        " (this client's base URL should not end in /v1)"
+    } else if matches!(path, "/metrics" | "/status" | "/livez" | "/readyz") {
+        " (it is on the admin port)"
     } else {
         ""
     };

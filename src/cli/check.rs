@@ -21,8 +21,8 @@ pub fn run(args: &Args) -> Outcome {
     let missing = if args.no_env { Missing::Accept } else { Missing::Refuse };
     let mut problems = Vec::new();
     for file in &args.files {
-        match Policy::load(Some(file), &Flags::default(), missing) {
-            Ok(Policy(policy)) => {
+        match Policy::load(file, Flags::default(), missing) {
+            Ok(Policy { settings: policy, .. }) => {
                 let backends = policy.pools.values().map(|pool| pool.backends.len()).sum();
                 print(&format!(
                     "{}: ok ({}, {})",

@@ -30,6 +30,6 @@ pub async fn run(args: Args) -> Outcome {
 pub fn start(listen: Listen, config: Config) -> io::Result<SocketAddr> {
     let (listener, machine) = (Listener::bind(listen.0, "`--listen`")?, Machine::new(config));
     let address = listener.address;
-    tokio::spawn(listener.accept(move |stream| drop(tokio::spawn(engine::serve(stream, machine.clone())))));
+    tokio::spawn(listener.accept(move |stream, _| drop(tokio::spawn(engine::serve(stream, machine.clone())))));
     Ok(address)
 }

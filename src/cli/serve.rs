@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use tokio::signal::unix::{SignalKind, signal};
+
 use super::{Outcome, stop_signal};
 use crate::{
     Gateway, Policy,
@@ -11,7 +13,7 @@ use crate::{
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("source").args(["policy", "backends"]).required(true).multiple(true))]
 pub struct Args {
-    /// The policy, in YAML or JSON. Flags beat it
+    /// The policy, in YAML or JSON. It is read again when it changes, and on SIGHUP. Flags beat it
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
     /// An engine's address. Repeat it for more. It needs no policy
@@ -33,9 +35,18 @@ pub struct Ports {
 
 pub async fn run(args: Args) -> Outcome {
     let flags = Flags { backends: args.backends, listen: args.ports.listen, admin: args.ports.admin };
-    let policy = Policy::load(args.policy.as_deref(), &flags, Missing::Refuse)?;
+    let policy = match &args.policy {
+        Some(path) => Policy::load(path, flags, Missing::Refuse)?,
+        None => Policy::from_text("", &flags)?,
+    };
     let stop = stop_signal()?;
     let gateway = Gateway::bind(policy)?;
+    let (mut hangup, reload) = (signal(SignalKind::hangup())?, gateway.reload_trigger());
+    tokio::spawn(async move {
+        while hangup.recv().await.is_some() {
+            reload.notify_one();
+        }
+    });
     tracing::info!(listen = %gateway.address(), admin = %gateway.admin_address(), "serving");
     Ok(gateway.run(stop).await?)
 }

@@ -39,7 +39,10 @@ enum State {
     Open {
         until: Instant,
     },
-    Probing,
+    /// A reply that is not streamed shows nothing for a long time, so from `until` on another may pass.
+    Probing {
+        until: Instant,
+    },
 }
 
 #[derive(Debug)]
@@ -64,15 +67,14 @@ impl Breaker {
     pub fn admits(&self, now: Instant) -> bool {
         match self.state {
             State::Closed(_) => true,
-            State::Open { until } => until <= now,
-            State::Probing => false,
+            State::Open { until } | State::Probing { until } => until <= now,
         }
     }
 
     /// When the cooldown ends, if that is still to come.
     pub fn reopens(&self, now: Instant) -> Option<Instant> {
         match self.state {
-            State::Open { until } if until > now => Some(until),
+            State::Open { until } | State::Probing { until } if until > now => Some(until),
             _ => None,
         }
     }
@@ -81,25 +83,28 @@ impl Breaker {
         match self.state {
             State::Closed(_) => "closed",
             State::Open { until } if until > now => "open",
-            State::Open { .. } | State::Probing => "half_open",
+            State::Open { .. } | State::Probing { .. } => "half_open",
         }
     }
 
     /// Only for a breaker that [admits](Self::admits).
-    pub fn permit(&mut self) -> Permit {
-        let is_probe = matches!(self.state, State::Open { .. });
+    pub fn permit(&mut self, policy: policy::Breaker, now: Instant) -> Permit {
+        let is_probe = !matches!(self.state, State::Closed(_));
         if is_probe {
-            self.state = State::Probing;
+            self.state = State::Probing { until: now + policy.cooldown.0 };
         }
         Permit { generation: self.generation, is_probe }
     }
 
     /// The engine has begun to answer. A probe has passed with that, since its stream may run for minutes.
     pub fn answered(&mut self, permit: &mut Permit, now: Instant) {
-        if permit.is_probe {
-            permit.is_probe = false;
+        if std::mem::take(&mut permit.is_probe) && permit.generation == self.generation {
             self.state = State::closed(now);
         }
+    }
+
+    pub fn reset(&mut self, now: Instant) {
+        (self.state, self.generation) = (State::closed(now), self.generation + 1);
     }
 
     /// Returns whether this verdict opened the breaker.
@@ -108,11 +113,12 @@ impl Breaker {
             return false;
         }
         let opens = match (&mut self.state, verdict) {
-            (State::Closed(_), Verdict::Neutral) | (State::Open { .. }, _) => false,
+            (State::Closed(_), Verdict::Neutral) => false,
             (State::Closed(tally), _) => tally.trips(verdict == Verdict::Failure, policy, now),
-            (State::Probing, Verdict::Failure) => true,
-            (State::Probing, _) => {
-                self.state = if verdict == Verdict::Success { State::closed(now) } else { State::Open { until: now } };
+            (State::Probing { .. } | State::Open { .. }, Verdict::Failure) => true,
+            // A probe that succeeds has answered first, so this one showed nothing.
+            _ => {
+                self.state = State::Open { until: now };
                 false
             }
         };
@@ -146,7 +152,7 @@ mod tests {
     fn after(verdicts: impl IntoIterator<Item = Verdict>, now: Instant) -> Breaker {
         let mut breaker = Breaker::new(now);
         for verdict in verdicts {
-            let permit = breaker.permit();
+            let permit = breaker.permit(policy::Breaker::default(), now);
             breaker.record(permit, verdict, policy::Breaker::default(), now);
         }
         breaker
@@ -164,11 +170,12 @@ mod tests {
     fn an_attempt_from_before_the_opening_is_not_taken_for_the_probe() {
         let now = Instant::now();
         let mut breaker = after([Failure; 4], now);
-        let (old, last) = (breaker.permit(), breaker.permit());
+        let (old, last) =
+            (breaker.permit(policy::Breaker::default(), now), breaker.permit(policy::Breaker::default(), now));
         assert!(breaker.record(last, Failure, policy::Breaker::default(), now));
 
         let later = now + Duration::from_secs(5);
-        assert!(breaker.admits(later) && breaker.permit().is_probe);
+        assert!(breaker.admits(later) && breaker.permit(policy::Breaker::default(), later).is_probe);
         breaker.record(old, Success, policy::Breaker::default(), later);
         assert!(!breaker.admits(later));
     }

@@ -1,6 +1,6 @@
 //! The shell around a scheduler: its lock, its clock, and the leases that free their own slots.
 
-use std::{sync::Arc, time::Duration};
+use std::sync::Arc;
 
 use indexmap::IndexMap;
 use parking_lot::Mutex;
@@ -10,27 +10,35 @@ use tokio::{
 };
 
 use super::{
-    breaker::Verdict,
-    scheduler::{Arrival, Decision, Grant, Refusal, Scheduler, Ticket, Want},
+    scheduler::{Arrival, Scheduler, Ticket},
+    seat::Seat,
     status::PoolStatus,
+    want::{Decision, Ending, Grant, Refusal, Want},
 };
 use crate::{
-    backend::{Backend, BackendId, Health},
+    backend::{Backend, BackendId, Gauges, Health, Load, Watcher},
     call::Tried,
     error::{Code, Error},
-    policy::Settings,
+    policy::{self, Concurrency, Settings},
 };
 
 type Waiter = oneshot::Sender<Result<Lease, Refusal>>;
 
-/// Every pool, by name.
+/// The pools of one policy, by name.
 pub struct Pools(IndexMap<Arc<str>, Arc<Pool>>);
 
 impl Pools {
-    pub fn new(policy: &Settings) -> Self {
-        let pools = policy.pools.iter().map(|(name, pool)| {
-            let scheduler = Mutex::new(Scheduler::new(pool.clone(), Instant::now()));
-            (name.clone(), Arc::new(Pool { name: name.clone(), scheduler, changed: Notify::new() }))
+    /// A pool that `before` has too is the same pool, with its waiters and its counts.
+    pub fn new(policy: &Settings, before: Option<&Self>) -> Self {
+        let pools = policy.pools.iter().map(|(name, settings)| {
+            let pool = if let Some(pool) = before.and_then(|pools| pools.0.get(name)) {
+                pool.update(|scheduler, now, _| scheduler.reconfigure(settings.clone(), policy.slo, now));
+                pool.clone()
+            } else {
+                let scheduler = Mutex::new(Scheduler::new(settings.clone(), policy.slo, Instant::now()));
+                Arc::new(Pool { name: name.clone(), scheduler, clock: Arc::default() })
+            };
+            (name.clone(), pool)
         });
         Self(pools.collect())
     }
@@ -51,77 +59,57 @@ impl Pools {
 pub struct Pool {
     pub name: Arc<str>,
     scheduler: Mutex<Scheduler<Waiter>>,
-    /// Tells the clock that its next wake may have moved.
-    changed: Notify,
+    /// Tells the clock that it is needed sooner than it thought, or no longer.
+    clock: Arc<Notify>,
 }
 
 impl Pool {
     pub fn backends(&self) -> Vec<Arc<Backend>> {
-        self.scheduler.lock().seats().iter().map(|seat| seat.backend.clone()).collect()
+        let scheduler = self.scheduler.lock();
+        scheduler.fleet.seats().iter().filter(|seat| !seat.is_leaving).map(|seat| seat.backend.clone()).collect()
     }
 
     pub fn usable(&self) -> Vec<Arc<Backend>> {
-        let now = Instant::now();
-        self.scheduler
-            .lock()
-            .seats()
-            .iter()
-            .filter(|seat| seat.is_usable(now))
-            .map(|seat| seat.backend.clone())
-            .collect()
+        self.scheduler.lock().fleet.usable(Instant::now()).map(|seat| seat.backend.clone()).collect()
     }
 
     /// Whether every backend has had its first health check.
     pub fn is_checked(&self) -> bool {
-        self.scheduler.lock().seats().iter().all(|seat| seat.health != Health::Unknown)
+        self.scheduler.lock().fleet.seats().iter().all(|seat| seat.health != Health::Unknown)
     }
 
     pub fn status(&self) -> PoolStatus {
-        PoolStatus::of(&self.scheduler.lock(), Instant::now())
+        PoolStatus::of(&mut self.scheduler.lock(), Instant::now())
     }
 
-    pub fn set_health(self: &Arc<Self>, backend: BackendId, health: Health) {
-        self.update(|scheduler, _, _| scheduler.set_health(backend, health));
-    }
-
-    /// Ends waits that have run out, and notices breakers that have cooled down. It never returns.
-    pub async fn keep_time(self: Arc<Self>) {
-        loop {
-            let wake = self.update(|scheduler, now, decisions| {
-                scheduler.expire(now, decisions);
-                scheduler.next_wake(now)
-            });
-            match wake {
-                Some(wake) => drop(timeout_at(wake, self.changed.notified()).await),
-                None => self.changed.notified().await,
+    /// The pool's clock, which must run for waits to end. It stops once the pool is no longer used.
+    pub fn keep_time(self: &Arc<Self>) -> impl Future<Output = ()> + use<> {
+        let (pool, clock) = (Arc::downgrade(self), self.clock.clone());
+        async move {
+            while let Some(wake) = pool.upgrade().map(|pool| pool.update(Scheduler::tick)) {
+                match wake {
+                    Some(wake) => drop(timeout_at(wake, clock.notified()).await),
+                    None => clock.notified().await,
+                }
             }
         }
     }
 
     pub(super) async fn acquire(self: &Arc<Self>, want: Want) -> Result<Lease, Error> {
-        let mut receiver = None;
-        let arrival = self.update(|scheduler, now, decisions| {
+        let (sender, granted) = oneshot::channel();
+        let arrival = self.update(|scheduler, now, decided| {
             // A breaker may have cooled down since the clock last looked, and waiters come first.
-            scheduler.settle(now, decisions);
-            let enlist = || {
-                let (sender, granted) = oneshot::channel();
-                receiver = Some(granted);
-                sender
-            };
-            scheduler.arrive(want, enlist, now)
+            scheduler.settle(now, decided);
+            scheduler.arrive(want, sender, now, decided)
         });
-        let decision = match (arrival, &mut receiver) {
-            (Arrival::Decided(decision), _) => self.lease(decision),
-            (Arrival::Queued(ticket), receiver) => {
+        let decision = match arrival {
+            Arrival::Decided(decision) => self.lease(decision),
+            Arrival::Queued(ticket) => {
                 let _place = Place { pool: self, ticket };
-                self.changed.notify_one();
-                futures_util::future::OptionFuture::from(receiver.as_mut())
-                    .await
-                    .and_then(Result::ok)
-                    .unwrap_or(Err(Refusal::AllDown))
+                granted.await.map_err(|_| Error::new(Code::Internal, "a place in the queue was lost"))?
             }
         };
-        decision.map_err(|refusal| self.explain(refusal))
+        decision.map_err(|refusal| refusal.explain(&self.name, fastrand::f64()))
     }
 
     pub(super) fn has_alternative(&self, failed: BackendId, tried: &[Tried]) -> bool {
@@ -136,47 +124,59 @@ impl Pool {
         self: &Arc<Self>,
         change: impl FnOnce(&mut Scheduler<Waiter>, Instant, &mut Vec<(Waiter, Decision)>) -> T,
     ) -> T {
-        let mut decisions = Vec::new();
+        let mut decided = Vec::new();
         let mut scheduler = self.scheduler.lock();
         let now = Instant::now();
-        let result = change(&mut scheduler, now, &mut decisions);
-        scheduler.settle(now, &mut decisions);
+        let result = change(&mut scheduler, now, &mut decided);
+        scheduler.settle(now, &mut decided);
+        let wants_tick = scheduler.wants_tick();
         drop(scheduler);
-        for (waiter, decision) in decisions {
+        if wants_tick {
+            self.clock.notify_one();
+        }
+        for (waiter, decision) in decided {
             drop(waiter.send(self.lease(decision)));
         }
         result
     }
 
-    fn lease(self: &Arc<Self>, decision: Decision) -> Result<Lease, Refusal> {
-        decision.map(|grant| Lease { pool: self.clone(), grant, verdict: Verdict::Neutral })
+    fn update_seat(self: &Arc<Self>, backend: BackendId, change: impl FnOnce(&mut Seat, Instant)) {
+        self.update(|scheduler, now, _| scheduler.fleet.seat(backend).map(|seat| change(seat, now)));
     }
 
-    fn explain(&self, refusal: Refusal) -> Error {
-        const SOON: Duration = Duration::from_secs(1);
-        let name = &self.name;
-        let (code, message, wait) = match refusal {
-            Refusal::QueueFull => (
-                Code::Overloaded,
-                format!("every backend of pool `{name}` is busy and its queue is full; try again shortly"),
-                SOON,
-            ),
-            Refusal::WaitedTooLong => {
-                (Code::QueueTimeout, format!("no backend of pool `{name}` had room in time; try again shortly"), SOON)
-            }
-            Refusal::AllDown => (
-                Code::NoBackend,
-                format!("no backend of pool `{name}` is passing its health check; the admin port's /status says why"),
-                SOON,
-            ),
-            Refusal::AllOpen(wait) => (
-                Code::CircuitOpen,
-                format!("every backend of pool `{name}` has been failing and is resting; try again shortly"),
-                wait.max(SOON),
-            ),
-        };
-        // Callers that were refused together should not return together.
-        Error::new(code, message).retry_in(wait + SOON.mul_f64(fastrand::f64() / 2.0))
+    fn lease(self: &Arc<Self>, decision: Decision) -> Result<Lease, Refusal> {
+        decision.map(|grant| Lease { pool: self.clone(), grant, ending: Ending::ABANDONED })
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.clock.notify_one();
+    }
+}
+
+impl Watcher for Arc<Pool> {
+    fn policy(&self) -> Arc<policy::Pool> {
+        self.scheduler.lock().fleet.policy.clone()
+    }
+
+    fn load(&self, backend: BackendId) -> Option<Load> {
+        let fleet = &mut self.scheduler.lock().fleet;
+        let concurrency = Some(fleet.policy.concurrency).filter(|concurrency| *concurrency == Concurrency::Auto)?;
+        let seat = fleet.seat(backend).filter(|seat| seat.is_up())?;
+        Some(Load { in_flight: seat.in_flight(), limit: seat.limit.value(concurrency) })
+    }
+
+    fn set_health(&self, backend: BackendId, health: Health) {
+        self.update_seat(backend, |seat, now| seat.set_health(health, now));
+    }
+
+    fn set_slots(&self, backend: BackendId, slots: Option<u32>) {
+        self.update_seat(backend, |seat, _| seat.limit.set_slots(slots));
+    }
+
+    fn set_gauges(&self, backend: BackendId, gauges: Gauges, asked_at: Load) {
+        self.update_seat(backend, |seat, now| seat.limit.gauges(gauges, asked_at.in_flight, now));
     }
 }
 
@@ -195,36 +195,34 @@ impl Drop for Place<'_> {
 /// A slot on a backend. Dropping it frees the slot, and says nothing for or against the backend.
 pub struct Lease {
     pool: Arc<Pool>,
-    grant: Grant,
-    verdict: Verdict,
+    pub grant: Grant,
+    ending: Ending,
 }
 
 impl Lease {
-    pub fn backend(&self) -> &Arc<Backend> {
-        &self.grant.backend
-    }
-
-    pub fn reason(&self) -> &'static str {
-        self.grant.reason
-    }
-
     /// The engine has begun to answer.
     pub fn answered(&mut self) {
         if self.grant.permit.is_probe {
-            self.pool.update(|scheduler, now, _| scheduler.answered(&mut self.grant, now));
-            tracing::info!(pool = &*self.pool.name, backend = self.grant.backend.url, "circuit breaker closed");
+            let Grant { backend, permit, .. } = &mut self.grant;
+            self.pool.update_seat(backend.id, |seat, now| seat.breaker.answered(permit, now));
+            tracing::info!(pool = &*self.pool.name, backend = backend.url, "circuit breaker closed");
         }
     }
 
-    pub fn release(mut self, verdict: Verdict) {
-        self.verdict = verdict;
+    /// What to call at a stream's first token.
+    pub fn first_token(&self) -> impl FnOnce() + use<> {
+        let (pool, backend, flight) = (self.pool.clone(), self.grant.backend.id, self.grant.flight);
+        move || pool.update_seat(backend, |seat, now| seat.limit.first_token(flight, now))
+    }
+
+    pub fn release(mut self, ending: Ending) {
+        self.ending = ending;
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if self.pool.update(|scheduler, now, _| scheduler.release(&self.grant, self.verdict, now)) {
-            self.pool.changed.notify_one();
+        if self.pool.update(|scheduler, now, _| scheduler.release(&self.grant, self.ending, now)) {
             tracing::warn!(pool = &*self.pool.name, backend = self.grant.backend.url, "circuit breaker opened");
         }
     }

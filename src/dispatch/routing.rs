@@ -27,11 +27,11 @@ pub fn choose(
         (Routing::RoundRobin, _) => Some((take_turn(seats, free)?, "round_robin")),
         (Routing::PrefixAffinity, Some(root)) => {
             let all = || candidates.iter().map(|candidate| candidate.seat);
-            let load: f64 = all().map(|seat| f64::from(seats[seat].in_flight)).sum();
+            let load: f64 = all().map(|seat| f64::from(seats[seat].in_flight())).sum();
             let weight: f64 = all().map(|seat| seats[seat].weight).sum();
             let within_bound = |seat: &usize| {
                 let share = (load + 1.0) * seats[*seat].weight / weight;
-                f64::from(seats[*seat].in_flight) <= (LOAD_BOUND * share).ceil()
+                f64::from(seats[*seat].in_flight()) <= (LOAD_BOUND * share).ceil()
             };
             let home = best(all(), |seat| affinity(root, &seats[seat]))?;
             if free().filter(within_bound).any(|seat| seat == home) {
@@ -53,7 +53,7 @@ fn affinity(root: u64, seat: &Seat) -> f64 {
 
 /// Equals take turns, so that a light load still reaches every backend.
 fn least_loaded<I: Iterator<Item = usize>>(seats: &mut [Seat], free: impl Fn() -> I) -> Option<usize> {
-    let load = |seat: usize| f64::from(seats[seat].in_flight) / seats[seat].weight;
+    let load = |seat: usize| f64::from(seats[seat].in_flight()) / seats[seat].weight;
     let least = free().map(load).min_by(f64::total_cmp)?;
     let equals: Vec<usize> = free().filter(|seat| load(*seat) <= least).collect();
     take_turn(seats, || equals.iter().copied())
@@ -113,9 +113,9 @@ mod tests {
         let mut seats = seats(&[1.0; 4]);
         for _ in 0..100 {
             let seat = pick(Routing::PrefixAffinity, 7, &mut seats, None);
-            seats[seat].in_flight += 1;
+            seats[seat].limit.send(false, 0.0, Instant::now());
         }
-        assert!(seats.iter().all(|seat| seat.in_flight <= 33), "{seats:?}");
+        assert!(seats.iter().all(|seat| seat.in_flight() <= 33), "{seats:?}");
     }
 
     proptest! {

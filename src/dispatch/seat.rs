@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::breaker::Breaker;
+use super::{breaker::Breaker, limit::Limit};
 use crate::backend::{Backend, Health};
 
 #[derive(Debug)]
@@ -12,8 +12,11 @@ pub struct Seat {
     pub backend: Arc<Backend>,
     pub weight: f64,
     pub health: Health,
+    /// The policy no longer lists it. It stays until its requests have ended, so that its count is
+    /// right if it is listed again.
+    pub is_leaving: bool,
     pub breaker: Breaker,
-    pub in_flight: u32,
+    pub limit: Limit,
     /// Its claim on the next turn of a round robin.
     pub credit: f64,
     pub attempts: u64,
@@ -26,20 +29,33 @@ impl Seat {
             backend,
             weight,
             health: Health::Unknown,
+            is_leaving: false,
             breaker: Breaker::new(now),
-            in_flight: 0,
+            limit: Limit::new(now),
             credit: 0.0,
             attempts: 0,
             failures: 0,
         }
     }
 
+    pub fn in_flight(&self) -> u32 {
+        self.limit.in_flight()
+    }
+
     pub fn is_up(&self) -> bool {
-        !matches!(self.health, Health::Down(_))
+        !self.is_leaving && !matches!(self.health, Health::Down(_))
     }
 
     /// Whether it would be sent a request if it had room.
     pub fn is_usable(&self, now: Instant) -> bool {
         self.is_up() && self.breaker.admits(now)
+    }
+
+    pub fn set_health(&mut self, health: Health, now: Instant) {
+        // What failed while it was away is not held against what has come back.
+        if matches!(self.health, Health::Down(_)) && health == Health::Up {
+            self.breaker.reset(now);
+        }
+        self.health = health;
     }
 }

@@ -1,19 +1,24 @@
 //! A pool at one instant, as `/status` and the gauges show it.
 
+use indexmap::IndexMap;
 use serde::Serialize;
 use tokio::time::Instant;
 
 use super::scheduler::Scheduler;
 use crate::{
     backend::Health,
-    policy::{Engine, Routing},
+    policy::{Engine, Priority, Routing},
 };
 
 #[derive(Debug, Serialize)]
 pub struct PoolStatus {
     pub routing: Routing,
     pub queued: usize,
+    pub queued_by_priority: IndexMap<&'static str, usize>,
     pub in_flight: u32,
+    pub demand: f64,
+    /// Whether `slo.ttft` is being held to strictly.
+    pub overloaded: bool,
     pub backends: Vec<BackendStatus>,
 }
 
@@ -29,14 +34,17 @@ pub struct BackendStatus {
     pub weight: f64,
     pub limit: u32,
     pub in_flight: u32,
+    pub awaiting_first_token: u32,
     pub attempts: u64,
     pub failures: u64,
 }
 
 impl PoolStatus {
-    pub(super) fn of<W>(scheduler: &Scheduler<W>, now: Instant) -> Self {
-        let backends = scheduler.seats().iter().map(|seat| {
+    pub(super) fn of<W>(scheduler: &mut Scheduler<W>, now: Instant) -> Self {
+        let (demand, fleet) = (scheduler.demand(now), &scheduler.fleet);
+        let backends = fleet.seats().iter().map(|seat| {
             let (health, problem) = match &seat.health {
+                _ if seat.is_leaving => ("leaving", None),
                 Health::Unknown => ("unknown", None),
                 Health::Up => ("up", None),
                 Health::Down(problem) => ("down", Some(problem.clone())),
@@ -48,16 +56,20 @@ impl PoolStatus {
                 problem,
                 breaker: seat.breaker.state(now),
                 weight: seat.weight,
-                limit: scheduler.policy().concurrency.0,
-                in_flight: seat.in_flight,
+                limit: seat.limit.value(fleet.policy.concurrency),
+                in_flight: seat.in_flight(),
+                awaiting_first_token: seat.limit.awaiting_first_token(),
                 attempts: seat.attempts,
                 failures: seat.failures,
             }
         });
         Self {
-            routing: scheduler.policy().routing,
+            routing: fleet.policy.routing,
             queued: scheduler.queued(),
-            in_flight: scheduler.seats().iter().map(|seat| seat.in_flight).sum(),
+            queued_by_priority: Priority::ALL.map(|class| (class.name(), scheduler.queued_in(class))).into(),
+            in_flight: fleet.in_flight(),
+            demand,
+            overloaded: scheduler.is_overloaded(now),
             backends: backends.collect(),
         }
     }

@@ -44,6 +44,9 @@ pub struct Config {
     /// Output tokens a second, for each request
     #[arg(long, value_name = "TOKENS", default_value = "50", value_parser = rate)]
     pub decode_rate: f64,
+    /// Slow decoding as the batch grows, to half its rate with this many others running
+    #[arg(long, value_name = "N")]
+    pub half_speed_at: Option<Count>,
     /// Requests that run at once. The rest wait
     #[arg(long, value_name = "N", default_value = "16")]
     pub seats: Count,

@@ -2,11 +2,12 @@
 
 use std::{
     fmt,
-    net::{Ipv4Addr, SocketAddr},
+    net::{IpAddr, Ipv4Addr, SocketAddr},
     str::FromStr,
 };
 
 use http::{Uri, uri::Authority};
+use ipnet::IpNet;
 
 use super::written::{invalid, written};
 
@@ -18,6 +19,16 @@ written!(Listen, "an address to listen on", "127.0.0.1:8080", ["string", "intege
 impl Listen {
     pub fn loopback(port: u16) -> Self {
         Self((Ipv4Addr::LOCALHOST, port).into())
+    }
+
+    /// As far as that can be told without looking a name up.
+    pub fn is_reached_at(self, endpoint: &Endpoint) -> bool {
+        let host =
+            if endpoint.host() == "localhost" { Ok(Ipv4Addr::LOCALHOST.into()) } else { endpoint.host().parse() };
+        let is_ours = |host: IpAddr| {
+            host == self.0.ip() || self.0.ip().is_unspecified() && (host.is_loopback() || host.is_unspecified())
+        };
+        endpoint.port() == self.0.port() && host.is_ok_and(is_ours)
     }
 }
 
@@ -32,6 +43,20 @@ impl FromStr for Listen {
             Some(_) => text.to_owned(),
         };
         address.parse().map(Self).map_err(|_| invalid::<Self>(text))
+    }
+}
+
+/// A range of addresses, or a single one.
+#[derive(Debug, Clone, Copy)]
+pub struct Subnet(pub IpNet);
+written!(Subnet, "an IP address or a range", "10.0.0.0/8", "string");
+
+impl FromStr for Subnet {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let single = || text.parse::<IpAddr>().map(IpNet::from);
+        text.parse().or_else(|_| single()).map(Self).map_err(|_| invalid::<Self>(text))
     }
 }
 

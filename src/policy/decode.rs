@@ -21,6 +21,11 @@ pub fn decode<T: DeserializeOwned>(root: &Node) -> Result<T, Mistake> {
     T::deserialize(root)
 }
 
+/// For a key whose absence means something: one that is written is there, even with nothing in it.
+pub fn present<'de, D: de::Deserializer<'de>, T: de::Deserialize<'de>>(value: D) -> Result<Option<T>, D::Error> {
+    T::deserialize(value).map(Some)
+}
+
 impl Node {
     fn expected(&self, what: &str) -> Mistake {
         // The value itself is left out: a secret under the wrong key is still a secret.
@@ -99,10 +104,13 @@ impl<'de> de::Deserializer<'de> for &'de Node {
     fn deserialize_struct<V: Visitor<'de>>(
         self,
         _: &'static str,
-        _: &'static [&'static str],
+        keys: &'static [&'static str],
         visitor: V,
     ) -> Result<V::Value, Mistake> {
-        self.deserialize_map(visitor)
+        match self.value {
+            Value::Map(_) | Value::Null => self.deserialize_map(visitor),
+            _ => Err(self.expected(&format!("a section with any of: {}", keys.join(", "))).at(self.line)),
+        }
     }
 
     fn deserialize_enum<V: Visitor<'de>>(

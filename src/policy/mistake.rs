@@ -87,7 +87,10 @@ impl serde::de::Error for Mistake {
     }
 
     fn unknown_field(found: &str, valid: &'static [&'static str]) -> Self {
-        Self::unknown("key", found, valid)
+        match found.split_once('.').filter(|(section, _)| valid.contains(section)) {
+            Some((section, key)) => Self::new(format!("keys nest: write `{section}: {{{}: …}}`", key.escape_debug())),
+            None => Self::unknown("key", found, valid),
+        }
     }
 
     fn missing_field(key: &'static str) -> Self {

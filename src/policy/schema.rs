@@ -8,9 +8,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     address::{Collector, Endpoint, Listen},
+    callers::{Identity, Limits, Tenant},
+    decode::present,
     pattern::{Pattern, UrlPath},
-    units::{AtLeast, Count, CountOrZero, Rate, Share, Size, Time, Wait, Weight},
-    values::{Credential, Version, Workers},
+    units::{AtLeast, Count, CountOrZero, Share, Size, Time, Wait, Weight},
+    values::{Concurrency, Credential, Version, Workers},
     written::Either,
 };
 
@@ -32,22 +34,34 @@ pub struct Settings {
     /// Limits on all callers together.
     #[serde(default)]
     pub limits: Limits,
+    /// A header that names the tenant, from callers that are trusted to set it.
+    #[serde(default, deserialize_with = "present")]
+    pub identity: Option<Identity>,
+    /// Who may call, by name. Without this section, anyone may.
+    #[serde(default, deserialize_with = "present")]
+    pub tenants: Option<IndexMap<Arc<str>, Arc<Tenant>>>,
+    #[serde(default)]
+    pub slo: Slo,
     #[serde(default)]
     pub telemetry: Telemetry,
 }
 
 impl Settings {
+    pub fn listed_tenants(&self) -> impl Iterator<Item = (&Arc<str>, &Arc<Tenant>)> {
+        self.tenants.iter().flatten()
+    }
+
     /// The model that `name` stands for.
     pub fn resolve<'a>(&'a self, name: &'a str) -> &'a str {
         self.aliases.get(name).map_or(name, String::as_str)
     }
 
-    /// The pool with the closest pattern for `model`. Among equals, the first in the file.
-    pub fn pool_for(&self, model: &str) -> Option<(&Arc<str>, &Arc<Pool>)> {
+    /// The pool with the closest pattern for `model`. Among equals, the first that `tenant` may use.
+    pub fn pool_for(&self, model: &str, tenant: &Tenant) -> Option<(&Arc<str>, &Arc<Pool>)> {
         let fits = self.pools.iter().flat_map(|entry| entry.1.models.iter().map(move |pattern| (entry, pattern)));
         let best = fits
             .filter(|(_, pattern)| pattern.matches(model))
-            .min_by_key(|(_, pattern)| Reverse(pattern.specificity()));
+            .min_by_key(|((name, _), pattern)| Reverse((pattern.specificity(), tenant.may_use_pool(name))));
         best.map(|(entry, _)| entry)
     }
 }
@@ -109,8 +123,8 @@ pub struct Pool {
     pub routing: Routing,
     /// Pass on the engine controls that are otherwise stripped or refused.
     pub trust_callers: bool,
-    /// Requests in flight on each backend.
-    pub concurrency: Count,
+    /// Requests in flight on each backend. `auto` keeps each engine full and its own queue nearly empty.
+    pub concurrency: Concurrency,
     pub queue: Queue,
     pub timeouts: Timeouts,
     pub health: Health,
@@ -127,7 +141,7 @@ impl Default for Pool {
             api_key: None,
             routing: Routing::PrefixAffinity,
             trust_callers: false,
-            concurrency: AtLeast(256),
+            concurrency: Concurrency::Auto,
             queue: Queue::default(),
             timeouts: Timeouts::default(),
             health: Health::default(),
@@ -178,13 +192,22 @@ pub enum Routing {
 pub struct Queue {
     /// How many may wait.
     pub max_requests: CountOrZero,
+    /// How large their bodies may be, all together.
+    pub max_bytes: Size,
     /// How long one may wait.
     pub max_wait: Wait,
+    /// How long one is held while no backend is up.
+    pub cold_start_wait: Wait,
 }
 
 impl Default for Queue {
     fn default() -> Self {
-        Self { max_requests: AtLeast(1024), max_wait: Wait(Duration::from_secs(30)) }
+        Self {
+            max_requests: AtLeast(1024),
+            max_bytes: Size(128 << 20),
+            max_wait: Wait(Duration::from_secs(30)),
+            cold_start_wait: Wait::default(),
+        }
     }
 }
 
@@ -260,27 +283,12 @@ impl Default for Retry {
     }
 }
 
-#[derive(Debug, Default, Deserialize, JsonSchema)]
+/// What callers are promised.
+#[derive(Debug, Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Limits {
-    /// How fast requests are admitted.
-    pub requests: Option<Either<Rate, Bucket>>,
-}
-
-/// A token bucket.
-#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Bucket {
-    /// How fast it fills.
-    pub rate: Rate,
-    /// How much it holds. One period's allowance by default.
-    pub burst: Option<Count>,
-}
-
-impl From<Rate> for Bucket {
-    fn from(rate: Rate) -> Self {
-        Self { rate, burst: None }
-    }
+pub struct Slo {
+    /// The time to first token. Under overload, a request that would miss it is refused at once.
+    pub ttft: Option<Time>,
 }
 
 /// Spans and logs.

@@ -1,6 +1,6 @@
 //! Quantities as people type them: `1m30s`, `32Mi`, `200k/min`, `20%`.
 
-use std::{fmt, num::NonZeroU32, str::FromStr, time::Duration};
+use std::{fmt, str::FromStr, time::Duration};
 
 use super::written::{invalid, written};
 
@@ -167,11 +167,6 @@ written!(Rate, "a rate", "100/s", "string");
 impl Rate {
     pub fn per_second(self) -> f64 {
         self.amount / self.period.as_secs_f64()
-    }
-
-    /// One period's allowance.
-    pub fn allowance(self) -> NonZeroU32 {
-        NonZeroU32::new(u32::try_from(whole(self.amount)).unwrap_or(u32::MAX)).unwrap_or(NonZeroU32::MIN)
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{
+    callers::Tenant,
     mistake::Mistake,
     pattern::Pattern,
     schema::Settings,
@@ -13,7 +14,8 @@ pub fn validate(settings: &Settings, root: &Node) -> Result<(), Mistake> {
     let checker = Checker { settings, root };
     checker.server()?;
     checker.pools()?;
-    checker.aliases()
+    checker.aliases()?;
+    checker.tenants()
 }
 
 struct Checker<'a> {
@@ -38,7 +40,7 @@ impl Checker<'_> {
         let mut owners = HashMap::new();
         for (name, pool) in &self.settings.pools {
             let (backends, models) = (["pools", name, "backends"], ["pools", name, "models"]);
-            if pool.backends.is_empty() {
+            if pool.backends.is_empty() && pool.queue.cold_start_wait.0.is_zero() {
                 return self.refuse(&backends, "needs at least one address, such as `http://127.0.0.1:8000`");
             }
             let mut seen = HashSet::new();
@@ -48,11 +50,30 @@ impl Checker<'_> {
                 return self
                     .refuse(&backends, format!("{} is listed twice; use `weight` to give it more traffic", twin.url));
             }
+            if let Some(own) =
+                pool.backends.iter().find(|member| self.settings.server.listen.is_reached_at(&member.url))
+                && self.is_known(&backends)
+                && self.is_known(&["server"])
+            {
+                return self.refuse(
+                    &backends,
+                    format!("{} is this gateway's own address; move it with `server.listen` or `--listen`", own.url),
+                );
+            }
+            if pool.breaker.failure_rate.0 == 0.0 {
+                return self.refuse(
+                    &["pools", name, "breaker", "failure_rate"],
+                    "0 would open at every failure; 1 turns the rule off",
+                );
+            }
             if pool.models.is_empty() {
                 return self.refuse(&models, "needs at least one name, or \"*\" for all");
             }
+            // A tenant's `pools` can lead to a pool that an earlier one would hide.
+            let is_named = |tenant: &Tenant| tenant.pools.is_some() && tenant.may_use_pool(name);
+            let is_reachable = self.settings.listed_tenants().any(|(_, tenant)| is_named(tenant));
             for pattern in pool.models.iter().filter(|_| self.is_known(&models)).map(Pattern::as_str) {
-                if let Some(owner) = owners.insert(pattern, name).filter(|owner| *owner != name) {
+                if let Some(owner) = owners.insert(pattern, name).filter(|owner| *owner != name && !is_reachable) {
                     return self.refuse(
                         &models,
                         format!("pool `{owner}` already serves `{pattern}`; give each pool its own `models`"),
@@ -73,8 +94,32 @@ impl Checker<'_> {
             if model != alias && self.settings.aliases.contains_key(model) {
                 return self.refuse(&path, format!("`{model}` is an alias too; name the model itself"));
             }
-            if self.settings.pool_for(model).is_none() && models_known && self.is_known(&path) {
+            if self.settings.pool_for(model, &Tenant::default()).is_none() && models_known && self.is_known(&path) {
                 return self.refuse(&path, format!("no pool serves `{model}`; add it to a pool's `models`"));
+            }
+        }
+        Ok(())
+    }
+
+    fn tenants(&self) -> Result<(), Mistake> {
+        if self.settings.identity.is_some() && self.settings.tenants.is_none() {
+            return self.refuse(&["identity"], "needs `tenants`; add `tenants: {default: {}}` to accept any name");
+        }
+        let pools: Vec<&str> = self.settings.pools.keys().map(|name| &**name).collect();
+        let mut owners = HashMap::new();
+        for (name, tenant) in self.settings.listed_tenants() {
+            let (keys, allowed) = (["tenants", name, "api_keys"], ["tenants", name, "pools"]);
+            for key in tenant.keys() {
+                if let Some(owner) = owners.insert(key, name).filter(|owner| *owner != name)
+                    && self.is_known(&keys)
+                {
+                    return self.refuse(&keys, format!("tenant `{owner}` has one of these keys too"));
+                }
+            }
+            if let Some(pool) = tenant.pools.iter().flatten().find(|pool| !pools.contains(&pool.as_str()))
+                && self.is_known(&allowed)
+            {
+                return self.refuse(&allowed, Mistake::unknown("pool", pool, &pools).to_string());
             }
         }
         Ok(())

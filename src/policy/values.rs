@@ -2,9 +2,12 @@
 
 use std::{num::NonZero, str::FromStr, thread};
 
-use http::HeaderValue;
+use http::{HeaderName, HeaderValue};
 
-use super::written::{invalid, written};
+use super::{
+    units::Count,
+    written::{invalid, written},
+};
 
 /// The policy format. There is one so far.
 #[derive(Debug, Default)]
@@ -49,6 +52,43 @@ impl FromStr for Workers {
             _ if text.eq_ignore_ascii_case("auto") => Ok(Self::Auto),
             _ => Err(invalid::<Self>(text)),
         }
+    }
+}
+
+/// How many requests a backend may have in flight.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Concurrency {
+    Auto,
+    Fixed(u32),
+}
+written!(Concurrency, "`auto` or a whole number above 0", "auto", ["integer", "string"]);
+
+impl FromStr for Concurrency {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.parse::<Count>() {
+            Ok(count) => Ok(Self::Fixed(count.0)),
+            _ if text.eq_ignore_ascii_case("auto") => Ok(Self::Auto),
+            _ => Err(invalid::<Self>(text)),
+        }
+    }
+}
+
+/// The name of a header that may be logged.
+#[derive(Debug, Clone)]
+pub struct Header(pub HeaderName);
+written!(Header, "a header's name", "x-tenant", "string");
+
+impl FromStr for Header {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let name: HeaderName = text.parse().map_err(|_| invalid::<Self>(text))?;
+        if matches!(name.as_str(), "authorization" | "x-api-key" | "cookie") {
+            return Err(format!("`{name}` holds secrets, and a tenant's name is logged; use `api_keys`"));
+        }
+        Ok(Self(name))
     }
 }
 

@@ -19,11 +19,14 @@ const MEMORY: Duration = Duration::from_secs(10);
 const ROUNDING: f64 = 1e-9;
 
 /// Each pool's budget, by name.
-pub struct Budgets(HashMap<Arc<str>, Mutex<Budget>>);
+pub struct Budgets(HashMap<Arc<str>, Arc<Mutex<Budget>>>);
 
 impl Budgets {
-    pub fn new(policy: &Settings) -> Self {
-        Self(policy.pools.keys().map(|name| (name.clone(), Mutex::new(Budget::new(Instant::now())))).collect())
+    /// Balances carry over from `before`, by name.
+    pub fn new(policy: &Settings, before: Option<&Self>) -> Self {
+        let kept = |name| before.and_then(|budgets| budgets.0.get(name)).cloned();
+        let new = || Arc::new(Mutex::new(Budget::new(Instant::now())));
+        Self(policy.pools.keys().map(|name| (name.clone(), kept(name).unwrap_or_else(new))).collect())
     }
 
     pub(super) fn deposit(&self, pool: &str, share: Share, now: Instant) {

@@ -37,6 +37,7 @@ struct Inner {
     streamed: bool,
     progress: Progress,
     hooks: Vec<Hook>,
+    first_token: Option<Box<dyn FnOnce() + Send>>,
 }
 
 enum State {
@@ -51,23 +52,26 @@ pub(super) struct Live {
     pub feed: Feed,
     /// `None` for bytes that are relayed unread.
     pub events: Option<Events>,
+    /// The last step was progress. The wait for more starts when the caller is ready for it.
+    pub has_advanced: bool,
 }
 
 impl Live {
     pub fn poll_step(&mut self, progress: &mut Progress, cx: &mut Context<'_>) -> Poll<Step> {
+        if mem::take(&mut self.has_advanced) {
+            self.feed.alarm.wait_for(Waiting::More, Instant::now());
+        }
         let chunk = ready!(self.feed.poll_chunk(cx));
         let now = Instant::now();
         let mut step = match (chunk, &mut self.events) {
             (Ok(Some(chunk)), Some(events)) => {
                 let before = events.count;
                 let step = events.push(chunk, progress, now);
-                if events.count > before && progress.tokens.is_some() {
-                    self.feed.alarm.wait_for(Waiting::More, now);
-                }
+                self.has_advanced = events.count > before && progress.tokens.is_some();
                 step
             }
             (Ok(Some(bytes)), None) => {
-                self.feed.alarm.wait_for(Waiting::More, now);
+                self.has_advanced = true;
                 // hyper does not poll a body again once its declared length is sent.
                 Step { bytes, end: (self.feed.source.remaining() == Some(0)).then_some(Ok(())) }
             }
@@ -75,6 +79,9 @@ impl Live {
             (Ok(None), None) => Step { bytes: Bytes::new(), end: Some(Ok(())) },
             (Err(error), _) => self.fail(Bytes::new(), error),
         };
+        if self.has_advanced {
+            self.feed.alarm.wait_for(Waiting::More, now);
+        }
         if let (None, Err(error)) = (&step.end, self.feed.alarm.check(now)) {
             step = self.fail(step.bytes, error);
         }
@@ -110,11 +117,19 @@ impl ReplyBody {
     }
 
     fn new(ready: Bytes, state: State, progress: Progress) -> Self {
-        Self(Box::new(Inner { ready, state, streamed: false, progress, hooks: Vec::new() }))
+        Self(Box::new(Inner { ready, state, streamed: false, progress, hooks: Vec::new(), first_token: None }))
     }
 
     pub fn progress(&self) -> &Progress {
         &self.0.progress
+    }
+
+    /// Calls `hook` once a token has arrived. Some engines send events before they have begun.
+    pub fn on_first_token(&mut self, hook: impl FnOnce() + Send + 'static) {
+        match self.0.progress.tokens {
+            Some(_) => hook(),
+            None => self.0.first_token = Some(Box::new(hook)),
+        }
     }
 
     /// Calls `hook` when the request is over, however it ends.
@@ -125,6 +140,9 @@ impl ReplyBody {
 
 impl Inner {
     fn take(&mut self, step: Step) {
+        if let Some(hook) = self.first_token.take_if(|_| self.progress.tokens.is_some()) {
+            hook();
+        }
         self.ready = step.bytes;
         let Some(result) = step.end else { return };
         let complete = result.is_ok();

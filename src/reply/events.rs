@@ -67,13 +67,13 @@ impl Events {
             let Some(event) = Event::parse(&bytes[unit.clone()]) else { continue };
             let through = |end: usize| join(kept.clone(), bytes.slice(start..end));
             match progress.summary.read_event(self.dialect, &event) {
-                Meaning::Heartbeat => continue,
+                Meaning::Heartbeat | Meaning::Foreign => continue,
                 Meaning::Token => progress.token(now),
                 Meaning::UsageOnly if self.hide_usage => {
                     (kept, start) = (through(unit.start), at);
                     continue;
                 }
-                Meaning::Data | Meaning::UsageOnly | Meaning::Foreign => {}
+                Meaning::Data | Meaning::UsageOnly => {}
                 Meaning::Done if self.count == 0 && self.dialect == Dialect::OpenAi => {
                     return self.fail(through(unit.start), broken("ended its stream without an answer"));
                 }
@@ -97,17 +97,21 @@ impl Events {
     /// The engine has ended its reply in good order, but the dialect's last event has not been seen.
     pub fn close(&mut self, progress: &mut Progress, now: Instant) -> Step {
         // That event may lack only its blank line. Any other fragment is no event at all.
+        let mut last = Bytes::new();
         if !self.unfinished.is_empty() {
+            let (before, finished) = (self.count, progress.summary.finished_choices);
             let step = self.push(Bytes::from_static(b"\n\n"), progress, now);
-            if step.end.is_some() {
-                return step;
+            match step.end {
+                Some(_) => return step,
+                None if self.count > before => last = step.bytes,
+                None => progress.summary.finished_choices = finished,
             }
         }
         // Some servers never send `[DONE]`. With every choice finished, nothing is missing.
         if self.dialect == Dialect::OpenAi && progress.summary.finished_choices >= self.choices.max(1) {
-            return Step { bytes: Bytes::new(), end: Some(Ok(())) };
+            return Step { bytes: last, end: Some(Ok(())) };
         }
-        self.fail(Bytes::new(), broken("ended its stream before the answer was complete"))
+        self.fail(last, broken("ended its stream before the answer was complete"))
     }
 
     /// Ends the stream with `before` and then an error event.

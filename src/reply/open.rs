@@ -77,7 +77,7 @@ async fn engine_error(head: Parts, mut feed: Feed) -> Error {
 async fn first_event(mut feed: Feed, expected: Expected) -> Result<ReplyBody, Error> {
     feed.alarm.expect_tokens(Instant::now());
     let events = Events::new(expected.dialect, expected.hide_usage, expected.choices);
-    let mut live = Live { feed, events: Some(events) };
+    let mut live = Live { feed, events: Some(events), has_advanced: false };
     let (mut progress, mut prelude) = (Progress::default(), Bytes::new());
     loop {
         let step = poll_fn(|cx| live.poll_step(&mut progress, cx)).await;
@@ -104,7 +104,7 @@ fn answer(bytes: Bytes) -> Result<ReplyBody, Error> {
 fn unread(mut feed: Feed, bytes: Bytes) -> ReplyBody {
     feed.alarm.wait_for(Waiting::More, Instant::now());
     let end = (feed.source.remaining() == Some(0)).then_some(Ok(()));
-    ReplyBody::live(Live { feed, events: None }, Step { bytes, end }, Progress::default())
+    ReplyBody::live(Live { feed, events: None, has_advanced: false }, Step { bytes, end }, Progress::default())
 }
 
 enum Gathered {

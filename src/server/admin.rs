@@ -1,6 +1,6 @@
 //! The admin port. Nothing on it shows a prompt, an answer or a key.
 
-use std::{convert::Infallible, future::ready, sync::Arc};
+use std::{convert::Infallible, future::ready, net::IpAddr, sync::Arc};
 
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
@@ -19,9 +19,9 @@ Sluicegate's admin port
 /readyz   it should be sent traffic
 ";
 
-pub async fn serve(stream: impl Io, app: Arc<App>) {
+pub async fn serve(stream: impl Io, peer: IpAddr, app: Arc<App>) {
     let service = tower::service_fn(move |request: Request<Upload>| ready(Ok::<_, Infallible>(answer(&app, &request))));
-    connection::serve(stream, service).await;
+    connection::serve(stream, peer, service).await;
 }
 
 fn answer(app: &App, request: &Request<Upload>) -> Response<Full<Bytes>> {

@@ -4,6 +4,7 @@ use std::{
     convert::Infallible,
     future::poll_fn,
     io::{self, IoSlice},
+    net::IpAddr,
     pin::{Pin, pin},
     sync::Arc,
     task::{Context, Poll, ready},
@@ -32,12 +33,13 @@ const MAX_HEAD_BYTES: usize = 64 << 10;
 /// it. So what is still being uploaded is discarded for this long first.
 const LINGER: Duration = Duration::from_secs(5);
 
-pub async fn serve(mut stream: impl Io, stack: impl Stack) {
+pub async fn serve(mut stream: impl Io, peer: IpAddr, stack: impl Stack) {
     let client = Client::new(Instant::now());
     let service = service_fn(|request: Request<Incoming>| {
         let (client, serving) = (client.clone(), client.begin());
         let awaits_continue = request.headers().contains_key(header::EXPECT);
-        let response = stack.clone().oneshot(request.map(|body| Upload::new(body, serving.clone(), awaits_continue)));
+        let response =
+            stack.clone().oneshot(request.map(|body| Upload::new(body, serving.clone(), awaits_continue, peer)));
         async move {
             let Ok(mut response) = response.await;
             if client.has_unread() {

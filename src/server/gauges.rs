@@ -17,9 +17,18 @@ pub fn render(app: &App) -> Result<String> {
         registry.register(Box::new(counter.clone())).map(|()| counter)
     };
 
-    gauge("sluicegate_buffered_bytes", "Request bodies held in memory.", &[])?
-        .with_label_values::<&str>(&[])
-        .set(status.buffered_bytes as f64);
+    let single =
+        |name, help, value: f64| gauge(name, help, &[]).map(|gauge| gauge.with_label_values::<&str>(&[]).set(value));
+
+    single("sluicegate_buffered_bytes", "Request bodies held in memory.", status.buffered_bytes as f64)?;
+    single(
+        "sluicegate_policy_stale",
+        "Whether the policy's file has a mistake, so that an older policy is in force.",
+        status.reloads.problem.is_some().into(),
+    )?;
+    let reloads = counter("sluicegate_policy_reloads_total", "Readings of a changed policy.", &["result"])?;
+    reloads.with_label_values(&["ok"]).inc_by(status.reloads.applied as f64);
+    reloads.with_label_values(&["failed"]).inc_by(status.reloads.failed as f64);
     let dropped = counter(
         "sluicegate_telemetry_dropped_total",
         "Traces and log lines that could not be delivered.",
@@ -30,6 +39,11 @@ pub fn render(app: &App) -> Result<String> {
 
     let by_backend = &["pool", "backend"];
     let queued = gauge("sluicegate_queue_depth", "Requests waiting for a backend.", &["pool"])?;
+    let demand = gauge(
+        "sluicegate_demand",
+        "Requests in flight and waiting, and those lately refused for lack of room.",
+        &["pool"],
+    )?;
     let up = gauge("sluicegate_backend_up", "Whether the backend passes its health check.", by_backend)?;
     let open =
         gauge("sluicegate_backend_breaker_open", "Whether its circuit breaker is open or half open.", by_backend)?;
@@ -39,6 +53,7 @@ pub fn render(app: &App) -> Result<String> {
     let failures = counter("sluicegate_backend_failures_total", "Attempts that failed by its fault.", by_backend)?;
     for (name, pool) in &status.pools {
         queued.with_label_values(&[name]).set(pool.queued as f64);
+        demand.with_label_values(&[name]).set(pool.demand);
         for backend in &pool.backends {
             let labels = &[&**name, &backend.url];
             up.with_label_values(labels).set((backend.health == "up").into());

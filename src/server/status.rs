@@ -4,11 +4,13 @@ use std::sync::Arc;
 
 use indexmap::IndexMap;
 use serde::Serialize;
+use tokio::time::Instant;
 
 use crate::{
-    app::App,
+    app::{App, Reloads},
     dispatch::PoolStatus,
-    telemetry::{Exporter, Sink},
+    telemetry::Exporter,
+    tenant::{Account, Level},
 };
 
 #[derive(Debug, Serialize)]
@@ -17,8 +19,34 @@ pub struct Status {
     pub ready: bool,
     pub in_flight: i64,
     pub buffered_bytes: usize,
+    pub reloads: Reloads,
     pub pools: IndexMap<Arc<str>, PoolStatus>,
+    /// Of all callers together.
+    pub limits: AccountStatus,
+    pub tenants: IndexMap<Arc<str>, AccountStatus>,
+    /// How many copies of `tenants.default` there are.
+    pub unlisted_tenants: usize,
     pub telemetry: TelemetryStatus,
+}
+
+#[derive(Debug, Serialize)]
+pub struct AccountStatus {
+    pub in_flight: u32,
+    /// `None` where there is no such budget.
+    pub requests_remaining: Option<f64>,
+    /// Below zero in debt.
+    pub tokens_remaining: Option<f64>,
+}
+
+impl AccountStatus {
+    fn of(account: &Account, now: Instant) -> Self {
+        let (balance, remaining) = (account.balance(now), |level: Level| level.remaining.floor());
+        Self {
+            in_flight: balance.concurrent,
+            requests_remaining: balance.requests.map(remaining),
+            tokens_remaining: balance.tokens.map(remaining),
+        }
+    }
 }
 
 #[derive(Debug, Serialize)]
@@ -31,18 +59,26 @@ pub struct TelemetryStatus {
 
 impl Status {
     pub fn of(app: &App) -> Self {
-        let exporter = app.telemetry.exporter.as_ref();
+        let (exporter, current, now) = (app.telemetry.exporter.as_ref(), app.current(), Instant::now());
         Self {
             version: env!("CARGO_PKG_VERSION"),
             ready: app.readiness().is_ok(),
             in_flight: app.telemetry.metrics.in_flight.get(),
             buffered_bytes: app.buffers.held(),
-            pools: app.pools.iter().map(|pool| (pool.name.clone(), pool.status())).collect(),
+            reloads: app.reloads.lock().clone(),
+            pools: current.pools.iter().map(|pool| (pool.name.clone(), pool.status())).collect(),
+            limits: AccountStatus::of(&current.roll.overall, now),
+            tenants: current
+                .roll
+                .listed()
+                .map(|(name, account)| (name.clone(), AccountStatus::of(account, now)))
+                .collect(),
+            unlisted_tenants: current.roll.unlisted(),
             telemetry: TelemetryStatus {
                 tracing: exporter.is_some(),
                 collector_problem: exporter.and_then(Exporter::problem),
                 dropped_traces: exporter.map_or(0, Exporter::dropped),
-                dropped_log_lines: app.telemetry.access_log.as_ref().map_or(0, Sink::dropped),
+                dropped_log_lines: app.telemetry.access_log.dropped(),
             },
         }
     }

@@ -24,8 +24,9 @@ pub struct Workers {
 impl Workers {
     pub fn start(app: &Arc<App>, listener: Listener) -> io::Result<Self> {
         let (mut threads, mut hands) = (Vec::new(), Vec::new());
-        for index in 0..app.policy.server.workers.count() {
-            let runtime = runtime::Builder::new_current_thread().enable_all().max_blocking_threads(2).build()?;
+        for index in 0..app.current().policy.server.workers.count() {
+            // Name lookups use the blocking threads too, and a few slow ones must not hold up the rest.
+            let runtime = runtime::Builder::new_current_thread().enable_all().max_blocking_threads(32).build()?;
             let handle = runtime.handle().clone();
             let stack = {
                 let _within = handle.enter();
@@ -43,14 +44,14 @@ impl Workers {
 
         let first = hands[0].0.clone();
         let mut turn = 0;
-        let acceptor = first.spawn(listener.accept(move |stream| {
+        let acceptor = first.spawn(listener.accept(move |stream, peer| {
             turn = (turn + 1) % hands.len();
             let (worker, stack) = hands[turn].clone();
             // A socket belongs to the runtime that polls it, so it moves as a plain one.
             let stream = stream.into_std();
             worker.spawn(async move {
                 if let Ok(stream) = stream.and_then(TcpStream::from_std) {
-                    connection::serve(stream, stack).await;
+                    connection::serve(stream, peer, stack).await;
                 }
             });
         }));

@@ -14,8 +14,12 @@ use crate::{
     buffers::Buffers,
     call::{Answer, Call, Identified, Inbound, Request},
     error::{Code, Error},
-    policy::{self, Settings, units::Time},
+    policy::{
+        self, Settings,
+        units::{Count, Time},
+    },
     reply::{Deadline, Reply},
+    tenant::Estimate,
     timeline::{Asked, Receipt},
     wire::{
         headers,
@@ -58,12 +62,13 @@ where
     }
 }
 
-async fn decode(Identified { inbound, policy }: Identified, buffers: Arc<Buffers>) -> Result<Call, Error> {
+async fn decode(Identified { inbound, policy, caller }: Identified, buffers: Arc<Buffers>) -> Result<Call, Error> {
     let Inbound { mut head, mut upload, route, timeline } = inbound;
     timeline.record().receipt = Receipt::Reading;
     let timeout = headers::text(&head.headers, &headers::TIMEOUT).map(str::parse::<Time>).transpose();
     let timeout = timeout.map_err(|problem| invalid(format!("x-sluicegate-timeout: {problem}")))?;
-    let attempts = headers::text(&head.headers, &headers::ATTEMPTS).and_then(|attempts| attempts.parse::<u32>().ok());
+    let attempts = headers::text(&head.headers, &headers::ATTEMPTS).map(str::parse::<Count>).transpose();
+    let attempts = attempts.map_err(|problem| invalid(format!("x-sluicegate-attempts: {problem}")))?;
     if headers::text(&head.headers, &header::CONTENT_ENCODING)
         .is_some_and(|coding| !coding.eq_ignore_ascii_case("identity"))
     {
@@ -74,7 +79,8 @@ async fn decode(Identified { inbound, policy }: Identified, buffers: Arc<Buffers
     let scan = scan(route, &head.headers, &body).await.map_err(invalid)?;
     let named = scan.model.as_ref().map(|model| model.name.as_str());
     let model = named.map(|name| policy.resolve(name));
-    let (pool_name, pool) = find_pool(&policy, route, model)?;
+    let (pool_name, pool) = find_pool(&policy, &caller.terms, route, model)?;
+    permit(&caller.terms, pool_name, named.zip(model), body.is_empty())?;
     if let Some(control) = scan.engine_control.as_ref().filter(|_| !pool.trust_callers) {
         return Err(invalid(format!("`{control}` controls the engine itself, and needs a pool with `trust_callers`")));
     }
@@ -97,6 +103,8 @@ async fn decode(Identified { inbound, policy }: Identified, buffers: Arc<Buffers
     drop(record);
 
     let request = Request {
+        caller,
+        started: upload.started(),
         route,
         method: head.method,
         uri: head.uri,
@@ -110,8 +118,8 @@ async fn decode(Identified { inbound, policy }: Identified, buffers: Arc<Buffers
         chained: attempts.is_some(),
         timeline,
     };
-    let attempts_left = attempts.unwrap_or(u32::MAX).clamp(1, pool.retry.attempts.0);
-    Ok(Call { request: Arc::new(request), tried: Vec::new(), attempts_left })
+    let attempts_left = attempts.map_or(u32::MAX, |count| count.0).min(pool.retry.attempts.0);
+    Ok(Call { request: Arc::new(request), estimate: Estimate::default(), tried: Vec::new(), attempts_left })
 }
 
 async fn scan(route: Route, headers: &HeaderMap, body: &Bytes) -> Result<Scan, String> {
@@ -127,23 +135,41 @@ async fn scan(route: Route, headers: &HeaderMap, body: &Bytes) -> Result<Scan, S
 
 fn find_pool<'a>(
     policy: &'a Settings,
+    tenant: &policy::Tenant,
     route: Route,
     model: Option<&str>,
 ) -> Result<(&'a Arc<str>, &'a Arc<policy::Pool>), Error> {
     let Some(model) = model else {
         // A relayed request may have no way to name a model.
-        let first = policy.pools.first().filter(|_| policy.pools.len() == 1 || !route.is_understood());
+        let mut allowed = policy.pools.iter().filter(|(name, _)| tenant.may_use_pool(name));
+        let first = allowed.next().filter(|_| allowed.next().is_none() || !route.is_understood());
         return policy
-            .pool_for("")
+            .pool_for("", tenant)
+            .filter(|(name, _)| tenant.may_use_pool(name))
             .or(first)
             .ok_or_else(|| invalid("the request needs a `model`; GET /v1/models lists them".to_owned()));
     };
-    policy.pool_for(model).ok_or_else(|| {
+    policy.pool_for(model, tenant).ok_or_else(|| {
         Error::new(
             Code::ModelNotFound,
             format!("no pool serves the model `{model}`; GET /v1/models lists those that are served"),
         )
     })
+}
+
+/// `model` is the name that was asked for, and the one that it stands for.
+fn permit(tenant: &policy::Tenant, pool: &str, model: Option<(&str, &str)>, is_bodiless: bool) -> Result<(), Error> {
+    let message = match model {
+        Some((asked, model)) if !tenant.may_use_model(asked, model) || !tenant.may_use_pool(pool) => {
+            format!("this tenant may not use the model `{asked}`; GET /v1/models lists those that it may")
+        }
+        // The engine would answer with a model of its own choosing.
+        None if tenant.models.is_some() && !is_bodiless => {
+            "this tenant may use only some models, so the request must name one; GET /v1/models lists them".to_owned()
+        }
+        _ => return Ok(()),
+    };
+    Err(Error::new(Code::ModelNotAllowed, message))
 }
 
 /// Leaves only the headers that the pool's engines should see.

@@ -1,10 +1,11 @@
-//! `GET /v1/models`: every name that the gateway would route, as its engine describes it.
+//! `GET /v1/models`: every name that the gateway would route for this caller, as its engine describes it.
 //!
 //! The engines are asked each time, because the list may need the caller's own key.
 
 use std::{
     sync::Arc,
     task::{Context, Poll},
+    time::Duration,
 };
 
 use futures_util::future::join_all;
@@ -32,9 +33,10 @@ const MAX_ASKED: usize = 3;
 #[derive(Clone)]
 pub struct ListModels<S> {
     inner: S,
-    lister: Arc<Lister>,
+    lister: Lister,
 }
 
+#[derive(Clone)]
 struct Lister {
     pools: Arc<Pools>,
     network: Arc<dyn Network>,
@@ -42,7 +44,7 @@ struct Lister {
 
 impl<S> ListModels<S> {
     pub fn new(inner: S, pools: Arc<Pools>, network: Arc<dyn Network>) -> Self {
-        Self { inner, lister: Arc::new(Lister { pools, network }) }
+        Self { inner, lister: Lister { pools, network } }
     }
 }
 
@@ -63,12 +65,15 @@ where
             return self.inner.call(request);
         }
         let (lister, policy, head) = (self.lister.clone(), request.policy, request.inbound.head);
+        let tenant = request.caller.terms;
         Box::pin(async move {
-            let catalog = lister.union(&policy, head.headers.get(header::AUTHORIZATION)).await?;
-            let json = match head.uri.path().strip_prefix("/v1/models/").filter(|id| !id.is_empty()) {
+            let id = head.uri.path().strip_prefix("/v1/models/").filter(|id| !id.is_empty());
+            let id = id.map(|id| percent_encoding::percent_decode_str(id).decode_utf8_lossy());
+            let catalog =
+                lister.union(&policy, &tenant, id.as_deref(), head.headers.get(header::AUTHORIZATION)).await?;
+            let json = match id {
                 None => serde_json::to_vec(&catalog),
                 Some(id) => {
-                    let id = percent_encoding::percent_decode_str(id).decode_utf8_lossy();
                     let missing =
                         || Error::new(Code::ModelNotFound, "there is no such model; GET /v1/models lists them");
                     serde_json::to_vec(catalog.find(&id).ok_or_else(missing)?)
@@ -82,20 +87,35 @@ where
 }
 
 impl Lister {
-    async fn union(&self, policy: &Settings, credential: Option<&HeaderValue>) -> Result<Catalog, Error> {
-        let lists = join_all(policy.pools.iter().map(|(name, pool)| self.ask(name, pool, credential))).await;
+    /// With `only`, just the pool that would serve that name is asked.
+    async fn union(
+        &self,
+        policy: &Settings,
+        tenant: &policy::Tenant,
+        only: Option<&str>,
+        credential: Option<&HeaderValue>,
+    ) -> Result<Catalog, Error> {
+        let owner = only.map(|id| policy.pool_for(policy.resolve(id), tenant).map(|(name, _)| name));
+        let pools = || {
+            policy
+                .pools
+                .iter()
+                .filter(|(name, _)| tenant.may_use_pool(name) && owner.is_none_or(|owner| owner == Some(name)))
+        };
+        let lists = join_all(pools().map(|(name, pool)| self.ask(name, pool, credential))).await;
         if let Some(Err(error)) = lists.first().filter(|_| lists.iter().all(Result::is_err)) {
             return Err(error.clone());
         }
         let mut union = Catalog::default();
-        for ((name, pool), list) in policy.pools.iter().zip(lists) {
+        for ((name, pool), list) in pools().zip(lists) {
             let Ok(list) = list else { continue };
             // An engine may answer to names that it does not list.
             let named = pool.models.iter().filter(|pattern| pattern.is_exact()).map(policy::Pattern::as_str);
             let listed = list.data.iter().map(|entry| entry.id.as_str());
             for id in listed.chain(named).chain(policy.aliases.keys().map(String::as_str)) {
                 let model = policy.resolve(id);
-                if policy.pool_for(model).is_some_and(|(owner, _)| owner == name) && union.find(id).is_none() {
+                let is_here = policy.pool_for(model, tenant).is_some_and(|(owner, _)| owner == name);
+                if is_here && tenant.may_use_model(id, model) && union.find(id).is_none() {
                     let unlisted = || Entry::new(id, list.owner().unwrap_or("sluicegate"));
                     union.data.push(list.find(model).map_or_else(unlisted, |entry| entry.renamed(id)));
                 }
@@ -123,6 +143,7 @@ impl Lister {
                 _ => {}
             }
         }
-        Err(Error::new(Code::NoBackend, format!("no backend of pool `{name}` gave its list of models")))
+        Err(Error::new(Code::NoBackend, format!("no backend of pool `{name}` gave its list of models"))
+            .retry_in(Duration::from_secs(1)))
     }
 }

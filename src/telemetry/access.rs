@@ -17,6 +17,8 @@ struct Line<'a> {
     outcome: &'static str,
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<&'a str>,
+    tenant: Option<&'a str>,
+    priority: &'static str,
     model: Option<&'a str>,
     stream: bool,
     pool: Option<&'a str>,
@@ -43,6 +45,8 @@ pub fn line(finished: &Finished<'_>) -> Vec<u8> {
         status: finished.status.map(|status| status.as_u16()),
         outcome: finished.outcome(),
         error: finished.failure().map(|failure| &*failure.message),
+        tenant: record.tenant.as_ref().map(|name| &*name.own),
+        priority: record.priority.name(),
         model: asked.and_then(|asked| asked.model.as_deref()),
         stream: asked.is_some_and(|asked| asked.stream),
         pool: asked.map(|asked| &*asked.pool),

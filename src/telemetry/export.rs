@@ -32,7 +32,7 @@ const MAX_QUEUED: usize = 8192;
 const MAX_BATCH: usize = 256;
 const INTERVAL: Duration = Duration::from_millis(200);
 
-/// Where spans go, and for what share of requests.
+/// Where spans go, and for what share of requests unless the policy says.
 #[derive(Debug, PartialEq)]
 pub struct Tracing {
     collector: Collector,
@@ -73,13 +73,12 @@ impl Tracing {
             ));
         }
         let sampler = variable("OTEL_TRACES_SAMPLER").unwrap_or_default();
-        let sample = match (policy.sample, variable("OTEL_TRACES_SAMPLER_ARG")) {
-            (Some(share), _) => share,
-            (None, _) if sampler.ends_with("always_off") => Share(0.0),
-            (None, Some(share)) if sampler.ends_with("traceidratio") => {
+        let sample = match variable("OTEL_TRACES_SAMPLER_ARG") {
+            _ if sampler.ends_with("always_off") => Share(0.0),
+            Some(share) if sampler.ends_with("traceidratio") => {
                 share.parse().map_err(|problem| format!("OTEL_TRACES_SAMPLER_ARG: {problem}"))?
             }
-            (None, _) => Share(1.0),
+            _ => Share(1.0),
         };
         let timeout =
             Duration::from_millis(otlp("TIMEOUT").and_then(|(millis, _)| millis.parse().ok()).unwrap_or(10_000));
@@ -88,7 +87,8 @@ impl Tracing {
 }
 
 pub struct Exporter {
-    pub sample: f64,
+    /// For a policy that sets none.
+    pub(super) sample: f64,
     otlp: opentelemetry_otlp::SpanExporter,
     link: Arc<Link>,
     queue: Mutex<VecDeque<Finished<'static>>>,

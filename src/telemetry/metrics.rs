@@ -46,12 +46,12 @@ impl Metrics {
             requests: counter(
                 "sluicegate_requests_total",
                 "Requests, by how they ended.",
-                &["pool", "operation", "outcome"],
+                &["pool", "tenant", "operation", "outcome"],
             )?,
             tokens: counter(
                 "sluicegate_tokens_total",
                 "Tokens: input, the cached part of the input, and output.",
-                &["pool", "kind"],
+                &["pool", "tenant", "kind"],
             )?,
             queue: histogram("sluicegate_queue_wait_seconds", "Time spent waiting for a backend.", SECONDS)?,
             first_token: histogram(
@@ -80,7 +80,8 @@ impl Metrics {
     pub(super) fn record(&self, finished: &Finished<'_>) {
         let Finished { record, progress, .. } = finished;
         let pool = record.asked.as_ref().map_or("", |asked| &asked.pool);
-        self.requests.with_label_values(&[pool, record.route.operation(), finished.outcome()]).inc();
+        let tenant = record.tenant.as_ref().map_or("", |name| &name.listed);
+        self.requests.with_label_values(&[pool, tenant, record.route.operation(), finished.outcome()]).inc();
 
         let observe = |histogram: &HistogramVec, duration: Option<Duration>| {
             if let Some(duration) = duration {
@@ -96,7 +97,7 @@ impl Metrics {
         let usage = progress.summary.usage;
         for (kind, count) in [("input", usage.input), ("cached", usage.cached), ("output", progress.output_tokens())] {
             if let Some(count) = count {
-                self.tokens.with_label_values(&[pool, kind]).inc_by(count);
+                self.tokens.with_label_values(&[pool, tenant, kind]).inc_by(count);
             }
         }
     }

@@ -20,6 +20,7 @@ use crate::{
     call::Inbound,
     client::Upload,
     error::{Code, Error},
+    policy,
     reply::{End, Outcome, Progress, Reply},
     timeline::{Kind, Record, Timeline, Trace},
     wire::{headers, route::Route},
@@ -31,11 +32,12 @@ const MAX_PATH_BYTES: usize = 200;
 pub struct Observe<S> {
     inner: S,
     telemetry: Arc<Telemetry>,
+    sample: Option<f64>,
 }
 
 impl<S> Observe<S> {
-    pub fn new(inner: S, telemetry: Arc<Telemetry>) -> Self {
-        Self { inner, telemetry }
+    pub fn new(inner: S, telemetry: Arc<Telemetry>, policy: &policy::Telemetry) -> Self {
+        Self { inner, sample: telemetry.sample(policy), telemetry }
     }
 }
 
@@ -53,9 +55,9 @@ where
 
     fn call(&mut self, request: Request<Upload>) -> Self::Future {
         let (head, upload) = request.into_parts();
-        let (path, sample) = (head.uri.path(), self.telemetry.exporter.as_ref().map(|exporter| exporter.sample));
+        let path = head.uri.path();
         let route = Route::of(&head.method, path);
-        let trace = Trace::new(headers::text(&head.headers, &headers::TRACEPARENT), sample);
+        let trace = Trace::new(headers::text(&head.headers, &headers::TRACEPARENT), self.sample);
         let timeline = Timeline::new(route, trace, upload.started());
         let seen = Head {
             id: headers::text(&head.headers, &headers::REQUEST_ID).unwrap_or_default().to_owned(),

@@ -138,6 +138,8 @@ fn request_attributes(finished: &Finished<'_>) -> Attributes {
     if matches!(finished.ending, Ending::ClientGone) {
         attributes.put("error.type", finished.outcome());
     }
+    attributes.maybe("sluicegate.tenant", record.tenant.as_ref().map(|name| name.own.clone()));
+    attributes.put("sluicegate.priority", record.priority.name());
     attributes.put("gen_ai.operation.name", record.route.operation());
     if let Some(asked) = &record.asked {
         attributes.put("sluicegate.pool", asked.pool.clone());

@@ -24,3 +24,12 @@ pub async fn engine(checker: &Checker) -> Option<Engine> {
 fn named(name: &str) -> Option<Engine> {
     NAMES.iter().find(|(known, _)| *known == name).map(|(_, engine)| *engine)
 }
+
+/// How many requests llama.cpp runs at once. The other engines do not say.
+pub async fn slots(checker: &Checker) -> Option<u32> {
+    if checker.backend.engine() != Engine::LlamaCpp {
+        return None;
+    }
+    let props: serde_json::Value = serde_json::from_slice(checker.get("/props").await.ok()?.body()).ok()?;
+    u32::try_from(props["total_slots"].as_u64()?).ok().filter(|slots| *slots > 0)
+}

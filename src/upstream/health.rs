@@ -1,14 +1,14 @@
 //! Health checks. They use connections of their own, so they prove that a new one can be made.
 
-use std::{io, sync::Arc, time::Duration};
+use std::{io, pin::pin, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{Response, StatusCode};
-use tokio::time::{sleep, timeout};
+use tokio::time::{Instant, sleep, timeout};
 
-use super::detect;
+use super::{detect, load};
 use crate::{
-    backend::{Backend, Health},
+    backend::{Backend, Health, Watcher},
     call::Attempt,
     net::{self, Network},
     policy::{self, Engine},
@@ -20,21 +20,31 @@ const RECHECK: Duration = Duration::from_millis(500);
 const LATE_CHECKS: u32 = 2;
 /// A dead process's port refuses at once. Anything slower is not known to be dead.
 const POST_MORTEM: Duration = Duration::from_millis(250);
+/// How long a backend that has come up is kept waiting while it is asked what it is.
+const BRIEFLY: Duration = Duration::from_millis(50);
+/// An engine may be restarted with other flags between two checks, so what it is is asked again this often.
+const REDETECT: Duration = Duration::from_mins(1);
 
-/// Checks one backend.
+/// Checks one backend, by whatever policy its pool has at the time.
 pub struct Checker {
     pub network: Arc<dyn Network>,
     pub backend: Arc<Backend>,
-    pub pool: Arc<policy::Pool>,
+    pub pool: Box<dyn Watcher>,
 }
 
 impl Checker {
-    /// Calls `report` with the first result and with each change. It never returns.
-    pub async fn watch(self, report: impl Fn(Health)) {
-        let policy = &self.pool.health;
-        let (mut known, mut late, mut detected) = (Health::Unknown, 0, self.pool.engine != Engine::Auto);
-        let mut path = policy.path.0.as_str();
+    /// It never returns.
+    pub async fn watch(self) {
+        tokio::join!(self.watch_health(), load::watch(&self));
+    }
+
+    async fn watch_health(&self) {
+        let (mut known, mut late) = (Health::Unknown, 0);
+        let (mut detected, mut has_route) = (None::<(Engine, Instant)>, true);
         loop {
+            let pool = self.pool.policy();
+            let policy = &pool.health;
+            let mut path = if has_route { policy.path.0.as_str() } else { detect::MODELS };
             let checked = timeout(policy.timeout.0, self.check(&mut path)).await;
             late = if checked.is_ok() { 0 } else { late + 1 };
             let health = match checked {
@@ -44,29 +54,41 @@ impl Checker {
                 }
                 Ok(None) | Err(_) => known.clone(),
             };
-            if health != known {
-                if let Health::Down(problem) = &health {
-                    tracing::warn!(backend = self.backend.url, problem, "backend is down");
-                } else {
-                    tracing::info!(backend = self.backend.url, "backend is up");
-                }
-                known = health.clone();
-                report(health);
+            match &health {
+                _ if health == known => {}
+                Health::Down(problem) => tracing::warn!(backend = self.backend.url, problem, "backend is down"),
+                _ => tracing::info!(backend = self.backend.url, "backend is up"),
             }
+            known = health;
+            has_route = path != detect::MODELS;
             if known != Health::Up {
                 // What comes back at this address may be another program.
-                detected = self.pool.engine != Engine::Auto;
-                path = policy.path.0.as_str();
-            } else if !detected && let Ok(Some(engine)) = timeout(policy.timeout.0, detect::engine(&self)).await {
-                self.backend.set_engine(engine);
-                detected = true;
+                (detected, has_route) = (None, true);
+            } else if detected.is_none_or(|(asked, at)| asked != pool.engine || at.elapsed() >= REDETECT) {
+                // First, so that the requests which were held for it find its limit in place.
+                let mut detecting = pin!(timeout(policy.timeout.0, self.detect(pool.engine)));
+                let found = if let Ok(found) = timeout(BRIEFLY, &mut detecting).await {
+                    found
+                } else {
+                    self.pool.set_health(self.backend.id, Health::Up);
+                    detecting.await
+                };
+                detected = found.ok().flatten().map(|()| (pool.engine, Instant::now()));
             }
+            self.pool.set_health(self.backend.id, known.clone());
             sleep(if known == Health::Up { policy.interval.0 } else { policy.interval.0.min(RECHECK) }).await;
         }
     }
 
+    /// `None` if the backend could not be asked.
+    async fn detect(&self, stated: Engine) -> Option<()> {
+        self.backend.set_engine(if stated == Engine::Auto { detect::engine(self).await? } else { stated });
+        self.pool.set_slots(self.backend.id, detect::slots(self).await);
+        Some(())
+    }
+
     pub(super) async fn get(&self, path: &str) -> io::Result<Response<Bytes>> {
-        get(&*self.network, &self.backend, &self.pool, path).await
+        get(&*self.network, &self.backend, &self.pool.policy(), path).await
     }
 
     /// `None` if the gateway itself was unable to ask.

@@ -8,6 +8,7 @@ pub const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 pub const ACCEL_BUFFERING: HeaderName = HeaderName::from_static("x-accel-buffering");
 pub const ATTEMPTS: HeaderName = HeaderName::from_static("x-sluicegate-attempts");
 pub const BACKEND: HeaderName = HeaderName::from_static("x-sluicegate-backend");
+pub const PRIORITY: HeaderName = HeaderName::from_static("x-sluicegate-priority");
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 pub const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
 pub const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");

@@ -1,6 +1,6 @@
-//! The root of a conversation: the part of a prompt that every later turn repeats.
+//! A prompt's size, and its root: the part that every later turn of the conversation repeats.
 //!
-//! Only text is hashed, so the root is the same whether content is a string or a list of parts, and
+//! Only content is hashed, so the root is the same whether that is a string or a list of parts, and
 //! wherever a client moves its `cache_control` marks.
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -9,72 +9,132 @@ use super::json::{Reader, Result, Value};
 
 /// A bare prompt has no turns, so its root is this many leading bytes.
 const BARE_ROOT: usize = 1024;
+const BYTES_PER_TOKEN: f64 = 4.0;
+/// What a chat template puts around each message.
+const TOKENS_PER_MESSAGE: f64 = 4.0;
 
-/// The instructions, and the messages up to the end of the first one from the user.
+/// What a prompt is made of.
+#[derive(Debug, Default, Clone, Copy)]
+pub struct Size {
+    text_bytes: usize,
+    messages: u32,
+    pub token_ids: u32,
+    /// Images, sounds and files. Their encoding is not counted as text.
+    pub media: u32,
+}
+
+impl Size {
+    /// The tokens of its text, for a typical tokenizer and template.
+    pub fn guess(self) -> f64 {
+        self.text_bytes as f64 / BYTES_PER_TOKEN + f64::from(self.messages) * TOKENS_PER_MESSAGE
+    }
+}
+
+/// A prompt, as its members are met.
 #[derive(Default)]
-pub struct Root {
+pub struct Prompt {
+    pub size: Size,
     system: u64,
+    /// The messages up to the end of the first one from the user.
     opening: u64,
 }
 
-impl Root {
-    pub fn hash(&self) -> Option<u64> {
+impl Prompt {
+    pub fn root(&self) -> Option<u64> {
         (self.opening != 0).then(|| chain(self.system, &self.opening.to_le_bytes()))
+    }
+
+    /// Reads `tools`, which a template renders as the JSON that they are.
+    pub fn tools(&mut self, tools: Value<'_>) {
+        self.size.text_bytes += tools.raw.len();
     }
 
     /// Reads `system` or `instructions`.
     pub fn system(&mut self, reader: &mut Reader<'_>) -> Result {
-        self.system = content(reader)?;
+        self.system = self.content(reader, 0)?;
         Ok(())
     }
 
     /// Reads `messages`, or the `input` of a response, where a string is one user message.
     pub fn messages(&mut self, reader: &mut Reader<'_>) -> Result {
         if !reader.at_array() {
-            self.push(content(reader)?);
-            return Ok(());
+            return self.message(reader, true).map(drop);
         }
-        let mut complete = false;
+        let mut is_opening = true;
         reader.elements(|message| {
-            if complete {
-                return Ok(());
-            }
-            message.members(|reader, name| {
-                match name {
-                    "role" => complete = reader.value()?.escaped() == Some("user"),
-                    "content" => self.push(content(reader)?),
-                    _ => {}
-                }
-                Ok(())
-            })
-        })
-    }
-
-    /// Reads a completion's `prompt`: text or token ids, one or many.
-    pub fn bare(&mut self, prompt: Value<'_>) {
-        let bytes = prompt.escaped().unwrap_or(prompt.raw).as_bytes();
-        self.push(chain(0, &bytes[..bytes.len().min(BARE_ROOT)]));
-    }
-
-    fn push(&mut self, content: u64) {
-        self.opening = chain(self.opening, &content.to_le_bytes());
-    }
-}
-
-fn content(reader: &mut Reader<'_>) -> Result<u64> {
-    if !reader.at_array() {
-        return Ok(chain(0, reader.value()?.raw.as_bytes()));
-    }
-    let mut hash = 0;
-    reader.elements(|part| {
-        part.members(|reader, name| {
-            if !matches!(name, "type" | "cache_control") {
-                hash = chain(hash, reader.value()?.raw.as_bytes());
-            }
+            is_opening &= !self.message(message, is_opening)?;
             Ok(())
         })
-    })?;
-    Ok(hash)
+    }
+
+    /// Reads a completion's `prompt`, or the `input` to embed: text or token ids, one or many.
+    /// Returns how many there are in a batch.
+    pub fn bare(&mut self, reader: &mut Reader<'_>) -> Result<u32> {
+        let mut batch = 0u32;
+        let prompt = reader.spanning(|prompt| {
+            if !prompt.at_array() {
+                return self.content(prompt, 0).map(drop);
+            }
+            // A list of strings or of lists is a batch. A list of numbers is one prompt.
+            prompt.elements(|item| {
+                let item = item.spanning(|item| self.content(item, 0).map(drop))?;
+                batch = batch.saturating_add(item.raw.starts_with(['"', '[']).into());
+                Ok(())
+            })
+        })?;
+        let bytes = prompt.escaped().unwrap_or(prompt.raw).as_bytes();
+        self.opening = chain(0, &bytes[..bytes.len().min(BARE_ROOT)]);
+        Ok(batch)
+    }
+
+    /// Returns whether it is from the user.
+    fn message(&mut self, reader: &mut Reader<'_>, is_opening: bool) -> Result<bool> {
+        self.size.messages = self.size.messages.saturating_add(1);
+        let (mut hash, mut is_users) = (self.opening, false);
+        if reader.at_object() {
+            reader.members(|reader, name| {
+                match name {
+                    "role" => is_users = reader.value()?.escaped() == Some("user"),
+                    _ => hash = self.member(reader, name, hash)?,
+                }
+                Ok(())
+            })?;
+        } else {
+            hash = self.content(reader, hash)?;
+        }
+        if is_opening {
+            self.opening = hash;
+        }
+        Ok(is_users)
+    }
+
+    fn member(&mut self, reader: &mut Reader<'_>, name: &str, hash: u64) -> Result<u64> {
+        match name {
+            "type" | "cache_control" => Ok(hash),
+            "image_url" | "video_url" | "audio_url" | "input_audio" | "image_embeds" | "file_data" | "source" => {
+                self.size.media = self.size.media.saturating_add(1);
+                Ok(chain(hash, reader.value()?.raw.as_bytes()))
+            }
+            _ => self.content(reader, hash),
+        }
+    }
+
+    fn content(&mut self, reader: &mut Reader<'_>, mut hash: u64) -> Result<u64> {
+        if reader.at_array() {
+            reader.elements(|part| self.content(part, hash).map(|next| hash = next))?;
+        } else if reader.at_object() {
+            reader.members(|reader, name| self.member(reader, name, hash).map(|next| hash = next))?;
+        } else {
+            let value = reader.value()?;
+            if let Some(text) = value.escaped() {
+                self.size.text_bytes += text.len();
+                hash = chain(hash, text.as_bytes());
+            } else if value.raw.starts_with(|c: char| c.is_ascii_digit()) {
+                self.size.token_ids = self.size.token_ids.saturating_add(1);
+            }
+        }
+        Ok(hash)
+    }
 }
 
 fn chain(previous: u64, bytes: &[u8]) -> u64 {

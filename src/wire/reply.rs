@@ -72,7 +72,10 @@ impl Summary {
         if event.data.trim_ascii() == b"[DONE]" {
             return Meaning::Done;
         }
-        let seen = self.read(&event.data).unwrap_or_default();
+        let seen = match self.read(&event.data) {
+            Err(_) if event.name != b"error" => return Meaning::Foreign,
+            seen => seen.unwrap_or_default(),
+        };
         let kind = if event.name.is_empty() { seen.kind.as_bytes() } else { event.name };
         if seen.error || matches!(kind, b"error" | b"response.failed") {
             // Whether the official SDK will tell its caller: it skips errors in any other shape.

@@ -11,9 +11,10 @@ use super::{
     edit::Edit,
     form,
     json::{self, Reader, Value},
-    prompt::Root,
+    prompt::{Prompt, Size},
     route::Route,
 };
+use crate::policy::units::whole;
 
 const MAX_MODEL_BYTES: usize = 256;
 
@@ -28,6 +29,9 @@ pub struct Scan {
     pub choices: u32,
     /// The hash of the conversation's root.
     pub root: Option<u64>,
+    pub size: Size,
+    /// It continues from what an engine has stored.
+    pub is_follow_up: bool,
     /// The first member that would have the engine dial another host.
     pub engine_control: Option<String>,
     /// Asks for usage on a stream whose caller did not.
@@ -111,10 +115,18 @@ fn scan_json(route: Route, body: &[u8]) -> Result<Scan, String> {
         max_tokens: found.max_completion_tokens.or(found.max_tokens),
         temperature: found.temperature,
         choices: found.n.unwrap_or(1).saturating_mul(found.prompts.max(1)),
-        root: found.root.hash(),
+        root: found.prompt.root().filter(|_| route != Route::Embeddings),
+        size: found.prompt.size,
+        is_follow_up: found.is_follow_up,
         include_usage: object_at.filter(|_| asks_for_usage).and_then(|at| found.usage_edit(at)),
         engine_control: found.engine_control,
     })
+}
+
+/// Engines take `100.0` and `"100"` for 100, so a budget must too.
+fn count(value: Value<'_>) -> Option<u32> {
+    let number = value.escaped().unwrap_or(value.raw).trim().parse::<f64>().ok().filter(|number| *number >= 0.0)?;
+    Some(u32::try_from(whole(number)).unwrap_or(u32::MAX))
 }
 
 /// The top-level members of interest, as they are met.
@@ -129,7 +141,8 @@ struct Members<'a> {
     temperature: Option<f64>,
     n: Option<u32>,
     prompts: u32,
-    root: Root,
+    prompt: Prompt,
+    is_follow_up: bool,
     engine_control: Option<String>,
     seen: u16,
     repeated: Option<&'static str>,
@@ -147,14 +160,17 @@ impl<'a> Members<'a> {
             _ if !route.is_understood() => {}
             "stream" => self.stream = Some(reader.value()?),
             "stream_options" => self.stream_options(reader)?,
-            "max_tokens" | "max_output_tokens" => self.max_tokens = reader.value()?.number(),
-            "max_completion_tokens" => self.max_completion_tokens = reader.value()?.number(),
+            "max_tokens" | "max_output_tokens" => self.max_tokens = count(reader.value()?),
+            "max_completion_tokens" => self.max_completion_tokens = count(reader.value()?),
             "temperature" => self.temperature = reader.value()?.number(),
-            "n" => self.n = reader.value()?.number(),
-            "system" | "instructions" => self.root.system(reader)?,
-            "messages" => self.root.messages(reader)?,
-            "input" if route == Route::Responses => self.root.messages(reader)?,
-            "prompt" if route == Route::Completions => self.prompt(reader)?,
+            "n" => self.n = count(reader.value()?),
+            "system" | "instructions" => self.prompt.system(reader)?,
+            "messages" => self.prompt.messages(reader)?,
+            "input" if route == Route::Responses => self.prompt.messages(reader)?,
+            "input" if route == Route::Embeddings => drop(self.prompt.bare(reader)?),
+            "tools" | "functions" => self.prompt.tools(reader.value()?),
+            "previous_response_id" | "conversation" => self.is_follow_up |= !reader.value()?.is_null(),
+            "prompt" if route == Route::Completions => self.prompts = self.prompt.bare(reader)?,
             _ => {}
         }
         Ok(())
@@ -191,19 +207,6 @@ impl<'a> Members<'a> {
             })
         })?;
         self.stream_options = Some(options);
-        Ok(())
-    }
-
-    fn prompt(&mut self, reader: &mut Reader<'a>) -> json::Result {
-        let prompt = reader.spanning(|prompt| {
-            // A list of strings or of lists is a batch. A list of numbers is one prompt.
-            prompt.elements(|item| {
-                let is_prompt = item.value()?.raw.starts_with(['"', '[']);
-                self.prompts = self.prompts.saturating_add(is_prompt.into());
-                Ok(())
-            })
-        })?;
-        self.root.bare(prompt);
         Ok(())
     }
 

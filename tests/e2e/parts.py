@@ -94,9 +94,9 @@ class Llama(ModelServer):
         eventually(lambda: get(f"{self.url}/health"))
         return self
 
-    def metric(self, name: str) -> float:
-        lines = get(f"{self.url}/metrics").splitlines()
-        return next(float(line.split()[1]) for line in lines if line.startswith(f"llamacpp:{name} "))
+    def metrics(self) -> dict[str, float]:
+        lines = (line.split() for line in get(f"{self.url}/metrics").splitlines() if line.startswith("llamacpp:"))
+        return {name.removeprefix("llamacpp:"): float(value) for name, value in lines}
 
 
 class Gateway(ModelServer):

@@ -25,7 +25,7 @@ def test_no_request_is_lost_with_one_engine_down(folder, engines, doomed):
             return list(reply)[-1].choices[0].finish_reason if stream else reply.choices[0].finish_reason
 
         during = [callers.submit(ask, number) for number in range(8)]
-        eventually(lambda: doomed.metric("requests_processing") > 0)
+        eventually(lambda: doomed.metrics()["requests_processing"] > 0)
         doomed.kill()
         after = [callers.submit(ask, number, stream=True) for number in range(8)]
 

@@ -90,6 +90,6 @@ def test_leaving_stops_the_engine(gateway, engines):
     endless = {"model": "smol", "prompt": "A", "max_tokens": 2000, "extra_body": {"ignore_eos": True}}
     with gateway.openai().completions.create(stream=True, **endless) as stream:
         next(stream)
-        assert sum(engine.metric("requests_processing") for engine in engines) == 1
-    eventually(lambda: sum(engine.metric("requests_processing") for engine in engines) == 0, seconds=10)
+        assert sum(engine.metrics()["requests_processing"] for engine in engines) == 1
+    eventually(lambda: sum(engine.metrics()["requests_processing"] for engine in engines) == 0, seconds=10)
     assert gateway.status()["in_flight"] == 0

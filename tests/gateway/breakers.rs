@@ -20,7 +20,8 @@ async fn with_every_breaker_open_requests_fail_at_once() {
     let answer = gate.chat().await;
     answer.assert_error(503, "circuit_open", "pool `p`");
     assert_eq!((started.elapsed(), mock.calls()), (Duration::ZERO, 5));
-    assert_eq!((answer.header("retry-after"), answer.header("x-should-retry")), (Some("6"), Some("true")));
+    let wait: u64 = answer.header("retry-after-ms").unwrap().parse().unwrap();
+    assert!((4000..=7500).contains(&wait) && answer.header("x-should-retry") == Some("true"), "{wait}");
     assert_eq!(gate.ask("GET", "/health").await.status, 503);
 }
 
@@ -105,4 +106,42 @@ async fn a_waiter_is_given_a_backend_whose_cooldown_ends() {
     a.answer([Script::ok()]);
     let started = Instant::now();
     assert_eq!((gate.chat().await.backend(), started.elapsed().as_secs()), ("a", 4));
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_bad_request_does_not_make_a_streak() {
+    let (gate, mock) = one("breaker: {failures: 2}", [Script::error(500)]).await;
+    assert_eq!((gate.chat().await.status.as_u16(), mock.calls()), (500, 3));
+    assert_eq!(gate.backend(0).await["breaker"], "closed");
+}
+
+#[tokio::test(start_paused = true)]
+async fn time_lost_in_the_queue_is_not_held_against_the_backend() {
+    let (gate, _mock) =
+        one("concurrency: 1, timeouts: {total: 10s}, breaker: {failures: 1}", [Script::ok().after(secs(8))]).await;
+    let _ahead = gate.chat().spawn();
+    settle().await;
+    gate.chat().await.assert_error(504, "backend_timeout", "timeouts.total");
+    assert_eq!(gate.backend(0).await["breaker"], "closed");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_probe_does_not_keep_it_shut() {
+    let (gate, mock) = opened().await;
+    sleep(secs(5)).await;
+    mock.answer([Script::ok().after(secs(600)), Script::ok()]);
+    let _probe = gate.chat().spawn();
+    sleep(secs(6)).await;
+    assert_eq!(gate.chat().await.status, 200);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_backend_that_has_restarted_begins_afresh() {
+    let (gate, _mock) = one("breaker: {failures: 1, cooldown: 1h}", [Script::error(500)]).await;
+    gate.chat().await;
+    gate.net().kill("a");
+    sleep(secs(3)).await;
+    gate.net().mock("a", [Script::ok()]);
+    sleep(secs(1)).await;
+    assert_eq!(gate.chat().await.status, 200);
 }

@@ -58,7 +58,8 @@ fn serve_says_why_it_cannot_start() {
     for (args, expected) in [
         (&["serve"][..], "--backend"),
         (&["serve", "--backend", "ftp://127.0.0.1"], "use `http://`"),
-        (&["serve", "--backend", &address, "--listen", &address], "choose another address with `--listen`"),
+        (&["serve", "--backend", "127.0.0.1:1", "--listen", &address], "choose another address with `--listen`"),
+        (&["serve", "--backend", &address, "--listen", &address], "this gateway's own address"),
     ] {
         let (code, _, errors) = said(&sluicegate(args).output().unwrap());
         assert!(code != Some(0) && errors.contains(expected), "{errors}");

@@ -25,7 +25,7 @@ async fn it_takes_its_set_times_and_skips_what_is_cached() {
 #[tokio::test(start_paused = true)]
 async fn requests_wait_for_a_seat_and_show_in_its_metrics() {
     let net = Net::default();
-    net.engine("e", "--seats 2 --max-queue 3");
+    net.engine("e", "--seats 2 --max-queue 3 --prefill-rate inf");
     let callers: Vec<_> = (0..6).map(|_| net.ask("e", "POST", CHAT).body(chat("hi").to_string()).spawn()).collect();
     settle().await;
     let metrics = net.ask("e", "GET", "/metrics").await;

@@ -3,9 +3,7 @@
 use crate::support::*;
 
 async fn limited(requests: &str) -> (Gate, Mock) {
-    let net = Net::default();
-    let mock = net.mock("a", [Script::ok()]);
-    (net.gate(&format!("{{limits: {{requests: {requests}}}, pools: {{p: {{backends: a}}}}}}")).await, mock)
+    under(&format!("limits: {{requests: {requests}}}"), [Script::ok()]).await
 }
 
 fn level(answer: &Answer) -> [&str; 3] {

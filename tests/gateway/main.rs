@@ -4,17 +4,23 @@
 //! the real binary, for what pipes would hide. `captures/` holds replies of llama.cpp build 9222.
 
 #![allow(clippy::unwrap_used, reason = "helpers fail as tests do")]
+#![allow(clippy::float_cmp, reason = "metrics hold whole numbers as floats")]
 
 mod bodies;
 mod breakers;
+mod budgets;
 mod cancellation;
 mod chain;
 mod commands;
+mod concurrency;
 mod engine;
+mod fairness;
 mod health;
 mod limits;
+mod overload;
 mod policy;
 mod queue;
+mod reload;
 mod requests;
 mod retries;
 mod routes;
@@ -23,4 +29,5 @@ mod sockets;
 mod streams;
 mod support;
 mod telemetry;
+mod tenants;
 mod timeouts;

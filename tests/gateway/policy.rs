@@ -103,6 +103,20 @@ fn a_mistake_is_named_by_its_file_line_and_key() {
             "pools:\n  other: {backends: a, models: llama-*}",
             ":5: pools.llama.models: pool `other` already serves `llama-*`",
         ),
+        ("pools:", "identity: {}\npools:", ":2: identity: needs `tenants`"),
+        ("pools:", "identity: {trusted_from: 10.0.0.0/33}\npools:", ":2: identity.trusted_from: `10.0.0.0/33` is not"),
+        (
+            "pools:",
+            "tenants: {a: {pools: lama}}\npools:",
+            ":2: tenants.a.pools: unknown pool `lama`; did you mean `llama`?",
+        ),
+        (
+            "pools:",
+            "tenants: {a: {api_keys: k}, b: {api_keys: k}}\npools:",
+            ":2: tenants.b.api_keys: tenant `a` has one",
+        ),
+        ("pools:", "tenants: {a: {api_keys: 'sha256:12'}}\npools:", "64 hexadecimal digits"),
+        ("retry: {budget: 0.1}", "api_key: $KEY", "needs braces"),
         (CLEAN, "", ": `pools` is missing"),
     ] {
         let error = read(CLEAN.replace(from, to).as_bytes()).unwrap_err();

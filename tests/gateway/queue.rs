@@ -24,10 +24,10 @@ async fn the_queue_is_served_in_order_and_refuses_when_full() {
 
 #[tokio::test(start_paused = true)]
 async fn a_wait_ends_at_max_wait_or_at_the_callers_deadline() {
-    let (gate, _mock) = one("concurrency: 1, queue: {max_wait: 5s}", [Script::ok().after(secs(100))]).await;
-    let _ahead = gate.chat().spawn();
-    settle().await;
     for (timeout, waited) in [("1h", 5), ("2s", 2)] {
+        let (gate, _mock) = one("concurrency: 1, queue: {max_wait: 5s}", [Script::ok().after(secs(100))]).await;
+        let _ahead = gate.chat().spawn();
+        settle().await;
         let started = Instant::now();
         gate.chat().header("x-sluicegate-timeout", timeout).await.assert_error(503, "queue_timeout", "pool `p`");
         assert_eq!(started.elapsed(), secs(waited));
@@ -53,4 +53,35 @@ async fn waiters_are_told_when_the_last_backend_goes_down() {
     let started = Instant::now();
     gate.chat().await.assert_error(503, "no_backend", "health check");
     assert!(started.elapsed() <= secs(2));
+}
+
+#[tokio::test(start_paused = true)]
+async fn requests_are_held_through_a_cold_start() {
+    let net = Net::default();
+    let policy = "{pools: {p: {backends: a, queue: {cold_start_wait: 2m, max_wait: 5s}}}, slo: {ttft: 1s}}";
+    let gate = net.gate(policy).await;
+    let started = Instant::now();
+    gate.chat().await.assert_error(503, "no_backend", "cold_start_wait");
+    assert_eq!(started.elapsed(), secs(120));
+
+    sleep(secs(20)).await;
+    let callers: Vec<_> = (0..20).map(|_| gate.stream().spawn()).collect();
+    sleep(secs(60)).await;
+    assert_eq!((gate.metric("sluicegate_queue_depth").await, gate.metric("sluicegate_demand").await), (20.0, 20.0));
+    net.engine("a", "--startup-delay 30s");
+    for caller in callers {
+        assert_eq!(caller.await.unwrap().status, 200);
+    }
+    assert!(started.elapsed() < secs(233));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pool_may_start_with_no_backends_and_be_given_one() {
+    let net = Net::default();
+    let gate = net.gate("pools: {p: {queue: {cold_start_wait: 2m}}}").await;
+    let caller = gate.chat().spawn();
+    sleep(secs(60)).await;
+    net.mock("a", [Script::ok()]);
+    gate.core.reload("pools: {p: {backends: a, queue: {cold_start_wait: 2m}}}");
+    assert_eq!(caller.await.unwrap().status, 200);
 }

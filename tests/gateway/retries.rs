@@ -65,7 +65,7 @@ async fn a_failing_fleet_sees_at_most_a_quarter_more_calls() {
 
 #[tokio::test(start_paused = true)]
 async fn moving_off_a_dead_engine_needs_no_budget() {
-    let settings = format!("{NO_BREAKER}, retry: {{budget: 0}}, health: {{interval: 1h}}");
+    let settings = format!("{NO_BREAKER}, concurrency: 30, retry: {{budget: 0}}, health: {{interval: 1h}}");
     let (gate, a, _b) = two(&settings, Script::ok().after(secs(20)), Script::ok()).await;
     let callers: Vec<_> = (0..60).map(|_| gate.chat().spawn()).collect();
     sleep(secs(5)).await;

@@ -201,3 +201,13 @@ async fn a_stream_without_usage_is_counted_by_its_events() {
     assert_eq!(gate.stream().await.text(), capture("chat-no-usage.sse"));
     assert_eq!(gate.last_record()["output_tokens"], 4);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_last_event_needs_no_blank_line_but_must_be_whole() {
+    let (gate, mock) = one("", [Script::events().send(delta("a") + STOP + DONE.trim_end())]).await;
+    assert!(gate.stream().await.text().contains("[DONE]"));
+    assert_eq!(gate.last_record()["outcome"], "ok");
+
+    mock.answer([Script::events().send(delta("a") + &STOP[..STOP.len() - 4])]);
+    assert_eq!(gate.stream().await.stream_error(), "backend_failed");
+}

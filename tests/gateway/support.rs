@@ -2,6 +2,7 @@
 
 mod caller;
 mod gate;
+mod load;
 mod mock;
 mod pipes;
 mod process;
@@ -12,7 +13,7 @@ pub use http::StatusCode;
 pub use serde_json::{Value, json};
 pub use tokio::time::{Instant, sleep};
 
-pub use self::{caller::*, gate::*, mock::*, pipes::*, process::*};
+pub use self::{caller::*, gate::*, load::*, mock::*, pipes::*, process::*};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const DONE: &str = "data: [DONE]\n\n";

@@ -213,8 +213,8 @@ async fn metrics_count_what_happened() {
     gate.post(CHAT, "{").await;
     let metrics = gate.admin("/metrics").await;
     for (series, expected) in [
-        (r#"sluicegate_requests_total{operation="chat",outcome="ok",pool="p"}"#, 1.0),
-        (r#"sluicegate_requests_total{operation="chat",outcome="invalid_request",pool=""}"#, 1.0),
+        (r#"sluicegate_requests_total{operation="chat",outcome="ok",pool="p",tenant=""}"#, 1.0),
+        (r#"sluicegate_requests_total{operation="chat",outcome="invalid_request",pool="",tenant=""}"#, 1.0),
         (r#"sluicegate_tokens_total{kind="input""#, 7.0),
         (r#"sluicegate_tokens_total{kind="output""#, 3.0),
         ("sluicegate_queue_wait_seconds_count", 1.0),

@@ -37,9 +37,9 @@ pub struct Machine {
 pub struct Counts {
     /// Requests to generate, whatever became of them.
     pub requests: u64,
-    /// Those that wait for a seat.
+    /// Those that wait for a seat, or for their turn to be prefilled.
     pub waiting: u32,
-    /// Those that have one.
+    /// Those that are being prefilled or decoded.
     pub running: u32,
     /// Those that were answered to the end.
     pub completed: u64,
@@ -92,9 +92,16 @@ impl Machine {
             prompt_bytes: ask.prompt.len(),
             cached_tokens: 0,
             wanted: ask.output_tokens,
-            first_token: None,
+            is_running: false,
+            due: None,
             completed: false,
         })
+    }
+
+    fn token_time(&self) -> Duration {
+        let others = || f64::from(self.counts().running - 1);
+        let slowdown = self.config.half_speed_at.map_or(1.0, |half| 1.0 + others() / f64::from(half.0));
+        Duration::from_secs_f64(slowdown / self.config.decode_rate)
     }
 
     pub(super) fn metrics(&self) -> String {
@@ -138,7 +145,9 @@ pub(super) struct Generation {
     context: u64,
     pub cached_tokens: usize,
     wanted: u32,
-    first_token: Option<Instant>,
+    is_running: bool,
+    /// When the last token was due. `None` until it has been prefilled.
+    due: Option<Instant>,
     completed: bool,
 }
 
@@ -157,8 +166,8 @@ impl Generation {
 
     /// The next word, when it is due.
     pub async fn next(&mut self) -> Option<&'static str> {
-        let first_token = match self.first_token {
-            Some(at) => at,
+        let due = match self.due {
+            Some(last) => last + self.machine.token_time(),
             None => self.prefill().await,
         };
         if self.produced() == self.wanted {
@@ -166,8 +175,8 @@ impl Generation {
             self.machine.cache.lock().touch(&self.text);
             return None;
         }
-        wait_until(first_token + Duration::from_secs_f64(f64::from(self.produced()) / self.machine.config.decode_rate))
-            .await;
+        wait_until(due).await;
+        self.due = Some(due);
         let word = WORDS[(self.context.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 59) as usize];
         self.context = absorb(self.context, word.as_bytes());
         self.text.extend_from_slice(word.as_bytes());
@@ -179,13 +188,14 @@ impl Generation {
         let machine = self.machine.clone();
         self.seat = machine.seats.clone().acquire_owned().await.ok();
         let (seated, tokens) = (Instant::now(), self.prompt_tokens());
+        let mut last_end = machine.prefill.lock().await;
         {
             let mut counts = machine.counts.lock();
+            self.is_running = true;
             counts.waiting -= 1;
             counts.running += 1;
             counts.resident_tokens += tokens;
         }
-        let mut last_end = machine.prefill.lock().await;
         self.cached_tokens = machine.cache.lock().touch(&self.text) / TOKEN_BYTES;
         let end = seated.max(*last_end)
             + Duration::from_secs_f64((tokens - self.cached_tokens) as f64 / machine.config.prefill_rate);
@@ -194,14 +204,14 @@ impl Generation {
         let mut counts = machine.counts.lock();
         counts.prompt_tokens += tokens;
         counts.cached_tokens += self.cached_tokens;
-        *self.first_token.insert(end)
+        end
     }
 }
 
 impl Drop for Generation {
     fn drop(&mut self) {
         let mut counts = self.machine.counts.lock();
-        if self.seat.is_some() {
+        if self.is_running {
             counts.running -= 1;
             counts.resident_tokens -= self.prompt_tokens();
         } else {

@@ -32,6 +32,18 @@ impl Ask {
         Self { head: self.head.header(name, value), ..self }
     }
 
+    pub fn key(self, key: &str) -> Self {
+        self.header("authorization", &format!("Bearer {key}"))
+    }
+
+    pub fn tenant(self, name: &str) -> Self {
+        self.header("x-tenant", name)
+    }
+
+    pub fn priority(self, class: &str) -> Self {
+        self.header("x-sluicegate-priority", class)
+    }
+
     pub fn body(self, body: impl Into<Bytes>) -> Self {
         Self { body: body.into(), ..self }
     }

@@ -6,7 +6,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use sluicegate::testing::Core;
+use sluicegate::testing::{Core, Machine};
 
 use super::*;
 
@@ -35,6 +35,20 @@ pub async fn one(settings: &str, scripts: impl IntoIterator<Item = Script>) -> (
     let net = Net::default();
     let mock = net.mock("a", scripts);
     (net.gate(&format!("pools: {{p: {{backends: a, {settings}}}}}")).await, mock)
+}
+
+/// One mock behind a pool `p`, under a policy with these further sections.
+pub async fn under(sections: &str, scripts: impl IntoIterator<Item = Script>) -> (Gate, Mock) {
+    let net = Net::default();
+    let mock = net.mock("a", scripts);
+    (net.gate(&format!("{{pools: {{p: {{backends: a}}}}, {sections}}}")).await, mock)
+}
+
+/// A simulated engine `a` with these flags, behind a gateway with this policy.
+pub async fn simulated(flags: &str, policy: &str) -> (Arc<Gate>, Arc<Machine>) {
+    let net = Net::default();
+    let engine = net.engine("a", flags);
+    (Arc::new(net.gate(policy).await), engine)
 }
 
 /// Two mocks, of which `a` is sent the first request.
@@ -131,5 +145,6 @@ pub fn is_idle(status: &Value) -> bool {
     let mut pools = status["pools"].as_object().unwrap().values();
     status["in_flight"] == 0
         && status["buffered_bytes"] == 0
+        && status["limits"]["in_flight"] == 0
         && pools.all(|pool| pool["queued"] == 0 && pool["in_flight"] == 0)
 }

@@ -178,6 +178,7 @@ impl Mock {
             ("/health", Script::bare(200)),
             ("/v1/models", Script::json(200, capture("models.json"))),
             ("/metrics", Script::bare(404)),
+            ("/props", Script::bare(404)),
         ];
         let state =
             State { scripts: scripts.into_iter().collect(), pages: pages.into(), seen: Vec::new(), connections: 0 };

@@ -1,0 +1,91 @@
+//! Tells a caller where it stands with its budgets, in OpenAI's headers and in refusals.
+
+use std::time::Duration;
+
+use http::{HeaderMap, HeaderName};
+use tokio::time::Instant;
+
+use crate::{
+    error::{Code, Error},
+    policy::units::whole,
+    reply::Reply,
+    tenant::{Account, Level, Shortfall, Tenant},
+    wire::headers,
+};
+
+/// The headers for a bucket's capacity, what remains, and the time until it is full.
+pub struct Meter([&'static str; 3]);
+
+pub const REQUESTS: Meter =
+    Meter(["x-ratelimit-limit-requests", "x-ratelimit-remaining-requests", "x-ratelimit-reset-requests"]);
+pub const TOKENS: Meter =
+    Meter(["x-ratelimit-limit-tokens", "x-ratelimit-remaining-tokens", "x-ratelimit-reset-tokens"]);
+
+impl Meter {
+    /// Shows the bucket that has less left: the tenant's, or that of all callers.
+    pub fn show(&self, levels: [Option<Level>; 2], headers: &mut HeaderMap) {
+        let Some(level) = levels.into_iter().flatten().min_by(|a, b| a.remaining.total_cmp(&b.remaining)) else {
+            return;
+        };
+        let [limit, remaining, full_in] = self.0.map(HeaderName::from_static);
+        headers.insert(limit, whole(level.capacity).into());
+        headers.insert(remaining, whole(level.remaining.floor()).into());
+        headers.insert(full_in, headers::value(reset(level.full_in)));
+    }
+}
+
+pub fn headers_of(answer: &mut Result<Reply, Error>) -> &mut HeaderMap {
+    match answer {
+        Ok(reply) => reply.headers_mut(),
+        Err(error) => &mut error.headers,
+    }
+}
+
+/// `tenant` is the one whose budget fell short, or `None` for that of all callers.
+pub fn refusal(shortfall: Shortfall, tenant: Option<&Tenant>) -> Error {
+    let name = tenant.and_then(|tenant| tenant.name.as_ref());
+    let limits = name.map_or_else(|| "limits".to_owned(), |name| format!("tenants.{}.limits", name.listed));
+    let (code, message, wait) = match shortfall {
+        Shortfall::Requests { wait } => (
+            Code::RateLimited,
+            format!("too many requests (`{limits}.requests`); the next is allowed in {}", reset(wait)),
+            wait,
+        ),
+        Shortfall::Tokens { wait, needed } => (
+            Code::TokenLimited,
+            format!(
+                "too many tokens (`{limits}.tokens`); the {needed} that this request sets aside for its prompt and `max_tokens` are allowed in {}",
+                reset(wait)
+            ),
+            wait,
+        ),
+        Shortfall::Concurrent { limit } => (
+            Code::TooManyConcurrent,
+            format!(
+                "as many requests as are allowed at once, {limit}, are under way (`{limits}.concurrent`); wait for one to end"
+            ),
+            Duration::from_secs_f64(1.0 + fastrand::f64() / 2.0),
+        ),
+    };
+    Error::new(code, message).retry_in(wait)
+}
+
+/// Adds both meters to a refusal, as they stand with nothing spent.
+pub fn metered(mut refusal: Error, accounts: [&Account; 2], now: Instant) -> Error {
+    let balances = accounts.map(|account| account.balance(now));
+    REQUESTS.show(balances.map(|balance| balance.requests), &mut refusal.headers);
+    TOKENS.show(balances.map(|balance| balance.tokens), &mut refusal.headers);
+    refusal
+}
+
+/// A duration as OpenAI writes one: `12ms`, `1.5s`, `6m0s`.
+fn reset(duration: Duration) -> String {
+    let millis = duration.as_nanos().div_ceil(1_000_000);
+    let (hours, minutes, seconds) = (millis / 3_600_000, millis / 60_000 % 60, (millis % 60_000) as f64 / 1e3);
+    match millis {
+        ..1000 => format!("{millis}ms"),
+        1000..60_000 => format!("{seconds}s"),
+        60_000..3_600_000 => format!("{minutes}m{seconds}s"),
+        _ => format!("{hours}h{minutes}m{seconds}s"),
+    }
+}

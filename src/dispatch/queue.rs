@@ -1,0 +1,282 @@
+//! The order in which waiters are served, and which of them is shed when there are too many.
+//!
+//! Classes are served in order of priority, except that a waiting class earns a share of all that is
+//! served ahead of it. Within a class, tenants take turns by start-time fair queueing, in tokens.
+
+use std::collections::VecDeque;
+
+use indexmap::IndexMap;
+
+use crate::{policy::Priority, tenant::TenantId};
+
+/// What a waiting class earns for each token served ahead of it, which makes its share a tenth.
+const FLOOR: f64 = 1.0 / 9.0;
+/// A class is not shed for another while it holds less than one in this many places.
+const KEPT_PLACES: usize = 20;
+/// Tenants that have nothing waiting or running are remembered up to this many.
+const MAX_RESTING: usize = 256;
+
+/// A request's call on the queue.
+#[derive(Debug, Clone, Copy)]
+pub struct Claim {
+    pub tenant: TenantId,
+    pub class: Priority,
+    pub weight: f64,
+    pub tokens: f64,
+    pub bytes: usize,
+}
+
+/// A place in the queue.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Place {
+    class: Priority,
+    tenant: TenantId,
+    serial: u64,
+}
+
+struct Entry<T> {
+    serial: u64,
+    claim: Claim,
+    item: T,
+}
+
+/// One tenant's waiters in one class.
+struct Flow<T> {
+    entries: VecDeque<Entry<T>>,
+    /// The tokens that it has been served, over its weight. The lowest goes next.
+    tag: f64,
+    /// Turns that have not been settled.
+    running: u32,
+    /// The queue's count of turns when it last had one, or began to wait.
+    last_turn: u64,
+    /// How many turns have lately passed for each of its own.
+    spacing: f64,
+}
+
+struct Class<T> {
+    flows: IndexMap<TenantId, Flow<T>>,
+    len: usize,
+    /// The tag that was served last. A tenant that begins to wait starts no lower, so idleness earns nothing.
+    clock: f64,
+    earned: f64,
+}
+
+pub struct Queue<T> {
+    classes: [Class<T>; Priority::ALL.len()],
+    bytes: usize,
+    serial: u64,
+    turns: u64,
+}
+
+impl<T> Queue<T> {
+    pub fn new() -> Self {
+        let class = |_| Class { flows: IndexMap::new(), len: 0, clock: 0.0, earned: 0.0 };
+        Self { classes: Priority::ALL.map(class), bytes: 0, serial: 0, turns: 0 }
+    }
+
+    pub fn len(&self) -> usize {
+        self.classes.iter().map(|class| class.len).sum()
+    }
+
+    pub fn len_of(&self, class: Priority) -> usize {
+        self.classes[class as usize].len
+    }
+
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (Place, &T)> {
+        let flows = self.classes.iter().flat_map(|class| class.flows.values());
+        flows.flat_map(|flow| &flow.entries).map(|entry| (entry.place(), &entry.item))
+    }
+
+    pub fn push(&mut self, claim: Claim, item: T) -> Place {
+        let class = &mut self.classes[claim.class as usize];
+        let flow = class.flows.entry(claim.tenant).or_insert_with(|| Flow {
+            entries: VecDeque::new(),
+            tag: class.clock,
+            running: 0,
+            last_turn: 0,
+            spacing: 1.0,
+        });
+        if flow.entries.is_empty() {
+            (flow.tag, flow.last_turn) = (flow.tag.max(class.clock), self.turns);
+        }
+        self.serial += 1;
+        let entry = Entry { serial: self.serial, claim, item };
+        let place = entry.place();
+        flow.entries.push_back(entry);
+        class.len += 1;
+        self.bytes += claim.bytes;
+        place
+    }
+
+    /// Whose turn it is.
+    pub fn next(&self) -> Option<(Place, &T)> {
+        let mut heads = self.classes.iter().filter_map(|class| Some((class, class.head()?)));
+        let first = heads.next()?;
+        let (_, entry) = heads.rfind(|(class, entry)| class.earned >= entry.claim.tokens).unwrap_or(first);
+        Some((entry.place(), &entry.item))
+    }
+
+    /// Takes a waiter out and charges its tenant. The turn must be [settled](Self::settle) once it has run.
+    pub fn serve(&mut self, place: Place) -> Option<T> {
+        let Entry { claim, item, .. } = self.take(place)?;
+        self.turns += 1;
+        let (class, lower) = self.classes[place.class as usize..].split_first_mut()?;
+        lower.iter_mut().filter(|class| class.len > 0).for_each(|class| class.earned += FLOOR * claim.tokens);
+        class.earned = (class.earned - claim.tokens).max(0.0);
+        let flow = class.flows.get_mut(&place.tenant)?;
+        class.clock = flow.tag;
+        flow.tag += claim.tokens / claim.weight;
+        flow.running += 1;
+        flow.spacing += ((self.turns - flow.last_turn) as f64 - flow.spacing) / 4.0;
+        flow.last_turn = self.turns;
+        Some(item)
+    }
+
+    /// Corrects a tenant's charge to the tokens that its turn really took.
+    pub fn settle(&mut self, claim: Claim, tokens: f64) {
+        let class = &mut self.classes[claim.class as usize];
+        if let Some(flow) = class.flows.get_mut(&claim.tenant) {
+            flow.tag += (tokens - claim.tokens) / claim.weight;
+            flow.running -= 1;
+        }
+        class.forget_resting();
+    }
+
+    /// Takes a waiter out without a turn.
+    pub fn remove(&mut self, place: Place) -> Option<T> {
+        let entry = self.take(place)?;
+        self.classes[place.class as usize].forget_resting();
+        Some(entry.item)
+    }
+
+    /// How many turns are likely to come before a newcomer's.
+    pub fn turns_ahead(&self, claim: Claim) -> f64 {
+        let class = &self.classes[claim.class as usize];
+        let own = class.flows.get(&claim.tenant);
+        let (queued, tag) = own.map_or((0, class.clock), |flow| (flow.entries.len(), flow.tag.max(class.clock)));
+        let is_ahead = |(tenant, flow): &(&TenantId, &Flow<T>)| {
+            **tenant != claim.tenant && !flow.entries.is_empty() && flow.tag <= tag
+        };
+        let higher: usize = self.classes[..claim.class as usize].iter().map(|class| class.len).sum();
+        let present = (queued + class.flows.iter().filter(is_ahead).count()) as f64;
+        // Others keep arriving, and take their turns between this tenant's.
+        let spacing =
+            own.filter(|_| queued > 0).map_or(0.0, |flow| flow.spacing.max((self.turns - flow.last_turn) as f64));
+        (present + (higher as f64).min((present + 1.0) / FLOOR)).max((queued + 1) as f64 * spacing - 1.0)
+    }
+
+    /// The newest waiter of the largest backlog in the lowest class.
+    pub fn least_deserving(&self, places: usize, by_bytes: bool) -> Option<Place> {
+        let mut classes = self.classes.iter().rev();
+        let class = classes
+            .clone()
+            .find(|class| class.len > places / KEPT_PLACES)
+            .or_else(|| classes.find(|class| class.len > 0))?;
+        let backlogs = class.flows.values().filter_map(|flow| {
+            let newest = flow.entries.back()?;
+            let size =
+                if by_bytes { flow.entries.iter().map(|entry| entry.claim.bytes).sum() } else { flow.entries.len() };
+            Some((size as f64 / newest.claim.weight, newest))
+        });
+        backlogs.max_by(|a, b| a.0.total_cmp(&b.0).then(a.1.serial.cmp(&b.1.serial))).map(|(_, newest)| newest.place())
+    }
+
+    fn take(&mut self, place: Place) -> Option<Entry<T>> {
+        let class = &mut self.classes[place.class as usize];
+        let entries = &mut class.flows.get_mut(&place.tenant)?.entries;
+        let entry = entries.remove(entries.binary_search_by_key(&place.serial, |entry| entry.serial).ok()?)?;
+        class.len -= 1;
+        if class.len == 0 {
+            class.earned = 0.0;
+        }
+        self.bytes -= entry.claim.bytes;
+        Some(entry)
+    }
+}
+
+impl<T> Entry<T> {
+    fn place(&self) -> Place {
+        Place { class: self.claim.class, tenant: self.claim.tenant, serial: self.serial }
+    }
+}
+
+impl<T> Class<T> {
+    fn head(&self) -> Option<&Entry<T>> {
+        let heads = self.flows.values().filter_map(|flow| Some((flow.tag, flow.entries.front()?)));
+        heads.min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.serial.cmp(&b.1.serial))).map(|(_, entry)| entry)
+    }
+
+    /// A tenant that is ahead of the clock is remembered, or one that waits only in snatches would never pay.
+    fn forget_resting(&mut self) {
+        let mut resting = 0;
+        self.flows.retain(|_, flow| {
+            let is_resting = flow.entries.is_empty() && flow.running == 0;
+            resting += usize::from(is_resting);
+            !is_resting || flow.tag > self.clock && resting <= MAX_RESTING
+        });
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    fn claim(tenant: u64, class: Priority, weight: f64, tokens: f64) -> Claim {
+        Claim { tenant: TenantId(tenant), class, weight, tokens, bytes: 10 }
+    }
+
+    /// The share of tokens that each is served, while all keep waiting. Each really takes `error` times its claim.
+    fn shares(claims: &[(Claim, f64)]) -> Vec<f64> {
+        let (mut queue, mut served) = (Queue::new(), vec![0.0; claims.len()]);
+        for (index, (claim, _)) in claims.iter().enumerate() {
+            queue.push(*claim, index);
+            queue.push(*claim, index);
+        }
+        for _ in 0..10_000 {
+            let index = queue.serve(queue.next().unwrap().0).unwrap();
+            let (claim, error) = claims[index];
+            queue.push(claim, index);
+            queue.settle(claim, claim.tokens * error);
+            served[index] += claim.tokens * error;
+        }
+        served.iter().map(|tokens| tokens / served.iter().sum::<f64>()).collect()
+    }
+
+    #[test]
+    fn each_lower_class_keeps_about_a_tenth() {
+        let claims = Priority::ALL.map(|class| (claim(0, class, 1.0, 100.0 + 300.0 * f64::from(class as u8)), 1.0));
+        let shares = shares(&claims);
+        assert!(shares[1..].iter().all(|share| (0.08..0.11).contains(share)), "{shares:?}");
+    }
+
+    #[test]
+    fn tenants_that_come_and_go_leave_a_bounded_trace() {
+        let mut queue = Queue::new();
+        for tenant in 0..5000 {
+            let claim = claim(tenant, Priority::Standard, 1.0, 100.0);
+            let place = queue.push(claim, ());
+            queue.serve(place);
+            queue.settle(claim, 100.0);
+        }
+        assert!(queue.classes[1].flows.len() <= MAX_RESTING && queue.bytes() == 0);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(20))]
+
+        #[test]
+        fn token_shares_follow_weights(tenants in prop::collection::vec((1.0..5.0, 50.0..2000.0, 0.2..3.0), 2..6)) {
+            let claims = (0..).zip(&tenants).map(|(id, (weight, tokens, error))| (claim(id, Priority::Standard, *weight, *tokens), *error));
+            let all: f64 = tenants.iter().map(|(weight, ..)| weight).sum();
+            for (share, (weight, ..)) in shares(&claims.collect::<Vec<_>>()).into_iter().zip(&tenants) {
+                prop_assert!((share * all / weight - 1.0).abs() < 0.05, "{share} for {weight} of {all}");
+            }
+        }
+    }
+}

@@ -1,0 +1,143 @@
+//! The keys that say who may call, and how much.
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+
+use http::HeaderName;
+use ipnet::IpNet;
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    address::Subnet,
+    decode::present,
+    key::ApiKey,
+    pattern::Pattern,
+    units::{AtLeast, Count, Rate, Weight},
+    values::Header,
+    written::Either,
+};
+
+/// A caller, or a group of callers that shares its limits.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Tenant {
+    /// Its keys, plain or as `sha256:` and 64 hexadecimal digits.
+    #[serde(deserialize_with = "present")]
+    pub api_keys: Option<Vec<ApiKey>>,
+    /// The models that it may use. All by default.
+    #[serde(deserialize_with = "present")]
+    pub models: Option<Vec<Pattern>>,
+    /// The pools that it may use. All by default.
+    #[serde(deserialize_with = "present")]
+    pub pools: Option<Vec<String>>,
+    /// Its class in the queue.
+    pub priority: Priority,
+    /// Its share of a busy pool, relative to the other tenants of its class.
+    pub weight: Weight,
+    pub limits: Limits,
+}
+
+impl Tenant {
+    pub fn keys(&self) -> &[ApiKey] {
+        self.api_keys.as_deref().unwrap_or_default()
+    }
+
+    /// An empty list of keys counts, so that revoking the last key does not open the tenant to a header.
+    pub fn needs_key(&self) -> bool {
+        self.api_keys.is_some()
+    }
+
+    pub fn may_use_pool(&self, pool: &str) -> bool {
+        self.pools.as_ref().is_none_or(|pools| pools.iter().any(|allowed| allowed == pool))
+    }
+
+    /// `asked` may be an alias of `model`. It counts only where it is listed by name.
+    pub fn may_use_model(&self, asked: &str, model: &str) -> bool {
+        let allows = |pattern: &Pattern| pattern.matches(model) || pattern.as_str() == asked;
+        self.models.as_ref().is_none_or(|models| models.iter().any(allows))
+    }
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Priority {
+    Interactive,
+    #[default]
+    Standard,
+    Batch,
+}
+
+impl Priority {
+    /// The most urgent first, which is also how they compare.
+    pub const ALL: [Self; 3] = [Self::Interactive, Self::Standard, Self::Batch];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Interactive => "interactive",
+            Self::Standard => "standard",
+            Self::Batch => "batch",
+        }
+    }
+}
+
+#[derive(Debug, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Identity {
+    /// The header that holds the tenant's name.
+    pub header: Header,
+    /// The addresses that may set it.
+    pub trusted_from: Vec<Subnet>,
+    /// How many names that are not listed get a copy of `tenants.default`. The rest share the original.
+    pub max_tenants: Count,
+}
+
+impl Identity {
+    pub fn trusts(&self, peer: IpAddr) -> bool {
+        self.trusted_from.iter().any(|subnet| subnet.0.contains(&peer.to_canonical()))
+    }
+}
+
+impl Default for Identity {
+    fn default() -> Self {
+        let loopback = [IpNet::new_assert(Ipv4Addr::LOCALHOST.into(), 8), IpAddr::from(Ipv6Addr::LOCALHOST).into()];
+        Self {
+            header: Header(HeaderName::from_static("x-tenant")),
+            trusted_from: loopback.map(Subnet).into(),
+            max_tenants: AtLeast(10_000),
+        }
+    }
+}
+
+/// Budgets. A request that one of them refuses spends none of the others.
+#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Limits {
+    /// How fast requests are admitted.
+    pub requests: Option<Either<Rate, Bucket>>,
+    /// How fast tokens, input and output together, may be spent.
+    pub tokens: Option<Either<Rate, Bucket>>,
+    /// Requests under way at once, those in the queue included.
+    pub concurrent: Option<Count>,
+}
+
+/// A token bucket.
+#[derive(Debug, Clone, Copy, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Bucket {
+    /// How fast it fills.
+    pub rate: Rate,
+    /// How much it holds. One period's allowance by default.
+    pub burst: Option<Count>,
+}
+
+impl Bucket {
+    pub fn capacity(self) -> f64 {
+        self.burst.map_or(self.rate.amount.round().max(1.0), |burst| burst.0.into())
+    }
+}
+
+impl From<Rate> for Bucket {
+    fn from(rate: Rate) -> Self {
+        Self { rate, burst: None }
+    }
+}

@@ -1,0 +1,72 @@
+//! The files that a policy is read from, and whether they have changed since.
+//!
+//! Change is judged by content. Kubernetes updates a `ConfigMap` by swapping a symlink, which neither
+//! times nor watches on the file would show.
+
+use std::{
+    collections::BTreeMap,
+    fs::File,
+    io::Read,
+    path::{Path, PathBuf},
+};
+
+use xxhash_rust::xxh3::xxh3_64;
+
+const MAX_FILE_BYTES: usize = 16 << 20;
+
+/// Each file that was asked for, with the hash of its text if it could be read.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Files(BTreeMap<PathBuf, Option<u64>>);
+
+impl Files {
+    pub(super) fn read(&mut self, path: &Path) -> Result<String, String> {
+        let text = read_text(path);
+        self.0.insert(path.to_owned(), text.as_ref().ok().map(|text| xxh3_64(text.as_bytes())));
+        text
+    }
+
+    /// The same files, as they are now.
+    pub fn reread(&self) -> Self {
+        let mut files = Self::default();
+        self.0.keys().for_each(|path| drop(files.read(path)));
+        files
+    }
+
+    /// A pipe can be read only once.
+    pub fn are_regular(&self) -> bool {
+        self.0.keys().all(|path| path.is_file())
+    }
+}
+
+/// Reads a text file however an editor saved it: UTF-8 or UTF-16, with or without a byte-order mark.
+fn read_text(path: &Path) -> Result<String, String> {
+    let mut bytes = Vec::new();
+    File::open(path)
+        .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .map_err(|error| error.to_string())?;
+    if bytes.len() > MAX_FILE_BYTES {
+        return Err("it is larger than 16 MiB".to_owned());
+    }
+    let utf16 = |unit: fn([u8; 2]) -> u16| {
+        let units = bytes.as_chunks().0.iter().map(|pair| unit(*pair));
+        char::decode_utf16(units).collect::<Result<String, _>>().map_err(|_| "it is not valid UTF-16".to_owned())
+    };
+    let text = match bytes[..] {
+        [0xff, 0xfe, ..] | [_, 0, ..] => utf16(u16::from_le_bytes)?,
+        [0xfe, 0xff, ..] | [0, _, ..] => utf16(u16::from_be_bytes)?,
+        _ => utf8(&bytes)?,
+    };
+    Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
+}
+
+/// A legacy encoding does no harm in a comment. In a value, any guess could be wrong.
+fn utf8(bytes: &[u8]) -> Result<String, String> {
+    for (index, line) in bytes.split(|byte| *byte == b'\n').enumerate() {
+        if let Err(error) = str::from_utf8(line)
+            && !line[..error.valid_up_to()].contains(&b'#')
+        {
+            return Err(format!("line {} is not UTF-8; save the file as UTF-8", index + 1));
+        }
+    }
+    Ok(String::from_utf8_lossy(bytes).into_owned())
+}

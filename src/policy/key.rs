@@ -1,0 +1,66 @@
+//! Callers' API keys. Only their digests are kept, and no message repeats one.
+
+use std::{
+    fmt,
+    hash::{Hash, Hasher},
+    str::FromStr,
+};
+
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+
+use super::written::written;
+
+/// The SHA-256 of a key. It compares in constant time.
+#[derive(Clone, Copy)]
+pub struct ApiKey([u8; 32]);
+written!(ApiKey, "an API key", "${SEARCH_KEY}", ["string", "number"]);
+
+impl ApiKey {
+    pub fn of(key: &[u8]) -> Self {
+        Self(Sha256::digest(key).into())
+    }
+}
+
+impl FromStr for ApiKey {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let Some((_, digest)) = text.split_once(':').filter(|(scheme, _)| scheme.eq_ignore_ascii_case("sha256")) else {
+            let key = text.strip_prefix("Bearer ").unwrap_or(text);
+            return match key {
+                "" => Err("a key may not be empty".to_owned()),
+                _ if key.contains(", ") || key.contains(char::is_control) => {
+                    Err("this looks like several keys; write them as a list".to_owned())
+                }
+                _ => Ok(Self::of(key.as_bytes())),
+            };
+        };
+        // `sha256sum` follows the digest with the name of its input.
+        let digest = digest.split_whitespace().next().unwrap_or_default().as_bytes();
+        let digit = |byte: u8| u8::try_from(char::from(byte).to_digit(16)?).ok();
+        let bytes = digest.chunks(2).map(|pair| Some(digit(pair[0])? << 4 | digit(*pair.get(1)?)?));
+        let bytes = bytes.collect::<Option<Vec<u8>>>().and_then(|bytes| bytes.try_into().ok());
+        bytes.map(Self).ok_or_else(|| "`sha256:` takes 64 hexadecimal digits, from `printf %s KEY | sha256sum`".into())
+    }
+}
+
+impl PartialEq for ApiKey {
+    fn eq(&self, other: &Self) -> bool {
+        self.0.ct_eq(&other.0).into()
+    }
+}
+
+impl Eq for ApiKey {}
+
+impl Hash for ApiKey {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        state.write(&self.0[..8]);
+    }
+}
+
+impl fmt::Debug for ApiKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("ApiKey(..)")
+    }
+}

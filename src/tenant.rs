@@ -1,0 +1,80 @@
+//! What is known of a caller from one request to the next. It outlives any one policy.
+
+mod account;
+mod habits;
+mod requests;
+mod tokens;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use parking_lot::Mutex;
+
+use self::habits::Habits;
+pub use self::{
+    account::{Account, Shortfall},
+    habits::{Estimate, Lesson, Spent},
+};
+use crate::policy::{self, Priority};
+
+/// Different for every tenant that this process has known.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct TenantId(pub u64);
+
+#[derive(Debug)]
+pub struct Tenant {
+    pub id: TenantId,
+    /// `None` where the policy has no tenants, and all callers are one.
+    pub name: Option<Name>,
+    pub account: Account,
+    pub habits: Mutex<Habits>,
+}
+
+#[derive(Debug, Clone)]
+pub struct Name {
+    /// It may have come from a header.
+    pub own: Arc<str>,
+    /// Its entry in the policy, which is safe as a metric's label.
+    pub listed: Arc<str>,
+}
+
+impl Tenant {
+    pub fn new(name: Option<Name>) -> Arc<Self> {
+        static NEXT: AtomicU64 = AtomicU64::new(0);
+        Arc::new(Self {
+            id: TenantId(NEXT.fetch_add(1, Relaxed)),
+            name,
+            account: Account::default(),
+            habits: Mutex::default(),
+        })
+    }
+}
+
+/// Who made a request, and on what terms.
+#[derive(Debug, Clone)]
+pub struct Caller {
+    pub tenant: Arc<Tenant>,
+    pub terms: Arc<policy::Tenant>,
+    pub priority: Priority,
+}
+
+/// How full a bucket is.
+#[derive(Debug, Clone, Copy)]
+pub struct Level {
+    pub capacity: f64,
+    /// Below zero in debt.
+    pub remaining: f64,
+    pub full_in: Duration,
+}
+
+impl Level {
+    /// What is left when the capacity changes. More room is there at once, and less makes no debt.
+    fn carried_to(self, capacity: f64) -> f64 {
+        (self.remaining + (capacity - self.capacity).max(0.0)).min(capacity)
+    }
+}

@@ -1,0 +1,96 @@
+//! Reads an engine's load from its Prometheus metrics.
+
+use crate::{backend::Gauges, policy::units::whole};
+
+/// `None` if the text has no gauge of waiting requests.
+pub fn read(text: &str) -> Option<Gauges> {
+    let (mut running, mut waiting, mut kv_use) = (Total::default(), Total::default(), 0.0f64);
+    for (name, labels, value) in text.lines().filter_map(series) {
+        // Where Prometheus has rewritten the names, the colon is an underscore.
+        match name.split_once([':', '_']).unwrap_or_default() {
+            ("vllm", "num_requests_running") | ("sglang", "num_running_reqs") | ("llamacpp", "requests_processing") => {
+                running.add(labels, value);
+            }
+            ("vllm", "num_requests_waiting") | ("sglang", "num_queue_reqs") | ("llamacpp", "requests_deferred") => {
+                waiting.add(labels, value);
+            }
+            ("vllm", "kv_cache_usage_perc" | "gpu_cache_usage_perc") | ("sglang", "token_usage") => {
+                kv_use = kv_use.max(value);
+            }
+            _ => {}
+        }
+    }
+    Some(Gauges { running: running.get().unwrap_or(0), waiting: waiting.get()?, kv_use })
+}
+
+fn series(line: &str) -> Option<(&str, &str, f64)> {
+    let (name, rest) = line.split_at(line.find(['{', ' ', '\t'])?);
+    // A label's value may hold spaces and braces, but the number and the timestamp after it cannot.
+    let (labels, numbers) = rest.rsplit_once('}').unwrap_or(("", rest));
+    let value: f64 = numbers.split_whitespace().next()?.parse().ok()?;
+    (value.is_finite() && value >= 0.0).then_some((name, labels, value))
+}
+
+/// The sum of a gauge over an engine's ranks.
+#[derive(Default)]
+struct Total(Option<f64>);
+
+impl Total {
+    /// `SGLang` has a series for each priority beside their total, and may repeat all on each tensor-parallel rank.
+    fn add(&mut self, labels: &str, value: f64) {
+        let is_part = label(labels, "priority").is_some_and(|priority| !priority.is_empty());
+        let is_copy = label(labels, "dp_rank").is_none() && label(labels, "tp_rank").is_some_and(|rank| rank != "0");
+        if !is_part && !is_copy {
+            *self.0.get_or_insert(0.0) += value;
+        }
+    }
+
+    fn get(&self) -> Option<u32> {
+        self.0.map(|total| u32::try_from(whole(total)).unwrap_or(u32::MAX))
+    }
+}
+
+fn label<'a>(labels: &'a str, name: &str) -> Option<&'a str> {
+    labels.split(['{', ',']).find_map(|pair| pair.trim().strip_prefix(name)?.strip_prefix("=\"")?.strip_suffix('"'))
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+
+    #[test]
+    fn vllms_engines_are_summed() {
+        let text = r#"# HELP vllm:num_requests_waiting 9
+vllm:num_requests_running{engine="0",model_name="a} b"} 3.0
+vllm:num_requests_running{engine="1",model_name="a} b"} 4.0 1700000000
+vllm:num_requests_waiting{engine="0"} 1e1
+vllm:num_requests_waiting_by_reason{reason="capacity"} 10.0
+vllm:gpu_cache_usage_perc{engine="0"} 0.5
+vllm:kv_cache_usage_perc{engine="1"} NaN"#;
+        assert_eq!(read(text), Some(Gauges { running: 7, waiting: 10, kv_use: 0.5 }));
+    }
+
+    #[test]
+    fn sglangs_priorities_are_not_counted_twice() {
+        let text = "sglang:num_queue_reqs{priority=\"\",tp_rank=\"0\"} 5\r\nsglang:num_queue_reqs{priority=\"1\",tp_rank=\"0\"} 5\r\n";
+        assert_eq!(read(text).unwrap().waiting, 5);
+    }
+
+    #[test]
+    fn llama_cpp_has_no_labels_and_other_text_has_no_gauges() {
+        let text = "llamacpp:requests_processing 2\nllamacpp:requests_deferred 1\n";
+        assert_eq!(read(text), Some(Gauges { running: 2, waiting: 1, kv_use: 0.0 }));
+        assert_eq!(read("<html> 200 </html>"), None);
+    }
+
+    proptest! {
+        #![proptest_config(crate::seeded(500))]
+
+        #[test]
+        fn whatever_is_read_is_in_range(text in r#"(vllm:(num_requests_waiting|kv_cache_usage_perc)[{}"=é, ]{0,6}(-1|inf|1e400|9e99|7)?\n){0,4}"#) {
+            prop_assert!(read(&text).is_none_or(|gauges| gauges.kv_use.is_finite() && gauges.kv_use >= 0.0));
+        }
+    }
+}

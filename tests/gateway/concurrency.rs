@@ -1,0 +1,115 @@
+//! `concurrency: auto`, with more requests than the engine can take and no `slo`.
+
+use std::sync::Arc;
+
+use sluicegate::testing::Machine;
+use tokio::task::JoinSet;
+
+use crate::support::*;
+
+const POLICY: &str = "{pools: {p: {backends: a, queue: {max_wait: 1h}}}, telemetry: {access_log: false}}";
+
+/// Callers that each ask again as soon as they are answered. An answer takes about 4 s.
+fn callers(gate: &Arc<Gate>, count: u64, stream: bool) -> JoinSet<()> {
+    let caller = |seed| {
+        let (gate, mut random) = (gate.clone(), fastrand::Rng::with_seed(seed));
+        async move {
+            loop {
+                let length = random.u32(5..=9);
+                if gate.post(CHAT, &sized(&mut random, 20, length, stream)).await.status != 200 {
+                    sleep(secs(1)).await;
+                }
+            }
+        }
+    };
+    (0..count).map(caller).collect()
+}
+
+/// The mean numbers running and waiting inside the engine.
+async fn occupancy(engine: &Machine, seconds: u32) -> (f64, f64) {
+    let (mut running, mut waiting) = (0, 0);
+    for _ in 0..seconds * 10 {
+        sleep(ms(100)).await;
+        (running, waiting) = (running + engine.counts().running, waiting + engine.counts().waiting);
+    }
+    (f64::from(running) / f64::from(seconds * 10), f64::from(waiting) / f64::from(seconds * 10))
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_engine_is_kept_full_and_its_queue_short() {
+    for seats in [2u32, 40] {
+        for (stream, metrics) in [(true, ""), (true, "--no-metrics"), (false, ""), (false, "--no-metrics")] {
+            let (gate, engine) = simulated(&format!("--seats {seats} --decode-rate 1.5 {metrics}"), POLICY).await;
+            let _callers = callers(&gate, 3 * u64::from(seats) + 20, stream);
+            let is_blind = !stream && !metrics.is_empty();
+            sleep(secs(if is_blind { 90 } else { 40 })).await;
+            let ((running, waiting), seats) = (occupancy(&engine, 30).await, f64::from(seats));
+            let tolerated = 1.5 + seats * if is_blind { 0.5 } else { 0.1 };
+            assert!(
+                running > 0.95 * seats && waiting < tolerated,
+                "{running}, {waiting} of {seats}, {stream} {metrics}"
+            );
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_engine_that_has_room_is_not_held_back() {
+    for (stream, metrics, within) in
+        [(true, "", 1), (true, "--no-metrics", 1), (false, "", 2), (false, "--no-metrics", 6)]
+    {
+        let (gate, engine) = simulated(&format!("--seats 500 --decode-rate 0.01 {metrics}"), POLICY).await;
+        let _callers = callers(&gate, 200, stream);
+        sleep(secs(within)).await;
+        assert_eq!(engine.counts().running, 200, "{stream} {metrics}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_limit_follows_an_engine_that_is_replaced_and_whose_metrics_vanish() {
+    for stream in [true, false] {
+        let (gate, _small) = simulated("--seats 4 --decode-rate 1.5", POLICY).await;
+        let _callers = callers(&gate, 60, stream);
+        sleep(secs(30)).await;
+        assert!(gate.backend(0).await["limit"].as_u64().unwrap() <= 6);
+
+        let large = gate.net().engine("a", "--seats 24 --decode-rate 1.5 --no-metrics");
+        sleep(secs(90)).await;
+        let (running, waiting) = occupancy(&large, 20).await;
+        assert!(running > 22.0 && waiting < 14.0, "{running}, {waiting}, {stream}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_that_slows_each_reply_is_not_taken_for_a_queue() {
+    for (stream, metrics) in [(true, "--no-metrics"), (false, "--no-metrics"), (false, "")] {
+        let (gate, engine) =
+            simulated(&format!("--seats 48 --decode-rate 3 --half-speed-at 40 {metrics}"), POLICY).await;
+        let _callers = callers(&gate, 100, stream);
+        sleep(secs(30)).await;
+        let (running, _) = occupancy(&engine, 20).await;
+        assert!(running > 45.0, "{running}, {stream} {metrics}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_engine_that_says_it_is_busy_is_sent_less() {
+    let (gate, engine) = simulated("--seats 6 --max-queue 0 --decode-rate 1.5 --no-metrics", POLICY).await;
+    let _callers = callers(&gate, 30, false);
+    sleep(secs(30)).await;
+    let before = engine.counts();
+    let (running, _) = occupancy(&engine, 60).await;
+    let (sent, served) = (engine.counts().requests - before.requests, engine.counts().completed - before.completed);
+    assert!(running > 5.7 && sent < served + served / 6, "{running} running, {sent} sent for {served}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn llama_cpp_is_sent_as_many_as_it_has_slots() {
+    let net = Net::default();
+    let mock = net.mock("a", [Script::ok().after(secs(5))]);
+    mock.page("/props", Script::json(200, r#"{"total_slots": 3}"#));
+    let gate = Arc::new(net.gate(POLICY).await);
+    let _callers = callers(&gate, 10, false);
+    sleep(secs(21)).await;
+    assert_eq!(mock.working(), 3);
+}
