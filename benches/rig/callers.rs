@@ -1,0 +1,82 @@
+//! Callers that keep to their schedule however slowly they are answered, each on a new connection.
+
+use std::{net::SocketAddr, time::Duration};
+
+use bytes::Bytes;
+use futures_util::future::try_join_all;
+use http::{Request, StatusCode};
+use http_body_util::{BodyExt, Full};
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
+use serde_json::Value;
+use tokio::{
+    net::TcpStream,
+    time::{Instant, sleep_until, timeout},
+};
+
+use super::Result;
+
+const PATIENCE: Duration = Duration::from_mins(2);
+
+/// A streamed request that asks for its usage.
+pub struct Ask {
+    /// Seconds from the start.
+    pub at: f64,
+    pub to: SocketAddr,
+    pub request: Request<Full<Bytes>>,
+}
+
+/// What became of one. Times are in seconds.
+pub struct Fate {
+    pub sent: f64,
+    pub is_served: bool,
+    /// From before connecting to the first byte of the body: its first token, or its refusal.
+    pub first: f64,
+    pub total: f64,
+    usage: Value,
+}
+
+impl Fate {
+    /// A count in the reply's `usage`, by its JSON pointer.
+    pub fn tokens(&self, pointer: &str) -> f64 {
+        self.usage.pointer(pointer).and_then(Value::as_f64).unwrap_or(0.0)
+    }
+}
+
+/// Anything but a whole answer or a 503 is an error.
+pub async fn offer(asks: impl IntoIterator<Item = Result<Ask>>) -> Result<Vec<Fate>> {
+    let (began, mut callers) = (Instant::now(), Vec::new());
+    for ask in asks {
+        let ask = ask?;
+        sleep_until(began + Duration::from_secs_f64(ask.at)).await;
+        callers.push(tokio::spawn(async { timeout(PATIENCE, call(ask)).await? }));
+    }
+    try_join_all(callers).await?.into_iter().collect()
+}
+
+async fn call(mut ask: Ask) -> Result<Fate> {
+    let sent = Instant::now();
+    let stream = TcpStream::connect(ask.to).await?;
+    stream.set_nodelay(true)?;
+    // Closed sockets would otherwise use up the ports, and slow the callers.
+    stream.set_zero_linger()?;
+    let (mut sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+    tokio::spawn(connection);
+    ask.request.headers_mut().insert("host", ask.to.to_string().parse()?);
+    ask.request.headers_mut().insert("content-type", "application/json".parse()?);
+    let (head, mut body) = sender.send_request(ask.request).await?.into_parts();
+
+    let (mut text, mut first) = (Vec::new(), None);
+    while let Some(frame) = body.frame().await {
+        first.get_or_insert_with(|| sent.elapsed().as_secs_f64());
+        text.extend(frame?.into_data().unwrap_or_default());
+    }
+    let (text, total) = (String::from_utf8(text)?, sent.elapsed().as_secs_f64());
+    let is_served = head.status == StatusCode::OK && text.trim_end().ends_with("[DONE]");
+    if !is_served && head.status != StatusCode::SERVICE_UNAVAILABLE {
+        return Err(format!("a request was answered {}: {text:.300}", head.status).into());
+    }
+    let last = text.lines().rev().find_map(|line| serde_json::from_str::<Value>(line.strip_prefix("data:")?).ok());
+    let usage = last.map(|mut event| event["usage"].take()).unwrap_or_default();
+    Ok(Fate { sent: ask.at, is_served, first: first.unwrap_or(total), total, usage })
+}

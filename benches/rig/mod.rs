@@ -1,0 +1,25 @@
+//! What the benchmarks against simulated engines share: processes on loopback, and open-loop callers.
+
+mod callers;
+mod process;
+
+pub use self::{callers::*, process::*};
+
+pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+
+/// The value that this share of the values does not exceed.
+pub fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> f64 {
+    let mut values: Vec<f64> = values.into_iter().collect();
+    values.sort_by(f64::total_cmp);
+    let wanted = share * values.len() as f64;
+    (1u32..).zip(values).find(|(rank, _)| f64::from(*rank) >= wanted).map_or(f64::NAN, |(_, value)| value)
+}
+
+/// The times, in seconds, of a Poisson process.
+pub fn poisson(per_second: f64, seed: u64) -> impl Iterator<Item = f64> {
+    let mut random = fastrand::Rng::with_seed(seed);
+    std::iter::repeat_with(move || -(1.0 - random.f64()).ln() / per_second).scan(0.0, |time, gap| {
+        *time += gap;
+        Some(*time)
+    })
+}
