@@ -34,6 +34,7 @@ use crate::{
     error::{Error, Fault, Origin},
     reply::{Deadline, End, Reply},
     timeline::{self, new_span_id},
+    wire::headers,
 };
 
 /// A gateway that serves as a backend has the same deadline, and may report it this much sooner.
@@ -141,6 +142,8 @@ impl Blame {
                 Ending::ABANDONED
             }
             Fault::Backend if self.is_repeat => Ending { verdict: Verdict::Neutral, ..Ending::failed(Fault::Backend) },
+            // One caller's spent budget says nothing of the backend's room.
+            Fault::Busy if headers::is_about_a_budget(error.status, &error.headers) => Ending::failed(Fault::Caller),
             fault => Ending::failed(fault),
         }
     }

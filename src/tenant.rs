@@ -31,7 +31,7 @@ pub struct Tenant {
     pub id: TenantId,
     /// `None` where the policy has no tenants, and all callers are one.
     pub name: Option<Name>,
-    pub account: Account,
+    pub account: Arc<Account>,
     pub habits: Mutex<Habits>,
 }
 
@@ -44,14 +44,9 @@ pub struct Name {
 }
 
 impl Tenant {
-    pub fn new(name: Option<Name>) -> Arc<Self> {
+    pub fn new(name: Option<Name>, account: Arc<Account>) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
-        Arc::new(Self {
-            id: TenantId(NEXT.fetch_add(1, Relaxed)),
-            name,
-            account: Account::default(),
-            habits: Mutex::default(),
-        })
+        Arc::new(Self { id: TenantId(NEXT.fetch_add(1, Relaxed)), name, account, habits: Mutex::default() })
     }
 }
 

@@ -86,12 +86,11 @@ fn priority(headers: &HeaderMap) -> Result<Option<Priority>, Error> {
 /// The caller's key stops here. A gateway behind this one is told what was found, not what was claimed.
 fn vouch(headers: &mut HeaderMap, caller: &Caller, policy: &Settings) {
     let Some(name) = &caller.tenant.name else { return };
-    headers.remove(header::AUTHORIZATION);
-    headers.remove(headers::API_KEY);
+    // First, or the caller could have what is added here stripped later, by naming it in `Connection`.
+    headers::strip_hop(headers, |name| name == header::AUTHORIZATION || name == headers::API_KEY);
     headers.insert(headers::PRIORITY, HeaderValue::from_static(caller.priority.name()));
-    if let Some(identity) = &policy.identity {
-        headers.insert(identity.header.0.clone(), headers::value(name.own.to_string()));
-    }
+    let header = policy.identity.as_ref().map_or(headers::TENANT, |identity| identity.header.0.clone());
+    headers.insert(header, headers::value(name.own.to_string()));
 }
 
 fn unknown_route(method: &Method, path: &str) -> Error {

@@ -37,8 +37,15 @@ pub struct Roll {
 #[derive(Default)]
 struct Unlisted {
     tenants: DashMap<Arc<str>, Arc<Tenant>>,
-    /// When the last sweep was. It is held to add a tenant, which keeps the bound exact.
-    swept: Mutex<Option<Instant>>,
+    /// It is held to add a tenant, which keeps the bound exact.
+    door: Mutex<Door>,
+}
+
+#[derive(Default)]
+struct Door {
+    swept: Option<Instant>,
+    /// Those of the newest policy, whichever one the request that adds a tenant began with.
+    terms: Arc<policy::Tenant>,
 }
 
 impl Roll {
@@ -50,7 +57,10 @@ impl Roll {
         let (mut listed, mut keys) = (IndexMap::new(), HashMap::new());
         for (name, terms) in policy.listed_tenants() {
             let tenant = before.and_then(|roll| roll.listed.get(name)).map_or_else(
-                || Tenant::new(Some(Name { own: name.clone(), listed: name.clone() })),
+                || {
+                    let account = unlisted.tenants.get(name).map(|tenant| tenant.account.clone()).unwrap_or_default();
+                    Tenant::new(Some(Name { own: name.clone(), listed: name.clone() }), account)
+                },
                 |caller| caller.tenant.clone(),
             );
             tenant.account.configure(&terms.limits, now);
@@ -58,11 +68,13 @@ impl Roll {
             listed.insert(name.clone(), caller(tenant, terms));
         }
         let template = listed.get(DEFAULT);
+        unlisted.door.lock().terms = template.map(|template| template.terms.clone()).unwrap_or_default();
         unlisted.tenants.retain(|name, tenant| {
+            let template = template.filter(|_| !listed.contains_key(name));
             template.inspect(|template| tenant.account.configure(&template.terms.limits, now)).is_some()
-                && !listed.contains_key(name)
         });
-        let anyone = before.map_or_else(|| caller(Tenant::new(None), &Arc::default()), |roll| roll.anyone.clone());
+        let anyone = before
+            .map_or_else(|| caller(Tenant::new(None, Arc::default()), &Arc::default()), |roll| roll.anyone.clone());
         Self { policy, overall, anyone, listed, keys, unlisted }
     }
 
@@ -71,7 +83,7 @@ impl Roll {
     }
 
     pub fn listed(&self) -> impl Iterator<Item = (&Arc<str>, &Account)> {
-        self.listed.iter().map(|(name, caller)| (name, &caller.tenant.account))
+        self.listed.iter().map(|(name, caller)| (name, &*caller.tenant.account))
     }
 
     pub fn unlisted(&self) -> usize {
@@ -106,9 +118,9 @@ impl Roll {
         let header = self.policy.identity.as_ref().map(|identity| &identity.header.0);
         let message = match header {
             Some(header) if is_named => format!("the tenant in `{header}` is not known, or needs its API key"),
-            Some(header) if headers.contains_key(header) && presented(headers).next().is_none() => {
+            Some(header) if headers.contains_key(header) => {
                 format!(
-                    "`{header}` is empty, or is not accepted from this address (`identity.trusted_from`); send an API key"
+                    "`{header}` is empty, or is not accepted from this address (`identity.trusted_from`), and no known API key was sent"
                 )
             }
             _ if presented(headers).next().is_some() => "the API key is not one of this gateway's".to_owned(),
@@ -128,17 +140,17 @@ impl Unlisted {
         if let Some(caller) = known() {
             return caller;
         }
-        let mut swept = self.swept.lock();
+        let mut door = self.door.lock();
         let is_full = || self.tenants.len() >= identity.max_tenants.0 as usize;
-        if is_full() && swept.is_none_or(|at| at + SWEEP_INTERVAL <= now) {
-            *swept = Some(now);
+        if is_full() && door.swept.is_none_or(|at| at + SWEEP_INTERVAL <= now) {
+            door.swept = Some(now);
             self.tenants
                 .retain(|_, tenant| Arc::strong_count(tenant) > 1 || !tenant.account.balance(now).is_untouched());
         }
         if !is_full() {
             self.tenants.entry(name.into()).or_insert_with(|| {
-                let tenant = Tenant::new(Some(Name { own: name.into(), listed: DEFAULT.into() }));
-                tenant.account.configure(&template.terms.limits, now);
+                let tenant = Tenant::new(Some(Name { own: name.into(), listed: DEFAULT.into() }), Arc::default());
+                tenant.account.configure(&door.terms.limits, now);
                 tenant
             });
         }

@@ -54,7 +54,7 @@ pub fn refusal(shortfall: Shortfall, tenant: Option<&Tenant>) -> Error {
         Shortfall::Tokens { wait, needed } => (
             Code::TokenLimited,
             format!(
-                "too many tokens (`{limits}.tokens`); the {needed} that this request sets aside for its prompt and `max_tokens` are allowed in {}",
+                "too many tokens (`{limits}.tokens`); the {needed} that this request sets aside for its prompt and `max_tokens` are allowed in {}, and a smaller `max_tokens` would be sooner",
                 reset(wait)
             ),
             wait,

@@ -36,6 +36,9 @@ impl App {
             }
         };
         let needs_restart = needs_restart(&self.first.settings, &policy);
+        if policy.tenants.is_none() && self.current().policy.tenants.is_some() {
+            tracing::warn!("the policy no longer has `tenants`, so anyone may call");
+        }
         self.telemetry.reconfigure(&policy.telemetry);
         self.current.send_replace(Generation::new(policy, Some(&self.current())));
         tracing::info!("the policy was reloaded");
@@ -55,7 +58,8 @@ impl App {
         };
         let mut seen = source.files.clone();
         loop {
-            if timeout(INTERVAL, self.reload_now.notified()).await.is_err() {
+            let is_asked = timeout(INTERVAL, self.reload_now.notified()).await.is_ok();
+            if !is_asked {
                 let files = source.files.clone();
                 let Ok(now) = spawn_blocking(move || files.reread()).await else { continue };
                 let is_steady = std::mem::replace(&mut seen, now) == seen;
@@ -65,7 +69,9 @@ impl App {
             }
             let mut reading = source.clone();
             let read = spawn_blocking(move || (reading.read(Missing::Refuse), reading));
-            if let Ok((policy, reading)) = read.await {
+            if let Ok((policy, reading)) = read.await
+                && (is_asked || reading.files.agree_with(&seen))
+            {
                 source = reading;
                 self.reload(policy);
             }

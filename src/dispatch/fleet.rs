@@ -64,6 +64,12 @@ impl Fleet {
         self.seats.iter().map(Seat::in_flight).sum()
     }
 
+    /// Whether it has usable backends, and none of them has room.
+    pub fn is_full(&self, now: Instant) -> bool {
+        let mut usable = self.usable(now).peekable();
+        usable.peek().is_some() && usable.all(|seat| !seat.limit.has_room(self.policy.concurrency, now))
+    }
+
     /// Whether it is waiting for a backend to start.
     pub fn is_cold(&self) -> bool {
         !self.policy.queue.cold_start_wait.0.is_zero() && !self.seats.iter().any(Seat::is_up)

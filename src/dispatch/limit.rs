@@ -63,7 +63,7 @@ pub struct Limit {
     ceiling: Ceiling,
     window: Window,
     curve: Curve,
-    gauged: Option<Instant>,
+    gauged: Option<(Gauges, Instant)>,
     /// How long a request keeps its slot, in seconds.
     held: Mean,
     /// The last time that a request ended, or that one was sent with none in flight.
@@ -167,11 +167,14 @@ impl Limit {
         }
         if let Landing::Complete(spent) = landing
             && !flight.is_stream
-            && self.gauged.is_none_or(|at| at + GAUGES_LAST < now)
+            && self.gauged.is_none_or(|(_, at)| at + GAUGES_LAST < now)
         {
             match self.curve.add(flight.level, spent, seconds) {
                 Some(Reading::Rising) => self.ceiling.has_run(flight.level),
-                Some(Reading::FlatFrom(knee)) => self.ceiling.is_full_at(knee, knee / 6 + 1, now),
+                Some(Reading::FlatFrom(knee)) => {
+                    let knee = knee.max(self.ceiling.value() / 2);
+                    self.ceiling.is_full_at(knee, knee / 6 + 1, now);
+                }
                 None => {}
             }
         }
@@ -179,17 +182,26 @@ impl Limit {
 
     /// `had` is how many were in flight when the gauges were asked for.
     pub fn gauges(&mut self, gauges: Gauges, had: u32, now: Instant) {
-        self.gauged = Some(now);
+        let before = self.gauged.replace((gauges, now));
         let ours = self.in_flight.min(had);
-        let tolerated = 1 + gauges.running / 16;
+        // Streams that wait are the window's business, and their first tokens will say why they waited.
+        let tolerated = 1 + gauges.running / 16 + self.window.pending();
         if gauges.waiting == 0 && gauges.kv_use < FULL_KV {
-            self.ceiling.has_run(ours);
-        } else if gauges.waiting > tolerated && ours > 0 {
+            self.ceiling.has_run(ours.min(gauges.running));
+        } else if gauges.waiting > tolerated && ours > self.window.pending() {
             // Other gateways may share the engine, and each gives up its part of the queue.
             let all = gauges.running.saturating_add(gauges.waiting).max(ours);
             let running = u64::from(ours) * u64::from(all - gauges.waiting) / u64::from(all);
             let running = u32::try_from(running).unwrap_or(ours);
-            self.ceiling.is_full_at(running, 1 + running / 16, now);
+            // Requests also wait to be prefilled. An engine is out of seats if one ends and no more run.
+            let is_stuck = before.is_some_and(|(before, at)| {
+                before.waiting > 0 && at < self.turned_over && gauges.running <= before.running
+            });
+            if is_stuck || self.ceiling.is_known_full_at(running) {
+                self.ceiling.is_full_at(running, 1 + running / 16, now);
+            } else {
+                self.ceiling.hold_at(running, 1 + running / 16);
+            }
         }
     }
 

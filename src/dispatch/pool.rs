@@ -188,7 +188,7 @@ struct Place<'a> {
 
 impl Drop for Place<'_> {
     fn drop(&mut self) {
-        self.pool.scheduler.lock().cancel(self.ticket);
+        self.pool.scheduler.lock().cancel(self.ticket, Instant::now());
     }
 }
 

@@ -3,18 +3,19 @@
 //! Classes are served in order of priority, except that a waiting class earns a share of all that is
 //! served ahead of it. Within a class, tenants take turns by start-time fair queueing, in tokens.
 
-use std::collections::VecDeque;
+use std::{collections::VecDeque, num::NonZeroUsize};
 
 use indexmap::IndexMap;
+use lru::LruCache;
 
 use crate::{policy::Priority, tenant::TenantId};
 
 /// What a waiting class earns for each token served ahead of it, which makes its share a tenth.
 const FLOOR: f64 = 1.0 / 9.0;
-/// A class is not shed for another while it holds less than one in this many places.
-const KEPT_PLACES: usize = 20;
+/// A class is not shed for another while it holds less than this fraction of the queue.
+const KEPT_SHARE: usize = 20;
 /// Tenants that have nothing waiting or running are remembered up to this many.
-const MAX_RESTING: usize = 256;
+const MAX_RESTING: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
 /// A request's call on the queue.
 #[derive(Debug, Clone, Copy)]
@@ -32,6 +33,13 @@ pub struct Place {
     class: Priority,
     tenant: TenantId,
     serial: u64,
+}
+
+/// The bound that the queue has broken.
+#[derive(Debug, Clone, Copy)]
+pub enum Fullness {
+    Places(usize),
+    Bytes(usize),
 }
 
 struct Entry<T> {
@@ -55,6 +63,8 @@ struct Flow<T> {
 
 struct Class<T> {
     flows: IndexMap<TenantId, Flow<T>>,
+    /// The tags of tenants that have nothing waiting or running.
+    resting: LruCache<TenantId, f64>,
     len: usize,
     /// The tag that was served last. A tenant that begins to wait starts no lower, so idleness earns nothing.
     clock: f64,
@@ -70,7 +80,13 @@ pub struct Queue<T> {
 
 impl<T> Queue<T> {
     pub fn new() -> Self {
-        let class = |_| Class { flows: IndexMap::new(), len: 0, clock: 0.0, earned: 0.0 };
+        let class = |_| Class {
+            flows: IndexMap::new(),
+            resting: LruCache::sparse(MAX_RESTING),
+            len: 0,
+            clock: 0.0,
+            earned: 0.0,
+        };
         Self { classes: Priority::ALL.map(class), bytes: 0, serial: 0, turns: 0 }
     }
 
@@ -95,7 +111,7 @@ impl<T> Queue<T> {
         let class = &mut self.classes[claim.class as usize];
         let flow = class.flows.entry(claim.tenant).or_insert_with(|| Flow {
             entries: VecDeque::new(),
-            tag: class.clock,
+            tag: class.resting.pop(&claim.tenant).unwrap_or(class.clock),
             running: 0,
             last_turn: 0,
             spacing: 1.0,
@@ -125,7 +141,7 @@ impl<T> Queue<T> {
         let Entry { claim, item, .. } = self.take(place)?;
         self.turns += 1;
         let (class, lower) = self.classes[place.class as usize..].split_first_mut()?;
-        lower.iter_mut().filter(|class| class.len > 0).for_each(|class| class.earned += FLOOR * claim.tokens);
+        lower.iter_mut().for_each(|class| class.earn(claim.tokens));
         class.earned = (class.earned - claim.tokens).max(0.0);
         let flow = class.flows.get_mut(&place.tenant)?;
         class.clock = flow.tag;
@@ -138,18 +154,19 @@ impl<T> Queue<T> {
 
     /// Corrects a tenant's charge to the tokens that its turn really took.
     pub fn settle(&mut self, claim: Claim, tokens: f64) {
-        let class = &mut self.classes[claim.class as usize];
+        let Some((class, lower)) = self.classes[claim.class as usize..].split_first_mut() else { return };
+        lower.iter_mut().for_each(|class| class.earn(tokens - claim.tokens));
         if let Some(flow) = class.flows.get_mut(&claim.tenant) {
             flow.tag += (tokens - claim.tokens) / claim.weight;
             flow.running -= 1;
         }
-        class.forget_resting();
+        class.rest(claim.tenant);
     }
 
     /// Takes a waiter out without a turn.
     pub fn remove(&mut self, place: Place) -> Option<T> {
         let entry = self.take(place)?;
-        self.classes[place.class as usize].forget_resting();
+        self.classes[place.class as usize].rest(place.tenant);
         Some(entry.item)
     }
 
@@ -169,18 +186,21 @@ impl<T> Queue<T> {
         (present + (higher as f64).min((present + 1.0) / FLOOR)).max((queued + 1) as f64 * spacing - 1.0)
     }
 
-    /// The newest waiter of the largest backlog in the lowest class.
-    pub fn least_deserving(&self, places: usize, by_bytes: bool) -> Option<Place> {
+    /// The newest waiter of the largest backlog in the lowest class, for a queue that is over `bound`.
+    pub fn least_deserving(&self, bound: Fullness) -> Option<Place> {
+        let size = |flow: &Flow<T>| match bound {
+            Fullness::Places(_) => flow.entries.len(),
+            Fullness::Bytes(_) => flow.entries.iter().map(|entry| entry.claim.bytes).sum(),
+        };
+        let (Fullness::Places(room) | Fullness::Bytes(room)) = bound;
         let mut classes = self.classes.iter().rev();
         let class = classes
             .clone()
-            .find(|class| class.len > places / KEPT_PLACES)
+            .find(|class| class.flows.values().map(size).sum::<usize>() > room / KEPT_SHARE)
             .or_else(|| classes.find(|class| class.len > 0))?;
         let backlogs = class.flows.values().filter_map(|flow| {
             let newest = flow.entries.back()?;
-            let size =
-                if by_bytes { flow.entries.iter().map(|entry| entry.claim.bytes).sum() } else { flow.entries.len() };
-            Some((size as f64 / newest.claim.weight, newest))
+            Some((size(flow) as f64 / newest.claim.weight, newest))
         });
         backlogs.max_by(|a, b| a.0.total_cmp(&b.0).then(a.1.serial.cmp(&b.1.serial))).map(|(_, newest)| newest.place())
     }
@@ -210,14 +230,20 @@ impl<T> Class<T> {
         heads.min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.serial.cmp(&b.1.serial))).map(|(_, entry)| entry)
     }
 
-    /// A tenant that is ahead of the clock is remembered, or one that waits only in snatches would never pay.
-    fn forget_resting(&mut self) {
-        let mut resting = 0;
-        self.flows.retain(|_, flow| {
-            let is_resting = flow.entries.is_empty() && flow.running == 0;
-            resting += usize::from(is_resting);
-            !is_resting || flow.tag > self.clock && resting <= MAX_RESTING
-        });
+    fn earn(&mut self, tokens_ahead: f64) {
+        if self.len > 0 {
+            self.earned = (self.earned + FLOOR * tokens_ahead).max(0.0);
+        }
+    }
+
+    /// Puts a tenant aside if it has nothing left. One that is ahead of the clock is remembered, or a
+    /// tenant that waits only in snatches would never pay.
+    fn rest(&mut self, tenant: TenantId) {
+        if self.flows.get(&tenant).is_some_and(|flow| flow.entries.is_empty() && flow.running == 0)
+            && let Some(flow) = self.flows.swap_remove(&tenant).filter(|flow| flow.tag > self.clock)
+        {
+            self.resting.put(tenant, flow.tag);
+        }
     }
 }
 
@@ -264,7 +290,7 @@ mod tests {
             queue.serve(place);
             queue.settle(claim, 100.0);
         }
-        assert!(queue.classes[1].flows.len() <= MAX_RESTING && queue.bytes() == 0);
+        assert!(queue.classes[1].flows.is_empty() && queue.bytes() == 0);
     }
 
     proptest! {

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 use super::{
     fleet::Fleet,
     forecast::{Due, Forecast, Pressure},
-    queue::{Place, Queue},
+    queue::{Fullness, Place, Queue},
     want::{Bound, Decision, Ending, Grant, Refusal, Want},
 };
 use crate::{
@@ -136,8 +136,11 @@ impl<W> Scheduler<W> {
         Arrival::Queued(ticket)
     }
 
-    pub fn cancel(&mut self, ticket: Ticket) {
-        self.remove(ticket);
+    /// A caller that gives up on a cold pool still wanted it.
+    pub fn cancel(&mut self, ticket: Ticket, now: Instant) {
+        if self.remove(ticket).is_some() && self.fleet.is_cold() {
+            self.refused.add(1.0, now);
+        }
     }
 
     /// Returns whether this opened the backend's breaker.
@@ -159,6 +162,9 @@ impl<W> Scheduler<W> {
             self.expire(now, decided);
         }
         for serial in self.retries.keys().copied().collect::<Vec<_>>() {
+            if self.fleet.is_full(now) {
+                break;
+            }
             if let Some(decision) = self.fleet.decide(&self.retries[&serial].want, now) {
                 decided.extend(self.retries.remove(&serial).map(|retry| (retry.token, decision)));
             }
@@ -198,8 +204,8 @@ impl<W> Scheduler<W> {
 
     /// Whether a request that found no room may wait, and until when.
     fn judge(&mut self, want: &Want, now: Instant) -> Result<Option<Due>, Refusal> {
-        let max_wait = self.fleet.policy.queue.max_wait.0;
-        if max_wait.is_zero() && !self.fleet.is_cold() {
+        let (max_wait, max_bytes) = (self.fleet.policy.queue.max_wait.0, self.fleet.policy.queue.max_bytes.0);
+        if max_wait.is_zero() && !self.fleet.is_cold() || want.claim.bytes > max_bytes {
             return Err(Refusal::QueueFull);
         }
         let can_be_turned_away = want.claim.class != Priority::Batch && want.tried.is_empty();
@@ -260,7 +266,8 @@ impl<W> Scheduler<W> {
             if !is_too_long && self.queue.bytes() <= bounds.max_bytes.0 {
                 return;
             }
-            let shed = self.queue.least_deserving(places, !is_too_long).map_or(newcomer, Ticket::First);
+            let bound = if is_too_long { Fullness::Places(places) } else { Fullness::Bytes(bounds.max_bytes.0) };
+            let shed = self.queue.least_deserving(bound).map_or(newcomer, Ticket::First);
             self.refuse(shed, Refusal::QueueFull, now, decided);
             // Bounds that a reload has lowered turn newcomers away, and not those that were let in.
             if shed == newcomer || is_too_long && self.queue.bytes() <= bounds.max_bytes.0 {
@@ -347,7 +354,7 @@ mod tests {
                         let ending = [Ending::complete(Spent::default()), Ending::failed(Fault::Backend), Ending::ABANDONED][pick % 3];
                         scheduler.release(&grants.swap_remove(pick % grants.len()), ending, now);
                     }
-                    6 => waiting.pop_last().into_iter().for_each(|(_, ticket)| scheduler.cancel(ticket)),
+                    6 => waiting.pop_last().into_iter().for_each(|(_, ticket)| scheduler.cancel(ticket, now)),
                     7 => {
                         let health = if pick % 2 == 0 { Health::Up } else { Health::Down(String::new()) };
                         let backend = scheduler.fleet.seats()[pick / 2 % 2].backend.id;

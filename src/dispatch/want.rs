@@ -16,8 +16,10 @@ use crate::{
     tenant::Spent,
 };
 
-/// What a request counts for in the queue, at least. A relayed one has no tokens to go by.
+/// What a request counts for in the queue until it has run. A caller's word must not move the queue's clock far.
 const LEAST_TOKENS: f64 = 1.0;
+const MOST_TOKENS: f64 = 32_768.0;
+/// A relayed request has no tokens to go by.
 const RELAYED_TOKENS: f64 = 256.0;
 
 /// What a request needs of a backend.
@@ -41,7 +43,7 @@ impl Want {
                 tenant: caller.tenant.id,
                 class: caller.priority,
                 weight: caller.terms.weight.0,
-                tokens: tokens.max(LEAST_TOKENS),
+                tokens: tokens.clamp(LEAST_TOKENS, MOST_TOKENS),
                 bytes: call.body.len(),
             },
             root: call.scan.root,
@@ -145,7 +147,7 @@ impl Refusal {
                 SOON,
             ),
             Self::Missed(bound) => (
-                Code::QueueTimeout,
+                if bound == Bound::Target { Code::Overloaded } else { Code::QueueTimeout },
                 format!("no backend of pool `{pool}` had room within {}; try again shortly", bound.name()),
                 SOON,
             ),

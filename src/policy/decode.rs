@@ -169,11 +169,10 @@ pub fn loosen(schema: &mut Schema) {
         schema.insert("type".into(), json!(["object", "null"]));
     } else if kind == "boolean" {
         schema.insert("type".into(), json!(["boolean", "string"]));
-    } else if kind == "array" && schema.get("items").is_some() {
-        let item = schema.get("items").cloned();
+    } else if let Some(item) = schema.get("items").cloned() {
         schema.remove("type");
         schema.insert("if".into(), json!({"type": ["array", "null"]}));
-        schema.insert("else".into(), item.into());
+        schema.insert("else".into(), item);
     }
     // The listed spellings are offered for completion. Other letter cases and variables are valid too.
     if let Some(choices) = schema.remove("enum") {

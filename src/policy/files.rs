@@ -25,6 +25,11 @@ impl Files {
         text
     }
 
+    /// Whether the files that both know had the same text.
+    pub fn agree_with(&self, other: &Self) -> bool {
+        self.0.iter().all(|(path, hash)| other.0.get(path).is_none_or(|other| other == hash))
+    }
+
     /// The same files, as they are now.
     pub fn reread(&self) -> Self {
         let mut files = Self::default();

@@ -12,6 +12,10 @@ use crate::{
 const MEDIA_TOKENS: f64 = 1000.0;
 /// Assumed until an answer has been seen.
 const FIRST_LENGTH: f64 = 256.0;
+/// Padding that an engine ignores must not teach that prompts are free.
+const LEAST_SHARE: f64 = 0.5;
+/// No engine gives more, and a larger `max_tokens` would only shut others out of a shared budget.
+const MOST_OUTPUT: f64 = 262_144.0;
 /// How far one answer moves the typical length.
 const PULL: f64 = 0.125;
 
@@ -67,13 +71,17 @@ impl Habits {
             return Estimate::default();
         }
         let guess = scan.size.guess();
-        let text = self.prompts.line(1.0).filter(|_| guess > 0.0).map_or(guess, |line| line.at(guess));
+        let text = self
+            .prompts
+            .line(1.0)
+            .filter(|_| guess > 0.0)
+            .map_or(guess, |line| line.at(guess).max(LEAST_SHARE * guess));
         let choices = if route == Route::Embeddings { 0.0 } else { f64::from(scan.choices.max(1)) };
         let (typical, most) = (self.length.unwrap_or(FIRST_LENGTH), scan.max_tokens.map(f64::from));
         Estimate {
             input: (text + f64::from(scan.size.token_ids) + MEDIA_TOKENS * f64::from(scan.size.media)).round(),
             output: choices * most.map_or(typical, |most| most.min(typical)),
-            reserved_output: (choices * most.unwrap_or(typical)).round(),
+            reserved_output: (choices * most.unwrap_or(typical)).min(MOST_OUTPUT).round(),
         }
     }
 

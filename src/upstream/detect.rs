@@ -1,5 +1,7 @@
 //! Tells engines apart by what they call themselves.
 
+use std::io;
+
 use super::health::Checker;
 use crate::{policy::Engine, wire::catalog::Catalog};
 
@@ -26,10 +28,10 @@ fn named(name: &str) -> Option<Engine> {
 }
 
 /// How many requests llama.cpp runs at once. The other engines do not say.
-pub async fn slots(checker: &Checker) -> Option<u32> {
+pub async fn slots(checker: &Checker) -> io::Result<Option<u32>> {
     if checker.backend.engine() != Engine::LlamaCpp {
-        return None;
+        return Ok(None);
     }
-    let props: serde_json::Value = serde_json::from_slice(checker.get("/props").await.ok()?.body()).ok()?;
-    u32::try_from(props["total_slots"].as_u64()?).ok().filter(|slots| *slots > 0)
+    let props: serde_json::Value = serde_json::from_slice(checker.get("/props").await?.body()).unwrap_or_default();
+    Ok(props["total_slots"].as_u64().and_then(|slots| u32::try_from(slots).ok()).filter(|slots| *slots > 0))
 }

@@ -83,7 +83,7 @@ impl Checker {
     /// `None` if the backend could not be asked.
     async fn detect(&self, stated: Engine) -> Option<()> {
         self.backend.set_engine(if stated == Engine::Auto { detect::engine(self).await? } else { stated });
-        self.pool.set_slots(self.backend.id, detect::slots(self).await);
+        self.pool.set_slots(self.backend.id, detect::slots(self).await.ok()?);
         Some(())
     }
 

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, SystemTime};
 
-use http::{HeaderMap, HeaderName, HeaderValue, header};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 
 pub const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 pub const ACCEL_BUFFERING: HeaderName = HeaderName::from_static("x-accel-buffering");
@@ -13,6 +13,7 @@ pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 pub const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
 pub const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
 pub const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
+pub const TENANT: HeaderName = HeaderName::from_static("x-tenant");
 pub const TIMEOUT: HeaderName = HeaderName::from_static("x-sluicegate-timeout");
 pub const TRACE_ID: HeaderName = HeaderName::from_static("x-sluicegate-trace-id");
 pub const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
@@ -75,6 +76,12 @@ pub fn is_event_stream(headers: &HeaderMap) -> bool {
     text(headers, &header::CONTENT_TYPE)
         .and_then(|kind| kind.get(..EVENT_STREAM.len()))
         .is_some_and(|kind| kind.eq_ignore_ascii_case(EVENT_STREAM))
+}
+
+/// Whether a refusal is from a gateway's or a provider's limits on one caller. Engines send no such headers.
+pub fn is_about_a_budget(status: StatusCode, headers: &HeaderMap) -> bool {
+    status == StatusCode::TOO_MANY_REQUESTS
+        && headers.keys().any(|name| name == SHOULD_RETRY || name.as_str().contains("ratelimit"))
 }
 
 /// How long an engine asks to be left alone, up to a day.

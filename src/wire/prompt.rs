@@ -111,9 +111,21 @@ impl Prompt {
     fn member(&mut self, reader: &mut Reader<'_>, name: &str, hash: u64) -> Result<u64> {
         match name {
             "type" | "cache_control" => Ok(hash),
-            "image_url" | "video_url" | "audio_url" | "input_audio" | "image_embeds" | "file_data" | "source" => {
+            "image_url" | "video_url" | "audio_url" | "input_audio" | "image_embeds" | "file_data" => {
                 self.size.media = self.size.media.saturating_add(1);
                 Ok(chain(hash, reader.value()?.raw.as_bytes()))
+            }
+            "source" => {
+                let mut is_text = false;
+                let source = reader.spanning(|source| {
+                    source.members(|reader, name| {
+                        is_text |= name == "type" && matches!(reader.value()?.escaped(), Some("text" | "content"));
+                        Ok(())
+                    })
+                })?;
+                self.size.text_bytes += if is_text { source.raw.len() } else { 0 };
+                self.size.media = self.size.media.saturating_add((!is_text).into());
+                Ok(chain(hash, source.raw.as_bytes()))
             }
             _ => self.content(reader, hash),
         }

@@ -160,8 +160,10 @@ impl<'a> Members<'a> {
             _ if !route.is_understood() => {}
             "stream" => self.stream = Some(reader.value()?),
             "stream_options" => self.stream_options(reader)?,
-            "max_tokens" | "max_output_tokens" => self.max_tokens = count(reader.value()?),
-            "max_completion_tokens" => self.max_completion_tokens = count(reader.value()?),
+            // Only the names that the engine will heed on this route.
+            "max_tokens" if route != Route::Responses => self.max_tokens = count(reader.value()?),
+            "max_output_tokens" if route == Route::Responses => self.max_tokens = count(reader.value()?),
+            "max_completion_tokens" if route == Route::Chat => self.max_completion_tokens = count(reader.value()?),
             "temperature" => self.temperature = reader.value()?.number(),
             "n" => self.n = count(reader.value()?),
             "system" | "instructions" => self.prompt.system(reader)?,

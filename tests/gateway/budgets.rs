@@ -81,6 +81,7 @@ async fn what_is_set_aside_follows_the_request() {
         (CHAT, hundred(50), 150),
         (CHAT, with(hundred(50), "n", 3), 250),
         (CHAT, with(hundred(50), "max_completion_tokens", 20), 120),
+        (CHAT, with(hundred(50), "max_output_tokens", 1), 150),
         (CHAT, chat(&"word".repeat(96)), 356),
         (CHAT, json!({"messages": [{"role": "user", "content": [image]}], "max_tokens": 6}), 1010),
         ("/v1/completions", json!({"prompt": [[1, 2, 3], [4, 5]], "max_tokens": 10}), 25),

@@ -113,3 +113,30 @@ async fn llama_cpp_is_sent_as_many_as_it_has_slots() {
     sleep(secs(21)).await;
     assert_eq!(mock.working(), 3);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_queue_for_prefill_is_not_taken_for_a_lack_of_seats() {
+    for stream in [true, false] {
+        let (gate, _engine) =
+            simulated("--seats 256 --prefill-rate 1000 --decode-rate 1", "pools: {p: {backends: a}}").await;
+        let mut random = fastrand::Rng::with_seed(1);
+        let mut ask = |prompt| gate.post(CHAT, &sized(&mut random, prompt, 20, stream)).spawn();
+        ask(20).await.unwrap();
+        let mut callers: Vec<_> = (0..10).map(|_| ask(1000)).collect();
+        sleep(secs(1)).await;
+        callers.extend((0..10).map(|_| ask(20)));
+        for caller in callers {
+            assert_eq!(caller.await.unwrap().status, 200, "{stream}");
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_callers_spent_budget_at_the_backend_does_not_lower_the_limit() {
+    let spent = Script::error(429).header("x-ratelimit-remaining-tokens", "0");
+    let (gate, _mock) = one("", [Script::ok().after(secs(100)), spent]).await;
+    let _ahead = gate.chat().spawn();
+    settle().await;
+    assert_eq!(gate.chat().await.status, 429);
+    assert_eq!(gate.backend(0).await["limit"], 16);
+}

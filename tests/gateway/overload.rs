@@ -82,3 +82,13 @@ async fn a_target_that_cannot_be_met_refuses_nothing_while_there_is_room() {
         assert_eq!(ask(&gate, &mut fastrand::Rng::with_seed(seed)).await.status, 200);
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_burst_leaves_no_grudge() {
+    let (gate, _engine) = simulated(ENGINE, POLICY).await;
+    let mut random = fastrand::Rng::with_seed(1);
+    for _ in 0..3 {
+        let answers = try_join_all((0..20).map(|_| ask(&gate, &mut random).spawn())).await.unwrap();
+        assert!(answers.iter().filter(|answer| answer.status == 200).count() >= 4);
+    }
+}

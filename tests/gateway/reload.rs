@@ -107,3 +107,11 @@ async fn the_process_follows_its_files_and_obeys_sighup() {
     eventually(async || reloads("failed").await == 1).await;
     assert!(admits("second").await);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_name_that_becomes_listed_keeps_what_it_has_spent() {
+    let (gate, _mock) = under("identity: {}, tenants: {default: {limits: {requests: 1/day}}}", [Script::ok()]).await;
+    assert_eq!(gate.chat().tenant("a").await.status, 200);
+    gate.core.reload("{pools: {p: {backends: a}}, identity: {}, tenants: {a: {limits: {requests: 1/day}}}}");
+    assert_eq!(gate.chat().tenant("a").await.status, 429);
+}

@@ -19,6 +19,8 @@ async fn a_key_names_its_tenant_and_goes_no_further() {
         assert_eq!(gate.chat().header(name, value).await.status, 200);
         assert_eq!((tenant(&gate), mock.last().header(name)), (json!("a"), None));
     }
+    gate.chat().key("abc").tenant("b").header("connection", "x-tenant").await;
+    assert_eq!(mock.last().header("x-tenant"), Some("a"));
     gate.chat().await.assert_error(401, "invalid_api_key", "is needed");
     for wrong in ["secret-", "secret-11", HASHED] {
         gate.chat().key(wrong).await.assert_error(401, "invalid_api_key", "not one of");
@@ -26,7 +28,7 @@ async fn a_key_names_its_tenant_and_goes_no_further() {
     assert_eq!(gate.post("/v1/messages", "{}").await.json()["error"]["type"], "authentication_error");
     assert_eq!(gate.ask("GET", "/v1/models").await.status, 401);
     assert_eq!(gate.ask("GET", "/nowhere").await.status, 401);
-    assert_eq!((gate.ask("GET", "/health").await.status.as_u16(), mock.calls()), (200, 3));
+    assert_eq!((gate.ask("GET", "/health").await.status.as_u16(), mock.calls()), (200, 4));
 
     let shown = gate.log_text() + gate.admin("/status").await.text() + gate.admin("/metrics").await.text();
     assert!(!shown.contains("secret-") && !shown.to_uppercase().contains(&HASHED[7..]));

@@ -84,6 +84,15 @@ impl Ceiling {
         self.failed_probes = (self.failed_probes + 1).min(MOST_DOUBLINGS);
     }
 
+    pub fn is_known_full_at(&self, count: u32) -> bool {
+        self.full_at.is_some_and(|full_at| count >= full_at - full_at / 8)
+    }
+
+    /// The engine runs `count`, and keeps others waiting for a reason that may pass.
+    pub fn hold_at(&mut self, count: u32, margin: u32) {
+        (self.proven, self.stretch, self.full_at, self.dare_at) = (count.clamp(1, MOST), margin, None, None);
+    }
+
     pub fn one_ended(&mut self) {
         self.ends_to_probe = self.ends_to_probe.saturating_sub(1);
         if self.ends_to_probe == 0 {
@@ -92,7 +101,7 @@ impl Ceiling {
     }
 
     pub fn press(&mut self, now: Instant) {
-        if *self.dare_at.get_or_insert(now + SILENCE) <= now {
+        if self.slots.is_none() && *self.dare_at.get_or_insert(now + SILENCE) <= now {
             self.dare_at = None;
             self.stretch =
                 if self.full_at.is_some() { self.stretch.max(1) } else { (self.stretch + self.value()).min(MOST) };

@@ -31,7 +31,11 @@ pub enum Reading {
 }
 
 #[derive(Debug, Default)]
-pub struct Curve(BTreeMap<u64, Band>);
+pub struct Curve {
+    bands: BTreeMap<u64, Band>,
+    /// Once replies have shown tokens, relayed ones, whose work is unknown, are left out.
+    has_tokens: bool,
+}
 
 /// Sums over the replies, in which older ones count for less.
 #[derive(Debug, Default, Clone, Copy)]
@@ -70,25 +74,31 @@ impl Band {
 impl Curve {
     /// `level` is how many were in flight once this request was sent.
     pub fn add(&mut self, level: u32, spent: Spent, seconds: f64) -> Option<Reading> {
+        if spent.total() == 0.0 && self.has_tokens {
+            return None;
+        }
+        if spent.total() > 0.0 && !std::mem::replace(&mut self.has_tokens, true) {
+            self.bands.clear();
+        }
         if seconds < QUICK_SECONDS {
             return Some(Reading::Rising);
         }
         let (level, work) = (f64::from(level), 1.0 + spent.output + spent.input / PREFILL_SPEEDUP);
-        for band in self.0.values_mut().filter(|band| band.replies > FAINTEST) {
+        for band in self.bands.values_mut().filter(|band| band.replies > FAINTEST) {
             *band = Band::default().plus(band, 1.0 - (ROUNDS * level.max(8.0)).recip());
         }
         let index = whole(level.log(BAND));
-        let band = self.0.entry(index).or_default();
+        let band = self.bands.entry(index).or_default();
         *band = band.plus(&Band { replies: 1.0, levels: level, work, seconds }, 1.0);
         let here = *band;
 
         // A mean, since the best of several noisy bands would be too good.
-        let (sum, replies) = self.0.range(index..).fold((0.0, 0.0), |(sum, replies), (_, band)| {
+        let (sum, replies) = self.bands.range(index..).fold((0.0, 0.0), |(sum, replies), (_, band)| {
             (sum + band.throughput() * band.replies, replies + band.replies)
         });
         let throughput = sum / replies;
-        let falls_short = self.0.range(..=index).take_while(|(_, band)| band.throughput() < NEAR * throughput);
-        let (_, lighter) = falls_short.last().or(self.0.first_key_value())?;
+        let falls_short = self.bands.range(..=index).take_while(|(_, band)| band.throughput() < NEAR * throughput);
+        let (_, lighter) = falls_short.last().or(self.bands.first_key_value())?;
         let knee = throughput * lighter.latency().min(here.latency());
         if level <= 1.1 * knee + 0.5 {
             return Some(Reading::Rising);

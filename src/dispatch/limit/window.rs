@@ -142,20 +142,19 @@ impl Window {
             && !stream.had_seat
             && running <= self.running.get();
         self.running.add(running, now);
+        // The ceiling will keep that from happening again, so it says nothing of first tokens to come.
+        if waited_for_seat {
+            return Some(Start::WaitedForSeat { seats: running.max(stream.running) });
+        }
         self.seconds.add(seconds, now);
         self.delay.add((seconds - alone.at(stream.tokens)).max(0.0), now);
         self.rank.add(stream.rank, now);
-        if !waited_for_seat && (stream.rank < 2.0 || self.alone.is_none() || seconds < alone.at(stream.tokens)) {
+        if stream.rank < 2.0 || self.alone.is_none() || seconds < alone.at(stream.tokens) {
             self.samples.add(stream.tokens, seconds);
             self.alone = self.samples.line(0.0);
         }
         self.resize(stream.rank, tolerated / seconds);
-
-        Some(match seconds <= tolerated {
-            true => Start::Prompt,
-            false if waited_for_seat => Start::WaitedForSeat { seats: running.max(stream.running) },
-            false => Start::Late { running },
-        })
+        Some(if seconds <= tolerated { Start::Prompt } else { Start::Late { running } })
     }
 
     pub fn forget(&mut self, serial: u64) -> Option<Pending> {
