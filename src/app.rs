@@ -21,6 +21,7 @@ pub use self::reload::Reloads;
 use crate::{
     admission::Roll,
     buffers::Buffers,
+    custody::Custody,
     dispatch::Pools,
     net::Network,
     policy::{Policy, Ready, Settings},
@@ -32,6 +33,7 @@ pub struct App {
     pub network: Arc<dyn Network>,
     pub telemetry: Arc<Telemetry>,
     pub buffers: Arc<Buffers>,
+    pub custody: Arc<Custody>,
     pub reloads: Mutex<Reloads>,
     /// Has the policy's file read again, whether or not it has changed.
     pub reload_now: Arc<Notify>,
@@ -67,6 +69,7 @@ impl App {
         Ok(Self {
             telemetry: Arc::new(Telemetry::new(&policy.settings, network.clone(), log)?),
             buffers: Arc::default(),
+            custody: Arc::default(),
             reloads: Mutex::default(),
             reload_now: Arc::default(),
             current: watch::Sender::new(Generation::new(policy.settings.clone(), None)),

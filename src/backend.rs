@@ -1,14 +1,15 @@
 //! One engine: who it is, and what has been learned of it.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
+use bytes::Bytes;
 use http::HeaderValue;
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
     policy::{self, Endpoint, Engine},
-    wire::headers,
+    wire::{headers, prefix::Prefix},
 };
 
 /// The hash of a backend's address. Every gateway computes the same one, so they agree on homes.
@@ -67,19 +68,65 @@ pub struct Gauges {
     pub kv_use: f64,
 }
 
-/// What this gateway has on a backend.
+/// The work on a backend.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Workload {
+    /// Running or waiting.
+    pub requests: f64,
+    /// Tokens that are still to be prefilled.
+    pub prefill: f64,
+}
+
+/// The hash of a model's name.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct ModelId(pub u64);
+
+impl ModelId {
+    pub fn of(name: &str) -> Self {
+        Self(xxh3_64(name.as_bytes()))
+    }
+}
+
+/// Why a backend's gauges are wanted now.
 #[derive(Debug, Clone, Copy)]
-pub struct Load {
+pub struct Interest {
+    /// What this gateway has on it.
     pub in_flight: u32,
-    pub limit: u32,
+    /// How old a reading may be.
+    pub interval: Duration,
+}
+
+impl Interest {
+    pub const KEENEST: Duration = Duration::from_millis(200);
+}
+
+/// What a check has found out.
+pub enum Finding {
+    Health(Health),
+    Slots(Option<u32>),
+    /// The adapters that it lists among its models.
+    Adapters(Vec<ModelId>),
+    /// With the adapters that are on its GPU, and how many requests it had been sent when it was asked.
+    Gauges(Gauges, Vec<ModelId>, u32),
+    /// From a gateway that serves as a backend.
+    Workload(Workload),
+    Primed(Arc<Primer>),
+}
+
+/// A request that has an engine cache a prefix which many prompts share.
+#[derive(Debug)]
+pub struct Primer {
+    pub path: String,
+    pub body: Bytes,
+    pub prefix: Prefix,
 }
 
 /// The pool on whose behalf backends are checked.
 pub trait Watcher: Send + Sync {
     fn policy(&self) -> Arc<policy::Pool>;
     /// `None` if the backend's gauges are of no use at present.
-    fn load(&self, backend: BackendId) -> Option<Load>;
-    fn set_health(&self, backend: BackendId, health: Health);
-    fn set_slots(&self, backend: BackendId, slots: Option<u32>);
-    fn set_gauges(&self, backend: BackendId, gauges: Gauges, asked_at: Load);
+    fn interest(&self, backend: BackendId) -> Option<Interest>;
+    /// What a backend that has come up should be sent before any caller's request, hottest first.
+    fn primers(&self, backend: BackendId) -> Vec<Arc<Primer>>;
+    fn tell(&self, backend: BackendId, finding: Finding);
 }

@@ -8,14 +8,19 @@ use http::{HeaderMap, Method, Uri, request::Parts};
 use tokio::time::Instant;
 
 use crate::{
-    backend::{Backend, BackendId},
+    backend::{Backend, BackendId, ModelId},
     client::Upload,
     error::Error,
     policy::{self, Settings},
     reply::{Deadline, Reply},
     tenant::{Caller, Estimate},
     timeline::Timeline,
-    wire::{request::Scan, route::Route},
+    wire::{
+        edit::{Edit, Spliced},
+        prefix::Prefix,
+        request::Scan,
+        route::Route,
+    },
 };
 
 /// What every layer below `Respond` returns.
@@ -66,8 +71,9 @@ pub struct Request {
     pub headers: HeaderMap,
     pub body: Bytes,
     pub scan: Scan,
-    /// The real name, where the body gives an alias.
-    pub renamed: Option<String>,
+    /// What is changed in the body on its way upstream.
+    pub edits: Vec<Edit>,
+    pub hints: Arc<Hints>,
     pub pool_name: Arc<str>,
     pub pool: Arc<policy::Pool>,
     /// When its first byte arrived.
@@ -76,6 +82,23 @@ pub struct Request {
     /// The caller is another gateway, which will do its own retrying.
     pub chained: bool,
     pub timeline: Timeline,
+}
+
+impl Request {
+    pub fn outgoing_body(&self) -> Spliced {
+        Spliced::new(&self.body, self.edits.iter().cloned())
+    }
+}
+
+/// What says where a request is best sent.
+#[derive(Debug, Default)]
+pub struct Hints {
+    pub prefix: Prefix,
+    pub model: ModelId,
+    /// The hash of the name that the caller gave its conversation.
+    pub session: Option<u64>,
+    /// The only backend that can serve it, since it holds the response that this one follows.
+    pub holder: Option<BackendId>,
 }
 
 /// A backend that has failed a request.

@@ -4,6 +4,7 @@ mod check;
 mod demo;
 mod engine;
 mod serve;
+mod simulate;
 
 use std::{
     error::Error,
@@ -38,6 +39,8 @@ enum Command {
     Schema,
     /// Run one simulated engine
     Engine(engine::Args),
+    /// Compare routing strategies on a trace, in virtual time
+    Simulate(simulate::Args),
 }
 
 /// Runs the command that the process's arguments name.
@@ -48,6 +51,7 @@ pub fn main() -> ExitCode {
         Command::Demo(args) => run_server(demo::run(args)),
         Command::Engine(args) => run_server(engine::run(args)),
         Command::Check(args) => check::run(&args),
+        Command::Simulate(args) => simulate::run(&args),
         Command::Schema => print(&format!("{:#}", policy::json_schema().as_value())),
     };
     match outcome {

@@ -1,6 +1,8 @@
 //! Queueing, routing and breaking, as one decision that is made when a backend has room.
 
+mod affinity;
 mod breaker;
+mod burden;
 mod fleet;
 mod forecast;
 mod limit;
@@ -18,27 +20,33 @@ use std::{
     time::Duration,
 };
 
+use http::HeaderMap;
 use tokio::time::Instant;
 use tower::{Service, ServiceExt};
 
-use self::{
-    breaker::Verdict,
-    want::{Ending, Want},
-};
+use self::breaker::Verdict;
 pub use self::{
     pool::{Pool, Pools},
+    queue::Claim,
+    scheduler::{Arrival, Scheduler},
     status::PoolStatus,
+    want::{Decision, Ending, Grant, Want},
 };
 use crate::{
+    backend::{BackendId, Finding, Primer, Watcher},
     call::{Answer, Attempt, Call},
     error::{Error, Fault, Origin},
+    policy::units::whole,
     reply::{Deadline, End, Reply},
     timeline::{self, new_span_id},
-    wire::headers,
+    wire::{self, headers, prefix::Prefix},
 };
 
 /// A gateway that serves as a backend has the same deadline, and may report it this much sooner.
 const DEADLINE_SKEW: Duration = Duration::from_millis(20);
+
+/// No primer is made from a larger request.
+const MAX_PRIMER: usize = 1 << 20;
 
 /// Waits for a slot on a backend, and holds it until the reply has ended.
 #[derive(Clone)]
@@ -86,11 +94,17 @@ where
     let grant = timeline::Grant {
         at: Instant::now(),
         backend: backend.clone(),
-        reason: lease.grant.reason,
+        reason: lease.grant.reason.into(),
+        predicted_tokens: whole(lease.grant.prediction.share * call.estimate.input),
         span: new_span_id(),
     };
     call.timeline.attempt(|attempt| attempt.grant = Some(grant));
 
+    if let Some(primer) = lease.grant.prediction.to_keep.and_then(|pieces| primer(&call, pieces)) {
+        pool.keep(primer);
+    }
+
+    let (hints, is_chained) = (call.hints.clone(), call.chained);
     let (id, tried, estimate, is_understood) =
         (backend.id, call.tried.clone(), call.estimate, call.route.is_understood());
     let blame = Blame {
@@ -102,26 +116,51 @@ where
     match inner.oneshot(Attempt { call, backend }).await {
         Ok(mut reply) => {
             lease.answered();
+            exchange_load(&pool, id, is_chained, reply.headers_mut());
             if let Some(first_token) = first_token {
                 reply.body_mut().on_first_token(first_token);
             }
             reply.body_mut().on_end(move |outcome| {
                 let spent = estimate.spent(&outcome.progress);
                 let ending = match &outcome.end {
-                    End::Complete => Ending::complete(spent),
+                    End::Complete => Ending::complete(spent, outcome.progress.summary.usage),
                     End::Failed(error) => blame.of(error, outcome.at),
                     End::ClientGone => Ending::ABANDONED,
                 };
-                lease.release(Ending { tokens: is_understood.then(|| spent.total()), ..ending });
+                let by_engine = || lease.grant.flight.sent.checked_add(outcome.progress.summary.timings.prefill?);
+                let first_token = outcome.progress.tokens.map(|tokens| tokens.first).or_else(by_engine);
+                lease.release(Ending { tokens: is_understood.then(|| spent.total()), first_token, ..ending });
             });
             Ok(reply)
         }
         Err(mut error) => {
             lease.release(blame.of(&error, Instant::now()));
-            error.origin = Some(Origin { backend: id, has_alternative: pool.has_alternative(id, &tried) });
+            error.origin = Some(Origin { backend: id, has_alternative: pool.has_alternative(&hints, id, &tried) });
             Err(error)
         }
     }
+}
+
+/// Hears the load of a backend that is a gateway, and tells our own to a caller that is one.
+fn exchange_load(pool: &Arc<Pool>, backend: BackendId, is_chained: bool, reply: &mut HeaderMap) {
+    if let Some(load) = headers::load(reply) {
+        reply.remove(headers::LOAD);
+        pool.tell(backend, Finding::Workload(load));
+    }
+    if is_chained {
+        reply.insert(headers::LOAD, headers::load_value(pool.workload()));
+    }
+}
+
+/// The request that has an engine cache this many pieces of a call's prompt.
+fn primer(call: &Call, pieces: usize) -> Option<Primer> {
+    let prefix = &call.hints.prefix;
+    let body = (call.body.len() <= MAX_PRIMER).then(|| call.outgoing_body().into_vec())?;
+    Some(Primer {
+        path: call.uri.path().to_owned(),
+        body: wire::primer::cut(call.route, &body, prefix.bytes_in(pieces))?.into(),
+        prefix: Prefix { pieces: prefix.pieces[..pieces].to_vec(), question: None },
+    })
 }
 
 /// What decides whether a failure is held against a backend.

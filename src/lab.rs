@@ -1,4 +1,6 @@
 //! Things to try the gateway with. Nothing that serves real traffic imports this.
 
 pub mod engine;
+pub mod simulate;
 pub mod traffic;
+pub mod workload;

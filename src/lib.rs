@@ -11,6 +11,7 @@ mod call;
 #[doc(hidden)]
 pub mod cli;
 mod client;
+mod custody;
 mod dispatch;
 mod error;
 mod lab;

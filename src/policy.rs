@@ -29,7 +29,7 @@ pub use self::{
     address::{Collector, Endpoint, Listen},
     callers::*,
     expand::Missing,
-    files::Files,
+    files::{Files, read_text},
     key::ApiKey,
     mistake::PolicyError,
     pattern::Pattern,

@@ -23,6 +23,7 @@ use crate::{
     admission::{Identify, LimitRequests, ReserveTokens},
     app::{App, Generation},
     client::Upload,
+    custody::NoteResponses,
     dispatch::Dispatch,
     recovery::Retry,
     telemetry::Observe,
@@ -88,7 +89,9 @@ fn layers(
         // The list spans pools and takes no slot, so it leaves the stack here.
         .layer_fn(|inner| ListModels::new(inner, pools.clone(), app.network.clone()))
         // The body is read and parsed once. Every layer below is given a `Call`.
-        .layer_fn(|inner| Decode::new(inner, app.buffers.clone()))
+        .layer_fn(|inner| Decode::new(inner, app.buffers.clone(), app.custody.clone()))
+        // Outside retries, so that it learns which engine answered in the end.
+        .layer_fn(|inner| NoteResponses::new(inner, app.custody.clone()))
         // Once for a request, however many attempts it takes.
         .layer_fn(|inner| ReserveTokens::new(inner, roll.overall.clone()))
         // Outside the queue, so that each attempt chooses its backend afresh.

@@ -14,6 +14,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use sha2::{Digest, Sha256};
 
 use self::habits::Habits;
 pub use self::{
@@ -56,6 +57,22 @@ pub struct Caller {
     pub tenant: Arc<Tenant>,
     pub terms: Arc<policy::Tenant>,
     pub priority: Priority,
+    pub owner: Owner,
+}
+
+/// Whose a request's stored state is: its tenant's, or without tenants, its credential's. Every gateway
+/// computes the same one.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct Owner(pub [u8; 32]);
+
+impl Owner {
+    pub fn tenant(name: &str) -> Self {
+        Self(Sha256::new().chain_update("tenant ").chain_update(name).finalize().into())
+    }
+
+    pub fn credential(key: &[u8]) -> Self {
+        Self(Sha256::new().chain_update("credential ").chain_update(key).finalize().into())
+    }
 }
 
 /// How full a bucket is.

@@ -7,16 +7,23 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
-use tokio::task::JoinSet;
+use tokio::{task::JoinSet, time::Instant};
 
 use crate::{
     Policy,
     app::App,
+    call::Hints,
+    dispatch::{Arrival, Scheduler},
+    lab::simulate,
     server::{admin, connection},
     stack,
+    tenant::Spent,
 };
 pub use crate::{
-    lab::engine::{Config as EngineConfig, Machine, serve as serve_engine},
+    lab::{
+        engine::{Capacity, Config as EngineConfig, Machine, serve as serve_engine},
+        workload::{Row, Source, Workload},
+    },
     net::{Io, Network},
 };
 
@@ -69,5 +76,38 @@ impl Core {
     /// Blocks until the access log is written.
     pub fn drain_log(&self) {
         self.app.telemetry.access_log.drain();
+    }
+}
+
+/// A pool's scheduler alone, for timing its decisions.
+pub struct Router(Scheduler<usize>);
+
+/// A request that has been read.
+pub struct Prompt(Arc<Hints>);
+
+impl Prompt {
+    /// # Errors
+    ///
+    /// If the body is not a request.
+    pub fn read(path: &str, body: &str) -> Result<Self, String> {
+        simulate::hints(path, body).map(Self)
+    }
+}
+
+impl Router {
+    /// For the policy's first pool.
+    #[must_use]
+    pub fn new(policy: &Policy) -> Self {
+        Self(simulate::scheduler(policy.settings.pools[0].clone(), policy.settings.slo, Instant::now()))
+    }
+
+    /// Takes a slot for a request and keeps it. Returns the backend's address, unless the request has to wait.
+    pub fn route(&mut self, prompt: &Prompt, tokens: f64) -> Option<String> {
+        let now = Instant::now();
+        let want = simulate::want(prompt.0.clone(), Spent { input: tokens, output: 100.0 }, &self.0.fleet.policy, now);
+        match self.0.arrive(want, 0, now, &mut Vec::new()) {
+            Arrival::Decided(decision) => decision.ok().map(|grant| grant.backend.url.clone()),
+            Arrival::Queued(_) => None,
+        }
     }
 }

@@ -77,6 +77,8 @@ pub struct Grant {
     pub at: Instant,
     pub backend: Arc<Backend>,
     pub reason: &'static str,
+    /// How much of the prompt the backend was thought to have cached.
+    pub predicted_tokens: u64,
     pub span: SpanId,
 }
 

@@ -5,6 +5,7 @@ mod detect;
 pub mod health;
 mod load;
 mod outgoing;
+mod prime;
 
 use std::{
     io,

@@ -9,6 +9,8 @@ pub mod form;
 pub mod gauges;
 pub mod headers;
 pub mod json;
+pub mod prefix;
+pub mod primer;
 pub mod prompt;
 pub mod reply;
 pub mod request;

@@ -1,5 +1,7 @@
 //! What the benchmarks against simulated engines share: processes on loopback, and open-loop callers.
 
+#![allow(dead_code, unused_imports, reason = "no one benchmark uses it all")]
+
 mod callers;
 mod process;
 

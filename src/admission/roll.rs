@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use crate::{
     error::{Code, Error},
     policy::{self, ApiKey, Identity, Settings},
-    tenant::{Account, Caller, Name, Tenant},
+    tenant::{Account, Caller, Name, Owner, Tenant},
     wire::headers,
 };
 
@@ -93,7 +93,8 @@ impl Roll {
     /// A key outranks the header. One that is not known is passed over, since the SDKs insist on sending some key.
     pub(super) fn find(&self, headers: &HeaderMap, peer: IpAddr, now: Instant) -> Result<Caller, Error> {
         if self.policy.tenants.is_none() {
-            return Ok(self.anyone.clone());
+            let owner = Owner::credential(presented(headers).next().unwrap_or_default());
+            return Ok(Caller { owner, ..self.anyone.clone() });
         }
         let keyed = presented(headers).find_map(|key| self.listed.get_index(*self.keys.get(&ApiKey::of(key))?));
         let identity = self.policy.identity.as_ref().filter(|identity| identity.trusts(peer));
@@ -154,12 +155,13 @@ impl Unlisted {
                 tenant
             });
         }
-        known().unwrap_or_else(|| template.clone())
+        known().unwrap_or_else(|| Caller { owner: Owner::tenant(name), ..template.clone() })
     }
 }
 
 fn caller(tenant: Arc<Tenant>, terms: &Arc<policy::Tenant>) -> Caller {
-    Caller { tenant, terms: terms.clone(), priority: terms.priority }
+    let owner = Owner::tenant(tenant.name.as_ref().map_or("", |name| &name.own));
+    Caller { tenant, terms: terms.clone(), priority: terms.priority, owner }
 }
 
 fn presented(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {

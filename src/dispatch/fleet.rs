@@ -1,41 +1,69 @@
 //! A pool's backends: which may take a request, and what each has in flight.
 
-use std::{sync::Arc, time::Duration};
+mod choice;
+mod findings;
+
+use std::{collections::HashSet, sync::Arc};
 
 use tokio::time::Instant;
 
+pub use self::choice::Verdict;
 use super::{
-    limit::Pace,
-    routing::{self, Candidate},
+    affinity::Affinity,
+    burden::PrefillRate,
+    limit::{Flight, Pace},
+    routing::Candidate,
     seat::Seat,
-    want::{Decision, Ending, Grant, Refusal, Want},
+    want::{Ending, Grant},
 };
 use crate::{
-    backend::{Backend, BackendId, Health},
-    policy,
+    backend::{Backend, BackendId, Health, Workload},
+    policy::{self, units::whole},
+    recent::Mean,
 };
 
 pub struct Fleet {
     pub policy: Arc<policy::Pool>,
+    pub affinity: Affinity,
     seats: Vec<Seat>,
     /// Kept to spare an allocation for each decision.
     candidates: Vec<Candidate>,
+    /// From the prefills that had none ahead of them.
+    pub prefill_rate: PrefillRate,
+    /// The tokens that a request has to prefill.
+    work: Mean,
+    last_sent: Option<Instant>,
 }
 
 impl Fleet {
     pub fn new(policy: Arc<policy::Pool>, now: Instant) -> Self {
-        let mut fleet = Self { policy: policy.clone(), seats: Vec::new(), candidates: Vec::new() };
+        let mut fleet = Self {
+            policy: policy.clone(),
+            affinity: Affinity::new(),
+            seats: Vec::new(),
+            candidates: Vec::new(),
+            prefill_rate: PrefillRate::default(),
+            work: Mean::default(),
+            last_sent: None,
+        };
         fleet.reconfigure(policy, now);
+        fleet.seats.iter_mut().for_each(|seat| seat.is_founder = true);
         fleet
     }
 
     /// A backend that stays keeps its counts, its breaker and all that has been learned of it.
     pub fn reconfigure(&mut self, policy: Arc<policy::Pool>, now: Instant) {
         let mut before = std::mem::take(&mut self.seats);
+        let taken: HashSet<_> = before.iter().map(|seat| seat.slot).collect();
+        let mut free = (0..).filter(|slot| !taken.contains(slot));
         for member in &policy.backends {
-            let known = before.iter().position(|seat| seat.backend.endpoint == member.url);
-            let new = || Seat::new(Arc::new(Backend::new(member.url.clone(), policy.engine)), member.weight.0, now);
-            let seat = known.map_or_else(new, |index| before.swap_remove(index));
+            let seat = if let Some(known) = before.iter().position(|seat| seat.backend.endpoint == member.url) {
+                before.swap_remove(known)
+            } else {
+                let slot = free.next().unwrap_or_default();
+                self.affinity.forget(slot);
+                Seat::new(Arc::new(Backend::new(member.url.clone(), policy.engine)), slot, now)
+            };
             self.seats.push(Seat { weight: member.weight.0, is_leaving: false, ..seat });
         }
         // A newcomer has the benefit of the doubt only if there is no better choice.
@@ -45,6 +73,7 @@ impl Fleet {
         }
         let leaving = before.into_iter().filter(|seat| seat.in_flight() > 0);
         self.seats.extend(leaving.map(|seat| Seat { is_leaving: true, ..seat }));
+        self.affinity.reconfigure(policy.backends.len(), policy.warmup.prefixes.0 as usize);
         self.policy = policy;
     }
 
@@ -94,56 +123,56 @@ impl Fleet {
         self.seats.iter_mut().for_each(|seat| seat.limit.press(now));
     }
 
-    /// Chooses a backend and takes a slot on it. `None` means wait.
-    pub fn decide(&mut self, want: &Want, now: Instant) -> Option<Decision> {
-        // A backend that has failed this request is used again only if there is no other.
-        let tried = |seat: &Seat| want.tried.iter().rfind(|tried| tried.backend == seat.backend.id);
-        let any_fresh = self.usable(now).any(|seat| tried(seat).is_none());
-        let eligible =
-            |seat: &Seat| seat.is_usable(now) && tried(seat).is_none_or(|tried| !any_fresh && tried.not_before <= now);
+    /// Ours, on all the backends together.
+    pub fn workload(&self, now: Instant) -> Workload {
+        let prefill = self.seats.iter().map(|seat| seat.burden.prefill(self.prefill_rate.get(), now)).sum();
+        Workload { requests: self.in_flight().into(), prefill }
+    }
 
-        let concurrency = self.policy.concurrency;
-        self.candidates.clear();
-        let seats = self.seats.iter().enumerate().filter(|(_, seat)| eligible(seat));
-        self.candidates.extend(
-            seats.map(|(index, seat)| Candidate { seat: index, has_room: seat.limit.has_room(concurrency, now) }),
-        );
-        if self.candidates.is_empty() {
-            return (!self.is_cold()).then(|| Err(self.why_none(now)));
+    pub fn typical_work(&self) -> f64 {
+        self.work.get().unwrap_or(0.0)
+    }
+
+    pub fn first_token(&mut self, backend: BackendId, flight: Flight, now: Instant) {
+        if let Some(seat) = self.seat(backend) {
+            seat.limit.first_token(flight, seat.burden.is_shared(now), now);
+            seat.burden.first_token(flight, now);
         }
-        let (index, reason) = routing::choose(self.policy.routing, want.root, &mut self.seats, &self.candidates)?;
-        let seat = &mut self.seats[index];
-        seat.attempts += 1;
-        let permit = seat.breaker.permit(self.policy.breaker, now);
-        Some(Ok(Grant {
-            backend: seat.backend.clone(),
-            reason: if permit.is_probe { "probe" } else { reason },
-            permit,
-            flight: seat.limit.send(want.is_stream, want.prompt_tokens, now),
-            turn: None,
-        }))
     }
 
     /// Returns whether this opened the backend's breaker.
     pub fn release(&mut self, grant: &Grant, ending: Ending, now: Instant) -> bool {
-        let (breaker, holds) = (self.policy.breaker, !self.policy.queue.cold_start_wait.0.is_zero());
-        let Some(seat) = self.seat(grant.backend.id) else { return false };
+        let Some(seat) = self.seats.iter_mut().find(|seat| seat.backend.id == grant.backend.id) else { return false };
         seat.limit.land(grant.flight, ending.landing, now);
-        seat.failures += u64::from(ending.is_failure);
-        // Until its next check, so that requests are held and do not use up their attempts on it.
-        if ending.is_gone && holds {
-            seat.health = Health::Down("it could not be reached".to_owned());
+        seat.burden.land(grant.flight.serial, now);
+        seat.tally.failures += u64::from(ending.is_failure);
+        if ending.is_gone {
+            self.affinity.forget(seat.slot);
+            // Until its next check, so that requests are held and do not use up their attempts on it.
+            if !self.policy.queue.cold_start_wait.0.is_zero() {
+                seat.health = Health::Down("it could not be reached".to_owned());
+            }
         }
-        let opened = seat.breaker.record(grant.permit, ending.verdict, breaker, now);
+        if ending.usage.is_none() && ending.first_token.is_none() {
+            self.affinity.doubt(seat.slot, grant.prediction);
+        }
+        if let Some(usage) = ending.usage {
+            let held = (now - ending.first_token.unwrap_or(grant.flight.sent)).as_secs_f64();
+            let unseen_prefill = if ending.first_token.is_some() { 0.0 } else { grant.work / self.prefill_rate.get() };
+            seat.burden.decoding.add((held - unseen_prefill).max(0.0), now);
+            let input = usage.input.unwrap_or(0) as f64;
+            let cached = self.affinity.check(seat.slot, grant.prediction, grant.route, usage);
+            seat.tally.predicted += cached.map_or(0, |_| whole(grant.prediction.share * input));
+            seat.tally.delivered = seat.tally.delivered.saturating_add(cached.unwrap_or(0));
+            if let Some(first_token) = ending.first_token.filter(|_| grant.was_alone) {
+                let tokens = cached.map_or(grant.work, |cached| (input - cached as f64).max(0.0));
+                self.prefill_rate.add(tokens, (first_token - grant.flight.sent).as_secs_f64(), now);
+            }
+        }
+        let opened = seat.breaker.record(grant.permit, ending.verdict, self.policy.breaker, now);
         if seat.is_leaving {
             self.seats.retain(|seat| !seat.is_leaving || seat.in_flight() > 0);
         }
         opened
-    }
-
-    fn why_none(&self, now: Instant) -> Refusal {
-        let up = self.seats.iter().filter(|seat| seat.is_up());
-        let waits = up.map(|seat| seat.breaker.reopens(now).map_or(Duration::ZERO, |at| at - now));
-        waits.min().map_or(Refusal::AllDown, Refusal::AllOpen)
     }
 }

@@ -46,6 +46,14 @@ pub struct Due {
     pub is_doubtful: bool,
 }
 
+impl Due {
+    /// For a request that could have been sent at once.
+    pub fn lenient(started: Instant, target: Duration) -> Self {
+        let at_all = started + target.mul_f64(LENIENCE);
+        Self { strictly: at_all, at_all, is_doubtful: false }
+    }
+}
+
 /// Tells overload from a burst, by the queue that there would be if nothing were refused.
 #[derive(Debug)]
 pub struct Pressure {

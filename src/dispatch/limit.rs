@@ -30,7 +30,7 @@ const FULL_KV: f64 = 0.95;
 /// One request on an engine.
 #[derive(Debug, Clone, Copy)]
 pub struct Flight {
-    serial: u64,
+    pub serial: u64,
     pub sent: Instant,
     is_stream: bool,
     /// The requests in flight once it was sent, itself included.
@@ -106,15 +106,21 @@ impl Limit {
     /// `None` while that is not known, as when the ceiling is still rising.
     pub fn pace(&self, concurrency: Concurrency, now: Instant) -> Option<Pace> {
         let limit = self.value(concurrency);
-        let Some(excess) = self.in_flight.checked_sub(limit) else {
-            return Some(Pace { per_second: self.window.starts_per_second()?, excess: 0.0 });
-        };
-        if concurrency == Concurrency::Auto && self.ceiling.is_rising() {
-            return None;
-        }
         // Little's law. A long time in which nothing has ended says more than the mean does.
-        let held = self.held.get().unwrap_or(0.0).max((now - self.turned_over).as_secs_f64());
-        (held > 0.0).then(|| Pace { per_second: f64::from(limit) / held, excess: excess.into() })
+        let held = self.held.get().unwrap_or(0.0).max(self.since_an_end(now).as_secs_f64());
+        let is_settled = concurrency != Concurrency::Auto || !self.ceiling.is_rising();
+        let by_seats = (is_settled && held > 0.0).then(|| f64::from(limit) / held);
+        let per_second = match by_seats {
+            _ if self.in_flight >= limit => by_seats?,
+            // The few seats that are free for the moment will not last.
+            Some(by_seats) if self.in_flight >= limit - limit / 8 => by_seats.min(self.window.starts_per_second()?),
+            _ => self.window.starts_per_second()?,
+        };
+        Some(Pace { per_second, excess: self.in_flight.saturating_sub(limit).into() })
+    }
+
+    pub fn since_an_end(&self, now: Instant) -> Duration {
+        now - self.turned_over
     }
 
     /// How long a prompt of this size is likely to take to its first token, once it is sent.
@@ -140,8 +146,10 @@ impl Limit {
         Flight { serial: self.serial, sent: now, is_stream, level: self.in_flight }
     }
 
-    pub fn first_token(&mut self, flight: Flight, now: Instant) {
-        match self.window.first_token(flight.serial, self.in_flight, self.turned_over, now) {
+    /// On an engine that `is_shared` with other gateways, a late token may have waited for any of their work.
+    pub fn first_token(&mut self, flight: Flight, is_shared: bool, now: Instant) {
+        let last_end = (!is_shared).then_some(self.turned_over);
+        match self.window.first_token(flight.serial, self.in_flight, last_end, now) {
             Some(Start::Prompt) => self.ceiling.has_run(flight.level),
             Some(Start::Late { running }) => self.ceiling.has_run(running),
             Some(Start::WaitedForSeat { seats }) => self.ceiling.is_full_at(seats, 0, now),

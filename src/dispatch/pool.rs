@@ -11,15 +11,14 @@ use tokio::{
 
 use super::{
     scheduler::{Arrival, Scheduler, Ticket},
-    seat::Seat,
     status::PoolStatus,
     want::{Decision, Ending, Grant, Refusal, Want},
 };
 use crate::{
-    backend::{Backend, BackendId, Gauges, Health, Load, Watcher},
-    call::Tried,
+    backend::{Backend, BackendId, Finding, Health, Interest, Primer, Watcher, Workload},
+    call::{Hints, Tried},
     error::{Code, Error},
-    policy::{self, Concurrency, Settings},
+    policy::{self, Settings},
 };
 
 type Waiter = oneshot::Sender<Result<Lease, Refusal>>;
@@ -49,6 +48,13 @@ impl Pools {
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Pool>> {
         self.0.values()
+    }
+
+    pub fn workload(&self) -> Workload {
+        self.iter().map(|pool| pool.workload()).fold(Workload::default(), |sum, load| Workload {
+            requests: sum.requests + load.requests,
+            prefill: sum.prefill + load.prefill,
+        })
     }
 
     pub fn any_usable(&self) -> bool {
@@ -112,10 +118,17 @@ impl Pool {
         decision.map_err(|refusal| refusal.explain(&self.name, fastrand::f64()))
     }
 
-    pub(super) fn has_alternative(&self, failed: BackendId, tried: &[Tried]) -> bool {
-        self.usable()
-            .iter()
-            .any(|backend| backend.id != failed && tried.iter().all(|tried| tried.backend != backend.id))
+    pub(super) fn has_alternative(&self, hints: &Hints, failed: BackendId, tried: &[Tried]) -> bool {
+        let is_fresh = |id| id != failed && tried.iter().all(|tried| tried.backend != id);
+        self.scheduler.lock().fleet.able(hints, Instant::now()).any(|(_, seat)| is_fresh(seat.backend.id))
+    }
+
+    pub(super) fn workload(&self) -> Workload {
+        self.scheduler.lock().workload(Instant::now())
+    }
+
+    pub(super) fn keep(&self, primer: Primer) {
+        self.scheduler.lock().fleet.affinity.keep(primer);
     }
 
     /// Changes the scheduler, and delivers what follows once the lock is free. The message is the
@@ -140,10 +153,6 @@ impl Pool {
         result
     }
 
-    fn update_seat(self: &Arc<Self>, backend: BackendId, change: impl FnOnce(&mut Seat, Instant)) {
-        self.update(|scheduler, now, _| scheduler.fleet.seat(backend).map(|seat| change(seat, now)));
-    }
-
     fn lease(self: &Arc<Self>, decision: Decision) -> Result<Lease, Refusal> {
         decision.map(|grant| Lease { pool: self.clone(), grant, ending: Ending::ABANDONED })
     }
@@ -160,23 +169,17 @@ impl Watcher for Arc<Pool> {
         self.scheduler.lock().fleet.policy.clone()
     }
 
-    fn load(&self, backend: BackendId) -> Option<Load> {
-        let fleet = &mut self.scheduler.lock().fleet;
-        let concurrency = Some(fleet.policy.concurrency).filter(|concurrency| *concurrency == Concurrency::Auto)?;
-        let seat = fleet.seat(backend).filter(|seat| seat.is_up())?;
-        Some(Load { in_flight: seat.in_flight(), limit: seat.limit.value(concurrency) })
+    fn interest(&self, backend: BackendId) -> Option<Interest> {
+        let fleet = &self.scheduler.lock().fleet;
+        fleet.interest(fleet.seats().iter().find(|seat| seat.backend.id == backend)?, Instant::now())
     }
 
-    fn set_health(&self, backend: BackendId, health: Health) {
-        self.update_seat(backend, |seat, now| seat.set_health(health, now));
+    fn primers(&self, backend: BackendId) -> Vec<Arc<Primer>> {
+        self.scheduler.lock().fleet.primers(backend, Instant::now())
     }
 
-    fn set_slots(&self, backend: BackendId, slots: Option<u32>) {
-        self.update_seat(backend, |seat, _| seat.limit.set_slots(slots));
-    }
-
-    fn set_gauges(&self, backend: BackendId, gauges: Gauges, asked_at: Load) {
-        self.update_seat(backend, |seat, now| seat.limit.gauges(gauges, asked_at.in_flight, now));
+    fn tell(&self, backend: BackendId, finding: Finding) {
+        self.update(|scheduler, now, _| scheduler.fleet.tell(backend, finding, now));
     }
 }
 
@@ -204,7 +207,9 @@ impl Lease {
     pub fn answered(&mut self) {
         if self.grant.permit.is_probe {
             let Grant { backend, permit, .. } = &mut self.grant;
-            self.pool.update_seat(backend.id, |seat, now| seat.breaker.answered(permit, now));
+            self.pool.update(|scheduler, now, _| {
+                scheduler.fleet.seat(backend.id).map(|seat| seat.breaker.answered(permit, now))
+            });
             tracing::info!(pool = &*self.pool.name, backend = backend.url, "circuit breaker closed");
         }
     }
@@ -212,7 +217,7 @@ impl Lease {
     /// What to call at a stream's first token.
     pub fn first_token(&self) -> impl FnOnce() + use<> {
         let (pool, backend, flight) = (self.pool.clone(), self.grant.backend.id, self.grant.flight);
-        move || pool.update_seat(backend, |seat, now| seat.limit.first_token(flight, now))
+        move || pool.update(|scheduler, now, _| scheduler.fleet.first_token(backend, flight, now))
     }
 
     pub fn release(mut self, ending: Ending) {

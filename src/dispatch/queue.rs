@@ -2,11 +2,17 @@
 //!
 //! Classes are served in order of priority, except that a waiting class earns a share of all that is
 //! served ahead of it. Within a class, tenants take turns by start-time fair queueing, in tokens.
+//! A tenant's own waiters go by rank, which is their arrival plus a handicap, so none is passed for ever.
 
-use std::{collections::VecDeque, num::NonZeroUsize};
+use std::{
+    cmp::Ordering,
+    collections::{BinaryHeap, VecDeque},
+    num::NonZeroUsize,
+};
 
 use indexmap::IndexMap;
 use lru::LruCache;
+use tokio::time::Instant;
 
 use crate::{policy::Priority, tenant::TenantId};
 
@@ -32,7 +38,7 @@ pub struct Claim {
 pub struct Place {
     class: Priority,
     tenant: TenantId,
-    serial: u64,
+    rank: Rank,
 }
 
 /// The bound that the queue has broken.
@@ -42,8 +48,11 @@ pub enum Fullness {
     Bytes(usize),
 }
 
+/// With a serial number, for those of the same instant.
+type Rank = (Instant, u64);
+
 struct Entry<T> {
-    serial: u64,
+    rank: Rank,
     claim: Claim,
     item: T,
 }
@@ -107,7 +116,7 @@ impl<T> Queue<T> {
         flows.flat_map(|flow| &flow.entries).map(|entry| (entry.place(), &entry.item))
     }
 
-    pub fn push(&mut self, claim: Claim, item: T) -> Place {
+    pub fn push(&mut self, claim: Claim, rank: Instant, item: T) -> Place {
         let class = &mut self.classes[claim.class as usize];
         let flow = class.flows.entry(claim.tenant).or_insert_with(|| Flow {
             entries: VecDeque::new(),
@@ -120,20 +129,23 @@ impl<T> Queue<T> {
             (flow.tag, flow.last_turn) = (flow.tag.max(class.clock), self.turns);
         }
         self.serial += 1;
-        let entry = Entry { serial: self.serial, claim, item };
+        let entry = Entry { rank: (rank, self.serial), claim, item };
         let place = entry.place();
-        flow.entries.push_back(entry);
+        flow.entries.insert(flow.entries.partition_point(|other| other.rank < entry.rank), entry);
         class.len += 1;
         self.bytes += claim.bytes;
         place
     }
 
-    /// Whose turn it is.
-    pub fn next(&self) -> Option<(Place, &T)> {
-        let mut heads = self.classes.iter().filter_map(|class| Some((class, class.head()?)));
-        let first = heads.next()?;
-        let (_, entry) = heads.rfind(|(class, entry)| class.earned >= entry.claim.tokens).unwrap_or(first);
-        Some((entry.place(), &entry.item))
+    /// The waiters, beginning with the one whose turn it is.
+    pub fn in_order(&self) -> impl Iterator<Item = (Place, &T)> {
+        let has_earned = |class: &Class<T>| {
+            class.earned > 0.0 && class.in_order().next().is_some_and(|head| class.earned >= head.claim.tokens)
+        };
+        let first = self.classes.iter().rposition(has_earned);
+        let rest = (0..self.classes.len()).filter(move |class| Some(*class) != first);
+        let entries = first.into_iter().chain(rest).flat_map(|class| self.classes[class].in_order());
+        entries.map(|entry| (entry.place(), &entry.item))
     }
 
     /// Takes a waiter out and charges its tenant. The turn must be [settled](Self::settle) once it has run.
@@ -141,7 +153,9 @@ impl<T> Queue<T> {
         let Entry { claim, item, .. } = self.take(place)?;
         self.turns += 1;
         let (class, lower) = self.classes[place.class as usize..].split_first_mut()?;
-        lower.iter_mut().for_each(|class| class.earn(claim.tokens));
+        for class in lower {
+            class.earn(claim.tokens);
+        }
         class.earned = (class.earned - claim.tokens).max(0.0);
         let flow = class.flows.get_mut(&place.tenant)?;
         class.clock = flow.tag;
@@ -155,7 +169,9 @@ impl<T> Queue<T> {
     /// Corrects a tenant's charge to the tokens that its turn really took.
     pub fn settle(&mut self, claim: Claim, tokens: f64) {
         let Some((class, lower)) = self.classes[claim.class as usize..].split_first_mut() else { return };
-        lower.iter_mut().for_each(|class| class.earn(tokens - claim.tokens));
+        for class in lower {
+            class.earn(tokens - claim.tokens);
+        }
         if let Some(flow) = class.flows.get_mut(&claim.tenant) {
             flow.tag += (tokens - claim.tokens) / claim.weight;
             flow.running -= 1;
@@ -202,13 +218,13 @@ impl<T> Queue<T> {
             let newest = flow.entries.back()?;
             Some((size(flow) as f64 / newest.claim.weight, newest))
         });
-        backlogs.max_by(|a, b| a.0.total_cmp(&b.0).then(a.1.serial.cmp(&b.1.serial))).map(|(_, newest)| newest.place())
+        backlogs.max_by(|a, b| a.0.total_cmp(&b.0).then(a.1.rank.cmp(&b.1.rank))).map(|(_, newest)| newest.place())
     }
 
     fn take(&mut self, place: Place) -> Option<Entry<T>> {
         let class = &mut self.classes[place.class as usize];
         let entries = &mut class.flows.get_mut(&place.tenant)?.entries;
-        let entry = entries.remove(entries.binary_search_by_key(&place.serial, |entry| entry.serial).ok()?)?;
+        let entry = entries.remove(entries.binary_search_by_key(&place.rank, |entry| entry.rank).ok()?)?;
         class.len -= 1;
         if class.len == 0 {
             class.earned = 0.0;
@@ -220,14 +236,44 @@ impl<T> Queue<T> {
 
 impl<T> Entry<T> {
     fn place(&self) -> Place {
-        Place { class: self.claim.class, tenant: self.claim.tenant, serial: self.serial }
+        Place { class: self.claim.class, tenant: self.claim.tenant, rank: self.rank }
+    }
+}
+
+/// A flow's next turn. The earliest is the greatest.
+#[derive(PartialEq)]
+struct Turn {
+    tag: f64,
+    rank: Rank,
+    flow: usize,
+    at: usize,
+}
+
+impl Eq for Turn {}
+
+impl Ord for Turn {
+    fn cmp(&self, other: &Self) -> Ordering {
+        other.tag.total_cmp(&self.tag).then(other.rank.cmp(&self.rank))
+    }
+}
+
+impl PartialOrd for Turn {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 
 impl<T> Class<T> {
-    fn head(&self) -> Option<&Entry<T>> {
-        let heads = self.flows.values().filter_map(|flow| Some((flow.tag, flow.entries.front()?)));
-        heads.min_by(|a, b| a.0.total_cmp(&b.0).then(a.1.serial.cmp(&b.1.serial))).map(|(_, entry)| entry)
+    fn in_order(&self) -> impl Iterator<Item = &Entry<T>> {
+        let turn = |tag, flow: usize, at| Some(Turn { tag, rank: self.flows[flow].entries.get(at)?.rank, flow, at });
+        let mut turns: BinaryHeap<_> =
+            self.flows.values().enumerate().filter_map(|(at, flow)| turn(flow.tag, at, 0)).collect();
+        std::iter::from_fn(move || {
+            let Turn { tag, flow, at, .. } = turns.pop()?;
+            let entry = &self.flows[flow].entries[at];
+            turns.extend(turn(tag + entry.claim.tokens / entry.claim.weight, flow, at + 1));
+            Some(entry)
+        })
     }
 
     fn earn(&mut self, tokens_ahead: f64) {
@@ -261,13 +307,14 @@ mod tests {
     fn shares(claims: &[(Claim, f64)]) -> Vec<f64> {
         let (mut queue, mut served) = (Queue::new(), vec![0.0; claims.len()]);
         for (index, (claim, _)) in claims.iter().enumerate() {
-            queue.push(*claim, index);
-            queue.push(*claim, index);
+            queue.push(*claim, Instant::now(), index);
+            queue.push(*claim, Instant::now(), index);
         }
         for _ in 0..10_000 {
-            let index = queue.serve(queue.next().unwrap().0).unwrap();
+            let (place, _) = queue.in_order().next().unwrap();
+            let index = queue.serve(place).unwrap();
             let (claim, error) = claims[index];
-            queue.push(claim, index);
+            queue.push(claim, Instant::now(), index);
             queue.settle(claim, claim.tokens * error);
             served[index] += claim.tokens * error;
         }
@@ -286,7 +333,7 @@ mod tests {
         let mut queue = Queue::new();
         for tenant in 0..5000 {
             let claim = claim(tenant, Priority::Standard, 1.0, 100.0);
-            let place = queue.push(claim, ());
+            let place = queue.push(claim, Instant::now(), ());
             queue.serve(place);
             queue.settle(claim, 100.0);
         }

@@ -3,18 +3,19 @@
 //! A waiter holds no backend: choosing one and taking its slot are a single step, made when there is
 //! room. After any change, the owner calls [`Scheduler::settle`] and delivers what it decided.
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{
-    fleet::Fleet,
+    fleet::{Fleet, Verdict},
     forecast::{Due, Forecast, Pressure},
     queue::{Fullness, Place, Queue},
     want::{Bound, Decision, Ending, Grant, Refusal, Want},
 };
 use crate::{
-    policy::{self, Priority, Slo},
+    backend::Workload,
+    policy::{self, Priority, Routing, Slo},
     recent::Mean,
     window::Window,
 };
@@ -23,6 +24,12 @@ use crate::{
 const TICK: Duration = Duration::from_millis(250);
 /// Refused requests count as demand for this long.
 const DEMAND_MEMORY: Duration = Duration::from_secs(10);
+
+/// This many waiters for each backend, within those bounds, may pass over a free one for one that they
+/// prefer. The next takes it.
+const LOOKAHEAD: (usize, RangeInclusive<usize>) = (4, 32..=128);
+/// Shorter prefills pass a waiter for this multiple of its own prefill's time, and never for longer than that.
+const HANDICAP: (f64, Duration) = (4.0, Duration::from_secs(5));
 
 pub enum Arrival {
     Decided(Decision),
@@ -38,6 +45,8 @@ pub enum Ticket {
 struct Waiter<W> {
     want: Want,
     arrived: Instant,
+    /// From then on it takes any backend that has room.
+    patient_until: Instant,
     /// `None` if no target applies to it.
     due: Option<Due>,
     token: W,
@@ -101,6 +110,12 @@ impl<W> Scheduler<W> {
         self.queued() as f64 + f64::from(self.fleet.in_flight()) + refused.ceil()
     }
 
+    /// All that this gateway has taken on.
+    pub fn workload(&self, now: Instant) -> Workload {
+        let (sent, queued) = (self.fleet.workload(now), self.queued() as f64);
+        Workload { requests: sent.requests + queued, prefill: sent.prefill + queued * self.fleet.typical_work() }
+    }
+
     pub fn is_overloaded(&self, now: Instant) -> bool {
         self.target.is_some_and(|target| self.pressure.is_overloaded(target, now))
     }
@@ -111,22 +126,34 @@ impl<W> Scheduler<W> {
         if want.deadline <= now {
             return Arrival::Decided(Err(Refusal::Missed(Bound::Deadline)));
         }
-        let due = match self.fleet.decide(&want, now) {
-            Some(Ok(grant)) => return Arrival::Decided(Ok(grant)),
-            Some(Err(refusal)) => Err(refusal),
-            None => self.judge(&want, now),
+        if self.queued() == 0 {
+            self.fleet.erase_pencil();
+        }
+        let (patience, bounds) = (self.patience(&want, now), self.fleet.policy.queue);
+        let has_place = self.queued() < bounds.max_requests.0 as usize
+            && self.queue.bytes() + want.claim.bytes <= bounds.max_bytes.0;
+        let (due, work) = match self.fleet.decide(&want, has_place && !patience.is_zero(), now) {
+            Verdict::Decided(Ok(grant)) => return Arrival::Decided(Ok(grant)),
+            Verdict::Decided(Err(refusal)) => (Err(refusal), 0.0),
+            Verdict::Wait { work, by_choice: true } => {
+                (Ok(self.target_for(&want).map(|target| Due::lenient(want.started, target))), work)
+            }
+            Verdict::Wait { work, by_choice: false } => (self.judge(&want, work, now), work),
         };
         let waiter = match due {
-            Ok(due) => Waiter { want, arrived: now, due, token },
+            Ok(due) => Waiter { want, arrived: now, patient_until: now + patience, due, token },
             Err(refusal) => {
                 self.refused.add(1.0, now);
                 return Arrival::Decided(Err(refusal));
             }
         };
-        let wake = self.expiry(&waiter, now).0.min(now + TICK);
+        let wake = self.next_change(&waiter, now).min(now + TICK);
         self.is_wake_late |= self.wake.is_none_or(|planned| wake < planned);
         let ticket = if waiter.want.tried.is_empty() {
-            Ticket::First(self.queue.push(waiter.want.claim, waiter))
+            let is_by_prefix = self.fleet.policy.routing == Routing::PrefixAffinity;
+            let seconds = if is_by_prefix { HANDICAP.0 * work / self.fleet.prefill_rate.get() } else { 0.0 };
+            let handicap = Duration::try_from_secs_f64(seconds).unwrap_or(HANDICAP.1).min(HANDICAP.1).min(patience / 2);
+            Ticket::First(self.queue.push(waiter.want.claim, now + handicap, waiter))
         } else {
             self.serial += 1;
             self.retries.insert(self.serial, waiter);
@@ -165,22 +192,17 @@ impl<W> Scheduler<W> {
             if self.fleet.is_full(now) {
                 break;
             }
-            if let Some(decision) = self.fleet.decide(&self.retries[&serial].want, now) {
+            self.fleet.erase_pencil();
+            if let Verdict::Decided(decision) = self.fleet.decide(&self.retries[&serial].want, false, now) {
                 decided.extend(self.retries.remove(&serial).map(|retry| (retry.token, decision)));
             }
         }
-        // A first attempt would take any backend, so if one must wait, so must those behind it.
-        while let Some((place, waiter)) = self.queue.next() {
-            let (expiry, bound) = self.expiry(waiter, now);
-            let decision =
-                if expiry <= now { Some(Err(Refusal::Missed(bound))) } else { self.fleet.decide(&waiter.want, now) };
+        while self.queue.len() > 0
+            && let Some((place, decision)) = self.next_decision(now)
+        {
             match decision {
-                Some(Ok(grant)) => {
-                    let grant = Grant { turn: Some(waiter.want.claim), ..grant };
-                    decided.extend(self.queue.serve(place).map(|waiter| (waiter.token, Ok(grant))));
-                }
-                Some(Err(refusal)) => self.refuse(Ticket::First(place), refusal, now, decided),
-                None => break,
+                Ok(grant) => decided.extend(self.queue.serve(place).map(|waiter| (waiter.token, Ok(grant)))),
+                Err(refusal) => self.refuse(Ticket::First(place), refusal, now, decided),
             }
         }
     }
@@ -192,7 +214,7 @@ impl<W> Scheduler<W> {
             self.fleet.press(now);
         }
         let reopenings = self.fleet.seats().iter().filter_map(|seat| seat.breaker.reopens(now));
-        let expiry = self.waiters().map(|(_, waiter)| self.expiry(waiter, now).0).min();
+        let expiry = self.waiters().map(|(_, waiter)| self.next_change(waiter, now)).min();
         self.wake = expiry.map(|expiry| reopenings.fold(expiry.min(now + TICK), Instant::min));
         self.wake
     }
@@ -202,8 +224,55 @@ impl<W> Scheduler<W> {
         std::mem::take(&mut self.is_wake_late)
     }
 
+    /// The first waiter, in the order of their turns, that is not going to wait any longer.
+    fn next_decision(&mut self, now: Instant) -> Option<(Place, Decision)> {
+        if self.fleet.is_cold() || self.fleet.is_full(now) {
+            return None;
+        }
+        self.fleet.erase_pencil();
+        let lookahead = (LOOKAHEAD.0 * self.fleet.seats().len()).clamp(*LOOKAHEAD.1.start(), *LOOKAHEAD.1.end());
+        let (mut passed, mut blocked) = (0, None);
+        for (place, waiter) in self.queue.in_order() {
+            if let (expiry, bound) = self.expiry(waiter, now)
+                && expiry <= now
+            {
+                return Some((place, Err(Refusal::Missed(bound))));
+            }
+            // One that needs a certain backend or adapter holds up nobody, and is not weighed in vain.
+            let needs = Some((waiter.want.hints.model, waiter.want.hints.holder));
+            if needs == blocked || self.fleet.is_full_for(&waiter.want.hints, now) {
+                blocked = needs;
+                continue;
+            }
+            match self.fleet.decide(&waiter.want, passed < lookahead && now < waiter.patient_until, now) {
+                Verdict::Decided(Ok(grant)) => {
+                    return Some((place, Ok(Grant { turn: Some(waiter.want.claim), ..grant })));
+                }
+                Verdict::Decided(refusal) => return Some((place, refusal)),
+                Verdict::Wait { by_choice, .. } => passed += usize::from(by_choice),
+            }
+        }
+        None
+    }
+
+    /// How long a request may wait for a backend that it prefers: half the time that it has.
+    fn patience(&self, want: &Want, now: Instant) -> Duration {
+        let target = self.target_for(want).unwrap_or(Duration::MAX);
+        let allowed = (want.deadline - now).min(self.fleet.policy.queue.max_wait.0).min(target);
+        if want.tried.is_empty() { allowed / 2 } else { Duration::ZERO }
+    }
+
+    fn target_for(&self, want: &Want) -> Option<Duration> {
+        self.target.filter(|_| want.claim.class != Priority::Batch)
+    }
+
+    fn next_change(&self, waiter: &Waiter<W>, now: Instant) -> Instant {
+        let (expiry, _) = self.expiry(waiter, now);
+        if waiter.patient_until > now { expiry.min(waiter.patient_until) } else { expiry }
+    }
+
     /// Whether a request that found no room may wait, and until when.
-    fn judge(&mut self, want: &Want, now: Instant) -> Result<Option<Due>, Refusal> {
+    fn judge(&mut self, want: &Want, work: f64, now: Instant) -> Result<Option<Due>, Refusal> {
         let (max_wait, max_bytes) = (self.fleet.policy.queue.max_wait.0, self.fleet.policy.queue.max_bytes.0);
         if max_wait.is_zero() && !self.fleet.is_cold() || want.claim.bytes > max_bytes {
             return Err(Refusal::QueueFull);
@@ -214,7 +283,7 @@ impl<W> Scheduler<W> {
         let forecast = Forecast {
             turns_ahead: self.retries.len() as f64 + self.queue.turns_ahead(want.claim),
             pace,
-            first_token: self.fleet.mean(now, |seat| Some(seat.limit.first_token_seconds(want.prompt_tokens))),
+            first_token: self.fleet.mean(now, |seat| Some(seat.limit.first_token_seconds(work))),
             service: size * self.fleet.mean(now, |seat| seat.limit.held_seconds()),
         };
         let foreseen = Duration::try_from_secs_f64(forecast.wait()).unwrap_or(Duration::MAX);
@@ -295,93 +364,4 @@ impl<W> Scheduler<W> {
 }
 
 #[cfg(test)]
-mod tests {
-    use proptest::prelude::*;
-
-    use super::*;
-    use crate::{
-        Policy,
-        backend::Health,
-        dispatch::queue::Claim,
-        error::Fault,
-        tenant::{Spent, TenantId},
-    };
-
-    fn pool(backends: &str) -> Arc<policy::Pool> {
-        let settings = "concurrency: 2, queue: {max_requests: 4, max_wait: 3s}, breaker: {failures: 2}";
-        let policy: Policy = format!("pools: {{p: {{backends: {backends}, {settings}}}}}").parse().unwrap();
-        policy.settings.pools[0].clone()
-    }
-
-    fn want(pick: usize, now: Instant) -> Want {
-        let claim = Claim {
-            tenant: TenantId(pick as u64 % 4),
-            class: Priority::ALL[pick % 3],
-            weight: 1.0,
-            tokens: 10.0,
-            bytes: 1,
-        };
-        let deadline = now + Duration::from_mins(1);
-        Want {
-            claim,
-            root: Some(pick as u64),
-            prompt_tokens: 5.0,
-            is_stream: pick > 30,
-            tried: Vec::new(),
-            started: now,
-            deadline,
-        }
-    }
-
-    proptest! {
-        #![proptest_config(crate::seeded(200))]
-
-        #[test]
-        fn slots_are_conserved_and_nobody_waits_beside_a_free_one(steps in prop::collection::vec((0..10u8, 0..64usize), 1..200)) {
-            let pools = [pool("[a:1, b:1, c:1]"), pool("[c:1, d:1]")];
-            let (mut now, slo) = (Instant::now(), Slo { ttft: Some(policy::units::Time::secs(2)) });
-            let mut scheduler = Scheduler::new(pools[0].clone(), slo, now);
-            let (mut grants, mut waiting) = (Vec::new(), BTreeMap::new());
-
-            for (id, (action, pick)) in steps.into_iter().enumerate() {
-                let mut decided = Vec::new();
-                match action {
-                    0..=3 => match scheduler.arrive(want(pick, now), id, now, &mut decided) {
-                        Arrival::Decided(decision) => grants.extend(decision),
-                        Arrival::Queued(ticket) => drop(waiting.insert(id, ticket)),
-                    },
-                    4 | 5 if !grants.is_empty() => {
-                        let ending = [Ending::complete(Spent::default()), Ending::failed(Fault::Backend), Ending::ABANDONED][pick % 3];
-                        scheduler.release(&grants.swap_remove(pick % grants.len()), ending, now);
-                    }
-                    6 => waiting.pop_last().into_iter().for_each(|(_, ticket)| scheduler.cancel(ticket, now)),
-                    7 => {
-                        let health = if pick % 2 == 0 { Health::Up } else { Health::Down(String::new()) };
-                        let backend = scheduler.fleet.seats()[pick / 2 % 2].backend.id;
-                        scheduler.fleet.seat(backend).unwrap().set_health(health, now);
-                    }
-                    8 => scheduler.reconfigure(pools[pick % 2].clone(), slo, now),
-                    _ => {
-                        now += Duration::from_secs(2);
-                        scheduler.tick(now, &mut decided);
-                    }
-                }
-                scheduler.settle(now, &mut decided);
-                for (id, decision) in decided {
-                    prop_assert!(waiting.remove(&id).is_some(), "decided twice");
-                    grants.extend(decision);
-                }
-
-                prop_assert_eq!(scheduler.queued(), waiting.len());
-                prop_assert!(waiting.len() <= 4);
-                prop_assert_eq!(scheduler.fleet.in_flight() as usize, grants.len());
-                for seat in scheduler.fleet.seats() {
-                    let held = grants.iter().filter(|grant| grant.backend.id == seat.backend.id).count();
-                    prop_assert_eq!(seat.in_flight() as usize, held);
-                    prop_assert!(held <= 2);
-                    prop_assert!(waiting.is_empty() || held == 2 || !seat.is_usable(now));
-                }
-            }
-        }
-    }
-}
+mod tests;

@@ -1,10 +1,12 @@
 //! A pool at one instant, as `/status` and the gauges show it.
 
+use std::collections::BTreeMap;
+
 use indexmap::IndexMap;
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::scheduler::Scheduler;
+use super::{routing::Reason, scheduler::Scheduler};
 use crate::{
     backend::Health,
     policy::{Engine, Priority, Routing},
@@ -19,6 +21,8 @@ pub struct PoolStatus {
     pub demand: f64,
     /// Whether `slo.ttft` is being held to strictly.
     pub overloaded: bool,
+    /// The pieces of prompts that the prefix index knows.
+    pub indexed_pieces: usize,
     pub backends: Vec<BackendStatus>,
 }
 
@@ -32,11 +36,18 @@ pub struct BackendStatus {
     pub problem: Option<String>,
     pub breaker: &'static str,
     pub weight: f64,
+    /// The share of its weight that it has reached.
+    pub ramp: f64,
     pub limit: u32,
     pub in_flight: u32,
     pub awaiting_first_token: u32,
     pub attempts: u64,
     pub failures: u64,
+    /// Requests that other gateways are thought to have on it.
+    pub others_in_flight: f64,
+    pub chosen_for: BTreeMap<Reason, u64>,
+    pub predicted_cached_tokens: u64,
+    pub delivered_cached_tokens: u64,
 }
 
 impl PoolStatus {
@@ -56,11 +67,16 @@ impl PoolStatus {
                 problem,
                 breaker: seat.breaker.state(now),
                 weight: seat.weight,
+                ramp: seat.ramp(fleet.policy.warmup.ramp.0, now),
                 limit: seat.limit.value(fleet.policy.concurrency),
                 in_flight: seat.in_flight(),
                 awaiting_first_token: seat.limit.awaiting_first_token(),
-                attempts: seat.attempts,
-                failures: seat.failures,
+                attempts: seat.tally.chosen.values().sum(),
+                failures: seat.tally.failures,
+                others_in_flight: seat.burden.others(fleet.prefill_rate.get(), now).requests.round(),
+                chosen_for: seat.tally.chosen.clone(),
+                predicted_cached_tokens: seat.tally.predicted,
+                delivered_cached_tokens: seat.tally.delivered,
             }
         });
         Self {
@@ -70,6 +86,7 @@ impl PoolStatus {
             in_flight: fleet.in_flight(),
             demand,
             overloaded: scheduler.is_overloaded(now),
+            indexed_pieces: fleet.affinity.indexed(),
             backends: backends.collect(),
         }
     }

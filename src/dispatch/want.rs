@@ -5,15 +5,18 @@ use std::{sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 use super::{
+    affinity::Prediction,
     breaker::{Permit, Verdict},
     limit::{Flight, Landing},
     queue::Claim,
+    routing::Reason,
 };
 use crate::{
     backend::Backend,
-    call::{Call, Tried},
+    call::{Call, Hints, Tried},
     error::{Code, Error, Fault},
     tenant::Spent,
+    wire::{reply::Usage, route::Route},
 };
 
 /// What a request counts for in the queue until it has run. A caller's word must not move the queue's clock far.
@@ -22,12 +25,17 @@ const MOST_TOKENS: f64 = 32_768.0;
 /// A relayed request has no tokens to go by.
 const RELAYED_TOKENS: f64 = 256.0;
 
+/// Each of two requests in a batch slows each step of the other by about a token of prefill.
+const INTERFERENCE: f64 = 2.0;
+
 /// What a request needs of a backend.
 #[derive(Debug)]
 pub struct Want {
     pub claim: Claim,
-    pub root: Option<u64>,
+    pub route: Route,
+    pub hints: Arc<Hints>,
     pub prompt_tokens: f64,
+    pub output_tokens: f64,
     pub is_stream: bool,
     pub tried: Vec<Tried>,
     pub started: Instant,
@@ -46,13 +54,20 @@ impl Want {
                 tokens: tokens.clamp(LEAST_TOKENS, MOST_TOKENS),
                 bytes: call.body.len(),
             },
-            root: call.scan.root,
+            route: call.route,
+            hints: call.hints.clone(),
             prompt_tokens: estimate.input,
+            output_tokens: estimate.output,
             is_stream: call.scan.stream,
             tried: call.tried.clone(),
             started: call.started,
             deadline: call.deadline.at,
         }
+    }
+
+    /// What it costs to decode beside one more request, in tokens of prefill.
+    pub fn interference(&self) -> f64 {
+        INTERFERENCE * self.output_tokens.clamp(LEAST_TOKENS, MOST_TOKENS)
     }
 }
 
@@ -60,9 +75,14 @@ impl Want {
 #[derive(Debug)]
 pub struct Grant {
     pub backend: Arc<Backend>,
-    pub reason: &'static str,
+    pub reason: Reason,
     pub permit: Permit,
     pub flight: Flight,
+    /// The tokens that it is expected to prefill, and whether none of ours were ahead of them.
+    pub work: f64,
+    pub was_alone: bool,
+    pub route: Route,
+    pub prediction: Prediction,
     /// What its tenant was charged in the queue, if it waited there.
     pub turn: Option<Claim>,
 }
@@ -77,15 +97,26 @@ pub struct Ending {
     pub is_gone: bool,
     /// The tokens that it took, where that is known.
     pub tokens: Option<f64>,
+    /// Of a reply that was completed.
+    pub usage: Option<Usage>,
+    /// Of any reply that had one.
+    pub first_token: Option<Instant>,
 }
 
 impl Ending {
     /// The caller left, which says nothing for or against the backend.
-    pub const ABANDONED: Self =
-        Self { verdict: Verdict::Neutral, landing: Landing::Cut, is_failure: false, is_gone: false, tokens: None };
+    pub const ABANDONED: Self = Self {
+        verdict: Verdict::Neutral,
+        landing: Landing::Cut,
+        is_failure: false,
+        is_gone: false,
+        tokens: None,
+        usage: None,
+        first_token: None,
+    };
 
-    pub fn complete(spent: Spent) -> Self {
-        Self { verdict: Verdict::Success, landing: Landing::Complete(spent), ..Self::ABANDONED }
+    pub fn complete(spent: Spent, usage: Usage) -> Self {
+        Self { verdict: Verdict::Success, landing: Landing::Complete(spent), usage: Some(usage), ..Self::ABANDONED }
     }
 
     pub fn failed(fault: Fault) -> Self {
@@ -95,7 +126,7 @@ impl Ending {
             landing: if fault == Fault::Busy { Landing::Busy } else { Landing::Failed },
             is_failure,
             is_gone: fault == Fault::Gone,
-            tokens: None,
+            ..Self::ABANDONED
         }
     }
 }
@@ -109,6 +140,8 @@ pub enum Refusal {
     WouldMiss(Bound, Duration),
     Missed(Bound),
     AllDown,
+    HolderAway,
+    HolderGone,
     /// With the time until the first breaker lets a probe through.
     AllOpen(Duration),
 }
@@ -153,7 +186,19 @@ impl Refusal {
             ),
             Self::AllDown => (
                 Code::NoBackend,
-                format!("no backend of pool `{pool}` is passing its health check; the admin port's /status says why"),
+                format!(
+                    "no backend of pool `{pool}` that has this model is passing its health check; the admin port's /status says why"
+                ),
+                SOON,
+            ),
+            Self::HolderGone => {
+                let message = "the backend that held this response has left the pool; send the whole input instead";
+                return Error::new(Code::ResponseNotFound, message);
+            }
+            Self::HolderAway => (
+                Code::NoBackend,
+                "the backend that holds this response is not usable; try again shortly, or send the whole input"
+                    .to_owned(),
                 SOON,
             ),
             Self::AllOpen(wait) => (

@@ -23,7 +23,7 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 use self::{ask::Ask, fault::Mishap, machine::Generation, shapes::Shapes};
-pub use self::{fault::Fault, machine::Machine};
+pub use self::{cache::PrefixCache, fault::Fault, machine::Machine};
 use crate::{
     net::Io,
     policy::units::{Count, CountOrZero, Wait},
@@ -38,24 +38,12 @@ pub struct Config {
     /// The name in /v1/models. Requests may name any model
     #[arg(long, default_value = "simulated")]
     pub model: String,
-    /// Prompt tokens a second, for one request at a time
-    #[arg(long, value_name = "TOKENS", default_value = "10000", value_parser = rate)]
-    pub prefill_rate: f64,
-    /// Output tokens a second, for each request
-    #[arg(long, value_name = "TOKENS", default_value = "50", value_parser = rate)]
-    pub decode_rate: f64,
-    /// Slow decoding as the batch grows, to half its rate with this many others running
-    #[arg(long, value_name = "N")]
-    pub half_speed_at: Option<Count>,
-    /// Requests that run at once. The rest wait
-    #[arg(long, value_name = "N", default_value = "16")]
-    pub seats: Count,
+    /// Its speed and size
+    #[command(flatten)]
+    pub capacity: Capacity,
     /// Requests that may wait. More are answered 503
     #[arg(long, value_name = "N", default_value = "100k")]
     pub max_queue: CountOrZero,
-    /// The size of the prefix cache
-    #[arg(long, value_name = "TOKENS", default_value = "512k")]
-    pub cache_tokens: CountOrZero,
     /// The unit in which prefixes are cached
     #[arg(long, value_name = "TOKENS", default_value = "16")]
     pub block_tokens: Count,
@@ -72,6 +60,34 @@ pub struct Config {
     /// retry-after=DURATION. For example: reset,after=5,every=10
     #[arg(long = "fault", value_name = "SCRIPT")]
     pub faults: Vec<Fault>,
+}
+
+/// A simulated engine's speed and size.
+#[derive(Debug, Clone, Copy, clap::Args)]
+pub struct Capacity {
+    /// Prompt tokens a second, for one request at a time
+    #[arg(long, value_name = "TOKENS", default_value = "10000", value_parser = rate)]
+    pub prefill_rate: f64,
+    /// Output tokens a second, for each request
+    #[arg(long, value_name = "TOKENS", default_value = "50", value_parser = rate)]
+    pub decode_rate: f64,
+    /// Slow decoding as the batch grows, to half its rate with this many others running
+    #[arg(long, value_name = "N")]
+    pub half_speed_at: Option<Count>,
+    /// Requests that run at once. The rest wait
+    #[arg(long, value_name = "N", default_value = "16")]
+    pub seats: Count,
+    /// The size of the prefix cache
+    #[arg(long, value_name = "TOKENS", default_value = "512k")]
+    pub cache_tokens: CountOrZero,
+}
+
+impl Capacity {
+    /// The seconds from one token to the next, with this many requests running.
+    pub(super) fn token_seconds(&self, running: u32) -> f64 {
+        let others = f64::from(running.saturating_sub(1));
+        self.half_speed_at.map_or(1.0, |half| 1.0 + others / f64::from(half.0)) / self.decode_rate
+    }
 }
 
 fn rate(text: &str) -> Result<f64, String> {

@@ -12,7 +12,7 @@ use std::{
 
 use xxhash_rust::xxh3::xxh3_64;
 
-const MAX_FILE_BYTES: usize = 16 << 20;
+const MAX_POLICY_MIB: usize = 16;
 
 /// Each file that was asked for, with the hash of its text if it could be read.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
@@ -20,7 +20,7 @@ pub struct Files(BTreeMap<PathBuf, Option<u64>>);
 
 impl Files {
     pub(super) fn read(&mut self, path: &Path) -> Result<String, String> {
-        let text = read_text(path);
+        let text = read_text(path, MAX_POLICY_MIB);
         self.0.insert(path.to_owned(), text.as_ref().ok().map(|text| xxh3_64(text.as_bytes())));
         text
     }
@@ -44,13 +44,13 @@ impl Files {
 }
 
 /// Reads a text file however an editor saved it: UTF-8 or UTF-16, with or without a byte-order mark.
-fn read_text(path: &Path) -> Result<String, String> {
+pub fn read_text(path: &Path, most_mib: usize) -> Result<String, String> {
     let mut bytes = Vec::new();
     File::open(path)
-        .and_then(|file| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut bytes))
+        .and_then(|file| file.take((most_mib << 20) as u64 + 1).read_to_end(&mut bytes))
         .map_err(|error| error.to_string())?;
-    if bytes.len() > MAX_FILE_BYTES {
-        return Err("it is larger than 16 MiB".to_owned());
+    if bytes.len() > most_mib << 20 {
+        return Err(format!("it is larger than {most_mib} MiB"));
     }
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         let units = bytes.as_chunks().0.iter().map(|pair| unit(*pair));

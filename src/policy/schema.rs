@@ -12,7 +12,7 @@ use super::{
     decode::present,
     pattern::{Pattern, UrlPath},
     units::{AtLeast, Count, CountOrZero, Share, Size, Time, Wait, Weight},
-    values::{Concurrency, Credential, Version, Workers},
+    values::{Concurrency, Credential, Secret, Version, Workers},
     written::Either,
 };
 
@@ -108,7 +108,7 @@ pub enum Ready {
 }
 
 /// Engines that serve the same models.
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Pool {
     /// The models served here. An exact name beats a glob, and a longer glob a shorter one.
@@ -121,6 +121,9 @@ pub struct Pool {
     pub api_key: Option<Credential>,
     /// How a backend is chosen.
     pub routing: Routing,
+    /// Keeps each tenant's prompts apart in the engines' prefix caches.
+    #[serde(deserialize_with = "present")]
+    pub isolate_tenants: Option<Isolation>,
     /// Pass on the engine controls that are otherwise stripped or refused.
     pub trust_callers: bool,
     /// Requests in flight on each backend. `auto` keeps each engine full and its own queue nearly empty.
@@ -130,6 +133,7 @@ pub struct Pool {
     pub health: Health,
     pub breaker: Breaker,
     pub retry: Retry,
+    pub warmup: Warmup,
 }
 
 impl Default for Pool {
@@ -140,6 +144,7 @@ impl Default for Pool {
             engine: Engine::Auto,
             api_key: None,
             routing: Routing::PrefixAffinity,
+            isolate_tenants: None,
             trust_callers: false,
             concurrency: Concurrency::Auto,
             queue: Queue::default(),
@@ -147,12 +152,13 @@ impl Default for Pool {
             health: Health::default(),
             breaker: Breaker::default(),
             retry: Retry::default(),
+            warmup: Warmup::default(),
         }
     }
 }
 
 /// One engine of a pool.
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct Member {
     pub url: Endpoint,
@@ -184,6 +190,16 @@ pub enum Routing {
     PrefixAffinity,
     LeastLoaded,
     RoundRobin,
+}
+
+impl Routing {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::PrefixAffinity => "prefix_affinity",
+            Self::LeastLoaded => "least_loaded",
+            Self::RoundRobin => "round_robin",
+        }
+    }
 }
 
 /// Where requests wait while every backend is full.
@@ -232,7 +248,7 @@ impl Default for Timeouts {
 }
 
 /// How each backend is checked.
-#[derive(Debug, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Health {
     /// A backend without this route is checked by its `/v1/models`.
@@ -281,6 +297,29 @@ impl Default for Retry {
     fn default() -> Self {
         Self { attempts: AtLeast(3), budget: Share(0.2) }
     }
+}
+
+/// How a backend that is new, or has recovered, is brought into service.
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Warmup {
+    /// Its weight rises from a tenth to the whole over this time.
+    pub ramp: Wait,
+    /// How many of the hottest shared prefixes it is sent first. Their text is kept in memory.
+    pub prefixes: CountOrZero,
+}
+
+impl Default for Warmup {
+    fn default() -> Self {
+        Self { ramp: Wait(Duration::from_secs(30)), prefixes: AtLeast(0) }
+    }
+}
+
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Isolation {
+    /// Each tenant's `cache_salt` is derived from it. Give every gateway of a fleet the same one.
+    pub secret: Secret,
 }
 
 /// What callers are promised.

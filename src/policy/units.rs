@@ -13,7 +13,7 @@ fn quantity(text: &str) -> Option<(f64, String)> {
 }
 
 /// A number with an optional `k`, `M` or `B`.
-fn amount(text: &str) -> Option<f64> {
+pub fn amount(text: &str) -> Option<f64> {
     let (number, unit) = quantity(text)?;
     let scale = match unit.as_str() {
         "" => 1.0,

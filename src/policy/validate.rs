@@ -6,9 +6,11 @@ use super::{
     callers::Tenant,
     mistake::Mistake,
     pattern::Pattern,
-    schema::Settings,
+    schema::{Routing, Settings},
     tree::{Node, Value},
 };
+
+const MAX_WARM_PREFIXES: u32 = 64;
 
 pub fn validate(settings: &Settings, root: &Node) -> Result<(), Mistake> {
     let checker = Checker { settings, root };
@@ -65,6 +67,14 @@ impl Checker<'_> {
                     &["pools", name, "breaker", "failure_rate"],
                     "0 would open at every failure; 1 turns the rule off",
                 );
+            }
+            let prefixes = ["pools", name, "warmup", "prefixes"];
+            if pool.warmup.prefixes.0 > MAX_WARM_PREFIXES {
+                return self.refuse(&prefixes, format!("at most {MAX_WARM_PREFIXES} can be kept"));
+            }
+            if pool.warmup.prefixes.0 > 0 && pool.routing != Routing::PrefixAffinity && self.is_known(&["pools", name])
+            {
+                return self.refuse(&prefixes, "needs `routing: prefix_affinity`, which finds the shared prefixes");
             }
             if pool.models.is_empty() {
                 return self.refuse(&models, "needs at least one name, or \"*\" for all");

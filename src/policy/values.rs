@@ -1,8 +1,10 @@
 //! Single values that are neither quantities nor addresses.
 
-use std::{num::NonZero, str::FromStr, thread};
+use std::{fmt, num::NonZero, str::FromStr, thread};
 
+use hmac::{Hmac, KeyInit, Mac};
 use http::{HeaderName, HeaderValue};
+use sha2::Sha256;
 
 use super::{
     units::Count,
@@ -106,5 +108,40 @@ impl FromStr for Credential {
             .map_err(|_| "the key holds a line break or another control character")?;
         value.set_sensitive(true);
         Ok(Self(value))
+    }
+}
+
+/// A key from which others are derived. It never prints.
+#[derive(Clone)]
+pub struct Secret(Hmac<Sha256>);
+written!(Secret, "a secret", "${SALT}", ["string", "number"]);
+
+impl Secret {
+    /// Text that nobody without the secret can foresee, and that is the same for the same `parts`.
+    pub fn derive(&self, parts: &[&[u8]]) -> String {
+        let mac = parts.iter().fold(self.0.clone(), Mac::chain_update);
+        let bytes: [u8; 32] = mac.finalize().into_bytes().into();
+        bytes
+            .as_chunks()
+            .0
+            .iter()
+            .map(|half| format!("{:032x}", u128::from_be_bytes(*half)))
+            .collect::<Vec<_>>()
+            .concat()
+    }
+}
+
+impl FromStr for Secret {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let key = Hmac::new_from_slice(text.as_bytes()).ok().filter(|_| !text.is_empty());
+        key.map(Self).ok_or_else(|| "a secret may not be empty; `openssl rand -hex 32` makes one".to_owned())
+    }
+}
+
+impl fmt::Debug for Secret {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str("Secret")
     }
 }

@@ -58,8 +58,14 @@ impl<T: Written> Visitor<'_> for FromText<T> {
 }
 
 /// A setting that is either one value, or a section with that value and more. It reads as the section.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Either<Short, Long>(Long, PhantomData<Short>);
+
+impl<Short, Long> From<Long> for Either<Short, Long> {
+    fn from(long: Long) -> Self {
+        Self(long, PhantomData)
+    }
+}
 
 impl<Short, Long> Deref for Either<Short, Long> {
     type Target = Long;

@@ -51,6 +51,14 @@ pub fn render(app: &App) -> Result<String> {
     let in_flight = gauge("sluicegate_backend_in_flight", "How many requests it has in flight.", by_backend)?;
     let attempts = counter("sluicegate_backend_attempts_total", "Attempts sent to it, retries included.", by_backend)?;
     let failures = counter("sluicegate_backend_failures_total", "Attempts that failed by its fault.", by_backend)?;
+    let chosen = counter("sluicegate_backend_chosen_total", "Why it was chosen.", &["pool", "backend", "reason"])?;
+    let predicted = counter(
+        "sluicegate_prefix_predicted_tokens_total",
+        "Prompt tokens that it was expected to have cached.",
+        by_backend,
+    )?;
+    let delivered =
+        counter("sluicegate_prefix_delivered_tokens_total", "Prompt tokens that it did have cached.", by_backend)?;
     for (name, pool) in &status.pools {
         queued.with_label_values(&[name]).set(pool.queued as f64);
         demand.with_label_values(&[name]).set(pool.demand);
@@ -62,6 +70,11 @@ pub fn render(app: &App) -> Result<String> {
             in_flight.with_label_values(labels).set(backend.in_flight.into());
             attempts.with_label_values(labels).inc_by(backend.attempts as f64);
             failures.with_label_values(labels).inc_by(backend.failures as f64);
+            predicted.with_label_values(labels).inc_by(backend.predicted_cached_tokens as f64);
+            delivered.with_label_values(labels).inc_by(backend.delivered_cached_tokens as f64);
+            for (reason, count) in &backend.chosen_for {
+                chosen.with_label_values(&[&**name, &backend.url, (*reason).into()]).inc_by(*count as f64);
+            }
         }
     }
     TextEncoder::new().encode_to_string(&[app.telemetry.metrics.gather(), registry.gather()].concat())

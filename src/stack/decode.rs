@@ -1,5 +1,8 @@
 //! Reads a request's body, and makes of it the `Call` that the layers below work with.
 
+mod hints;
+mod pools;
+
 use std::{
     sync::Arc,
     task::{Context, Poll},
@@ -11,11 +14,13 @@ use tokio::time::Instant;
 use tower::{Service, ServiceExt};
 
 use crate::{
+    backend::ModelId,
     buffers::Buffers,
     call::{Answer, Call, Identified, Inbound, Request},
+    custody::Custody,
     error::{Code, Error},
     policy::{
-        self, Settings,
+        self,
         units::{Count, Time},
     },
     reply::{Deadline, Reply},
@@ -35,11 +40,12 @@ const MAX_INLINE: usize = 1 << 20;
 pub struct Decode<S> {
     inner: S,
     buffers: Arc<Buffers>,
+    custody: Arc<Custody>,
 }
 
 impl<S> Decode<S> {
-    pub fn new(inner: S, buffers: Arc<Buffers>) -> Self {
-        Self { inner, buffers }
+    pub fn new(inner: S, buffers: Arc<Buffers>, custody: Arc<Custody>) -> Self {
+        Self { inner, buffers, custody }
     }
 }
 
@@ -57,12 +63,16 @@ where
     }
 
     fn call(&mut self, request: Identified) -> Answer {
-        let Self { inner, buffers } = self.clone();
-        Box::pin(async move { inner.oneshot(decode(request, buffers).await?).await })
+        let Self { inner, buffers, custody } = self.clone();
+        Box::pin(async move { inner.oneshot(decode(request, buffers, &custody).await?).await })
     }
 }
 
-async fn decode(Identified { inbound, policy, caller }: Identified, buffers: Arc<Buffers>) -> Result<Call, Error> {
+async fn decode(
+    Identified { inbound, policy, caller }: Identified,
+    buffers: Arc<Buffers>,
+    custody: &Custody,
+) -> Result<Call, Error> {
     let Inbound { mut head, mut upload, route, timeline } = inbound;
     timeline.record().receipt = Receipt::Reading;
     let timeout = headers::text(&head.headers, &headers::TIMEOUT).map(str::parse::<Time>).transpose();
@@ -76,11 +86,16 @@ async fn decode(Identified { inbound, policy, caller }: Identified, buffers: Arc
     }
 
     let body = buffers.read(&mut upload, &policy.server).await?;
-    let scan = scan(route, &head.headers, &body).await.map_err(invalid)?;
+    let mut scan = scan(route, &head.headers, &body).await.map_err(invalid)?;
     let named = scan.model.as_ref().map(|model| model.name.as_str());
     let model = named.map(|name| policy.resolve(name));
-    let (pool_name, pool) = find_pool(&policy, &caller.terms, route, model)?;
-    permit(&caller.terms, pool_name, named.zip(model), body.is_empty())?;
+    let held = custody.find(&caller, head.uri.path(), &scan)?;
+    let holding = held.as_ref().and_then(|held| policy.pools.get_key_value(&held.pool));
+    let (pool_name, pool) = match holding.filter(|(name, _)| model.is_none() && caller.terms.may_use_pool(name)) {
+        Some(holding) => holding,
+        None => pools::find(&policy, &caller.terms, route, model)?,
+    };
+    pools::permit(&caller.terms, pool_name, named.zip(model), body.is_empty())?;
     if let Some(control) = scan.engine_control.as_ref().filter(|_| !pool.trust_callers) {
         return Err(invalid(format!("`{control}` controls the engine itself, and needs a pool with `trust_callers`")));
     }
@@ -102,6 +117,14 @@ async fn decode(Identified { inbound, policy, caller }: Identified, buffers: Arc
     (record.receipt, record.asked) = (Receipt::Done(Instant::now()), Some(asked));
     drop(record);
 
+    let salt = hints::salt(pool, caller.owner, &scan);
+    let rename = scan.model.as_ref().zip(model).filter(|_| model != named).map(|(named, model)| named.renamed(model));
+    let resalt = scan.salt.as_ref().zip(salt.as_deref()).map(|(place, salt)| place.replaced(salt));
+    let edits = [rename, resalt, scan.include_usage.clone()].into_iter().flatten().collect();
+    let model = model.map(ModelId::of).unwrap_or_default();
+    let holder = held.filter(|held| held.pool == *pool_name).map(|held| held.backend);
+    let hints = Arc::new(hints::of(&mut scan, &head.headers, model, salt.as_deref(), holder));
+
     let request = Request {
         caller,
         started: upload.started(),
@@ -110,7 +133,8 @@ async fn decode(Identified { inbound, policy, caller }: Identified, buffers: Arc
         uri: head.uri,
         headers: head.headers,
         body,
-        renamed: model.filter(|_| model != named).map(str::to_owned),
+        edits,
+        hints,
         scan,
         pool_name: pool_name.clone(),
         pool: pool.clone(),
@@ -131,45 +155,6 @@ async fn scan(route: Route, headers: &HeaderMap, body: &Bytes) -> Result<Scan, S
     tokio::task::spawn_blocking(move || request::scan(route, &content_type, &body))
         .await
         .map_err(|error| error.to_string())?
-}
-
-fn find_pool<'a>(
-    policy: &'a Settings,
-    tenant: &policy::Tenant,
-    route: Route,
-    model: Option<&str>,
-) -> Result<(&'a Arc<str>, &'a Arc<policy::Pool>), Error> {
-    let Some(model) = model else {
-        // A relayed request may have no way to name a model.
-        let mut allowed = policy.pools.iter().filter(|(name, _)| tenant.may_use_pool(name));
-        let first = allowed.next().filter(|_| allowed.next().is_none() || !route.is_understood());
-        return policy
-            .pool_for("", tenant)
-            .filter(|(name, _)| tenant.may_use_pool(name))
-            .or(first)
-            .ok_or_else(|| invalid("the request needs a `model`; GET /v1/models lists them".to_owned()));
-    };
-    policy.pool_for(model, tenant).ok_or_else(|| {
-        Error::new(
-            Code::ModelNotFound,
-            format!("no pool serves the model `{model}`; GET /v1/models lists those that are served"),
-        )
-    })
-}
-
-/// `model` is the name that was asked for, and the one that it stands for.
-fn permit(tenant: &policy::Tenant, pool: &str, model: Option<(&str, &str)>, is_bodiless: bool) -> Result<(), Error> {
-    let message = match model {
-        Some((asked, model)) if !tenant.may_use_model(asked, model) || !tenant.may_use_pool(pool) => {
-            format!("this tenant may not use the model `{asked}`; GET /v1/models lists those that it may")
-        }
-        // The engine would answer with a model of its own choosing.
-        None if tenant.models.is_some() && !is_bodiless => {
-            "this tenant may use only some models, so the request must name one; GET /v1/models lists them".to_owned()
-        }
-        _ => return Ok(()),
-    };
-    Err(Error::new(Code::ModelNotAllowed, message))
 }
 
 /// Leaves only the headers that the pool's engines should see.

@@ -53,6 +53,7 @@ where
             let mut reply =
                 Reply::new(ReplyBody::whole(Bytes::from_static(br#"{"status":"ok"}"#), Progress::default()));
             reply.headers_mut().insert(header::CONTENT_TYPE, headers::JSON);
+            reply.headers_mut().insert(headers::LOAD, headers::load_value(self.pools.workload()));
             reply
         } else {
             respond::reply(

@@ -69,6 +69,7 @@ impl SpanMaker {
             (Kind::Queue, Some(grant), _) => {
                 attributes.put("sluicegate.backend", grant.backend.url.clone());
                 attributes.put("sluicegate.reason", grant.reason);
+                attributes.count("sluicegate.predicted_cached_tokens", Some(grant.predicted_tokens));
             }
             (Kind::Attempt, Some(grant), _) => {
                 span.span_kind = SpanKind::Client;

@@ -5,11 +5,9 @@
 use crate::{
     recent::Trend,
     reply::Progress,
-    wire::{request::Scan, route::Route},
+    wire::{prompt::MEDIA_TOKENS, request::Scan, route::Route},
 };
 
-/// An image, a sound or a file, however large its encoding.
-const MEDIA_TOKENS: f64 = 1000.0;
 /// Assumed until an answer has been seen.
 const FIRST_LENGTH: f64 = 256.0;
 /// Padding that an engine ignores must not teach that prompts are free.
@@ -79,7 +77,8 @@ impl Habits {
         let choices = if route == Route::Embeddings { 0.0 } else { f64::from(scan.choices.max(1)) };
         let (typical, most) = (self.length.unwrap_or(FIRST_LENGTH), scan.max_tokens.map(f64::from));
         Estimate {
-            input: (text + f64::from(scan.size.token_ids) + MEDIA_TOKENS * f64::from(scan.size.media)).round(),
+            input: (text + f64::from(scan.size.token_ids) + f64::from(MEDIA_TOKENS) * f64::from(scan.size.media))
+                .round(),
             output: choices * most.map_or(typical, |most| most.min(typical)),
             reserved_output: (choices * most.unwrap_or(typical)).min(MOST_OUTPUT).round(),
         }
@@ -112,7 +111,7 @@ pub struct Lesson {
 
 impl Lesson {
     pub fn of(route: Route, scan: &Scan) -> Self {
-        let is_all_text = scan.size.media == 0 && scan.size.token_ids == 0 && !scan.is_follow_up;
+        let is_all_text = scan.size.media == 0 && scan.size.token_ids == 0 && !scan.is_follow_up();
         Self {
             guess: Some(scan.size.guess()).filter(|guess| is_all_text && *guess > 0.0),
             generates: route != Route::Embeddings,

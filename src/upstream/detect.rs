@@ -11,9 +11,13 @@ pub const MODELS: &str = "/v1/models";
 const NAMES: [(&str, Engine); 3] = [("vllm", Engine::Vllm), ("sglang", Engine::Sglang), ("llamacpp", Engine::LlamaCpp)];
 
 /// `None` if the backend could not be asked.
-pub async fn engine(checker: &Checker) -> Option<Engine> {
+pub async fn catalog(checker: &Checker) -> Option<Catalog> {
     let models = checker.get(MODELS).await.ok().filter(|response| !response.status().is_server_error())?;
-    let catalog: Catalog = serde_json::from_slice(models.body()).unwrap_or_default();
+    Some(serde_json::from_slice(models.body()).unwrap_or_default())
+}
+
+/// `None` if the backend could not be asked.
+pub async fn engine(checker: &Checker, catalog: &Catalog) -> Option<Engine> {
     if let Some(engine) = catalog.owner().and_then(named) {
         return Some(engine);
     }

@@ -6,12 +6,13 @@ use bytes::Bytes;
 use http::{Response, StatusCode};
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{detect, load};
+use super::{detect, load, prime::prime};
 use crate::{
-    backend::{Backend, Health, Watcher},
+    backend::{Backend, Finding, Health, ModelId, Watcher},
     call::Attempt,
     net::{self, Network},
     policy::{self, Engine},
+    wire::headers,
 };
 
 /// A backend that is down is checked at least this often, so that it is used soon after it starts.
@@ -22,8 +23,8 @@ const LATE_CHECKS: u32 = 2;
 const POST_MORTEM: Duration = Duration::from_millis(250);
 /// How long a backend that has come up is kept waiting while it is asked what it is.
 const BRIEFLY: Duration = Duration::from_millis(50);
-/// An engine may be restarted with other flags between two checks, so what it is is asked again this often.
-const REDETECT: Duration = Duration::from_mins(1);
+/// An engine may gain adapters, or be restarted with other flags between two checks, so it is asked again this often.
+const REDETECT: Duration = Duration::from_secs(20);
 
 /// Checks one backend, by whatever policy its pool has at the time.
 pub struct Checker {
@@ -59,6 +60,9 @@ impl Checker {
                 Health::Down(problem) => tracing::warn!(backend = self.backend.url, problem, "backend is down"),
                 _ => tracing::info!(backend = self.backend.url, "backend is up"),
             }
+            if health == Health::Up && known != Health::Up {
+                prime(self).await;
+            }
             known = health;
             has_route = path != detect::MODELS;
             if known != Health::Up {
@@ -70,21 +74,32 @@ impl Checker {
                 let found = if let Ok(found) = timeout(BRIEFLY, &mut detecting).await {
                     found
                 } else {
-                    self.pool.set_health(self.backend.id, Health::Up);
+                    self.tell(Finding::Health(Health::Up));
                     detecting.await
                 };
                 detected = found.ok().flatten().map(|()| (pool.engine, Instant::now()));
             }
-            self.pool.set_health(self.backend.id, known.clone());
+            self.tell(Finding::Health(known.clone()));
             sleep(if known == Health::Up { policy.interval.0 } else { policy.interval.0.min(RECHECK) }).await;
         }
     }
 
     /// `None` if the backend could not be asked.
     async fn detect(&self, stated: Engine) -> Option<()> {
-        self.backend.set_engine(if stated == Engine::Auto { detect::engine(self).await? } else { stated });
-        self.pool.set_slots(self.backend.id, detect::slots(self).await.ok()?);
+        if stated != Engine::Auto {
+            self.backend.set_engine(stated);
+        }
+        let catalog = detect::catalog(self).await?;
+        if stated == Engine::Auto {
+            self.backend.set_engine(detect::engine(self, &catalog).await?);
+        }
+        self.tell(Finding::Adapters(catalog.adapters().map(ModelId::of).collect()));
+        self.tell(Finding::Slots(detect::slots(self).await.ok()?));
         Some(())
+    }
+
+    pub(super) fn tell(&self, finding: Finding) {
+        self.pool.tell(self.backend.id, finding);
     }
 
     pub(super) async fn get(&self, path: &str) -> io::Result<Response<Bytes>> {
@@ -98,6 +113,9 @@ impl Checker {
         if response.as_ref().is_ok_and(|response| is_absent(response.status())) {
             *path = detect::MODELS;
             response = self.get(path).await;
+        }
+        if let Some(load) = response.as_ref().ok().and_then(|response| headers::load(response.headers())) {
+            self.tell(Finding::Workload(load));
         }
         Some(match response.map(|response| response.status()) {
             // An engine that wants a key is alive, and callers may hold one.

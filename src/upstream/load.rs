@@ -6,14 +6,11 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::health::Checker;
 use crate::{
-    backend::{Gauges, Load},
+    backend::{Finding, Interest},
     policy::Engine,
     wire::gauges,
 };
 
-/// For a backend that is near its limit, and for one that has some load. An idle one is not asked.
-const PRESSED: Duration = Duration::from_millis(200);
-const LOADED: Duration = Duration::from_secs(1);
 /// llama.cpp does not cancel abandoned requests if it is asked more often than every second or so.
 const LLAMA_CPP: Duration = Duration::from_secs(2);
 /// For an engine that had no gauges.
@@ -24,30 +21,32 @@ const TIMEOUT: Duration = Duration::from_secs(2);
 /// It never returns.
 pub async fn watch(checker: &Checker) {
     let mut read: Option<(Instant, bool)> = None;
+    // So that a fleet is not read all at once.
+    let spread = 1.0 + f64::from(checker.backend.id.0.to_le_bytes()[0]) / 1024.0;
     loop {
-        sleep(PRESSED).await;
-        let Some(load) = checker.pool.load(checker.backend.id).filter(|load| load.in_flight > 0) else { continue };
-        let Some(interval) = interval(checker.backend.engine(), load) else { continue };
-        if read.is_some_and(|(at, found)| at.elapsed() < if found { interval } else { ABSENT }) {
+        sleep(Interest::KEENEST).await;
+        let Some(interest) = checker.pool.interest(checker.backend.id) else { continue };
+        let interval = match checker.backend.engine() {
+            Engine::Auto | Engine::OpenAi => continue,
+            Engine::LlamaCpp => interest.interval.max(LLAMA_CPP),
+            Engine::Vllm | Engine::Sglang => interest.interval,
+        };
+        let interval = if read.is_some_and(|(_, found)| !found) { interval.max(ABSENT) } else { interval };
+        if read.is_some_and(|(at, _)| {
+            at.elapsed() < Interest::KEENEST + interval.saturating_sub(Interest::KEENEST).mul_f64(spread)
+        }) {
             continue;
         }
-        let gauges = ask(checker).await;
-        read = Some((Instant::now(), gauges.is_some()));
-        if let Some(gauges) = gauges {
-            checker.pool.set_gauges(checker.backend.id, gauges, load);
+        let finding = ask(checker, interest).await;
+        read = Some((Instant::now(), finding.is_some()));
+        if let Some(finding) = finding {
+            checker.tell(finding);
         }
     }
 }
 
-fn interval(engine: Engine, load: Load) -> Option<Duration> {
-    match engine {
-        Engine::Auto | Engine::OpenAi => None,
-        Engine::LlamaCpp => Some(LLAMA_CPP),
-        Engine::Vllm | Engine::Sglang => Some(if 2 * load.in_flight >= load.limit { PRESSED } else { LOADED }),
-    }
-}
-
-async fn ask(checker: &Checker) -> Option<Gauges> {
+async fn ask(checker: &Checker, interest: Interest) -> Option<Finding> {
     let response = timeout(TIMEOUT, checker.get("/metrics")).await.ok()?.ok()?;
-    gauges::read(str::from_utf8(response.body()).ok().filter(|_| response.status().is_success())?)
+    let text = str::from_utf8(response.body()).ok().filter(|_| response.status().is_success())?;
+    Some(Finding::Gauges(gauges::read(text)?, gauges::adapters(text), interest.in_flight))
 }

@@ -9,8 +9,7 @@ use crate::{
 };
 
 pub fn request(Attempt { call, backend }: &Attempt, now: Instant) -> Request<Spliced> {
-    let rename = call.scan.model.as_ref().zip(call.renamed.as_deref()).map(|(model, name)| model.renamed(name));
-    let mut request = Request::new(Spliced::new(&call.body, rename.into_iter().chain(call.scan.include_usage.clone())));
+    let mut request = Request::new(call.outgoing_body());
     *request.method_mut() = call.method.clone();
     *request.uri_mut() = match (call.uri.path_and_query(), backend.endpoint.base()) {
         (Some(path), "") => Uri::from(path.clone()),

@@ -23,6 +23,12 @@ impl Catalog {
         self.data.iter().find(|entry| entry.id == id)
     }
 
+    /// The models that are adapters on another.
+    pub fn adapters(&self) -> impl Iterator<Item = &str> {
+        let is_adapter = |entry: &&Entry| entry.details.get("parent").is_some_and(Value::is_string);
+        self.data.iter().filter(is_adapter).map(|entry| entry.id.as_str())
+    }
+
     /// The engine's name for itself.
     pub fn owner(&self) -> Option<&str> {
         self.data.iter().find_map(|entry| entry.details.get("owned_by")?.as_str())

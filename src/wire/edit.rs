@@ -38,9 +38,8 @@ impl Spliced {
         Self(pieces)
     }
 
-    #[cfg(test)]
-    pub fn into_string(mut self) -> String {
-        String::from_utf8(self.0.make_contiguous().concat()).unwrap()
+    pub fn into_vec(mut self) -> Vec<u8> {
+        self.0.make_contiguous().concat()
     }
 }
 

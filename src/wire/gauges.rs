@@ -1,6 +1,9 @@
 //! Reads an engine's load from its Prometheus metrics.
 
-use crate::{backend::Gauges, policy::units::whole};
+use crate::{
+    backend::{Gauges, ModelId},
+    policy::units::whole,
+};
 
 /// `None` if the text has no gauge of waiting requests.
 pub fn read(text: &str) -> Option<Gauges> {
@@ -21,6 +24,15 @@ pub fn read(text: &str) -> Option<Gauges> {
         }
     }
     Some(Gauges { running: running.get().unwrap_or(0), waiting: waiting.get()?, kv_use })
+}
+
+/// The adapters that vLLM has on its GPU, or is loading. Old series stay, and the value of each is its time.
+pub fn adapters(text: &str) -> Vec<ModelId> {
+    let infos = text.lines().filter(|line| line.contains("lora_requests_info")).filter_map(series);
+    let Some((_, labels, _)) = infos.max_by(|a, b| a.2.total_cmp(&b.2)) else { return Vec::new() };
+    let lists = ["running_lora_adapters", "waiting_lora_adapters"].into_iter().filter_map(|name| label(labels, name));
+    let names = lists.flat_map(|list| list.split(',')).map(str::trim).filter(|name| !name.is_empty());
+    names.map(ModelId::of).collect()
 }
 
 fn series(line: &str) -> Option<(&str, &str, f64)> {
@@ -51,7 +63,8 @@ impl Total {
 }
 
 fn label<'a>(labels: &'a str, name: &str) -> Option<&'a str> {
-    labels.split(['{', ',']).find_map(|pair| pair.trim().strip_prefix(name)?.strip_prefix("=\"")?.strip_suffix('"'))
+    let mut starts = labels.match_indices(name).filter(|(at, _)| labels[..*at].trim_end().ends_with(['{', ',']));
+    starts.find_map(|(at, _)| labels[at + name.len()..].strip_prefix("=\"")?.split('"').next())
 }
 
 #[cfg(test)]
@@ -76,6 +89,13 @@ vllm:kv_cache_usage_perc{engine="1"} NaN"#;
     fn sglangs_priorities_are_not_counted_twice() {
         let text = "sglang:num_queue_reqs{priority=\"\",tp_rank=\"0\"} 5\r\nsglang:num_queue_reqs{priority=\"1\",tp_rank=\"0\"} 5\r\n";
         assert_eq!(read(text).unwrap().waiting, 5);
+    }
+
+    #[test]
+    fn the_newest_series_names_the_adapters() {
+        let text = r#"vllm:lora_requests_info{max_lora="2",running_lora_adapters="a,b",waiting_lora_adapters="c"} 1.8e9
+vllm:lora_requests_info{max_lora="2",running_lora_adapters="old",waiting_lora_adapters=""} 1.7e9"#;
+        assert_eq!(adapters(text), ["a", "b", "c"].map(ModelId::of));
     }
 
     #[test]

@@ -4,14 +4,18 @@ use std::time::{Duration, SystemTime};
 
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 
+use crate::{backend::Workload, policy::units::whole};
+
 pub const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 pub const ACCEL_BUFFERING: HeaderName = HeaderName::from_static("x-accel-buffering");
 pub const ATTEMPTS: HeaderName = HeaderName::from_static("x-sluicegate-attempts");
 pub const BACKEND: HeaderName = HeaderName::from_static("x-sluicegate-backend");
+pub const LOAD: HeaderName = HeaderName::from_static("x-sluicegate-load");
 pub const PRIORITY: HeaderName = HeaderName::from_static("x-sluicegate-priority");
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 pub const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
 pub const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
+pub const SESSION: HeaderName = HeaderName::from_static("x-sluicegate-session");
 pub const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 pub const TENANT: HeaderName = HeaderName::from_static("x-tenant");
 pub const TIMEOUT: HeaderName = HeaderName::from_static("x-sluicegate-timeout");
@@ -82,6 +86,17 @@ pub fn is_event_stream(headers: &HeaderMap) -> bool {
 pub fn is_about_a_budget(status: StatusCode, headers: &HeaderMap) -> bool {
     status == StatusCode::TOO_MANY_REQUESTS
         && headers.keys().any(|name| name == SHOULD_RETRY || name.as_str().contains("ratelimit"))
+}
+
+/// What a gateway tells those in front of it, in `x-sluicegate-load`.
+pub fn load_value(load: Workload) -> HeaderValue {
+    value(format!("requests={}, prefill={}", whole(load.requests), whole(load.prefill)))
+}
+
+pub fn load(headers: &HeaderMap) -> Option<Workload> {
+    let members = text(headers, &LOAD)?.split(',').filter_map(|member| member.trim().split_once('='));
+    let count = |name| members.clone().find(|member| member.0 == name)?.1.parse::<u32>().ok().map(f64::from);
+    Some(Workload { requests: count("requests")?, prefill: count("prefill")? })
 }
 
 /// How long an engine asks to be left alone, up to a day.

@@ -1,15 +1,18 @@
-//! A prompt's size, and its root: the part that every later turn of the conversation repeats.
+//! Reads a prompt in any dialect, for its size and its [`Prefix`].
 //!
-//! Only content is hashed, so the root is the same whether that is a string or a list of parts, and
+//! Only content is hashed, so the prefix is the same whether that is a string or a list of parts, and
 //! wherever a client moves its `cache_control` marks.
 
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use std::ops::Range;
 
-use super::json::{Reader, Result, Value};
+use super::{
+    json::{Reader, Result, Value},
+    prefix::{Cutter, Prefix},
+};
 
-/// A bare prompt has no turns, so its root is this many leading bytes.
-const BARE_ROOT: usize = 1024;
-const BYTES_PER_TOKEN: f64 = 4.0;
+const BYTES_PER_TOKEN: usize = 4;
+/// An image, a sound or a file, however large its encoding.
+pub const MEDIA_TOKENS: u16 = 1000;
 /// What a chat template puts around each message.
 const TOKENS_PER_MESSAGE: f64 = 4.0;
 
@@ -26,7 +29,7 @@ pub struct Size {
 impl Size {
     /// The tokens of its text, for a typical tokenizer and template.
     pub fn guess(self) -> f64 {
-        self.text_bytes as f64 / BYTES_PER_TOKEN + f64::from(self.messages) * TOKENS_PER_MESSAGE
+        self.text_bytes as f64 / BYTES_PER_TOKEN as f64 + f64::from(self.messages) * TOKENS_PER_MESSAGE
     }
 }
 
@@ -34,86 +37,101 @@ impl Size {
 #[derive(Default)]
 pub struct Prompt {
     pub size: Size,
-    system: u64,
-    /// The messages up to the end of the first one from the user.
-    opening: u64,
+    tools: Cutter,
+    system: Cutter,
+    turns: Cutter,
+    question: Option<Range<usize>>,
 }
 
 impl Prompt {
-    pub fn root(&self) -> Option<u64> {
-        (self.opening != 0).then(|| chain(self.system, &self.opening.to_le_bytes()))
+    pub fn into_prefix(self) -> Prefix {
+        Prefix::of([self.tools, self.system, self.turns], self.question)
     }
 
     /// Reads `tools`, which a template renders as the JSON that they are.
     pub fn tools(&mut self, tools: Value<'_>) {
-        self.size.text_bytes += tools.raw.len();
+        if tools.is_filled() {
+            Content { size: &mut self.size, cutter: &mut self.tools }.text(tools.raw);
+        }
     }
 
     /// Reads `system` or `instructions`.
     pub fn system(&mut self, reader: &mut Reader<'_>) -> Result {
-        self.system = self.content(reader, 0)?;
-        Ok(())
+        Content { size: &mut self.size, cutter: &mut self.system }.read(reader)
     }
 
     /// Reads `messages`, or the `input` of a response, where a string is one user message.
     pub fn messages(&mut self, reader: &mut Reader<'_>) -> Result {
-        if !reader.at_array() {
-            return self.message(reader, true).map(drop);
-        }
-        let mut is_opening = true;
-        reader.elements(|message| {
-            is_opening &= !self.message(message, is_opening)?;
-            Ok(())
-        })
+        if reader.at_array() { reader.elements(|message| self.message(message)) } else { self.message(reader) }
     }
 
     /// Reads a completion's `prompt`, or the `input` to embed: text or token ids, one or many.
     /// Returns how many there are in a batch.
     pub fn bare(&mut self, reader: &mut Reader<'_>) -> Result<u32> {
-        let mut batch = 0u32;
-        let prompt = reader.spanning(|prompt| {
-            if !prompt.at_array() {
-                return self.content(prompt, 0).map(drop);
-            }
-            // A list of strings or of lists is a batch. A list of numbers is one prompt.
-            prompt.elements(|item| {
-                let item = item.spanning(|item| self.content(item, 0).map(drop))?;
-                batch = batch.saturating_add(item.raw.starts_with(['"', '[']).into());
-                Ok(())
-            })
+        let (mut content, mut batch) = (Content { size: &mut self.size, cutter: &mut self.turns }, 0u32);
+        if !reader.at_array() {
+            return content.read(reader).map(|()| 0);
+        }
+        // A list of strings or of lists is a batch. A list of numbers is one prompt.
+        reader.elements(|item| {
+            let item = item.spanning(|item| content.read(item))?;
+            batch = batch.saturating_add(item.raw.starts_with(['"', '[']).into());
+            Ok(())
         })?;
-        let bytes = prompt.escaped().unwrap_or(prompt.raw).as_bytes();
-        self.opening = chain(0, &bytes[..bytes.len().min(BARE_ROOT)]);
         Ok(batch)
     }
 
-    /// Returns whether it is from the user.
-    fn message(&mut self, reader: &mut Reader<'_>, is_opening: bool) -> Result<bool> {
+    fn message(&mut self, reader: &mut Reader<'_>) -> Result {
         self.size.messages = self.size.messages.saturating_add(1);
-        let (mut hash, mut is_users) = (self.opening, false);
+        let (start, mut is_users) = (self.turns.at, !reader.at_object());
+        let mut content = Content { size: &mut self.size, cutter: &mut self.turns };
         if reader.at_object() {
-            reader.members(|reader, name| {
-                match name {
-                    "role" => is_users = reader.value()?.escaped() == Some("user"),
-                    _ => hash = self.member(reader, name, hash)?,
-                }
-                Ok(())
+            reader.members(|reader, name| match name {
+                "role" => reader.value().map(|role| is_users = role.escaped() == Some("user")),
+                _ => content.member(reader, name),
             })?;
         } else {
-            hash = self.content(reader, hash)?;
+            content.read(reader)?;
         }
-        if is_opening {
-            self.opening = hash;
+        if is_users && self.question.is_none() {
+            self.question = Some(start..self.turns.at);
+            self.turns.cut();
+        } else {
+            self.turns.pause();
         }
-        Ok(is_users)
+        Ok(())
+    }
+}
+
+/// Where content goes as it is read.
+struct Content<'a> {
+    size: &'a mut Size,
+    cutter: &'a mut Cutter,
+}
+
+impl Content<'_> {
+    fn read(&mut self, reader: &mut Reader<'_>) -> Result {
+        if reader.at_array() {
+            return reader.elements(|part| self.read(part));
+        }
+        if reader.at_object() {
+            return reader.members(|reader, name| self.member(reader, name));
+        }
+        let value = reader.value()?;
+        if let Some(text) = value.escaped() {
+            self.text(text);
+        } else if value.raw.starts_with(|c: char| c.is_ascii_digit()) {
+            self.size.token_ids = self.size.token_ids.saturating_add(1);
+            self.cutter.atom(value.raw.as_bytes(), BYTES_PER_TOKEN);
+        }
+        Ok(())
     }
 
-    fn member(&mut self, reader: &mut Reader<'_>, name: &str, hash: u64) -> Result<u64> {
+    fn member(&mut self, reader: &mut Reader<'_>, name: &str) -> Result {
         match name {
-            "type" | "cache_control" => Ok(hash),
+            "type" | "cache_control" => {}
             "image_url" | "video_url" | "audio_url" | "input_audio" | "image_embeds" | "file_data" => {
-                self.size.media = self.size.media.saturating_add(1);
-                Ok(chain(hash, reader.value()?.raw.as_bytes()))
+                self.media(reader.value()?);
             }
             "source" => {
                 let mut is_text = false;
@@ -123,32 +141,20 @@ impl Prompt {
                         Ok(())
                     })
                 })?;
-                self.size.text_bytes += if is_text { source.raw.len() } else { 0 };
-                self.size.media = self.size.media.saturating_add((!is_text).into());
-                Ok(chain(hash, source.raw.as_bytes()))
+                if is_text { self.text(source.raw) } else { self.media(source) }
             }
-            _ => self.content(reader, hash),
+            _ => self.read(reader)?,
         }
+        Ok(())
     }
 
-    fn content(&mut self, reader: &mut Reader<'_>, mut hash: u64) -> Result<u64> {
-        if reader.at_array() {
-            reader.elements(|part| self.content(part, hash).map(|next| hash = next))?;
-        } else if reader.at_object() {
-            reader.members(|reader, name| self.member(reader, name, hash).map(|next| hash = next))?;
-        } else {
-            let value = reader.value()?;
-            if let Some(text) = value.escaped() {
-                self.size.text_bytes += text.len();
-                hash = chain(hash, text.as_bytes());
-            } else if value.raw.starts_with(|c: char| c.is_ascii_digit()) {
-                self.size.token_ids = self.size.token_ids.saturating_add(1);
-            }
-        }
-        Ok(hash)
+    fn text(&mut self, text: &str) {
+        self.size.text_bytes += text.len();
+        self.cutter.text(text.as_bytes());
     }
-}
 
-fn chain(previous: u64, bytes: &[u8]) -> u64 {
-    xxh3_64_with_seed(bytes, previous)
+    fn media(&mut self, media: Value<'_>) {
+        self.size.media = self.size.media.saturating_add(1);
+        self.cutter.atom(media.raw.as_bytes(), usize::from(MEDIA_TOKENS) * BYTES_PER_TOKEN);
+    }
 }

@@ -3,7 +3,7 @@
 //! A member that the gateway acts on may appear only once. Parsers disagree on which of two copies
 //! counts, so a caller could otherwise show the gateway one model and the engine another.
 
-use std::ops::Range;
+use std::{borrow::Cow, ops::Range};
 
 use bytes::Bytes;
 
@@ -11,6 +11,7 @@ use super::{
     edit::Edit,
     form,
     json::{self, Reader, Value},
+    prefix::Prefix,
     prompt::{Prompt, Size},
     route::Route,
 };
@@ -27,15 +28,46 @@ pub struct Scan {
     pub temperature: Option<f64>,
     /// How many choices a complete answer has.
     pub choices: u32,
-    /// The hash of the conversation's root.
-    pub root: Option<u64>,
+    /// Not yet chained.
+    pub prefix: Prefix,
     pub size: Size,
-    /// It continues from what an engine has stored.
-    pub is_follow_up: bool,
-    /// The first member that would have the engine dial another host.
+    /// The ids of what an engine has stored, and this request continues from.
+    pub previous_response: Option<String>,
+    pub conversation: Option<String>,
+    pub prompt_cache_key: Option<String>,
+    /// `None` on a route that has no prompt.
+    pub salt: Option<Salt>,
+    /// The first member that only a trusted caller may send.
     pub engine_control: Option<String>,
     /// Asks for usage on a stream whose caller did not.
     pub include_usage: Option<Edit>,
+}
+
+impl Scan {
+    pub fn is_follow_up(&self) -> bool {
+        self.previous_response.is_some() || self.conversation.is_some()
+    }
+}
+
+/// A body's `cache_salt`, or the place for one.
+#[derive(Debug)]
+pub struct Salt {
+    /// As it was written.
+    pub given: Option<String>,
+    range: Range<usize>,
+    is_alone: bool,
+}
+
+impl Salt {
+    /// `salt` must need no escapes.
+    pub fn replaced(&self, salt: &str) -> Edit {
+        let text = match (&self.given, self.is_alone) {
+            (Some(_), _) => format!(r#""{salt}""#),
+            (None, true) => format!(r#""cache_salt":"{salt}""#),
+            (None, false) => format!(r#""cache_salt":"{salt}","#),
+        };
+        Edit { range: self.range.clone(), text: text.into() }
+    }
 }
 
 /// The model that a body names, and where.
@@ -115,12 +147,24 @@ fn scan_json(route: Route, body: &[u8]) -> Result<Scan, String> {
         max_tokens: found.max_completion_tokens.or(found.max_tokens),
         temperature: found.temperature,
         choices: found.n.unwrap_or(1).saturating_mul(found.prompts.max(1)),
-        root: found.prompt.root().filter(|_| route != Route::Embeddings),
         size: found.prompt.size,
-        is_follow_up: found.is_follow_up,
+        salt: object_at.filter(|_| route.is_understood()).map(|at| Salt {
+            given: found.cache_salt.map(|salt| salt.raw.to_owned()),
+            range: found.cache_salt.map_or(at + 1..at + 1, Value::range),
+            is_alone: body[at + 1..].trim_ascii_start().starts_with(b"}"),
+        }),
         include_usage: object_at.filter(|_| asks_for_usage).and_then(|at| found.usage_edit(at)),
         engine_control: found.engine_control,
+        previous_response: found.previous_response,
+        conversation: found.conversation,
+        prompt_cache_key: found.prompt_cache_key,
+        prefix: if route == Route::Embeddings { Prefix::default() } else { found.prompt.into_prefix() },
     })
+}
+
+/// Members that have the engine dial another host, or store a response under an id of the caller's choosing.
+fn is_engine_control(route: Route, name: &str) -> bool {
+    name == "kv_transfer_params" || name.starts_with("bootstrap_") || route == Route::Responses && name == "request_id"
 }
 
 /// Engines take `100.0` and `"100"` for 100, so a budget must too.
@@ -142,7 +186,10 @@ struct Members<'a> {
     n: Option<u32>,
     prompts: u32,
     prompt: Prompt,
-    is_follow_up: bool,
+    previous_response: Option<String>,
+    conversation: Option<String>,
+    prompt_cache_key: Option<String>,
+    cache_salt: Option<Value<'a>>,
     engine_control: Option<String>,
     seen: u16,
     repeated: Option<&'static str>,
@@ -153,9 +200,12 @@ impl<'a> Members<'a> {
         self.note(name);
         match name {
             "model" => self.model = Some(reader.value()?),
-            _ if name == "kv_transfer_params" || name.starts_with("bootstrap_") => {
+            _ if is_engine_control(route, name) => {
                 let control = (!reader.value()?.is_null()).then(|| name.chars().take(64).collect());
                 self.engine_control = self.engine_control.take().or(control);
+            }
+            "previous_response_id" if matches!(route, Route::Responses | Route::Relayed) => {
+                self.previous_response = self.id(reader)?;
             }
             _ if !route.is_understood() => {}
             "stream" => self.stream = Some(reader.value()?),
@@ -171,7 +221,9 @@ impl<'a> Members<'a> {
             "input" if route == Route::Responses => self.prompt.messages(reader)?,
             "input" if route == Route::Embeddings => drop(self.prompt.bare(reader)?),
             "tools" | "functions" => self.prompt.tools(reader.value()?),
-            "previous_response_id" | "conversation" => self.is_follow_up |= !reader.value()?.is_null(),
+            "conversation" if route == Route::Responses => self.conversation = self.id(reader)?,
+            "prompt_cache_key" => self.prompt_cache_key = reader.value()?.text().map(Cow::into_owned),
+            "cache_salt" => self.cache_salt = Some(reader.value()?),
             "prompt" if route == Route::Completions => self.prompts = self.prompt.bare(reader)?,
             _ => {}
         }
@@ -179,7 +231,7 @@ impl<'a> Members<'a> {
     }
 
     fn note(&mut self, name: &str) {
-        const ONCE: [&str; 10] = [
+        const ONCE: [&str; 13] = [
             "model",
             "stream",
             "stream_options",
@@ -190,6 +242,9 @@ impl<'a> Members<'a> {
             "max_tokens",
             "max_completion_tokens",
             "max_output_tokens",
+            "previous_response_id",
+            "conversation",
+            "cache_salt",
         ];
         if let Some(index) = ONCE.iter().position(|once| *once == name) {
             if self.seen & (1 << index) != 0 {
@@ -197,6 +252,20 @@ impl<'a> Members<'a> {
             }
             self.seen |= 1 << index;
         }
+    }
+
+    /// An id is a string, or an object that has one as its `id`.
+    fn id(&mut self, reader: &mut Reader<'a>) -> json::Result<Option<String>> {
+        let mut inner = None;
+        let outer = reader.spanning(|object| {
+            object.members(|reader, name| {
+                if name == "id" && inner.replace(reader.value()?).is_some() {
+                    self.repeated = Some("id");
+                }
+                Ok(())
+            })
+        })?;
+        Ok(inner.unwrap_or(outer).text().filter(|id| !id.is_empty()).map(Cow::into_owned))
     }
 
     fn stream_options(&mut self, reader: &mut Reader<'a>) -> json::Result {
@@ -235,8 +304,8 @@ mod tests {
     use super::*;
     use crate::wire::edit::Spliced;
 
-    fn root(route: Route, body: &str) -> u64 {
-        scan(route, "", body.as_bytes()).unwrap().root.unwrap()
+    fn hashes(route: Route, body: &str) -> Vec<u64> {
+        scan(route, "", body.as_bytes()).unwrap().prefix.chained(0).pieces.iter().map(|piece| piece.hash).collect()
     }
 
     #[test]
@@ -245,7 +314,7 @@ mod tests {
         let scan = scan(Route::Chat, "", body.as_bytes()).unwrap();
         let edits = [scan.model.unwrap().renamed("b\"c"), scan.include_usage.unwrap()];
         assert_eq!(
-            Spliced::new(&Bytes::from(body), edits).into_string(),
+            String::from_utf8(Spliced::new(&Bytes::from(body), edits).into_vec()).unwrap(),
             r#" { "z":1, "stream_options" : {"include_usage":true, "x":1 }, "model" :"b\"c", "stream":true}"#
         );
     }
@@ -257,21 +326,39 @@ mod tests {
     }
 
     #[test]
-    fn later_turns_keep_the_root_however_they_are_written() {
-        let first = root(Route::Messages, r#"{"system":"s","messages":[{"role":"user","content":"hi"}]}"#);
+    fn an_earlier_turn_is_a_prefix_of_a_later_one_however_they_are_written() {
+        let first = hashes(Route::Messages, r#"{"system":"s","messages":[{"role":"user","content":"hi"}]}"#);
         let later = r#"{"messages": [
             {"content": [{"type":"text","text":"hi","cache_control":{"type":"ephemeral"}}], "role": "user"},
             {"role":"assistant","content":"yes"}, {"role":"user","content":"more"}], "system": "s"}"#;
-        assert_eq!(first, root(Route::Messages, later));
-        assert_eq!(first, root(Route::Responses, r#"{"instructions":"s","input":"hi"}"#));
+        assert!(first.len() == 2 && hashes(Route::Messages, later).starts_with(&first));
+        assert_eq!(first, hashes(Route::Responses, r#"{"instructions":"s","input":"hi"}"#));
+        let with_tools = hashes(Route::Responses, r#"{"instructions":"s","input":"hi","tools":[{}]}"#);
+        assert!(with_tools.iter().all(|hash| !first.contains(hash)));
     }
 
     #[test]
-    fn conversations_under_one_system_prompt_have_their_own_roots() {
-        let chat = |question| {
-            format!(r#"{{"messages":[{{"role":"system","content":"s"}},{{"role":"user","content":"{question}"}}]}}"#)
-        };
-        assert_ne!(root(Route::Chat, &chat("a")), root(Route::Chat, &chat("b")));
+    fn prompts_share_pieces_to_within_a_sixteenth_of_where_they_part() {
+        for (item, is_text) in [("text", true), ("1234,", false)] {
+            for shared in [100, 3000, 100_000] {
+                let prefix = |end: &str| {
+                    let prompt = item.repeat(shared) + &end.repeat(50);
+                    let body = if is_text {
+                        format!(r#"{{"prompt":"{prompt}"}}"#)
+                    } else {
+                        format!(r#"{{"prompt":[{prompt}0]}}"#)
+                    };
+                    scan(Route::Completions, "", body.as_bytes()).unwrap().prefix.chained(0)
+                };
+                let (a, b) = (prefix("1,"), prefix("2,"));
+                let matched = a.bytes_in(a.pieces.iter().zip(&b.pieces).take_while(|(a, b)| a == b).count());
+                assert!(
+                    matched <= 4 * shared && 4 * shared - matched <= (shared / 4).max(256),
+                    "{matched} of {shared}"
+                );
+                assert!(a.pieces.len() < 120);
+            }
+        }
     }
 
     #[test]

@@ -1,6 +1,9 @@
 //! The routes that the gateway serves, and the dialect that each speaks.
 
+use std::borrow::Cow;
+
 use http::Method;
+use percent_encoding::percent_decode_str;
 
 /// What a request asks for, judged by its method and path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -69,6 +72,12 @@ impl Dialect {
             Self::OpenAi
         }
     }
+}
+
+/// The id in a path under `/v1/responses/`, as an engine would decode it.
+pub fn response_id(path: &str) -> Option<Cow<'_, str>> {
+    let id = path.strip_prefix("/v1/responses/")?.split('/').next()?;
+    (!matches!(id, "input_tokens" | "compact")).then(|| percent_decode_str(id).decode_utf8_lossy())
 }
 
 /// Whether a path means only what it says. A server that decodes or normalises

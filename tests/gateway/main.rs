@@ -6,6 +6,7 @@
 #![allow(clippy::unwrap_used, reason = "helpers fail as tests do")]
 #![allow(clippy::float_cmp, reason = "metrics hold whole numbers as floats")]
 
+mod affinity;
 mod bodies;
 mod breakers;
 mod budgets;
@@ -22,12 +23,16 @@ mod policy;
 mod queue;
 mod reload;
 mod requests;
+mod responses;
 mod retries;
 mod routes;
 mod routing;
+mod sidecars;
+mod simulate;
 mod sockets;
 mod streams;
 mod support;
 mod telemetry;
 mod tenants;
 mod timeouts;
+mod warmup;

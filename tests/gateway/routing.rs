@@ -1,61 +1,10 @@
 //! Which pool, and which backend.
 
-use std::collections::HashSet;
-
 use crate::support::*;
-
-async fn fleet(routing: &str) -> (Net, Gate) {
-    let net = Net::default();
-    for name in ["a", "b", "c", "d"] {
-        net.engine(name, "");
-    }
-    let gate = net.gate(&format!("pools: {{p: {{backends: [a, b, c, d], routing: {routing}}}}}")).await;
-    (net, gate)
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_conversation_stays_on_one_backend_on_every_route_and_gateway() {
-    let (net, gate) = fleet("prefix_affinity").await;
-    let other = net.named_gate("other", "pools: {p: {backends: [d, c, b, a]}}").await;
-    for (path, member) in
-        [(CHAT, "messages"), ("/v1/messages", "messages"), ("/v1/responses", "input"), ("/v1/completions", "prompt")]
-    {
-        let mut homes = HashSet::new();
-        for topic in 0..24 {
-            let question = format!("Tell me about topic {topic}. ").repeat(50);
-            let mut turns =
-                vec![json!({"role": "system", "content": "Be brief."}), json!({"role": "user", "content": question})];
-            let body = |turns: &[Value]| match member {
-                "prompt" => json!({member: turns.iter().map(Value::to_string).collect::<String>()}),
-                _ => json!({member: turns}),
-            };
-            let first = gate.post(path, &body(&turns)).await;
-            turns.extend([
-                json!({"role": "assistant", "content": "No."}),
-                json!({"role": "user", "content": "Please."}),
-            ]);
-            let second = other.post(path, &body(&turns)).await;
-            assert_eq!(first.backend(), second.backend(), "{path}");
-            assert!(other.last_record()["cached_tokens"].as_u64().unwrap() > 200, "{path}");
-            homes.insert(first.backend().to_owned());
-        }
-        assert!(homes.len() >= 3, "{path}: {homes:?}");
-    }
-}
-
-#[tokio::test(start_paused = true)]
-async fn a_burst_of_one_prompt_is_spread() {
-    let (_net, gate) = fleet("prefix_affinity").await;
-    let _callers: Vec<_> = (0..40).map(|_| gate.chat().spawn()).collect();
-    settle().await;
-    for index in 0..4 {
-        assert!(gate.backend(index).await["in_flight"].as_u64().unwrap() <= 14);
-    }
-}
 
 #[tokio::test(start_paused = true)]
 async fn round_robin_takes_turns() {
-    let (_net, gate) = fleet("round_robin").await;
+    let gate = fleet("", "routing: round_robin").await;
     for expected in ["a", "b", "c", "d", "a"] {
         assert_eq!(gate.chat().await.backend(), expected);
     }
@@ -63,7 +12,7 @@ async fn round_robin_takes_turns() {
 
 #[tokio::test(start_paused = true)]
 async fn least_loaded_avoids_a_busy_backend() {
-    let (_net, gate) = fleet("least_loaded").await;
+    let gate = fleet("", "routing: least_loaded").await;
     let long = gate.post(CHAT, &with(streamed("hi"), "max_tokens", 1000)).open().await;
     for _ in 0..8 {
         assert_ne!(gate.chat().await.backend(), long.answer.backend());
@@ -84,4 +33,71 @@ async fn the_closest_pattern_chooses_the_pool() {
     }
     gate.post(CHAT, &json!({"model": "qwen"})).await.assert_error(404, "model_not_found", "`qwen`");
     gate.post(CHAT, "{}").await.assert_error(400, "invalid_request", "needs a `model`");
+}
+
+#[tokio::test(start_paused = true)]
+async fn shares_follow_weights() {
+    for routing in ["prefix_affinity", "least_loaded", "round_robin"] {
+        let gate = fleet("", "").await;
+        gate.core.reload(&format!("pools: {{p: {{backends: [a, {{url: b, weight: 3}}], routing: {routing}}}}}"));
+        let mut backends = Vec::new();
+        for topic in 0..200 {
+            backends.push(gate.route(&talk(&[String::new(), text(topic, 20)])).await);
+        }
+        assert!((135..=165).contains(&tally(backends)["b"]), "{routing}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_adapter_goes_only_where_it_is_listed_and_preferably_where_it_is_loaded() {
+    let net = Net::default();
+    let base = json!({"id": "m", "owned_by": "vllm", "parent": null});
+    for name in ["a", "b", "c"] {
+        let (mock, mut models) = (net.mock(name, [Script::ok()]), vec![base.clone()]);
+        models.extend((name != "a").then(|| json!({"id": "sql", "owned_by": "vllm", "parent": "m"})));
+        mock.page("/v1/models", Script::json(200, json!({"object": "list", "data": models}).to_string()));
+        let active = if name == "c" { "x,sql" } else { "" };
+        let metrics =
+            format!("vllm:num_requests_waiting 0\nvllm:lora_requests_info{{running_lora_adapters=\"{active}\"}} 9");
+        mock.page("/metrics", Script::json(200, metrics));
+    }
+    let gate = net.gate("pools: {p: {backends: [a, b, c]}}").await;
+    for (model, pause, expected) in [("sql", 0, &["b", "c"][..]), ("sql", 2, &["c"]), ("m", 0, &["a", "b", "c"])] {
+        sleep(secs(pause)).await;
+        let mut backends = Vec::new();
+        for topic in 0..20 {
+            backends.push(gate.route(&with(chat(&text(topic + 20 * pause, 20)), "model", model)).await);
+        }
+        assert_eq!(tally(backends).keys().collect::<Vec<_>>(), expected);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn isolated_tenants_each_have_a_salt_that_they_cannot_choose() {
+    let policy = |secret| {
+        format!(
+            "{{pools: {{p: {{backends: a, isolate_tenants: {{secret: {secret}}}}}}}, identity: {{}}, tenants: {{default: {{}}}}}}"
+        )
+    };
+    let net = Net::default();
+    let (mock, gate) = (net.mock("a", [Script::ok()]), net.gate(&policy("pepper")).await);
+    let salt = async |tenant, body: &str| {
+        assert_eq!(gate.post(CHAT, body).tenant(tenant).await.status, 200);
+        serde_json::from_slice::<Value>(&mock.last().body).unwrap()["cache_salt"].as_str().unwrap().to_owned()
+    };
+    let first = salt("ann", "{ }").await;
+    assert_eq!(salt("ann", r#"{"stream":false, "cache_salt":null}"#).await, first);
+    assert_eq!(mock.last().text(), format!(r#"{{"stream":false, "cache_salt":"{first}"}}"#));
+
+    let stolen = json!({"cache_salt": first}).to_string();
+    let mut salts =
+        vec![first, salt("bob", r#"{"n":1}"#).await, salt("bob", &stolen).await, salt("ann", &stolen).await];
+    gate.core.reload(&policy("another"));
+    salts.push(salt("ann", "{}").await);
+    assert_eq!(tally(salts).len(), 5);
+    gate.post(CHAT, r#"{"cache_salt":"a","cache_salt":"b"}"#).tenant("ann").await.assert_error(
+        400,
+        "invalid_request",
+        "once",
+    );
 }

@@ -29,6 +29,26 @@ pub fn chat(question: &str) -> Value {
     json!({"model": "m", "messages": [{"role": "user", "content": question}]})
 }
 
+/// About this many tokens, which begin as no other topic's do.
+pub fn text(topic: impl std::fmt::Display, tokens: usize) -> String {
+    format!("{topic:8}{}", "word".repeat(tokens - 2))
+}
+
+/// A chat with a short answer. Its first message is the system's, and then the user and the assistant take turns.
+pub fn talk(messages: &[String]) -> Value {
+    let roles = std::iter::once("system").chain(["user", "assistant"].into_iter().cycle());
+    let messages: Vec<_> = roles.zip(messages).map(|(role, text)| json!({"role": role, "content": text})).collect();
+    json!({"model": "m", "messages": messages, "max_tokens": 2})
+}
+
+/// How often each backend is named.
+pub fn tally(backends: impl IntoIterator<Item = impl Into<String>>) -> std::collections::BTreeMap<String, usize> {
+    backends.into_iter().fold(std::collections::BTreeMap::new(), |mut counts, backend| {
+        *counts.entry(backend.into()).or_default() += 1;
+        counts
+    })
+}
+
 pub fn streamed(question: &str) -> Value {
     with(chat(question), "stream", true)
 }

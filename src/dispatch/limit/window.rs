@@ -123,7 +123,13 @@ impl Window {
     }
 
     /// `last_end` is when a request last ended. `None` if this stream was no longer counted.
-    pub fn first_token(&mut self, serial: u64, in_flight: u32, last_end: Instant, now: Instant) -> Option<Start> {
+    pub fn first_token(
+        &mut self,
+        serial: u64,
+        in_flight: u32,
+        last_end: Option<Instant>,
+        now: Instant,
+    ) -> Option<Start> {
         let stream = self.forget(serial)?;
         // One that has been overtaken is not in a queue, and must not close the window for others.
         while let Some(older) =
@@ -138,7 +144,7 @@ impl Window {
         let tolerated = tolerate(alone.at(stream.tokens));
         // Even with all that were ahead of it prefilled one by one, it should have come sooner.
         let waited_for_seat = seconds > tolerate(alone.base * stream.rank + alone.slope * stream.queued_tokens)
-            && last_end > stream.sent
+            && last_end.is_some_and(|end| end > stream.sent)
             && !stream.had_seat
             && running <= self.running.get();
         self.running.add(running, now);

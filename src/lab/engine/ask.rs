@@ -1,6 +1,7 @@
 //! What a request asks of the simulated engine, with its prompt as a chat template would render it.
 
 use serde_json::Value;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::Config;
 use crate::wire::route::Route;
@@ -15,6 +16,8 @@ pub struct Ask {
     pub route: Route,
     pub model: String,
     pub prompt: Vec<u8>,
+    /// The hash of its `cache_salt`.
+    pub salt: u64,
     /// The texts to embed.
     pub inputs: Vec<Vec<u8>>,
     pub output_tokens: u32,
@@ -78,6 +81,7 @@ impl Ask {
             route,
             model: body["model"].as_str().unwrap_or(&config.model).to_owned(),
             prompt,
+            salt: body["cache_salt"].as_str().map_or(0, |salt| xxh3_64(salt.as_bytes())),
             inputs,
             output_tokens: if route == Route::Embeddings { 0 } else { limit.unwrap_or(natural) },
             limited: limit.is_some(),

@@ -16,9 +16,9 @@ impl PrefixCache {
     }
 
     /// Caches `text`, and returns how many of its leading bytes were cached already.
-    pub fn touch(&mut self, text: &[u8]) -> usize {
+    pub fn touch(&mut self, salt: u64, text: &[u8]) -> usize {
         let Some(blocks) = &mut self.blocks else { return 0 };
-        let chain = text.chunks_exact(self.block_bytes).scan(0, |hash, block| {
+        let chain = text.chunks_exact(self.block_bytes).scan(salt, |hash, block| {
             *hash = xxh3_64_with_seed(block, *hash);
             Some(*hash)
         });
@@ -39,9 +39,9 @@ mod tests {
     #[test]
     fn it_matches_prefixes_and_evicts_their_ends_first() {
         let mut cache = PrefixCache::new(4, 2);
-        assert_eq!(cache.touch(b"aabbcc"), 0);
-        assert_eq!(cache.touch(b"aabbc"), 4);
-        assert_eq!(cache.touch(b"xxbb"), 0);
-        assert_eq!(cache.touch(b"aabbcc"), 4);
+        assert_eq!(cache.touch(0, b"aabbcc"), 0);
+        assert_eq!(cache.touch(0, b"aabbc"), 4);
+        assert_eq!(cache.touch(0, b"xxbb"), 0);
+        assert_eq!(cache.touch(0, b"aabbcc"), 4);
     }
 }

@@ -58,9 +58,9 @@ impl Machine {
         let (now, block) = (Instant::now(), config.block_tokens.0 as usize);
         Arc::new(Self {
             ready_at: now + config.startup_delay.0,
-            seats: Arc::new(Semaphore::new(config.seats.0 as usize)),
+            seats: Arc::new(Semaphore::new(config.capacity.seats.0 as usize)),
             prefill: tokio::sync::Mutex::new(now),
-            cache: Mutex::new(PrefixCache::new(config.cache_tokens.0 as usize / block, block * TOKEN_BYTES)),
+            cache: Mutex::new(PrefixCache::new(config.capacity.cache_tokens.0 as usize / block, block * TOKEN_BYTES)),
             counts: Mutex::default(),
             config,
         })
@@ -80,7 +80,7 @@ impl Machine {
     /// `None` if the queue is full.
     pub(super) fn admit(self: &Arc<Self>, ask: &Ask) -> Option<Generation> {
         let mut counts = self.counts.lock();
-        if counts.waiting + counts.running >= self.config.seats.0.saturating_add(self.config.max_queue.0) {
+        if counts.waiting + counts.running >= self.config.capacity.seats.0.saturating_add(self.config.max_queue.0) {
             return None;
         }
         counts.waiting += 1;
@@ -90,6 +90,7 @@ impl Machine {
             context: absorb(FNV_OFFSET, &ask.prompt),
             text: ask.prompt.clone(),
             prompt_bytes: ask.prompt.len(),
+            salt: ask.salt,
             cached_tokens: 0,
             wanted: ask.output_tokens,
             is_running: false,
@@ -99,19 +100,17 @@ impl Machine {
     }
 
     fn token_time(&self) -> Duration {
-        let others = || f64::from(self.counts().running - 1);
-        let slowdown = self.config.half_speed_at.map_or(1.0, |half| 1.0 + others() / f64::from(half.0));
-        Duration::from_secs_f64(slowdown / self.config.decode_rate)
+        Duration::from_secs_f64(self.config.capacity.token_seconds(self.counts().running))
     }
 
     pub(super) fn metrics(&self) -> String {
         let (counts, config) = (self.counts(), &self.config);
-        let kv_use = (counts.resident_tokens as f64 / f64::from(config.cache_tokens.0.max(1))).min(1.0);
+        let kv_use = (counts.resident_tokens as f64 / f64::from(config.capacity.cache_tokens.0.max(1))).min(1.0);
         let labels = format!("engine=\"0\",model_name={}", serde_json::Value::from(config.model.as_str()));
         let geometry = format!(
             "block_size=\"{}\",engine=\"0\",num_gpu_blocks=\"{}\"",
             config.block_tokens.0,
-            config.cache_tokens.0 / config.block_tokens.0
+            config.capacity.cache_tokens.0 / config.block_tokens.0
         );
         let mut text = "# A simulated engine: these figures come from no real model.\n".to_owned();
         for (name, labels, value) in [
@@ -141,6 +140,7 @@ pub(super) struct Generation {
     /// The prompt, and the answer so far.
     text: Vec<u8>,
     prompt_bytes: usize,
+    salt: u64,
     /// The hash of `text`.
     context: u64,
     pub cached_tokens: usize,
@@ -172,7 +172,7 @@ impl Generation {
         };
         if self.produced() == self.wanted {
             self.completed = true;
-            self.machine.cache.lock().touch(&self.text);
+            self.machine.cache.lock().touch(self.salt, &self.text);
             return None;
         }
         wait_until(due).await;
@@ -196,9 +196,9 @@ impl Generation {
             counts.running += 1;
             counts.resident_tokens += tokens;
         }
-        self.cached_tokens = machine.cache.lock().touch(&self.text) / TOKEN_BYTES;
+        self.cached_tokens = machine.cache.lock().touch(self.salt, &self.text) / TOKEN_BYTES;
         let end = seated.max(*last_end)
-            + Duration::from_secs_f64((tokens - self.cached_tokens) as f64 / machine.config.prefill_rate);
+            + Duration::from_secs_f64((tokens - self.cached_tokens) as f64 / machine.config.capacity.prefill_rate);
         wait_until(end).await;
         *last_end = end;
         let mut counts = machine.counts.lock();

@@ -51,6 +51,15 @@ pub async fn simulated(flags: &str, policy: &str) -> (Arc<Gate>, Arc<Machine>) {
     (Arc::new(net.gate(policy).await), engine)
 }
 
+/// Simulated engines `a` to `d` with these flags, behind a pool `p` with these further settings.
+pub async fn fleet(flags: &str, settings: &str) -> Arc<Gate> {
+    let net = Net::default();
+    for name in ["a", "b", "c", "d"] {
+        net.engine(name, flags);
+    }
+    Arc::new(net.gate(&format!("pools: {{p: {{backends: [a, b, c, d], {settings}}}}}")).await)
+}
+
 /// Two mocks, of which `a` is sent the first request.
 pub async fn two(settings: &str, a: Script, b: Script) -> (Gate, Mock, Mock) {
     let net = Net::default();
@@ -115,6 +124,11 @@ impl Gate {
     /// The status of one backend of pool `p`.
     pub async fn backend(&self, index: usize) -> Value {
         self.status().await["pools"]["p"]["backends"][index].take()
+    }
+
+    /// The backend that serves a chat request.
+    pub async fn route(&self, body: &Value) -> String {
+        self.post(CHAT, body).await.backend().to_owned()
     }
 
     pub async fn metric(&self, prefix: &str) -> f64 {

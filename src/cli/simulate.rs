@@ -1,0 +1,78 @@
+//! `sluicegate simulate`
+
+use std::{
+    io::{self, IsTerminal},
+    path::PathBuf,
+};
+
+use super::{Outcome, print};
+use crate::{
+    Policy,
+    lab::{
+        engine::Capacity,
+        simulate::{Format, Simulation},
+        workload::Source,
+    },
+    policy::{self, Endpoint, Flags, Member, Missing, Settings, units::Count},
+};
+
+const USUAL_ENGINES: u32 = 8;
+const MAX_ENGINES: u32 = 1024;
+const MAX_SIDECARS: u32 = 256;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The policy to try. Its pool's settings and its slo count, and its variables need not be set
+    #[arg(long, value_name = "FILE")]
+    policy: Option<PathBuf>,
+    /// Which of its pools [default: the first]
+    #[arg(long, value_name = "NAME", requires = "policy")]
+    pool: Option<String>,
+    /// How many engines [default: the pool's backends, or 8]
+    #[arg(long, value_name = "N")]
+    engines: Option<Count>,
+    /// How many gateways share the traffic, and nothing else
+    #[arg(long, value_name = "N", default_value = "1")]
+    sidecars: Count,
+    #[arg(long, default_value = "text", ignore_case = true)]
+    format: Format,
+    #[command(flatten, next_help_heading = "Traffic")]
+    source: Source,
+    #[command(flatten, next_help_heading = "Each engine")]
+    capacity: Capacity,
+}
+
+pub fn run(args: &Args) -> Outcome {
+    if args.engines.is_some_and(|count| count.0 > MAX_ENGINES) || args.sidecars.0 > MAX_SIDECARS {
+        return Err(format!("at most {MAX_ENGINES} --engines and {MAX_SIDECARS} --sidecars can be simulated").into());
+    }
+    let policy = args.policy.as_ref().map(|path| Policy::load(path, Flags::default(), Missing::Accept)).transpose()?;
+    let settings = policy.as_ref().map(|policy| &*policy.settings);
+    let pool = pool(settings, args)?;
+    let workload = args.source.workload(pool.backends.len(), &args.capacity)?;
+    let slo = settings.map(|settings| settings.slo).unwrap_or_default();
+    let simulation = Simulation { pool, slo, sidecars: args.sidecars.0 as usize, capacity: args.capacity };
+
+    let show = |text: &str| io::stderr().is_terminal().then(|| eprint!("\r{text:16}\r"));
+    let report = simulation.compare(&workload, |done| _ = show(&format!("simulating {:.0}%", 100.0 * done)));
+    show("");
+    print(&report?.render(args.format))
+}
+
+/// Its backends are renamed, since those whose addresses come from unset variables would all be one.
+fn pool(settings: Option<&Settings>, args: &Args) -> Result<policy::Pool, String> {
+    let mut pools = settings.into_iter().flat_map(|settings| &settings.pools);
+    let pool = match &args.pool {
+        Some(wanted) => {
+            Some(pools.find(|(name, _)| ***name == **wanted).ok_or(format!("the policy has no pool `{wanted}`"))?)
+        }
+        None => pools.next(),
+    };
+    let pool = pool.map(|(_, pool)| (**pool).clone()).unwrap_or_default();
+    let weights = match args.engines {
+        None if !pool.backends.is_empty() => pool.backends.iter().map(|member| member.weight).collect(),
+        count => vec![policy::units::Weight::default(); count.map_or(USUAL_ENGINES, |count| count.0) as usize],
+    };
+    let member = |(index, weight)| Ok(Member { url: format!("engine-{index}").parse::<Endpoint>()?, weight }.into());
+    Ok(policy::Pool { backends: weights.into_iter().enumerate().map(member).collect::<Result<_, String>>()?, ..pool })
+}

@@ -1,0 +1,186 @@
+//! Which backends have been sent which prefixes, and which prefixes many prompts share.
+//!
+//! It holds hashes and no text, and is bounded whenever it is added to.
+
+use lru::LruCache;
+use smallvec::SmallVec;
+
+use super::memory::{Memory, Stamp};
+use crate::wire::prefix::Piece;
+
+/// The holdings that are kept for each backend, and the bounds on them all.
+const HOLDINGS_EACH: usize = 16 << 10;
+const HOLDINGS: (usize, usize) = (32 << 10, 512 << 10);
+/// Prompts must have parted this often after a piece for it to be more than one conversation's.
+const MANY_BRANCHES: u8 = 4;
+/// A piece's heat fades over this many requests for each backend.
+const HEAT_MEMORY: f64 = 64.0;
+/// This much heat may be chance.
+const CHANCE: f64 = 2.0;
+
+/// A backend's place among the memories. It is reused once the backend has left.
+pub type Slot = usize;
+
+#[derive(Debug)]
+struct Entry {
+    /// The requests that lately went through it, as of request number `seen`.
+    heat: f64,
+    seen: u64,
+    branches: u8,
+    /// In order of slot.
+    holders: SmallVec<[(Slot, Stamp); 1]>,
+}
+
+/// How much of a prompt one backend was sent.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct Match {
+    /// The pieces that it was sent, and those that it is thought to hold still.
+    pub sent: usize,
+    pub held: usize,
+    /// When it was last sent the last of them.
+    pub stamp: Stamp,
+}
+
+/// What the index knows of one prompt.
+#[derive(Debug, Default)]
+pub struct Survey {
+    /// By slot.
+    pub matches: Vec<Match>,
+    /// For each piece up to the last at which many prompts part.
+    pub popularity: Vec<Popularity>,
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Popularity {
+    /// How many backends' worth of the recent traffic has the piece.
+    pub backends: f64,
+    /// Its recent uses, for each backend.
+    pub uses_each: f64,
+}
+
+pub struct Index {
+    entries: LruCache<u64, Entry>,
+    holdings: usize,
+    requests: u64,
+    backends: usize,
+    /// By slot.
+    pub memories: Vec<Memory>,
+}
+
+impl Index {
+    pub fn new() -> Self {
+        Self { entries: LruCache::unbounded(), holdings: 0, requests: 0, backends: 1, memories: Vec::new() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.entries.len()
+    }
+
+    pub fn set_backends(&mut self, count: usize) {
+        self.backends = count.max(1);
+    }
+
+    /// Readies a slot for a backend that holds nothing.
+    pub fn open(&mut self, slot: Slot) {
+        self.memories.resize_with(self.memories.len().max(slot + 1), Memory::default);
+        self.memories[slot].start_afresh();
+    }
+
+    pub fn survey(&self, pieces: &[Piece], survey: &mut Survey) {
+        survey.matches.clear();
+        survey.matches.resize(self.memories.len(), Match::default());
+        survey.popularity.clear();
+        let mut branched = 0;
+        for (depth, entry) in pieces.iter().map_while(|piece| self.entries.peek(&piece.hash)).enumerate() {
+            for &(slot, stamp) in &entry.holders {
+                let (found, memory) = (&mut survey.matches[slot], &self.memories[slot]);
+                if found.sent == depth && memory.may_hold(stamp) {
+                    found.held += usize::from(found.held == depth && memory.holds(stamp));
+                    (found.sent, found.stamp) = (depth + 1, stamp);
+                }
+            }
+            if entry.branches >= MANY_BRANCHES {
+                branched = depth + 1;
+            }
+        }
+        survey.popularity.extend(pieces[..branched].iter().map(|piece| self.popularity(piece.hash)));
+    }
+
+    pub fn popularity(&self, piece: u64) -> Popularity {
+        let memory = HEAT_MEMORY * self.backends as f64;
+        let all = memory * (1.0 - (-(self.requests as f64) / memory).exp());
+        let heat = self.entries.peek(&piece).map_or(0.0, |entry| entry.heat_at(self.requests, memory));
+        let count = self.backends as f64;
+        Popularity { backends: count * (heat - CHANCE).max(0.0) / (all + count), uses_each: heat / count }
+    }
+
+    /// Notes a caller's request. `private` is its bytes that others do not share.
+    pub fn record(&mut self, pieces: &[Piece], slot: Slot, private: usize) -> Stamp {
+        self.requests += 1;
+        let (now, memory) = (self.requests, HEAT_MEMORY * self.backends as f64);
+        let (stamp, mut has_parted) = (self.memories[slot].advance(private), false);
+        self.hold(pieces, slot, stamp, |entry| {
+            if entry.seen > 0 && !std::mem::replace(&mut has_parted, true) {
+                entry.branches = entry.branches.saturating_add(1);
+            }
+            (entry.heat, entry.seen) = (entry.heat_at(now, memory) + 1.0, now);
+        });
+        stamp
+    }
+
+    /// Notes a prefix that was sent only to be cached.
+    pub fn prime(&mut self, pieces: &[Piece], slot: Slot) {
+        let stamp = self.memories[slot].advance(0);
+        self.hold(pieces, slot, stamp, |_| {});
+    }
+
+    /// Last piece first, so that a prefix outlives what follows it.
+    fn hold(&mut self, pieces: &[Piece], slot: Slot, stamp: Stamp, mut visit: impl FnMut(&mut Entry)) {
+        for piece in pieces.iter().rev() {
+            let new = || Entry { heat: 0.0, seen: 0, branches: 0, holders: SmallVec::new() };
+            let entry = self.entries.get_or_insert_mut(piece.hash, new);
+            visit(entry);
+            match entry.holders.binary_search_by_key(&slot, |(slot, _)| *slot) {
+                Ok(at) => entry.holders[at].1 = stamp,
+                Err(at) => {
+                    entry.holders.insert(at, (slot, stamp));
+                    self.holdings += 1;
+                }
+            }
+        }
+        let most = (HOLDINGS_EACH * self.backends).clamp(HOLDINGS.0, HOLDINGS.1);
+        while self.holdings > most
+            && let Some((_, oldest)) = self.entries.pop_lru()
+        {
+            self.holdings -= oldest.holders.len();
+        }
+    }
+}
+
+impl Entry {
+    fn heat_at(&self, request: u64, memory: f64) -> f64 {
+        if self.seen == 0 { 0.0 } else { self.heat * (-((request - self.seen) as f64) / memory).exp() }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn endless_prompts_leave_it_bounded_and_a_shared_prefix_in_place() {
+        let (mut index, mut survey) = (Index::new(), Survey::default());
+        (0..3).for_each(|slot| index.open(slot));
+        let prompt = |number: u64| [0, 1, 10 * number + 2, 10 * number + 3].map(|hash| Piece { hash, end: 0 });
+        for (number, slot) in (0..40_000).zip((0..3).cycle()) {
+            index.record(&prompt(number), slot, 100);
+            if number % 1000 == 999 {
+                index.open(0);
+            }
+        }
+        index.survey(&prompt(0), &mut survey);
+        assert!(index.holdings == HOLDINGS.0 && index.len() < HOLDINGS.0);
+        assert_eq!(survey.matches.iter().map(|found| found.held).collect::<Vec<_>>(), [0, 2, 2]);
+        assert!(survey.popularity.len() == 2 && survey.popularity[1].backends > 0.9, "{survey:?}");
+    }
+}

@@ -1,0 +1,82 @@
+//! The real scheduler, in virtual time, in front of the simulated engine's model.
+
+mod engine;
+mod report;
+mod run;
+
+use std::sync::Arc;
+
+use tokio::time::Instant;
+
+pub use self::report::{Format, Report};
+use self::run::Run;
+use super::{engine::Capacity, workload::Workload};
+use crate::{
+    backend::{Finding, Health},
+    call::Hints,
+    dispatch::{Claim, Scheduler, Want},
+    policy::{self, Priority, Routing, Slo},
+    tenant::{Spent, TenantId},
+    wire::{request, route::Route},
+};
+
+/// A fleet, and the sidecars in front of it.
+pub struct Simulation {
+    pub pool: policy::Pool,
+    pub slo: Slo,
+    pub sidecars: usize,
+    pub capacity: Capacity,
+}
+
+impl Simulation {
+    /// Tries each strategy on the same requests. `progress` is told the share that is done.
+    pub fn compare(&self, workload: &Workload, mut progress: impl FnMut(f64)) -> Result<Report, String> {
+        const STRATEGIES: [Routing; 3] = [Routing::PrefixAffinity, Routing::LeastLoaded, Routing::RoundRobin];
+        let mut steps = 0;
+        let mut step = || {
+            steps += 1;
+            if steps % 1000 == 0 {
+                progress(f64::from(steps) / ((1 + STRATEGIES.len()) * workload.rows.len()) as f64);
+            }
+        };
+        let hints = workload.rows.iter().map(|row| {
+            step();
+            let (path, body) = workload.render(row);
+            hints(path, &body)
+        });
+        let hints = hints.collect::<Result<Vec<_>, String>>()?;
+        let fates = STRATEGIES.map(|routing| (routing, Run::new(self, routing, workload, &hints).play(&mut step)));
+        Ok(Report::new(self, workload, &fates))
+    }
+}
+
+/// As the gateway would read the request.
+pub fn hints(path: &str, body: &str) -> Result<Arc<Hints>, String> {
+    let scan = request::scan(Route::of(&http::Method::POST, path), "", body.as_bytes())?;
+    Ok(Arc::new(Hints { prefix: scan.prefix.chained(0), ..Hints::default() }))
+}
+
+/// One whose backends are all up.
+pub fn scheduler(pool: Arc<policy::Pool>, slo: Slo, now: Instant) -> Scheduler<usize> {
+    let mut scheduler = Scheduler::new(pool, slo, now);
+    for id in scheduler.fleet.seats().iter().map(|seat| seat.backend.id).collect::<Vec<_>>() {
+        scheduler.fleet.tell(id, Finding::Health(Health::Up), now);
+    }
+    scheduler
+}
+
+/// A stream, from the only tenant.
+pub fn want(hints: Arc<Hints>, tokens: Spent, pool: &policy::Pool, now: Instant) -> Want {
+    let bytes = hints.prefix.bytes_in(hints.prefix.pieces.len());
+    Want {
+        claim: Claim { tenant: TenantId(0), class: Priority::Standard, weight: 1.0, tokens: tokens.total(), bytes },
+        route: Route::Chat,
+        hints,
+        prompt_tokens: tokens.input,
+        output_tokens: tokens.output,
+        is_stream: true,
+        tried: Vec::new(),
+        started: now,
+        deadline: now + pool.timeouts.total.0,
+    }
+}

@@ -1,0 +1,135 @@
+//! What a simulation found, for people and for programs.
+
+use serde::Serialize;
+
+use super::{Simulation, run::Fate};
+use crate::{lab::workload::Workload, policy::Routing};
+
+#[derive(Debug, Clone, Copy, clap::ValueEnum)]
+pub enum Format {
+    Text,
+    Json,
+    Csv,
+}
+
+#[derive(Debug, Serialize)]
+pub struct Report {
+    simulated: bool,
+    requests: usize,
+    seconds: f64,
+    engines: usize,
+    sidecars: usize,
+    load: Option<f64>,
+    pooled_hit_rate: f64,
+    strategies: Vec<Strategy>,
+}
+
+#[derive(Debug, Serialize)]
+struct Strategy {
+    routing: Routing,
+    in_policy: bool,
+    /// Of the prompt tokens of the requests that were served.
+    hit_rate: f64,
+    refused: usize,
+    ttft_ms: Spread,
+    total_ms: Spread,
+}
+
+#[derive(Debug, Serialize)]
+struct Spread {
+    mean: f64,
+    p50: f64,
+    p95: f64,
+    p99: f64,
+}
+
+impl Spread {
+    fn of(seconds: impl Iterator<Item = f64>) -> Self {
+        let mut millis: Vec<f64> = seconds.map(|seconds| seconds * 1e3).collect();
+        millis.sort_by(f64::total_cmp);
+        let at = |percent: usize| millis.get((percent * millis.len()).div_ceil(100).saturating_sub(1)).copied();
+        let [p50, p95, p99] = [50, 95, 99].map(|percent| rounded(at(percent).unwrap_or(0.0), 1));
+        Self { mean: rounded(millis.iter().sum::<f64>() / millis.len().max(1) as f64, 1), p50, p95, p99 }
+    }
+
+    fn values(&self) -> [f64; 4] {
+        [self.mean, self.p50, self.p95, self.p99]
+    }
+}
+
+fn rounded(number: f64, places: i32) -> f64 {
+    (number * 10f64.powi(places)).round() / 10f64.powi(places)
+}
+
+impl Report {
+    pub(super) fn new(simulation: &Simulation, workload: &Workload, runs: &[(Routing, Vec<Fate>)]) -> Self {
+        let strategy = |(routing, fates): &(Routing, Vec<Fate>)| {
+            let served = || fates.iter().zip(&workload.rows).filter(|(fate, _)| fate.total.is_some());
+            let input: f64 = served().map(|(_, row)| workload.input_tokens(row)).sum();
+            Strategy {
+                routing: *routing,
+                in_policy: *routing == simulation.pool.routing,
+                hit_rate: rounded(served().map(|(fate, _)| fate.cached_tokens).sum::<f64>() / input.max(1.0), 4),
+                refused: fates.len() - served().count(),
+                ttft_ms: Spread::of(fates.iter().filter_map(|fate| fate.first_token)),
+                total_ms: Spread::of(fates.iter().filter_map(|fate| fate.total)),
+            }
+        };
+        Self {
+            simulated: true,
+            requests: workload.rows.len(),
+            seconds: rounded(workload.seconds(), 3),
+            engines: simulation.pool.backends.len(),
+            sidecars: simulation.sidecars,
+            load: workload.load.map(|load| rounded(load, 3)),
+            pooled_hit_rate: rounded(workload.pooled_hit_rate, 4),
+            strategies: runs.iter().map(strategy).collect(),
+        }
+    }
+
+    pub fn render(&self, format: Format) -> String {
+        match format {
+            Format::Text => self.text(),
+            Format::Json => serde_json::to_string_pretty(self).unwrap_or_default(),
+            Format::Csv => self.csv(),
+        }
+    }
+
+    fn text(&self) -> String {
+        let Self { requests, seconds, engines, sidecars, .. } = self;
+        let load = self.load.map(|load| format!(", load {load:.2}")).unwrap_or_default();
+        let mut lines = vec![
+            format!("Simulated: requests {requests} over {seconds:.0} s, engines {engines}, sidecars {sidecars}{load}"),
+            format!("One pooled cache would hit {:.1}% of prompt tokens.\n", 100.0 * self.pooled_hit_rate),
+            format!(
+                "{:17} {:>6} {:>8}  TTFT ms: mean {:>8} {:>8} {:>8}  total ms: mean",
+                "routing", "hits", "refused", "p50", "p95", "p99"
+            ),
+        ];
+        lines.extend(self.strategies.iter().map(|strategy| {
+            let (name, [mean, p50, p95, p99]) = (strategy.routing.name(), strategy.ttft_ms.values());
+            let (mark, hits) = (if strategy.in_policy { '*' } else { ' ' }, 100.0 * strategy.hit_rate);
+            let (refused, total) = (strategy.refused, strategy.total_ms.mean);
+            format!("{name:15} {mark} {hits:5.1}% {refused:8} {mean:14.0} {p50:8.0} {p95:8.0} {p99:8.0} {total:15.0}")
+        }));
+        lines.join("\n") + "\n\n* is the policy's. Times are those of the requests that were served."
+    }
+
+    fn csv(&self) -> String {
+        let header = "routing,in_policy,hit_rate,pooled_hit_rate,requests,refused,\
+            ttft_mean_ms,ttft_p50_ms,ttft_p95_ms,ttft_p99_ms,total_mean_ms,total_p50_ms,total_p95_ms,total_p99_ms";
+        let rows =
+            self.strategies.iter().map(|Strategy { routing, in_policy, hit_rate, refused, ttft_ms, total_ms }| {
+                let times = [ttft_ms, total_ms]
+                    .map(|spread| spread.values().map(|value| value.to_string()).join(","))
+                    .join(",");
+                format!(
+                    "\n{},{in_policy},{hit_rate},{},{},{refused},{times}",
+                    routing.name(),
+                    self.pooled_hit_rate,
+                    self.requests
+                )
+            });
+        std::iter::once(header.to_owned()).chain(rows).collect()
+    }
+}

@@ -1,0 +1,31 @@
+//! Sends the hottest shared prefixes to a backend that has come up, before it takes callers' requests.
+
+use std::time::Duration;
+
+use http::{Method, header};
+use tokio::time::timeout;
+
+use super::health::Checker;
+use crate::{backend::Finding, net, wire::headers};
+
+/// Its capacity is worth more than the rest of the prefixes.
+const LONGEST: Duration = Duration::from_secs(15);
+
+pub async fn prime(checker: &Checker) {
+    let (endpoint, policy) = (&checker.backend.endpoint, checker.pool.policy());
+    let all = async {
+        for primer in checker.pool.primers(checker.backend.id) {
+            let mut request = net::get(endpoint, &primer.path, policy.api_key.as_ref().map(|key| &key.0));
+            (*request.method_mut(), *request.body_mut()) = (Method::POST, primer.body.clone());
+            request.headers_mut().insert(header::CONTENT_TYPE, headers::JSON);
+            match net::fetch(&*checker.network, endpoint, request).await.map(|response| response.status()) {
+                Ok(status) if status.is_success() => checker.tell(Finding::Primed(primer)),
+                Ok(status) => {
+                    tracing::warn!(backend = checker.backend.url, %status, "a prefix for warming was refused");
+                }
+                Err(_) => return,
+            }
+        }
+    };
+    drop(timeout(LONGEST, all).await);
+}
