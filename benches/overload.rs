@@ -42,12 +42,11 @@ async fn capacity(seats: u32, has_metrics: bool) -> Result<String> {
     let (slo, capacity) = ("slo: {ttft: 1s}", f64::from(seats));
     let overloaded = Site::start(seats, has_metrics, slo).await?;
     let fates = chats(overloaded.gateway.address, "", 3.0 * capacity, 30.0, 100).await?;
-    // In seconds of a seat, so that the luck of the answers' lengths does not count.
+    // The seats' time that went to requests which met the target, so that the luck of the answers' lengths does not count.
     let goodput = [0.0, WINDOW, 2.0 * WINDOW].map(|from| {
-        let sent = fates.iter().filter(|fate| (from..from + WINDOW).contains(&fate.sent));
-        let good = sent.filter(|fate| fate.is_served && fate.first <= TARGET);
-        100.0 * good.map(|fate| (fate.tokens("/completion_tokens") - 1.0) / DECODE_RATE).sum::<f64>()
-            / (capacity * WINDOW)
+        let good = fates.iter().filter(|fate| fate.is_served && fate.first <= TARGET);
+        let within = |fate: &Fate| (fate.sent + fate.total).min(from + WINDOW) - (fate.sent + fate.first).max(from);
+        100.0 * good.map(|fate| within(fate).max(0.0)).sum::<f64>() / (capacity * WINDOW)
     });
     let refusal = quantile(fates.iter().filter(|fate| !fate.is_served).map(|fate| fate.first), 0.5);
 

@@ -134,8 +134,8 @@ async fn run(engine: &str, workload: &Workload, router: Router, sidecars: usize)
     let engines = (0..ENGINES).map(|_| Server::engine(engine)).collect::<Result<Vec<_>>>()?;
     let backends: Vec<SocketAddr> = engines.iter().map(|engine| engine.address).collect();
     let sidecars = try_join_all((0..sidecars).map(|_| start(router, &backends))).await?;
-    // SMG takes requests before it has found its workers.
-    sleep(Duration::from_secs(if router == Router::Smg { 5 } else { 1 })).await;
+    try_join_all(sidecars.iter().map(|sidecar| serving(sidecar.address))).await?;
+    sleep(Duration::from_secs(if router == Router::Smg { 3 } else { 1 })).await;
 
     let asks = workload.rows.iter().map(|row| {
         let (path, body) = workload.render(row);
@@ -158,6 +158,19 @@ async fn run(engine: &str, workload: &Workload, router: Router, sidecars: usize)
     );
     let cached = sum(|fate| fate.tokens("/prompt_tokens_details/cached_tokens"));
     Ok((cached / sum(|fate| fate.tokens("/prompt_tokens")), figures))
+}
+
+/// SMG takes requests before it has found its workers.
+async fn serving(to: SocketAddr) -> Result<()> {
+    for _ in 0..120 {
+        let request = Request::post("/v1/completions")
+            .body(r#"{"model":"simulated","prompt":"a","max_tokens":1,"stream":true}"#.into())?;
+        if offer([Ok(Ask { at: 0.0, to, request })]).await.is_ok_and(|fates| fates[0].is_served) {
+            return Ok(());
+        }
+        sleep(Duration::from_millis(250)).await;
+    }
+    Err("a router never served a request".into())
 }
 
 async fn start(router: Router, backends: &[SocketAddr]) -> Result<Server> {

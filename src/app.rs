@@ -23,6 +23,7 @@ use crate::{
     buffers::Buffers,
     custody::Custody,
     dispatch::Pools,
+    idempotency::Ledger,
     net::Network,
     policy::{Policy, Ready, Settings},
     recovery::Budgets,
@@ -34,6 +35,7 @@ pub struct App {
     pub telemetry: Arc<Telemetry>,
     pub buffers: Arc<Buffers>,
     pub custody: Arc<Custody>,
+    pub ledger: Arc<Ledger>,
     pub reloads: Mutex<Reloads>,
     /// Has the policy's file read again, whether or not it has changed.
     pub reload_now: Arc<Notify>,
@@ -70,6 +72,7 @@ impl App {
             telemetry: Arc::new(Telemetry::new(&policy.settings, network.clone(), log)?),
             buffers: Arc::default(),
             custody: Arc::default(),
+            ledger: Arc::default(),
             reloads: Mutex::default(),
             reload_now: Arc::default(),
             current: watch::Sender::new(Generation::new(policy.settings.clone(), None)),

@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
     policy::{self, Endpoint, Engine},
-    wire::{headers, prefix::Prefix},
+    wire::{catalog::Entry, headers, prefix::Prefix},
 };
 
 /// The hash of a backend's address. Every gateway computes the same one, so they agree on homes.
@@ -25,6 +25,8 @@ pub struct Backend {
     pub label: HeaderValue,
     pub host: HeaderValue,
     engine: Mutex<Engine>,
+    /// The adapters among its models, which its peers may lack.
+    pub adapters: Mutex<Vec<Entry>>,
 }
 
 impl Backend {
@@ -35,6 +37,7 @@ impl Backend {
             label: headers::value(url.clone()),
             host: headers::value(endpoint.authority().to_owned()),
             engine: Mutex::new(engine),
+            adapters: Mutex::default(),
             url,
             endpoint,
         }

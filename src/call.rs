@@ -13,8 +13,8 @@ use crate::{
     error::Error,
     policy::{self, Settings},
     reply::{Deadline, Reply},
-    tenant::{Caller, Estimate},
-    timeline::Timeline,
+    tenant::{Caller, Estimate, Owner},
+    timeline::{Purpose, Timeline},
     wire::{
         edit::{Edit, Spliced},
         prefix::Prefix,
@@ -51,6 +51,8 @@ pub struct Call {
     pub tried: Vec<Tried>,
     /// How many more attempts may be made, this one included.
     pub attempts_left: u32,
+    pub purpose: Purpose,
+    pub timeline: Timeline,
 }
 
 impl Deref for Call {
@@ -62,15 +64,20 @@ impl Deref for Call {
 }
 
 /// All that is the same on every attempt.
+#[derive(Clone)]
 pub struct Request {
     pub caller: Caller,
     pub route: Route,
     pub method: Method,
     pub uri: Uri,
-    /// Only those that may go upstream.
+    /// Less those of the last hop.
     pub headers: HeaderMap,
     pub body: Bytes,
+    /// Of the body as the caller sent it.
+    pub hash: u64,
     pub scan: Scan,
+    /// The real name of its model.
+    pub model: Option<String>,
     /// What is changed in the body on its way upstream.
     pub edits: Vec<Edit>,
     pub hints: Arc<Hints>,
@@ -81,17 +88,34 @@ pub struct Request {
     pub deadline: Deadline,
     /// The caller is another gateway, which will do its own retrying.
     pub chained: bool,
-    pub timeline: Timeline,
+    /// Whether there is the memory to keep it for as long as its stream runs.
+    pub may_keep: bool,
 }
 
 impl Request {
+    /// Makes the edits that its model and its pool call for.
+    pub fn aim(&mut self) {
+        let salt = salt(&self.pool, self.caller.owner, &self.scan);
+        let rename = self.scan.model.as_ref().zip(self.model.as_deref()).filter(|(named, model)| named.name != *model);
+        let resalt = self.scan.salt.as_ref().zip(salt).map(|(place, salt)| place.replaced(&salt));
+        let edits = [rename.map(|(named, model)| named.renamed(model)), resalt, self.scan.include_usage.clone()];
+        self.edits = edits.into_iter().flatten().collect();
+    }
+
     pub fn outgoing_body(&self) -> Spliced {
         Spliced::new(&self.body, self.edits.iter().cloned())
     }
 }
 
+/// The `cache_salt` to send in place of the caller's own, which can only divide its cache further.
+pub fn salt(pool: &policy::Pool, owner: Owner, scan: &Scan) -> Option<String> {
+    let (isolation, given) = (pool.isolate_tenants.as_ref()?, &scan.salt.as_ref()?.given);
+    let given = given.as_deref().filter(|given| *given != "null").unwrap_or_default();
+    Some(isolation.secret.derive(&[&owner.0, given.as_bytes()]))
+}
+
 /// What says where a request is best sent.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Hints {
     pub prefix: Prefix,
     pub model: ModelId,
@@ -99,6 +123,8 @@ pub struct Hints {
     pub session: Option<u64>,
     /// The only backend that can serve it, since it holds the response that this one follows.
     pub holder: Option<BackendId>,
+    /// It continues an answer on this route, which not every engine can.
+    pub continues: Option<Route>,
 }
 
 /// A backend that has failed a request.

@@ -119,11 +119,13 @@ where
         if call.route != Route::Responses {
             return self.inner.call(call);
         }
-        let (custody, request, answer) = (self.custody.clone(), call.request.clone(), self.inner.call(call));
+        let (custody, request, timeline) = (self.custody.clone(), call.request.clone(), call.timeline.clone());
+        let answer = self.inner.call(call);
         Box::pin(async move {
             let reply = answer.await?;
-            if let Some(backend) = request.timeline.record().grants().next_back().map(|grant| grant.backend.id) {
-                let held = Held { owner: request.caller.owner, pool: request.pool_name.clone(), backend };
+            let record = timeline.record();
+            if let Some((asked, grant)) = record.asked.as_ref().zip(record.grants().next_back()) {
+                let held = Held { owner: request.caller.owner, pool: asked.pool.clone(), backend: grant.backend.id };
                 for (kind, id) in
                     [(RESPONSE, &reply.body().progress().summary.id), (CONVERSATION, &request.scan.conversation)]
                 {

@@ -6,12 +6,14 @@ mod burden;
 mod fleet;
 mod forecast;
 mod limit;
+mod outliers;
 mod pool;
 mod queue;
 mod routing;
 mod scheduler;
 mod seat;
 mod status;
+mod suspects;
 mod want;
 
 use std::{
@@ -30,6 +32,7 @@ pub use self::{
     queue::Claim,
     scheduler::{Arrival, Scheduler},
     status::PoolStatus,
+    suspects::Source,
     want::{Decision, Ending, Grant, Want},
 };
 use crate::{
@@ -78,7 +81,7 @@ where
         let (inner, pool) = (self.inner.clone(), self.pools.get(&call.pool_name));
         Box::pin(async move {
             let timeline = call.timeline.clone();
-            timeline.queued(Instant::now());
+            timeline.queued(call.purpose, Instant::now());
             let answer = dispatch(inner, pool?, call).await;
             answer.inspect_err(|error| timeline.attempt(|attempt| attempt.failure = Some(error.into())))
         })

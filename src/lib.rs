@@ -14,6 +14,7 @@ mod client;
 mod custody;
 mod dispatch;
 mod error;
+mod idempotency;
 mod lab;
 mod listener;
 mod net;

@@ -9,21 +9,23 @@ use std::{
     io,
     pin::{Pin, pin},
     task::{Context, Poll, Waker},
+    time::Duration,
 };
 
 use bytes::{Bytes, BytesMut};
 use futures_util::future::BoxFuture;
-use http::{HeaderValue, Request, Response, header};
+use http::{HeaderValue, Request, Response, StatusCode, header};
 use http_body::Body;
 use hyper::{body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
     net::TcpStream,
+    time::timeout,
 };
 
 use crate::{
-    policy::Endpoint,
+    policy::{Endpoint, Pool},
     wire::{edit::Spliced, headers},
 };
 
@@ -133,6 +135,19 @@ pub async fn fetch(
         bytes.extend_from_slice(&data);
     }
     Ok(Response::from_parts(head, bytes.freeze()))
+}
+
+/// Whether an engine that has just failed a request is no longer there at all.
+pub async fn is_dead(network: &dyn Network, endpoint: &Endpoint, pool: &Pool) -> bool {
+    /// A dead process's port refuses at once. Anything slower is not known to be dead.
+    const POST_MORTEM: Duration = Duration::from_millis(250);
+    let request = get(endpoint, pool.health.path.0.as_str(), pool.api_key.as_ref().map(|key| &key.0));
+    match timeout(POST_MORTEM, fetch(network, endpoint, request)).await {
+        // It has restarted and is loading, or it is a gateway that has lost its own engine.
+        Ok(Ok(response)) => response.status() == StatusCode::SERVICE_UNAVAILABLE,
+        Ok(Err(error)) => !is_out_of_sockets(&error),
+        Err(_) => false,
+    }
 }
 
 /// The innermost cause of an error, which is the one that tells an operator what happened.

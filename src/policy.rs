@@ -11,6 +11,7 @@ mod files;
 mod key;
 mod mistake;
 mod pattern;
+mod recovery;
 mod schema;
 mod tree;
 pub mod units;
@@ -33,6 +34,7 @@ pub use self::{
     key::ApiKey,
     mistake::PolicyError,
     pattern::Pattern,
+    recovery::*,
     schema::*,
     values::Concurrency,
 };

@@ -1,7 +1,10 @@
-//! Trying again, for as long as the caller has been sent nothing.
+//! What follows a failure: retries, resumed streams, hedges and fallbacks.
 
 mod budget;
+mod fallback;
+mod hedge;
 mod plan;
+mod resume;
 
 use std::{
     sync::Arc,
@@ -11,24 +14,28 @@ use std::{
 use tokio::time::{Instant, sleep};
 use tower::{Service, ServiceExt};
 
-pub use self::budget::Budgets;
-use self::plan::Next;
+pub use self::{budget::Budgets, fallback::FallBack, hedge::Hedge};
+use self::{plan::Next, resume::Resumer};
 use crate::{
     call::{Answer, Call},
     error::{Error, Fault},
+    net::Network,
     reply::Reply,
+    timeline::Purpose,
 };
 
-/// Repeats a failed attempt, on another backend where there is one, within one deadline.
+/// Repeats a failed attempt, on another backend where there is one, within one deadline. Once a stream has
+/// begun, it is continued instead.
 #[derive(Clone)]
 pub struct Retry<S> {
     inner: S,
     budgets: Arc<Budgets>,
+    network: Arc<dyn Network>,
 }
 
 impl<S> Retry<S> {
-    pub fn new(inner: S, budgets: Arc<Budgets>) -> Self {
-        Self { inner, budgets }
+    pub fn new(inner: S, budgets: Arc<Budgets>, network: Arc<dyn Network>) -> Self {
+        Self { inner, budgets, network }
     }
 }
 
@@ -45,33 +52,57 @@ where
     }
 
     fn call(&mut self, mut call: Call) -> Answer {
-        let first = self.inner.call(call.clone());
-        let Self { mut inner, budgets } = self.clone();
+        let (first, mut retry) = (self.inner.call(call.clone()), self.clone());
         Box::pin(async move {
-            budgets.deposit(&call.pool_name, call.pool.retry.budget, Instant::now());
-            let mut answer = first.await;
-            loop {
-                let Err(mut error) = answer else { return answer };
-                let now = Instant::now();
-                let pause = match plan::next(&mut call, &error, now, fastrand::f64()) {
-                    Next::Report => return Err(error),
-                    Next::Retry(pause) if error.fault == Fault::Gone || budgets.withdraw(&call.pool_name, now) => pause,
-                    Next::Retry(_) | Next::Spent => {
-                        error.retries_spent = true;
-                        return Err(error);
-                    }
-                };
-                if !pause.is_zero() {
-                    call.timeline.attempt(|attempt| attempt.backoff = Some(now));
-                    sleep(pause).await;
-                }
-                answer = inner.ready().await?.call(call.clone()).await;
+            retry.budgets.deposit(&call.pool_name, call.pool.retry.budget, Instant::now());
+            let mut reply = match first.await {
+                Ok(reply) => reply,
+                Err(error) => Box::pin(retry.again(&mut call, error)).await?,
+            };
+            if reply.body().is_resumable() {
+                reply.body_mut().resume_with(call.route, Box::new(Resumer { retry, call }));
+            }
+            Ok(reply)
+        })
+    }
+}
+
+impl<S: Service<Call, Response = Reply, Error = Error>> Retry<S> {
+    async fn again(&mut self, call: &mut Call, mut error: Error) -> Result<Reply, Error> {
+        call.purpose = Purpose::Retry;
+        loop {
+            self.prepare(call, &mut error).await.ok_or_else(|| error.clone())?;
+            match self.inner.ready().await?.call(call.clone()).await {
                 // That no backend would take the retry says less than why one was needed.
-                if answer.as_ref().is_err_and(|refusal| refusal.origin.is_none()) {
+                Err(refusal) if refusal.origin.is_none() => {
                     error.retries_spent = true;
                     return Err(error);
                 }
+                Err(next) => error = next,
+                reply => return reply,
             }
-        })
+        }
+    }
+
+    /// Notes a failure, pays for the next attempt and waits until it is due. `None` if there is to be none.
+    fn prepare(&self, call: &mut Call, error: &mut Error) -> impl Future<Output = Option<()>> + use<S> {
+        let (now, is_free) = (Instant::now(), error.fault == Fault::Gone);
+        let pause = match plan::next(call, error, now, fastrand::f64()) {
+            Next::Report => None,
+            Next::Retry(pause) if self.budgets.withdraw(&call.pool_name, is_free, now) => Some(pause),
+            Next::Retry(_) | Next::Spent => {
+                error.retries_spent = true;
+                None
+            }
+        };
+        if pause.is_some_and(|pause| !pause.is_zero()) {
+            call.timeline.attempt(|attempt| attempt.backoff = Some(now));
+        }
+        async move {
+            if !pause?.is_zero() {
+                sleep(pause?).await;
+            }
+            Some(())
+        }
     }
 }

@@ -4,8 +4,11 @@ mod alarm;
 mod body;
 mod events;
 mod feed;
+mod live;
 mod open;
 mod outcome;
+mod splice;
+mod transcript;
 
 pub use self::{
     alarm::{Alarm, Deadline, Waiting},
@@ -13,6 +16,8 @@ pub use self::{
     feed::{Feed, Source},
     open::{Expected, open},
     outcome::{End, Outcome, Progress},
+    splice::{Break, Mending, Resume, Sent, Sequel},
+    transcript::{Ticket, Transcript},
 };
 
 pub type Reply = http::Response<ReplyBody>;

@@ -25,7 +25,8 @@ use crate::{
     client::Upload,
     custody::NoteResponses,
     dispatch::Dispatch,
-    recovery::Retry,
+    idempotency::Deduplicate,
+    recovery::{FallBack, Hedge, Retry},
     telemetry::Observe,
     upstream::Upstream,
     wire::headers,
@@ -90,12 +91,18 @@ fn layers(
         .layer_fn(|inner| ListModels::new(inner, pools.clone(), app.network.clone()))
         // The body is read and parsed once. Every layer below is given a `Call`.
         .layer_fn(|inner| Decode::new(inner, app.buffers.clone(), app.custody.clone()))
+        // Outside the budget of tokens, so that a repeat is not charged.
+        .layer_fn(|inner| Deduplicate::new(inner, app.ledger.clone(), policy.idempotency))
         // Outside retries, so that it learns which engine answered in the end.
         .layer_fn(|inner| NoteResponses::new(inner, app.custody.clone()))
         // Once for a request, however many attempts it takes.
         .layer_fn(|inner| ReserveTokens::new(inner, roll.overall.clone()))
+        // Each pool has its own retries, and is given up on only when they are spent.
+        .layer_fn(|inner| FallBack::new(inner, policy.clone()))
         // Outside the queue, so that each attempt chooses its backend afresh.
-        .layer_fn(|inner| Retry::new(inner, retries.clone()))
+        .layer_fn(|inner| Retry::new(inner, retries.clone(), app.network.clone()))
+        // Inside retries, which see a race as one attempt.
+        .layer_fn(|inner| Hedge::new(inner, retries.clone()))
         // Queue, routing and breakers are one decision, which yields a slot on a backend.
         .layer_fn(|inner| Dispatch::new(inner, pools.clone()))
         .service(upstream)

@@ -40,6 +40,10 @@ pub struct Record {
     pub receipt: Receipt,
     pub asked: Option<Asked>,
     pub attempts: Vec<Attempt>,
+    /// A hedge that did not answer first. It ran beside the attempts, and is no part of the request's time.
+    pub lost_hedge: Option<Box<Attempt>>,
+    /// It was answered from another request's generation.
+    pub is_replay: bool,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -62,6 +66,7 @@ pub struct Asked {
 
 #[derive(Debug, Clone)]
 pub struct Attempt {
+    pub purpose: Purpose,
     pub queued: Instant,
     pub grant: Option<Grant>,
     pub dialed: bool,
@@ -69,6 +74,32 @@ pub struct Attempt {
     pub failure: Option<Failure>,
     /// When the pause before the next attempt began.
     pub backoff: Option<Instant>,
+    /// In a stream that took several attempts.
+    pub first_token: Option<Instant>,
+    /// When it was given up, in a race.
+    pub cancelled: Option<Instant>,
+}
+
+/// Why an attempt is made.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Purpose {
+    First,
+    Retry,
+    Hedge,
+    Resume,
+    Fallback,
+}
+
+impl Purpose {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::First => "first",
+            Self::Retry => "retry",
+            Self::Hedge => "hedge",
+            Self::Resume => "resume",
+            Self::Fallback => "fallback",
+        }
+    }
 }
 
 /// The end of an attempt's wait in the queue.
@@ -107,6 +138,8 @@ impl Timeline {
             receipt: Receipt::Skipped,
             asked: None,
             attempts: Vec::new(),
+            lost_hedge: None,
+            is_replay: false,
         };
         Self(Arc::new(Mutex::new(record)))
     }
@@ -115,9 +148,23 @@ impl Timeline {
         self.0.lock()
     }
 
-    pub fn queued(&self, now: Instant) {
-        let attempt =
-            Attempt { queued: now, grant: None, dialed: false, connected: None, failure: None, backoff: None };
+    /// One of the same request, for an attempt that runs beside another.
+    pub fn fork(&self) -> Self {
+        Self(Arc::new(Mutex::new(Record { attempts: Vec::new(), ..self.record().clone() })))
+    }
+
+    pub fn queued(&self, purpose: Purpose, now: Instant) {
+        let attempt = Attempt {
+            purpose,
+            first_token: None,
+            cancelled: None,
+            queued: now,
+            grant: None,
+            dialed: false,
+            connected: None,
+            failure: None,
+            backoff: None,
+        };
         let attempts = &mut self.record().attempts;
         attempts.reserve_exact(1);
         attempts.push(attempt);
@@ -133,6 +180,12 @@ impl Record {
     /// The attempts that got a backend.
     pub fn grants(&self) -> impl DoubleEndedIterator<Item = &Grant> {
         self.attempts.iter().filter_map(|attempt| attempt.grant.as_ref())
+    }
+
+    /// Why each call to an engine was made.
+    pub fn calls(&self) -> impl Iterator<Item = Purpose> {
+        let all = self.attempts.iter().chain(self.lost_hedge.as_deref());
+        all.filter(|attempt| attempt.grant.is_some()).map(|attempt| attempt.purpose)
     }
 
     /// The `traceparent` for the attempt under way, if this gateway records spans.

@@ -25,7 +25,8 @@ use crate::{
     error::{Code, Error, Fault},
     net::{self, Connection, Network},
     reply::{self, Alarm, Expected, Feed, Reply, Waiting},
-    wire::route::Dialect,
+    timeline::Purpose,
+    wire::{continuation, headers, route::Dialect},
 };
 
 /// A kept connection that breaks this soon was closing as the request arrived. One that breaks later
@@ -60,7 +61,13 @@ impl Service<Attempt> for Upstream {
                 // A broken connection alone does not show that an engine has died: one that drops
                 // every request would have them all retried outside the budget.
                 Err(error)
-                    if error.is_disconnect && Box::pin(health::is_dead(connections.network(), &attempt)).await =>
+                    if error.is_disconnect
+                        && Box::pin(net::is_dead(
+                            connections.network(),
+                            &attempt.backend.endpoint,
+                            &attempt.call.pool,
+                        ))
+                        .await =>
                 {
                     Err(error.blaming(Fault::Gone))
                 }
@@ -93,6 +100,14 @@ async fn exchange(connections: &Arc<Connections>, attempt: &Attempt) -> Result<R
         dialect: Dialect::of(call.uri.path()),
         hide_usage: call.scan.include_usage.is_some(),
         choices: call.scan.choices,
+        // A gateway in front of this one will do the resuming, and one behind it may have changed the model.
+        keep_draft: call.pool.retry.resume
+            && call.may_keep
+            && !call.chained
+            && (call.attempts_left > 1 || call.purpose == Purpose::Hedge)
+            && !head.headers.contains_key(headers::FALLBACK)
+            && call.scan.choices == 1
+            && continuation::is_supported(backend.engine(), call.route),
     });
     reply::open(head, feed, expected).await
 }

@@ -3,6 +3,7 @@
 //! Nothing here reads a clock or a socket, and nothing panics on any input.
 
 pub mod catalog;
+pub mod continuation;
 pub mod edit;
 pub mod envelope;
 pub mod form;
@@ -16,3 +17,4 @@ pub mod reply;
 pub mod request;
 pub mod route;
 pub mod sse;
+pub mod stitch;

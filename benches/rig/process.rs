@@ -7,6 +7,7 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use tempfile::NamedTempFile;
 use tokio::{net::TcpStream, time::sleep};
 
@@ -71,6 +72,15 @@ impl Server {
         Self::peer(&mut smg, address, None).await
     }
 
+    /// A series of an engine's `/metrics`.
+    pub fn metric(&self, name: &str) -> Result<f64> {
+        let mut stream = std::net::TcpStream::connect(self.address)?;
+        stream.write_all(b"GET /metrics HTTP/1.0\r\n\r\n")?;
+        let text = io::read_to_string(stream)?;
+        let series = text.lines().find(|line| line.starts_with(name)).and_then(|line| line.rsplit(' ').next());
+        Ok(series.ok_or("no such metric")?.parse()?)
+    }
+
     /// In mebibytes.
     pub fn resident_memory(&self) -> Result<f64> {
         let status = std::fs::read_to_string(format!("/proc/{}/status", self.child.id()))?;
@@ -101,8 +111,16 @@ impl Server {
     }
 }
 
+/// Never the same one twice, since its server may be slow to take it.
 fn free_address() -> Result<SocketAddr> {
-    Ok(TcpListener::bind("127.0.0.1:0")?.local_addr()?)
+    static GIVEN: Mutex<Vec<SocketAddr>> = Mutex::new(Vec::new());
+    loop {
+        let (address, mut given) = (TcpListener::bind("127.0.0.1:0")?.local_addr()?, GIVEN.lock());
+        if !given.contains(&address) {
+            given.push(address);
+            return Ok(address);
+        }
+    }
 }
 
 impl Drop for Server {

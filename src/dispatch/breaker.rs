@@ -12,6 +12,12 @@ use crate::{policy, window::Window};
 const RATE_WINDOW: Duration = Duration::from_secs(30);
 const RATE_MIN_OUTCOMES: f64 = 20.0;
 
+/// The cooldown doubles, this many times at most, for a breaker that opens again within that long of closing.
+const DOUBLINGS: u32 = 4;
+const RELAPSE: Duration = Duration::from_mins(1);
+/// Slowness takes many requests to see, so its cooldown begins this many doublings up.
+const SLOW_DOUBLINGS: u32 = 2;
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Verdict {
     Success,
@@ -30,6 +36,9 @@ pub struct Permit {
 pub struct Breaker {
     state: State,
     generation: u64,
+    /// How often it has opened without a long spell closed, and when it last closed.
+    openings: u32,
+    closed: Instant,
 }
 
 #[derive(Debug)]
@@ -61,7 +70,7 @@ impl State {
 
 impl Breaker {
     pub fn new(now: Instant) -> Self {
-        Self { state: State::closed(now), generation: 0 }
+        Self { state: State::closed(now), generation: 0, openings: 0, closed: now }
     }
 
     pub fn admits(&self, now: Instant) -> bool {
@@ -99,12 +108,12 @@ impl Breaker {
     /// The engine has begun to answer. A probe has passed with that, since its stream may run for minutes.
     pub fn answered(&mut self, permit: &mut Permit, now: Instant) {
         if std::mem::take(&mut permit.is_probe) && permit.generation == self.generation {
-            self.state = State::closed(now);
+            (self.state, self.closed) = (State::closed(now), now);
         }
     }
 
     pub fn reset(&mut self, now: Instant) {
-        (self.state, self.generation) = (State::closed(now), self.generation + 1);
+        *self = Self { generation: self.generation + 1, ..Self::new(now) };
     }
 
     /// Returns whether this verdict opened the breaker.
@@ -123,10 +132,24 @@ impl Breaker {
             }
         };
         if opens {
-            self.state = State::Open { until: now + policy.cooldown.0 };
-            self.generation += 1;
+            self.open(0, policy, now);
         }
         opens
+    }
+
+    pub fn is_closed(&self) -> bool {
+        matches!(self.state, State::Closed(_))
+    }
+
+    pub fn open_for_slowness(&mut self, policy: policy::Breaker, now: Instant) {
+        self.open(SLOW_DOUBLINGS, policy, now);
+    }
+
+    fn open(&mut self, least_doublings: u32, policy: policy::Breaker, now: Instant) {
+        let is_relapse = !self.is_closed() || now - self.closed < RELAPSE;
+        let doublings = if is_relapse { self.openings } else { 0 }.clamp(least_doublings, DOUBLINGS);
+        self.state = State::Open { until: now + policy.cooldown.0 * (1 << doublings) };
+        (self.generation, self.openings) = (self.generation + 1, doublings + 1);
     }
 }
 

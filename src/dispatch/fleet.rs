@@ -1,6 +1,7 @@
 //! A pool's backends: which may take a request, and what each has in flight.
 
 mod choice;
+mod endings;
 mod findings;
 
 use std::{collections::HashSet, sync::Arc};
@@ -14,17 +15,18 @@ use super::{
     limit::{Flight, Pace},
     routing::Candidate,
     seat::Seat,
-    want::{Ending, Grant},
+    suspects::Suspects,
 };
 use crate::{
     backend::{Backend, BackendId, Health, Workload},
-    policy::{self, units::whole},
+    policy,
     recent::Mean,
 };
 
 pub struct Fleet {
     pub policy: Arc<policy::Pool>,
     pub affinity: Affinity,
+    pub suspects: Suspects,
     seats: Vec<Seat>,
     /// Kept to spare an allocation for each decision.
     candidates: Vec<Candidate>,
@@ -40,6 +42,7 @@ impl Fleet {
         let mut fleet = Self {
             policy: policy.clone(),
             affinity: Affinity::new(),
+            suspects: Suspects::new(),
             seats: Vec::new(),
             candidates: Vec::new(),
             prefill_rate: PrefillRate::default(),
@@ -136,43 +139,8 @@ impl Fleet {
     pub fn first_token(&mut self, backend: BackendId, flight: Flight, now: Instant) {
         if let Some(seat) = self.seat(backend) {
             seat.limit.first_token(flight, seat.burden.is_shared(now), now);
+            seat.slowness.lost_races = 0;
             seat.burden.first_token(flight, now);
         }
-    }
-
-    /// Returns whether this opened the backend's breaker.
-    pub fn release(&mut self, grant: &Grant, ending: Ending, now: Instant) -> bool {
-        let Some(seat) = self.seats.iter_mut().find(|seat| seat.backend.id == grant.backend.id) else { return false };
-        seat.limit.land(grant.flight, ending.landing, now);
-        seat.burden.land(grant.flight.serial, now);
-        seat.tally.failures += u64::from(ending.is_failure);
-        if ending.is_gone {
-            self.affinity.forget(seat.slot);
-            // Until its next check, so that requests are held and do not use up their attempts on it.
-            if !self.policy.queue.cold_start_wait.0.is_zero() {
-                seat.health = Health::Down("it could not be reached".to_owned());
-            }
-        }
-        if ending.usage.is_none() && ending.first_token.is_none() {
-            self.affinity.doubt(seat.slot, grant.prediction);
-        }
-        if let Some(usage) = ending.usage {
-            let held = (now - ending.first_token.unwrap_or(grant.flight.sent)).as_secs_f64();
-            let unseen_prefill = if ending.first_token.is_some() { 0.0 } else { grant.work / self.prefill_rate.get() };
-            seat.burden.decoding.add((held - unseen_prefill).max(0.0), now);
-            let input = usage.input.unwrap_or(0) as f64;
-            let cached = self.affinity.check(seat.slot, grant.prediction, grant.route, usage);
-            seat.tally.predicted += cached.map_or(0, |_| whole(grant.prediction.share * input));
-            seat.tally.delivered = seat.tally.delivered.saturating_add(cached.unwrap_or(0));
-            if let Some(first_token) = ending.first_token.filter(|_| grant.was_alone) {
-                let tokens = cached.map_or(grant.work, |cached| (input - cached as f64).max(0.0));
-                self.prefill_rate.add(tokens, (first_token - grant.flight.sent).as_secs_f64(), now);
-            }
-        }
-        let opened = seat.breaker.record(grant.permit, ending.verdict, self.policy.breaker, now);
-        if seat.is_leaving {
-            self.seats.retain(|seat| !seat.is_leaving || seat.in_flight() > 0);
-        }
-        opened
     }
 }

@@ -17,6 +17,7 @@ use crate::{
     backend::Workload,
     policy::{self, Priority, Routing, Slo},
     recent::Mean,
+    timeline::Purpose,
     window::Window,
 };
 
@@ -126,8 +127,18 @@ impl<W> Scheduler<W> {
         if want.deadline <= now {
             return Arrival::Decided(Err(Refusal::Missed(Bound::Deadline)));
         }
+        if self.fleet.suspects.is_barred(want.source, now) {
+            return Arrival::Decided(Err(Refusal::Poisonous));
+        }
         if self.queued() == 0 {
             self.fleet.erase_pencil();
+        }
+        if want.purpose == Purpose::Hedge {
+            // Capacity is spare only if nobody is waiting for it.
+            return Arrival::Decided(match (self.queued() == 0).then(|| self.fleet.decide(&want, false, now)) {
+                Some(Verdict::Decided(decision)) => decision,
+                _ => Err(Refusal::QueueFull),
+            });
         }
         let (patience, bounds) = (self.patience(&want, now), self.fleet.policy.queue);
         let has_place = self.queued() < bounds.max_requests.0 as usize

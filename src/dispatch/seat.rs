@@ -4,7 +4,7 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{affinity::Slot, breaker::Breaker, burden::Burden, limit::Limit, routing::Reason};
+use super::{affinity::Slot, breaker::Breaker, burden::Burden, limit::Limit, outliers::Slowness, routing::Reason};
 use crate::backend::{Backend, Health, ModelId};
 
 /// The share of its weight with which a ramp begins.
@@ -24,6 +24,7 @@ pub struct Seat {
     /// When it came up, if that calls for a ramp.
     pub joined: Option<Instant>,
     pub breaker: Breaker,
+    pub slowness: Slowness,
     pub limit: Limit,
     pub burden: Burden,
     pub adapters: Adapters,
@@ -66,6 +67,7 @@ impl Seat {
             is_founder: false,
             joined: None,
             breaker: Breaker::new(now),
+            slowness: Slowness::default(),
             limit: Limit::new(now),
             burden: Burden::new(now),
             adapters: Adapters::default(),

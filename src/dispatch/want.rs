@@ -10,12 +10,14 @@ use super::{
     limit::{Flight, Landing},
     queue::Claim,
     routing::Reason,
+    suspects::Source,
 };
 use crate::{
-    backend::Backend,
+    backend::{Backend, BackendId},
     call::{Call, Hints, Tried},
     error::{Code, Error, Fault},
     tenant::Spent,
+    timeline::Purpose,
     wire::{reply::Usage, route::Route},
 };
 
@@ -38,6 +40,8 @@ pub struct Want {
     pub output_tokens: f64,
     pub is_stream: bool,
     pub tried: Vec<Tried>,
+    pub purpose: Purpose,
+    pub source: Source,
     pub started: Instant,
     pub deadline: Instant,
 }
@@ -60,6 +64,8 @@ impl Want {
             output_tokens: estimate.output,
             is_stream: call.scan.stream,
             tried: call.tried.clone(),
+            purpose: call.purpose,
+            source: Source::of(caller.owner, call.hash),
             started: call.started,
             deadline: call.deadline.at,
         }
@@ -81,6 +87,9 @@ pub struct Grant {
     /// The tokens that it is expected to prefill, and whether none of ours were ahead of them.
     pub work: f64,
     pub was_alone: bool,
+    pub source: Source,
+    /// For a hedge, the backend that it races.
+    pub rival: Option<BackendId>,
     pub route: Route,
     pub prediction: Prediction,
     /// What its tenant was charged in the queue, if it waited there.
@@ -142,6 +151,7 @@ pub enum Refusal {
     AllDown,
     HolderAway,
     HolderGone,
+    Poisonous,
     /// With the time until the first breaker lets a probe through.
     AllOpen(Duration),
 }
@@ -194,6 +204,12 @@ impl Refusal {
             Self::HolderGone => {
                 let message = "the backend that held this response has left the pool; send the whole input instead";
                 return Error::new(Code::ResponseNotFound, message);
+            }
+            Self::Poisonous => {
+                let message = format!("this request has kept failing on several backends of pool `{pool}`; change it");
+                let mut error = Error::new(Code::CircuitOpen, message);
+                error.retries_spent = true;
+                return error;
             }
             Self::HolderAway => (
                 Code::NoBackend,

@@ -14,9 +14,10 @@ use super::{engine::Capacity, workload::Workload};
 use crate::{
     backend::{Finding, Health},
     call::Hints,
-    dispatch::{Claim, Scheduler, Want},
+    dispatch::{Claim, Scheduler, Source, Want},
     policy::{self, Priority, Routing, Slo},
     tenant::{Spent, TenantId},
+    timeline::Purpose,
     wire::{request, route::Route},
 };
 
@@ -76,6 +77,8 @@ pub fn want(hints: Arc<Hints>, tokens: Spent, pool: &policy::Pool, now: Instant)
         output_tokens: tokens.output,
         is_stream: true,
         tried: Vec::new(),
+        purpose: Purpose::First,
+        source: Source::default(),
         started: now,
         deadline: now + pool.timeouts.total.0,
     }

@@ -11,7 +11,8 @@ use super::{
     callers::{Identity, Limits, Tenant},
     decode::present,
     pattern::{Pattern, UrlPath},
-    units::{AtLeast, Count, CountOrZero, Share, Size, Time, Wait, Weight},
+    recovery::{Breaker, Fallback, Idempotency, Retry},
+    units::{AtLeast, CountOrZero, Share, Size, Time, Wait, Weight},
     values::{Concurrency, Credential, Secret, Version, Workers},
     written::Either,
 };
@@ -40,6 +41,8 @@ pub struct Settings {
     /// Who may call, by name. Without this section, anyone may.
     #[serde(default, deserialize_with = "present")]
     pub tenants: Option<IndexMap<Arc<str>, Arc<Tenant>>>,
+    #[serde(default)]
+    pub idempotency: Idempotency,
     #[serde(default)]
     pub slo: Slo,
     #[serde(default)]
@@ -134,6 +137,8 @@ pub struct Pool {
     pub breaker: Breaker,
     pub retry: Retry,
     pub warmup: Warmup,
+    /// Where a request goes, in order, when this pool fails, is resting or is full.
+    pub fallback: Vec<Fallback>,
 }
 
 impl Default for Pool {
@@ -153,6 +158,7 @@ impl Default for Pool {
             breaker: Breaker::default(),
             retry: Retry::default(),
             warmup: Warmup::default(),
+            fallback: Vec::new(),
         }
     }
 }
@@ -262,40 +268,6 @@ pub struct Health {
 impl Default for Health {
     fn default() -> Self {
         Self { path: UrlPath::health(), interval: Time::secs(2), timeout: Time::secs(5) }
-    }
-}
-
-/// When a failing backend is taken out of service.
-#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, default)]
-pub struct Breaker {
-    /// Opens after this many failures in a row.
-    pub failures: Count,
-    /// Opens at this share of failures, over at least 20 outcomes in 30 s. 1 turns the rule off.
-    pub failure_rate: Share,
-    /// How long it stays open before one request may try.
-    pub cooldown: Time,
-}
-
-impl Default for Breaker {
-    fn default() -> Self {
-        Self { failures: AtLeast(5), failure_rate: Share(0.5), cooldown: Time::secs(5) }
-    }
-}
-
-/// Trying again before the caller has been sent anything.
-#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, default)]
-pub struct Retry {
-    /// Attempts in all. 1 turns retries off.
-    pub attempts: Count,
-    /// Retries, as a share of the last 10 s of requests, beyond a reserve of ten.
-    pub budget: Share,
-}
-
-impl Default for Retry {
-    fn default() -> Self {
-        Self { attempts: AtLeast(3), budget: Share(0.2) }
     }
 }
 

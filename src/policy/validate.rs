@@ -16,6 +16,7 @@ pub fn validate(settings: &Settings, root: &Node) -> Result<(), Mistake> {
     let checker = Checker { settings, root };
     checker.server()?;
     checker.pools()?;
+    checker.fallbacks()?;
     checker.aliases()?;
     checker.tenants()
 }
@@ -68,6 +69,12 @@ impl Checker<'_> {
                     "0 would open at every failure; 1 turns the rule off",
                 );
             }
+            if pool.breaker.slow_factor.0 == 1 {
+                return self.refuse(
+                    &["pools", name, "breaker", "slow_factor"],
+                    "1 would open for any backend; 0 turns the rule off",
+                );
+            }
             let prefixes = ["pools", name, "warmup", "prefixes"];
             if pool.warmup.prefixes.0 > MAX_WARM_PREFIXES {
                 return self.refuse(&prefixes, format!("at most {MAX_WARM_PREFIXES} can be kept"));
@@ -88,6 +95,31 @@ impl Checker<'_> {
                         &models,
                         format!("pool `{owner}` already serves `{pattern}`; give each pool its own `models`"),
                     );
+                }
+            }
+        }
+        Ok(())
+    }
+
+    fn fallbacks(&self) -> Result<(), Mistake> {
+        let pools: Vec<&str> = self.settings.pools.keys().map(|name| &**name).collect();
+        for (name, pool) in &self.settings.pools {
+            let path = ["pools", name, "fallback"];
+            for fallback in pool.fallback.iter().filter(|_| self.is_known(&path)) {
+                if !pools.contains(&&*fallback.pool) {
+                    return self.refuse(&path, Mistake::unknown("pool", &fallback.pool, &pools).to_string());
+                }
+                let model = fallback.model.as_deref().map(|model| self.settings.resolve(model));
+                let is_served =
+                    |model| self.settings.pools[&fallback.pool].models.iter().any(|pattern| pattern.matches(model));
+                if let Some(model) =
+                    model.filter(|model| !is_served(model) && self.is_known(&["pools", &fallback.pool, "models"]))
+                {
+                    return self
+                        .refuse(&path, format!("`{model}` is not among the `models` of pool `{}`", fallback.pool));
+                }
+                if fallback.pool == *name && fallback.model.is_none() {
+                    return self.refuse(&path, "names its own pool and no other `model`");
                 }
             }
         }

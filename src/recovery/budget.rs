@@ -3,13 +3,21 @@
 //! The reserve lets a quiet gateway retry at all. Requests refill it, and time does not: over any
 //! span, retries are at most the share of requests plus one reserve.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{
+    collections::{HashMap, VecDeque},
+    ops::RangeInclusive,
+    sync::Arc,
+    time::Duration,
+};
 
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
-    policy::{Settings, units::Share},
+    policy::{
+        Settings,
+        units::{Share, whole},
+    },
     window::Window,
 };
 
@@ -17,6 +25,8 @@ const RESERVE: f64 = 10.0;
 const MEMORY: Duration = Duration::from_secs(10);
 /// Five deposits of 0.2 must buy a retry, whatever the rounding.
 const ROUNDING: f64 = 1e-9;
+
+const SAMPLES: RangeInclusive<usize> = 20..=512;
 
 /// Each pool's budget, by name.
 pub struct Budgets(HashMap<Arc<str>, Arc<Mutex<Budget>>>);
@@ -31,23 +41,67 @@ impl Budgets {
 
     pub(super) fn deposit(&self, pool: &str, share: Share, now: Instant) {
         if let Some(budget) = self.0.get(pool) {
-            budget.lock().deposit(share.0, now);
+            let mut budget = budget.lock();
+            budget.deposit(share.0, now);
+            budget.requests.add(1.0, now);
         }
     }
 
-    pub(super) fn withdraw(&self, pool: &str, now: Instant) -> bool {
-        self.0.get(pool).is_some_and(|budget| budget.lock().withdraw(now))
+    /// Counts one more attempt, if it `is_free` or can be paid for.
+    pub(super) fn withdraw(&self, pool: &str, is_free: bool, now: Instant) -> bool {
+        let Some(mut budget) = self.0.get(pool).map(|budget| budget.lock()) else { return false };
+        let is_allowed = is_free || budget.withdraw(now);
+        budget.repeats.add(is_allowed.into(), now);
+        is_allowed
+    }
+
+    /// For an attempt that was paid for and not made.
+    pub(super) fn refund(&self, pool: &str, now: Instant) {
+        if let Some(mut budget) = self.0.get(pool).map(|budget| budget.lock()) {
+            budget.deposit(1.0, now);
+            budget.repeats.take(1.0, now);
+        }
+    }
+
+    pub fn amplification(&self, pool: &str, now: Instant) -> f64 {
+        let Some(mut budget) = self.0.get(pool).map(|budget| budget.lock()) else { return 1.0 };
+        1.0 + budget.repeats.sum(now) / budget.requests.sum(now).max(1.0)
+    }
+
+    pub(super) fn note_first_token(&self, pool: &str, took: Duration) {
+        if let Some(mut budget) = self.0.get(pool).map(|budget| budget.lock()) {
+            budget.first_tokens.truncate(*SAMPLES.end() - 1);
+            budget.first_tokens.push_front(took);
+        }
+    }
+
+    /// The time within which this share of recent first tokens came. `None` while there are too few.
+    pub(super) fn first_token_within(&self, pool: &str, share: f64) -> Option<Duration> {
+        let mut times: Vec<_> = self.0.get(pool)?.lock().first_tokens.iter().copied().collect();
+        let rank = usize::try_from(whole(share * times.len() as f64)).ok()?.min(times.len().checked_sub(1)?);
+        SAMPLES.contains(&times.len()).then(|| *times.select_nth_unstable(rank).1)
     }
 }
 
 struct Budget {
     reserve: f64,
     earned: Window,
+    requests: Window,
+    repeats: Window,
+    /// The newest first, in a pool that hedges.
+    first_tokens: VecDeque<Duration>,
 }
 
 impl Budget {
     fn new(now: Instant) -> Self {
-        Self { reserve: RESERVE, earned: Window::new(MEMORY, now) }
+        let window = || Window::new(MEMORY, now);
+        Self {
+            reserve: RESERVE,
+            earned: window(),
+            requests: window(),
+            repeats: window(),
+            first_tokens: VecDeque::new(),
+        }
     }
 
     fn deposit(&mut self, amount: f64, now: Instant) {

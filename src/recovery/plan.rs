@@ -7,6 +7,7 @@ use tokio::time::Instant;
 use crate::{
     call::{Call, Tried},
     error::{Error, Fault},
+    timeline::Purpose,
     wire::headers,
 };
 
@@ -43,6 +44,9 @@ pub fn next(call: &mut Call, error: &Error, now: Instant, jitter: f64) -> Next {
     let pause = match (origin.has_alternative, error.fault) {
         (true, Fault::Gone) => Duration::ZERO,
         (true, _) => backoff,
+        (false, _) if !asked.is_zero() && !call.pool.fallback.is_empty() && call.purpose != Purpose::Resume => {
+            return Next::Report;
+        }
         (false, _) if asked > MAX_HOLD || !asked.is_zero() && now + asked >= call.deadline.at => return Next::Report,
         (false, _) => asked + backoff,
     };

@@ -3,6 +3,9 @@
 //! Layers do not wrap the body. Each moves its guard into an end hook, so an event costs the same
 //! however many features are on. The hooks run exactly once, innermost layer first, and before the
 //! last frame leaves: a caller that has its whole answer finds its slot free.
+//!
+//! A stream that breaks may be resumed. The hooks of the layers below the one that resumes it then run for the
+//! attempt that broke, and those of the next attempt take their place.
 
 use std::{
     mem,
@@ -15,12 +18,13 @@ use http_body::{Body, Frame, SizeHint};
 use tokio::time::Instant;
 
 use super::{
-    alarm::Waiting,
-    events::{Events, Step},
-    feed::Feed,
+    events::{Events, Failure, Step},
+    live::Live,
     outcome::{End, Outcome, Progress},
+    splice::{Mending, Resume, Sequel, Splice},
+    transcript::Reader,
 };
-use crate::error::Error;
+use crate::{error::Error, wire::route::Route};
 
 /// A large reply leaves in frames of this size, so that its slot is held for as long as its memory.
 const MAX_FRAME: usize = 128 << 10;
@@ -38,62 +42,20 @@ struct Inner {
     progress: Progress,
     hooks: Vec<Hook>,
     first_token: Option<Box<dyn FnOnce() + Send>>,
+    splice: Option<Box<Splice>>,
+    /// How many of the first hooks are the attempt's, in a reply that may be resumed.
+    attempts_hooks: usize,
 }
 
 enum State {
     Live(Live),
+    /// `ready` is the last of what came before a stream's failure.
+    Broken(Failure, Box<Events>),
+    Mending(Failure, Mending),
+    Replay(Reader),
     /// Nothing follows `ready`.
     Settled(Result<(), Error>),
     Over,
-}
-
-/// A reply that is still arriving.
-pub(super) struct Live {
-    pub feed: Feed,
-    /// `None` for bytes that are relayed unread.
-    pub events: Option<Events>,
-    /// The last step was progress. The wait for more starts when the caller is ready for it.
-    pub has_advanced: bool,
-}
-
-impl Live {
-    pub fn poll_step(&mut self, progress: &mut Progress, cx: &mut Context<'_>) -> Poll<Step> {
-        if mem::take(&mut self.has_advanced) {
-            self.feed.alarm.wait_for(Waiting::More, Instant::now());
-        }
-        let chunk = ready!(self.feed.poll_chunk(cx));
-        let now = Instant::now();
-        let mut step = match (chunk, &mut self.events) {
-            (Ok(Some(chunk)), Some(events)) => {
-                let before = events.count;
-                let step = events.push(chunk, progress, now);
-                self.has_advanced = events.count > before && progress.tokens.is_some();
-                step
-            }
-            (Ok(Some(bytes)), None) => {
-                self.has_advanced = true;
-                // hyper does not poll a body again once its declared length is sent.
-                Step { bytes, end: (self.feed.source.remaining() == Some(0)).then_some(Ok(())) }
-            }
-            (Ok(None), Some(events)) => events.close(progress, now),
-            (Ok(None), None) => Step { bytes: Bytes::new(), end: Some(Ok(())) },
-            (Err(error), _) => self.fail(Bytes::new(), error),
-        };
-        if self.has_advanced {
-            self.feed.alarm.wait_for(Waiting::More, now);
-        }
-        if let (None, Err(error)) = (&step.end, self.feed.alarm.check(now)) {
-            step = self.fail(step.bytes, error);
-        }
-        Poll::Ready(step)
-    }
-
-    fn fail(&self, bytes: Bytes, error: Error) -> Step {
-        match &self.events {
-            Some(events) => events.fail(bytes, error),
-            None => Step { bytes: Bytes::new(), end: Some(Err(error)) },
-        }
-    }
 }
 
 impl ReplyBody {
@@ -116,8 +78,22 @@ impl ReplyBody {
         body
     }
 
+    /// A reply that another request's generation makes, or has made.
+    pub(super) fn replay(reader: Reader, progress: Progress) -> Self {
+        Self::new(Bytes::new(), State::Replay(reader), progress)
+    }
+
     fn new(ready: Bytes, state: State, progress: Progress) -> Self {
-        Self(Box::new(Inner { ready, state, streamed: false, progress, hooks: Vec::new(), first_token: None }))
+        Self(Box::new(Inner {
+            ready,
+            state,
+            streamed: false,
+            progress,
+            hooks: Vec::new(),
+            first_token: None,
+            splice: None,
+            attempts_hooks: 0,
+        }))
     }
 
     pub fn progress(&self) -> &Progress {
@@ -132,6 +108,25 @@ impl ReplyBody {
         }
     }
 
+    /// Whether it is a stream of events that are being read.
+    pub fn is_stream(&self) -> bool {
+        self.0.streamed
+    }
+
+    /// Whether it is a stream whose text is being kept.
+    pub fn is_resumable(&self) -> bool {
+        match &self.0.state {
+            State::Live(live) => live.events.as_ref().is_some_and(|events| events.draft.is_some()),
+            State::Broken(_, events) => events.draft.is_some(),
+            _ => false,
+        }
+    }
+
+    /// Has `resume` asked for the rest, should the stream break. Hooks that are added later see one unbroken reply.
+    pub fn resume_with(&mut self, route: Route, resume: Box<dyn Resume>) {
+        (self.0.splice, self.0.attempts_hooks) = (Some(Box::new(Splice::new(route, resume))), self.0.hooks.len());
+    }
+
     /// Calls `hook` when the request is over, however it ends.
     pub fn on_end(&mut self, hook: impl FnOnce(&Outcome) + Send + 'static) {
         self.0.hooks.push(Box::new(hook));
@@ -143,14 +138,81 @@ impl Inner {
         if let Some(hook) = self.first_token.take_if(|_| self.progress.tokens.is_some()) {
             hook();
         }
-        self.ready = step.bytes;
+        self.ready = self.stitched(step.bytes);
         let Some(result) = step.end else { return };
-        let complete = result.is_ok();
-        if let State::Live(live) = mem::replace(&mut self.state, State::Settled(result))
-            && complete
-        {
-            live.feed.source.finish();
+        self.state = match (mem::replace(&mut self.state, State::Over), result) {
+            (State::Live(live), Ok(())) => {
+                live.feed.source.finish();
+                State::Settled(Ok(()))
+            }
+            (State::Live(Live { events: Some(events), .. }), Err(failure)) => State::Broken(failure, Box::new(events)),
+            (_, result) => State::Settled(result.map_err(|failure| failure.error)),
+        };
+    }
+
+    fn stitched(&mut self, events: Bytes) -> Bytes {
+        match &mut self.splice {
+            Some(splice) => splice.stitch(events),
+            None => events,
         }
+    }
+
+    /// Moves on by one step. It is ready with `false` if nothing more will come.
+    fn poll_advance(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
+        match &mut self.state {
+            State::Live(live) => {
+                let step = ready!(live.poll_step(&mut self.progress, cx));
+                self.take(step);
+            }
+            State::Replay(reader) => {
+                let step = ready!(reader.poll_step(&mut self.progress, cx));
+                self.take(step);
+            }
+            State::Broken(..) => self.begin_mending(),
+            State::Mending(_, mending) => {
+                let sequel = ready!(mending.as_mut().poll(cx));
+                self.finish_mending(sequel);
+            }
+            State::Settled(_) | State::Over => return Poll::Ready(false),
+        }
+        Poll::Ready(true)
+    }
+
+    fn begin_mending(&mut self) {
+        let State::Broken(failure, events) = mem::replace(&mut self.state, State::Over) else { return };
+        let Some(splice) = &mut self.splice else { return self.give_up(failure) };
+        let (end, progress) = (End::Failed(failure.error.clone()), mem::take(&mut self.progress));
+        let outcome = Outcome { end, at: Instant::now(), progress };
+        self.hooks.drain(..mem::take(&mut self.attempts_hooks)).for_each(|hook| hook(&outcome));
+        self.first_token = None;
+        let mending = splice.mend(&failure.error, outcome.progress, *events);
+        self.state = State::Mending(failure, mending);
+    }
+
+    fn finish_mending(&mut self, sequel: Sequel) {
+        let (State::Mending(failure, _), Some(splice)) = (mem::replace(&mut self.state, State::Over), &mut self.splice)
+        else {
+            return;
+        };
+        match sequel {
+            Sequel::Rest(mut rest, resume) => {
+                splice.resume = Some(resume);
+                self.ready = splice.stitch(mem::take(&mut rest.0.ready));
+                self.attempts_hooks = rest.0.hooks.len();
+                self.hooks.splice(..0, mem::take(&mut rest.0.hooks));
+                self.state = mem::replace(&mut rest.0.state, State::Over);
+                (self.progress, self.first_token) = (mem::take(&mut rest.0.progress), rest.0.first_token.take());
+            }
+            Sequel::Whole { input, shows_usage } => {
+                (self.ready, self.state) = (splice.ending(input, shows_usage), State::Settled(Ok(())));
+            }
+            Sequel::None => self.give_up(failure),
+        }
+    }
+
+    fn give_up(&mut self, failure: Failure) {
+        self.ready = failure.event;
+        self.state = State::Settled(Err(failure.error));
     }
 
     fn end(&mut self) -> Option<End> {
@@ -158,11 +220,15 @@ impl Inner {
         // slot goes to another.
         let end = match mem::replace(&mut self.state, State::Over) {
             State::Over => return None,
-            State::Settled(Err(error)) => End::Failed(error),
+            State::Settled(Err(error)) | State::Broken(Failure { error, .. }, _) => End::Failed(error),
             State::Settled(Ok(())) if self.ready.is_empty() => End::Complete,
-            State::Settled(Ok(())) | State::Live(_) => End::ClientGone,
+            State::Settled(Ok(())) | State::Live(_) | State::Mending(..) | State::Replay(_) => End::ClientGone,
         };
-        let outcome = Outcome { end, at: Instant::now(), progress: mem::take(&mut self.progress) };
+        let mut outcome = Outcome { end, at: Instant::now(), progress: mem::take(&mut self.progress) };
+        self.hooks.drain(..self.attempts_hooks).for_each(|hook| hook(&outcome));
+        if let Some(splice) = self.splice.take() {
+            outcome.progress = splice.whole(outcome.progress);
+        }
         self.hooks.drain(..).for_each(|hook| hook(&outcome));
         Some(outcome.end)
     }
@@ -181,15 +247,13 @@ impl Body for ReplyBody {
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Error>>> {
         let this = &mut *self.0;
         while this.ready.is_empty() {
-            let State::Live(live) = &mut this.state else {
+            if !ready!(this.poll_advance(cx)) {
                 // Bytes that are relayed unread have no error event. Breaking the connection says it.
                 return Poll::Ready(match this.end() {
                     Some(End::Failed(error)) => Some(Err(error)),
                     _ => None,
                 });
-            };
-            let step = ready!(live.poll_step(&mut this.progress, cx));
-            this.take(step);
+            }
         }
         let frame = this.ready.split_to(this.ready.len().min(MAX_FRAME));
         if this.ready.is_empty() && matches!(this.state, State::Settled(_)) {
@@ -206,6 +270,8 @@ impl Body for ReplyBody {
         let remaining = match &self.0.state {
             _ if self.0.streamed => None,
             State::Live(live) => live.feed.source.remaining(),
+            State::Replay(reader) => reader.remaining(),
+            State::Broken(..) | State::Mending(..) => None,
             State::Settled(_) | State::Over => Some(0),
         };
         remaining

@@ -8,12 +8,12 @@ use std::mem;
 use bytes::{Bytes, BytesMut};
 use tokio::time::Instant;
 
-use super::outcome::Progress;
+use super::{open::Expected, outcome::Progress};
 use crate::{
     error::{Code, Error},
     wire::{
         envelope::{self, Envelope},
-        reply::Meaning,
+        reply::{Draft, Meaning},
         route::Dialect,
         sse::{self, Event},
     },
@@ -30,18 +30,42 @@ pub struct Events {
     unfinished: BytesMut,
     /// How many events have shown that the engine is at work.
     pub count: u64,
+    /// `None` if the stream will not be resumed.
+    pub draft: Option<Draft>,
+    /// Whether the usage chunk has passed.
+    pub has_shown_usage: bool,
 }
 
 /// What to send on, and whether the reply is over.
 #[derive(Default)]
 pub struct Step {
     pub bytes: Bytes,
-    pub end: Option<Result<(), Error>>,
+    pub end: Option<Result<(), Failure>>,
+}
+
+pub struct Failure {
+    pub error: Error,
+    /// The event that tells the caller, unless the stream is resumed.
+    pub event: Bytes,
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { error, event: Bytes::new() }
+    }
 }
 
 impl Events {
-    pub fn new(dialect: Dialect, hide_usage: bool, choices: u32) -> Self {
-        Self { dialect, hide_usage, choices, unfinished: BytesMut::new(), count: 0 }
+    pub fn new(Expected { dialect, hide_usage, choices, keep_draft }: Expected) -> Self {
+        Self {
+            dialect,
+            hide_usage,
+            choices,
+            unfinished: BytesMut::new(),
+            count: 0,
+            draft: keep_draft.then(Draft::default),
+            has_shown_usage: false,
+        }
     }
 
     pub fn push(&mut self, chunk: Bytes, progress: &mut Progress, now: Instant) -> Step {
@@ -66,14 +90,15 @@ impl Events {
             at = unit.end;
             let Some(event) = Event::parse(&bytes[unit.clone()]) else { continue };
             let through = |end: usize| join(kept.clone(), bytes.slice(start..end));
-            match progress.summary.read_event(self.dialect, &event) {
+            match progress.summary.read_event(self.dialect, &event, self.draft.as_mut()) {
                 Meaning::Heartbeat | Meaning::Foreign => continue,
                 Meaning::Token => progress.token(now),
                 Meaning::UsageOnly if self.hide_usage => {
                     (kept, start) = (through(unit.start), at);
                     continue;
                 }
-                Meaning::Data | Meaning::UsageOnly => {}
+                Meaning::UsageOnly => self.has_shown_usage = true,
+                Meaning::Data => {}
                 Meaning::Done if self.count == 0 && self.dialect == Dialect::OpenAi => {
                     return self.fail(through(unit.start), broken("ended its stream without an answer"));
                 }
@@ -82,7 +107,7 @@ impl Events {
                 Meaning::Error { status, raises } => {
                     let error = Error::from_engine(status, Some(Bytes::copy_from_slice(&event.data)));
                     return if raises {
-                        Step { bytes: through(at), end: Some(Err(error)) }
+                        Step { bytes: through(unit.start), end: Some(Err(Failure { error, event: bytes.slice(unit) })) }
                     } else {
                         self.fail(through(unit.start), error)
                     };
@@ -119,7 +144,7 @@ impl Events {
         let engines_words = error.engine_body.as_deref().and_then(envelope::message_of);
         let message = engines_words.as_deref().unwrap_or(&error.message);
         let event = Envelope { dialect: self.dialect, status: error.status, code: error.code.name(), message }.event();
-        Step { bytes: join(before, event), end: Some(Err(error)) }
+        Step { bytes: before, end: Some(Err(Failure { error, event })) }
     }
 }
 

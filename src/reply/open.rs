@@ -10,9 +10,10 @@ use tokio::time::Instant;
 use super::{
     Reply,
     alarm::Waiting,
-    body::{Live, ReplyBody},
+    body::ReplyBody,
     events::{Events, Step, broken, join},
     feed::Feed,
+    live::Live,
     outcome::Progress,
 };
 use crate::{
@@ -32,6 +33,7 @@ pub struct Expected {
     pub dialect: Dialect,
     pub hide_usage: bool,
     pub choices: u32,
+    pub keep_draft: bool,
 }
 
 /// With nothing `expected`, a successful reply is relayed unread.
@@ -76,14 +78,14 @@ async fn engine_error(head: Parts, mut feed: Feed) -> Error {
 
 async fn first_event(mut feed: Feed, expected: Expected) -> Result<ReplyBody, Error> {
     feed.alarm.expect_tokens(Instant::now());
-    let events = Events::new(expected.dialect, expected.hide_usage, expected.choices);
+    let events = Events::new(expected);
     let mut live = Live { feed, events: Some(events), has_advanced: false };
     let (mut progress, mut prelude) = (Progress::default(), Bytes::new());
     loop {
         let step = poll_fn(|cx| live.poll_step(&mut progress, cx)).await;
         let begun = live.events.as_ref().is_some_and(|events| events.count > 0);
         match step.end {
-            Some(Err(error)) if !begun => return Err(error),
+            Some(Err(failure)) if !begun => return Err(failure.error),
             None if !begun && prelude.len() > MAX_PRELUDE => {}
             None if !begun => prelude = join(prelude, step.bytes),
             end => return Ok(ReplyBody::live(live, Step { bytes: join(prelude, step.bytes), end }, progress)),

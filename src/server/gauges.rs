@@ -26,6 +26,12 @@ pub fn render(app: &App) -> Result<String> {
         "Whether the policy's file has a mistake, so that an older policy is in force.",
         status.reloads.problem.is_some().into(),
     )?;
+    single("sluicegate_idempotency_bytes", "Answers that are kept for their keys.", status.idempotency.bytes as f64)?;
+    let amplification =
+        gauge("sluicegate_retry_amplification", "Attempts for each request, over the last 10 s.", &["pool"])?;
+    for (pool, ratio) in &status.retry_amplification {
+        amplification.with_label_values(&[pool]).set(*ratio);
+    }
     let reloads = counter("sluicegate_policy_reloads_total", "Readings of a changed policy.", &["result"])?;
     reloads.with_label_values(&["ok"]).inc_by(status.reloads.applied as f64);
     reloads.with_label_values(&["failed"]).inc_by(status.reloads.failed as f64);

@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use crate::{
     app::{App, Reloads},
     dispatch::PoolStatus,
+    idempotency::LedgerStatus,
     telemetry::Exporter,
     tenant::{Account, Level},
 };
@@ -26,6 +27,9 @@ pub struct Status {
     pub tenants: IndexMap<Arc<str>, AccountStatus>,
     /// How many copies of `tenants.default` there are.
     pub unlisted_tenants: usize,
+    pub idempotency: LedgerStatus,
+    /// By pool: the attempts for each request, over the last 10 s.
+    pub retry_amplification: IndexMap<Arc<str>, f64>,
     pub telemetry: TelemetryStatus,
 }
 
@@ -74,6 +78,13 @@ impl Status {
                 .map(|(name, account)| (name.clone(), AccountStatus::of(account, now)))
                 .collect(),
             unlisted_tenants: current.roll.unlisted(),
+            idempotency: app.ledger.status(now),
+            retry_amplification: current
+                .policy
+                .pools
+                .keys()
+                .map(|pool| (pool.clone(), current.retries.amplification(pool, now)))
+                .collect(),
             telemetry: TelemetryStatus {
                 tracing: exporter.is_some(),
                 collector_problem: exporter.and_then(Exporter::problem),

@@ -12,20 +12,18 @@ use bytes::Bytes;
 use http::{HeaderMap, header};
 use tokio::time::Instant;
 use tower::{Service, ServiceExt};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
     backend::ModelId,
     buffers::Buffers,
-    call::{Answer, Call, Identified, Inbound, Request},
+    call::{self, Answer, Call, Identified, Inbound, Request},
     custody::Custody,
     error::{Code, Error},
-    policy::{
-        self,
-        units::{Count, Time},
-    },
+    policy::units::{Count, Time},
     reply::{Deadline, Reply},
     tenant::Estimate,
-    timeline::{Asked, Receipt},
+    timeline::{Asked, Purpose, Receipt},
     wire::{
         headers,
         request::{self, Scan},
@@ -85,7 +83,7 @@ async fn decode(
         return Err(invalid("a compressed request body cannot be routed; send it without Content-Encoding".to_owned()));
     }
 
-    let body = buffers.read(&mut upload, &policy.server).await?;
+    let body = buffers.clone().read(&mut upload, &policy.server).await?;
     let mut scan = scan(route, &head.headers, &body).await.map_err(invalid)?;
     let named = scan.model.as_ref().map(|model| model.name.as_str());
     let model = named.map(|name| policy.resolve(name));
@@ -104,7 +102,10 @@ async fn decode(
     let allowed = timeout.map_or(total, |timeout| timeout.0.min(total));
     let deadline = Deadline { at: upload.started() + allowed, by_caller: allowed < total };
     upload.expect_reading(pool.timeouts.idle.0, deadline.at);
-    forwardable(&mut head.headers, route, pool);
+    // The gateway has to be able to read an answer.
+    headers::strip_hop(&mut head.headers, |name| name == header::ACCEPT_ENCODING && route.is_understood());
+    // Room for those that each attempt adds.
+    head.headers.reserve(5);
 
     let asked = Asked {
         pool: pool_name.clone(),
@@ -117,33 +118,45 @@ async fn decode(
     (record.receipt, record.asked) = (Receipt::Done(Instant::now()), Some(asked));
     drop(record);
 
-    let salt = hints::salt(pool, caller.owner, &scan);
-    let rename = scan.model.as_ref().zip(model).filter(|_| model != named).map(|(named, model)| named.renamed(model));
-    let resalt = scan.salt.as_ref().zip(salt.as_deref()).map(|(place, salt)| place.replaced(salt));
-    let edits = [rename, resalt, scan.include_usage.clone()].into_iter().flatten().collect();
-    let model = model.map(ModelId::of).unwrap_or_default();
+    let (salt, model) = (call::salt(pool, caller.owner, &scan), model.map(str::to_owned));
     let holder = held.filter(|held| held.pool == *pool_name).map(|held| held.backend);
-    let hints = Arc::new(hints::of(&mut scan, &head.headers, model, salt.as_deref(), holder));
+    let hints = Arc::new(hints::of(
+        &mut scan,
+        &head.headers,
+        model.as_deref().map(ModelId::of).unwrap_or_default(),
+        salt.as_deref(),
+        holder,
+    ));
 
-    let request = Request {
+    let mut request = Request {
         caller,
         started: upload.started(),
         route,
         method: head.method,
         uri: head.uri,
         headers: head.headers,
+        hash: xxh3_64(&body),
         body,
-        edits,
+        model,
+        edits: Vec::new(),
         hints,
         scan,
         pool_name: pool_name.clone(),
         pool: pool.clone(),
         deadline,
         chained: attempts.is_some(),
-        timeline,
+        may_keep: buffers.held() <= policy.server.max_buffered.0 / 2,
     };
+    request.aim();
     let attempts_left = attempts.map_or(u32::MAX, |count| count.0).min(pool.retry.attempts.0);
-    Ok(Call { request: Arc::new(request), estimate: Estimate::default(), tried: Vec::new(), attempts_left })
+    Ok(Call {
+        request: Arc::new(request),
+        estimate: Estimate::default(),
+        tried: Vec::new(),
+        attempts_left,
+        purpose: Purpose::First,
+        timeline,
+    })
 }
 
 async fn scan(route: Route, headers: &HeaderMap, body: &Bytes) -> Result<Scan, String> {
@@ -155,21 +168,6 @@ async fn scan(route: Route, headers: &HeaderMap, body: &Bytes) -> Result<Scan, S
     tokio::task::spawn_blocking(move || request::scan(route, &content_type, &body))
         .await
         .map_err(|error| error.to_string())?
-}
-
-/// Leaves only the headers that the pool's engines should see.
-fn forwardable(headers: &mut HeaderMap, route: Route, pool: &policy::Pool) {
-    headers::strip_hop(headers, |name| {
-        // The gateway has to be able to read an answer.
-        name == header::ACCEPT_ENCODING && route.is_understood()
-            || name == headers::API_KEY && pool.api_key.is_some()
-            || headers::is_engine_control(name) && !pool.trust_callers
-    });
-    if let Some(key) = &pool.api_key {
-        headers.insert(header::AUTHORIZATION, key.0.clone());
-    }
-    // Room for those that each attempt adds.
-    headers.reserve(4);
 }
 
 fn invalid(message: String) -> Error {

@@ -126,7 +126,8 @@ impl Lister {
 
     async fn ask(&self, name: &str, pool: &policy::Pool, credential: Option<&HeaderValue>) -> Result<Catalog, Error> {
         let credential = pool.api_key.as_ref().map(|key| &key.0).or(credential);
-        for backend in self.pools.get(name)?.usable().iter().take(MAX_ASKED) {
+        let backends = self.pools.get(name)?.usable();
+        for backend in backends.iter().take(MAX_ASKED) {
             let request = net::get(&backend.endpoint, "/v1/models", credential);
             let Ok(Ok(response)) =
                 timeout(pool.health.timeout.0, net::fetch(&*self.network, &backend.endpoint, request)).await
@@ -138,7 +139,9 @@ impl Lister {
                     return Err(Error::from_engine(status, Some(response.into_body())));
                 }
                 StatusCode::OK | StatusCode::NOT_FOUND => {
-                    return Ok(serde_json::from_slice(response.body()).unwrap_or_default());
+                    let mut catalog: Catalog = serde_json::from_slice(response.body()).unwrap_or_default();
+                    catalog.data.extend(backends.iter().flat_map(|backend| backend.adapters.lock().clone()));
+                    return Ok(catalog);
                 }
                 _ => {}
             }

@@ -24,6 +24,9 @@ struct Line<'a> {
     pool: Option<&'a str>,
     backend: Option<&'a str>,
     attempts: usize,
+    replayed: bool,
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    failures: Vec<Failed<'a>>,
     input_tokens: Option<u64>,
     cached_tokens: Option<u64>,
     output_tokens: Option<u64>,
@@ -31,6 +34,14 @@ struct Line<'a> {
     total_ms: f64,
     #[serde(serialize_with = "phases")]
     phases_ms: &'a Finished<'a>,
+}
+
+/// An attempt that failed.
+#[derive(Serialize)]
+struct Failed<'a> {
+    backend: Option<&'a str>,
+    purpose: &'static str,
+    error: &'a str,
 }
 
 pub fn line(finished: &Finished<'_>) -> Vec<u8> {
@@ -51,7 +62,20 @@ pub fn line(finished: &Finished<'_>) -> Vec<u8> {
         stream: asked.is_some_and(|asked| asked.stream),
         pool: asked.map(|asked| &*asked.pool),
         backend: record.grants().next_back().map(|grant| &*grant.backend.url),
-        attempts: record.grants().count(),
+        attempts: record.calls().count(),
+        replayed: record.is_replay,
+        failures: record
+            .attempts
+            .iter()
+            .filter(|_| record.attempts.len() > 1)
+            .filter_map(|attempt| {
+                Some(Failed {
+                    backend: attempt.grant.as_ref().map(|grant| &*grant.backend.url),
+                    purpose: attempt.purpose.name(),
+                    error: &attempt.failure.as_ref()?.message,
+                })
+            })
+            .collect(),
         input_tokens: progress.summary.usage.input,
         cached_tokens: progress.summary.usage.cached,
         output_tokens: progress.output_tokens(),

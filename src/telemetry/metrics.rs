@@ -19,6 +19,8 @@ pub struct Metrics {
     pub in_flight: IntGauge,
     requests: IntCounterVec,
     tokens: IntCounterVec,
+    attempts: IntCounterVec,
+    replays: IntCounterVec,
     queue: HistogramVec,
     first_token: HistogramVec,
     per_token: HistogramVec,
@@ -53,6 +55,16 @@ impl Metrics {
                 "Tokens: input, the cached part of the input, and output.",
                 &["pool", "tenant", "kind"],
             )?,
+            attempts: counter(
+                "sluicegate_attempts_total",
+                "Calls to engines, by why they were made.",
+                &["pool", "purpose"],
+            )?,
+            replays: counter(
+                "sluicegate_idempotent_replays_total",
+                "Requests that joined or replayed another's generation.",
+                &["pool"],
+            )?,
             queue: histogram("sluicegate_queue_wait_seconds", "Time spent waiting for a backend.", SECONDS)?,
             first_token: histogram(
                 "sluicegate_time_to_first_token_seconds",
@@ -82,6 +94,11 @@ impl Metrics {
         let pool = record.asked.as_ref().map_or("", |asked| &asked.pool);
         let tenant = record.tenant.as_ref().map_or("", |name| &name.listed);
         self.requests.with_label_values(&[pool, tenant, record.route.operation(), finished.outcome()]).inc();
+
+        record.calls().for_each(|purpose| self.attempts.with_label_values(&[pool, purpose.name()]).inc());
+        if record.is_replay {
+            self.replays.with_label_values(&[pool]).inc();
+        }
 
         let observe = |histogram: &HistogramVec, duration: Option<Duration>| {
             if let Some(duration) = duration {

@@ -131,7 +131,7 @@ fn describe(record: &Record, reply: &mut Reply) {
     sent.insert(headers::TRACE_ID, headers::hex(u128::from_be_bytes(record.trace.id.to_bytes())));
     if let Some(last) = record.grants().next_back() {
         sent.insert(headers::BACKEND, last.backend.label.clone());
-        sent.insert(headers::ATTEMPTS, record.grants().count().into());
+        sent.insert(headers::ATTEMPTS, record.calls().count().into());
     }
 }
 

@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     policy::Engine,
-    timeline::{Failure, Kind, Phase, new_span_id},
+    timeline::{Attempt, Failure, Kind, Phase, new_span_id},
 };
 
 /// Makes spans, with one reading of both clocks to turn instants into times of day.
@@ -52,11 +52,18 @@ impl SpanMaker {
             mark(&mut server, failure, !failure.status.is_client_error());
         }
         spans.push(server);
-        record.phases(&finished.progress, finished.at, |phase| spans.push(self.phase(finished, phase, root)));
+        record.phases(&finished.progress, finished.at, |phase| {
+            spans.push(self.phase(finished, phase, record.attempts.get(phase.attempt), root));
+        });
+        if let Some(hedge) = record.lost_hedge.as_deref() {
+            let phase = Phase { kind: Kind::Attempt, start: hedge.queued, end: finished.at, attempt: 1 };
+            spans.push(self.phase(finished, phase, Some(hedge), root));
+        }
     }
 
-    fn phase(&self, finished: &Finished<'_>, phase: Phase, root: SpanId) -> SpanData {
-        let attempt = finished.record.attempts.get(phase.attempt);
+    fn phase(&self, finished: &Finished<'_>, mut phase: Phase, attempt: Option<&Attempt>, root: SpanId) -> SpanData {
+        let cancelled = attempt.and_then(|attempt| attempt.cancelled).filter(|_| phase.kind == Kind::Attempt);
+        phase.end = cancelled.unwrap_or(phase.end);
         let grant = attempt.and_then(|attempt| attempt.grant.as_ref());
         let (id, parent) = match grant {
             Some(grant) if phase.kind == Kind::Attempt => (grant.span, root),
@@ -73,11 +80,13 @@ impl SpanMaker {
             }
             (Kind::Attempt, Some(grant), _) => {
                 span.span_kind = SpanKind::Client;
+                attributes.maybe("sluicegate.purpose", attempt.map(|attempt| attempt.purpose.name()));
+                attributes.maybe("sluicegate.cancelled", cancelled.map(|_| true));
                 attributes.put("server.address", grant.backend.endpoint.host().to_owned());
                 attributes.put("server.port", i64::from(grant.backend.endpoint.port()));
                 attributes.count("http.request.resend_count", Some(phase.attempt as u64).filter(|count| *count > 0));
             }
-            (Kind::Decode, _, tokens) => {
+            (Kind::Decode, _, tokens) if phase.attempt + 1 == finished.record.attempts.len() => {
                 attributes.count("sluicegate.decode.tokens", finished.progress.output_tokens());
                 attributes.maybe("sluicegate.decode.mean_gap_ms", finished.progress.time_per_token().map(millis));
                 attributes.maybe("sluicegate.decode.longest_gap_ms", tokens.map(|tokens| millis(tokens.longest_gap)));
@@ -87,7 +96,9 @@ impl SpanMaker {
         span.attributes = attributes.0;
         // A failure belongs to the attempt, or to the queue if there was no attempt.
         if phase.kind == if grant.is_some() { Kind::Attempt } else { Kind::Queue }
-            && let Some(failure) = attempt.and_then(|attempt| attempt.failure.as_ref()).or(finished.failure())
+            && let Some(failure) = attempt
+                .and_then(|attempt| attempt.failure.as_ref())
+                .or(finished.failure().filter(|_| cancelled.is_none()))
         {
             mark(&mut span, failure, true);
         }

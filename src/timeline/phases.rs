@@ -159,7 +159,7 @@ impl Record {
             let reported = || Some(cutter.before(progress.arrived?, timings.prefill.and(timings.decode)?));
             Some((progress.tokens.map(|tokens| tokens.first).or_else(reported)?, timings.prefill))
         });
-        match first_token {
+        match attempt.first_token.map(|at| (at, None)).or(first_token) {
             Some((first_token, prefill)) => {
                 cutter.prefill(first_token, prefill);
                 cutter.cut(Kind::Decode, end);

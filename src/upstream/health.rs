@@ -9,7 +9,6 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{detect, load, prime::prime};
 use crate::{
     backend::{Backend, Finding, Health, ModelId, Watcher},
-    call::Attempt,
     net::{self, Network},
     policy::{self, Engine},
     wire::headers,
@@ -19,8 +18,6 @@ use crate::{
 const RECHECK: Duration = Duration::from_millis(500);
 /// A busy engine can be slow to answer, so one late check is forgiven.
 const LATE_CHECKS: u32 = 2;
-/// A dead process's port refuses at once. Anything slower is not known to be dead.
-const POST_MORTEM: Duration = Duration::from_millis(250);
 /// How long a backend that has come up is kept waiting while it is asked what it is.
 const BRIEFLY: Duration = Duration::from_millis(50);
 /// An engine may gain adapters, or be restarted with other flags between two checks, so it is asked again this often.
@@ -93,7 +90,8 @@ impl Checker {
         if stated == Engine::Auto {
             self.backend.set_engine(detect::engine(self, &catalog).await?);
         }
-        self.tell(Finding::Adapters(catalog.adapters().map(ModelId::of).collect()));
+        *self.backend.adapters.lock() = catalog.adapters().cloned().collect();
+        self.tell(Finding::Adapters(catalog.adapters().map(|entry| ModelId::of(&entry.id)).collect()));
         self.tell(Finding::Slots(detect::slots(self).await.ok()?));
         Some(())
     }
@@ -125,12 +123,6 @@ impl Checker {
             Err(error) => Health::Down(net::cause(&error)),
         })
     }
-}
-
-/// Whether the engine that has just dropped a connection is no longer there at all.
-pub(super) async fn is_dead(network: &dyn Network, Attempt { call, backend }: &Attempt) -> bool {
-    let asked = timeout(POST_MORTEM, get(network, backend, &call.pool, call.pool.health.path.0.as_str())).await;
-    matches!(asked, Ok(Err(error)) if !net::is_out_of_sockets(&error))
 }
 
 async fn get(network: &dyn Network, backend: &Backend, pool: &policy::Pool, path: &str) -> io::Result<Response<Bytes>> {

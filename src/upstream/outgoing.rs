@@ -1,6 +1,6 @@
 //! The request that one attempt sends.
 
-use http::{Request, Uri, header};
+use http::{HeaderValue, Request, Uri, header};
 use tokio::time::Instant;
 
 use crate::{
@@ -19,8 +19,22 @@ pub fn request(Attempt { call, backend }: &Attempt, now: Instant) -> Request<Spl
 
     let sent = request.headers_mut();
     sent.clone_from(&call.headers);
+    // A gateway behind this one would take a continuation for another request under the same key.
+    sent.remove(headers::IDEMPOTENCY_KEY);
+    if !call.pool.trust_callers {
+        for control in headers::ENGINE_CONTROLS {
+            sent.remove(control);
+        }
+    }
+    if let Some(key) = &call.pool.api_key {
+        sent.remove(headers::API_KEY);
+        sent.insert(header::AUTHORIZATION, key.0.clone());
+    }
     sent.insert(header::HOST, backend.host.clone());
     sent.insert(headers::ATTEMPTS, call.attempts_left.into());
+    if call.hints.continues.is_some() {
+        sent.insert(headers::RESUMING, HeaderValue::from_static("true"));
+    }
     let remaining = call.deadline.at.saturating_duration_since(now).as_millis().max(1);
     sent.insert(headers::TIMEOUT, headers::value(format!("{remaining}ms")));
     if let Some(traceparent) = call.timeline.record().traceparent() {

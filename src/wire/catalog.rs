@@ -24,9 +24,9 @@ impl Catalog {
     }
 
     /// The models that are adapters on another.
-    pub fn adapters(&self) -> impl Iterator<Item = &str> {
+    pub fn adapters(&self) -> impl Iterator<Item = &Entry> {
         let is_adapter = |entry: &&Entry| entry.details.get("parent").is_some_and(Value::is_string);
-        self.data.iter().filter(is_adapter).map(|entry| entry.id.as_str())
+        self.data.iter().filter(is_adapter)
     }
 
     /// The engine's name for itself.

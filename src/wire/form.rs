@@ -9,7 +9,7 @@ const MAX_HEAD: usize = 4096;
 
 /// Where the value of the field `name` lies. `None` if it is absent or the body is not a form.
 pub fn field(content_type: &str, body: &[u8], name: &str) -> Result<Option<Range<usize>>, String> {
-    let Some(boundary) = parameter(content_type, "boundary").filter(|text| !text.is_empty()) else {
+    let Some(boundary) = boundary(content_type) else {
         return Ok(None);
     };
     let delimiter = format!("\r\n--{boundary}");
@@ -27,6 +27,10 @@ pub fn field(content_type: &str, body: &[u8], name: &str) -> Result<Option<Range
         start = end + delimiter.len();
     }
     Ok(found)
+}
+
+pub fn boundary(content_type: &str) -> Option<&str> {
+    parameter(content_type, "boundary").filter(|text| !text.is_empty())
 }
 
 fn is_named(head: &str, name: &str) -> bool {

@@ -10,9 +10,14 @@ pub const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 pub const ACCEL_BUFFERING: HeaderName = HeaderName::from_static("x-accel-buffering");
 pub const ATTEMPTS: HeaderName = HeaderName::from_static("x-sluicegate-attempts");
 pub const BACKEND: HeaderName = HeaderName::from_static("x-sluicegate-backend");
+pub const FALLBACK: HeaderName = HeaderName::from_static("x-sluicegate-fallback");
+pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 pub const LOAD: HeaderName = HeaderName::from_static("x-sluicegate-load");
+pub const MODEL: HeaderName = HeaderName::from_static("x-sluicegate-model");
 pub const PRIORITY: HeaderName = HeaderName::from_static("x-sluicegate-priority");
+pub const REPLAYED: HeaderName = HeaderName::from_static("idempotent-replayed");
 pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
+pub const RESUMING: HeaderName = HeaderName::from_static("x-sluicegate-resuming");
 pub const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
 pub const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
 pub const SESSION: HeaderName = HeaderName::from_static("x-sluicegate-session");
@@ -25,9 +30,8 @@ pub const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
 /// Headers with which a caller could jump vLLM's queue or pick its rank.
-pub fn is_engine_control(name: &HeaderName) -> bool {
-    matches!(name.as_str(), "x-vllm-priority" | "x-data-parallel-rank")
-}
+pub const ENGINE_CONTROLS: [HeaderName; 2] =
+    [HeaderName::from_static("x-vllm-priority"), HeaderName::from_static("x-data-parallel-rank")];
 
 /// Removes the headers that describe one hop's connection or framing, and those that `also` picks.
 pub fn strip_hop(headers: &mut HeaderMap, also: impl Fn(&HeaderName) -> bool) {

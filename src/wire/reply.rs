@@ -38,10 +38,36 @@ pub struct Timings {
 pub struct Summary {
     pub id: Option<String>,
     pub model: Option<String>,
+    pub created: Option<u64>,
     pub usage: Usage,
     pub timings: Timings,
     pub finish_reasons: Vec<String>,
     pub finished_choices: u32,
+}
+
+/// The answer so far, kept so that another engine can go on from it.
+#[derive(Debug, Default, Clone)]
+pub struct Draft {
+    /// As the inside of a JSON string.
+    pub text: String,
+    /// It holds something other than one run of text, or too much of that.
+    pub is_mixed: bool,
+    /// Whether Anthropic's first block has been opened, and closed.
+    pub is_opened: bool,
+    pub is_closed: bool,
+}
+
+impl Draft {
+    const MAX_BYTES: usize = 1 << 20;
+
+    fn add(&mut self, kind: &[u8], seen: &Seen<'_>) {
+        self.is_mixed |= seen.other
+            || kind == b"content_block_start" && self.is_opened
+            || self.text.len() + seen.text.len() > Self::MAX_BYTES;
+        self.is_opened |= kind == b"content_block_start";
+        self.is_closed |= kind == b"content_block_stop";
+        if self.is_mixed { self.text = String::new() } else { self.text.push_str(seen.text) }
+    }
 }
 
 /// What an event or a whole reply means for the request.
@@ -68,7 +94,7 @@ pub enum Meaning {
 }
 
 impl Summary {
-    pub fn read_event(&mut self, dialect: Dialect, event: &Event<'_>) -> Meaning {
+    pub fn read_event(&mut self, dialect: Dialect, event: &Event<'_>, draft: Option<&mut Draft>) -> Meaning {
         if event.data.trim_ascii() == b"[DONE]" {
             return Meaning::Done;
         }
@@ -85,8 +111,15 @@ impl Summary {
             };
             return Meaning::Error { status: seen.status(), raises };
         }
+        if seen.aborted {
+            // The event is not passed on, so nothing has finished.
+            self.finished_choices = self.finished_choices.saturating_sub(1);
+            return Meaning::Aborted;
+        }
+        if let Some(draft) = draft {
+            draft.add(kind, &seen);
+        }
         match kind {
-            _ if seen.aborted => Meaning::Aborted,
             b"message_stop" | b"response.completed" | b"response.incomplete" => Meaning::Done,
             b"ping" | b"keepalive" => Meaning::Heartbeat,
             _ if seen.token => Meaning::Token,
@@ -116,6 +149,11 @@ impl Summary {
             match name {
                 "id" if self.id.is_none() => self.id = label(reader.value()?),
                 "model" if self.model.is_none() => self.model = label(reader.value()?),
+                "created" if self.created.is_none() => self.created = reader.value()?.number(),
+                "content_block" => reader.members(|reader, name| {
+                    seen.other |= name == "type" && reader.value()?.escaped() != Some("text");
+                    Ok(())
+                })?,
                 "choices" => {
                     seen.answer = true;
                     reader.elements(|choice| self.choice(choice, seen))?;
@@ -145,7 +183,7 @@ impl Summary {
         reader.members(|reader, name| {
             match name {
                 "delta" => self.delta(reader, seen)?,
-                "text" => seen.token |= reader.value()?.is_filled(),
+                "text" => seen.say(reader.value()?),
                 "finish_reason" => self.finish(reader.value()?, seen),
                 _ => {}
             }
@@ -162,8 +200,13 @@ impl Summary {
             match name {
                 "role" | "type" | "stop_sequence" => {}
                 "stop_reason" => self.finish(reader.value()?, seen),
-                // Text, reasoning, a tool call, or whatever an engine invents next.
-                _ => seen.token |= reader.value()?.is_filled(),
+                "content" | "text" => seen.say(reader.value()?),
+                // Reasoning, a tool call, or whatever an engine invents next.
+                _ => {
+                    let value = reader.value()?;
+                    seen.token |= value.is_filled();
+                    seen.other |= value.is_filled() || value.raw.starts_with('{');
+                }
             }
             Ok(())
         })
@@ -232,6 +275,9 @@ struct Seen<'a> {
     choices: usize,
     answer: bool,
     token: bool,
+    /// Its text, still escaped, and whether it has any other part of an answer.
+    text: &'a str,
+    other: bool,
     usage: bool,
     aborted: bool,
     error: bool,
@@ -241,6 +287,13 @@ struct Seen<'a> {
 }
 
 impl<'a> Seen<'a> {
+    fn say(&mut self, content: Value<'a>) {
+        if content.is_filled() {
+            self.other |= !self.text.is_empty() || content.escaped().is_none();
+            (self.token, self.text) = (true, content.escaped().unwrap_or_default());
+        }
+    }
+
     fn read_error(&mut self, reader: &mut Reader<'a>, top: bool) -> json::Result {
         let error = reader.spanning(|error| {
             error.members(|reader, name| {
@@ -290,7 +343,7 @@ mod tests {
     use super::*;
 
     fn meaning(dialect: Dialect, unit: &str) -> Meaning {
-        Summary::default().read_event(dialect, &Event::parse(unit.as_bytes()).unwrap())
+        Summary::default().read_event(dialect, &Event::parse(unit.as_bytes()).unwrap(), None)
     }
 
     #[test]

@@ -20,7 +20,7 @@ use crate::policy::units::whole;
 const MAX_MODEL_BYTES: usize = 256;
 
 /// What a request body says.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Scan {
     pub model: Option<Model>,
     pub stream: bool,
@@ -50,7 +50,7 @@ impl Scan {
 }
 
 /// A body's `cache_salt`, or the place for one.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Salt {
     /// As it was written.
     pub given: Option<String>,
@@ -71,7 +71,7 @@ impl Salt {
 }
 
 /// The model that a body names, and where.
-#[derive(Debug)]
+#[derive(Debug, Clone)]
 pub struct Model {
     pub name: String,
     range: Range<usize>,

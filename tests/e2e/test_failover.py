@@ -35,9 +35,44 @@ def test_no_request_is_lost_with_one_engine_down(folder, engines, doomed):
         eventually(lambda: gateway.status()["pools"]["smol"]["backends"][0]["health"] == "down")
 
 
+@pytest.mark.parametrize("route", ["chat", "completions", "messages"])
+def test_killing_the_engine_that_is_answering_changes_nothing(folder, engines, doomed, route):
+    messages = [{"role": "user", "content": "Tell a long story about a canal."}]
+    request = {"model": "smol", "max_tokens": 60, "extra_body": {"temperature": 0}}
+
+    def answer(server, midway=lambda: None):
+        if route == "messages":
+            with server.anthropic().messages.stream(messages=messages, **request) as stream:
+                for count, _ in enumerate(stream.text_stream):
+                    if count == 10:
+                        midway()
+                final = stream.get_final_message()
+            return [block.text for block in final.content], final.stop_reason, final.usage.output_tokens
+        client, options = server.openai(), request | {"stream": True, "stream_options": {"include_usage": True}}
+        if route == "chat":
+            stream = client.chat.completions.create(messages=messages, **options)
+        else:
+            stream = client.completions.create(prompt="The history of canals begins", **options)
+        chunks = []
+        for chunk in stream:
+            chunks.append(chunk)
+            if len(chunks) == 10:
+                midway()
+        choices = [choice for chunk in chunks for choice in chunk.choices]
+        text = "".join((choice.delta.content or "") if route == "chat" else choice.text for choice in choices)
+        roles = sum(choice.delta.role is not None for choice in choices) if route == "chat" else 0
+        usage = chunks[-1].usage
+        return text, roles, len({chunk.id for chunk in chunks}), usage.prompt_tokens, usage.completion_tokens
+
+    pool = {"backends": [doomed.url, engines[0].url], "routing": "round_robin"}
+    with Gateway(folder, {"pools": {"smol": pool}}) as gateway:
+        assert answer(gateway.ready(), doomed.kill) == answer(engines[0])
+        assert [backend["attempts"] for backend in gateway.status()["pools"]["smol"]["backends"]] == [1, 1]
+
+
 def test_a_stream_that_is_cut_raises_in_both_sdks(folder, doomed):
     request = {"model": "smol", "messages": [{"role": "user", "content": "Tell a long story."}], "max_tokens": 500}
-    with Gateway(folder, {"pools": {"smol": {"backends": doomed.url, "concurrency": 2}}}) as gateway:
+    with Gateway(folder, {"pools": {"smol": {"backends": doomed.url, "retry": {"resume": False}}}}) as gateway:
         chunks = gateway.ready().openai().chat.completions.create(stream=True, **request)
         events = gateway.anthropic().messages.create(stream=True, **request)
         doomed.kill()

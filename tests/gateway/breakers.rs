@@ -145,3 +145,75 @@ async fn a_backend_that_has_restarted_begins_afresh() {
     sleep(secs(1)).await;
     assert_eq!(gate.chat().await.status, 200);
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_cooldown_grows_while_probes_fail() {
+    let (gate, mock) = opened().await;
+    let started = Instant::now();
+    for _ in 0..400 {
+        sleep(secs(1)).await;
+        gate.chat().await;
+    }
+    let probes: Vec<_> = mock.seen()[5..].iter().map(|seen| (seen.at - started).as_secs()).collect();
+    assert_eq!(probes, [5, 15, 35, 75, 155, 235, 315, 395]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn failures_in_the_middle_of_a_stream_count() {
+    let (gate, _mock) = one(ONCE, [Script::events().send(delta("a")).reset()]).await;
+    for _ in 0..5 {
+        gate.stream().await;
+    }
+    assert_eq!(gate.backend(0).await["breaker"], "open");
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_callers_poisonous_request_opens_no_breaker() {
+    for varies in [false, true] {
+        let (gate, a, b) = two("", Script::ok(), Script::ok()).await;
+        gate.chat().key("other").await;
+        for mock in [&a, &b] {
+            mock.answer([Script::error(500)]);
+        }
+        for number in 0..40 {
+            assert!(
+                gate.post(CHAT, &chat(&(if varies { number } else { 0 }).to_string())).await.status.is_server_error()
+            );
+        }
+        assert!(varies || a.calls() + b.calls() < 15);
+        assert_eq!(gate.metric("sluicegate_backend_breaker_open").await, 0.0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_much_slower_engine_is_ejected_but_never_most_of_a_pool() {
+    for (flag, slow, ejected) in [
+        ("--decode-rate 5", "a", 1.0),
+        ("--prefill-rate 500", "a", 1.0),
+        ("--decode-rate 20", "a", 0.0),
+        ("--decode-rate 5", "abc", 0.0),
+    ] {
+        let gate = fleet("", "routing: round_robin, breaker: {cooldown: 1h}").await;
+        for name in slow.chars() {
+            gate.net().engine(&name.to_string(), flag);
+        }
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..60 {
+            assert_eq!(gate.post(CHAT, &sized(&mut random, 1000, 10, true)).await.status, 200);
+        }
+        assert_eq!(gate.metric("sluicegate_backend_breaker_open").await, ejected, "{flag} on {slow}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_is_not_blamed_on_its_callers() {
+    let (gate, a, b) = two("", Script::ok(), Script::ok()).await;
+    for number in 0..30 {
+        if number == 4 {
+            a.answer([Script::error(500)]);
+            b.answer([Script::error(500)]);
+        }
+        gate.post(CHAT, &chat(&number.to_string())).key(["ann", "bob"][number % 2]).await;
+    }
+    assert_eq!(gate.metric("sluicegate_backend_breaker_open").await, 2.0);
+}

@@ -47,7 +47,8 @@ async fn a_reservation_is_settled_however_the_reply_ends() {
         (deltas().send([STOP, USAGE, DONE].concat()), 10),
         (deltas().send([beside, DONE].concat()), 905),
         (deltas().send([STOP, DONE].concat()), 102),
-        (deltas().reset(), 102),
+        // It is resumed twice, and pays for its prompt once.
+        (deltas().reset(), 106),
         // The caller leaves: after two tokens, and before any.
         (deltas().hang(), 102),
         (Script::events().hang(), 100),

@@ -62,6 +62,7 @@ async fn an_adapter_goes_only_where_it_is_listed_and_preferably_where_it_is_load
         mock.page("/metrics", Script::json(200, metrics));
     }
     let gate = net.gate("pools: {p: {backends: [a, b, c]}}").await;
+    assert_eq!(gate.ask("GET", "/v1/models").await.json()["data"][1]["id"], "sql");
     for (model, pause, expected) in [("sql", 0, &["b", "c"][..]), ("sql", 2, &["c"]), ("m", 0, &["a", "b", "c"])] {
         sleep(secs(pause)).await;
         let mut backends = Vec::new();

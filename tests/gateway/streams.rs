@@ -4,7 +4,7 @@ use crate::support::*;
 
 /// Sends `stream` cut in two at every byte, and then a byte at a time.
 async fn at_every_split(path: &str, request: &Value, stream: &str, expected: &str) -> Gate {
-    let (gate, mock) = one("breaker: {failures: 1M, failure_rate: 1}", [Script::ok()]).await;
+    let (gate, mock) = one("retry: {resume: false}, breaker: {failures: 1M, failure_rate: 1}", [Script::ok()]).await;
     let bytes = stream.as_bytes();
     let halves =
         (1..bytes.len()).map(|at| Script::events().send(bytes[..at].to_vec()).sleep(ms(1)).send(bytes[at..].to_vec()));
@@ -113,7 +113,7 @@ async fn a_stream_that_stops_short_ends_in_an_error_event_and_is_not_begun_again
         begun().send("data: {\"choi"),
         begun().send(aborted).send(DONE),
     ] {
-        let (gate, a, b) = two("", script, Script::ok()).await;
+        let (gate, a, b) = two("retry: {resume: false}", script, Script::ok()).await;
         let answer = gate.stream().await;
         assert_eq!((answer.stream_error(), answer.content()), (json!("backend_failed"), "ab".to_owned()));
         assert!(!answer.text().contains("finish_reason") && !answer.text().contains("choi\n"), "{}", answer.text());

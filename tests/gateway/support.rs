@@ -1,6 +1,7 @@
 //! Gateways, engines and callers for the tests.
 
 mod caller;
+mod chaos;
 mod gate;
 mod load;
 mod mock;
@@ -13,7 +14,7 @@ pub use http::StatusCode;
 pub use serde_json::{Value, json};
 pub use tokio::time::{Instant, sleep};
 
-pub use self::{caller::*, gate::*, load::*, mock::*, pipes::*, process::*};
+pub use self::{caller::*, chaos::*, gate::*, load::*, mock::*, pipes::*, process::*};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const DONE: &str = "data: [DONE]\n\n";

@@ -16,6 +16,8 @@ use crate::{
         want::{Decision, Grant, Refusal, Want},
     },
     policy::Routing,
+    timeline::Purpose,
+    wire::continuation,
 };
 
 /// The seconds until a full backend has room, while nothing is known of that.
@@ -26,6 +28,7 @@ const UNKNOWN_WAIT: f64 = 1.0;
 /// each request that is queued on a typical backend.
 const CONGESTION: f64 = 0.5;
 
+#[expect(clippy::large_enum_variant, reason = "a grant is the usual case, and is not stored")]
 pub enum Verdict {
     Decided(Decision),
     /// `work` is the tokens that it is likely to prefill. `by_choice` if it has passed over a backend with room.
@@ -79,6 +82,7 @@ impl Fleet {
         let is_adapter = self.seats.iter().any(|seat| !seat.is_leaving && has_adapter(seat));
         self.seats.iter().enumerate().filter(move |(_, seat)| {
             seat.is_usable(now)
+                && hints.continues.is_none_or(|route| continuation::is_supported(seat.backend.engine(), route))
                 && hints.holder.map_or(!is_adapter || has_adapter(seat), |holder| holder == seat.backend.id)
         })
     }
@@ -160,6 +164,8 @@ impl Fleet {
             flight,
             work: choice.work,
             was_alone,
+            source: want.source,
+            rival: want.tried.first().filter(|_| want.purpose == Purpose::Hedge).map(|tried| tried.backend),
             route: want.route,
             prediction,
             turn: None,

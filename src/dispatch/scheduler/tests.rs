@@ -5,9 +5,10 @@ use crate::{
     Policy,
     backend::Health,
     call::Hints,
-    dispatch::queue::Claim,
+    dispatch::{Claim, Source},
     error::Fault,
     tenant::{Spent, TenantId},
+    timeline::Purpose,
     wire::{reply::Usage, route::Route},
 };
 
@@ -34,6 +35,8 @@ fn want(pick: usize, now: Instant) -> Want {
         prompt_tokens: 5.0,
         is_stream: pick > 30,
         tried: Vec::new(),
+        purpose: Purpose::First,
+        source: Source::default(),
         started: now,
         deadline,
     }

@@ -45,7 +45,7 @@ fn row(line: &str) -> Result<Row, String> {
             .ok_or(format!("`{name}` must be a number from 0 to {most}"))
     };
     let id = |id: &Value| match id {
-        Value::Number(number) => Some(xxh3_64(number.to_string().as_bytes())),
+        Value::Number(number) => Some(xxh3_64(number.to_string().trim_end_matches(".0").as_bytes())),
         Value::String(text) => Some(xxh3_64(text.as_bytes())),
         _ => None,
     };

@@ -1,4 +1,4 @@
-//! What routing needs to know of a request, and the salt that keeps its prompt apart from others'.
+//! What routing needs to know of a request.
 
 use http::HeaderMap;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
@@ -6,17 +6,8 @@ use xxhash_rust::xxh3::xxh3_64_with_seed;
 use crate::{
     backend::{BackendId, ModelId},
     call::Hints,
-    policy,
-    tenant::Owner,
     wire::{headers, prefix::Prefix, request::Scan},
 };
-
-/// The `cache_salt` to send in place of the caller's own, which can only divide its cache further.
-pub fn salt(pool: &policy::Pool, owner: Owner, scan: &Scan) -> Option<String> {
-    let (isolation, given) = (pool.isolate_tenants.as_ref()?, &scan.salt.as_ref()?.given);
-    let given = given.as_deref().filter(|given| *given != "null").unwrap_or_default();
-    Some(isolation.secret.derive(&[&owner.0, given.as_bytes()]))
-}
 
 /// Takes the prefix out of `scan`. An engine shares no cache between models or salts, so neither do their hashes.
 pub fn of(scan: &mut Scan, sent: &HeaderMap, model: ModelId, salt: Option<&str>, holder: Option<BackendId>) -> Hints {
@@ -30,5 +21,6 @@ pub fn of(scan: &mut Scan, sent: &HeaderMap, model: ModelId, salt: Option<&str>,
         prefix: if scan.is_follow_up() { Prefix::default() } else { std::mem::take(&mut scan.prefix).chained(seed) },
         model,
         holder,
+        continues: None,
     }
 }

@@ -1,0 +1,142 @@
+//! `Idempotency-Key`: one generation, however often it is asked for.
+
+mod ledger;
+
+use std::{
+    future::ready,
+    sync::Arc,
+    task::{Context, Poll},
+    time::Duration,
+};
+
+use http::{HeaderValue, Method, header};
+use sha2::{Digest, Sha256};
+use tokio::time::{Instant, sleep, timeout_at};
+use tower::Service;
+
+use self::ledger::{Claim, Found};
+pub use self::ledger::{Ledger, LedgerStatus};
+use crate::{
+    call::{Answer, Call},
+    error::{Code, Error, Fault},
+    policy::Idempotency,
+    reply::{Reply, Ticket},
+    wire::{form, headers, route::Dialect},
+};
+
+const MAX_KEY_BYTES: usize = 255;
+
+#[derive(Clone)]
+pub struct Deduplicate<S> {
+    inner: S,
+    ledger: Arc<Ledger>,
+    policy: Idempotency,
+}
+
+impl<S> Deduplicate<S> {
+    pub fn new(inner: S, ledger: Arc<Ledger>, policy: Idempotency) -> Self {
+        Self { inner, ledger, policy }
+    }
+}
+
+impl<S> Service<Call> for Deduplicate<S>
+where
+    S: Service<Call, Response = Reply, Error = Error, Future = Answer>,
+{
+    type Response = Reply;
+    type Error = Error;
+    type Future = Answer;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, call: Call) -> Answer {
+        let found = key(&call).and_then(|key| {
+            let dialect = Dialect::of(call.uri.path());
+            key.map(|key| self.ledger.find(key, fingerprint(&call), dialect, self.policy, Instant::now())).transpose()
+        });
+        match found {
+            Ok(None) => self.inner.call(call),
+            Ok(Some(Found::New(claim, ticket))) => {
+                tokio::spawn(generate(claim, self.inner.call(call), self.policy.linger.0));
+                Box::pin(ticket.reply(true))
+            }
+            Ok(Some(Found::Known(ticket))) => {
+                call.timeline.record().is_replay = true;
+                Box::pin(repeat(ticket, call.deadline.at))
+            }
+            Err(error) => Box::pin(ready(Err(error))),
+        }
+    }
+}
+
+/// Runs apart from any caller, until the reply is over or nobody has wanted it for `linger`.
+async fn generate(claim: Claim, answer: Answer, linger: Duration) {
+    let recording = async {
+        claim
+            .transcript
+            .record(answer.await, |bytes| claim.grow(bytes), |is_whole| claim.settle(is_whole, Instant::now()))
+            .await;
+    };
+    let unwanted = async {
+        loop {
+            claim.transcript.deserted().await;
+            let joins = claim.joins();
+            sleep(linger).await;
+            if claim.give_up_unless_joined(joins) {
+                return;
+            }
+        }
+    };
+    tokio::select! {
+        () = recording => {}
+        () = unwanted => {}
+    }
+}
+
+async fn repeat(ticket: Ticket, deadline: Instant) -> Result<Reply, Error> {
+    let late = |_| {
+        Error::new(Code::BackendTimeout, "the request that this one repeats was not answered in time")
+            .blaming(Fault::Caller)
+    };
+    let mut reply = timeout_at(deadline, ticket.reply(false)).await.map_err(late)??;
+    let sent = reply.headers_mut();
+    // What the first request was told of its budgets is out of date.
+    let stale: Vec<_> = sent
+        .keys()
+        .filter(|name| name.as_str().starts_with("x-ratelimit-") || *name == headers::LOAD)
+        .cloned()
+        .collect();
+    for name in stale {
+        sent.remove(name);
+    }
+    sent.insert(headers::REPLAYED, HeaderValue::from_static("true"));
+    Ok(reply)
+}
+
+/// The digest of the key and its owner.
+fn key(call: &Call) -> Result<Option<[u8; 32]>, Error> {
+    let mut values = call.headers.get_all(headers::IDEMPOTENCY_KEY).iter().map(HeaderValue::as_bytes);
+    let Some(key) = values.next().filter(|_| call.method == Method::POST) else { return Ok(None) };
+    let key = key.strip_prefix(b"\"").and_then(|key| key.strip_suffix(b"\"")).unwrap_or(key);
+    if !(1..=MAX_KEY_BYTES).contains(&key.len()) || values.next().is_some() {
+        let message = format!("`Idempotency-Key` must be sent once, with 1 to {MAX_KEY_BYTES} bytes");
+        return Err(Error::new(Code::InvalidRequest, message));
+    }
+    Ok(Some(Sha256::new().chain_update(call.caller.owner.0).chain_update(key).finalize().into()))
+}
+
+/// A form's boundary is left out, since the SDKs choose a new one for each try.
+fn fingerprint(call: &Call) -> [u8; 32] {
+    let target = call.uri.path_and_query().map_or("", |target| target.as_str());
+    let (mut digest, mut at) = (Sha256::new().chain_update(target).chain_update(" "), 0);
+    if let Some(boundary) = headers::text(&call.headers, &header::CONTENT_TYPE).and_then(form::boundary) {
+        let delimiter = format!("--{boundary}");
+        for found in memchr::memmem::find_iter(&call.body, &delimiter) {
+            digest = digest.chain_update(&call.body[at..found]).chain_update((found - at).to_le_bytes());
+            at = found + delimiter.len();
+        }
+    }
+    digest.chain_update(&call.body[at..]).finalize().into()
+}

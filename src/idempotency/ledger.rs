@@ -1,0 +1,170 @@
+//! The keys that are in use: running generations, which are never evicted, and finished ones, which make way.
+
+use std::{collections::HashMap, sync::Arc, time::Duration};
+
+use lru::LruCache;
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::time::Instant;
+
+use crate::{
+    error::{Code, Error},
+    policy::Idempotency,
+    reply::{Ticket, Transcript},
+    wire::route::Dialect,
+};
+
+/// What an entry takes before any of its answer: its headers, its channels and its place here.
+const ENTRY_BYTES: usize = 2048;
+/// One answer may take at most this fraction of the memory, so that it cannot flush all others.
+const FRACTION: usize = 4;
+
+type Digest = [u8; 32];
+
+pub struct Ledger(Mutex<Books>);
+
+struct Books {
+    running: HashMap<Digest, Entry>,
+    /// With when each expires, the oldest last.
+    finished: LruCache<Digest, (Entry, Instant)>,
+    bytes: usize,
+}
+
+struct Entry {
+    fingerprint: Digest,
+    transcript: Transcript,
+    bytes: usize,
+    joins: u64,
+}
+
+pub enum Found {
+    New(Claim, Ticket),
+    Known(Ticket),
+}
+
+#[derive(Debug, Serialize)]
+pub struct LedgerStatus {
+    pub running: usize,
+    pub finished: usize,
+    pub bytes: usize,
+}
+
+impl Default for Ledger {
+    fn default() -> Self {
+        Self(Mutex::new(Books { running: HashMap::new(), finished: LruCache::unbounded(), bytes: 0 }))
+    }
+}
+
+impl Ledger {
+    pub fn status(&self, now: Instant) -> LedgerStatus {
+        let mut books = self.0.lock();
+        books.make_room(0, usize::MAX, now);
+        LedgerStatus { running: books.running.len(), finished: books.finished.len(), bytes: books.bytes }
+    }
+
+    pub(super) fn find(
+        self: &Arc<Self>,
+        key: Digest,
+        fingerprint: Digest,
+        dialect: Dialect,
+        policy: Idempotency,
+        now: Instant,
+    ) -> Result<Found, Error> {
+        let books = &mut *self.0.lock();
+        if books.finished.peek(&key).is_some_and(|(_, expires)| *expires <= now) {
+            books.bytes -= books.finished.pop(&key).map_or(0, |(entry, _)| entry.bytes);
+        }
+        if let Some(entry) =
+            books.running.get_mut(&key).or_else(|| books.finished.peek_mut(&key).map(|(entry, _)| entry))
+        {
+            if entry.fingerprint != fingerprint {
+                return Err(Error::new(
+                    Code::KeyReused,
+                    "this `Idempotency-Key` was used for another request; use a new key",
+                ));
+            }
+            let ticket = entry.transcript.join().inspect(|_| entry.joins += 1);
+            let message = "the answer under this `Idempotency-Key` is still being made, and is too large to share (`idempotency.max_size`)";
+            return ticket
+                .map(Found::Known)
+                .ok_or_else(|| Error::new(Code::KeyInUse, message).retry_in(Duration::from_secs(1)));
+        }
+        let transcript = Transcript::new(dialect);
+        let Some(ticket) =
+            transcript.join().filter(|_| books.make_room(ENTRY_BYTES, policy.max_size.0.max(ENTRY_BYTES), now))
+        else {
+            let message = "requests with an `Idempotency-Key` take all the memory allowed (`idempotency.max_size`); try again shortly";
+            return Err(Error::new(Code::Overloaded, message).retry_in(Duration::from_secs_f64(1.0 + fastrand::f64())));
+        };
+        books.running.insert(key, Entry { fingerprint, transcript: transcript.clone(), bytes: ENTRY_BYTES, joins: 0 });
+        Ok(Found::New(Claim { ledger: self.clone(), key: Mutex::new(Some(key)), transcript, policy }, ticket))
+    }
+}
+
+impl Books {
+    /// Takes `bytes`, if finished answers can make way for them.
+    fn make_room(&mut self, bytes: usize, most: usize, now: Instant) -> bool {
+        while let Some((_, (entry, expires))) = self.finished.peek_lru()
+            && (*expires <= now || self.bytes + bytes > most)
+        {
+            self.bytes -= entry.bytes;
+            self.finished.pop_lru();
+        }
+        let fits = self.bytes + bytes <= most;
+        self.bytes += if fits { bytes } else { 0 };
+        fits
+    }
+}
+
+/// The right to generate under a key. Dropping it frees the key, and tells any reader that is left.
+pub struct Claim {
+    ledger: Arc<Ledger>,
+    /// `None` once it is given up, after which the key may be another's.
+    key: Mutex<Option<Digest>>,
+    pub transcript: Transcript,
+    policy: Idempotency,
+}
+
+impl Claim {
+    pub fn joins(&self) -> u64 {
+        self.key.lock().and_then(|key| self.ledger.0.lock().running.get(&key).map(|entry| entry.joins)).unwrap_or(0)
+    }
+
+    /// Whether this much more of the answer may be kept. If not, what was kept no longer counts.
+    pub fn grow(&self, bytes: usize) -> bool {
+        let (key, books, most) = (*self.key.lock(), &mut *self.ledger.0.lock(), self.policy.max_size.0);
+        let Some((key, held)) = key.and_then(|key| Some((key, books.running.get(&key)?.bytes))) else { return false };
+        let fits = held - ENTRY_BYTES + bytes <= most / FRACTION && books.make_room(bytes, most, Instant::now());
+        books.bytes -= if fits { 0 } else { held - ENTRY_BYTES };
+        books.running.entry(key).and_modify(|entry| entry.bytes = if fits { held + bytes } else { ENTRY_BYTES });
+        fits
+    }
+
+    /// Only a whole answer is kept. After anything else, the key is free for another try.
+    pub fn settle(&self, is_whole: bool, now: Instant) {
+        let (key, books) = (self.key.lock().take(), &mut *self.ledger.0.lock());
+        match key.and_then(|key| books.running.remove_entry(&key)) {
+            Some((key, entry)) if is_whole => drop(books.finished.put(key, (entry, now + self.policy.ttl.0))),
+            Some((_, entry)) => books.bytes -= entry.bytes,
+            None => {}
+        }
+    }
+
+    /// Frees the key if nobody has come since there were `joins`. It is one step, so that none can come too late.
+    pub fn give_up_unless_joined(&self, joins: u64) -> bool {
+        let (mut key, books) = (self.key.lock(), &mut *self.ledger.0.lock());
+        let is_wanted = key.and_then(|key| books.running.get(&key)).is_some_and(|entry| entry.joins != joins);
+        if is_wanted || self.transcript.has_readers() {
+            return false;
+        }
+        books.bytes -= key.take().and_then(|key| books.running.remove(&key)).map_or(0, |entry| entry.bytes);
+        true
+    }
+}
+
+impl Drop for Claim {
+    fn drop(&mut self) {
+        self.settle(false, Instant::now());
+        self.transcript.abandon();
+    }
+}

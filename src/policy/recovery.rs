@@ -1,0 +1,101 @@
+//! The keys that say what follows a failure, or a repeat.
+
+use std::{str::FromStr, sync::Arc, time::Duration};
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use super::{
+    units::{AtLeast, Count, CountOrZero, Share, Size, Time, Wait},
+    written::{invalid, written},
+};
+
+/// When a failing backend is taken out of service.
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Breaker {
+    /// Opens after this many failures in a row.
+    pub failures: Count,
+    /// Opens at this share of failures, over at least 20 outcomes in 30 s. 1 turns the rule off.
+    pub failure_rate: Share,
+    /// Opens for a backend that is this many times slower than its peers. 0 turns the rule off.
+    pub slow_factor: CountOrZero,
+    /// How long it first stays open before one request may try.
+    pub cooldown: Time,
+}
+
+impl Default for Breaker {
+    fn default() -> Self {
+        Self { failures: AtLeast(5), failure_rate: Share(0.5), slow_factor: AtLeast(5), cooldown: Time::secs(5) }
+    }
+}
+
+/// Trying again.
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Retry {
+    /// Attempts in all. 1 turns retries, resuming and hedging off.
+    pub attempts: Count,
+    /// Repeats of work, as a share of the last 10 s of requests, beyond a reserve of ten.
+    pub budget: Share,
+    /// Continue a stream that breaks from the text that has been sent.
+    pub resume: bool,
+    /// Make a second attempt when the first token is this late: a duration, or a percentile such as `p95`.
+    pub hedge_after: Option<Lateness>,
+}
+
+impl Default for Retry {
+    fn default() -> Self {
+        Self { attempts: AtLeast(3), budget: Share(0.2), resume: true, hedge_after: None }
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub enum Lateness {
+    After(Duration),
+    /// Later than this share of recent first tokens.
+    Beyond(f64),
+}
+written!(Lateness, "a duration, or a percentile from `p50` to `p99.9`", "p95", "string");
+
+impl FromStr for Lateness {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        if text.ends_with('%') {
+            return Err(invalid::<Self>(text));
+        }
+        let Some(percent) = text.strip_prefix(['p', 'P']) else {
+            return text.parse().map(|time: Time| Self::After(time.0));
+        };
+        let percent = percent.parse().ok().filter(|percent| (50.0..=99.9).contains(percent));
+        percent.map(|percent: f64| Self::Beyond(percent / 100.0)).ok_or_else(|| invalid::<Self>(text))
+    }
+}
+
+/// Another pool to try.
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Fallback {
+    pub pool: Arc<str>,
+    /// The model to ask it for. The same one by default.
+    pub model: Option<String>,
+}
+
+/// What is kept for requests that have an `Idempotency-Key`.
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Idempotency {
+    /// How long a finished answer can be replayed.
+    pub ttl: Time,
+    /// All answers that are kept, running or finished.
+    pub max_size: Size,
+    /// How long a generation goes on after its last caller has left.
+    pub linger: Wait,
+}
+
+impl Default for Idempotency {
+    fn default() -> Self {
+        Self { ttl: Time::secs(3600), max_size: Size(64 << 20), linger: Wait(Duration::from_secs(10)) }
+    }
+}

@@ -1,0 +1,257 @@
+//! One generation's reply, which any number of callers can read from its first byte while it still grows.
+//!
+//! The generation is driven apart from its readers, so a slow one holds back nobody. One that outgrows the
+//! memory that it is allowed keeps only a window, and goes at the pace of its fastest reader.
+
+use std::{
+    collections::VecDeque,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    task::{Context, Poll, ready},
+};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::{HeaderMap, StatusCode};
+use http_body::Body;
+use http_body_util::BodyExt;
+use tokio::sync::{oneshot, watch};
+
+use super::{
+    Reply,
+    body::ReplyBody,
+    events::Step,
+    outcome::{End, Progress, Tokens},
+};
+use crate::{
+    error::{Code, Error},
+    wire::{envelope::Envelope, headers, reply::Usage, route::Dialect},
+};
+
+/// What is kept behind the fastest reader, once it has overflowed.
+const WINDOW: usize = 256 << 10;
+/// What keeping one chunk takes beyond its bytes.
+const OVERHEAD: usize = 48;
+
+#[derive(Clone)]
+pub struct Transcript(Arc<Shared>);
+
+struct Shared {
+    dialect: Dialect,
+    log: watch::Sender<Log>,
+    /// How many chunks the fastest reader has taken.
+    taken: watch::Sender<usize>,
+    /// Whether the request that began it is still reading.
+    has_first: AtomicBool,
+}
+
+#[derive(Default)]
+struct Log {
+    head: Option<Result<Head, Error>>,
+    chunks: VecDeque<Bytes>,
+    /// The chunks before those.
+    dropped: usize,
+    has_overflowed: bool,
+    end: Option<Result<(), Error>>,
+    /// One reader takes it, so that tokens are counted once: the first request, or if that has left, any.
+    progress: Option<Progress>,
+}
+
+#[derive(Clone)]
+struct Head {
+    status: StatusCode,
+    headers: HeaderMap,
+    length: Option<u64>,
+    progress: Progress,
+}
+
+/// A place among a transcript's readers, which keeps it wanted.
+pub struct Ticket {
+    shared: Arc<Shared>,
+    log: watch::Receiver<Log>,
+    is_first: bool,
+}
+
+impl Drop for Ticket {
+    fn drop(&mut self) {
+        if self.is_first {
+            self.shared.has_first.store(false, Relaxed);
+        }
+    }
+}
+
+impl Transcript {
+    pub fn new(dialect: Dialect) -> Self {
+        Self(Arc::new(Shared {
+            dialect,
+            log: watch::Sender::default(),
+            taken: watch::Sender::new(0),
+            has_first: AtomicBool::new(false),
+        }))
+    }
+
+    /// `None` if its beginning is no longer kept.
+    pub fn join(&self) -> Option<Ticket> {
+        let log = self.0.log.subscribe();
+        let is_whole = !log.borrow().has_overflowed;
+        is_whole.then(|| Ticket { shared: self.0.clone(), log, is_first: false })
+    }
+
+    pub fn has_readers(&self) -> bool {
+        !self.0.log.is_closed()
+    }
+
+    pub async fn deserted(&self) {
+        self.0.log.closed().await;
+    }
+
+    /// Writes down a reply. `may_keep` is asked for the memory that each chunk takes. `settle` is told whether it
+    /// was complete and is all there, before any reader can tell that it is over.
+    pub async fn record(
+        &self,
+        answer: Result<Reply, Error>,
+        mut may_keep: impl FnMut(usize) -> bool,
+        settle: impl FnOnce(bool),
+    ) {
+        let (parts, mut body) = match answer {
+            Ok(reply) => reply.into_parts(),
+            Err(error) => {
+                settle(false);
+                return self.0.log.send_modify(|log| log.head = Some(Err(error)));
+            }
+        };
+        // Only its times are of use so far.
+        let (length, mut progress) = (body.size_hint().exact(), body.progress().clone());
+        (progress.summary.usage, progress.tokens) =
+            (Usage::default(), progress.tokens.map(|tokens| Tokens { events: 0, ..tokens }));
+        let head = Head { status: parts.status, headers: parts.headers, length, progress };
+        self.0.log.send_modify(|log| log.head = Some(Ok(head)));
+
+        let (tell, mut ended) = oneshot::channel();
+        body.on_end(|outcome| drop(tell.send((outcome.end.clone(), outcome.progress.clone()))));
+        let mut is_whole = true;
+        let (last, (end, progress)) = loop {
+            // A copy, since a slice would pin the whole of a connection's buffer.
+            let frame = body.frame().await.and_then(|frame| frame.ok()?.into_data().ok());
+            let chunk = frame.map(|chunk| Bytes::copy_from_slice(&chunk)).unwrap_or_default();
+            is_whole = is_whole && may_keep(chunk.len() + OVERHEAD);
+            if let Ok(outcome) = ended.try_recv() {
+                break (chunk, outcome);
+            }
+            let taken = *self.0.taken.borrow();
+            self.0.log.send_modify(|log| log.push(chunk, is_whole, taken));
+            if !is_whole {
+                let written = self.0.log.borrow().len();
+                drop(self.0.taken.subscribe().wait_for(|taken| *taken >= written).await);
+            }
+        };
+        let end = if let End::Failed(error) = end { Err(error) } else { Ok(()) };
+        settle(is_whole && end.is_ok());
+        self.0.log.send_modify(|log| {
+            log.chunks.push_back(last);
+            (log.end, log.progress) = (Some(end), Some(progress));
+        });
+    }
+
+    /// For a generation that ended without saying so.
+    pub fn abandon(&self) {
+        let error = || Error::new(Code::Internal, "the generation that this request shared was stopped");
+        self.0.log.send_modify(|log| {
+            log.head.get_or_insert_with(|| Err(error()));
+            log.end.get_or_insert_with(|| Err(error()));
+        });
+    }
+}
+
+impl Log {
+    fn len(&self) -> usize {
+        self.dropped + self.chunks.len()
+    }
+
+    fn push(&mut self, chunk: Bytes, is_whole: bool, taken: usize) {
+        self.chunks.push_back(chunk);
+        self.has_overflowed = !is_whole;
+        if self.has_overflowed {
+            let read = self.chunks.range(..taken.saturating_sub(self.dropped).min(self.chunks.len()));
+            let sizes =
+                read.clone().rev().scan(0, |sum, chunk| Some(std::mem::replace(sum, *sum + chunk.len() + OVERHEAD)));
+            let excess = read.len() - sizes.take_while(|newer| *newer < WINDOW).count();
+            self.chunks.drain(..excess);
+            self.dropped += excess;
+        }
+    }
+}
+
+impl Ticket {
+    /// `is_first` for the request that began the generation, whose timeline it is.
+    pub async fn reply(mut self, is_first: bool) -> Result<Reply, Error> {
+        self.is_first = is_first;
+        self.shared.has_first.fetch_or(is_first, Relaxed);
+        let head = self.log.wait_for(|log| log.head.is_some()).await.ok().and_then(|log| log.head.clone());
+        let head = head.unwrap_or_else(|| Err(Error::new(Code::Internal, "a shared generation was lost")))?;
+        let dialect = headers::is_event_stream(&head.headers).then_some(self.shared.dialect);
+        let reader = Reader { next: Box::pin(self.next(0)), at: 0, remaining: head.length, dialect };
+        let mut reply =
+            Reply::new(ReplyBody::replay(reader, if is_first { head.progress } else { Progress::default() }));
+        (*reply.status_mut(), *reply.headers_mut()) = (head.status, head.headers);
+        Ok(reply)
+    }
+
+    async fn next(mut self, at: usize) -> Self {
+        drop(self.log.wait_for(|log| log.len() > at || log.end.is_some()).await);
+        self
+    }
+}
+
+pub struct Reader {
+    next: BoxFuture<'static, Ticket>,
+    at: usize,
+    remaining: Option<u64>,
+    /// `None` unless it is a stream of events.
+    dialect: Option<Dialect>,
+}
+
+impl Reader {
+    pub fn remaining(&self) -> Option<u64> {
+        self.remaining
+    }
+
+    pub fn poll_step(&mut self, progress: &mut Progress, cx: &mut Context<'_>) -> Poll<Step> {
+        let ticket = ready!(self.next.as_mut().poll(cx));
+        let (shared, log) = (&ticket.shared, ticket.log.borrow());
+        let Some(index) = self.at.checked_sub(log.dropped) else { return Poll::Ready(self.left_behind()) };
+        let bytes = log.chunks.get(index).cloned().unwrap_or_default();
+        self.at += 1;
+        let end = log.end.clone().filter(|_| self.at >= log.len());
+        drop(log);
+        self.remaining = self.remaining.map(|remaining| remaining.saturating_sub(bytes.len() as u64));
+        shared.taken.send_if_modified(|taken| std::mem::replace(taken, self.at.max(*taken)) < self.at);
+        if end.is_some() && (ticket.is_first || !shared.has_first.load(Relaxed)) {
+            shared.log.send_if_modified(|log| {
+                match log.progress.take() {
+                    Some(whole) if ticket.is_first => *progress = whole,
+                    Some(whole) => progress.summary = whole.summary,
+                    None => {}
+                }
+                false
+            });
+        }
+        self.next = Box::pin(ticket.next(self.at));
+        Poll::Ready(Step { bytes, end: end.map(|end| end.map_err(Into::into)) })
+    }
+
+    fn left_behind(&self) -> Step {
+        let error = Error::new(
+            Code::KeyInUse,
+            "this caller fell too far behind another that shares an answer too large to keep",
+        );
+        let envelope =
+            |dialect| Envelope { dialect, status: error.status, code: error.code.name(), message: &error.message };
+        Step {
+            bytes: self.dialect.map(|dialect| envelope(dialect).event()).unwrap_or_default(),
+            end: Some(Err(error.into())),
+        }
+    }
+}

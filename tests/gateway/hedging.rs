@@ -1,0 +1,71 @@
+//! A second attempt, for a first token that is late.
+
+use crate::support::*;
+
+fn after(millis: u64, text: &str) -> Script {
+    Script::events().sleep(ms(millis)).send(delta(text)).sleep(secs(1)).send([STOP, DONE].concat())
+}
+
+const HEDGE: &str = "retry: {hedge_after: 200ms}";
+
+#[tokio::test(start_paused = true)]
+async fn the_first_to_answer_wins_and_the_other_is_cancelled() {
+    for (first, second, text, millis, calls) in [
+        (after(100, "a"), after(0, "b"), "a", 100, 0),
+        (after(5000, "a"), after(50, "b"), "b", 250, 1),
+        (after(300, "a"), after(5000, "b"), "a", 300, 1),
+        (after(300, "a"), Script::error(500), "a", 300, 1),
+        (Script::error(500).after(ms(250)), after(100, "b"), "b", 300, 1),
+    ] {
+        let ((gate, a, b), started) = (two(HEDGE, first, second).await, Instant::now());
+        let open = gate.stream().open().await;
+        assert_eq!((started.elapsed(), open.answer.backend()), (ms(millis), text));
+        settle().await;
+        assert_eq!((a.working() + b.working(), b.calls()), (1, calls));
+        assert_eq!(
+            (open.finish().await.content().as_str(), &gate.last_record()["attempts"]),
+            (text, &json!(1 + calls))
+        );
+        assert_eq!(gate.metric("sluicegate_retry_amplification").await, (1 + calls) as f64);
+        gate.assert_idle().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_needs_spare_capacity_and_the_budget() {
+    let (gate, a, b) = two(&format!("concurrency: 1, {HEDGE}"), after(1000, "a"), after(1000, "b")).await;
+    let other = gate.stream().spawn();
+    assert!(gate.stream().await.status == 200 && other.await.unwrap().status == 200);
+    assert_eq!((a.calls() + b.calls(), gate.metric("sluicegate_retry_amplification").await), (2, 1.0));
+
+    for _ in 0..100 {
+        gate.stream().await;
+    }
+    assert!((122..=132).contains(&(a.calls() + b.calls())), "{}", a.calls() + b.calls());
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_percentile_follows_the_pools_own_first_tokens() {
+    let (gate, a, b) = two("retry: {hedge_after: p95}", after(100, "a"), after(100, "b")).await;
+    for _ in 0..30 {
+        gate.stream().await;
+    }
+    assert_eq!(a.calls() + b.calls(), 30);
+    a.answer([after(5000, "a")]);
+    let started = Instant::now();
+    assert_eq!((gate.stream().open().await.answer.backend(), started.elapsed()), ("b", ms(201)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hedge_that_won_is_resumed_and_an_engine_that_always_loses_is_ejected() {
+    let gate = fleet("", &format!("routing: round_robin, {HEDGE}")).await;
+    gate.net().engine("a", "--fault stall");
+    gate.net().engine("b", "--fault reset,after=3,first=1");
+    for _ in 0..24 {
+        assert!(gate.stream().await.text().ends_with(DONE));
+    }
+    assert_eq!(gate.log()[0]["failures"][0]["purpose"], "hedge");
+    while gate.backend(0).await["breaker"] == "closed" {
+        assert!(gate.stream().await.status == 200 && gate.log().len() < 40);
+    }
+}
