@@ -1,16 +1,17 @@
 //! Which backends have been sent which prefixes, and which prefixes many prompts share.
 //!
-//! It holds hashes and no text, and is bounded whenever it is added to.
+//! It holds hashes and no text, and is bounded whenever it is added to. Entries are kept in two flat generations, of which
+//! the older is dropped whole. An exact LRU would cost an allocation and several cache misses for each piece.
 
-use lru::LruCache;
+use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::memory::{Memory, Stamp};
 use crate::wire::prefix::Piece;
 
-/// The holdings that are kept for each backend, and the bounds on them all.
-const HOLDINGS_EACH: usize = 16 << 10;
-const HOLDINGS: (usize, usize) = (32 << 10, 512 << 10);
+/// The holdings that are kept for each backend, and the bounds on them all. They just fill a table.
+const HOLDINGS_EACH: usize = 14 << 10;
+const HOLDINGS: (usize, usize) = (28 << 10, 448 << 10);
 /// Prompts must have parted this often after a piece for it to be more than one conversation's.
 const MANY_BRANCHES: u8 = 4;
 /// A piece's heat fades over this many requests for each backend.
@@ -21,7 +22,7 @@ const CHANCE: f64 = 2.0;
 /// A backend's place among the memories. It is reused once the backend has left.
 pub type Slot = usize;
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 struct Entry {
     /// The requests that lately went through it, as of request number `seen`.
     heat: f64,
@@ -59,7 +60,9 @@ pub struct Popularity {
 }
 
 pub struct Index {
-    entries: LruCache<u64, Entry>,
+    young: HashMap<u64, Entry>,
+    old: HashMap<u64, Entry>,
+    /// Of the young.
     holdings: usize,
     requests: u64,
     backends: usize,
@@ -69,11 +72,18 @@ pub struct Index {
 
 impl Index {
     pub fn new() -> Self {
-        Self { entries: LruCache::unbounded(), holdings: 0, requests: 0, backends: 1, memories: Vec::new() }
+        Self {
+            young: HashMap::default(),
+            old: HashMap::default(),
+            holdings: 0,
+            requests: 0,
+            backends: 1,
+            memories: Vec::new(),
+        }
     }
 
     pub fn len(&self) -> usize {
-        self.entries.len()
+        self.young.len() + self.old.len()
     }
 
     pub fn set_backends(&mut self, count: usize) {
@@ -91,7 +101,7 @@ impl Index {
         survey.matches.resize(self.memories.len(), Match::default());
         survey.popularity.clear();
         let mut branched = 0;
-        for (depth, entry) in pieces.iter().map_while(|piece| self.entries.peek(&piece.hash)).enumerate() {
+        for (depth, entry) in pieces.iter().map_while(|piece| self.entry(piece.hash)).enumerate() {
             for &(slot, stamp) in &entry.holders {
                 let (found, memory) = (&mut survey.matches[slot], &self.memories[slot]);
                 if found.sent == depth && memory.may_hold(stamp) {
@@ -109,7 +119,7 @@ impl Index {
     pub fn popularity(&self, piece: u64) -> Popularity {
         let memory = HEAT_MEMORY * self.backends as f64;
         let all = memory * (1.0 - (-(self.requests as f64) / memory).exp());
-        let heat = self.entries.peek(&piece).map_or(0.0, |entry| entry.heat_at(self.requests, memory));
+        let heat = self.entry(piece).map_or(0.0, |entry| entry.heat_at(self.requests, memory));
         let count = self.backends as f64;
         Popularity { backends: count * (heat - CHANCE).max(0.0) / (all + count), uses_each: heat / count }
     }
@@ -134,11 +144,21 @@ impl Index {
         self.hold(pieces, slot, stamp, |_| {});
     }
 
-    /// Last piece first, so that a prefix outlives what follows it.
+    fn entry(&self, piece: u64) -> Option<&Entry> {
+        self.young.get(&piece).or_else(|| self.old.get(&piece))
+    }
+
+    /// Visits the last piece first.
     fn hold(&mut self, pieces: &[Piece], slot: Slot, stamp: Stamp, mut visit: impl FnMut(&mut Entry)) {
+        if 2 * (self.holdings + pieces.len()) > (HOLDINGS_EACH * self.backends).clamp(HOLDINGS.0, HOLDINGS.1) {
+            std::mem::swap(&mut self.young, &mut self.old);
+            self.young.clear();
+            self.holdings = 0;
+        }
         for piece in pieces.iter().rev() {
-            let new = || Entry { heat: 0.0, seen: 0, branches: 0, holders: SmallVec::new() };
-            let entry = self.entries.get_or_insert_mut(piece.hash, new);
+            let entry = self.young.entry(piece.hash).or_insert_with(|| {
+                self.old.remove(&piece.hash).inspect(|entry| self.holdings += entry.holders.len()).unwrap_or_default()
+            });
             visit(entry);
             match entry.holders.binary_search_by_key(&slot, |(slot, _)| *slot) {
                 Ok(at) => entry.holders[at].1 = stamp,
@@ -147,12 +167,6 @@ impl Index {
                     self.holdings += 1;
                 }
             }
-        }
-        let most = (HOLDINGS_EACH * self.backends).clamp(HOLDINGS.0, HOLDINGS.1);
-        while self.holdings > most
-            && let Some((_, oldest)) = self.entries.pop_lru()
-        {
-            self.holdings -= oldest.holders.len();
         }
     }
 }
@@ -179,7 +193,7 @@ mod tests {
             }
         }
         index.survey(&prompt(0), &mut survey);
-        assert!(index.holdings == HOLDINGS.0 && index.len() < HOLDINGS.0);
+        assert!((HOLDINGS.0 / 3..=HOLDINGS.0).contains(&index.len()));
         assert_eq!(survey.matches.iter().map(|found| found.held).collect::<Vec<_>>(), [0, 2, 2]);
         assert!(survey.popularity.len() == 2 && survey.popularity[1].backends > 0.9, "{survey:?}");
     }
