@@ -14,7 +14,7 @@ use tokio::time::sleep;
 use self::rig::{Ask, Result, Server, offer, poisson, quantile};
 
 const REQUESTS: usize = 1500;
-/// Ejection would take the slow engine away, and with it what hedging is for.
+/// Shows what hedging does alone.
 const KEPT: &str = "breaker: {slow_factor: 0}";
 
 #[tokio::main(flavor = "current_thread")]
@@ -22,9 +22,9 @@ async fn main() -> Result<()> {
     let settings = [
         KEPT.to_owned(),
         format!("{KEPT}, retry: {{hedge_after: 150ms}}"),
-        format!("{KEPT}, retry: {{hedge_after: p95}}"),
         String::new(),
         "retry: {hedge_after: 150ms}".to_owned(),
+        "retry: {hedge_after: p95}".to_owned(),
     ];
     println!("{:56} TTFT ms: p50     p99   engine calls for each request", "");
     for row in try_join_all(settings.iter().map(|settings| run(settings))).await? {

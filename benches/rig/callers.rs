@@ -16,7 +16,7 @@ use tokio::{
 
 use super::Result;
 
-const PATIENCE: Duration = Duration::from_mins(2);
+const PATIENCE: Duration = Duration::from_secs(45);
 
 /// A streamed request that asks for its usage.
 pub struct Ask {
@@ -43,13 +43,14 @@ impl Fate {
     }
 }
 
-/// Anything but a whole answer or a 503 is an error.
+/// A 503 is not served, nor is a request that takes too long. Anything else but a whole answer is an error.
 pub async fn offer(asks: impl IntoIterator<Item = Result<Ask>>) -> Result<Vec<Fate>> {
     let (began, mut callers) = (Instant::now(), Vec::new());
     for ask in asks {
         let ask = ask?;
+        let lost = Fate { sent: ask.at, is_served: false, first: f64::NAN, total: f64::NAN, usage: Value::Null };
         sleep_until(began + Duration::from_secs_f64(ask.at)).await;
-        callers.push(tokio::spawn(async { timeout(PATIENCE, call(ask)).await? }));
+        callers.push(tokio::spawn(async { timeout(PATIENCE, call(ask)).await.unwrap_or(Ok(lost)) }));
     }
     try_join_all(callers).await?.into_iter().collect()
 }

@@ -91,8 +91,8 @@ impl Breaker {
     pub fn state(&self, now: Instant) -> &'static str {
         match self.state {
             State::Closed(_) => "closed",
-            State::Open { until } if until > now => "open",
-            State::Open { .. } | State::Probing { .. } => "half_open",
+            _ if self.is_half_open(now) => "half_open",
+            _ => "open",
         }
     }
 
@@ -139,6 +139,14 @@ impl Breaker {
 
     pub fn is_closed(&self) -> bool {
         matches!(self.state, State::Closed(_))
+    }
+
+    pub fn is_half_open(&self, now: Instant) -> bool {
+        match self.state {
+            State::Closed(_) => false,
+            State::Open { until } => until <= now,
+            State::Probing { .. } => true,
+        }
     }
 
     pub fn open_for_slowness(&mut self, policy: policy::Breaker, now: Instant) {

@@ -68,4 +68,9 @@ async fn a_hedge_that_won_is_resumed_and_an_engine_that_always_loses_is_ejected(
     while gate.backend(0).await["breaker"] == "closed" {
         assert!(gate.stream().await.status == 200 && gate.log().len() < 40);
     }
+    let before = gate.backend(0).await["attempts"].as_u64().unwrap();
+    for _ in 0..60 {
+        gate.stream().await;
+    }
+    assert_eq!(gate.backend(0).await["attempts"], before + 1);
 }

@@ -81,6 +81,10 @@ impl Fleet {
         let rival = grant.rival.and_then(|rival| self.seats.iter().position(|seat| seat.backend.id == rival));
         if let Some(rival) = rival.filter(|_| verdict == Verdict::Success) {
             self.seats[rival].slowness.lost_races += 1;
+            // A probe that loses its race has failed, or it would be probed for ever.
+            if self.seats[rival].breaker.is_half_open(now) {
+                self.seats[rival].breaker.open_for_slowness(policy, now);
+            }
             self.eject_if_slow(rival, now);
         }
         if verdict == Verdict::Success {
