@@ -21,6 +21,7 @@ pub use self::reload::Reloads;
 use crate::{
     admission::Roll,
     buffers::Buffers,
+    cache::Caches,
     custody::Custody,
     dispatch::Pools,
     idempotency::Ledger,
@@ -52,15 +53,17 @@ pub struct Generation {
     pub roll: Arc<Roll>,
     pub retries: Arc<Budgets>,
     pub pools: Arc<Pools>,
+    pub caches: Option<Arc<Caches>>,
 }
 
 impl Generation {
     /// Nothing here can fail, so state is touched only for a policy that will be in force.
-    fn new(policy: Arc<Settings>, before: Option<&Self>) -> Arc<Self> {
+    fn new(policy: Arc<Settings>, before: Option<&Self>, network: &Arc<dyn Network>) -> Arc<Self> {
         Arc::new(Self {
             roll: Arc::new(Roll::new(policy.clone(), before.map(|before| &*before.roll), Instant::now())),
             retries: Arc::new(Budgets::new(&policy, before.map(|before| &*before.retries))),
             pools: Arc::new(Pools::new(&policy, before.map(|before| &*before.pools))),
+            caches: Caches::new(&policy, before.and_then(|before| before.caches.as_deref()), network),
             policy,
         })
     }
@@ -75,7 +78,7 @@ impl App {
             ledger: Arc::default(),
             reloads: Mutex::default(),
             reload_now: Arc::default(),
-            current: watch::Sender::new(Generation::new(policy.settings.clone(), None)),
+            current: watch::Sender::new(Generation::new(policy.settings.clone(), None, &network)),
             first: policy,
             has_started: AtomicBool::new(false),
             stopping: AtomicBool::new(false),
@@ -90,10 +93,12 @@ impl App {
     /// `Err` says why the gateway should not be sent traffic.
     pub fn readiness(&self) -> Result<(), &'static str> {
         let current = self.current();
-        // A backend that a reload adds does not take the gateway out of service until it is checked.
-        self.has_started.fetch_or(current.pools.iter().all(|pool| pool.is_checked()), Relaxed);
+        // A backend or a model that a reload adds does not take the gateway out of service.
+        let is_loading = current.caches.as_ref().is_some_and(|caches| caches.is_loading());
+        self.has_started.fetch_or(!is_loading && current.pools.iter().all(|pool| pool.is_checked()), Relaxed);
         match current.policy.server.ready {
             _ if self.stopping.load(Relaxed) => Err("stopping"),
+            _ if !self.has_started.load(Relaxed) && is_loading => Err("the embedding model is being loaded"),
             _ if !self.has_started.load(Relaxed) => Err("the first health checks are not done"),
             Ready::Backend if !current.pools.any_usable() => Err("no backend is usable"),
             Ready::Backend | Ready::Started => Ok(()),

@@ -11,14 +11,14 @@ use std::{
 
 use http::{HeaderValue, Method, header};
 use sha2::{Digest, Sha256};
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep};
 use tower::Service;
 
 use self::ledger::{Claim, Found};
 pub use self::ledger::{Ledger, LedgerStatus};
 use crate::{
     call::{Answer, Call},
-    error::{Code, Error, Fault},
+    error::{Code, Error},
     policy::Idempotency,
     reply::{Reply, Ticket},
     wire::{form, headers, route::Dialect},
@@ -60,7 +60,7 @@ where
             Ok(None) => self.inner.call(call),
             Ok(Some(Found::New(claim, ticket))) => {
                 tokio::spawn(generate(claim, self.inner.call(call), self.policy.linger.0));
-                Box::pin(ticket.reply(true))
+                Box::pin(ticket.reply())
             }
             Ok(Some(Found::Known(ticket))) => {
                 call.timeline.record().is_replay = true;
@@ -76,7 +76,11 @@ async fn generate(claim: Claim, answer: Answer, linger: Duration) {
     let recording = async {
         claim
             .transcript
-            .record(answer.await, |bytes| claim.grow(bytes), |is_whole| claim.settle(is_whole, Instant::now()))
+            .record(
+                answer.await,
+                |bytes| claim.grow(bytes),
+                async |recording| claim.settle(recording.is_some(), Instant::now()),
+            )
             .await;
     };
     let unwanted = async {
@@ -96,22 +100,8 @@ async fn generate(claim: Claim, answer: Answer, linger: Duration) {
 }
 
 async fn repeat(ticket: Ticket, deadline: Instant) -> Result<Reply, Error> {
-    let late = |_| {
-        Error::new(Code::BackendTimeout, "the request that this one repeats was not answered in time")
-            .blaming(Fault::Caller)
-    };
-    let mut reply = timeout_at(deadline, ticket.reply(false)).await.map_err(late)??;
-    let sent = reply.headers_mut();
-    // What the first request was told of its budgets is out of date.
-    let stale: Vec<_> = sent
-        .keys()
-        .filter(|name| name.as_str().starts_with("x-ratelimit-") || *name == headers::LOAD)
-        .cloned()
-        .collect();
-    for name in stale {
-        sent.remove(name);
-    }
-    sent.insert(headers::REPLAYED, HeaderValue::from_static("true"));
+    let mut reply = ticket.follow(deadline).await?;
+    reply.headers_mut().insert(headers::REPLAYED, HeaderValue::from_static("true"));
     Ok(reply)
 }
 

@@ -83,6 +83,22 @@ impl Connection {
         .await
     }
 
+    /// One small exchange, read whole.
+    pub async fn fetch(&mut self, endpoint: &Endpoint, mut request: Request<Bytes>) -> io::Result<Response<Bytes>> {
+        const MAX_REPLY: usize = 8 << 20;
+        request.headers_mut().insert(header::HOST, headers::value(endpoint.authority().to_owned()));
+        let response = self.send(request.map(|body| Spliced::new(&body, []))).await.map_err(io::Error::other)?;
+        let (head, mut body) = response.into_parts();
+        let mut bytes = BytesMut::new();
+        while let Some(data) = poll_fn(|cx| self.poll_data(&mut body, cx)).await.map_err(io::Error::other)? {
+            if bytes.len() + data.len() > MAX_REPLY {
+                return Err(io::Error::other("the reply is larger than 8 MiB"));
+            }
+            bytes.extend_from_slice(&data);
+        }
+        Ok(Response::from_parts(head, bytes.freeze()))
+    }
+
     /// The next data of `body`, which must be this connection's.
     pub fn poll_data(&mut self, body: &mut Incoming, cx: &mut Context<'_>) -> Poll<hyper::Result<Option<Bytes>>> {
         loop {
@@ -117,24 +133,8 @@ pub fn get(endpoint: &Endpoint, path: &str, credential: Option<&HeaderValue>) ->
 }
 
 /// One exchange on a connection of its own, for the gateway's own small requests. The caller bounds the time.
-pub async fn fetch(
-    network: &dyn Network,
-    endpoint: &Endpoint,
-    mut request: Request<Bytes>,
-) -> io::Result<Response<Bytes>> {
-    const MAX_REPLY: usize = 8 << 20;
-    request.headers_mut().insert(header::HOST, headers::value(endpoint.authority().to_owned()));
-    let mut connection = Connection::open(network, endpoint).await?;
-    let response = connection.send(request.map(|body| Spliced::new(&body, []))).await.map_err(io::Error::other)?;
-    let (head, mut body) = response.into_parts();
-    let mut bytes = BytesMut::new();
-    while let Some(data) = poll_fn(|cx| connection.poll_data(&mut body, cx)).await.map_err(io::Error::other)? {
-        if bytes.len() + data.len() > MAX_REPLY {
-            return Err(io::Error::other("the reply is larger than 8 MiB"));
-        }
-        bytes.extend_from_slice(&data);
-    }
-    Ok(Response::from_parts(head, bytes.freeze()))
+pub async fn fetch(network: &dyn Network, endpoint: &Endpoint, request: Request<Bytes>) -> io::Result<Response<Bytes>> {
+    Connection::open(network, endpoint).await?.fetch(endpoint, request).await
 }
 
 /// Whether an engine that has just failed a request is no longer there at all.

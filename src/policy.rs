@@ -4,6 +4,7 @@
 //! numbers, so that every stage can say where a mistake is.
 
 mod address;
+mod cache;
 mod callers;
 mod decode;
 mod expand;
@@ -28,6 +29,7 @@ use std::{
 
 pub use self::{
     address::{Collector, Endpoint, Listen},
+    cache::*,
     callers::*,
     expand::Missing,
     files::{Files, read_text},
@@ -131,7 +133,10 @@ fn parse(
     let mut root = tree::parse(text)?;
     apply(flags, &mut root)?;
     expand::expand(&mut root, folder, missing, files)?;
-    let settings = decode::decode(&root)?;
+    let mut settings: Settings = decode::decode(&root)?;
+    if let Some(semantic) = &mut settings.cache.semantic {
+        folder.clone_into(&mut semantic.folder);
+    }
     validate::validate(&settings, &root)?;
     Ok(Arc::new(settings))
 }

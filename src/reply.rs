@@ -17,7 +17,7 @@ pub use self::{
     open::{Expected, open},
     outcome::{End, Outcome, Progress},
     splice::{Break, Mending, Resume, Sent, Sequel},
-    transcript::{Ticket, Transcript},
+    transcript::{Recording, Ticket, Transcript},
 };
 
 pub type Reply = http::Response<ReplyBody>;

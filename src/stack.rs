@@ -22,6 +22,7 @@ use self::{decode::Decode, health::AnswerHealth, models::ListModels, respond::Re
 use crate::{
     admission::{Identify, LimitRequests, ReserveTokens},
     app::{App, Generation},
+    cache::ConsultCaches,
     client::Upload,
     custody::NoteResponses,
     dispatch::Dispatch,
@@ -67,7 +68,7 @@ pub fn build(app: &Arc<App>) -> impl Stack + use<> {
 /// Outermost first.
 fn layers(
     app: &App,
-    Generation { policy, roll, retries, pools }: &Generation,
+    Generation { policy, roll, retries, pools, caches }: &Generation,
     upstream: Upstream,
 ) -> impl Stack + use<> {
     ServiceBuilder::new()
@@ -93,6 +94,8 @@ fn layers(
         .layer_fn(|inner| Decode::new(inner, app.buffers.clone(), app.custody.clone()))
         // Outside the budget of tokens, so that a repeat is not charged.
         .layer_fn(|inner| Deduplicate::new(inner, app.ledger.clone(), policy.idempotency))
+        // A hit needs neither tokens nor a slot, and requests that share a generation are charged once.
+        .layer_fn(|inner| ConsultCaches::new(inner, caches.clone()))
         // Outside retries, so that it learns which engine answered in the end.
         .layer_fn(|inner| NoteResponses::new(inner, app.custody.clone()))
         // Once for a request, however many attempts it takes.

@@ -20,6 +20,7 @@ use crate::{
     tenant::Spent,
 };
 pub use crate::{
+    cache::Trial,
     lab::{
         engine::{Capacity, Config as EngineConfig, Machine, serve as serve_engine},
         workload::{Row, Source, Workload},
@@ -69,8 +70,8 @@ impl Core {
 
     /// Serves one connection to the admin port.
     #[must_use]
-    pub fn serve_admin(&self, stream: Box<dyn Io>) -> BoxFuture<'static, ()> {
-        Box::pin(admin::serve(stream, Ipv4Addr::LOCALHOST.into(), self.app.clone()))
+    pub fn serve_admin(&self, stream: Box<dyn Io>, peer: IpAddr) -> BoxFuture<'static, ()> {
+        Box::pin(admin::serve(stream, peer, self.app.clone()))
     }
 
     /// Blocks until the access log is written.

@@ -39,6 +39,9 @@ pub struct Record {
     pub priority: Priority,
     pub receipt: Receipt,
     pub asked: Option<Asked>,
+    /// When a cache was first consulted.
+    pub consulted: Option<Instant>,
+    pub cached: Option<Cached>,
     pub attempts: Vec<Attempt>,
     /// A hedge that did not answer first. It ran beside the attempts, and is no part of the request's time.
     pub lost_hedge: Option<Box<Attempt>>,
@@ -52,6 +55,36 @@ pub enum Receipt {
     Skipped,
     Reading,
     Done(Instant),
+}
+
+/// What the caches did with a request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Cached {
+    Hit,
+    SemanticHit,
+    /// It shared another request's generation.
+    Collapsed,
+    Miss,
+    /// It asked for a new answer.
+    Declined,
+    /// It is not of a kind that is cached.
+    Bypass,
+}
+
+impl Cached {
+    pub const ALL: [Self; 6] =
+        [Self::Hit, Self::SemanticHit, Self::Collapsed, Self::Miss, Self::Declined, Self::Bypass];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Hit => "hit",
+            Self::SemanticHit => "semantic_hit",
+            Self::Collapsed => "collapsed",
+            Self::Miss => "miss",
+            Self::Declined => "declined",
+            Self::Bypass => "bypass",
+        }
+    }
 }
 
 /// What the body asked for.
@@ -88,6 +121,8 @@ pub enum Purpose {
     Hedge,
     Resume,
     Fallback,
+    /// The gateway's own check of a semantic hit.
+    Audit,
 }
 
 impl Purpose {
@@ -98,6 +133,7 @@ impl Purpose {
             Self::Hedge => "hedge",
             Self::Resume => "resume",
             Self::Fallback => "fallback",
+            Self::Audit => "audit",
         }
     }
 }
@@ -137,6 +173,8 @@ impl Timeline {
             priority: Priority::default(),
             receipt: Receipt::Skipped,
             asked: None,
+            consulted: None,
+            cached: None,
             attempts: Vec::new(),
             lost_hedge: None,
             is_replay: false,

@@ -2,8 +2,10 @@
 //!
 //! Nothing here reads a clock or a socket, and nothing panics on any input.
 
+pub mod canonical;
 pub mod catalog;
 pub mod continuation;
+pub mod directives;
 pub mod edit;
 pub mod envelope;
 pub mod form;
@@ -13,6 +15,8 @@ pub mod json;
 pub mod prefix;
 pub mod primer;
 pub mod prompt;
+pub mod question;
+pub mod recast;
 pub mod reply;
 pub mod request;
 pub mod route;

@@ -1,4 +1,4 @@
-//! The callers. Each request differs from the last, and each reply is checked.
+//! The callers. Each reply is checked.
 
 use std::{net::SocketAddr, time::Duration};
 
@@ -22,6 +22,8 @@ const STREAMS: u32 = 200;
 pub enum Load {
     /// Chat requests of this size, not streamed, back to back on each connection.
     Requests { bytes: usize },
+    /// The same one each time, which a cache may answer.
+    Repeats { bytes: usize },
     /// Streams at 50 events a second each. Their requests' cost is counted with the events'.
     Events,
 }
@@ -35,7 +37,8 @@ impl Load {
             tokio::spawn(async move {
                 let mut caller = Caller::connect(address).await?;
                 match self {
-                    Self::Requests { bytes } => caller.requests(bytes, until).await,
+                    Self::Requests { bytes } => caller.requests(bytes, until, || fastrand::u64(..)).await,
+                    Self::Repeats { bytes } => caller.requests(bytes, until, || 0).await,
                     Self::Events => caller.stream(backend::GAP * index / count).await,
                 }
             })
@@ -55,10 +58,10 @@ impl Caller {
         Ok(Self(sender))
     }
 
-    async fn requests(&mut self, bytes: usize, until: Instant) -> Result<usize> {
+    async fn requests(&mut self, bytes: usize, until: Instant, nonce: fn() -> u64) -> Result<usize> {
         let (prose, mut served) = (prose(bytes), 0);
         while Instant::now() < until {
-            self.ask("/v1/chat/completions", &prose, false).await?;
+            self.ask("/v1/chat/completions", &prose, false, nonce()).await?;
             served += 1;
         }
         Ok(served)
@@ -67,7 +70,7 @@ impl Caller {
     /// `delay` spreads the streams' events over time, as unrelated callers' would be.
     async fn stream(&mut self, delay: Duration) -> Result<usize> {
         sleep(delay).await;
-        let reply = self.ask("/v1/chat/completions?stream", &prose(1000), true).await?;
+        let reply = self.ask("/v1/chat/completions?stream", &prose(1000), true, fastrand::u64(..)).await?;
         let events = memchr::memmem::find_iter(&reply, b"\n\n").count();
         if events == backend::EVENTS + 1 && reply.ends_with(b"[DONE]\n\n") {
             Ok(events)
@@ -76,10 +79,9 @@ impl Caller {
         }
     }
 
-    async fn ask(&mut self, path: &str, prose: &str, stream: bool) -> Result<Bytes> {
+    async fn ask(&mut self, path: &str, prose: &str, stream: bool, nonce: u64) -> Result<Bytes> {
         let body = format!(
-            r#"{{"model":"bench","stream":{stream},"max_tokens":100,"messages":[{{"role":"system","content":"Be brief."}},{{"role":"user","content":"{:016x} {prose}"}}]}}"#,
-            fastrand::u64(..)
+            r#"{{"model":"bench","stream":{stream},"max_tokens":100,"temperature":0,"messages":[{{"role":"system","content":"Be brief."}},{{"role":"user","content":"{nonce:016x} {prose}"}}]}}"#
         );
         let request = Request::post(path)
             .header("host", "bench")

@@ -42,11 +42,11 @@ impl Proxy {
     }
 
     /// The whole stack: the request bucket, routing, the breaker, retries and metrics.
-    pub async fn sluicegate(backend: SocketAddr) -> Result<Self> {
+    pub async fn sluicegate(backend: SocketAddr, cache: &str) -> Result<Self> {
         let config = |listen| {
             format!(
                 "{{server: {{listen: '{listen}', admin: 0}}, pools: {{bench: {{backends: '{backend}'}}}},
-                  limits: {{requests: 10M/s}}, telemetry: {{access_log: false}}}}"
+                  cache: {cache}, limits: {{requests: 10M/s}}, telemetry: {{access_log: false}}}}"
             )
         };
         Self::start(&[env!("CARGO_BIN_EXE_sluicegate"), "serve", "--policy"], config).await

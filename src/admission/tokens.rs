@@ -15,7 +15,7 @@ use crate::{
     error::{Code, Error, Fault},
     reply::{End, Outcome, Reply},
     tenant::{Account, Estimate, Lesson, Level, Tenant},
-    timeline::Timeline,
+    timeline::{Purpose, Timeline},
 };
 
 #[derive(Clone)]
@@ -45,6 +45,9 @@ where
     fn call(&mut self, mut call: Call) -> Answer {
         let estimate = call.caller.tenant.habits.lock().estimate(call.route, &call.scan);
         call.estimate = estimate;
+        if call.purpose == Purpose::Audit {
+            return self.inner.call(call);
+        }
         let reservation = match Reservation::make(&call, &self.overall, Instant::now()) {
             Ok(reservation) => reservation,
             Err(refusal) => return Box::pin(ready(Err(refusal))),

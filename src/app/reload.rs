@@ -40,7 +40,7 @@ impl App {
             tracing::warn!("the policy no longer has `tenants`, so anyone may call");
         }
         self.telemetry.reconfigure(&policy.telemetry);
-        self.current.send_replace(Generation::new(policy, Some(&self.current())));
+        self.current.send_replace(Generation::new(policy, Some(&self.current()), &self.network));
         tracing::info!("the policy was reloaded");
         for key in &needs_restart {
             tracing::warn!(key, "this change needs a restart");

@@ -1,8 +1,11 @@
 //! The tasks that tend the gateway's state, kept in step with its policy.
 
-use std::{collections::HashMap, sync::Arc};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use tokio::task::{AbortHandle, JoinSet};
+use tokio::{
+    task::{AbortHandle, JoinSet},
+    time::sleep,
+};
 
 use super::App;
 use crate::{backend::Backend, dispatch::Pool, upstream::health::Checker};
@@ -14,6 +17,7 @@ impl App {
         let mut tasks = JoinSet::new();
         tasks.spawn(self.clone().tend_pools());
         tasks.spawn(self.clone().follow_file());
+        tasks.spawn(self.clone().tidy_caches());
         let telemetry = self.telemetry.clone();
         tasks.spawn(async move {
             if let Some(exporter) = &telemetry.exporter {
@@ -21,6 +25,13 @@ impl App {
             }
         });
         tasks
+    }
+
+    async fn tidy_caches(self: Arc<Self>) {
+        loop {
+            sleep(Duration::from_secs(10)).await;
+            self.current().caches.iter().for_each(|caches| caches.tidy());
+        }
     }
 
     async fn tend_pools(self: Arc<Self>) {

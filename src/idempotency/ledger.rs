@@ -89,13 +89,11 @@ impl Ledger {
                 .map(Found::Known)
                 .ok_or_else(|| Error::new(Code::KeyInUse, message).retry_in(Duration::from_secs(1)));
         }
-        let transcript = Transcript::new(dialect);
-        let Some(ticket) =
-            transcript.join().filter(|_| books.make_room(ENTRY_BYTES, policy.max_size.0.max(ENTRY_BYTES), now))
-        else {
+        if !books.make_room(ENTRY_BYTES, policy.max_size.0.max(ENTRY_BYTES), now) {
             let message = "requests with an `Idempotency-Key` take all the memory allowed (`idempotency.max_size`); try again shortly";
             return Err(Error::new(Code::Overloaded, message).retry_in(Duration::from_secs_f64(1.0 + fastrand::f64())));
-        };
+        }
+        let (transcript, ticket) = Transcript::begin(dialect, Code::KeyInUse);
         books.running.insert(key, Entry { fingerprint, transcript: transcript.clone(), bytes: ENTRY_BYTES, joins: 0 });
         Ok(Found::New(Claim { ledger: self.clone(), key: Mutex::new(Some(key)), transcript, policy }, ticket))
     }

@@ -118,7 +118,7 @@ impl FromStr for Endpoint {
     /// Accepts an SDK's base URL too, whose `/v1` is already part of every route.
     fn from_str(text: &str) -> Result<Self, String> {
         let mut endpoint = Self::parse(text)?;
-        if let Some(base) = endpoint.base.strip_suffix("/v1") {
+        if let Some(base) = ["/v1", "/v1/embeddings"].iter().find_map(|route| endpoint.base.strip_suffix(route)) {
             endpoint.base.truncate(base.len());
         } else if endpoint.base.ends_with("/completions") {
             return Err(format!("`{text}` is one route; give the server's address, without `/v1/…`"));

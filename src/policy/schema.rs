@@ -8,8 +8,10 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     address::{Collector, Endpoint, Listen},
+    cache::Cache,
     callers::{Identity, Limits, Tenant},
     decode::present,
+    key::ApiKey,
     pattern::{Pattern, UrlPath},
     recovery::{Breaker, Fallback, Idempotency, Retry},
     units::{AtLeast, CountOrZero, Share, Size, Time, Wait, Weight},
@@ -41,6 +43,8 @@ pub struct Settings {
     /// Who may call, by name. Without this section, anyone may.
     #[serde(default, deserialize_with = "present")]
     pub tenants: Option<IndexMap<Arc<str>, Arc<Tenant>>>,
+    #[serde(default)]
+    pub cache: Cache,
     #[serde(default)]
     pub idempotency: Idempotency,
     #[serde(default)]
@@ -77,6 +81,8 @@ pub struct Server {
     pub listen: Listen,
     /// Where probes, metrics and status are served.
     pub admin: Listen,
+    /// What a POST to the admin port must have as its bearer token. Without one, it must come from loopback.
+    pub admin_token: Option<ApiKey>,
     /// Threads that serve requests, or `auto` for the CPU allowance.
     pub workers: Workers,
     /// The largest request body.
@@ -94,6 +100,7 @@ impl Default for Server {
         Self {
             listen: Listen::loopback(8080),
             admin: Listen::loopback(8081),
+            admin_token: None,
             workers: Workers::Fixed(1),
             max_body: Size(32 << 20),
             max_buffered: Size(256 << 20),

@@ -18,6 +18,7 @@ pub fn validate(settings: &Settings, root: &Node) -> Result<(), Mistake> {
     checker.pools()?;
     checker.fallbacks()?;
     checker.aliases()?;
+    checker.cache()?;
     checker.tenants()
 }
 
@@ -141,6 +142,23 @@ impl Checker<'_> {
             }
         }
         Ok(())
+    }
+
+    fn cache(&self) -> Result<(), Mistake> {
+        match &self.settings.cache.semantic {
+            Some(semantic) if semantic.api_key.is_some() && semantic.endpoint.is_none() => self
+                .refuse(&["cache", "semantic", "api_key"], "is for an `endpoint`; the hub's token goes in `HF_TOKEN`"),
+            Some(semantic)
+                if semantic.endpoint.is_none()
+                    && semantic.model.as_ref().is_some_and(|model| model.contains("://")) =>
+            {
+                self.refuse(
+                    &["cache", "semantic", "model"],
+                    "takes a name or a folder; a server's address goes in `endpoint`",
+                )
+            }
+            _ => Ok(()),
+        }
     }
 
     fn tenants(&self) -> Result<(), Mistake> {

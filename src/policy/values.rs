@@ -119,15 +119,7 @@ written!(Secret, "a secret", "${SALT}", ["string", "number"]);
 impl Secret {
     /// Text that nobody without the secret can foresee, and that is the same for the same `parts`.
     pub fn derive(&self, parts: &[&[u8]]) -> String {
-        let mac = parts.iter().fold(self.0.clone(), Mac::chain_update);
-        let bytes: [u8; 32] = mac.finalize().into_bytes().into();
-        bytes
-            .as_chunks()
-            .0
-            .iter()
-            .map(|half| format!("{:032x}", u128::from_be_bytes(*half)))
-            .collect::<Vec<_>>()
-            .concat()
+        hex::encode(parts.iter().fold(self.0.clone(), Mac::chain_update).finalize().into_bytes())
     }
 }
 

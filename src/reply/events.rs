@@ -95,6 +95,7 @@ impl Events {
                 Meaning::Token => progress.token(now),
                 Meaning::UsageOnly if self.hide_usage => {
                     (kept, start) = (through(unit.start), at);
+                    progress.withheld = Some(Bytes::copy_from_slice(&bytes[unit]));
                     continue;
                 }
                 Meaning::UsageOnly => self.has_shown_usage = true,

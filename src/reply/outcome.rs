@@ -2,6 +2,7 @@
 
 use std::time::Duration;
 
+use bytes::Bytes;
 use tokio::time::Instant;
 
 use crate::{error::Error, wire::reply::Summary};
@@ -14,6 +15,8 @@ pub struct Progress {
     /// When a reply that is not streamed had wholly arrived.
     pub arrived: Option<Instant>,
     pub summary: Summary,
+    /// The usage chunk, if the caller did not ask for it.
+    pub withheld: Option<Bytes>,
 }
 
 /// The events that carried some of the answer. One may hold several tokens.
@@ -41,6 +44,10 @@ impl Progress {
             return reported;
         }
         reported.max(self.tokens.map(|tokens| tokens.events))
+    }
+
+    pub fn total_tokens(&self) -> u64 {
+        self.summary.usage.input.unwrap_or(0).saturating_add(self.output_tokens().unwrap_or(0))
     }
 
     /// The mean time from one token to the next.

@@ -136,7 +136,7 @@ impl Splice {
         let ended = if first.finished_choices > 0 { first.clone() } else { last.summary };
         let summary =
             Summary { id: first.id.clone(), model: first.model.clone(), created: first.created, usage, ..ended };
-        Progress { tokens, arrived: None, summary }
+        Progress { tokens, summary, ..Progress::default() }
     }
 
     fn seam(&self) -> Option<Seam<'_>> {

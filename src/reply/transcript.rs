@@ -17,7 +17,10 @@ use futures_util::future::BoxFuture;
 use http::{HeaderMap, StatusCode};
 use http_body::Body;
 use http_body_util::BodyExt;
-use tokio::sync::{oneshot, watch};
+use tokio::{
+    sync::{oneshot, watch},
+    time::{Instant, timeout_at},
+};
 
 use super::{
     Reply,
@@ -26,7 +29,7 @@ use super::{
     outcome::{End, Progress, Tokens},
 };
 use crate::{
-    error::{Code, Error},
+    error::{Code, Error, Fault},
     wire::{envelope::Envelope, headers, reply::Usage, route::Dialect},
 };
 
@@ -40,6 +43,8 @@ pub struct Transcript(Arc<Shared>);
 
 struct Shared {
     dialect: Dialect,
+    /// The error for a reader that falls behind the window.
+    left_behind: Code,
     log: watch::Sender<Log>,
     /// How many chunks the fastest reader has taken.
     taken: watch::Sender<usize>,
@@ -67,11 +72,21 @@ struct Head {
     progress: Progress,
 }
 
+/// A reply that is complete, and is all there.
+pub struct Recording {
+    pub status: StatusCode,
+    pub headers: HeaderMap,
+    pub chunks: Vec<Bytes>,
+    pub progress: Progress,
+}
+
 /// A place among a transcript's readers, which keeps it wanted.
 pub struct Ticket {
     shared: Arc<Shared>,
     log: watch::Receiver<Log>,
     is_first: bool,
+    /// When a reader that did not begin it stops waiting.
+    deadline: Option<Instant>,
 }
 
 impl Drop for Ticket {
@@ -83,20 +98,28 @@ impl Drop for Ticket {
 }
 
 impl Transcript {
-    pub fn new(dialect: Dialect) -> Self {
-        Self(Arc::new(Shared {
+    /// With the ticket of the request that begins it.
+    pub fn begin(dialect: Dialect, left_behind: Code) -> (Self, Ticket) {
+        let (log, reading) = watch::channel(Log::default());
+        let shared = Arc::new(Shared {
             dialect,
-            log: watch::Sender::default(),
+            left_behind,
+            log,
             taken: watch::Sender::new(0),
-            has_first: AtomicBool::new(false),
-        }))
+            has_first: AtomicBool::new(true),
+        });
+        (Self(shared.clone()), Ticket { shared, log: reading, is_first: true, deadline: None })
     }
 
     /// `None` if its beginning is no longer kept.
     pub fn join(&self) -> Option<Ticket> {
         let log = self.0.log.subscribe();
         let is_whole = !log.borrow().has_overflowed;
-        is_whole.then(|| Ticket { shared: self.0.clone(), log, is_first: false })
+        is_whole.then(|| Ticket { shared: self.0.clone(), log, is_first: false, deadline: None })
+    }
+
+    pub fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
     }
 
     pub fn has_readers(&self) -> bool {
@@ -107,18 +130,18 @@ impl Transcript {
         self.0.log.closed().await;
     }
 
-    /// Writes down a reply. `may_keep` is asked for the memory that each chunk takes. `settle` is told whether it
-    /// was complete and is all there, before any reader can tell that it is over.
+    /// Writes down a reply. `may_keep` is asked for the memory that each chunk takes. `settle` is given the
+    /// recording if there is one, before any reader can tell that it is over.
     pub async fn record(
         &self,
         answer: Result<Reply, Error>,
         mut may_keep: impl FnMut(usize) -> bool,
-        settle: impl FnOnce(bool),
+        settle: impl AsyncFnOnce(Option<Recording>),
     ) {
         let (parts, mut body) = match answer {
             Ok(reply) => reply.into_parts(),
             Err(error) => {
-                settle(false);
+                settle(None).await;
                 return self.0.log.send_modify(|log| log.head = Some(Err(error)));
             }
         };
@@ -126,7 +149,7 @@ impl Transcript {
         let (length, mut progress) = (body.size_hint().exact(), body.progress().clone());
         (progress.summary.usage, progress.tokens) =
             (Usage::default(), progress.tokens.map(|tokens| Tokens { events: 0, ..tokens }));
-        let head = Head { status: parts.status, headers: parts.headers, length, progress };
+        let head = Head { status: parts.status, headers: parts.headers.clone(), length, progress };
         self.0.log.send_modify(|log| log.head = Some(Ok(head)));
 
         let (tell, mut ended) = oneshot::channel();
@@ -148,7 +171,11 @@ impl Transcript {
             }
         };
         let end = if let End::Failed(error) = end { Err(error) } else { Ok(()) };
-        settle(is_whole && end.is_ok());
+        let recording = (is_whole && end.is_ok()).then(|| {
+            let chunks = self.0.log.borrow().chunks.iter().chain([&last]).cloned().collect();
+            Recording { status: parts.status, headers: parts.headers, chunks, progress: progress.clone() }
+        });
+        settle(recording).await;
         self.0.log.send_modify(|log| {
             log.chunks.push_back(last);
             (log.end, log.progress) = (Some(end), Some(progress));
@@ -185,28 +212,47 @@ impl Log {
 }
 
 impl Ticket {
-    /// `is_first` for the request that began the generation, whose timeline it is.
-    pub async fn reply(mut self, is_first: bool) -> Result<Reply, Error> {
-        self.is_first = is_first;
-        self.shared.has_first.fetch_or(is_first, Relaxed);
+    /// The reply of a request that has joined.
+    pub async fn follow(mut self, deadline: Instant) -> Result<Reply, Error> {
+        self.deadline = Some(deadline);
+        let mut answer = timeout_at(deadline, self.reply()).await.map_err(|_| late())?;
+        headers::strip_stale(match &mut answer {
+            Ok(reply) => reply.headers_mut(),
+            Err(error) => &mut error.headers,
+        });
+        answer
+    }
+
+    /// The reply of the request that began the generation, whose timeline and deadline it has.
+    pub async fn reply(mut self) -> Result<Reply, Error> {
         let head = self.log.wait_for(|log| log.head.is_some()).await.ok().and_then(|log| log.head.clone());
         let head = head.unwrap_or_else(|| Err(Error::new(Code::Internal, "a shared generation was lost")))?;
         let dialect = headers::is_event_stream(&head.headers).then_some(self.shared.dialect);
+        let progress = if self.is_first { head.progress } else { Progress::default() };
         let reader = Reader { next: Box::pin(self.next(0)), at: 0, remaining: head.length, dialect };
-        let mut reply =
-            Reply::new(ReplyBody::replay(reader, if is_first { head.progress } else { Progress::default() }));
+        let mut reply = Reply::new(ReplyBody::replay(reader, progress));
         (*reply.status_mut(), *reply.headers_mut()) = (head.status, head.headers);
         Ok(reply)
     }
 
-    async fn next(mut self, at: usize) -> Self {
-        drop(self.log.wait_for(|log| log.len() > at || log.end.is_some()).await);
-        self
+    /// `None` at the deadline.
+    async fn next(mut self, at: usize) -> Option<Self> {
+        let more = async { drop(self.log.wait_for(|log| log.len() > at || log.end.is_some()).await) };
+        match self.deadline {
+            Some(deadline) => timeout_at(deadline, more).await.ok()?,
+            None => more.await,
+        }
+        Some(self)
     }
 }
 
+fn late() -> Error {
+    Error::new(Code::BackendTimeout, "the generation that this request shares was not done in time")
+        .blaming(Fault::Caller)
+}
+
 pub struct Reader {
-    next: BoxFuture<'static, Ticket>,
+    next: BoxFuture<'static, Option<Ticket>>,
     at: usize,
     remaining: Option<u64>,
     /// `None` unless it is a stream of events.
@@ -219,9 +265,12 @@ impl Reader {
     }
 
     pub fn poll_step(&mut self, progress: &mut Progress, cx: &mut Context<'_>) -> Poll<Step> {
-        let ticket = ready!(self.next.as_mut().poll(cx));
+        let Some(ticket) = ready!(self.next.as_mut().poll(cx)) else { return Poll::Ready(self.fail(late())) };
         let (shared, log) = (&ticket.shared, ticket.log.borrow());
-        let Some(index) = self.at.checked_sub(log.dropped) else { return Poll::Ready(self.left_behind()) };
+        let Some(index) = self.at.checked_sub(log.dropped) else {
+            let message = "this caller fell too far behind another that shares an answer too large to keep";
+            return Poll::Ready(self.fail(Error::new(shared.left_behind, message)));
+        };
         let bytes = log.chunks.get(index).cloned().unwrap_or_default();
         self.at += 1;
         let end = log.end.clone().filter(|_| self.at >= log.len());
@@ -242,11 +291,7 @@ impl Reader {
         Poll::Ready(Step { bytes, end: end.map(|end| end.map_err(Into::into)) })
     }
 
-    fn left_behind(&self) -> Step {
-        let error = Error::new(
-            Code::KeyInUse,
-            "this caller fell too far behind another that shares an answer too large to keep",
-        );
+    fn fail(&self, error: Error) -> Step {
         let envelope =
             |dialect| Envelope { dialect, status: error.status, code: error.code.name(), message: &error.message };
         Step {

@@ -4,84 +4,165 @@
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, Result, TextEncoder};
 
 use super::status::Status;
-use crate::app::App;
+use crate::{app::App, cache::CacheStatus};
 
 pub fn render(app: &App) -> Result<String> {
-    let (status, registry) = (Status::of(app), Registry::new());
-    let gauge = |name, help, labels: &[&str]| {
+    let (status, scrape) = (Status::of(app), Scrape(Registry::new()));
+    scrape.process(&status)?;
+    scrape.pools(&status)?;
+    status.cache.iter().try_for_each(|cache| scrape.cache(cache))?;
+    TextEncoder::new().encode_to_string(&[app.telemetry.metrics.gather(), scrape.0.gather()].concat())
+}
+
+struct Scrape(Registry);
+
+impl Scrape {
+    fn gauge(&self, name: &str, help: &str, labels: &[&str]) -> Result<GaugeVec> {
         let gauge = GaugeVec::new(Opts::new(name, help), labels)?;
-        registry.register(Box::new(gauge.clone())).map(|()| gauge)
-    };
-    let counter = |name, help, labels: &[&str]| {
-        let counter = CounterVec::new(Opts::new(name, help), labels)?;
-        registry.register(Box::new(counter.clone())).map(|()| counter)
-    };
-
-    let single =
-        |name, help, value: f64| gauge(name, help, &[]).map(|gauge| gauge.with_label_values::<&str>(&[]).set(value));
-
-    single("sluicegate_buffered_bytes", "Request bodies held in memory.", status.buffered_bytes as f64)?;
-    single(
-        "sluicegate_policy_stale",
-        "Whether the policy's file has a mistake, so that an older policy is in force.",
-        status.reloads.problem.is_some().into(),
-    )?;
-    single("sluicegate_idempotency_bytes", "Answers that are kept for their keys.", status.idempotency.bytes as f64)?;
-    let amplification =
-        gauge("sluicegate_retry_amplification", "Attempts for each request, over the last 10 s.", &["pool"])?;
-    for (pool, ratio) in &status.retry_amplification {
-        amplification.with_label_values(&[pool]).set(*ratio);
+        self.0.register(Box::new(gauge.clone())).map(|()| gauge)
     }
-    let reloads = counter("sluicegate_policy_reloads_total", "Readings of a changed policy.", &["result"])?;
-    reloads.with_label_values(&["ok"]).inc_by(status.reloads.applied as f64);
-    reloads.with_label_values(&["failed"]).inc_by(status.reloads.failed as f64);
-    let dropped = counter(
-        "sluicegate_telemetry_dropped_total",
-        "Traces and log lines that could not be delivered.",
-        &["signal"],
-    )?;
-    dropped.with_label_values(&["traces"]).inc_by(status.telemetry.dropped_traces as f64);
-    dropped.with_label_values(&["access_log"]).inc_by(status.telemetry.dropped_log_lines as f64);
 
-    let by_backend = &["pool", "backend"];
-    let queued = gauge("sluicegate_queue_depth", "Requests waiting for a backend.", &["pool"])?;
-    let demand = gauge(
-        "sluicegate_demand",
-        "Requests in flight and waiting, and those lately refused for lack of room.",
-        &["pool"],
-    )?;
-    let up = gauge("sluicegate_backend_up", "Whether the backend passes its health check.", by_backend)?;
-    let open =
-        gauge("sluicegate_backend_breaker_open", "Whether its circuit breaker is open or half open.", by_backend)?;
-    let limit = gauge("sluicegate_backend_concurrency_limit", "How many requests it may have in flight.", by_backend)?;
-    let in_flight = gauge("sluicegate_backend_in_flight", "How many requests it has in flight.", by_backend)?;
-    let attempts = counter("sluicegate_backend_attempts_total", "Attempts sent to it, retries included.", by_backend)?;
-    let failures = counter("sluicegate_backend_failures_total", "Attempts that failed by its fault.", by_backend)?;
-    let chosen = counter("sluicegate_backend_chosen_total", "Why it was chosen.", &["pool", "backend", "reason"])?;
-    let predicted = counter(
-        "sluicegate_prefix_predicted_tokens_total",
-        "Prompt tokens that it was expected to have cached.",
-        by_backend,
-    )?;
-    let delivered =
-        counter("sluicegate_prefix_delivered_tokens_total", "Prompt tokens that it did have cached.", by_backend)?;
-    for (name, pool) in &status.pools {
-        queued.with_label_values(&[name]).set(pool.queued as f64);
-        demand.with_label_values(&[name]).set(pool.demand);
-        for backend in &pool.backends {
-            let labels = &[&**name, &backend.url];
-            up.with_label_values(labels).set((backend.health == "up").into());
-            open.with_label_values(labels).set((backend.breaker != "closed").into());
-            limit.with_label_values(labels).set(backend.limit.into());
-            in_flight.with_label_values(labels).set(backend.in_flight.into());
-            attempts.with_label_values(labels).inc_by(backend.attempts as f64);
-            failures.with_label_values(labels).inc_by(backend.failures as f64);
-            predicted.with_label_values(labels).inc_by(backend.predicted_cached_tokens as f64);
-            delivered.with_label_values(labels).inc_by(backend.delivered_cached_tokens as f64);
-            for (reason, count) in &backend.chosen_for {
-                chosen.with_label_values(&[&**name, &backend.url, (*reason).into()]).inc_by(*count as f64);
+    fn counter(&self, name: &str, help: &str, labels: &[&str]) -> Result<CounterVec> {
+        let counter = CounterVec::new(Opts::new(name, help), labels)?;
+        self.0.register(Box::new(counter.clone())).map(|()| counter)
+    }
+
+    fn level(&self, name: &str, help: &str, value: f64) -> Result<()> {
+        self.gauge(name, help, &[]).map(|gauge| gauge.with_label_values::<&str>(&[]).set(value))
+    }
+
+    fn count(&self, name: &str, help: &str, count: u64) -> Result<()> {
+        self.counter(name, help, &[]).map(|counter| counter.with_label_values::<&str>(&[]).inc_by(count as f64))
+    }
+
+    fn counts(
+        &self,
+        name: &str,
+        help: &str,
+        label: &str,
+        counts: impl IntoIterator<Item = (&'static str, u64)>,
+    ) -> Result<()> {
+        let counter = self.counter(name, help, &[label])?;
+        counts.into_iter().for_each(|(value, count)| counter.with_label_values(&[value]).inc_by(count as f64));
+        Ok(())
+    }
+
+    fn process(&self, status: &Status) -> Result<()> {
+        let Status { reloads, telemetry, .. } = status;
+        self.level("sluicegate_buffered_bytes", "Request bodies held in memory.", status.buffered_bytes as f64)?;
+        self.level(
+            "sluicegate_policy_stale",
+            "Whether the policy's file has a mistake, so that an older policy is in force.",
+            reloads.problem.is_some().into(),
+        )?;
+        self.level(
+            "sluicegate_idempotency_bytes",
+            "Answers that are kept for their keys.",
+            status.idempotency.bytes as f64,
+        )?;
+        let results = [("ok", reloads.applied), ("failed", reloads.failed)];
+        self.counts("sluicegate_policy_reloads_total", "Readings of a changed policy.", "result", results)?;
+        let dropped = [("traces", telemetry.dropped_traces), ("access_log", telemetry.dropped_log_lines)];
+        self.counts(
+            "sluicegate_telemetry_dropped_total",
+            "Traces and log lines that could not be delivered.",
+            "signal",
+            dropped,
+        )
+    }
+
+    fn cache(&self, cache: &CacheStatus) -> Result<()> {
+        self.level("sluicegate_cache_entries", "Answers in the cache.", cache.entries as f64)?;
+        self.level("sluicegate_cache_bytes", "The memory that they take.", cache.bytes as f64)?;
+        let (requests, saved) = (cache.counts.requests.clone(), cache.counts.saved_tokens.clone());
+        self.counts("sluicegate_cache_requests_total", "Requests, by what the caches did.", "result", requests)?;
+        self.counts("sluicegate_cache_saved_tokens_total", "Tokens that no engine had to work on.", "result", saved)?;
+        let Some(semantic) = &cache.semantic else { return Ok(()) };
+        let audits = &semantic.audits;
+        self.level(
+            "sluicegate_semantic_ready",
+            "Whether the embedding model is working.",
+            semantic.problem.is_none().into(),
+        )?;
+        self.count(
+            "sluicegate_semantic_skipped_total",
+            "Embeddings that a lookup wanted and did not get.",
+            semantic.skipped,
+        )?;
+        self.count("sluicegate_semantic_shadow_hits_total", "Requests that would have hit.", audits.shadow_hits)?;
+        let results = [("agreed", audits.agreed), ("disagreed", audits.disagreed)];
+        self.counts(
+            "sluicegate_semantic_audits_total",
+            "Hits that were compared with a fresh answer.",
+            "result",
+            results,
+        )?;
+        audits.disagreement_rate.map_or(Ok(()), |rate| {
+            self.level(
+                "sluicegate_semantic_disagreement_ratio",
+                "The share of those that disagreed, since the start.",
+                rate,
+            )
+        })
+    }
+
+    fn pools(&self, status: &Status) -> Result<()> {
+        let amplification =
+            self.gauge("sluicegate_retry_amplification", "Attempts for each request, over the last 10 s.", &["pool"])?;
+        for (pool, ratio) in &status.retry_amplification {
+            amplification.with_label_values(&[pool]).set(*ratio);
+        }
+        let by_backend = &["pool", "backend"];
+        let queued = self.gauge("sluicegate_queue_depth", "Requests waiting for a backend.", &["pool"])?;
+        let demand = self.gauge(
+            "sluicegate_demand",
+            "Requests in flight and waiting, and those lately refused for lack of room.",
+            &["pool"],
+        )?;
+        let up = self.gauge("sluicegate_backend_up", "Whether the backend passes its health check.", by_backend)?;
+        let open = self.gauge(
+            "sluicegate_backend_breaker_open",
+            "Whether its circuit breaker is open or half open.",
+            by_backend,
+        )?;
+        let limit =
+            self.gauge("sluicegate_backend_concurrency_limit", "How many requests it may have in flight.", by_backend)?;
+        let in_flight =
+            self.gauge("sluicegate_backend_in_flight", "How many requests it has in flight.", by_backend)?;
+        let attempts =
+            self.counter("sluicegate_backend_attempts_total", "Attempts sent to it, retries included.", by_backend)?;
+        let failures =
+            self.counter("sluicegate_backend_failures_total", "Attempts that failed by its fault.", by_backend)?;
+        let chosen =
+            self.counter("sluicegate_backend_chosen_total", "Why it was chosen.", &["pool", "backend", "reason"])?;
+        let predicted = self.counter(
+            "sluicegate_prefix_predicted_tokens_total",
+            "Prompt tokens that it was expected to have cached.",
+            by_backend,
+        )?;
+        let delivered = self.counter(
+            "sluicegate_prefix_delivered_tokens_total",
+            "Prompt tokens that it did have cached.",
+            by_backend,
+        )?;
+        for (name, pool) in &status.pools {
+            queued.with_label_values(&[name]).set(pool.queued as f64);
+            demand.with_label_values(&[name]).set(pool.demand);
+            for backend in &pool.backends {
+                let labels = &[&**name, &backend.url];
+                up.with_label_values(labels).set((backend.health == "up").into());
+                open.with_label_values(labels).set((backend.breaker != "closed").into());
+                limit.with_label_values(labels).set(backend.limit.into());
+                in_flight.with_label_values(labels).set(backend.in_flight.into());
+                attempts.with_label_values(labels).inc_by(backend.attempts as f64);
+                failures.with_label_values(labels).inc_by(backend.failures as f64);
+                predicted.with_label_values(labels).inc_by(backend.predicted_cached_tokens as f64);
+                delivered.with_label_values(labels).inc_by(backend.delivered_cached_tokens as f64);
+                for (reason, count) in &backend.chosen_for {
+                    chosen.with_label_values(&[&**name, &backend.url, (*reason).into()]).inc_by(*count as f64);
+                }
             }
         }
+        Ok(())
     }
-    TextEncoder::new().encode_to_string(&[app.telemetry.metrics.gather(), registry.gather()].concat())
 }

@@ -8,6 +8,7 @@ use tokio::time::Instant;
 
 use crate::{
     app::{App, Reloads},
+    cache::CacheStatus,
     dispatch::PoolStatus,
     idempotency::LedgerStatus,
     telemetry::Exporter,
@@ -27,6 +28,7 @@ pub struct Status {
     pub tenants: IndexMap<Arc<str>, AccountStatus>,
     /// How many copies of `tenants.default` there are.
     pub unlisted_tenants: usize,
+    pub cache: Option<CacheStatus>,
     pub idempotency: LedgerStatus,
     /// By pool: the attempts for each request, over the last 10 s.
     pub retry_amplification: IndexMap<Arc<str>, f64>,
@@ -78,6 +80,7 @@ impl Status {
                 .map(|(name, account)| (name.clone(), AccountStatus::of(account, now)))
                 .collect(),
             unlisted_tenants: current.roll.unlisted(),
+            cache: current.caches.as_ref().map(|caches| caches.status()),
             idempotency: app.ledger.status(now),
             retry_amplification: current
                 .policy

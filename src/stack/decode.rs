@@ -20,6 +20,7 @@ use crate::{
     call::{self, Answer, Call, Identified, Inbound, Request},
     custody::Custody,
     error::{Code, Error},
+    offload::MAX_INLINE,
     policy::units::{Count, Time},
     reply::{Deadline, Reply},
     tenant::Estimate,
@@ -30,9 +31,6 @@ use crate::{
         route::Route,
     },
 };
-
-/// A larger body is parsed on another thread, so that it does not hold up this one's streams.
-const MAX_INLINE: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct Decode<S> {

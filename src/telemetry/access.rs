@@ -5,6 +5,7 @@ use std::time::{Duration, SystemTime};
 use serde::{Serialize, Serializer};
 
 use super::finished::Finished;
+use crate::timeline::Cached;
 
 #[derive(Serialize)]
 struct Line<'a> {
@@ -25,6 +26,8 @@ struct Line<'a> {
     backend: Option<&'a str>,
     attempts: usize,
     replayed: bool,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cache: Option<&'static str>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     failures: Vec<Failed<'a>>,
     input_tokens: Option<u64>,
@@ -64,6 +67,7 @@ pub fn line(finished: &Finished<'_>) -> Vec<u8> {
         backend: record.grants().next_back().map(|grant| &*grant.backend.url),
         attempts: record.calls().count(),
         replayed: record.is_replay,
+        cache: record.cached.map(Cached::name),
         failures: record
             .attempts
             .iter()

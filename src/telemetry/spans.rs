@@ -15,7 +15,7 @@ use super::{
 };
 use crate::{
     policy::Engine,
-    timeline::{Attempt, Failure, Kind, Phase, new_span_id},
+    timeline::{Attempt, Cached, Failure, Kind, Phase, new_span_id},
 };
 
 /// Makes spans, with one reading of both clocks to turn instants into times of day.
@@ -152,6 +152,7 @@ fn request_attributes(finished: &Finished<'_>) -> Attributes {
     }
     attributes.maybe("sluicegate.tenant", record.tenant.as_ref().map(|name| name.own.clone()));
     attributes.put("sluicegate.priority", record.priority.name());
+    attributes.maybe("sluicegate.cache", record.cached.map(Cached::name));
     attributes.put("gen_ai.operation.name", record.route.operation());
     if let Some(asked) = &record.asked {
         attributes.put("sluicegate.pool", asked.pool.clone());

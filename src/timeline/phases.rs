@@ -11,6 +11,7 @@ use crate::reply::Progress;
 pub enum Kind {
     Receive,
     Admit,
+    Cache,
     Queue,
     Backoff,
     /// Holds the kinds below.
@@ -23,9 +24,10 @@ pub enum Kind {
 }
 
 impl Kind {
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 11] = [
         Self::Receive,
         Self::Admit,
+        Self::Cache,
         Self::Queue,
         Self::Backoff,
         Self::Attempt,
@@ -40,6 +42,7 @@ impl Kind {
         match self {
             Self::Receive => "receive",
             Self::Admit => "admit",
+            Self::Cache => "cache",
             Self::Queue => "queue",
             Self::Backoff => "backoff",
             Self::Attempt => "attempt",
@@ -117,7 +120,10 @@ impl Record {
             Receipt::Done(at) => cutter.cut(Kind::Receive, at),
         }
         let start_of = |index: usize| self.attempts.get(index).map_or(end, |attempt| attempt.queued);
-        cutter.cut(Kind::Admit, start_of(0));
+        cutter.cut(Kind::Admit, self.consulted.unwrap_or(start_of(0)));
+        if self.consulted.is_some() {
+            cutter.cut(Kind::Cache, start_of(0));
+        }
         for (index, attempt) in self.attempts.iter().enumerate() {
             cutter.attempt = index;
             let next = start_of(index + 1);

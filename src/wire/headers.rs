@@ -10,6 +10,7 @@ pub const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 pub const ACCEL_BUFFERING: HeaderName = HeaderName::from_static("x-accel-buffering");
 pub const ATTEMPTS: HeaderName = HeaderName::from_static("x-sluicegate-attempts");
 pub const BACKEND: HeaderName = HeaderName::from_static("x-sluicegate-backend");
+pub const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
 pub const FALLBACK: HeaderName = HeaderName::from_static("x-sluicegate-fallback");
 pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 pub const LOAD: HeaderName = HeaderName::from_static("x-sluicegate-load");
@@ -61,6 +62,11 @@ pub fn strip_hop(headers: &mut HeaderMap, also: impl Fn(&HeaderName) -> bool) {
     for name in doomed {
         headers.remove(name);
     }
+}
+
+/// Removes what an earlier request was told of its budgets and of the load, from a reply that another now reads.
+pub fn strip_stale(headers: &mut HeaderMap) {
+    strip_hop(headers, |name| name.as_str().starts_with("x-ratelimit-") || name == LOAD);
 }
 
 /// A header's value, if it is there and is text.

@@ -51,10 +51,11 @@ def eventually(attempt: Callable[[], T], seconds: float = 60) -> T:
 class Program:
     """A child process, which is killed on leaving its `with` block."""
 
-    def __init__(self, log: Path, *command: str | Path) -> None:
+    def __init__(self, log: Path, *command: str | Path, variables: dict[str, str] | None = None) -> None:
         self.log = log
         with log.open("w") as output:
-            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+            env = os.environ | (variables or {})
+            self.process = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output, env=env)
 
     def __enter__(self) -> Self:
         return self
@@ -100,13 +101,13 @@ class Llama(ModelServer):
 
 
 class Gateway(ModelServer):
-    def __init__(self, folder: Path, policy: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, policy: dict[str, Any], variables: dict[str, str] | None = None) -> None:
         listen, admin = free_address(), free_address()
         self.url, self.admin = f"http://{listen}", f"http://{admin}"
         file = folder / f"gateway-{listen.split(':')[1]}.json"
         file.write_text(json.dumps(policy))
         command = ["serve", "--policy", file, "--listen", listen, "--admin", admin]
-        super().__init__(file.with_suffix(".log"), SLUICEGATE, *command)
+        super().__init__(file.with_suffix(".log"), SLUICEGATE, *command, variables=variables)
 
     def ready(self) -> Self:
         eventually(lambda: get(f"{self.admin}/readyz"))

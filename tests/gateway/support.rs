@@ -50,6 +50,11 @@ pub fn tally(backends: impl IntoIterator<Item = impl Into<String>>) -> std::coll
     })
 }
 
+/// A chat that may be cached.
+pub fn cold(question: &str) -> Value {
+    with(chat(question), "temperature", 0)
+}
+
 pub fn streamed(question: &str) -> Value {
     with(chat(question), "stream", true)
 }

@@ -127,6 +127,11 @@ impl Answer {
         self.header("x-sluicegate-backend").unwrap().trim_start_matches("http://")
     }
 
+    /// What the cache did, less its name.
+    pub fn cached(&self) -> &str {
+        self.header("cache-status").unwrap_or_default().trim_start_matches("sluicegate; ")
+    }
+
     pub fn text(&self) -> &str {
         str::from_utf8(&self.body).unwrap()
     }

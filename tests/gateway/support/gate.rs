@@ -81,7 +81,9 @@ impl Net {
         let core = Arc::new(Core::start(policy.parse().unwrap(), Arc::new(self.clone()), Box::new(log)).unwrap());
         let (front, admin) = (Arc::downgrade(&core), Arc::downgrade(&core));
         self.host(name, move |stream| front.upgrade().unwrap().serve(stream));
-        self.host(&format!("{name}-admin"), move |stream| admin.upgrade().unwrap().serve_admin(stream));
+        self.host(&format!("{name}-admin"), move |stream| {
+            admin.upgrade().unwrap().serve_admin(stream, [127, 0, 0, 1].into())
+        });
         settle().await;
         Gate { core, net: self.clone(), name: name.to_owned(), log: Log::default() }
     }
@@ -115,6 +117,10 @@ impl Gate {
 
     pub fn admin(&self, path: &str) -> Ask {
         self.net.ask(&format!("{}-admin", self.name), "GET", path)
+    }
+
+    pub fn admin_post(&self, path: &str) -> Ask {
+        self.net.ask(&format!("{}-admin", self.name), "POST", path)
     }
 
     pub async fn status(&self) -> Value {

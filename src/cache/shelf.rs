@@ -1,0 +1,141 @@
+//! The answers that are kept, bounded in bytes. The least recently used make way.
+
+use std::{
+    sync::{Arc, OnceLock},
+    time::Duration,
+};
+
+use moka::{policy::EvictionPolicy, sync::Cache};
+use parking_lot::{Mutex, RwLock};
+use tokio::time::Instant;
+
+use super::{answer::Answer, index::Listing, key::Key};
+use crate::{policy::Exact, tenant::Owner};
+
+/// What an entry takes beyond its answer and its question.
+const OVERHEAD: usize = 512;
+/// One answer may take at most this fraction of the memory, so that it cannot flush all others.
+const FRACTION: usize = 4;
+
+pub struct Entry {
+    pub answer: Answer,
+    pub owner: Owner,
+    pub model: Option<String>,
+    pub stored: Instant,
+    /// How old it was by then, if it came from another cache.
+    pub age_on_arrival: Duration,
+    pub question: Option<Box<Question>>,
+}
+
+/// What the semantic cache keeps of a request.
+pub struct Question {
+    pub text: Box<str>,
+    pub request_id: Box<str>,
+    pub embedding: OnceLock<Box<[i8]>>,
+    /// Room for that, and for the listing.
+    pub reserved: usize,
+    pub listing: Mutex<Option<Listing>>,
+}
+
+impl Entry {
+    pub fn age(&self) -> Duration {
+        self.age_on_arrival + self.stored.elapsed()
+    }
+
+    fn bytes(&self) -> usize {
+        let question = self.question.as_ref().map_or(0, |question| question.text.len() + question.reserved);
+        OVERHEAD + self.answer.bytes() + question
+    }
+}
+
+/// Which answers to drop. Both conditions must hold.
+#[derive(Debug, Default)]
+pub struct Purge {
+    pub owner: Option<Owner>,
+    pub model: Option<String>,
+}
+
+/// How many purges there had been. An answer that was begun before one is not stored after it.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Epoch(u64);
+
+pub struct Shelf(RwLock<Stock>);
+
+struct Stock {
+    entries: Cache<Key, Arc<Entry>>,
+    rules: Exact,
+    epoch: Epoch,
+}
+
+impl Shelf {
+    pub fn new(rules: Exact) -> Self {
+        Self(RwLock::new(Stock { entries: build(rules), rules, epoch: Epoch(0) }))
+    }
+
+    /// moka's bounds are fixed, so the entries move to another cache.
+    pub fn resize(&self, rules: Exact) {
+        let mut stock = self.0.write();
+        if std::mem::replace(&mut stock.rules, rules) != rules {
+            let before = std::mem::replace(&mut stock.entries, build(rules));
+            let entries = stock.entries.clone();
+            drop(stock);
+            before.iter().for_each(|(key, entry)| drop(entries.entry(*key).or_insert(entry)));
+        }
+    }
+
+    pub fn epoch(&self) -> Epoch {
+        self.0.read().epoch
+    }
+
+    pub fn get(&self, key: &Key) -> Option<Arc<Entry>> {
+        let stock = self.0.read();
+        stock.entries.get(key).filter(|entry| entry.age() < stock.rules.ttl.0)
+    }
+
+    pub fn put(&self, key: Key, entry: Arc<Entry>, begun: Epoch) {
+        let stock = self.0.read();
+        if stock.epoch == begun && entry.bytes() <= stock.rules.max_size.0 / FRACTION {
+            stock.entries.insert(key, entry);
+        }
+    }
+
+    /// Unless it has been replaced.
+    pub fn evict(&self, key: &Key, entry: &Arc<Entry>) {
+        let entries = &self.0.read().entries;
+        if entries.get(key).is_some_and(|held| Arc::ptr_eq(&held, entry)) {
+            entries.invalidate(key);
+        }
+    }
+
+    pub fn purge(&self, purge: &Purge) -> u64 {
+        let entries = {
+            let mut stock = self.0.write();
+            stock.epoch.0 += 1;
+            stock.entries.clone()
+        };
+        let is_named = |entry: &Entry| {
+            purge.owner.is_none_or(|owner| owner == entry.owner)
+                && (purge.model.is_none() || purge.model == entry.model)
+        };
+        entries.iter().filter(|(_, entry)| is_named(entry)).filter_map(|(key, _)| entries.remove(&*key)).count() as u64
+    }
+
+    /// The entries and their bytes, once evictions have caught up.
+    pub fn size(&self) -> (u64, u64) {
+        let entries = self.0.read().entries.clone();
+        entries.run_pending_tasks();
+        (entries.entry_count(), entries.weighted_size())
+    }
+}
+
+fn build(rules: Exact) -> Cache<Key, Arc<Entry>> {
+    Cache::builder()
+        // The default policy would refuse newcomers once the cache is full.
+        .eviction_policy(EvictionPolicy::lru())
+        .max_capacity(rules.max_size.0 as u64)
+        .weigher(|_, entry: &Arc<Entry>| u32::try_from(entry.bytes()).unwrap_or(u32::MAX))
+        .time_to_live(rules.ttl.0)
+        // moka frees an entry some time after it has removed it.
+        .eviction_listener(|_, entry: Arc<Entry>, _| drop(entry.question.as_ref().map(|it| it.listing.lock().take())))
+        .build()
+}

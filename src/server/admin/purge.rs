@@ -1,0 +1,53 @@
+//! `POST /cache/purge`
+
+use std::time::Duration;
+
+use http::{Request, StatusCode};
+use indexmap::IndexMap;
+use serde_json::json;
+use tokio::{task::spawn_blocking, time::timeout};
+
+use crate::{app::App, cache::Purge, client::Upload, tenant::Owner};
+
+const MAX_BODY: usize = 4096;
+const PATIENCE: Duration = Duration::from_secs(10);
+
+pub async fn run(app: &App, request: Request<Upload>) -> Result<String, (StatusCode, String)> {
+    let (current, invalid) = (app.current(), |why: String| (StatusCode::BAD_REQUEST, why));
+    let mut purge = Purge::default();
+    // A slip must not widen a purge to everything.
+    for (name, value) in parameters(request).await.map_err(invalid)? {
+        match name.as_str() {
+            "tenant" | "model" if value.is_empty() => return Err(invalid(format!("`{name}` is empty"))),
+            "tenant" if purge.owner.is_none() => purge.owner = Some(Owner::tenant(&value)),
+            "model" if purge.model.is_none() => purge.model = Some(current.policy.resolve(&value).to_owned()),
+            _ => return Err(invalid("a purge takes one `tenant`, one `model`, both or neither".to_owned())),
+        }
+    }
+    let purged = spawn_blocking(move || current.caches.as_ref().map_or(0, |caches| caches.purge(&purge))).await;
+    let purged = purged.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
+    Ok(format!("{}\n", json!({"purged": purged})))
+}
+
+/// From the query, and from a body in JSON or as a form.
+async fn parameters(request: Request<Upload>) -> Result<Vec<(String, String)>, String> {
+    let ((head, mut upload), mut body) = (request.into_parts(), Vec::new());
+    let read = async {
+        while let Some(chunk) = upload.next().await.ok()? {
+            body.extend(Some(chunk).filter(|chunk| body.len() + chunk.len() <= MAX_BODY)?);
+        }
+        Some(())
+    };
+    timeout(PATIENCE, read).await.ok().flatten().ok_or("the body is cut short, or larger than 4 KiB")?;
+    let mut found: Vec<_> =
+        form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
+    let body = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(&body).trim_ascii();
+    if body.starts_with(b"{") {
+        found.extend(
+            serde_json::from_slice::<IndexMap<String, String>>(body).map_err(|error| format!("the body: {error}"))?,
+        );
+    } else {
+        found.extend(form_urlencoded::parse(body).into_owned());
+    }
+    Ok(found)
+}

@@ -1,0 +1,54 @@
+//! OpenAI's responses, whose last event holds the whole.
+
+use serde_json::{Value, json};
+
+use super::pieces::with;
+
+pub fn fold(mut events: Vec<Value>) -> Option<Value> {
+    Some(events.pop()?.get_mut("response")?.take()).filter(|whole| whole["output"].is_array())
+}
+
+pub fn unfold(whole: &Value) -> Option<Vec<Value>> {
+    let begun = with(whole, [("status", "in_progress".into()), ("output", json!([])), ("usage", Value::Null)])?;
+    let mut events = ["created", "in_progress"].map(|name| (name, json!({"response": begun}))).to_vec();
+    for (index, item) in whole["output"].as_array()?.iter().enumerate() {
+        let (member, blank, steps) = match item["type"].as_str()? {
+            "message" => ("content", json!([]), parts(item)?),
+            "function_call" => {
+                let delta = ("function_call_arguments.delta", json!({"delta": item["arguments"]}));
+                let done =
+                    ("function_call_arguments.done", json!({"name": item["name"], "arguments": item["arguments"]}));
+                ("arguments", "".into(), vec![delta, done])
+            }
+            _ => return None,
+        };
+        let begun = with(item, [("status", "in_progress".into()), (member, blank)])?;
+        events.push(("output_item.added", json!({"output_index": index, "item": begun})));
+        for (name, step) in steps {
+            events.push((name, with(&step, [("item_id", item["id"].clone()), ("output_index", index.into())])?));
+        }
+        events.push(("output_item.done", json!({"output_index": index, "item": item})));
+    }
+    events.push((if whole["status"] == "incomplete" { "incomplete" } else { "completed" }, json!({"response": whole})));
+    let numbered = events.iter().enumerate();
+    numbered
+        .map(|(at, (name, data))| {
+            with(data, [("type", format!("response.{name}").into()), ("sequence_number", at.into())])
+        })
+        .collect()
+}
+
+fn parts(message: &Value) -> Option<Vec<(&'static str, Value)>> {
+    let mut steps = Vec::new();
+    for (index, part) in message["content"].as_array()?.iter().enumerate() {
+        let text = part.get("text").filter(|_| part["type"] == "output_text")?;
+        let logprobs = part.get("logprobs").filter(|list| list.is_array()).cloned().unwrap_or(json!([]));
+        steps.extend([
+            ("content_part.added", json!({"content_index": index, "part": with(part, [("text", "".into())])?})),
+            ("output_text.delta", json!({"content_index": index, "delta": text, "logprobs": logprobs})),
+            ("output_text.done", json!({"content_index": index, "text": text, "logprobs": logprobs})),
+            ("content_part.done", json!({"content_index": index, "part": part})),
+        ]);
+    }
+    Some(steps)
+}
