@@ -66,7 +66,10 @@ impl Answer {
         let Recording { status, headers: sent, chunks, progress } = recording;
         let (summary, is_stream) = (&progress.summary, headers::is_event_stream(sent));
         let is_read = if is_stream { !sent.contains_key(header::CONTENT_ENCODING) } else { progress.arrived.is_some() };
-        let is_finished = matches!(route, Route::Embeddings | Route::Responses)
+        let has_vectors =
+            || chunks.first().is_some_and(|start| memchr::memmem::find(start, b"\"embedding\"").is_some());
+        let is_finished = route == Route::Responses
+            || route == Route::Embeddings && has_vectors()
             || summary.finished_choices >= choices.max(1)
                 && summary.finish_reasons.iter().all(|reason| FINISHED.contains(&reason.as_str()));
         let may_be_kept = !sent.contains_key(headers::FALLBACK) && !Directives::of(sent).no_store;

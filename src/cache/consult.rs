@@ -87,7 +87,8 @@ impl Caches {
             self.note(&timeline, if directives.no_store { Cached::Declined } else { Cached::Bypass });
             return inner.oneshot(call).await;
         };
-        let (form, epoch, may_reuse) = (Form::of(&call), self.shelf.epoch(), directives.may_reuse());
+        let (form, epoch, may_reuse) =
+            (Form::of(&call), self.shelf.epoch(call.caller.owner, call.model.as_deref()), directives.may_reuse());
         let suits = |entry: &Entry| {
             may_reuse && entry.answer.has(form) && directives.max_age.is_none_or(|most| entry.age() <= most)
         };
@@ -97,6 +98,10 @@ impl Caches {
         }
 
         let inquiry = self.semantic.as_ref().and_then(|semantic| semantic.inquiry(&call));
+        if !self.is_exact && inquiry.is_none() {
+            self.note(&timeline, Cached::Bypass);
+            return inner.oneshot(call).await;
+        }
         if let Some((semantic, inquiry)) = self.semantic.as_ref().zip(inquiry.as_ref())
             && let Some(found) = Box::pin(semantic.look_up(inquiry, &self.shelf, suits)).await
             && let Some(reply) = self.hit(&found.entry, &call, Cached::SemanticHit)
@@ -107,8 +112,11 @@ impl Caches {
 
         let dialect = Dialect::of(call.uri.path());
         let (flight, ticket) = if self.is_exact && may_reuse {
-            let (id, allowed) = ((key, form, call.caller.priority, epoch), call.deadline.at - call.started);
-            match self.flights.board(id, dialect, allowed, || self.hit(&*exact()?, &call, Cached::Hit)) {
+            let id = (key, form, call.caller.priority, epoch);
+            match self
+                .flights
+                .board(id, dialect, (call.started, call.deadline.at), || self.hit(&*exact()?, &call, Cached::Hit))
+            {
                 Boarding::Lead(flight, ticket) => (flight, ticket),
                 Boarding::Landed(reply) => return Ok(reply),
                 Boarding::Follow(ticket) => {

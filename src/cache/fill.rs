@@ -95,9 +95,13 @@ impl Fill {
         let bytes = recording.chunks.iter().map(Bytes::len).sum();
         let mut answer = offload::if_large(bytes, move || Answer::of(route, choices, &recording)).await??;
 
+        let (begun, held) = (self.timeline.record().started, caches.shelf.get(&key));
+        if held.as_ref().is_some_and(|held| held.begun > begun) {
+            return None;
+        }
         let (mut stored, mut age_on_arrival) = (Instant::now(), Duration::from_secs(age.unwrap_or(0).into()));
         // Two forms that cannot be made from each other would otherwise take turns to miss.
-        if let Some(other) = caches.shelf.get(&key).filter(|_| self.may_reuse)
+        if let Some(other) = held.filter(|_| self.may_reuse)
             && (answer.whole.is_none() && other.answer.stream.is_none()
                 || answer.stream.is_none() && other.answer.whole.is_none())
         {
@@ -105,7 +109,8 @@ impl Fill {
             answer.stream = answer.stream.or_else(|| other.answer.stream.clone());
             (stored, age_on_arrival) = (other.stored, other.age_on_arrival);
         }
-        let mut entry = Entry { answer, owner: self.owner, model: self.model, stored, age_on_arrival, question: None };
+        let mut entry =
+            Entry { answer, owner: self.owner, model: self.model, begun, stored, age_on_arrival, question: None };
         let entry = match caches.semantic.as_ref().zip(self.inquiry) {
             Some((semantic, inquiry)) => {
                 let earlier = semantic.foreshadow(&inquiry, &caches.shelf).filter(|_| self.may_reuse);

@@ -9,6 +9,7 @@ use std::{
 };
 
 use dashmap::{DashMap, Entry};
+use tokio::time::Instant;
 
 use super::{answer::Form, key::Key, shelf::Epoch};
 use crate::{
@@ -32,6 +33,7 @@ struct Open {
     transcript: Transcript,
     /// How long its first request was allowed.
     allowed: Duration,
+    deadline: Instant,
     joins: Arc<AtomicU64>,
 }
 
@@ -62,13 +64,14 @@ impl Flights {
         self: &Arc<Self>,
         id: FlightId,
         dialect: Dialect,
-        allowed: Duration,
+        (started, deadline): (Instant, Instant),
         stored: impl FnOnce() -> Option<T>,
     ) -> Boarding<T> {
-        let entry = self.open.entry(id);
+        let (entry, allowed) = (self.open.entry(id), deadline - started);
         if let Entry::Occupied(open) = &entry
             // A generation that has much less time would fail this request early.
             && open.get().allowed >= allowed.mul_f64(0.9)
+            && open.get().deadline >= deadline - allowed / 2
             && let Some(ticket) = open.get().transcript.join()
         {
             open.get().joins.fetch_add(1, Relaxed);
@@ -79,7 +82,7 @@ impl Flights {
         }
         let (mut flight, ticket) = self.solo(dialect);
         flight.id = Some(id);
-        entry.insert(Open { transcript: flight.transcript.clone(), allowed, joins: flight.joins.clone() });
+        entry.insert(Open { transcript: flight.transcript.clone(), allowed, deadline, joins: flight.joins.clone() });
         Boarding::Lead(flight, ticket)
     }
 }

@@ -8,8 +8,9 @@ use crate::{
     wire::{canonical, route::Route},
 };
 
-/// Headers that change the shape of an answer.
-const VARIES_BY: [&str; 3] = ["anthropic-version", "anthropic-beta", "openai-beta"];
+/// Headers that change the shape of an answer, and credentials that an engine would have checked.
+const VARIES_BY: [&str; 6] =
+    ["authorization", "x-api-key", "api-key", "anthropic-version", "anthropic-beta", "openai-beta"];
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Key(pub [u8; 32]);
@@ -24,7 +25,7 @@ impl Key {
     /// Of everything but the value that begins at `hole` in the body. `None` if the body cannot be cached.
     pub fn of(request: &Request, hole: Option<usize>) -> Option<Self> {
         let mut hash = Hasher::new();
-        hash.update(&request.caller.owner.0).update(&canonical::digest(&request.body, hole)?);
+        hash.update(&request.caller.owner.0).update(&canonical::digest(request.route, &request.body, hole)?);
         let target = request.uri.path_and_query().map_or("", |target| target.as_str());
         let named = [target, &request.pool_name, request.model.as_deref().unwrap_or_default()].map(str::as_bytes);
         let headers = VARIES_BY.into_iter().flat_map(|name| {

@@ -1,6 +1,7 @@
 //! The answers that are kept, bounded in bytes. The least recently used make way.
 
 use std::{
+    collections::VecDeque,
     sync::{Arc, OnceLock},
     time::Duration,
 };
@@ -16,11 +17,14 @@ use crate::{policy::Exact, tenant::Owner};
 const OVERHEAD: usize = 512;
 /// One answer may take at most this fraction of the memory, so that it cannot flush all others.
 const FRACTION: usize = 4;
+const REMEMBERED: usize = 64;
 
 pub struct Entry {
     pub answer: Answer,
     pub owner: Owner,
     pub model: Option<String>,
+    /// When its request arrived.
+    pub begun: Instant,
     pub stored: Instant,
     /// How old it was by then, if it came from another cache.
     pub age_on_arrival: Duration,
@@ -49,80 +53,104 @@ impl Entry {
 }
 
 /// Which answers to drop. Both conditions must hold.
-#[derive(Debug, Default)]
+#[derive(Debug, Clone, Default)]
 pub struct Purge {
     pub owner: Option<Owner>,
     pub model: Option<String>,
 }
 
-/// How many purges there had been. An answer that was begun before one is not stored after it.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct Epoch(u64);
+impl Purge {
+    fn names(&self, owner: Owner, model: Option<&str>) -> bool {
+        self.owner.is_none_or(|named| named == owner) && (self.model.is_none() || self.model.as_deref() == model)
+    }
+}
 
-pub struct Shelf(RwLock<Stock>);
+/// The number of the last purge that named a tenant and model. An answer that was begun before it is not stored.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Epoch(usize);
+
+pub struct Shelf {
+    stock: RwLock<Stock>,
+    /// Held for a pass over all entries, so that a purge cannot miss those that are being moved.
+    sweeping: Mutex<()>,
+}
 
 struct Stock {
     entries: Cache<Key, Arc<Entry>>,
     rules: Exact,
-    epoch: Epoch,
+    /// The last few, oldest first. Those that are forgotten are taken to have named everything.
+    purges: VecDeque<Purge>,
+    forgotten: usize,
+}
+
+impl Stock {
+    fn epoch(&self, owner: Owner, model: Option<&str>) -> Epoch {
+        Epoch(self.forgotten + self.purges.iter().rposition(|purge| purge.names(owner, model)).map_or(0, |at| at + 1))
+    }
 }
 
 impl Shelf {
     pub fn new(rules: Exact) -> Self {
-        Self(RwLock::new(Stock { entries: build(rules), rules, epoch: Epoch(0) }))
+        Self {
+            stock: RwLock::new(Stock { entries: build(rules), rules, purges: VecDeque::new(), forgotten: 0 }),
+            sweeping: Mutex::default(),
+        }
     }
 
     /// moka's bounds are fixed, so the entries move to another cache.
     pub fn resize(&self, rules: Exact) {
-        let mut stock = self.0.write();
-        if std::mem::replace(&mut stock.rules, rules) != rules {
-            let before = std::mem::replace(&mut stock.entries, build(rules));
-            let entries = stock.entries.clone();
-            drop(stock);
-            before.iter().for_each(|(key, entry)| drop(entries.entry(*key).or_insert(entry)));
+        if self.stock.read().rules == rules {
+            return;
         }
+        let (_sweeping, mut stock) = (self.sweeping.lock(), self.stock.write());
+        let entries = build(rules);
+        let before = std::mem::replace(&mut stock.entries, entries.clone());
+        stock.rules = rules;
+        drop(stock);
+        before.iter().for_each(|(key, entry)| drop(entries.entry(*key).or_insert(entry)));
     }
 
-    pub fn epoch(&self) -> Epoch {
-        self.0.read().epoch
+    pub fn epoch(&self, owner: Owner, model: Option<&str>) -> Epoch {
+        self.stock.read().epoch(owner, model)
     }
 
     pub fn get(&self, key: &Key) -> Option<Arc<Entry>> {
-        let stock = self.0.read();
+        let stock = self.stock.read();
         stock.entries.get(key).filter(|entry| entry.age() < stock.rules.ttl.0)
     }
 
     pub fn put(&self, key: Key, entry: Arc<Entry>, begun: Epoch) {
-        let stock = self.0.read();
-        if stock.epoch == begun && entry.bytes() <= stock.rules.max_size.0 / FRACTION {
+        let stock = self.stock.read();
+        if stock.epoch(entry.owner, entry.model.as_deref()) == begun
+            && entry.bytes() <= stock.rules.max_size.0 / FRACTION
+        {
             stock.entries.insert(key, entry);
         }
     }
 
     /// Unless it has been replaced.
     pub fn evict(&self, key: &Key, entry: &Arc<Entry>) {
-        let entries = &self.0.read().entries;
+        let entries = &self.stock.read().entries;
         if entries.get(key).is_some_and(|held| Arc::ptr_eq(&held, entry)) {
             entries.invalidate(key);
         }
     }
 
     pub fn purge(&self, purge: &Purge) -> u64 {
-        let entries = {
-            let mut stock = self.0.write();
-            stock.epoch.0 += 1;
-            stock.entries.clone()
-        };
-        let is_named = |entry: &Entry| {
-            purge.owner.is_none_or(|owner| owner == entry.owner)
-                && (purge.model.is_none() || purge.model == entry.model)
-        };
-        entries.iter().filter(|(_, entry)| is_named(entry)).filter_map(|(key, _)| entries.remove(&*key)).count() as u64
+        let (_sweeping, mut stock) = (self.sweeping.lock(), self.stock.write());
+        stock.purges.push_back(purge.clone());
+        if stock.purges.len() > REMEMBERED {
+            stock.forgotten += stock.purges.drain(..REMEMBERED / 2).count();
+        }
+        let entries = stock.entries.clone();
+        drop(stock);
+        let named = entries.iter().filter(|(_, entry)| purge.names(entry.owner, entry.model.as_deref()));
+        named.filter_map(|(key, _)| entries.remove(&*key)).count() as u64
     }
 
     /// The entries and their bytes, once evictions have caught up.
     pub fn size(&self) -> (u64, u64) {
-        let entries = self.0.read().entries.clone();
+        let entries = self.stock.read().entries.clone();
         entries.run_pending_tasks();
         (entries.entry_count(), entries.weighted_size())
     }

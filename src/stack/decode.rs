@@ -20,7 +20,6 @@ use crate::{
     call::{self, Answer, Call, Identified, Inbound, Request},
     custody::Custody,
     error::{Code, Error},
-    offload::MAX_INLINE,
     policy::units::{Count, Time},
     reply::{Deadline, Reply},
     tenant::Estimate,
@@ -31,6 +30,9 @@ use crate::{
         route::Route,
     },
 };
+
+/// A larger body is scanned on another thread, so that it does not hold up this one's streams.
+const MAX_INLINE: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct Decode<S> {

@@ -7,7 +7,10 @@ use blake3::Hasher;
 use memchr::memchr_iter;
 use smallvec::SmallVec;
 
-use super::json::{self, Reader};
+use super::{
+    json::{self, Reader},
+    route::Route,
+};
 
 /// These do not change the answer. `model` is digested by the caller, once its alias is resolved.
 const IGNORED: [&str; 5] = ["stream", "stream_options", "user", "metadata", "model"];
@@ -16,11 +19,12 @@ const MOST_MEMBERS: usize = 256;
 
 /// Leaves out the value that begins at `hole`. `None` for a request that has the engine keep something, and
 /// for one whose meaning depends on which of two members counts.
-pub fn digest(body: &[u8], hole: Option<usize>) -> Option<[u8; 32]> {
+pub fn digest(route: Route, body: &[u8], hole: Option<usize>) -> Option<[u8; 32]> {
     let (mut members, mut is_unfit) = (SmallVec::<[[[u8; 32]; 2]; 8]>::new(), false);
     let read = json::read(body, |reader| {
         reader.members(|reader, name| {
-            if IGNORED.contains(&name) {
+            // A response repeats these two.
+            if IGNORED.contains(&name) && !(route == Route::Responses && matches!(name, "user" | "metadata")) {
                 return Ok(());
             }
             let mut hash = Hasher::new();

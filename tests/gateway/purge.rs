@@ -35,10 +35,12 @@ async fn a_purge_takes_a_tenant_or_a_model() {
 #[tokio::test(start_paused = true)]
 async fn an_answer_that_was_begun_before_a_purge_is_not_stored() {
     let (gate, _mock) = under("cache: {exact: {}}", [Script::ok().after(secs(2))]).await;
-    let before = gate.post(CHAT, &cold("hi")).spawn();
+    let other = with(cold("hi"), "model", "other");
+    let (before, _unnamed) = (gate.post(CHAT, &cold("hi")).spawn(), gate.post(CHAT, &other).spawn());
     settle().await;
-    gate.admin_post("/cache/purge").await;
+    gate.admin_post("/cache/purge?model=m").await;
     assert_eq!((before.await.unwrap().status.as_u16(), gate.post(CHAT, &cold("hi")).await.cached()), (200, "fwd=miss"));
+    assert_eq!(gate.post(CHAT, &other).await.cached(), "hit");
 }
 
 #[tokio::test(start_paused = true)]

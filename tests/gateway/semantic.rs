@@ -102,7 +102,7 @@ async fn tools_images_sampling_and_long_questions_are_left_alone() {
     ];
     for shape in shapes {
         gate.post(CHAT, &shape(ASKED)).await;
-        assert!(gate.post(CHAT, &shape(&ASKED.to_lowercase())).await.cached().starts_with("fwd"));
+        assert!(gate.post(CHAT, &shape(&ASKED.to_lowercase())).await.cached().ends_with("bypass"));
     }
     assert_eq!(embedder.calls(), 0);
 }

@@ -48,11 +48,12 @@ impl Trial {
             answer: Answer { whole: Some(Bytes::new()), stream: None, tokens: 0 },
             owner: Owner::tenant(""),
             model: None,
+            begun: Instant::now(),
             stored: Instant::now(),
             age_on_arrival: Duration::ZERO,
             question: Some(self.semantic.list(&self.semantic.inquire(partition(context), question, ""), key)),
         };
-        self.shelf.put(key, Arc::new(entry), self.shelf.epoch());
+        self.shelf.put(key, Arc::new(entry), self.shelf.epoch(Owner::tenant(""), None));
     }
 
     /// Whether a question would be served from the cache.

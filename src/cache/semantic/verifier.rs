@@ -30,6 +30,9 @@ pub type Vocabulary = HashSet<Box<str>>;
 /// How many terms may be left over, and how many of those may be outside the list of optional words.
 const MOST_SPARE: (usize, usize) = (4, 3);
 
+/// In a prompt with more terms, none may.
+const LONGEST: usize = 48;
+
 /// How close the prompts' embeddings must be for them to ask the same thing. `None` if no closeness would do.
 ///
 /// Both must have been read for the same level.
@@ -47,6 +50,9 @@ pub fn verify(a: &Gist, b: &Gist, vocabulary: &Vocabulary) -> Option<f32> {
                 added > 0,
                 a,
             ));
+        }
+        if a.terms.len().max(b.terms.len()) > LONGEST {
+            return None;
         }
         let optional = (0..2).find_map(|side| {
             Some((side, spare(&gists[side], &gists[1 - side]).find(|at| is_optional(&gists[side], *at, lexicon))?))
@@ -115,7 +121,9 @@ fn is_harmless(terms: &[Term], at: usize, lexicon: &Lexicon) -> bool {
 fn least_similarity(liberty: Liberty, has_additions: bool, prompt: &Gist) -> f32 {
     match (liberty, prompt.level) {
         // One word moves the embedding of a long prompt less.
-        _ if has_additions => 1.0 - 0.095 * 7.0 / f32::from(u8::try_from(prompt.terms.len().max(7)).unwrap_or(u8::MAX)),
+        _ if has_additions => {
+            1.0 - 0.095 * 7.0 / f32::from(u8::try_from(prompt.terms.len().clamp(7, 14)).unwrap_or(u8::MAX))
+        }
         (Liberty::Typo, _) => 0.5,
         (Liberty::Surface, _) => 0.7,
         (Liberty::Wording, Match::Relaxed) => 0.8,
@@ -166,6 +174,11 @@ mod tests {
             ("What is 9 am in Tokyo?", "What is 9 pm in Tokyo?"),
             ("How do I enable the firewall?", "How do I disable the firewall?"),
             ("Is it safe for dogs?", "Is it not safe for dogs?"),
+            ("capital of Brazil", "What was the capital of Brazil?"),
+            ("Print: kitchen lights off", "Print: bedroom lights off"),
+            ("What does the ? operator do?", "What does the ! operator do?"),
+            ("What is the derivative of n!", "What is the derivative of n"),
+            ("What is (two plus three) times four?", "What is two plus (three times four)?"),
             ("Who is the mayor?", "Who was the mayor?"),
             ("How do I write a poem?", "Write a poem"),
             ("What does ls -r do?", "What does ls -R do?"),
@@ -199,7 +212,7 @@ mod tests {
     }
 
     proptest! {
-        #![proptest_config(crate::seeded(500))]
+        #![proptest_config(crate::seeded(2000))]
 
         #[test]
         fn no_text_panics(a in PROMPT, b in PROMPT) {
@@ -211,5 +224,5 @@ mod tests {
         }
     }
 
-    const PROMPT: &str = "((what|is|do|how to|please|hi|thanks|the|a|of|in|and|not|say|why|it|É|İ|ß|中|5|x's|-r)[ ,.:?'\"“`(\n-]{0,2}){0,10}";
+    const PROMPT: &str = "((what|is|do|how to|please|hi|thanks|the|a|of|in|and|not|say|why|it|turn|off|whether|can|if|dear|É|İ|ß|中|5|x's|-r)[ ,.:?'\"“`(\n-]{0,2}){0,8}";
 }

@@ -28,7 +28,7 @@ impl<'a> Exchange<'a> {
             is_at_start: at == 0,
             is_at_end: next.is_none(),
             ends_phrase: next.is_none_or(|next| {
-                !matches!(next.link, "" | "of" | "'s") || matches!(next.gap, Gap::Comma | Gap::Stop)
+                !matches!(next.link, "" | "of" | "'s") || matches!(next.gap, Gap::Comma | Gap::Bracket | Gap::Stop)
             }),
         }
     }
@@ -40,9 +40,15 @@ impl<'a> Exchange<'a> {
 }
 
 fn is_plain(phrase: &[Term]) -> bool {
-    phrase[1..]
-        .iter()
-        .all(|term| term.link.is_empty() && (!matches!(term.gap, Gap::Comma | Gap::Stop) || term.kind == Kind::Number))
+    phrase[1..].iter().all(|term| {
+        term.link.is_empty()
+            && (!matches!(term.gap, Gap::Comma | Gap::Bracket | Gap::Stop) || term.kind == Kind::Number)
+    })
+}
+
+/// Whether a phrase has no links within it but "of".
+fn is_single(phrase: &[Term]) -> bool {
+    phrase.chunk_by(|_, next| !matches!(next.link, "of" | "'s")).all(is_plain)
 }
 
 impl Pairing<'_> {
@@ -81,10 +87,12 @@ impl Pairing<'_> {
         let is_comparison = (outer == "between" || inner != "and") && x.ends_phrase && y.ends_phrase
             || self.a.terms[0].key == "compare" && x.first.len() == x.second.len();
         let are_names = x.first[0].is_name() && x.second[0].is_name();
-        matches!(inner, "and" | "or" | "vs")
+        let is_listed = |list: &Exchange<'_>| list.second[0].gap == Gap::Comma && list.links().1.is_empty();
+        let is_list = self.is_relaxed && is_listed(x) && is_listed(y) && !x.is_at_end && x.ends_phrase && y.ends_phrase;
+        (matches!(inner, "and" | "or" | "vs") || is_list)
             && x.links() == y.links()
-            && is_plain(x.first)
-            && is_plain(x.second)
+            && is_single(x.first)
+            && is_single(x.second)
             && !has_number
             && (is_comparison || self.is_relaxed && (are_names || !outer.is_empty() || inner != "and"))
     }
@@ -102,7 +110,7 @@ impl Pairing<'_> {
             && is_short
             && is_source
             && is_plain(x.second)
-            && x.ends_phrase
+            && (x.ends_phrase || self.is_relaxed)
             && (joint == "'s" || joint.is_empty() && !self.lexicon.measures.contains(head))
     }
 
@@ -131,7 +139,7 @@ impl Pairing<'_> {
         // Another of its kind could take over its place.
         let passes_a_twin = x.second.iter().any(|term| term.link == own) && !x.is_at_start;
         let is_fronted = x.is_at_start && other.is_empty();
-        let are_neighbours = is_preposition(other) && is_plain(x.second) && x.ends_phrase;
+        let are_neighbours = is_preposition(other) && is_single(x.second) && x.ends_phrase;
         let is_journey = (own, other) == ("from", "to")
             && travels
             && is_plain(x.first)
@@ -146,7 +154,7 @@ impl Pairing<'_> {
             || is_set_off
             || self.is_relaxed && swaps_sentences
             || travels
-                && is_plain(x.first)
+                && is_single(x.first)
                 && !passes_a_twin
                 && (y.ends_phrase && (is_fronted || are_neighbours || self.is_relaxed))
     }

@@ -7,6 +7,9 @@ use super::{
     tokens::{Gap, Kind, Token},
 };
 
+/// In tokens.
+const LONGEST_ENDING: usize = 24;
+
 /// The lengths of the phrases that `tokens` begin with.
 fn lengths(phrases: &Phrases, tokens: &[Token]) -> impl Iterator<Item = usize> {
     phrases.starting(tokens.iter().map(|token| token.text.as_str())).map(|(length, _)| length)
@@ -21,16 +24,17 @@ pub fn drop_manners(tokens: &mut Vec<Token>, lexicon: &Lexicon) {
         first.text = instruction(&first.text, lexicon).map_or(first.text.clone(), str::to_owned);
     }
     // What follows a colon is all material.
-    let may_be_material = |at: usize| tokens[..=at].iter().skip(1).any(|token| token.gap == Gap::Colon);
+    let colon = tokens.iter().position(|token| token.gap == Gap::Colon).unwrap_or(tokens.len());
+    let first = tokens.len().saturating_sub(LONGEST_ENDING).max(2);
     let is_quoting = mentions(tokens, lexicon);
     let mut end = tokens.len();
-    while let Some(at) = (2..end).find(|at| {
+    while let Some(at) = (first..end).find(|at| {
         let (before, rest) = (tokens[at - 1].text.as_str(), &tokens[*at..end]);
         let is_plea = lengths(&lexicon.pleas, rest).any(|length| length == rest.len());
         let is_object =
             lexicon.links.contains(before) || matches!(before, "give" | "a" | "the" | "my" | "no" | "not" | "than");
         match rest[0].gap {
-            _ if may_be_material(*at) => false,
+            _ if *at >= colon => false,
             Gap::Stop if is_courtesy(rest, lexicon) => true,
             _ if matches!(rest, [smile] if lexicon.smiles.contains(&*smile.text)) => {
                 !is_object && (!is_quoting || lexicon.courtesies.contains(before) || before == "much")
@@ -120,7 +124,8 @@ pub fn straighten(tokens: &mut Vec<Token>, lexicon: &Lexicon) {
             .is_none_or(|next| lexicon.links.contains(&*next.text) && next.text != "of" && next.text != "to");
         is_last
             && matches!(&*tokens[*at].text, "on" | "off" | "up" | "down" | "out")
-            && tokens[verb..*at].iter().all(|token| token.kind == Kind::Word)
+            && tokens[verb + 1..=*at].iter().all(|token| token.kind == Kind::Word && token.gap == Gap::Space)
+            && tokens.iter().all(|token| token.gap != Gap::Colon)
     };
     if let Some(particle) = (verb + 2..tokens.len().min(verb + 5)).find(is_particle) {
         tokens[verb + 1..=particle].rotate_right(1);

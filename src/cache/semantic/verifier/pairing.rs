@@ -65,7 +65,7 @@ impl<'a> Pairing<'a> {
             }
             (a, b) => a == b,
         };
-        self.either(Opening::Keywords) || self.a.opening == self.b.opening && have_one_tense
+        (self.either(Opening::Keywords) || self.a.opening == self.b.opening) && have_one_tense
     }
 
     fn is_passive(&self) -> bool {
@@ -109,6 +109,7 @@ impl<'a> Pairing<'a> {
         match (a.gap, b.gap) {
             _ if a.gap == b.gap || i == 0 || j == 0 => true,
             _ if follows_negation || self.a.terms[i - 1].stem == "re" => false,
+            (Gap::Bracket, Gap::Space) | (Gap::Space, Gap::Bracket) if !a.is_name() => false,
             _ if !self.are_careful() => true,
             _ if a.kind == Kind::Fixed => false,
             (Gap::Hyphen, _) | (_, Gap::Hyphen) => self.is_relaxed || self.a.terms[i - 1].kind == Kind::Number,

@@ -25,6 +25,7 @@ pub enum Gap {
     Space,
     Hyphen,
     Comma,
+    Bracket,
     /// The beginning of a sentence.
     Stop,
     /// A colon or a line break, which often brings in the text to be worked on.
@@ -73,6 +74,23 @@ impl Tokens<'_> {
     fn chunk(&mut self, at: usize, chunk: &str) {
         let opened = chunk.trim_start_matches(['(', '¿', '¡']);
         let word = opened.trim_end_matches(['.', ',', '?', '!', ';', ':', ')', '…', '？', '。', '！']);
+        // A mark that stands alone is being asked about, and so is the one in "n!".
+        let is_last = self.prompt[at + chunk.len()..].trim().is_empty();
+        let is_named = self
+            .found
+            .last()
+            .is_none_or(|last| matches!(&*last.text, "for" | "of" | "is" | "the" | "a" | "and" | "or"));
+        let mark = chunk.strip_suffix('?').filter(|rest| !rest.is_empty() && *rest != "?").unwrap_or(chunk);
+        let is_factorial =
+            word.chars().count() == 1 && !word.eq_ignore_ascii_case("i") && opened[word.len()..].starts_with('!');
+        if is_factorial
+            || word.is_empty()
+                && chunk.contains(['?', '!'])
+                && (!is_last || is_named)
+                && at > self.found.last().map_or(0, |last| last.range.end)
+        {
+            return self.push(at..at + mark.len(), Kind::Code);
+        }
         if word.split('-').all(is_word) && (!word.contains('-') || word.chars().count() > 3) {
             let mut at = at + chunk.len() - opened.len();
             for part in word.split('-') {
@@ -125,7 +143,8 @@ impl Tokens<'_> {
             "-" => Gap::Hyphen,
             between if between.contains([':', '\n']) => Gap::Colon,
             between if between.contains(['.', '?', '!', '？', '。', '！']) && last.text != "vs" => Gap::Stop,
-            between if between.contains([',', ';', '(', ')']) => Gap::Comma,
+            between if between.contains(['(', ')']) => Gap::Bracket,
+            between if between.contains([',', ';']) => Gap::Comma,
             _ => Gap::Space,
         });
         self.found.push(Token { text, range, kind, gap });
