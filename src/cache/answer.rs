@@ -72,7 +72,10 @@ impl Answer {
             || route == Route::Embeddings && has_vectors()
             || summary.finished_choices >= choices.max(1)
                 && summary.finish_reasons.iter().all(|reason| FINISHED.contains(&reason.as_str()));
-        let may_be_kept = !sent.contains_key(headers::FALLBACK) && !Directives::of(sent).no_store;
+        // Engines put `no-cache` on every stream, so that says nothing.
+        let Directives { no_store, max_age, .. } = Directives::of(sent);
+        let may_be_kept =
+            !sent.contains_key(headers::FALLBACK) && !no_store && max_age.is_none_or(|age| !age.is_zero());
         if *status != StatusCode::OK || !is_read || !is_finished || !may_be_kept {
             return None;
         }

@@ -34,6 +34,8 @@ use crate::{
 
 /// A longer question is not looked up. Few are asked twice, and each byte is work for the verifier.
 const MAX_QUESTION: usize = 1536;
+/// A task is set this early in a conversation.
+const TASK_BYTES: usize = 4096;
 /// What a question takes in the index, and beside its text.
 const LISTING_BYTES: usize = 640;
 
@@ -109,6 +111,10 @@ impl Semantic {
         }
         let question = question::find(request.route, &request.body)?;
         let text = question.text().filter(|text| text.len() <= MAX_QUESTION)?;
+        let around = [&request.body[..question.range().start], &request.body[question.range().end..]];
+        if around.iter().any(|part| verifier::sets_a_task(&part[..part.len().min(TASK_BYTES)], self.policy.level)) {
+            return None;
+        }
         let request_id = headers::text(&request.headers, &headers::REQUEST_ID).unwrap_or_default();
         Some(self.inquire(Key::of(request, Some(question.range().start))?, &text, request_id))
     }

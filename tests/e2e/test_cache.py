@@ -79,6 +79,7 @@ def test_the_real_model_serves_rewordings_and_not_look_alikes(cached):
     for rewording in ("Hi, how can I change my shipping adress?", "how to modify my delivery address"):
         assert status(rewording) == "sluicegate; hit; detail=semantic"
     assert status("How do I change my billing address?") == "sluicegate; fwd=miss"
+    assert [status("Kubernetes"), status("kubernetes?")][1] == "sluicegate; hit; detail=semantic"
     assert "sluicegate_semantic_ready 1" in get(f"{cached.admin}/metrics")
 
 

@@ -93,10 +93,11 @@ async fn all_but_the_last_question_must_be_equal() {
 async fn tools_images_sampling_and_long_questions_are_left_alone() {
     let (gate, _engine, embedder) = semantic("mode: serve", [Script::ok()]).await;
     let after = |turn: Value, text: &str| with(cold(""), "messages", json!([turn, {"role": "user", "content": text}]));
-    let shapes: [&dyn Fn(&str) -> Value; 5] = [
+    let shapes: [&dyn Fn(&str) -> Value; 6] = [
         &|text| with(cold(text), "tools", json!([{"type": "function"}])),
         &|text| after(json!({"role": "tool", "content": "42"}), text),
         &|text| after(json!({"role": "user", "content": [{"type": "image_url"}]}), text),
+        &|text| after(json!({"role": "system", "content": "Translate to French."}), text),
         &|text| chat(text),
         &|text| cold(&format!("{} {text}", "Some notes. ".repeat(400))),
     ];

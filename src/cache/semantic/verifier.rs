@@ -76,6 +76,13 @@ pub fn verify(a: &Gist, b: &Gist, vocabulary: &Vocabulary) -> Option<f32> {
     }
 }
 
+/// Whether a conversation sets a task, such as translation, that depends on the very words of its last message.
+pub fn sets_a_task(conversation: &[u8], level: Match) -> bool {
+    let (lexicon, text) =
+        (Lexicon::of(level), String::from_utf8_lossy(conversation).to_ascii_lowercase().replace("\\n", " "));
+    text.split(|c: char| !c.is_ascii_alphabetic()).any(|word| lexicon.tasks.contains(word))
+}
+
 fn is_optional(prompt: &Gist, at: usize, lexicon: &Lexicon) -> bool {
     let (term, rest) = (&prompt.terms[at], &prompt.terms[at + 1..]);
     let is_placed = match &*term.key {
@@ -122,12 +129,12 @@ fn least_similarity(liberty: Liberty, has_additions: bool, prompt: &Gist) -> f32
     match (liberty, prompt.level) {
         // One word moves the embedding of a long prompt less.
         _ if has_additions => {
-            1.0 - 0.095 * 7.0 / f32::from(u8::try_from(prompt.terms.len().clamp(7, 14)).unwrap_or(u8::MAX))
+            1.0 - 0.108 * 7.0 / f32::from(u8::try_from(prompt.terms.len().clamp(7, 14)).unwrap_or(u8::MAX))
         }
         (Liberty::Typo, _) => 0.5,
         (Liberty::Surface, _) => 0.7,
-        (Liberty::Wording, Match::Relaxed) => 0.8,
-        (Liberty::Wording, Match::Strict) => 0.84,
+        (Liberty::Wording, Match::Relaxed) => 0.76,
+        (Liberty::Wording, Match::Strict) => 0.8,
     }
 }
 
@@ -179,6 +186,9 @@ mod tests {
             ("What does the ? operator do?", "What does the ! operator do?"),
             ("What is the derivative of n!", "What is the derivative of n"),
             ("What is (two plus three) times four?", "What is two plus (three times four)?"),
+            ("How do I fly a plane?", "How do I fly in a plane?"),
+            ("What is the time?", "What is time?"),
+            ("Is this right? I have two cat.", "Is this right? I have two cats."),
             ("Who is the mayor?", "Who was the mayor?"),
             ("How do I write a poem?", "Write a poem"),
             ("What does ls -r do?", "What does ls -R do?"),

@@ -46,7 +46,10 @@ impl Model {
 
     pub fn embed(&self, text: &str) -> Result<Vec<f32>, Failure> {
         let failed = |error: Box<dyn Error>| Failure::Unavailable(format!("the model failed: {error}"));
-        let tokens = self.tokenizer.encode(text, None).map_err(|_| failed("its tokenizer refused a text".into()))?;
+        // rten-text 0.27 counts each piece's "##" into its offset, and panics if that passes the end of the text.
+        let padded = format!("{text}{:1$}", "", 2 * text.len());
+        let tokens =
+            self.tokenizer.encode(padded.as_str(), None).map_err(|_| failed("its tokenizer refused a text".into()))?;
         if tokens.token_ids().len() > WINDOW {
             return Err(Failure::TooLong);
         }

@@ -1,6 +1,7 @@
 //! The thread that loads a model and runs it.
 
 use std::{
+    panic::{AssertUnwindSafe, catch_unwind},
     sync::{
         Arc, OnceLock,
         mpsc::{Receiver, RecvTimeoutError, SyncSender, sync_channel},
@@ -86,7 +87,13 @@ impl Shared {
         *self.absence.lock() = None;
         tracing::info!(model = %source, "the embedding model is loaded");
         for (text, reply) in queue.iter().filter(|(_, reply)| !reply.is_closed()) {
-            drop(reply.send(model.embed(&text)));
+            // One text must not end the thread for all.
+            let vector = catch_unwind(AssertUnwindSafe(|| model.embed(&text)));
+            drop(
+                reply.send(
+                    vector.unwrap_or_else(|_| Err(Failure::Unavailable("the model failed on a text".to_owned()))),
+                ),
+            );
         }
     }
 }

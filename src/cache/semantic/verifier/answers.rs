@@ -17,7 +17,17 @@ pub fn may_agree(a: &str, b: &str) -> bool {
     let (a, b) = (Claims::of(&a), Claims::of(&b));
     let shared = a.words.intersection(&b.words).count() as f64 / a.words.len().min(b.words.len()) as f64;
     let are_nested = a.facts.is_subset(&b.words) || b.facts.is_subset(&a.words);
-    a.is_negative == b.is_negative && are_nested && shared >= LEAST_OVERLAP
+    let is_negated = |ours: &Claims<'_>, theirs: &Claims<'_>| {
+        ours.words
+            .difference(&theirs.words)
+            .filter_map(|word| word.strip_prefix("un").or(word.strip_prefix("in")))
+            .any(|root| root.len() > 3 && theirs.words.contains(root))
+    };
+    a.is_negative == b.is_negative
+        && !is_negated(&a, &b)
+        && !is_negated(&b, &a)
+        && are_nested
+        && shared >= LEAST_OVERLAP
 }
 
 struct Claims<'a> {

@@ -25,7 +25,7 @@ pub fn drop_manners(tokens: &mut Vec<Token>, lexicon: &Lexicon) {
     }
     // What follows a colon is all material.
     let colon = tokens.iter().position(|token| token.gap == Gap::Colon).unwrap_or(tokens.len());
-    let first = tokens.len().saturating_sub(LONGEST_ENDING).max(2);
+    let first = tokens.len().saturating_sub(LONGEST_ENDING).max(1);
     let is_quoting = mentions(tokens, lexicon);
     let mut end = tokens.len();
     while let Some(at) = (first..end).find(|at| {
@@ -34,7 +34,13 @@ pub fn drop_manners(tokens: &mut Vec<Token>, lexicon: &Lexicon) {
         let is_object =
             lexicon.links.contains(before) || matches!(before, "give" | "a" | "the" | "my" | "no" | "not" | "than");
         match rest[0].gap {
-            _ if *at >= colon => false,
+            _ if *at == colon => {
+                lexicon.questions.contains(&*tokens[0].text)
+                    && *at > 2
+                    && rest[0].text.starts_with("thank")
+                    && is_courtesy(rest, lexicon)
+            }
+            _ if *at > colon => false,
             Gap::Stop if is_courtesy(rest, lexicon) => true,
             _ if matches!(rest, [smile] if lexicon.smiles.contains(&*smile.text)) => {
                 !is_object && (!is_quoting || lexicon.courtesies.contains(before) || before == "much")
@@ -135,9 +141,12 @@ pub fn straighten(tokens: &mut Vec<Token>, lexicon: &Lexicon) {
 fn mentions(tokens: &[Token], lexicon: &Lexicon) -> bool {
     let names_language =
         |pair: &[Token]| matches!(&*pair[0].text, "in" | "to" | "into") && lexicon.languages.contains(&*pair[1].text);
+    let asks_if_right =
+        |pair: &[Token]| matches!(&*pair[0].text, "correct" | "right" | "wrong" | "ok") && pair[1].gap == Gap::Stop;
     // A task is set at the beginning or at the end.
     let mut ends = tokens.iter().take(8).chain(tokens.iter().rev().take(4));
-    ends.any(|token| lexicon.mentions.contains(&*token.text)) || tokens.windows(2).any(names_language)
+    ends.any(|token| lexicon.mentions.contains(&*token.text))
+        || tokens.windows(2).any(|pair| names_language(pair) || asks_if_right(pair))
 }
 
 fn is_foreign(tokens: &[Token], lexicon: &Lexicon) -> bool {

@@ -95,6 +95,10 @@ impl Gist {
             name_capitals(prompt, &mut tokens, lexicon);
         }
         let mut tokens = rewrite(&rewrite(&tokens, &lexicon.spelling), &lexicon.phrases);
+        if level == Match::Relaxed && matches!(&tokens[..], [can, i, _, ..] if can.text == "can" && i.text == "i") {
+            tokens.remove(0);
+            "howto".clone_into(&mut tokens[0].text);
+        }
         let (opening, auxiliary) = take_opening(&mut tokens, lexicon);
         Self { level, opening, auxiliary, terms: terms(prompt, &tokens, opening, lexicon), is_careful, core }
     }

@@ -78,6 +78,11 @@ impl<'a> Pairing<'a> {
     /// Pairs two terms, with their links.
     pub fn term(&self, i: usize, j: usize) -> Option<Liberty> {
         let (a, b) = (&self.a.terms[i], &self.b.terms[j]);
+        // "Fly a plane" is not "fly in a plane".
+        let is_object = i == 1 && self.a.opening == self.b.opening && self.a.opening == Opening::HowTo;
+        if is_object && matches!((a.link, b.link), ("", "in" | "on" | "at") | ("in" | "on" | "at", "")) {
+            return None;
+        }
         let is_idiom =
             || self.a.terms[i.saturating_sub(1)..=i].iter().any(|term| self.lexicon.idioms.contains(&*term.stem));
         // "Portland, Maine", "Portland in Maine".
@@ -112,7 +117,10 @@ impl<'a> Pairing<'a> {
             (Gap::Bracket, Gap::Space) | (Gap::Space, Gap::Bracket) if !a.is_name() => false,
             _ if !self.are_careful() => true,
             _ if a.kind == Kind::Fixed => false,
-            (Gap::Hyphen, _) | (_, Gap::Hyphen) => self.is_relaxed || self.a.terms[i - 1].kind == Kind::Number,
+            (Gap::Hyphen, _) | (_, Gap::Hyphen) => {
+                let before = &self.a.terms[i - 1];
+                self.is_relaxed || before.kind == Kind::Number || self.lexicon.prefixes.contains(&*before.stem)
+            }
             // "Let's eat, Grandma."
             _ => self.is_relaxed || i + 1 < self.a.terms.len() || !a.link.is_empty() || !b.link.is_empty(),
         }
@@ -162,7 +170,10 @@ impl<'a> Pairing<'a> {
             Kind::Word if a.stem.len() <= 2 => {
                 a.stem == "i" || a.stem.len() == 2 && (ours.is_empty() || theirs.is_empty())
             }
-            Kind::Word => !self.lexicon.cased_with_care.contains(&*a.stem),
+            // A longer prompt shows which is meant.
+            Kind::Word => {
+                !self.lexicon.cased_with_care.contains(&*a.stem) || self.a.terms.len() > 3 && a.article == b.article
+            }
             Kind::Name => !a.stem.contains('.') && ours.iter().chain(&theirs).all(|at| *at == 0),
             _ => false,
         }
@@ -180,7 +191,8 @@ impl<'a> Pairing<'a> {
         match (a.article, b.article) {
             _ if a.article == b.article => true,
             _ if self.lexicon.institutions.contains(&*a.stem)
-                && !a.link.is_empty()
+                && (!a.link.is_empty()
+                    || self.either(Opening::What) && std::ptr::eq(a, &raw const self.a.terms[0]))
                 && !self.either(Opening::Keywords) =>
             {
                 false
