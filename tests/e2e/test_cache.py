@@ -76,7 +76,7 @@ def test_the_real_model_serves_rewordings_and_not_look_alikes(cached):
         return cached.openai().chat.completions.with_raw_response.create(**chat(question)).headers["cache-status"]
 
     assert status("How do I change my shipping address?") == "sluicegate; fwd=miss"
-    for rewording in ("Hi, how can I change my shipping adress?", "how to modify my delivery address"):
+    for rewording in ("Hi, how can I change my shipping adress?", "how to alter my delivery address"):
         assert status(rewording) == "sluicegate; hit; detail=semantic"
     assert status("How do I change my billing address?") == "sluicegate; fwd=miss"
     assert [status("Kubernetes"), status("kubernetes?")][1] == "sluicegate; hit; detail=semantic"
