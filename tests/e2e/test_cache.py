@@ -14,6 +14,11 @@ def chat(question, **more):
     return {"model": "smol", "messages": messages, "temperature": 0, "max_tokens": 16} | more
 
 
+def accumulated(stream):
+    # get_final_completion() raises for any answer that reached max_tokens.
+    return stream.until_done().current_completion_snapshot
+
+
 @pytest.fixture(scope="module")
 def cached(folder, engines):
     cache = {"exact": {}, "semantic": {"mode": "serve", "timeout": "5s"}}
@@ -31,7 +36,7 @@ def test_fifty_streams_cost_one_generation(cached, engines):
         together.wait()
         request = chat("Tell a long story about a canal.", max_tokens=64, stream_options={"include_usage": True})
         with client.chat.completions.stream(**request) as stream:
-            return stream.get_final_completion()
+            return accumulated(stream)
 
     with ThreadPoolExecutor(50) as callers:
         answers = list(callers.map(ask, range(50)))
@@ -60,7 +65,7 @@ def test_the_accumulators_read_a_replay_as_they_read_the_original(cached, first)
             openai.chat.completions.stream(**chat(question), stream_options={"include_usage": True}) as chunks,
             anthropic.messages.stream(**message) as events,
         ):
-            answers = chunks.get_final_completion(), events.get_final_message()
+            answers = accumulated(chunks), events.get_final_message()
         if first == "plain":
             with openai.responses.stream(**response) as parts:
                 final = parts.get_final_response()
