@@ -33,6 +33,7 @@ mod tenant;
 pub mod testing;
 mod timeline;
 mod timer;
+#[cfg(feature = "embedding")]
 mod tls;
 mod upstream;
 mod window;
