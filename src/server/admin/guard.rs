@@ -4,13 +4,14 @@ use std::net::IpAddr;
 
 use http::{HeaderName, Request, StatusCode, header, uri::Authority};
 
+use super::Refusal;
 use crate::{
     client::Upload,
     policy::{ApiKey, Server},
     wire::headers,
 };
 
-pub fn permit(request: &Request<Upload>, server: &Server) -> Result<(), (StatusCode, String)> {
+pub fn permit(request: &Request<Upload>, server: &Server) -> Result<(), Refusal> {
     let text = |name| headers::text(request.headers(), &name);
     let is_foreign_page = text(HeaderName::from_static("sec-fetch-site"))
         .is_some_and(|site| !matches!(site, "same-origin" | "none"))

@@ -7,12 +7,13 @@ use indexmap::IndexMap;
 use serde_json::json;
 use tokio::{task::spawn_blocking, time::timeout};
 
+use super::Refusal;
 use crate::{app::App, cache::Purge, client::Upload, tenant::Owner};
 
 const MAX_BODY: usize = 4096;
 const PATIENCE: Duration = Duration::from_secs(10);
 
-pub async fn run(app: &App, request: Request<Upload>) -> Result<String, (StatusCode, String)> {
+pub async fn run(app: &App, request: Request<Upload>) -> Result<String, Refusal> {
     let (current, invalid) = (app.current(), |why: String| (StatusCode::BAD_REQUEST, why));
     let mut purge = Purge::default();
     // A slip must not widen a purge to everything.
