@@ -1,6 +1,9 @@
 //! A request at each stage of its way down the stack.
 
-use std::{ops::Deref, sync::Arc};
+use std::{
+    ops::Deref,
+    sync::{Arc, OnceLock},
+};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -73,8 +76,8 @@ pub struct Request {
     /// Less those of the last hop.
     pub headers: HeaderMap,
     pub body: Bytes,
-    /// Of the body as the caller sent it.
-    pub hash: u64,
+    /// Of the body as the caller sent it, from its first attempt on.
+    pub hash: OnceLock<u64>,
     pub scan: Scan,
     /// The real name of its model.
     pub model: Option<String>,

@@ -3,6 +3,7 @@
 use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     affinity::Prediction,
@@ -65,7 +66,7 @@ impl Want {
             is_stream: call.scan.stream,
             tried: call.tried.clone(),
             purpose: call.purpose,
-            source: Source::of(caller.owner, call.hash),
+            source: Source::of(caller.owner, *call.hash.get_or_init(|| xxh3_64(&call.body))),
             started: call.started,
             deadline: call.deadline.at,
         }

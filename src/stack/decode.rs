@@ -4,7 +4,7 @@ mod hints;
 mod pools;
 
 use std::{
-    sync::Arc,
+    sync::{Arc, OnceLock},
     task::{Context, Poll},
 };
 
@@ -12,7 +12,6 @@ use bytes::Bytes;
 use http::{HeaderMap, header};
 use tokio::time::Instant;
 use tower::{Service, ServiceExt};
-use xxhash_rust::xxh3::xxh3_64;
 
 use crate::{
     backend::ModelId,
@@ -135,7 +134,7 @@ async fn decode(
         method: head.method,
         uri: head.uri,
         headers: head.headers,
-        hash: xxh3_64(&body),
+        hash: OnceLock::new(),
         body,
         model,
         edits: Vec::new(),

@@ -4,7 +4,6 @@
 //! tools and schemas as they are written.
 
 use blake3::Hasher;
-use memchr::memchr_iter;
 use smallvec::SmallVec;
 
 use super::{
@@ -16,6 +15,8 @@ use super::{
 const IGNORED: [&str; 5] = ["stream", "stream_options", "user", "metadata", "model"];
 
 const MOST_MEMBERS: usize = 256;
+/// BLAKE3 is several times as fast on a long text that it is given from the start, so such a one is digested apart.
+const LONG: usize = 2048;
 
 /// Leaves out the value that begins at `hole`. `None` for a request that has the engine keep something, and
 /// for one whose meaning depends on which of two members counts.
@@ -65,10 +66,9 @@ fn write(reader: &mut Reader<'_>, hash: &mut Hasher, hole: Option<usize>) -> jso
         reader.elements(|reader| write(reader, hash, hole))?;
         hash.update(b"]");
     } else {
+        let before = reader.needless_escapes();
         let value = reader.value()?;
-        // Only these two escapes have another spelling.
-        let has_choices = memchr_iter(b'\\', value.raw.as_bytes())
-            .any(|at| matches!(value.raw.as_bytes().get(at + 1), Some(b'u' | b'/')));
+        let has_choices = reader.needless_escapes() > before;
         let respelled = has_choices.then(|| serde_json::to_string(&value.text()?).ok()).flatten();
         text(hash, b'=', respelled.as_deref().unwrap_or(value.raw));
     }
@@ -76,5 +76,10 @@ fn write(reader: &mut Reader<'_>, hash: &mut Hasher, hole: Option<usize>) -> jso
 }
 
 fn text(hash: &mut Hasher, tag: u8, text: &str) {
-    hash.update(&[tag]).update(&(text.len() as u64).to_le_bytes()).update(text.as_bytes());
+    hash.update(&[tag]).update(&(text.len() as u64).to_le_bytes());
+    if text.len() < LONG {
+        hash.update(text.as_bytes());
+    } else {
+        hash.update(blake3::hash(text.as_bytes()).as_bytes());
+    }
 }

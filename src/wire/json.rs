@@ -6,8 +6,12 @@
 
 use std::{borrow::Cow, fmt, ops::Range, str::FromStr};
 
+use wide::u8x32;
+
 /// Arrays and objects may nest this deep.
 pub const MAX_DEPTH: u32 = 128;
+/// Prompts are mostly plain text, so strings are searched this many bytes at a time.
+const BLOCK: usize = 32;
 
 /// Why, and at which byte, a document is not acceptable JSON.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -74,6 +78,7 @@ pub struct Reader<'a> {
     text: &'a str,
     at: usize,
     depth: u32,
+    needless_escapes: usize,
 }
 
 /// Checks that `bytes` hold exactly one JSON value, and lets `visit` look into it.
@@ -82,7 +87,7 @@ pub fn read<'a>(bytes: &'a [u8], visit: impl FnOnce(&mut Reader<'a>) -> Result) 
         .map_err(|error| Malformed { problem: "text that is not UTF-8", at: error.valid_up_to() })?;
     // Engines accept a byte-order mark, and `curl -d @file` sends one if the file has it.
     let at = text.len() - text.strip_prefix('\u{feff}').unwrap_or(text).len();
-    let mut reader = Reader { text, at, depth: 0 };
+    let mut reader = Reader { text, at, depth: 0, needless_escapes: 0 };
     reader.offer(visit)?;
     match reader.peek() {
         None => Ok(()),
@@ -93,6 +98,11 @@ pub fn read<'a>(bytes: &'a [u8], visit: impl FnOnce(&mut Reader<'a>) -> Result) 
 impl<'a> Reader<'a> {
     pub fn offset(&self) -> usize {
         self.at
+    }
+
+    /// How many `\u` and `\/` it has passed. Only these have another spelling.
+    pub fn needless_escapes(&self) -> usize {
+        self.needless_escapes
     }
 
     pub fn at_object(&self) -> bool {
@@ -125,9 +135,7 @@ impl<'a> Reader<'a> {
             if reader.peek() != Some(b'"') {
                 return reader.fail("expected a member's name in double quotes");
             }
-            let mut escapes = false;
-            let name = reader.spanning(|reader| reader.string().map(|found| escapes = found))?;
-            let name = if escapes { name.text() } else { name.escaped().map(Cow::Borrowed) };
+            let name = reader.spanning(Self::string)?.text();
             reader.whitespace();
             if !reader.eat(b':') {
                 return reader.fail("expected ':'");
@@ -181,7 +189,7 @@ impl<'a> Reader<'a> {
 
     fn skip(&mut self) -> Result {
         match self.peek() {
-            Some(b'"') => self.string().map(drop),
+            Some(b'"') => self.string(),
             Some(b'{') => self.members(|_, _| Ok(())),
             Some(b'[') => self.elements(|_| Ok(())),
             Some(b'-' | b'0'..=b'9') => self.number(),
@@ -199,23 +207,28 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    /// Passes over a string, and says whether it has escapes.
-    fn string(&mut self) -> Result<bool> {
-        let mut escapes = false;
+    fn string(&mut self) -> Result {
         self.at += 1;
         loop {
-            self.at += plain_run(self.rest());
             self.at += match self.rest() {
                 [b'"', ..] => break,
-                [b'\\', b'"' | b'\\' | b'/' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
-                [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(|x| x.is_ascii_hexdigit()) => 6,
+                [b'\\', b'"' | b'\\' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
+                [b'\\', b'/', ..] => self.needless_escape(2),
+                [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(|x| x.is_ascii_hexdigit()) => {
+                    self.needless_escape(6)
+                }
                 [b'\\', ..] => return self.fail("an invalid escape"),
+                rest @ [b' '..=u8::MAX, ..] => prose(rest),
                 _ => return self.fail("an unescaped control character, such as a line break, in a string"),
             };
-            escapes = true;
         }
         self.at += 1;
-        Ok(escapes)
+        Ok(())
+    }
+
+    fn needless_escape(&mut self, length: usize) -> usize {
+        self.needless_escapes += 1;
+        length
     }
 
     fn number(&mut self) -> Result {
@@ -269,24 +282,31 @@ impl<'a> Reader<'a> {
     }
 }
 
-/// How many leading bytes need no attention inside a string. Prompts are mostly such runs, so this
-/// tests eight bytes at a time.
-fn plain_run(bytes: &[u8]) -> usize {
-    const ONES: u64 = u64::MAX / 0xff;
-    // Sets the top bit of the first byte that is below `limit`. Later bytes may be set falsely.
-    let below = |word: u64, limit: u8| word.wrapping_sub(ONES * u64::from(limit)) & !word & (ONES << 7);
-    let equal = |word: u64, byte: u8| below(word ^ (ONES * u64::from(byte)), 1);
-
-    let (words, tail) = bytes.as_chunks::<8>();
-    for (index, word) in words.iter().enumerate() {
-        let word = u64::from_le_bytes(*word);
-        let stops = equal(word, b'"') | equal(word, b'\\') | below(word, b' ');
-        if stops != 0 {
-            return index * 8 + stops.trailing_zeros() as usize / 8;
+/// How many leading bytes of a string are plain text, `\n` or `\"`. Prompts hold little else. The first must be plain.
+fn prose(bytes: &[u8]) -> usize {
+    let mut rest = bytes;
+    let stops = loop {
+        let Some(block) = rest.first_chunk() else {
+            let mut padded = [0; BLOCK + 1];
+            padded[..rest.len()].copy_from_slice(rest);
+            break stops(&padded);
+        };
+        match stops(block) {
+            0 => rest = &rest[BLOCK..],
+            stops => break stops,
         }
-    }
-    let plain = |byte: &&u8| !matches!(**byte, b'"' | b'\\' | ..b' ');
-    words.len() * 8 + tail.iter().take_while(plain).count()
+    };
+    let before = bytes.len() - rest.len() + stops.trailing_zeros() as usize;
+    before + usize::from(bytes[before] != b'\\')
+}
+
+/// A bit for each byte that is followed by a control character, a closing quote, or the rest of an unusual escape.
+#[inline]
+fn stops(block: &[u8; BLOCK + 1]) -> u32 {
+    let ([these @ .., _], [_, next @ ..]) = (block, block);
+    let (these, next) = (u8x32::from_array(*these), u8x32::from_array(*next));
+    let is = |bytes: u8x32, byte| bytes.simd_eq(u8x32::splat(byte));
+    ((is(these, b'\\') ^ is(next, b'"')) & !is(next, b'n') | is(next & u8x32::splat(0xe0), 0)).to_bitmask()
 }
 
 #[cfg(test)]
@@ -309,6 +329,19 @@ mod tests {
             ("{} {}", "more text after the end of the value at byte 3"),
         ] {
             assert_eq!(check(text).unwrap_err().to_string(), expected);
+        }
+    }
+
+    #[test]
+    fn an_escape_may_straddle_two_blocks() {
+        for before in 0..=2 * BLOCK {
+            let string = |middle: &str| format!(r#""{}{middle}""#, "x".repeat(before));
+            for good in ["", r#"\""#, r"\\", r#"\\\""#, r"\u00e9\n"] {
+                assert_eq!(check(&string(good)), Ok(()));
+            }
+            for bad in [r"\", r#"\\""#, r"\u00e", "\u{1f}"] {
+                assert!(check(&string(bad)).is_err(), "{}", string(bad));
+            }
         }
     }
 
