@@ -1,12 +1,14 @@
 # yaml-language-server: $schema=schema.json
-# In the application's Pod, in front of the fleet. The application calls http://127.0.0.1:8080/v1.
+# In the application's Pod, in front of the fleet. The application calls http://127.0.0.1:8780/v1.
 version: 1
 server:
-  admin: 0.0.0.0:8081 # for the kubelet's probes
+  listen: 127.0.0.1:8780
+  admin: 0.0.0.0:8781 # for the kubelet's probes
+  admin_token: ${SLUICEGATE_ADMIN_TOKEN:-}
 pools:
   fleet:
-    backends:
-      - vllm-0.engines:8080
-      - vllm-1.engines:8080
+    discover:
+      kubernetes: {service: engines}
+    api_key: ${ENGINE_KEY:-}
 telemetry:
   otlp_endpoint: ${OTLP_ENDPOINT:-}

@@ -1,5 +1,6 @@
 //! Who may call, and how much.
 
+mod fleet;
 mod identity;
 mod requests;
 mod roll;

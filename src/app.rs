@@ -24,10 +24,12 @@ use crate::{
     cache::Caches,
     custody::Custody,
     dispatch::Pools,
+    drain::{Drain, Stage},
     idempotency::Ledger,
     net::Network,
     policy::{Policy, Ready, Settings},
     recovery::Budgets,
+    store::Store,
     telemetry::Telemetry,
 };
 
@@ -37,6 +39,7 @@ pub struct App {
     pub buffers: Arc<Buffers>,
     pub custody: Arc<Custody>,
     pub ledger: Arc<Ledger>,
+    pub drain: Arc<Drain>,
     pub reloads: Mutex<Reloads>,
     /// Has the policy's file read again, whether or not it has changed.
     pub reload_now: Arc<Notify>,
@@ -44,7 +47,6 @@ pub struct App {
     first: Policy,
     current: watch::Sender<Arc<Generation>>,
     has_started: AtomicBool,
-    stopping: AtomicBool,
 }
 
 /// One policy, with the state that goes with each of its names.
@@ -54,16 +56,23 @@ pub struct Generation {
     pub retries: Arc<Budgets>,
     pub pools: Arc<Pools>,
     pub caches: Option<Arc<Caches>>,
+    pub store: Option<Arc<Store>>,
 }
 
 impl Generation {
     /// Nothing here can fail, so state is touched only for a policy that will be in force.
     fn new(policy: Arc<Settings>, before: Option<&Self>, network: &Arc<dyn Network>) -> Arc<Self> {
+        policy.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+        let store = policy
+            .store
+            .as_ref()
+            .map(|store| Store::new(store, before.and_then(|before| before.store.as_deref()), network));
         Arc::new(Self {
             roll: Arc::new(Roll::new(policy.clone(), before.map(|before| &*before.roll), Instant::now())),
             retries: Arc::new(Budgets::new(&policy, before.map(|before| &*before.retries))),
             pools: Arc::new(Pools::new(&policy, before.map(|before| &*before.pools))),
-            caches: Caches::new(&policy, before.and_then(|before| before.caches.as_deref()), network),
+            caches: Caches::new(&policy, before.and_then(|before| before.caches.as_deref()), network, store.as_ref()),
+            store,
             policy,
         })
     }
@@ -81,7 +90,7 @@ impl App {
             current: watch::Sender::new(Generation::new(policy.settings.clone(), None, &network)),
             first: policy,
             has_started: AtomicBool::new(false),
-            stopping: AtomicBool::new(false),
+            drain: Arc::default(),
             network,
         })
     }
@@ -95,17 +104,15 @@ impl App {
         let current = self.current();
         // A backend or a model that a reload adds does not take the gateway out of service.
         let is_loading = current.caches.as_ref().is_some_and(|caches| caches.is_loading());
-        self.has_started.fetch_or(!is_loading && current.pools.iter().all(|pool| pool.is_checked()), Relaxed);
+        let is_checked =
+            current.pools.iter().all(|pool| pool.is_checked()) && current.store.iter().all(|store| store.is_checked());
+        self.has_started.fetch_or(!is_loading && is_checked, Relaxed);
         match current.policy.server.ready {
-            _ if self.stopping.load(Relaxed) => Err("stopping"),
+            _ if self.drain.stage() > Stage::Serving => Err("draining"),
             _ if !self.has_started.load(Relaxed) && is_loading => Err("the embedding model is being loaded"),
             _ if !self.has_started.load(Relaxed) => Err("the first health checks are not done"),
             Ready::Backend if !current.pools.any_usable() => Err("no backend is usable"),
             Ready::Backend | Ready::Started => Ok(()),
         }
-    }
-
-    pub fn begin_stopping(&self) {
-        self.stopping.store(true, Relaxed);
     }
 }

@@ -4,6 +4,7 @@
 //! bound, the same expiry and the same rules on who may share.
 
 mod answer;
+mod commons;
 mod consult;
 mod fill;
 mod flights;
@@ -19,16 +20,18 @@ use serde::Serialize;
 
 #[cfg(feature = "testing")]
 pub use self::semantic::trial::Trial;
-pub use self::{consult::ConsultCaches, shelf::Purge};
 use self::{
+    commons::Commons,
     flights::Flights,
     semantic::{Semantic, SemanticStatus},
     shelf::Shelf,
     tally::{Counts, Tally},
 };
+pub use self::{consult::ConsultCaches, shelf::Purge};
 use crate::{
     net::Network,
-    policy::{Exact, Settings},
+    policy::{Exact, Settings, Shared},
+    store::{Store, Unavailable},
 };
 
 /// The caches of one policy.
@@ -40,6 +43,7 @@ pub struct Caches {
     flights: Arc<Flights>,
     tally: Arc<Tally>,
     semantic: Option<Semantic>,
+    commons: Option<Commons>,
 }
 
 #[derive(Debug, Serialize)]
@@ -55,7 +59,12 @@ pub struct CacheStatus {
 
 impl Caches {
     /// `None` if the policy has none. What `before` holds is kept.
-    pub fn new(policy: &Settings, before: Option<&Self>, network: &Arc<dyn Network>) -> Option<Arc<Self>> {
+    pub fn new(
+        policy: &Settings,
+        before: Option<&Self>,
+        network: &Arc<dyn Network>,
+        store: Option<&Arc<Store>>,
+    ) -> Option<Arc<Self>> {
         let rules = policy.cache.exact.or(policy.cache.semantic.as_ref().map(|_| Exact::default()))?;
         let semantic = policy
             .cache
@@ -67,7 +76,10 @@ impl Caches {
             None => (Arc::new(Shelf::new(rules)), Arc::default(), Arc::default()),
         };
         shelf.resize(rules);
-        Some(Arc::new(Self { rules, is_exact: policy.cache.exact.is_some(), shelf, flights, tally, semantic }))
+        let store = store.filter(|store| store.shares(Shared::Cache) && policy.cache.exact.is_some());
+        let commons = store
+            .map(|store| Commons::new(store.clone(), shelf.clone(), before.and_then(|before| before.commons.as_ref())));
+        Some(Arc::new(Self { rules, is_exact: policy.cache.exact.is_some(), shelf, flights, tally, semantic, commons }))
     }
 
     /// Whether readiness should wait for the embedding model.
@@ -75,9 +87,14 @@ impl Caches {
         self.semantic.as_ref().is_some_and(Semantic::is_loading)
     }
 
-    /// Returns how many answers went. It takes time in proportion to all that there are.
-    pub fn purge(&self, purge: &Purge) -> u64 {
-        self.shelf.purge(purge)
+    /// Returns how many answers went from this process's memory, which is purged even if the store cannot be.
+    pub async fn purge(&self, purge: Purge) -> Result<u64, Unavailable> {
+        let (answers, named) = (self.shelf.clone(), purge.clone());
+        let count = tokio::task::spawn_blocking(move || answers.purge(&named)).await.unwrap_or(0);
+        if let Some(commons) = &self.commons {
+            commons.purge(&purge, self.rules.ttl.0).await?;
+        }
+        Ok(count)
     }
 
     /// Frees what has expired, which otherwise waits for traffic.

@@ -8,6 +8,7 @@ use std::{
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use http::{HeaderMap, Method, Uri, request::Parts};
+use hyper::upgrade::OnUpgrade;
 use tokio::time::Instant;
 
 use crate::{
@@ -21,8 +22,9 @@ use crate::{
     wire::{
         edit::{Edit, Spliced},
         prefix::Prefix,
+        query,
         request::Scan,
-        route::Route,
+        route::{REALTIME, Route},
     },
 };
 
@@ -76,6 +78,8 @@ pub struct Request {
     /// Less those of the last hop.
     pub headers: HeaderMap,
     pub body: Bytes,
+    /// The caller's end of a WebSocket, once that is accepted.
+    pub upgrade: Option<OnUpgrade>,
     /// Of the body as the caller sent it, from its first attempt on.
     pub hash: OnceLock<u64>,
     pub scan: Scan,
@@ -102,6 +106,9 @@ impl Request {
         let rename = self.scan.model.as_ref().zip(self.model.as_deref()).filter(|(named, model)| named.name != *model);
         let resalt = self.scan.salt.as_ref().zip(salt).map(|(place, salt)| place.replaced(&salt));
         let edits = [rename.map(|(named, model)| named.renamed(model)), resalt, self.scan.include_usage.clone()];
+        if let Some(model) = self.model.as_deref().filter(|_| self.uri.path() == REALTIME) {
+            self.uri = query::with_model(&self.uri, model).unwrap_or_else(|| self.uri.clone());
+        }
         self.edits = edits.into_iter().flatten().collect();
     }
 

@@ -2,6 +2,7 @@
 
 mod check;
 mod demo;
+mod drain;
 mod engine;
 mod serve;
 mod simulate;
@@ -15,7 +16,7 @@ use std::{
 use clap::{Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{policy, telemetry::Sink};
+use crate::{drain::Stage, policy, telemetry::Sink};
 
 type Outcome = Result<(), Box<dyn Error>>;
 
@@ -33,6 +34,8 @@ enum Command {
     Serve(serve::Args),
     /// Run the gateway on three simulated engines, with a little traffic
     Demo(demo::Args),
+    /// Start draining a running gateway, and return when no request is in flight
+    Drain(drain::Args),
     /// Validate policy files
     Check(check::Args),
     /// Print the policy's JSON Schema
@@ -50,6 +53,7 @@ pub fn main() -> ExitCode {
         Command::Serve(args) => run_server(serve::run(args)),
         Command::Demo(args) => run_server(demo::run(args)),
         Command::Engine(args) => run_server(engine::run(args)),
+        Command::Drain(args) => run_server(drain::run(args)),
         Command::Check(args) => check::run(&args),
         Command::Simulate(args) => simulate::run(&args),
         Command::Schema => print(&format!("{:#}", policy::json_schema().as_value())),
@@ -79,22 +83,23 @@ fn run_server(command: impl Future<Output = Outcome>) -> Outcome {
     outcome
 }
 
-/// Resolves at SIGTERM or Ctrl-C. A second one ends the process at once.
-fn stop_signal() -> io::Result<impl Future<Output = ()>> {
+/// Resolves at SIGTERM, with the drain's first stage, or at Ctrl-C, with its second. Another signal ends the process at once.
+fn stop_signal() -> io::Result<impl Future<Output = Stage>> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut either = async move || {
         tokio::select! {
-            _ = terminate.recv() => {}
-            _ = interrupt.recv() => {}
+            _ = terminate.recv() => Stage::Leaving,
+            _ = interrupt.recv() => Stage::Finishing,
         }
     };
     Ok(async move {
-        either().await;
+        let stage = either().await;
         tracing::info!("stopping");
         tokio::spawn(async move {
             either().await;
             std::process::exit(130);
         });
+        stage
     })
 }
 

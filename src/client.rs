@@ -3,7 +3,14 @@
 //! hyper stops polling a reply's body when the caller stops reading, so the body's own timer cannot
 //! end a stalled reader. The connection's watchdog does, from the state kept here.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{
+    net::IpAddr,
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
 
 use bytes::Bytes;
 use http_body::Body;
@@ -24,7 +31,10 @@ const GRACE: Duration = Duration::from_secs(1);
 const MAX_DISCARD: u64 = 256 << 10;
 
 #[derive(Debug)]
-pub struct Client(Mutex<State>);
+pub struct Client {
+    state: Mutex<State>,
+    is_leaving: AtomicBool,
+}
 
 #[derive(Debug)]
 struct State {
@@ -35,6 +45,8 @@ struct State {
     patience: Duration,
     deadline: Option<Instant>,
     unread: bool,
+    /// It speaks HTTP/2, in which bytes arrive that begin no request.
+    is_multiplexed: bool,
 }
 
 impl Client {
@@ -47,25 +59,39 @@ impl Client {
             patience: DEFAULT_PATIENCE,
             deadline: None,
             unread: false,
+            is_multiplexed: false,
         };
-        Arc::new(Self(Mutex::new(state)))
+        Arc::new(Self { state: Mutex::new(state), is_leaving: AtomicBool::new(false) })
     }
 
     pub fn read_some(&self) {
-        let mut state = self.0.lock();
-        if state.serving == 0 {
+        let mut state = self.state.lock();
+        if state.serving == 0 && !state.is_multiplexed {
             state.first_byte.get_or_insert_with(Instant::now);
         }
     }
 
+    pub fn multiplex(&self) {
+        self.state.lock().is_multiplexed = true;
+    }
+
+    /// Asks for the connection to be closed once its requests are over.
+    pub fn bid_farewell(&self) {
+        self.is_leaving.store(true, Relaxed);
+    }
+
+    pub fn take_farewell(&self) -> bool {
+        self.is_leaving.load(Relaxed) && self.is_leaving.swap(false, Relaxed)
+    }
+
     pub fn wrote(&self, blocked: bool) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         state.blocked_since = blocked.then(|| state.blocked_since.unwrap_or_else(Instant::now));
     }
 
     /// A request's head has arrived.
     pub fn begin(self: &Arc<Self>) -> Serving {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         state.serving += 1;
         (state.patience, state.deadline) = (DEFAULT_PATIENCE, None);
         Serving { client: self.clone(), started: state.first_byte.take().unwrap_or_else(Instant::now) }
@@ -73,12 +99,12 @@ impl Client {
 
     /// Whether a request's body was left unread, so that the connection cannot carry another.
     pub fn has_unread(&self) -> bool {
-        self.0.lock().unread
+        self.state.lock().unread
     }
 
     /// When to close the connection if nothing changes.
     pub fn expiry(&self) -> Option<Instant> {
-        let state = self.0.lock();
+        let state = self.state.lock();
         if let Some(blocked) = state.blocked_since {
             let stalled = blocked + state.patience;
             return Some(state.deadline.map_or(stalled, |deadline| stalled.min(deadline + GRACE)));
@@ -94,16 +120,22 @@ pub struct Serving {
     started: Instant,
 }
 
+impl Serving {
+    pub fn client(&self) -> &Client {
+        &self.client
+    }
+}
+
 impl Clone for Serving {
     fn clone(&self) -> Self {
-        self.client.0.lock().serving += 1;
+        self.client.state.lock().serving += 1;
         Self { client: self.client.clone(), started: self.started }
     }
 }
 
 impl Drop for Serving {
     fn drop(&mut self) {
-        let mut state = self.client.0.lock();
+        let mut state = self.client.state.lock();
         state.serving -= 1;
         if state.serving == 0 {
             state.idle_since = Instant::now();
@@ -154,12 +186,12 @@ impl Upload {
     /// Gives up on the rest of the body, and with it the connection.
     pub fn abandon(&mut self) {
         self.body = None;
-        self.serving.client.0.lock().unread = true;
+        self.serving.client.state.lock().unread = true;
     }
 
     /// Bounds how long the caller may leave this request's reply unread.
     pub fn expect_reading(&self, patience: Duration, deadline: Instant) {
-        let mut state = self.serving.client.0.lock();
+        let mut state = self.serving.client.state.lock();
         (state.patience, state.deadline) = (patience, Some(deadline));
     }
 }

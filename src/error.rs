@@ -29,6 +29,8 @@ pub enum Code {
     QueueTimeout,
     NoBackend,
     CircuitOpen,
+    Draining,
+    StoreUnavailable,
     BackendTimeout,
     /// An engine found fault with the request. Its own reply goes to the caller.
     EngineRefused,
@@ -63,6 +65,8 @@ impl Code {
             Self::QueueTimeout => ("queue_timeout", S::SERVICE_UNAVAILABLE, F::Refusal),
             Self::NoBackend => ("no_backend", S::SERVICE_UNAVAILABLE, F::Refusal),
             Self::CircuitOpen => ("circuit_open", S::SERVICE_UNAVAILABLE, F::Refusal),
+            Self::Draining => ("draining", S::SERVICE_UNAVAILABLE, F::Refusal),
+            Self::StoreUnavailable => ("store_unavailable", S::SERVICE_UNAVAILABLE, F::Refusal),
             Self::BackendTimeout => ("backend_timeout", S::GATEWAY_TIMEOUT, F::Backend),
             Self::EngineRefused => ("engine_refused", S::BAD_REQUEST, F::Caller),
             Self::EngineBusy => ("engine_busy", S::SERVICE_UNAVAILABLE, F::Busy),

@@ -1,26 +1,27 @@
 //! `Idempotency-Key`: one generation, however often it is asked for.
 
 mod ledger;
+mod shared;
 
 use std::{
     future::ready,
     sync::Arc,
     task::{Context, Poll},
-    time::Duration,
 };
 
 use http::{HeaderValue, Method, header};
 use sha2::{Digest, Sha256};
-use tokio::time::{Instant, sleep};
+use tokio::time::Instant;
 use tower::Service;
 
-use self::ledger::{Claim, Found};
+use self::ledger::{Claim, Found, Keep};
 pub use self::ledger::{Ledger, LedgerStatus};
 use crate::{
     call::{Answer, Call},
     error::{Code, Error},
     policy::Idempotency,
     reply::{Reply, Ticket},
+    store::Store,
     wire::{form, headers, route::Dialect},
 };
 
@@ -31,17 +32,18 @@ pub struct Deduplicate<S> {
     inner: S,
     ledger: Arc<Ledger>,
     policy: Idempotency,
+    store: Option<Arc<Store>>,
 }
 
 impl<S> Deduplicate<S> {
-    pub fn new(inner: S, ledger: Arc<Ledger>, policy: Idempotency) -> Self {
-        Self { inner, ledger, policy }
+    pub fn new(inner: S, ledger: Arc<Ledger>, policy: Idempotency, store: Option<Arc<Store>>) -> Self {
+        Self { inner, ledger, policy, store }
     }
 }
 
 impl<S> Service<Call> for Deduplicate<S>
 where
-    S: Service<Call, Response = Reply, Error = Error, Future = Answer>,
+    S: Service<Call, Response = Reply, Error = Error, Future = Answer> + Clone + Send + 'static,
 {
     type Response = Reply;
     type Error = Error;
@@ -52,17 +54,22 @@ where
     }
 
     fn call(&mut self, call: Call) -> Answer {
-        let found = key(&call).and_then(|key| {
-            let dialect = Dialect::of(call.uri.path());
-            key.map(|key| self.ledger.find(key, fingerprint(&call), dialect, self.policy, Instant::now())).transpose()
-        });
-        match found {
-            Ok(None) => self.inner.call(call),
-            Ok(Some(Found::New(claim, ticket))) => {
-                tokio::spawn(generate(claim, self.inner.call(call), self.policy.linger.0));
+        let names = match key(&call) {
+            Ok(Some(key)) => (key, fingerprint(&call)),
+            Ok(None) => return self.inner.call(call),
+            Err(error) => return Box::pin(ready(Err(error))),
+        };
+        match self.ledger.find(names.0, names.1, Dialect::of(call.uri.path()), self.policy, Instant::now()) {
+            Ok(Found::New(claim, ticket)) => {
+                match &self.store {
+                    Some(store) => {
+                        tokio::spawn(shared::generate(claim, store.claim(names.0, names.1), self.inner.clone(), call))
+                    }
+                    None => tokio::spawn(generate(claim, self.inner.call(call))),
+                };
                 Box::pin(ticket.reply())
             }
-            Ok(Some(Found::Known(ticket))) => {
+            Ok(Found::Known(ticket)) => {
                 call.timeline.record().is_replay = true;
                 Box::pin(repeat(ticket, call.deadline.at))
             }
@@ -72,30 +79,10 @@ where
 }
 
 /// Runs apart from any caller, until the reply is over or nobody has wanted it for `linger`.
-async fn generate(claim: Claim, answer: Answer, linger: Duration) {
-    let recording = async {
-        claim
-            .transcript
-            .record(
-                answer.await,
-                |bytes| claim.grow(bytes),
-                async |recording| claim.settle(recording.is_some(), Instant::now()),
-            )
-            .await;
-    };
-    let unwanted = async {
-        loop {
-            claim.transcript.deserted().await;
-            let joins = claim.joins();
-            sleep(linger).await;
-            if claim.give_up_unless_joined(joins) {
-                return;
-            }
-        }
-    };
+async fn generate(claim: Claim, answer: Answer) {
     tokio::select! {
-        () = recording => {}
-        () = unwanted => {}
+        () = async { claim.record(answer.await, Keep::Here).await } => {}
+        () = claim.unwanted(None) => {}
     }
 }
 

@@ -13,7 +13,9 @@ mod call;
 pub mod cli;
 mod client;
 mod custody;
+mod discovery;
 mod dispatch;
+mod drain;
 mod error;
 mod idempotency;
 mod lab;
@@ -26,6 +28,7 @@ mod recovery;
 mod reply;
 mod server;
 mod stack;
+mod store;
 mod telemetry;
 mod tenant;
 #[cfg(feature = "testing")]
@@ -33,7 +36,6 @@ mod tenant;
 pub mod testing;
 mod timeline;
 mod timer;
-#[cfg(feature = "embedding")]
 mod tls;
 mod upstream;
 mod window;

@@ -51,7 +51,7 @@ impl Listener {
                     starved = false;
                     // Each event must leave at once. This fails only if the caller is already gone.
                     if stream.set_nodelay(true).is_ok() {
-                        serve(stream, peer.ip());
+                        serve(stream, peer.ip().to_canonical());
                     }
                 }
                 Err(error) => {

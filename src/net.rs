@@ -7,6 +7,7 @@ use std::{
     fmt::Debug,
     future::poll_fn,
     io,
+    net::SocketAddr,
     pin::{Pin, pin},
     task::{Context, Poll, Waker},
     time::Duration,
@@ -20,12 +21,15 @@ use hyper::{body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
 use tokio::{
     io::{AsyncRead, AsyncWrite},
-    net::TcpStream,
+    net::{TcpStream, lookup_host},
     time::timeout,
 };
 
+use tokio_rustls::TlsConnector;
+
 use crate::{
-    policy::{Endpoint, Pool},
+    policy::{ClientTls, Endpoint, Pool},
+    tls,
     wire::{edit::Spliced, headers},
 };
 
@@ -37,6 +41,11 @@ impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 pub trait Network: Debug + Send + Sync {
     /// Connects to a host by name or address.
     fn connect<'a>(&'a self, host: &'a str, port: u16) -> BoxFuture<'a, io::Result<Box<dyn Io>>>;
+
+    /// Every address of a name.
+    fn resolve<'a>(&'a self, host: &'a str, port: u16) -> BoxFuture<'a, io::Result<Vec<SocketAddr>>> {
+        Box::pin(async move { Ok(lookup_host((host, port)).await?.collect()) })
+    }
 }
 
 /// The real network.
@@ -53,19 +62,33 @@ impl Network for Tcp {
     }
 }
 
-type Driver = http1::Connection<TokioIo<Box<dyn Io>>, Spliced>;
+/// A stream to `endpoint`, under TLS if it asks for that. Without `tls`, the system's roots are trusted.
+pub async fn dial(network: &dyn Network, endpoint: &Endpoint, tls: Option<&ClientTls>) -> io::Result<Box<dyn Io>> {
+    let stream = network.connect(endpoint.host(), endpoint.port()).await?;
+    if !endpoint.is_tls() {
+        return Ok(stream);
+    }
+    let config = tls
+        .and_then(|tls| tls.config.0.clone())
+        .map_or_else(|| tls::client(None, None), Ok)
+        .map_err(io::Error::other)?;
+    let name = tls.and_then(|tls| tls.server_name.as_deref()).unwrap_or(endpoint.host()).to_owned();
+    Ok(Box::new(
+        Box::pin(TlsConnector::from(config).connect(name.try_into().map_err(io::Error::other)?, stream)).await?,
+    ))
+}
 
 /// One HTTP/1.1 connection.
 pub struct Connection {
     sender: http1::SendRequest<Spliced>,
-    driver: Option<Box<Driver>>,
+    driver: Option<BoxFuture<'static, hyper::Result<()>>>,
 }
 
 impl Connection {
-    pub async fn open(network: &dyn Network, endpoint: &Endpoint) -> io::Result<Self> {
-        let stream = network.connect(endpoint.host(), endpoint.port()).await?;
+    pub async fn open(network: &dyn Network, endpoint: &Endpoint, tls: Option<&ClientTls>) -> io::Result<Self> {
+        let stream = dial(network, endpoint, tls).await?;
         let (sender, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
-        Ok(Self { sender, driver: Some(Box::new(driver)) })
+        Ok(Self { sender, driver: Some(Box::pin(driver.with_upgrades())) })
     }
 
     /// Whether the last exchange is over and the peer has not closed.
@@ -117,8 +140,8 @@ impl Connection {
     }
 
     /// The driver's errors reach the response or its body, so its own result says nothing more.
-    fn drive(&mut self, cx: &mut Context<'_>) {
-        if self.driver.as_mut().is_some_and(|driver| Pin::new(driver).poll(cx).is_ready()) {
+    pub fn drive(&mut self, cx: &mut Context<'_>) {
+        if self.driver.as_mut().is_some_and(|driver| driver.as_mut().poll(cx).is_ready()) {
             self.driver = None;
         }
     }
@@ -133,8 +156,13 @@ pub fn get(endpoint: &Endpoint, path: &str, credential: Option<&HeaderValue>) ->
 }
 
 /// One exchange on a connection of its own, for the gateway's own small requests. The caller bounds the time.
-pub async fn fetch(network: &dyn Network, endpoint: &Endpoint, request: Request<Bytes>) -> io::Result<Response<Bytes>> {
-    Connection::open(network, endpoint).await?.fetch(endpoint, request).await
+pub async fn fetch(
+    network: &dyn Network,
+    endpoint: &Endpoint,
+    tls: Option<&ClientTls>,
+    request: Request<Bytes>,
+) -> io::Result<Response<Bytes>> {
+    Connection::open(network, endpoint, tls).await?.fetch(endpoint, request).await
 }
 
 /// Whether an engine that has just failed a request is no longer there at all.
@@ -142,7 +170,7 @@ pub async fn is_dead(network: &dyn Network, endpoint: &Endpoint, pool: &Pool) ->
     /// A dead process's port refuses at once. Anything slower is not known to be dead.
     const POST_MORTEM: Duration = Duration::from_millis(250);
     let request = get(endpoint, pool.health.path.0.as_str(), pool.api_key.as_ref().map(|key| &key.0));
-    match timeout(POST_MORTEM, fetch(network, endpoint, request)).await {
+    match timeout(POST_MORTEM, fetch(network, endpoint, pool.tls.as_ref(), request)).await {
         // It has restarted and is loading, or it is a gateway that has lost its own engine.
         Ok(Ok(response)) => response.status() == StatusCode::SERVICE_UNAVAILABLE,
         Ok(Err(error)) => !is_out_of_sockets(&error),
@@ -151,11 +179,12 @@ pub async fn is_dead(network: &dyn Network, endpoint: &Endpoint, pool: &Pool) ->
 }
 
 /// The innermost cause of an error, which is the one that tells an operator what happened.
-pub fn cause(mut error: &dyn std::error::Error) -> String {
+pub fn cause(mut error: &(dyn std::error::Error + 'static)) -> String {
     while let Some(source) = error.source() {
         error = source;
     }
-    error.to_string()
+    let inner = error.downcast_ref::<io::Error>().and_then(|error| error.get_ref()?.downcast_ref());
+    inner.map_or_else(|| error.to_string(), tls::explain)
 }
 
 /// Whether this process or machine has run out of descriptors, which is no fault of the peer's.

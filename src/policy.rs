@@ -4,9 +4,12 @@
 //! numbers, so that every stage can say where a mistake is.
 
 mod address;
+mod attach;
 mod cache;
 mod callers;
+mod certificates;
 mod decode;
+mod discover;
 mod expand;
 mod files;
 mod key;
@@ -14,7 +17,8 @@ mod mistake;
 mod pattern;
 mod recovery;
 mod schema;
-mod tree;
+mod store;
+pub mod tree;
 pub mod units;
 mod validate;
 mod values;
@@ -31,6 +35,8 @@ pub use self::{
     address::{Collector, Endpoint, Listen},
     cache::*,
     callers::*,
+    certificates::ClientTls,
+    discover::{Discover, Service},
     expand::Missing,
     files::{Files, read_text},
     key::ApiKey,
@@ -38,9 +44,10 @@ pub use self::{
     pattern::Pattern,
     recovery::*,
     schema::*,
+    store::{OnFailure, Shared, Store},
     values::Concurrency,
 };
-use self::{mistake::Mistake, tree::Node};
+use self::{certificates::Keyring, mistake::Mistake, tree::Node};
 
 /// A checked policy. See `docs/policy.md` for the keys.
 ///
@@ -134,10 +141,8 @@ fn parse(
     apply(flags, &mut root)?;
     expand::expand(&mut root, folder, missing, files)?;
     let mut settings: Settings = decode::decode(&root)?;
-    if let Some(semantic) = &mut settings.cache.semantic {
-        folder.clone_into(&mut semantic.folder);
-    }
     validate::validate(&settings, &root)?;
+    attach::attach(&mut settings, &root, Keyring { folder, missing, files, warnings: Vec::new() })?;
     Ok(Arc::new(settings))
 }
 
@@ -157,6 +162,7 @@ fn apply(flags: &Flags, root: &mut Node) -> Result<(), Mistake> {
                 ));
             }
         };
+        root.set(&["pools", &pool, "discover"], Node::default());
         root.set(&["pools", &pool, "backends"], Node::list(flags.backends.iter().map(Node::text)));
     }
     Ok(())

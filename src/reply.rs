@@ -14,7 +14,7 @@ pub use self::{
     alarm::{Alarm, Deadline, Waiting},
     body::ReplyBody,
     feed::{Feed, Source},
-    open::{Expected, open},
+    open::{Expected, open, switch},
     outcome::{End, Outcome, Progress},
     splice::{Break, Mending, Resume, Sent, Sequel},
     transcript::{Recording, Ticket, Transcript},

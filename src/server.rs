@@ -3,21 +3,18 @@
 pub mod admin;
 pub mod connection;
 mod gauges;
+mod handshake;
 mod status;
 mod workers;
 
 use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 
-use tokio::{
-    sync::Notify,
-    time::{Instant, sleep, timeout},
-};
+use futures_util::FutureExt;
+use tokio::{sync::Notify, time::timeout};
 
 use self::workers::Workers;
-use crate::{app::App, listener::Listener, net::Tcp, policy::Policy};
+use crate::{app::App, drain::Stage, listener::Listener, net::Tcp, policy::Policy};
 
-/// How long requests in flight may take to finish. Kubernetes kills a Pod after 30 s by default.
-const STOP_TIMEOUT: Duration = Duration::from_secs(25);
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A gateway whose ports are open.
@@ -73,7 +70,8 @@ impl Gateway {
         self.app.reload_now.clone()
     }
 
-    /// Serves until `stop` resolves, and then lets the requests in flight finish.
+    /// Serves until `stop` resolves, and then drains: it goes unready, takes requests for three more seconds, and lets
+    /// those in flight finish within `server.drain_timeout`.
     ///
     /// Requests are served on the gateway's own threads. The admin port, health checks, reloading and
     /// the export of spans run on the tokio runtime that awaits this.
@@ -82,25 +80,19 @@ impl Gateway {
     ///
     /// If the threads cannot be started.
     pub async fn run(self, stop: impl Future<Output = ()>) -> io::Result<()> {
+        self.run_until(stop.map(|()| Stage::Leaving)).await
+    }
+
+    /// `stop` gives the stage at which draining begins.
+    pub(crate) async fn run_until(self, stop: impl Future<Output = Stage>) -> io::Result<()> {
         let Self { app, listener, admin } = self;
         let mut tasks = app.tend();
         let admin_app = app.clone();
         tasks
             .spawn(admin.accept(move |stream, peer| drop(tokio::spawn(admin::serve(stream, peer, admin_app.clone())))));
         let workers = Workers::start(&app, listener)?;
-        stop.await;
-
-        app.begin_stopping();
-        workers.stop_accepting();
-        let deadline = Instant::now() + STOP_TIMEOUT;
-        // The pause comes first, so that a reply that has just ended gets its last bytes out.
-        loop {
-            let idle = app.telemetry.metrics.in_flight.get() == 0;
-            sleep(Duration::from_millis(20)).await;
-            if idle && app.telemetry.metrics.in_flight.get() == 0 || Instant::now() >= deadline {
-                break;
-            }
-        }
+        app.drain.advance(stop.await);
+        app.drain.reaches(Stage::Drained).await;
         workers.join().await;
         if let Some(exporter) = &app.telemetry.exporter {
             drop(timeout(FLUSH_TIMEOUT, exporter.flush()).await);

@@ -26,7 +26,9 @@ use crate::{
     client::Upload,
     custody::NoteResponses,
     dispatch::Dispatch,
+    drain::HeedDrain,
     idempotency::Deduplicate,
+    policy::Shared,
     recovery::{FallBack, Hedge, Retry},
     telemetry::Observe,
     upstream::Upstream,
@@ -41,7 +43,7 @@ pub trait Stack:
     + Sync
     + 'static
 {
-    type Body: Body<Data = Bytes, Error: Into<BoxError>> + Send + Unpin + 'static;
+    type Body: Body<Data = Bytes, Error: Into<BoxError> + Send> + Send + Unpin + 'static;
 }
 
 impl<S, B> Stack for S
@@ -51,7 +53,7 @@ where
         + Send
         + Sync
         + 'static,
-    B: Body<Data = Bytes, Error: Into<BoxError>> + Send + Unpin + 'static,
+    B: Body<Data = Bytes, Error: Into<BoxError> + Send> + Send + Unpin + 'static,
 {
     type Body = B;
 }
@@ -68,9 +70,10 @@ pub fn build(app: &Arc<App>) -> impl Stack + use<> {
 /// Outermost first.
 fn layers(
     app: &App,
-    Generation { policy, roll, retries, pools, caches }: &Generation,
+    Generation { policy, roll, retries, pools, caches, store }: &Generation,
     upstream: Upstream,
 ) -> impl Stack + use<> {
+    let sharing = |what| store.as_ref().filter(|store| store.shares(what)).cloned();
     ServiceBuilder::new()
         // Every response has an id, even one to a request that panicked.
         .map_request(edge::drop_unfit_id)
@@ -79,27 +82,29 @@ fn layers(
         .layer(SetSensitiveRequestHeadersLayer::new([header::AUTHORIZATION, headers::API_KEY]))
         .layer(CatchPanicLayer::custom(respond::after_panic))
         // Another gateway's health checks are not traffic: they are not counted, limited or logged.
-        .layer_fn(|inner| AnswerHealth::new(inner, pools.clone()))
+        .layer_fn(|inner| AnswerHealth::new(inner, pools.clone(), app.drain.clone()))
         // Outside all that can refuse, so that refusals are counted too.
         .layer_fn(|inner| Observe::new(inner, app.telemetry.clone(), &policy.telemetry))
         // The only place where an error becomes a status, a body and advice on retrying.
         .layer_fn(Respond::new)
+        // Outside all that can wait, so that the end of a drain reaches every request.
+        .layer_fn(|inner| HeedDrain::new(inner, app.drain.clone()))
         // A stranger gets no further, and learns nothing.
         .layer_fn(|inner| Identify::new(inner, roll.clone()))
         // Before the body is read, so that a refusal is cheap.
-        .layer_fn(|inner| LimitRequests::new(inner, roll.overall.clone()))
+        .layer_fn(|inner| LimitRequests::new(inner, roll.overall.clone(), sharing(Shared::Budgets)))
         // The list spans pools and takes no slot, so it leaves the stack here.
         .layer_fn(|inner| ListModels::new(inner, pools.clone(), app.network.clone()))
         // The body is read and parsed once. Every layer below is given a `Call`.
         .layer_fn(|inner| Decode::new(inner, app.buffers.clone(), app.custody.clone()))
         // Outside the budget of tokens, so that a repeat is not charged.
-        .layer_fn(|inner| Deduplicate::new(inner, app.ledger.clone(), policy.idempotency))
+        .layer_fn(|inner| Deduplicate::new(inner, app.ledger.clone(), policy.idempotency, sharing(Shared::Idempotency)))
         // A hit needs neither tokens nor a slot, and requests that share a generation are charged once.
         .layer_fn(|inner| ConsultCaches::new(inner, caches.clone()))
         // Outside retries, so that it learns which engine answered in the end.
         .layer_fn(|inner| NoteResponses::new(inner, app.custody.clone()))
         // Once for a request, however many attempts it takes.
-        .layer_fn(|inner| ReserveTokens::new(inner, roll.overall.clone()))
+        .layer_fn(|inner| ReserveTokens::new(inner, roll.overall.clone(), sharing(Shared::Budgets)))
         // Each pool has its own retries, and is given up on only when they are spent.
         .layer_fn(|inner| FallBack::new(inner, policy.clone()))
         // Outside the queue, so that each attempt chooses its backend afresh.

@@ -36,16 +36,19 @@ pub struct Telemetry {
 impl Telemetry {
     pub fn new(policy: &Settings, network: Arc<dyn Network>, log: Box<dyn Write + Send>) -> Result<Self, String> {
         let tracing = Tracing::configure(&policy.telemetry, |name| std::env::var(name).ok())?;
-        Ok(Self {
+        let telemetry = Self {
             metrics: Metrics::new().map_err(|error| error.to_string())?,
             access_log: Sink::start(log).map_err(|error| error.to_string())?,
-            logs_access: policy.telemetry.access_log.into(),
+            logs_access: AtomicBool::default(),
             exporter: tracing.map(|tracing| Exporter::new(tracing, network)).transpose()?,
-        })
+        };
+        telemetry.reconfigure(&policy.telemetry);
+        Ok(telemetry)
     }
 
     pub fn reconfigure(&self, policy: &policy::Telemetry) {
         self.logs_access.store(policy.access_log, Relaxed);
+        self.exporter.iter().for_each(|exporter| exporter.reconfigure(policy));
     }
 
     /// The share of new traces to sample, if tracing is on.

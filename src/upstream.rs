@@ -6,6 +6,7 @@ pub mod health;
 mod load;
 mod outgoing;
 mod prime;
+mod tunnel;
 
 use std::{
     io,
@@ -14,12 +15,12 @@ use std::{
     time::Duration,
 };
 
-use http::Response;
+use http::{Response, StatusCode};
 use hyper::body::Incoming;
 use tokio::time::Instant;
 use tower::Service;
 
-use self::connections::Connections;
+use self::{connections::Connections, tunnel::Tunnel};
 use crate::{
     call::{Answer, Attempt},
     error::{Code, Error, Fault},
@@ -82,7 +83,7 @@ async fn exchange(connections: &Arc<Connections>, attempt: &Attempt) -> Result<R
     let started = Instant::now();
     let mut alarm = Alarm::new(call.pool.timeouts, call.deadline, started);
     let mut kept = connections.take(backend.id, started);
-    let (connection, response) = loop {
+    let (connection, mut response) = loop {
         let is_kept = kept.is_some();
         let mut connection = match kept.take() {
             Some(connection) => connection,
@@ -94,6 +95,10 @@ async fn exchange(connections: &Arc<Connections>, attempt: &Attempt) -> Result<R
             Err(error) => return Err(disconnected(&error)),
         }
     };
+    if let Some(caller) = call.upgrade.clone().filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
+        let source = Box::new(Tunnel::new(caller, hyper::upgrade::on(&mut response), connection));
+        return Ok(reply::switch(response.into_parts().0, Feed { source, alarm }));
+    }
     let (head, body) = response.into_parts();
     let feed = Feed { source: connections.reading(backend.id, connection, body), alarm };
     let expected = call.route.is_understood().then(|| Expected {
@@ -117,7 +122,7 @@ async fn dial(network: &dyn Network, attempt: &Attempt, alarm: &mut Alarm) -> Re
     timeline.attempt(|attempt| attempt.dialed = true);
     alarm.wait_for(Waiting::Connection, Instant::now());
     let connection = alarm
-        .bound(Connection::open(network, &attempt.backend.endpoint))
+        .bound(Connection::open(network, &attempt.backend.endpoint, attempt.call.pool.tls.as_ref()))
         .await?
         .map_err(|error| unreachable(&error))?;
     timeline.attempt(|attempt| attempt.connected = Some(Instant::now()));
@@ -139,7 +144,8 @@ fn unreachable(error: &io::Error) -> Error {
         return Error::new(Code::Overloaded, format!("the gateway cannot open another connection: {error}"))
             .retry_in(Duration::from_secs(1));
     }
-    Error::new(Code::BackendFailed, format!("could not connect to the engine: {error}")).blaming(Fault::Gone)
+    Error::new(Code::BackendFailed, format!("could not connect to the engine: {}", net::cause(error)))
+        .blaming(Fault::Gone)
 }
 
 fn disconnected(cause: &hyper::Error) -> Error {

@@ -15,6 +15,7 @@ pub mod json;
 pub mod prefix;
 pub mod primer;
 pub mod prompt;
+pub mod query;
 pub mod question;
 pub mod recast;
 pub mod reply;

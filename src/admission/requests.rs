@@ -7,13 +7,17 @@ use std::{
 };
 
 use tokio::time::Instant;
-use tower::Service;
+use tower::{Service, ServiceExt};
 
-use super::standing;
+use super::{
+    fleet::{Payer, Prepaid},
+    standing,
+};
 use crate::{
     call::{Answer, Identified},
     error::{Code, Error},
     reply::Reply,
+    store::Store,
     tenant::{Account, Level, Tenant},
 };
 
@@ -21,17 +25,18 @@ use crate::{
 pub struct LimitRequests<S> {
     inner: S,
     overall: Arc<Account>,
+    store: Option<Arc<Store>>,
 }
 
 impl<S> LimitRequests<S> {
-    pub fn new(inner: S, overall: Arc<Account>) -> Self {
-        Self { inner, overall }
+    pub fn new(inner: S, overall: Arc<Account>, store: Option<Arc<Store>>) -> Self {
+        Self { inner, overall, store }
     }
 }
 
 impl<S> Service<Identified> for LimitRequests<S>
 where
-    S: Service<Identified, Response = Reply, Error = Error, Future = Answer>,
+    S: Service<Identified, Response = Reply, Error = Error, Future = Answer> + Clone + Send + 'static,
 {
     type Response = Reply;
     type Error = Error;
@@ -42,8 +47,21 @@ where
     }
 
     fn call(&mut self, request: Identified) -> Answer {
+        let Some(store) = self.store.clone() else { return self.admit(request, Prepaid::default()) };
+        let (tenant, mut this) = (request.caller.tenant.clone(), self.clone());
+        Box::pin(async move {
+            let paid = Payer { store, tenant: tenant.clone(), overall: this.overall.clone() }.enter().await;
+            let paid =
+                paid.map_err(|refusal| standing::metered(refusal, [&tenant.account, &this.overall], Instant::now()))?;
+            this.ready().await?.admit(request, paid).await
+        })
+    }
+}
+
+impl<S: Service<Identified, Future = Answer>> LimitRequests<S> {
+    fn admit(&mut self, request: Identified, paid: Prepaid) -> Answer {
         let (tenant, now) = (&request.caller.tenant, Instant::now());
-        let (visit, levels) = match Visit::begin(tenant, &self.overall, now) {
+        let (mut visit, levels) = match Visit::begin(tenant, &self.overall, paid, now) {
             Ok(entered) => entered,
             Err(refusal) => {
                 return Box::pin(ready(Err(standing::metered(refusal, [&tenant.account, &self.overall], now))));
@@ -58,6 +76,7 @@ where
                 }
                 Err(refusal) if refusal.code == Code::TokenLimited => {
                     visit.accounts().into_iter().for_each(Account::give_request_back);
+                    visit.paid.spend(-1.0);
                     return Err(standing::metered(refusal, visit.accounts(), Instant::now()));
                 }
                 Err(error) => Err(error),
@@ -72,18 +91,27 @@ where
 struct Visit {
     tenant: Arc<Tenant>,
     overall: Arc<Account>,
+    paid: Prepaid,
 }
 
 impl Visit {
     /// The tenant's budgets come first, so that a flood which they refuse never touches everyone's.
-    fn begin(tenant: &Arc<Tenant>, overall: &Arc<Account>, now: Instant) -> Result<(Self, [Option<Level>; 2]), Error> {
-        let own = tenant.account.enter(now).map_err(|shortfall| standing::refusal(shortfall, Some(tenant)))?;
-        let shared = overall.enter(now).map_err(|shortfall| {
+    fn begin(
+        tenant: &Arc<Tenant>,
+        overall: &Arc<Account>,
+        mut paid: Prepaid,
+        now: Instant,
+    ) -> Result<(Self, [Option<Level>; 2]), Error> {
+        let is_paid = paid.levels().map(|level| level.is_some());
+        let own =
+            tenant.account.enter(is_paid[0], now).map_err(|shortfall| standing::refusal(shortfall, Some(tenant)))?;
+        let shared = overall.enter(is_paid[1], now).map_err(|shortfall| {
             tenant.account.give_request_back();
             tenant.account.leave();
             standing::refusal(shortfall, None)
         })?;
-        Ok((Self { tenant: tenant.clone(), overall: overall.clone() }, [own.requests, shared.requests]))
+        paid.spend(1.0);
+        Ok((Self { tenant: tenant.clone(), overall: overall.clone(), paid }, [own.requests, shared.requests]))
     }
 
     fn accounts(&self) -> [&Account; 2] {

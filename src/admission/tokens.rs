@@ -7,13 +7,17 @@ use std::{
 };
 
 use tokio::time::Instant;
-use tower::Service;
+use tower::{Service, ServiceExt};
 
-use super::standing;
+use super::{
+    fleet::{Payer, Prepaid},
+    standing,
+};
 use crate::{
     call::{Answer, Call},
     error::{Code, Error, Fault},
     reply::{End, Outcome, Reply},
+    store::Store,
     tenant::{Account, Estimate, Lesson, Level, Tenant},
     timeline::{Purpose, Timeline},
 };
@@ -22,17 +26,18 @@ use crate::{
 pub struct ReserveTokens<S> {
     inner: S,
     overall: Arc<Account>,
+    store: Option<Arc<Store>>,
 }
 
 impl<S> ReserveTokens<S> {
-    pub fn new(inner: S, overall: Arc<Account>) -> Self {
-        Self { inner, overall }
+    pub fn new(inner: S, overall: Arc<Account>, store: Option<Arc<Store>>) -> Self {
+        Self { inner, overall, store }
     }
 }
 
 impl<S> Service<Call> for ReserveTokens<S>
 where
-    S: Service<Call, Response = Reply, Error = Error, Future = Answer>,
+    S: Service<Call, Response = Reply, Error = Error, Future = Answer> + Clone + Send + 'static,
 {
     type Response = Reply;
     type Error = Error;
@@ -48,7 +53,19 @@ where
         if call.purpose == Purpose::Audit {
             return self.inner.call(call);
         }
-        let reservation = match Reservation::make(&call, &self.overall, Instant::now()) {
+        let Some(store) = self.store.clone() else { return self.admit(call, Prepaid::default()) };
+        let (payer, mut this) =
+            (Payer { store, tenant: call.caller.tenant.clone(), overall: self.overall.clone() }, self.clone());
+        Box::pin(async move {
+            let paid = payer.reserve(estimate.reserved()).await?;
+            this.ready().await?.admit(call, paid).await
+        })
+    }
+}
+
+impl<S: Service<Call, Future = Answer>> ReserveTokens<S> {
+    fn admit(&mut self, call: Call, paid: Prepaid) -> Answer {
+        let reservation = match Reservation::make(&call, &self.overall, paid, Instant::now()) {
             Ok(reservation) => reservation,
             Err(refusal) => return Box::pin(ready(Err(refusal))),
         };
@@ -74,6 +91,7 @@ struct Reservation {
     overall: Arc<Account>,
     /// Of the tenant's budget and of everyone's, where tokens were taken.
     levels: [Option<Level>; 2],
+    paid: Prepaid,
     estimate: Estimate,
     timeline: Timeline,
     /// `None` if the caller left before there was a reply.
@@ -81,23 +99,27 @@ struct Reservation {
 }
 
 impl Reservation {
-    fn make(call: &Call, overall: &Arc<Account>, now: Instant) -> Result<Self, Error> {
-        let (tenant, estimate) = (&call.caller.tenant, call.estimate);
-        let own = tenant
-            .account
-            .reserve(estimate.reserved(), now)
-            .map_err(|shortfall| standing::refusal(shortfall, Some(tenant)))?;
+    fn make(call: &Call, overall: &Arc<Account>, paid: Prepaid, now: Instant) -> Result<Self, Error> {
+        let (tenant, estimate, timeline) = (&call.caller.tenant, call.estimate, call.timeline.clone());
         let mut reservation = Self {
             tenant: tenant.clone(),
             overall: overall.clone(),
-            levels: [own, None],
+            levels: paid.levels(),
+            paid,
             estimate,
-            timeline: call.timeline.clone(),
+            timeline,
             spent: None,
         };
-        // A refusal here drops the reservation, which refunds the tenant.
-        reservation.levels[1] =
-            overall.reserve(estimate.reserved(), now).map_err(|shortfall| standing::refusal(shortfall, None))?;
+        // A refusal drops the reservation, which refunds what was taken before it.
+        for (level, (account, whose)) in
+            reservation.levels.iter_mut().zip([(&tenant.account, Some(&**tenant)), (overall, None)])
+        {
+            if level.is_none() {
+                *level = account
+                    .reserve(estimate.reserved(), now)
+                    .map_err(|shortfall| standing::refusal(shortfall, whose))?;
+            }
+        }
         Ok(reservation)
     }
 
@@ -116,11 +138,12 @@ impl Reservation {
 impl Drop for Reservation {
     fn drop(&mut self) {
         let reached_an_engine = || self.timeline.record().grants().next().is_some();
+        let spent = self.spent.unwrap_or_else(|| if reached_an_engine() { self.estimate.input } else { 0.0 });
         for (account, _) in
             [&self.tenant.account, &self.overall].into_iter().zip(self.levels).filter(|(_, level)| level.is_some())
         {
-            let spent = self.spent.unwrap_or_else(|| if reached_an_engine() { self.estimate.input } else { 0.0 });
             account.settle(self.estimate.reserved(), spent, Instant::now());
         }
+        self.paid.spend(spent);
     }
 }

@@ -126,6 +126,11 @@ impl Answer {
         Some(recast::text(&serde_json::from_slice(self.whole.as_ref()?).ok()?))
     }
 
+    /// Whole, and as a stream. One that it lacks is empty.
+    pub fn forms(&self) -> [Bytes; 2] {
+        [self.whole.clone(), self.stream.as_ref().map(|stream| stream.events.clone())].map(Option::unwrap_or_default)
+    }
+
     pub fn bytes(&self) -> usize {
         self.whole.as_ref().map_or(0, Bytes::len) + self.stream.as_ref().map_or(0, |stream| stream.events.len())
     }

@@ -87,12 +87,15 @@ impl Caches {
             self.note(&timeline, if directives.no_store { Cached::Declined } else { Cached::Bypass });
             return inner.oneshot(call).await;
         };
-        let (form, epoch, may_reuse) =
-            (Form::of(&call), self.shelf.epoch(call.caller.owner, call.model.as_deref()), directives.may_reuse());
+        let (form, may_reuse) = (Form::of(&call), directives.may_reuse());
         let suits = |entry: &Entry| {
             may_reuse && entry.answer.has(form) && directives.max_age.is_none_or(|most| entry.age() <= most)
         };
         let exact = || self.shelf.get(&key).filter(|entry| self.is_exact && suits(entry));
+        let stamp = match &self.commons {
+            Some(commons) => Box::pin(commons.consult(key, &call, may_reuse && exact().is_none())).await,
+            None => None,
+        };
         if let Some(reply) = exact().and_then(|entry| self.hit(&entry, &call, Cached::Hit)) {
             return Ok(reply);
         }
@@ -110,7 +113,8 @@ impl Caches {
             return Ok(reply);
         }
 
-        let dialect = Dialect::of(call.uri.path());
+        let (dialect, epoch) =
+            (Dialect::of(call.uri.path()), self.shelf.epoch(call.caller.owner, call.model.as_deref()));
         let (flight, ticket) = if self.is_exact && may_reuse {
             let id = (key, form, call.caller.priority, epoch);
             match self
@@ -130,7 +134,7 @@ impl Caches {
             self.flights.solo(dialect)
         };
         self.note(&timeline, if may_reuse { Cached::Miss } else { Cached::Declined });
-        let fill = Fill::new(self, &call, key, epoch, inquiry, may_reuse);
+        let fill = Fill::new(self, &call, key, (epoch, stamp), inquiry, may_reuse);
         tokio::spawn(fill.run(flight, Box::pin(inner.oneshot(call))));
         ticket.reply().await
     }

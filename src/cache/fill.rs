@@ -9,6 +9,7 @@ use tokio::time::Instant;
 use super::{
     Caches,
     answer::Answer,
+    commons::Stamp,
     flights::Flight,
     key::Key,
     semantic::Inquiry,
@@ -31,6 +32,7 @@ pub struct Fill {
     caches: Arc<Caches>,
     key: Key,
     epoch: Epoch,
+    stamp: Option<Stamp>,
     inquiry: Option<Inquiry>,
     may_reuse: bool,
     route: Route,
@@ -45,7 +47,7 @@ impl Fill {
         caches: Arc<Caches>,
         call: &Call,
         key: Key,
-        epoch: Epoch,
+        (epoch, stamp): (Epoch, Option<Stamp>),
         inquiry: Option<Inquiry>,
         may_reuse: bool,
     ) -> Self {
@@ -54,6 +56,7 @@ impl Fill {
             caches,
             key,
             epoch,
+            stamp,
             inquiry,
             may_reuse,
             route: call.route,
@@ -121,7 +124,8 @@ impl Fill {
             }
             None => Arc::new(entry),
         };
-        caches.shelf.put(key, entry, self.epoch);
+        caches.shelf.put(key, entry.clone(), self.epoch);
+        caches.commons.as_ref()?.put(key, &entry, self.stamp?, caches.rules.ttl.0).await;
         Some(())
     }
 }

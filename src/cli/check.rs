@@ -23,6 +23,7 @@ pub fn run(args: &Args) -> Outcome {
     for file in &args.files {
         match Policy::load(file, Flags::default(), missing) {
             Ok(Policy { settings: policy, .. }) => {
+                policy.warnings.iter().for_each(|warning| eprintln!("warning: {}: {warning}", file.display()));
                 let backends = policy.pools.values().map(|pool| pool.backends.len()).sum();
                 print(&format!(
                     "{}: ok ({}, {})",

@@ -8,6 +8,7 @@ use serde_json::json;
 use super::{Outcome, engine, print, serve::Ports, stop_signal};
 use crate::{
     Gateway,
+    drain::Stage,
     lab::{engine::Config, traffic},
     policy::Listen,
 };
@@ -56,8 +57,9 @@ Ctrl-C stops it.
     let stop = async move {
         stop.await;
         drop(users);
+        Stage::Finishing
     };
-    Ok(gateway.run(stop).await?)
+    Ok(gateway.run_until(stop).await?)
 }
 
 /// The address that was asked for; or the usual port, unless it is taken.

@@ -48,5 +48,5 @@ pub async fn run(args: Args) -> Outcome {
         }
     });
     tracing::info!(listen = %gateway.address(), admin = %gateway.admin_address(), "serving");
-    Ok(gateway.run(stop).await?)
+    Ok(gateway.run_until(stop).await?)
 }

@@ -19,12 +19,21 @@ use super::{
 };
 use crate::{
     backend::{Backend, BackendId, Health, Workload},
-    policy,
+    policy::{self, Endpoint, Member},
     recent::Mean,
 };
 
+#[derive(Debug, Default)]
+pub struct Discovered {
+    /// The last that were known.
+    pub endpoints: Vec<Endpoint>,
+    pub problem: Option<String>,
+}
+
 pub struct Fleet {
     pub policy: Arc<policy::Pool>,
+    /// `None` until discovery has first been heard from.
+    pub discovered: Option<Discovered>,
     pub affinity: Affinity,
     pub suspects: Suspects,
     seats: Vec<Seat>,
@@ -41,6 +50,7 @@ impl Fleet {
     pub fn new(policy: Arc<policy::Pool>, now: Instant) -> Self {
         let mut fleet = Self {
             policy: policy.clone(),
+            discovered: None,
             affinity: Affinity::new(),
             suspects: Suspects::new(),
             seats: Vec::new(),
@@ -59,7 +69,13 @@ impl Fleet {
         let mut before = std::mem::take(&mut self.seats);
         let taken: HashSet<_> = before.iter().map(|seat| seat.slot).collect();
         let mut free = (0..).filter(|slot| !taken.contains(slot));
-        for member in &policy.backends {
+        self.discovered.take_if(|_| policy.discover.is_none());
+        let mut members: Vec<_> = policy.backends.iter().map(|member| Member::clone(member)).collect();
+        let found = self.discovered.iter().flat_map(|discovered| &discovered.endpoints);
+        members.extend(
+            found.filter(|url| policy.backends.iter().all(|listed| listed.url != **url)).cloned().map(Member::from),
+        );
+        for member in &members {
             let seat = if let Some(known) = before.iter().position(|seat| seat.backend.endpoint == member.url) {
                 before.swap_remove(known)
             } else {
@@ -76,8 +92,23 @@ impl Fleet {
         }
         let leaving = before.into_iter().filter(|seat| seat.in_flight() > 0);
         self.seats.extend(leaving.map(|seat| Seat { is_leaving: true, ..seat }));
-        self.affinity.reconfigure(policy.backends.len(), policy.warmup.prefixes.0 as usize);
+        self.affinity.reconfigure(members.len(), policy.warmup.prefixes.0 as usize);
         self.policy = policy;
+    }
+
+    /// After a failure, the last known backends stay.
+    pub fn discover(&mut self, found: Result<Vec<Endpoint>, String>, now: Instant) {
+        let is_first = self.discovered.is_none();
+        let discovered = self.discovered.get_or_insert_default();
+        match found {
+            Ok(endpoints) => *discovered = Discovered { endpoints, problem: None },
+            Err(problem) => discovered.problem = Some(problem),
+        }
+        self.reconfigure(self.policy.clone(), now);
+        self.seats
+            .iter_mut()
+            .filter(|seat| is_first && seat.health != Health::Up)
+            .for_each(|seat| seat.is_founder = true);
     }
 
     pub fn seats(&self) -> &[Seat] {

@@ -18,7 +18,7 @@ use crate::{
     backend::{Backend, BackendId, Finding, Health, Interest, Primer, Watcher, Workload},
     call::{Hints, Tried},
     error::{Code, Error},
-    policy::{self, Settings},
+    policy::{self, Endpoint, Settings},
 };
 
 type Waiter = oneshot::Sender<Result<Lease, Refusal>>;
@@ -79,9 +79,15 @@ impl Pool {
         self.scheduler.lock().fleet.usable(Instant::now()).map(|seat| seat.backend.clone()).collect()
     }
 
-    /// Whether every backend has had its first health check.
+    /// Whether discovery has been tried, and every backend has had its first health check.
     pub fn is_checked(&self) -> bool {
-        self.scheduler.lock().fleet.seats().iter().all(|seat| seat.health != Health::Unknown)
+        let fleet = &self.scheduler.lock().fleet;
+        fleet.policy.discover.is_some() == fleet.discovered.is_some()
+            && fleet.seats().iter().all(|seat| seat.health != Health::Unknown)
+    }
+
+    pub fn discovered(self: &Arc<Self>, found: Result<Vec<Endpoint>, String>) {
+        self.update(|scheduler, now, _| scheduler.fleet.discover(found, now));
     }
 
     pub fn status(&self) -> PoolStatus {

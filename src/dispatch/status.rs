@@ -23,7 +23,15 @@ pub struct PoolStatus {
     pub overloaded: bool,
     /// The pieces of prompts that the prefix index knows.
     pub indexed_pieces: usize,
+    pub discovery: Option<DiscoveryStatus>,
     pub backends: Vec<BackendStatus>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct DiscoveryStatus {
+    pub found: usize,
+    /// Why those may be out of date.
+    pub problem: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -87,6 +95,10 @@ impl PoolStatus {
             demand,
             overloaded: scheduler.is_overloaded(now),
             indexed_pieces: fleet.affinity.indexed(),
+            discovery: fleet
+                .discovered
+                .as_ref()
+                .map(|it| DiscoveryStatus { found: it.endpoints.len(), problem: it.problem.clone() }),
             backends: backends.collect(),
         }
     }

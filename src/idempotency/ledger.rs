@@ -5,12 +5,16 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 use lru::LruCache;
 use parking_lot::Mutex;
 use serde::Serialize;
-use tokio::time::Instant;
+use tokio::{
+    sync::Notify,
+    time::{Instant, sleep},
+};
 
 use crate::{
     error::{Code, Error},
     policy::Idempotency,
-    reply::{Ticket, Transcript},
+    reply::{Recording, Reply, Ticket, Transcript},
+    store::SharedClaim,
     wire::route::Dialect,
 };
 
@@ -21,7 +25,10 @@ const FRACTION: usize = 4;
 
 type Digest = [u8; 32];
 
-pub struct Ledger(Mutex<Books>);
+pub struct Ledger {
+    books: Mutex<Books>,
+    stopping: Notify,
+}
 
 struct Books {
     running: HashMap<Digest, Entry>,
@@ -51,15 +58,21 @@ pub struct LedgerStatus {
 
 impl Default for Ledger {
     fn default() -> Self {
-        Self(Mutex::new(Books { running: HashMap::new(), finished: LruCache::unbounded(), bytes: 0 }))
+        let books = Books { running: HashMap::new(), finished: LruCache::unbounded(), bytes: 0 };
+        Self { books: Mutex::new(books), stopping: Notify::new() }
     }
 }
 
 impl Ledger {
     pub fn status(&self, now: Instant) -> LedgerStatus {
-        let mut books = self.0.lock();
+        let mut books = self.books.lock();
         books.make_room(0, usize::MAX, now);
         LedgerStatus { running: books.running.len(), finished: books.finished.len(), bytes: books.bytes }
+    }
+
+    /// Ends every generation as soon as it has no reader here.
+    pub fn stop_lingering(&self) {
+        self.stopping.notify_waiters();
     }
 
     pub(super) fn find(
@@ -70,7 +83,7 @@ impl Ledger {
         policy: Idempotency,
         now: Instant,
     ) -> Result<Found, Error> {
-        let books = &mut *self.0.lock();
+        let books = &mut *self.books.lock();
         if books.finished.peek(&key).is_some_and(|(_, expires)| *expires <= now) {
             books.bytes -= books.finished.pop(&key).map_or(0, |(entry, _)| entry.bytes);
         }
@@ -78,10 +91,7 @@ impl Ledger {
             books.running.get_mut(&key).or_else(|| books.finished.peek_mut(&key).map(|(entry, _)| entry))
         {
             if entry.fingerprint != fingerprint {
-                return Err(Error::new(
-                    Code::KeyReused,
-                    "this `Idempotency-Key` was used for another request; use a new key",
-                ));
+                return Err(reused());
             }
             let ticket = entry.transcript.join().inspect(|_| entry.joins += 1);
             let message = "the answer under this `Idempotency-Key` is still being made, and is too large to share (`idempotency.max_size`)";
@@ -119,18 +129,61 @@ pub struct Claim {
     ledger: Arc<Ledger>,
     /// `None` once it is given up, after which the key may be another's.
     key: Mutex<Option<Digest>>,
-    pub transcript: Transcript,
+    transcript: Transcript,
     policy: Idempotency,
 }
 
+/// Where a whole answer is left for repeats.
+#[derive(Clone, Copy)]
+pub enum Keep<'a> {
+    Here,
+    /// Here, and in the store.
+    Shared(&'a SharedClaim),
+    Nowhere,
+}
+
 impl Claim {
-    pub fn joins(&self) -> u64 {
-        self.key.lock().and_then(|key| self.ledger.0.lock().running.get(&key).map(|entry| entry.joins)).unwrap_or(0)
+    /// An answer is in its place before any reader can tell that it is over.
+    pub async fn record(&self, answer: Result<Reply, Error>, keep: Keep<'_>) {
+        let settle = async |recording: Option<Recording>| {
+            if let Keep::Shared(shared) = keep {
+                shared.settle(recording.as_ref(), self.policy.ttl.0).await;
+            }
+            self.settle(recording.is_some() && !matches!(keep, Keep::Nowhere), Instant::now());
+        };
+        self.transcript.record(answer, |bytes| self.grow(bytes), settle).await;
+    }
+
+    /// Resolves once nobody has wanted it for `linger`, here or elsewhere, and the key is given up.
+    pub async fn unwanted(&self, shared: Option<&SharedClaim>) {
+        tokio::select! {
+            () = self.linger(shared) => {}
+            () = self.ledger.stopping.notified() => self.transcript.deserted().await,
+        }
+    }
+
+    async fn linger(&self, shared: Option<&SharedClaim>) {
+        loop {
+            self.transcript.deserted().await;
+            let joins = self.joins();
+            sleep(self.policy.linger.0).await;
+            if let Some(shared) = shared
+                && shared.is_awaited().await
+            {
+                sleep(Duration::from_millis(100)).await;
+            } else if self.give_up_unless_joined(joins) {
+                return;
+            }
+        }
+    }
+
+    fn joins(&self) -> u64 {
+        self.key.lock().and_then(|key| self.ledger.books.lock().running.get(&key).map(|entry| entry.joins)).unwrap_or(0)
     }
 
     /// Whether this much more of the answer may be kept. If not, what was kept no longer counts.
-    pub fn grow(&self, bytes: usize) -> bool {
-        let (key, books, most) = (*self.key.lock(), &mut *self.ledger.0.lock(), self.policy.max_size.0);
+    fn grow(&self, bytes: usize) -> bool {
+        let (key, books, most) = (*self.key.lock(), &mut *self.ledger.books.lock(), self.policy.max_size.0);
         let Some((key, held)) = key.and_then(|key| Some((key, books.running.get(&key)?.bytes))) else { return false };
         let fits = held - ENTRY_BYTES + bytes <= most / FRACTION && books.make_room(bytes, most, Instant::now());
         books.bytes -= if fits { 0 } else { held - ENTRY_BYTES };
@@ -139,8 +192,8 @@ impl Claim {
     }
 
     /// Only a whole answer is kept. After anything else, the key is free for another try.
-    pub fn settle(&self, is_whole: bool, now: Instant) {
-        let (key, books) = (self.key.lock().take(), &mut *self.ledger.0.lock());
+    fn settle(&self, is_whole: bool, now: Instant) {
+        let (key, books) = (self.key.lock().take(), &mut *self.ledger.books.lock());
         match key.and_then(|key| books.running.remove_entry(&key)) {
             Some((key, entry)) if is_whole => drop(books.finished.put(key, (entry, now + self.policy.ttl.0))),
             Some((_, entry)) => books.bytes -= entry.bytes,
@@ -149,8 +202,8 @@ impl Claim {
     }
 
     /// Frees the key if nobody has come since there were `joins`. It is one step, so that none can come too late.
-    pub fn give_up_unless_joined(&self, joins: u64) -> bool {
-        let (mut key, books) = (self.key.lock(), &mut *self.ledger.0.lock());
+    fn give_up_unless_joined(&self, joins: u64) -> bool {
+        let (mut key, books) = (self.key.lock(), &mut *self.ledger.books.lock());
         let is_wanted = key.and_then(|key| books.running.get(&key)).is_some_and(|entry| entry.joins != joins);
         if is_wanted || self.transcript.has_readers() {
             return false;
@@ -165,4 +218,8 @@ impl Drop for Claim {
         self.settle(false, Instant::now());
         self.transcript.abandon();
     }
+}
+
+pub fn reused() -> Error {
+    Error::new(Code::KeyReused, "this `Idempotency-Key` was used for another request; use a new key")
 }

@@ -32,7 +32,7 @@ pub async fn chat_forever(gateway: Endpoint, model: String) {
             let mut request = Request::new(Bytes::from(body.to_string()));
             (*request.method_mut(), *request.uri_mut()) = (Method::POST, Uri::from_static("/v1/chat/completions"));
             request.headers_mut().insert(header::CONTENT_TYPE, headers::JSON);
-            if net::fetch(&Tcp, &gateway, request).await.is_err() {
+            if net::fetch(&Tcp, &gateway, None, request).await.is_err() {
                 break;
             }
             messages.push(json!({"role": "assistant", "content": "The level is normal."}));

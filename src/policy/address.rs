@@ -63,6 +63,7 @@ impl FromStr for Subnet {
 /// An HTTP server, and the path under which its routes lie.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Endpoint {
+    is_tls: bool,
     authority: Authority,
     /// Empty, or starts with a slash and does not end in one.
     base: String,
@@ -70,6 +71,19 @@ pub struct Endpoint {
 written!(Endpoint, "a server's address", "http://127.0.0.1:8000", "string");
 
 impl Endpoint {
+    pub fn at(address: SocketAddr, is_tls: bool) -> Option<Self> {
+        Some(Self { is_tls, authority: address.to_string().parse().ok()?, base: String::new() })
+    }
+
+    /// The same routes, at one of its addresses.
+    pub fn resolved(&self, address: SocketAddr, is_tls: bool) -> Option<Self> {
+        Some(Self { base: self.base.clone(), ..Self::at(address, is_tls || self.is_tls)? })
+    }
+
+    pub fn is_tls(&self) -> bool {
+        self.is_tls
+    }
+
     pub fn authority(&self) -> &str {
         self.authority.as_str()
     }
@@ -79,7 +93,7 @@ impl Endpoint {
     }
 
     pub fn port(&self) -> u16 {
-        self.authority.port_u16().unwrap_or(80)
+        self.authority.port_u16().unwrap_or(if self.is_tls { 443 } else { 80 })
     }
 
     pub fn base(&self) -> &str {
@@ -91,10 +105,13 @@ impl Endpoint {
         if text.contains('@') {
             return Err("an address may not hold a user name or password".to_owned());
         }
-        let rest = match text.split_once("://") {
-            None => text,
-            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => rest,
-            Some((scheme, _)) => return Err(format!("`{}://` is not supported; use `http://`", scheme.escape_debug())),
+        let (is_tls, rest) = match text.split_once("://") {
+            None => (false, text),
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("http") => (false, rest),
+            Some((scheme, rest)) if scheme.eq_ignore_ascii_case("https") => (true, rest),
+            Some((scheme, _)) => {
+                return Err(format!("`{}://` is not supported; use `http://` or `https://`", scheme.escape_debug()));
+            }
         };
         let (authority, path) = rest.split_at(rest.find('/').unwrap_or(rest.len()));
         let has_valid_port = |authority: &Authority| {
@@ -107,7 +124,7 @@ impl Endpoint {
             .filter(|_| !rest.contains(['?', '#']))
             .and_then(|uri| uri.into_parts().authority)
             .filter(|authority| is_name(authority.host()) && has_valid_port(authority))
-            .map(|authority| Self { authority, base: path.trim_end_matches('/').to_owned() })
+            .map(|authority| Self { is_tls, authority, base: path.trim_end_matches('/').to_owned() })
             .ok_or_else(|| invalid::<Self>(text))
     }
 }
@@ -129,7 +146,7 @@ impl FromStr for Endpoint {
 
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "http://{}{}", self.authority, self.base)
+        write!(f, "{}://{}{}", if self.is_tls { "https" } else { "http" }, self.authority, self.base)
     }
 }
 

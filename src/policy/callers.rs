@@ -109,7 +109,7 @@ impl Default for Identity {
 }
 
 /// Budgets. A request that one of them refuses spends none of the others.
-#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Limits {
     /// How fast requests are admitted.

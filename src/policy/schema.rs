@@ -10,10 +10,13 @@ use super::{
     address::{Collector, Endpoint, Listen},
     cache::Cache,
     callers::{Identity, Limits, Tenant},
+    certificates::{ClientTls, ServerTls},
     decode::present,
+    discover::Discover,
     key::ApiKey,
     pattern::{Pattern, UrlPath},
     recovery::{Breaker, Fallback, Idempotency, Retry},
+    store::Store,
     units::{AtLeast, CountOrZero, Share, Size, Time, Wait, Weight},
     values::{Concurrency, Credential, Secret, Version, Workers},
     written::Either,
@@ -47,10 +50,15 @@ pub struct Settings {
     pub cache: Cache,
     #[serde(default)]
     pub idempotency: Idempotency,
+    #[serde(default, deserialize_with = "present")]
+    pub store: Option<Store>,
     #[serde(default)]
     pub slo: Slo,
     #[serde(default)]
     pub telemetry: Telemetry,
+    /// What is wrong, but is no reason to refuse the policy.
+    #[serde(skip)]
+    pub warnings: Vec<String>,
 }
 
 impl Settings {
@@ -91,6 +99,10 @@ pub struct Server {
     pub max_buffered: Size,
     /// When `/readyz` passes: once the first health checks are done, or while a backend is usable.
     pub ready: Ready,
+    /// How long requests may go on once draining has begun.
+    pub drain_timeout: Wait,
+    #[serde(deserialize_with = "present")]
+    pub tls: Option<ServerTls>,
     /// More paths to relay to the engines.
     pub passthrough: Vec<UrlPath>,
 }
@@ -105,6 +117,8 @@ impl Default for Server {
             max_body: Size(32 << 20),
             max_buffered: Size(256 << 20),
             ready: Ready::Started,
+            drain_timeout: Wait(Duration::from_mins(5)),
+            tls: None,
             passthrough: Vec::new(),
         }
     }
@@ -125,6 +139,9 @@ pub struct Pool {
     pub models: Vec<Pattern>,
     /// The engines' addresses.
     pub backends: Vec<Either<Endpoint, Member>>,
+    pub discover: Option<Discover>,
+    #[serde(deserialize_with = "present")]
+    pub tls: Option<ClientTls>,
     /// What the engines are. `openai` assumes nothing.
     pub engine: Engine,
     /// Sent to the engines in place of the caller's credential.
@@ -153,6 +170,8 @@ impl Default for Pool {
         Self {
             models: vec![Pattern::any()],
             backends: Vec::new(),
+            discover: None,
+            tls: None,
             engine: Engine::Auto,
             api_key: None,
             routing: Routing::PrefixAffinity,
@@ -315,6 +334,9 @@ pub struct Slo {
 pub struct Telemetry {
     /// Where spans go. The standard `OTEL_*` variables work too.
     pub otlp_endpoint: Option<Collector>,
+    /// For an `https://` collector.
+    #[serde(deserialize_with = "present")]
+    pub tls: Option<ClientTls>,
     /// The share of requests that are traced. A caller's `traceparent` decides where there is one.
     pub sample: Option<Share>,
     /// Write a line of JSON to standard output for each request.
@@ -323,6 +345,6 @@ pub struct Telemetry {
 
 impl Default for Telemetry {
     fn default() -> Self {
-        Self { otlp_endpoint: None, sample: None, access_log: true }
+        Self { otlp_endpoint: None, tls: None, sample: None, access_log: true }
     }
 }

@@ -58,6 +58,15 @@ impl Node {
         path.iter().try_fold(self, |node, key| Some(&node.entries().iter().find(|entry| entry.key == *key)?.node))
     }
 
+    /// A key that was left out is reported at the section that lacks it.
+    pub fn mistake(&self, path: &[&str], problem: impl Into<String>) -> Mistake {
+        let line = (1..=path.len()).rev().find_map(|depth| {
+            let section = self.get(&path[..depth - 1])?;
+            section.entries().iter().find(|entry| entry.key == path[depth - 1])?.line
+        });
+        path.iter().rfold(Mistake::new(problem).at(line), |mistake, key| mistake.under(key))
+    }
+
     /// Puts `node` at `path`. Something other than a section in the way stays, to be reported.
     pub fn set(&mut self, path: &[&str], node: Self) {
         let [key, rest @ ..] = path else {

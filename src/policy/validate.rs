@@ -19,6 +19,7 @@ pub fn validate(settings: &Settings, root: &Node) -> Result<(), Mistake> {
     checker.fallbacks()?;
     checker.aliases()?;
     checker.cache()?;
+    checker.connections()?;
     checker.tenants()
 }
 
@@ -44,8 +45,9 @@ impl Checker<'_> {
         let mut owners = HashMap::new();
         for (name, pool) in &self.settings.pools {
             let (backends, models) = (["pools", name, "backends"], ["pools", name, "models"]);
-            if pool.backends.is_empty() && pool.queue.cold_start_wait.0.is_zero() {
-                return self.refuse(&backends, "needs at least one address, such as `http://127.0.0.1:8000`");
+            if pool.backends.is_empty() && pool.discover.is_none() && pool.queue.cold_start_wait.0.is_zero() {
+                return self
+                    .refuse(&backends, "needs at least one address, such as `http://127.0.0.1:8000`, or `discover`");
             }
             let mut seen = HashSet::new();
             if let Some(twin) = pool.backends.iter().find(|member| !seen.insert(&member.url))
@@ -144,6 +146,32 @@ impl Checker<'_> {
         Ok(())
     }
 
+    /// A `tls` section beside a plain address would look safe and not be.
+    fn connections(&self) -> Result<(), Mistake> {
+        let Settings { pools, telemetry, store, .. } = self.settings;
+        for (name, pool) in pools {
+            if pool.discover.as_ref().is_some_and(|discover| discover.kubernetes.is_some() == discover.dns.is_some()) {
+                return self.refuse(&["pools", name, "discover"], "takes either `kubernetes` or `dns`");
+            }
+            let (plain, path) = (pool.backends.iter().find(|member| !member.url.is_tls()), ["pools", name, "backends"]);
+            if let Some(plain) = plain.filter(|_| pool.tls.is_some() && self.is_known(&path)) {
+                return self.refuse(&path, format!("the pool has `tls`, but {} is not `https://`", plain.url));
+            }
+        }
+        let (collector, url) = (["telemetry", "otlp_endpoint"], ["store", "url"]);
+        if telemetry.tls.is_some()
+            && telemetry.otlp_endpoint.as_ref().is_some_and(|it| !it.0.is_tls())
+            && self.is_known(&collector)
+        {
+            return self.refuse(&collector, "must be `https://`, since there is a `tls` section");
+        }
+        if store.as_ref().is_some_and(|store| store.tls.is_some() && !store.url.server.is_tls()) && self.is_known(&url)
+        {
+            return self.refuse(&url, "must be `rediss://`, since there is a `tls` section");
+        }
+        Ok(())
+    }
+
     fn cache(&self) -> Result<(), Mistake> {
         match &self.settings.cache.semantic {
             Some(semantic) if semantic.api_key.is_some() && semantic.endpoint.is_none() => self
@@ -191,11 +219,6 @@ impl Checker<'_> {
     }
 
     fn refuse(&self, path: &[&str], problem: impl Into<String>) -> Result<(), Mistake> {
-        // A key that was left out is reported at the section that lacks it.
-        let line = (1..=path.len()).rev().find_map(|depth| {
-            let section = self.root.get(&path[..depth - 1])?;
-            section.entries().iter().find(|entry| entry.key == path[depth - 1])?.line
-        });
-        Err(path.iter().rfold(Mistake::new(problem).at(line), |mistake, key| mistake.under(key)))
+        Err(self.root.mistake(path, problem))
     }
 }

@@ -15,7 +15,7 @@ use std::{
 
 use bytes::Bytes;
 use http_body::{Body, Frame, SizeHint};
-use tokio::time::Instant;
+use tokio::{sync::oneshot, time::Instant};
 
 use super::{
     events::{Events, Failure, Step},
@@ -24,7 +24,10 @@ use super::{
     splice::{Mending, Resume, Sequel, Splice},
     transcript::Reader,
 };
-use crate::{error::Error, wire::route::Route};
+use crate::{
+    error::Error,
+    wire::route::{Dialect, Route},
+};
 
 /// A large reply leaves in frames of this size, so that its slot is held for as long as its memory.
 const MAX_FRAME: usize = 128 << 10;
@@ -45,6 +48,15 @@ struct Inner {
     splice: Option<Box<Splice>>,
     /// How many of the first hooks are the attempt's, in a reply that may be resumed.
     attempts_hooks: usize,
+    cord: Option<Cord>,
+}
+
+/// What ends a reply from outside.
+struct Cord {
+    pulled: oneshot::Receiver<()>,
+    /// `None` unless the reply is a stream of events.
+    dialect: Option<Dialect>,
+    error: fn() -> Error,
 }
 
 enum State {
@@ -93,6 +105,7 @@ impl ReplyBody {
             first_token: None,
             splice: None,
             attempts_hooks: 0,
+            cord: None,
         }))
     }
 
@@ -127,6 +140,11 @@ impl ReplyBody {
         (self.0.splice, self.0.attempts_hooks) = (Some(Box::new(Splice::new(route, resume))), self.0.hooks.len());
     }
 
+    /// Ends the reply with `error` when `pulled` resolves, if there is still more to wait for.
+    pub fn cut_by(&mut self, pulled: oneshot::Receiver<()>, dialect: Option<Dialect>, error: fn() -> Error) {
+        self.0.cord = (!matches!(self.0.state, State::Settled(_))).then_some(Cord { pulled, dialect, error });
+    }
+
     /// Calls `hook` when the request is over, however it ends.
     pub fn on_end(&mut self, hook: impl FnOnce(&Outcome) + Send + 'static) {
         self.0.hooks.push(Box::new(hook));
@@ -159,6 +177,12 @@ impl Inner {
 
     /// Moves on by one step. It is ready with `false` if nothing more will come.
     fn poll_advance(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
+        if let Some(cord) = self.cord.take_if(|cord| Pin::new(&mut cord.pulled).poll(cx).is_ready())
+            && !matches!(self.state, State::Settled(_) | State::Over)
+        {
+            self.give_up(Failure::told((cord.error)(), cord.dialect));
+            return Poll::Ready(true);
+        }
         match &mut self.state {
             State::Live(live) => {
                 let step = ready!(live.poll_step(&mut self.progress, cx));

@@ -49,6 +49,15 @@ pub struct Failure {
     pub event: Bytes,
 }
 
+impl Failure {
+    /// With an event for it, if the reply has a `dialect` of events.
+    pub fn told(error: Error, dialect: Option<Dialect>) -> Self {
+        let envelope =
+            |dialect| Envelope { dialect, status: error.status, code: error.code.name(), message: &error.message };
+        Self { event: dialect.map(|dialect| envelope(dialect).event()).unwrap_or_default(), error }
+    }
+}
+
 impl From<Error> for Failure {
     fn from(error: Error) -> Self {
         Self { error, event: Bytes::new() }

@@ -17,8 +17,8 @@ use super::{
     outcome::Progress,
 };
 use crate::{
-    error::Error,
-    wire::{headers, reply::Meaning, route::Dialect},
+    error::{Code, Error, Fault},
+    wire::{envelope, headers, reply::Meaning, route::Dialect},
 };
 
 /// An answer larger than this is relayed unread.
@@ -63,6 +63,19 @@ pub async fn open(mut head: Parts, mut feed: Feed, expected: Option<Expected>) -
     Ok(reply)
 }
 
+/// The reply that begins a WebSocket. It may be silent for any time, so only its deadline applies.
+pub fn switch(mut head: Parts, feed: Feed) -> Reply {
+    headers::strip_hop(&mut head.headers, |_| false);
+    head.headers.extend(headers::WEBSOCKET);
+    let mut reply = Reply::new(ReplyBody::live(
+        Live { feed, events: None, has_advanced: false },
+        Step::default(),
+        Progress::default(),
+    ));
+    (*reply.status_mut(), *reply.headers_mut()) = (head.status, head.headers);
+    reply
+}
+
 async fn engine_error(head: Parts, mut feed: Feed) -> Error {
     // The status is the verdict, even if the body then fails to arrive.
     let mut error = Error::from_engine(head.status, None);
@@ -71,6 +84,12 @@ async fn engine_error(head: Parts, mut feed: Feed) -> Error {
     if let Ok(Gathered::Whole(body)) = gather(&mut feed, MAX_ERROR).await {
         feed.source.finish();
         error.engine_body = Some(body).filter(|body| !body.is_empty());
+    }
+    // A gateway that is draining will not take this request or any other, and has done no work on it.
+    if error.fault == Fault::Busy
+        && error.engine_body.as_deref().and_then(envelope::code_of).is_some_and(|code| code == Code::Draining.name())
+    {
+        error.fault = Fault::Gone;
     }
     error.headers = head.headers;
     error

@@ -25,12 +25,12 @@ use tokio::{
 use super::{
     Reply,
     body::ReplyBody,
-    events::Step,
+    events::{Failure, Step},
     outcome::{End, Progress, Tokens},
 };
 use crate::{
     error::{Code, Error, Fault},
-    wire::{envelope::Envelope, headers, reply::Usage, route::Dialect},
+    wire::{headers, reply::Usage, route::Dialect},
 };
 
 /// What is kept behind the fastest reader, once it has overflowed.
@@ -292,11 +292,7 @@ impl Reader {
     }
 
     fn fail(&self, error: Error) -> Step {
-        let envelope =
-            |dialect| Envelope { dialect, status: error.status, code: error.code.name(), message: &error.message };
-        Step {
-            bytes: self.dialect.map(|dialect| envelope(dialect).event()).unwrap_or_default(),
-            end: Some(Err(error.into())),
-        }
+        let Failure { error, event } = Failure::told(error, self.dialect);
+        Step { bytes: event, end: Some(Err(error.into())) }
     }
 }

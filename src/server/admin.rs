@@ -3,32 +3,36 @@
 mod guard;
 mod purge;
 
-use std::{convert::Infallible, net::IpAddr, sync::Arc};
+use std::{convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::Full;
+use tokio::time::timeout;
 
 use super::{connection, gauges, status::Status};
-use crate::{app::App, client::Upload, net::Io};
+use crate::{app::App, client::Upload, drain::Stage, net::Io};
 
+/// The hooks of a Pod's containers start together, but in no order.
+const DRAIN_EXPECTED: Duration = Duration::from_secs(5);
 const TEXT: &str = "text/plain; charset=utf-8";
 const JSON: &str = "application/json";
-const ROUTES: &str = "\
-Sluicegate's admin port
-
-GET  /status       pools, backends and queues, as JSON
-GET  /metrics      for Prometheus
-GET  /livez        the process is running
-GET  /readyz       it should be sent traffic
-POST /cache/purge  drops cached answers: all, or ?tenant=NAME, or ?model=NAME
-";
+const ROUTES: [(&str, &str, &str); 8] = [
+    ("GET", "/", "this list"),
+    ("GET", "/status", "pools, backends and queues, as JSON"),
+    ("GET", "/metrics", "for Prometheus"),
+    ("GET", "/livez", "the process is running"),
+    ("GET", "/readyz", "it should be sent traffic"),
+    ("GET", "/drained", "answers once a drain has finished, or after 5 s if none has begun"),
+    ("POST", "/drain", "starts draining"),
+    ("POST", "/cache/purge", "drops cached answers: all, or ?tenant=NAME, or ?model=NAME"),
+];
 
 type Page = Response<Full<Bytes>>;
 /// With a sentence that says why.
 type Refusal = (StatusCode, String);
 
-pub async fn serve(stream: impl Io, peer: IpAddr, app: Arc<App>) {
+pub async fn serve(stream: impl Io + 'static, peer: IpAddr, app: Arc<App>) {
     let service = tower::service_fn(move |request| {
         let app = app.clone();
         async move {
@@ -43,7 +47,7 @@ async fn answer(app: &App, request: Request<Upload>) -> Result<Page, Refusal> {
     let broken = |error: &dyn std::error::Error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string());
     let method = if request.method() == Method::HEAD { "GET" } else { request.method().as_str() };
     let (kind, body) = match (method, request.uri().path()) {
-        ("GET", "/") => (TEXT, ROUTES.to_owned()),
+        ("GET", "/") => (TEXT, help() + "\n"),
         ("GET", "/livez") => (TEXT, "ok\n".to_owned()),
         ("GET", "/readyz") => {
             app.readiness().map_err(|reason| (StatusCode::SERVICE_UNAVAILABLE, reason.to_owned()))?;
@@ -53,20 +57,33 @@ async fn answer(app: &App, request: Request<Upload>) -> Result<Page, Refusal> {
             (JSON, serde_json::to_string_pretty(&Status::of(app)).map_err(|error| broken(&error))? + "\n")
         }
         ("GET", "/metrics") => (prometheus::TEXT_FORMAT, gauges::render(app).map_err(|error| broken(&error))?),
+        ("GET", "/drained") => {
+            if timeout(DRAIN_EXPECTED, app.drain.reaches(Stage::Leaving)).await.is_err() {
+                return Ok(respond(StatusCode::OK, TEXT, "no drain has begun\n"));
+            }
+            app.drain.reaches(Stage::Drained).await;
+            (TEXT, "drained\n".to_owned())
+        }
+        ("POST", "/drain") => {
+            guard::permit(&request, &app.current().policy.server)?;
+            app.drain.advance(Stage::Leaving);
+            (TEXT, "draining\n".to_owned())
+        }
         ("POST", "/cache/purge") => {
             guard::permit(&request, &app.current().policy.server)?;
             (JSON, purge::run(app, request).await?)
         }
-        (method, path) => {
-            let is_known = method != "GET" || ROUTES.contains(&format!(" {path} "));
-            return Ok(respond(
-                if is_known { StatusCode::METHOD_NOT_ALLOWED } else { StatusCode::NOT_FOUND },
-                TEXT,
-                ROUTES,
-            ));
+        (_, path) if ROUTES.iter().any(|route| route.1 == path) => {
+            return Err((StatusCode::METHOD_NOT_ALLOWED, help()));
         }
+        _ => return Err((StatusCode::NOT_FOUND, help())),
     };
     Ok(respond(StatusCode::OK, kind, body))
+}
+
+fn help() -> String {
+    let lines = ROUTES.map(|(method, path, answer)| format!("{method:4} {path:13} {answer}"));
+    format!("Sluicegate's admin port\n\n{}", lines.join("\n"))
 }
 
 fn respond(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> Page {

@@ -1,137 +1,124 @@
-//! Serves one caller's connection, under a watchdog that no state of it can outlast.
+//! Serves one caller's connection, in HTTP/1.1 or HTTP/2, under a watchdog that no state of it can outlast.
+
+mod watched;
 
 use std::{
     convert::Infallible,
     future::poll_fn,
-    io::{self, IoSlice},
     net::IpAddr,
     pin::{Pin, pin},
     sync::Arc,
-    task::{Context, Poll, ready},
+    task::Poll,
     time::Duration,
 };
 
-use http::{HeaderValue, Request, header};
-use http_body::{Body, Frame, SizeHint};
-use hyper::{body::Incoming, server::conn::http1, service::service_fn};
-use hyper_util::rt::TokioIo;
-use tokio::{
-    io::{AsyncRead, AsyncWrite, ReadBuf},
-    time::{Instant, sleep, timeout},
+use http::{Request, Response, StatusCode, Version, header};
+use http_body_util::BodyExt;
+use hyper::{
+    body::Incoming,
+    rt::Executor,
+    server::conn::{http1, http2},
+    service::service_fn,
 };
+use hyper_util::rt::TokioIo;
+use parking_lot::Mutex;
+use tokio::time::{Instant, sleep};
 use tower::ServiceExt;
 
+use self::watched::{Served, Watched};
 use crate::{
-    client::{Client, Serving, Upload},
+    client::{Client, Upload},
     net::Io,
     stack::Stack,
     timer::poll_until,
+    wire::headers,
 };
 
-const MAX_HEAD_BYTES: usize = 64 << 10;
-/// Closing a socket with unread data resets it, which can destroy a refusal before the caller reads
-/// it. So what is still being uploaded is discarded for this long first.
-const LINGER: Duration = Duration::from_secs(5);
+const MAX_HEAD_BYTES: u32 = 64 << 10;
+const MAX_STREAMS: u32 = 1024;
 
-pub async fn serve(mut stream: impl Io, peer: IpAddr, stack: impl Stack) {
-    let client = Client::new(Instant::now());
-    let service = service_fn(|request: Request<Incoming>| {
-        let (client, serving) = (client.clone(), client.begin());
-        let awaits_continue = request.headers().contains_key(header::EXPECT);
-        let response =
-            stack.clone().oneshot(request.map(|body| Upload::new(body, serving.clone(), awaits_continue, peer)));
-        async move {
-            let Ok(mut response) = response.await;
-            if client.has_unread() {
-                response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
-            }
-            Ok::<_, Infallible>(response.map(|body| Served { body, _serving: serving }))
+pub async fn serve<S: Stack>(stream: impl Io + 'static, peer: IpAddr, stack: S) {
+    let (client, streams) = (Client::new(Instant::now()), Streams::default());
+    let service = service_fn(|request| exchange(request, peer, &client, &streams, stack.clone()));
+    let mut stream = Watched::new(stream, client.clone());
+    let serving = async {
+        if stream.begins_with(*b"PRI ").await {
+            let mut builder = http2::Builder::new(streams.clone());
+            builder.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD_BYTES);
+            // Boxed, so that connections in HTTP/1.1 do not pay for its size.
+            let mut connection = Box::pin(builder.serve_connection(TokioIo::new(stream), service));
+            let serving = poll_fn(|cx| {
+                if client.take_farewell() {
+                    connection.as_mut().graceful_shutdown();
+                }
+                connection.as_mut().poll(cx)
+            });
+            drop(serving.await);
+        } else {
+            let mut builder = http1::Builder::new();
+            builder.header_read_timeout(None).max_header_size(MAX_HEAD_BYTES as usize);
+            drop(builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await);
         }
-    });
-
-    let ended_well = {
-        let watched = TokioIo::new(Watched { stream: &mut stream, client: client.clone() });
-        let mut connection = pin!(
-            http1::Builder::new()
-                .header_read_timeout(None)
-                .max_header_size(MAX_HEAD_BYTES)
-                .serve_connection(watched, service)
-        );
-        let mut timer = pin!(sleep(LINGER));
-        poll_fn(|cx| match connection.as_mut().poll(cx) {
-            Poll::Ready(result) => Poll::Ready(result.is_ok()),
-            Poll::Pending => {
-                client.expiry().map_or(Poll::Pending, |due| poll_until(timer.as_mut(), due, cx)).map(|()| false)
-            }
-        })
-        .await
     };
-    if ended_well && client.has_unread() {
-        drop(timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await);
+    guard(pin!(serving), &client).await;
+}
+
+fn exchange<S: Stack>(
+    request: Request<Incoming>,
+    peer: IpAddr,
+    connection: &Arc<Client>,
+    streams: &Streams,
+    stack: S,
+) -> impl Future<Output = Result<Response<Served<S::Body>>, Infallible>> + use<S> {
+    let (connection, visit) = (connection.clone(), connection.begin());
+    // A stream of HTTP/2 can stall by itself, so it is watched as a connection of its own.
+    let own = (request.version() == Version::HTTP_2).then(|| streams.open(&connection).begin());
+
+    let serving = own.as_ref().unwrap_or(&visit).clone();
+    let awaits_continue = request.headers().contains_key(header::EXPECT);
+    let response = stack.oneshot(request.map(|body| Upload::new(body, serving, awaits_continue, peer)));
+    async move {
+        let Ok(mut response) = response.await;
+        if own.is_some() && response.headers_mut().remove(header::CONNECTION).is_some() {
+            connection.bid_farewell();
+        } else if connection.has_unread() {
+            response.headers_mut().insert(header::CONNECTION, headers::CLOSE);
+        }
+        if response.status() != StatusCode::SWITCHING_PROTOCOLS {
+            return Ok(response.map(|body| Served::new(Some(body), visit, own)));
+        }
+        // hyper would drop this body, which is the tunnel and holds its slot.
+        Ok(response.map(|mut body| {
+            tokio::spawn(async move { while let Some(Ok(_)) = body.frame().await {} });
+            Served::new(None, visit, None)
+        }))
     }
 }
 
-/// A stream that tells its client's state when bytes arrive and when writing blocks.
-struct Watched<I> {
-    stream: I,
-    client: Arc<Client>,
+/// Runs `serving` until it ends, or `client` has been in one state for too long.
+async fn guard(mut serving: Pin<&mut impl Future<Output = ()>>, client: &Client) {
+    let mut timer = pin!(sleep(Duration::from_secs(5)));
+    poll_fn(|cx| match serving.as_mut().poll(cx) {
+        Poll::Pending => client.expiry().map_or(Poll::Pending, |due| poll_until(timer.as_mut(), due, cx)),
+        over @ Poll::Ready(()) => over,
+    })
+    .await;
 }
 
-impl<I: Io> AsyncRead for Watched<I> {
-    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
-        ready!(Pin::new(&mut self.stream).poll_read(cx, buf))?;
-        self.client.read_some();
-        Poll::Ready(Ok(()))
-    }
-}
+/// Runs the streams of HTTP/2. hyper calls the service for a stream, and straight after that hands over its task.
+#[derive(Clone, Default)]
+struct Streams(Arc<Mutex<Option<Arc<Client>>>>);
 
-impl<I: Io> AsyncWrite for Watched<I> {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
-    }
-
-    fn poll_write_vectored(
-        mut self: Pin<&mut Self>,
-        cx: &mut Context<'_>,
-        bufs: &[IoSlice<'_>],
-    ) -> Poll<io::Result<usize>> {
-        let written = Pin::new(&mut self.stream).poll_write_vectored(cx, bufs);
-        self.client.wrote(written.is_pending());
-        written
-    }
-
-    fn is_write_vectored(&self) -> bool {
-        self.stream.is_write_vectored()
-    }
-
-    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_flush(cx)
-    }
-
-    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
-        Pin::new(&mut self.stream).poll_shutdown(cx)
+impl Streams {
+    fn open(&self, connection: &Client) -> Arc<Client> {
+        connection.multiplex();
+        self.0.lock().insert(Client::new(Instant::now())).clone()
     }
 }
 
-/// A response's body, which keeps its connection from counting as idle.
-struct Served<B> {
-    body: B,
-    _serving: Serving,
-}
-
-impl<B: Body + Unpin> Body for Served<B> {
-    type Data = B::Data;
-    type Error = B::Error;
-
-    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
-        Pin::new(&mut self.body).poll_frame(cx)
-    }
-
-    fn is_end_stream(&self) -> bool {
-        self.body.is_end_stream()
-    }
-
-    fn size_hint(&self) -> SizeHint {
-        self.body.size_hint()
+impl<F: Future<Output = ()> + Send + 'static> Executor<F> for Streams {
+    fn execute(&self, stream: F) {
+        let client = self.0.lock().take().unwrap_or_else(|| Client::new(Instant::now()));
+        tokio::spawn(async move { guard(pin!(stream), &client).await });
     }
 }

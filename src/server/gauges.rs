@@ -4,7 +4,7 @@
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, Result, TextEncoder};
 
 use super::status::Status;
-use crate::{app::App, cache::CacheStatus};
+use crate::{app::App, cache::CacheStatus, drain::Stage};
 
 pub fn render(app: &App) -> Result<String> {
     let (status, scrape) = (Status::of(app), Scrape(Registry::new()));
@@ -60,6 +60,11 @@ impl Scrape {
             "Answers that are kept for their keys.",
             status.idempotency.bytes as f64,
         )?;
+        self.level("sluicegate_draining", "Whether draining has begun.", (status.stage > Stage::Serving).into())?;
+        if let Some(store) = &status.store {
+            self.level("sluicegate_store_up", "Whether the shared store is in use.", store.is_up.into())?;
+            self.count("sluicegate_store_failures_total", "Operations that the store did not answer.", store.failures)?;
+        }
         let results = [("ok", reloads.applied), ("failed", reloads.failed)];
         self.counts("sluicegate_policy_reloads_total", "Readings of a changed policy.", "result", results)?;
         let dropped = [("traces", telemetry.dropped_traces), ("access_log", telemetry.dropped_log_lines)];
@@ -119,6 +124,11 @@ impl Scrape {
             "Requests in flight and waiting, and those lately refused for lack of room.",
             &["pool"],
         )?;
+        let stale = self.gauge(
+            "sluicegate_discovery_stale",
+            "Whether discovery is failing, so that the last known backends are used.",
+            &["pool"],
+        )?;
         let up = self.gauge("sluicegate_backend_up", "Whether the backend passes its health check.", by_backend)?;
         let open = self.gauge(
             "sluicegate_backend_breaker_open",
@@ -148,6 +158,9 @@ impl Scrape {
         for (name, pool) in &status.pools {
             queued.with_label_values(&[name]).set(pool.queued as f64);
             demand.with_label_values(&[name]).set(pool.demand);
+            pool.discovery
+                .iter()
+                .for_each(|discovery| stale.with_label_values(&[name]).set(discovery.problem.is_some().into()));
             for backend in &pool.backends {
                 let labels = &[&**name, &backend.url];
                 up.with_label_values(labels).set((backend.health == "up").into());

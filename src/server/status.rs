@@ -10,7 +10,9 @@ use crate::{
     app::{App, Reloads},
     cache::CacheStatus,
     dispatch::PoolStatus,
+    drain::Stage,
     idempotency::LedgerStatus,
+    store::StoreStatus,
     telemetry::Exporter,
     tenant::{Account, Level},
 };
@@ -19,6 +21,9 @@ use crate::{
 pub struct Status {
     pub version: &'static str,
     pub ready: bool,
+    pub stage: Stage,
+    pub warnings: Vec<String>,
+    pub store: Option<StoreStatus>,
     pub in_flight: i64,
     pub buffered_bytes: usize,
     pub reloads: Reloads,
@@ -69,6 +74,9 @@ impl Status {
         Self {
             version: env!("CARGO_PKG_VERSION"),
             ready: app.readiness().is_ok(),
+            stage: app.drain.stage(),
+            warnings: current.policy.warnings.clone(),
+            store: current.store.as_ref().map(|store| store.link.status()),
             in_flight: app.telemetry.metrics.in_flight.get(),
             buffered_bytes: app.buffers.held(),
             reloads: app.reloads.lock().clone(),

@@ -10,15 +10,14 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use tokio::{net::TcpStream, runtime, sync::oneshot, task::AbortHandle};
+use tokio::{net::TcpStream, runtime, sync::oneshot};
 
-use super::connection;
-use crate::{app::App, listener::Listener, stack};
+use super::{connection, handshake};
+use crate::{app::App, listener::Listener, net::Io, stack};
 
 /// Dropping this ends the threads, and with them every connection.
 pub struct Workers {
     threads: Vec<(oneshot::Sender<()>, JoinHandle<()>)>,
-    acceptor: AbortHandle,
 }
 
 impl Workers {
@@ -43,23 +42,24 @@ impl Workers {
         }
 
         let first = hands[0].0.clone();
-        let mut turn = 0;
-        let acceptor = first.spawn(listener.accept(move |stream, peer| {
+        let (mut turn, app) = (0, app.clone());
+        first.spawn(listener.accept(move |stream, peer| {
             turn = (turn + 1) % hands.len();
             let (worker, stack) = hands[turn].clone();
             // A socket belongs to the runtime that polls it, so it moves as a plain one.
             let stream = stream.into_std();
+            let tls = app.current().policy.server.tls.as_ref().and_then(|tls| tls.config.0.clone());
             worker.spawn(async move {
-                if let Ok(stream) = stream.and_then(TcpStream::from_std) {
-                    connection::serve(stream, peer, stack).await;
-                }
+                let stream = stream.and_then(TcpStream::from_std).ok()?;
+                let stream: Box<dyn Io> = match tls {
+                    Some(config) => Box::new(Box::pin(handshake::accept(stream, peer, config)).await?),
+                    None => Box::new(stream),
+                };
+                connection::serve(stream, peer, stack).await;
+                Some(())
             });
         }));
-        Ok(Self { threads, acceptor: acceptor.abort_handle() })
-    }
-
-    pub fn stop_accepting(&self) {
-        self.acceptor.abort();
+        Ok(Self { threads })
     }
 
     /// Ends the threads, and waits until what they were serving has been recorded.

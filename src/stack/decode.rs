@@ -24,9 +24,9 @@ use crate::{
     tenant::Estimate,
     timeline::{Asked, Purpose, Receipt},
     wire::{
-        headers,
+        headers, query,
         request::{self, Scan},
-        route::Route,
+        route::{REALTIME, Route},
     },
 };
 
@@ -84,7 +84,11 @@ async fn decode(
 
     let body = buffers.clone().read(&mut upload, &policy.server).await?;
     let mut scan = scan(route, &head.headers, &body).await.map_err(invalid)?;
-    let named = scan.model.as_ref().map(|model| model.name.as_str());
+    let is_realtime = head.uri.path() == REALTIME;
+    // `Upgrade` belongs to the last hop, and may be gone by now.
+    let wants_socket = is_realtime && head.headers.contains_key(header::SEC_WEBSOCKET_KEY);
+    let queried = if is_realtime { query::model(&head.uri).map_err(invalid)? } else { None };
+    let named = if is_realtime { queried.as_deref() } else { scan.model.as_ref().map(|model| model.name.as_str()) };
     let model = named.map(|name| policy.resolve(name));
     let held = custody.find(&caller, head.uri.path(), &scan)?;
     let holding = held.as_ref().and_then(|held| policy.pools.get_key_value(&held.pool));
@@ -92,7 +96,7 @@ async fn decode(
         Some(holding) => holding,
         None => pools::find(&policy, &caller.terms, route, model)?,
     };
-    pools::permit(&caller.terms, pool_name, named.zip(model), body.is_empty())?;
+    pools::permit(&caller.terms, pool_name, named.zip(model), body.is_empty() && !is_realtime)?;
     if let Some(control) = scan.engine_control.as_ref().filter(|_| !pool.trust_callers) {
         return Err(invalid(format!("`{control}` controls the engine itself, and needs a pool with `trust_callers`")));
     }
@@ -136,6 +140,7 @@ async fn decode(
         headers: head.headers,
         hash: OnceLock::new(),
         body,
+        upgrade: head.extensions.remove().filter(|_| wants_socket),
         model,
         edits: Vec::new(),
         hints,

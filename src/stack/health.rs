@@ -16,6 +16,7 @@ use super::respond;
 use crate::{
     client::Upload,
     dispatch::Pools,
+    drain::{self, Drain, Stage},
     error::{Code, Error},
     reply::{Progress, Reply, ReplyBody},
     wire::{headers, route::Dialect},
@@ -25,11 +26,12 @@ use crate::{
 pub struct AnswerHealth<S> {
     inner: S,
     pools: Arc<Pools>,
+    drain: Arc<Drain>,
 }
 
 impl<S> AnswerHealth<S> {
-    pub fn new(inner: S, pools: Arc<Pools>) -> Self {
-        Self { inner, pools }
+    pub fn new(inner: S, pools: Arc<Pools>, drain: Arc<Drain>) -> Self {
+        Self { inner, pools, drain }
     }
 }
 
@@ -49,7 +51,9 @@ where
         if request.uri().path() != "/health" || !matches!(*request.method(), Method::GET | Method::HEAD) {
             return Either::Left(self.inner.call(request));
         }
-        let reply = if self.pools.any_usable() {
+        let reply = if self.drain.stage() > Stage::Serving {
+            respond::reply(drain::refusal(), Dialect::OpenAi)
+        } else if self.pools.any_usable() {
             let mut reply =
                 Reply::new(ReplyBody::whole(Bytes::from_static(br#"{"status":"ok"}"#), Progress::default()));
             reply.headers_mut().insert(header::CONTENT_TYPE, headers::JSON);

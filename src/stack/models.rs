@@ -129,8 +129,11 @@ impl Lister {
         let backends = self.pools.get(name)?.usable();
         for backend in backends.iter().take(MAX_ASKED) {
             let request = net::get(&backend.endpoint, "/v1/models", credential);
-            let Ok(Ok(response)) =
-                timeout(pool.health.timeout.0, net::fetch(&*self.network, &backend.endpoint, request)).await
+            let Ok(Ok(response)) = timeout(
+                pool.health.timeout.0,
+                net::fetch(&*self.network, &backend.endpoint, pool.tls.as_ref(), request),
+            )
+            .await
             else {
                 continue;
             };

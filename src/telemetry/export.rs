@@ -5,6 +5,7 @@
 
 use std::{
     collections::VecDeque,
+    path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -24,7 +25,7 @@ use tokio::time::{sleep, timeout};
 use super::{finished::Finished, spans::SpanMaker};
 use crate::{
     net::{self, Network},
-    policy::{self, Collector, units::Share},
+    policy::{self, ClientTls, Collector, units::Share},
 };
 
 /// In requests, each of which makes about eight spans.
@@ -38,6 +39,8 @@ pub struct Tracing {
     collector: Collector,
     sample: f64,
     timeout: Duration,
+    /// The files of the authority, the client certificate and its key.
+    certificates: [Option<PathBuf>; 3],
 }
 
 impl Tracing {
@@ -82,7 +85,8 @@ impl Tracing {
         };
         let timeout =
             Duration::from_millis(otlp("TIMEOUT").and_then(|(millis, _)| millis.parse().ok()).unwrap_or(10_000));
-        Ok(Some(Self { collector, sample: sample.0, timeout }))
+        let certificates = ["CERTIFICATE", "CLIENT_CERTIFICATE", "CLIENT_KEY"].map(|name| Some(otlp(name)?.0.into()));
+        Ok(Some(Self { collector, sample: sample.0, timeout, certificates }))
     }
 }
 
@@ -99,8 +103,17 @@ pub struct Exporter {
 
 impl Exporter {
     pub fn new(tracing: Tracing, network: Arc<dyn Network>) -> Result<Self, String> {
-        let Tracing { collector, sample, timeout } = tracing;
-        let link = Arc::new(Link { network, collector, timeout, problem: Mutex::default() });
+        let Tracing { collector, sample, timeout, certificates: [ca, cert, key] } = tracing;
+        let by_variables = collector.0.is_tls().then(|| ClientTls { ca, cert, key, ..ClientTls::default() }.loaded());
+        let by_variables = by_variables.transpose().map_err(|problem| format!("OTEL_EXPORTER_OTLP_*: {problem}"))?;
+        let link = Arc::new(Link {
+            network,
+            collector,
+            timeout,
+            by_variables,
+            by_policy: Mutex::default(),
+            problem: Mutex::default(),
+        });
         let mut otlp = opentelemetry_otlp::SpanExporter::builder()
             .with_http()
             .with_protocol(Protocol::HttpBinary)
@@ -119,6 +132,10 @@ impl Exporter {
             sending: tokio::sync::Mutex::default(),
             dropped: AtomicU64::new(0),
         })
+    }
+
+    pub(super) fn reconfigure(&self, policy: &policy::Telemetry) {
+        self.link.by_policy.lock().clone_from(&policy.tls);
     }
 
     pub(super) fn push(&self, finished: &Finished<'_>) {
@@ -186,6 +203,8 @@ struct Link {
     network: Arc<dyn Network>,
     collector: Collector,
     timeout: Duration,
+    by_variables: Option<ClientTls>,
+    by_policy: Mutex<Option<ClientTls>>,
     problem: Mutex<Option<String>>,
 }
 
@@ -193,12 +212,14 @@ struct Link {
 impl HttpClient for Link {
     async fn send_bytes(&self, mut request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
         *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
-        let result = match timeout(self.timeout, net::fetch(&*self.network, &self.collector.0, request)).await {
-            Ok(Ok(response)) if response.status().is_success() => Ok(response),
-            Ok(Ok(response)) => Err(format!("the collector answered {}", response.status())),
-            Ok(Err(error)) => Err(net::cause(&error)),
-            Err(_) => Err("the collector did not answer in time".to_owned()),
-        };
+        let tls = self.by_policy.lock().clone().or_else(|| self.by_variables.clone());
+        let result =
+            match timeout(self.timeout, net::fetch(&*self.network, &self.collector.0, tls.as_ref(), request)).await {
+                Ok(Ok(response)) if response.status().is_success() => Ok(response),
+                Ok(Ok(response)) => Err(format!("the collector answered {}", response.status())),
+                Ok(Err(error)) => Err(net::cause(&error)),
+                Err(_) => Err("the collector did not answer in time".to_owned()),
+            };
         let problem = result.as_ref().err().cloned();
         let before = std::mem::replace(&mut *self.problem.lock(), problem.clone());
         if let (None, Some(problem)) = (before, problem) {

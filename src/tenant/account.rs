@@ -15,7 +15,7 @@ pub struct Account(Mutex<Budgets>);
 struct Budgets {
     requests: Option<RequestBucket>,
     tokens: Option<TokenBucket>,
-    most_concurrent: Option<u32>,
+    limits: Limits,
     /// Counted with no limit too, since a reload may bring one.
     concurrent: u32,
 }
@@ -43,16 +43,33 @@ impl Account {
         let before = budgets.balance(now);
         budgets.requests = limits.requests.as_deref().map(|bucket| RequestBucket::new(*bucket, before.requests, now));
         budgets.tokens = limits.tokens.as_deref().map(|bucket| TokenBucket::new(*bucket, before.tokens, now));
-        budgets.most_concurrent = limits.concurrent.map(|count| count.0);
+        budgets.limits = limits.clone();
     }
 
-    /// Spends a request, and counts it as under way until [`leave`](Self::leave).
-    pub fn enter(&self, now: Instant) -> Result<Balance, Shortfall> {
+    pub fn limits(&self) -> Limits {
+        self.0.lock().limits.clone()
+    }
+
+    /// Takes on the level of the fleet's bucket of requests, to go on from should the store fail.
+    pub fn mirror_requests(&self, level: Level, now: Instant) {
+        let budgets = &mut *self.0.lock();
+        budgets.requests =
+            budgets.limits.requests.as_deref().map(|bucket| RequestBucket::new(*bucket, Some(level), now));
+    }
+
+    pub fn mirror_tokens(&self, level: Level, now: Instant) {
+        let budgets = &mut *self.0.lock();
+        budgets.tokens = budgets.limits.tokens.as_deref().map(|bucket| TokenBucket::new(*bucket, Some(level), now));
+    }
+
+    /// Spends a request unless it `is_paid` for, and counts it as under way until [`leave`](Self::leave).
+    pub fn enter(&self, is_paid: bool, now: Instant) -> Result<Balance, Shortfall> {
         let mut budgets = self.0.lock();
-        if let Some(limit) = budgets.most_concurrent.filter(|limit| budgets.concurrent >= *limit) {
+        if let Some(limit) = budgets.limits.concurrent.map(|count| count.0).filter(|limit| budgets.concurrent >= *limit)
+        {
             return Err(Shortfall::Concurrent { limit });
         }
-        if let Some(requests) = &mut budgets.requests {
+        if let Some(requests) = budgets.requests.as_mut().filter(|_| !is_paid) {
             requests.take(now).map_err(|wait| Shortfall::Requests { wait })?;
         }
         budgets.concurrent += 1;

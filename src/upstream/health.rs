@@ -127,5 +127,5 @@ impl Checker {
 
 async fn get(network: &dyn Network, backend: &Backend, pool: &policy::Pool, path: &str) -> io::Result<Response<Bytes>> {
     let request = net::get(&backend.endpoint, path, pool.api_key.as_ref().map(|key| &key.0));
-    net::fetch(network, &backend.endpoint, request).await
+    net::fetch(network, &backend.endpoint, pool.tls.as_ref(), request).await
 }

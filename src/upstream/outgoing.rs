@@ -30,6 +30,9 @@ pub fn request(Attempt { call, backend }: &Attempt, now: Instant) -> Request<Spl
         sent.remove(headers::API_KEY);
         sent.insert(header::AUTHORIZATION, key.0.clone());
     }
+    if call.upgrade.is_some() {
+        sent.extend(headers::WEBSOCKET);
+    }
     sent.insert(header::HOST, backend.host.clone());
     sent.insert(headers::ATTEMPTS, call.attempts_left.into());
     if call.hints.continues.is_some() {

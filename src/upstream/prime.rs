@@ -18,7 +18,10 @@ pub async fn prime(checker: &Checker) {
             let mut request = net::get(endpoint, &primer.path, policy.api_key.as_ref().map(|key| &key.0));
             (*request.method_mut(), *request.body_mut()) = (Method::POST, primer.body.clone());
             request.headers_mut().insert(header::CONTENT_TYPE, headers::JSON);
-            match net::fetch(&*checker.network, endpoint, request).await.map(|response| response.status()) {
+            match net::fetch(&*checker.network, endpoint, policy.tls.as_ref(), request)
+                .await
+                .map(|response| response.status())
+            {
                 Ok(status) if status.is_success() => checker.tell(Finding::Primed(primer)),
                 Ok(status) => {
                     tracing::warn!(backend = checker.backend.url, %status, "a prefix for warming was refused");

@@ -61,3 +61,7 @@ pub fn message_of(data: &[u8]) -> Option<String> {
     let places = ["/error/message", "/error", "/message"];
     places.iter().find_map(|place| error.pointer(place)?.as_str()).map(str::to_owned)
 }
+
+pub fn code_of(data: &[u8]) -> Option<String> {
+    Some(serde_json::from_slice::<Value>(data).ok()?.pointer("/error/code")?.as_str()?.to_owned())
+}

@@ -28,7 +28,13 @@ pub const TIMEOUT: HeaderName = HeaderName::from_static("x-sluicegate-timeout");
 pub const TRACE_ID: HeaderName = HeaderName::from_static("x-sluicegate-trace-id");
 pub const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 
+pub const CLOSE: HeaderValue = HeaderValue::from_static("close");
 pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
+
+pub const WEBSOCKET: [(HeaderName, HeaderValue); 2] = [
+    (header::CONNECTION, HeaderValue::from_static("upgrade")),
+    (header::UPGRADE, HeaderValue::from_static("websocket")),
+];
 
 /// Headers with which a caller could jump vLLM's queue or pick its rank.
 pub const ENGINE_CONTROLS: [HeaderName; 2] =

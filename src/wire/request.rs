@@ -17,7 +17,7 @@ use super::{
 };
 use crate::policy::units::whole;
 
-const MAX_MODEL_BYTES: usize = 256;
+pub const MAX_MODEL_BYTES: usize = 256;
 
 /// What a request body says.
 #[derive(Debug, Clone, Default)]

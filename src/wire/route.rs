@@ -5,6 +5,8 @@ use std::borrow::Cow;
 use http::Method;
 use percent_encoding::percent_decode_str;
 
+pub const REALTIME: &str = "/v1/realtime";
+
 /// What a request asks for, judged by its method and path.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Route {
@@ -37,7 +39,7 @@ impl Route {
             (&Method::POST, "/v1/embeddings") => Self::Embeddings,
             (&Method::POST, "/v1/responses") => Self::Responses,
             (&Method::POST, "/v1/messages") => Self::Messages,
-            (&Method::POST, "/v1/rerank" | "/v1/messages/count_tokens") => Self::Relayed,
+            (&Method::POST, "/v1/rerank" | "/v1/messages/count_tokens") | (&Method::GET, REALTIME) => Self::Relayed,
             (&Method::GET, _) if path == "/v1/models" || path.starts_with("/v1/models/") => Self::Models,
             _ if RELAYED_TREES.iter().any(|tree| path.starts_with(tree)) && is_literal(path) => Self::Relayed,
             _ => Self::Unknown,

@@ -36,7 +36,8 @@ async fn the_limit_is_exact_with_and_without_a_content_length() {
 async fn all_bodies_together_are_bounded_until_their_replies_begin() {
     let net = Net::default();
     net.mock("a", [Script::events().sleep(secs(1)).send(delta("a")).hang()]);
-    let gate = net.gate("{server: {max_buffered: 25kB}, pools: {p: {backends: a}}}").await;
+    // A stream that may be resumed would keep its request.
+    let gate = net.gate("{server: {max_buffered: 25kB}, pools: {p: {backends: a, retry: {resume: false}}}}").await;
     let _held = [(); 2].map(|()| gate.post(CHAT, &of_size(10_000)).spawn());
     settle().await;
     assert_eq!(gate.status().await["buffered_bytes"], 20_000);

@@ -159,6 +159,12 @@ fn the_shipped_policies_are_valid_and_the_schema_is_current() {
     let checked = sluicegate(&["check", "--no-env"]).args(files).output().unwrap();
     assert!(checked.status.success(), "{checked:?}");
 
+    // kustomize reads no file outside a component.
+    for name in ["client-sidecar", "engine-sidecar"] {
+        let copy = fs::read_to_string(folder.join(format!("../deploy/components/{name}/policy.yaml"))).unwrap();
+        assert_eq!(fs::read_to_string(folder.join(format!("{name}.yaml"))).unwrap().split_once('\n').unwrap().1, copy);
+    }
+
     let schema = sluicegate(&["schema"]).output().unwrap().stdout;
     assert!(schema == fs::read(folder.join("schema.json")).unwrap(), "run: cargo run -- schema > policies/schema.json");
 }

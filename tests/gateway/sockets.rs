@@ -88,13 +88,3 @@ async fn an_access_log_that_nobody_reads_stops_nothing() {
         assert_eq!(gateway.chat(&chat("hi")).await.status, 200);
     }
 }
-
-#[tokio::test]
-async fn sigterm_lets_a_stream_finish() {
-    let mock = Mock::new([Script::events().send(delta("a")).sleep(ms(500)).send(DONE)]);
-    let mut gateway = before(&mock, "", "").await;
-    let stream = gateway.chat(&streamed("hi")).open().await;
-    gateway.signal("TERM");
-    assert!(stream.finish().await.text().ends_with(DONE));
-    assert!(gateway.child.wait().unwrap().success());
-}

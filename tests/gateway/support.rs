@@ -1,5 +1,6 @@
 //! Gateways, engines and callers for the tests.
 
+mod authority;
 mod caller;
 mod chaos;
 mod gate;
@@ -14,7 +15,7 @@ pub use http::StatusCode;
 pub use serde_json::{Value, json};
 pub use tokio::time::{Instant, sleep};
 
-pub use self::{caller::*, chaos::*, gate::*, load::*, mock::*, pipes::*, process::*};
+pub use self::{authority::*, caller::*, chaos::*, gate::*, load::*, mock::*, pipes::*, process::*};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const DONE: &str = "data: [DONE]\n\n";

@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::{Request, StatusCode};
 use indexmap::IndexMap;
 use serde_json::json;
-use tokio::{task::spawn_blocking, time::timeout};
+use tokio::time::timeout;
 
 use super::Refusal;
 use crate::{app::App, cache::Purge, client::Upload, tenant::Owner};
@@ -25,8 +25,9 @@ pub async fn run(app: &App, request: Request<Upload>) -> Result<String, Refusal>
             _ => return Err(invalid("a purge takes one `tenant`, one `model`, both or neither".to_owned())),
         }
     }
-    let purged = spawn_blocking(move || current.caches.as_ref().map_or(0, |caches| caches.purge(&purge))).await;
-    let purged = purged.map_err(|error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string()))?;
+    let purged = if let Some(caches) = &current.caches { caches.purge(purge).await } else { Ok(0) };
+    let only_here = "the store is not answering, so only this gateway's memory was purged; try again";
+    let purged = purged.map_err(|_| (StatusCode::SERVICE_UNAVAILABLE, only_here.to_owned()))?;
     Ok(format!("{}\n", json!({"purged": purged})))
 }
 

@@ -4,11 +4,14 @@ use std::convert::Infallible;
 
 use bytes::Bytes;
 use futures_util::{future::BoxFuture, stream};
-use http::{HeaderMap, Request, request::Builder};
+use http::{HeaderMap, Request, Response, request::Builder};
 use http_body::Frame;
 use http_body_util::{BodyExt, Full, StreamBody, combinators::BoxBody};
-use hyper::{body::Incoming, client::conn::http1};
-use hyper_util::rt::TokioIo;
+use hyper::{
+    body::Incoming,
+    client::conn::{http1, http2},
+};
+use hyper_util::rt::{TokioExecutor, TokioIo};
 use sluicegate::testing::Io;
 use tokio::task::JoinSet;
 
@@ -63,12 +66,7 @@ impl Ask {
         } else {
             Full::new(self.body).boxed()
         };
-        let (head, body) = sender.send_request(self.head.body(body).unwrap()).await.unwrap().into_parts();
-        Open {
-            answer: Answer { status: head.status, headers: head.headers, body: Vec::new(), intact: true },
-            body,
-            _driver: driver,
-        }
+        Open::of(sender.send_request(self.head.body(body).unwrap()).await.unwrap(), driver)
     }
 
     pub fn spawn(self) -> tokio::task::JoinHandle<Answer> {
@@ -85,6 +83,26 @@ impl IntoFuture for Ask {
     }
 }
 
+/// A connection in HTTP/2.
+pub struct Multiplexed(http2::SendRequest<Full<Bytes>>);
+
+impl Multiplexed {
+    pub async fn over(stream: impl Io + 'static) -> Self {
+        let (sender, connection) = http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await.unwrap();
+        tokio::spawn(connection);
+        Self(sender)
+    }
+
+    pub async fn post(&mut self, chat: &Value) -> Open {
+        let request = Request::post(format!("http://gateway{CHAT}")).body(chat.to_string().into()).unwrap();
+        Open::of(self.0.send_request(request).await.unwrap(), JoinSet::new())
+    }
+
+    pub fn is_closed(&self) -> bool {
+        self.0.is_closed()
+    }
+}
+
 /// An answer that is still arriving.
 pub struct Open {
     pub answer: Answer,
@@ -93,6 +111,12 @@ pub struct Open {
 }
 
 impl Open {
+    fn of(response: Response<Incoming>, driver: JoinSet<()>) -> Self {
+        let (head, body) = response.into_parts();
+        let answer = Answer { status: head.status, headers: head.headers, body: Vec::new(), intact: true };
+        Self { answer, body, _driver: driver }
+    }
+
     pub async fn next(&mut self) -> Option<String> {
         let Ok(frame) = self.body.frame().await? else {
             self.answer.intact = false;

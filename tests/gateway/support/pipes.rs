@@ -1,6 +1,11 @@
 //! A network of in-memory pipes, on which hosts come and go.
 
-use std::{collections::HashMap, fmt, io, sync::Arc};
+use std::{
+    collections::HashMap,
+    fmt, io,
+    net::{IpAddr, SocketAddr},
+    sync::Arc,
+};
 
 use clap::Parser;
 use futures_util::future::BoxFuture;
@@ -20,7 +25,7 @@ struct Host {
 }
 
 #[derive(Clone, Default)]
-pub struct Net(Arc<Mutex<HashMap<String, Host>>>);
+pub struct Net(Arc<Mutex<HashMap<String, Host>>>, Arc<Mutex<HashMap<String, Vec<IpAddr>>>>);
 
 impl Net {
     pub fn host<F: Future<Output = ()> + Send + 'static>(
@@ -45,6 +50,11 @@ impl Net {
         self.0.lock().remove(name);
     }
 
+    /// With no addresses, looking it up fails.
+    pub fn name(&self, name: &str, addresses: &[&str]) {
+        self.1.lock().insert(name.to_owned(), addresses.iter().map(|address| address.parse().unwrap()).collect());
+    }
+
     pub fn black_hole(&self, name: &str) {
         self.0.lock().insert(name.to_owned(), Host { serve: None, connections: JoinSet::new() });
     }
@@ -55,6 +65,11 @@ impl Net {
 }
 
 impl Network for Net {
+    fn resolve<'a>(&'a self, name: &'a str, port: u16) -> BoxFuture<'a, io::Result<Vec<SocketAddr>>> {
+        let found: Vec<_> = self.1.lock().get(name).into_iter().flatten().map(|ip| (*ip, port).into()).collect();
+        Box::pin(async { if found.is_empty() { Err(io::ErrorKind::NotFound.into()) } else { Ok(found) } })
+    }
+
     fn connect<'a>(&'a self, name: &'a str, _: u16) -> BoxFuture<'a, io::Result<Box<dyn Io>>> {
         let mut hosts = self.0.lock();
         let Some(host) = hosts.get_mut(name) else {

@@ -47,8 +47,12 @@ impl Process {
         over_tcp(self.address, "POST", CHAT).body(body.to_string())
     }
 
+    pub fn admin_address(&self) -> SocketAddr {
+        self.admin.unwrap()
+    }
+
     pub fn admin(&self, path: &str) -> Ask {
-        over_tcp(self.admin.unwrap(), "GET", path)
+        over_tcp(self.admin_address(), "GET", path)
     }
 
     pub fn signal(&self, name: &str) {

@@ -46,7 +46,7 @@ impl Remote {
             |error: std::io::Error| format!("the embeddings endpoint cannot be reached: {}", net::cause(&error));
         let mut connection = match self.kept() {
             Some(kept) => kept,
-            None => Connection::open(&*self.network, &self.endpoint).await.map_err(unreachable)?,
+            None => Connection::open(&*self.network, &self.endpoint, None).await.map_err(unreachable)?,
         };
         let response = connection.fetch(&self.endpoint, request).await.map_err(unreachable)?;
         self.idle.lock().push((connection, Instant::now()));

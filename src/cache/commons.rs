@@ -1,0 +1,88 @@
+//! The part of the exact cache that lies in the store. It fills the shelf, from which every hit is served.
+
+use std::{sync::Arc, time::Duration};
+
+use parking_lot::Mutex;
+use tokio::{task::spawn_blocking, time::Instant};
+
+use super::{
+    answer::{Answer, Stream},
+    key::Key,
+    shelf::{Entry, Purge, Shelf},
+};
+use crate::{
+    call::Request,
+    store::{Scope, SharedAnswer, Store, Unavailable},
+    tenant::Owner,
+};
+
+pub struct Commons {
+    store: Arc<Store>,
+    shelf: Arc<Shelf>,
+    /// The store's time of the last purge that has been applied to the shelf.
+    heard: Arc<Mutex<f64>>,
+}
+
+/// One reading of both clocks.
+#[derive(Clone, Copy)]
+pub struct Stamp {
+    store: f64,
+    here: Instant,
+}
+
+impl Commons {
+    pub fn new(store: Arc<Store>, shelf: Arc<Shelf>, before: Option<&Self>) -> Self {
+        Self { store, shelf, heard: before.map(|before| before.heard.clone()).unwrap_or_default() }
+    }
+
+    /// Brings the shelf up to date for one request. `None` if the store is away.
+    pub async fn consult(&self, key: Key, request: &Request, wants_answer: bool) -> Option<Stamp> {
+        let (since, owner, model) = (*self.heard.lock(), request.caller.owner, request.model.clone());
+        let fetch = async || self.store.answer(&key.0).await.ok()?;
+        let early = async { if wants_answer { fetch().await } else { None } };
+        let (purges, mut found) = tokio::join!(self.store.purges(&owner.0, model.as_deref(), since), early);
+        let (purges, here) = (purges.ok()?, Instant::now());
+        if !purges.new.is_empty() {
+            let (answers, heard) = (self.shelf.clone(), self.heard.clone());
+            spawn_blocking(move || apply(&answers, &heard, purges.new)).await.ok()?;
+            found = if wants_answer { found } else { fetch().await };
+        }
+        if let Some(SharedAnswer { made, tokens, forms, .. }) = found.filter(|found| found.begun > purges.last) {
+            let [whole, stream] = forms.map(|form| Some(form).filter(|form| !form.is_empty()));
+            let answer = Answer { whole, stream: stream.map(|events| Stream::new(request.route, events)), tokens };
+            let age_on_arrival = Duration::try_from_secs_f64((purges.now - made) / 1e3).unwrap_or_default();
+            let epoch = self.shelf.epoch(owner, model.as_deref());
+            let begun = here.checked_sub(age_on_arrival).unwrap_or(here).min(request.started);
+            self.shelf.put(
+                key,
+                Arc::new(Entry { answer, owner, model, begun, stored: here, age_on_arrival, question: None }),
+                epoch,
+            );
+        }
+        Some(Stamp { store: purges.now, here })
+    }
+
+    /// `begun` is from the lookup that missed.
+    pub async fn put(&self, key: Key, entry: &Entry, begun: Stamp, ttl: Duration) {
+        let made = begun.store + 1e3 * (begun.here.elapsed().as_secs_f64() - entry.age().as_secs_f64());
+        let answer = SharedAnswer::new(begun.store, made, entry.answer.tokens, entry.answer.forms());
+        self.store.put_answer(&key.0, &answer, ttl.saturating_sub(entry.age())).await;
+    }
+
+    pub async fn purge(&self, purge: &Purge, ttl: Duration) -> Result<(), Unavailable> {
+        self.store
+            .purge(&Scope { owner: purge.owner.map(|owner| hex::encode(owner.0)), model: purge.model.clone() }, ttl)
+            .await
+    }
+}
+
+fn apply(shelf: &Shelf, heard: &Mutex<f64>, purges: Vec<(Scope, f64)>) {
+    for (Scope { owner, model }, at) in purges {
+        if at > *heard.lock() {
+            let owner = owner.and_then(|owner| hex::decode(owner).ok()?.try_into().ok()).map(Owner);
+            shelf.purge(&Purge { owner, model });
+            let mut heard = heard.lock();
+            *heard = heard.max(at);
+        }
+    }
+}

@@ -1,0 +1,56 @@
+//! `sluicegate drain`
+
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
+
+use http::{HeaderValue, Method};
+
+use super::Outcome;
+use crate::{
+    net::{self, Tcp},
+    policy::{Endpoint, Listen},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// The gateway's admin port
+    #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8081")]
+    admin: Listen,
+    /// The policy's `server.admin_token`, if it has one
+    #[arg(long, env = "SLUICEGATE_ADMIN_TOKEN", hide_env_values = true)]
+    token: Option<String>,
+}
+
+pub async fn run(args: Args) -> Outcome {
+    let host: IpAddr = match args.admin.0.ip() {
+        IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
+        IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
+        host => host,
+    };
+    let admin = Endpoint::at(SocketAddr::new(host, args.admin.0.port()), false).ok_or("--admin is not an address")?;
+    let token = args
+        .token
+        .filter(|token| !token.trim().is_empty())
+        .map(|token| HeaderValue::try_from(format!("Bearer {}", token.trim())));
+    let token = token.transpose().map_err(|_| "the token holds a control character")?;
+    for (method, path) in [(Method::POST, "/drain"), (Method::GET, "/drained")] {
+        let mut request = net::get(&admin, path, token.as_ref());
+        *request.method_mut() = method;
+        let response = match net::fetch(&Tcp, &admin, None, request).await {
+            Ok(response) => response,
+            // It has drained, and gone on to exit.
+            Err(_) if path == "/drained" => break,
+            Err(error) => {
+                return Err(format!(
+                    "cannot reach the admin port at {admin}: {}; name it with --admin",
+                    net::cause(&error)
+                )
+                .into());
+            }
+        };
+        if !response.status().is_success() {
+            let said = String::from_utf8_lossy(response.body());
+            return Err(format!("{admin}{path} answered {}: {:.200}", response.status(), said.trim()).into());
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,147 @@
+//! A socket and a body that tell their client's state what happens to them.
+
+use std::{
+    io::{self, IoSlice},
+    pin::Pin,
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http_body::{Body, Frame, SizeHint};
+use tokio::{
+    io::{AsyncRead, AsyncReadExt, AsyncWrite, ReadBuf},
+    runtime::Handle,
+    time::timeout,
+};
+
+use crate::{
+    client::{Client, Serving},
+    net::Io,
+};
+
+/// Closing a socket with unread data resets it, which can destroy a refusal before the caller reads
+/// it. So what is still being uploaded is discarded for this long first.
+const LINGER: Duration = Duration::from_secs(5);
+
+pub struct Watched<I: Io + 'static> {
+    /// Taken only when this is dropped.
+    stream: Option<I>,
+    client: Arc<Client>,
+    /// Its first bytes, which are still to be passed on.
+    peeked: Bytes,
+    is_flushing: bool,
+    is_shut_down: bool,
+}
+
+impl<I: Io> Watched<I> {
+    pub fn new(stream: I, client: Arc<Client>) -> Self {
+        Self { stream: Some(stream), client, peeked: Bytes::new(), is_flushing: false, is_shut_down: false }
+    }
+
+    /// It takes nothing out of the stream.
+    pub async fn begins_with(&mut self, start: [u8; 4]) -> bool {
+        let mut first = [0; 4];
+        let is_read = self.read_exact(&mut first).await.is_ok();
+        self.peeked = if is_read { Bytes::copy_from_slice(&first) } else { Bytes::new() };
+        first == start
+    }
+
+    fn stream(&mut self) -> io::Result<Pin<&mut I>> {
+        self.stream.as_mut().map(Pin::new).ok_or_else(|| io::ErrorKind::NotConnected.into())
+    }
+}
+
+impl<I: Io> Drop for Watched<I> {
+    fn drop(&mut self) {
+        let unread = self.stream.take().filter(|_| self.is_shut_down && self.client.has_unread());
+        if let Some((mut stream, runtime)) = unread.zip(Handle::try_current().ok()) {
+            runtime.spawn(async move { timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await });
+        }
+    }
+}
+
+impl<I: Io> AsyncRead for Watched<I> {
+    fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
+        if !self.peeked.is_empty() {
+            let length = self.peeked.len().min(buf.remaining());
+            buf.put_slice(&self.peeked.split_to(length));
+            return Poll::Ready(Ok(()));
+        }
+        ready!(self.stream()?.poll_read(cx, buf))?;
+        self.client.read_some();
+        Poll::Ready(Ok(()))
+    }
+}
+
+impl<I: Io> AsyncWrite for Watched<I> {
+    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
+    }
+
+    fn poll_write_vectored(
+        mut self: Pin<&mut Self>,
+        cx: &mut Context<'_>,
+        bufs: &[IoSlice<'_>],
+    ) -> Poll<io::Result<usize>> {
+        let written = self.stream()?.poll_write_vectored(cx, bufs);
+        self.client.wrote(written.is_pending());
+        written
+    }
+
+    fn is_write_vectored(&self) -> bool {
+        self.stream.as_ref().is_some_and(AsyncWrite::is_write_vectored)
+    }
+
+    /// Under TLS, a write may be taken and then stall here.
+    fn poll_flush(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        let flushed = self.stream()?.poll_flush(cx);
+        if flushed.is_pending() || self.is_flushing {
+            self.is_flushing = flushed.is_pending();
+            self.client.wrote(self.is_flushing);
+        }
+        flushed
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.is_shut_down = true;
+        self.stream()?.poll_shutdown(cx)
+    }
+}
+
+/// A response's body, which keeps its connection from counting as idle.
+pub struct Served<B> {
+    body: Option<B>,
+    _connection: Serving,
+    /// Of HTTP/2. Its caller has stopped reading if a frame is taken, and no more is asked for.
+    stream: Option<Serving>,
+}
+
+impl<B> Served<B> {
+    pub fn new(body: Option<B>, connection: Serving, stream: Option<Serving>) -> Self {
+        Self { body, _connection: connection, stream }
+    }
+}
+
+impl<B: Body + Unpin> Body for Served<B> {
+    type Data = B::Data;
+    type Error = B::Error;
+
+    fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        let frame = self.body.as_mut().map_or(Poll::Ready(None), |body| Pin::new(body).poll_frame(cx));
+        if let Some(stream) = &self.stream {
+            stream.client().wrote(false);
+            stream.client().wrote(frame.is_ready());
+        }
+        frame
+    }
+
+    fn is_end_stream(&self) -> bool {
+        self.body.as_ref().is_none_or(Body::is_end_stream)
+    }
+
+    fn size_hint(&self) -> SizeHint {
+        self.body.as_ref().map_or_else(|| SizeHint::with_exact(0), Body::size_hint)
+    }
+}

@@ -1,0 +1,119 @@
+//! What gateways share through Valkey or Redis.
+//!
+//! Every change is one script on one key, so it is atomic, and keys spread over a cluster. Scripts read the store's
+//! clock and no gateway's. Every key expires, and has the version of its format in its name.
+
+mod answers;
+mod budgets;
+mod claims;
+mod link;
+mod record;
+
+use std::{sync::Arc, time::Duration};
+
+use redis::{Cmd, FromRedisValue};
+
+pub use self::{
+    answers::{Scope, SharedAnswer},
+    budgets::{Lease, SharedBucket},
+    claims::{Claimed, SharedClaim},
+    link::{Link, StoreStatus},
+};
+use crate::{
+    error::{Code, Error},
+    net::Network,
+    policy::{self, OnFailure, Shared},
+};
+
+const FORMAT: &str = "v1";
+/// A larger answer would hold up everything else on the connection, and stays with the gateway that made it.
+const MAX_VALUE: usize = 4 << 20;
+
+/// The store, under one policy.
+pub struct Store {
+    policy: policy::Store,
+    pub link: Arc<Link>,
+}
+
+/// The store was slow or away. [`Link::status`] says why.
+#[derive(Debug)]
+pub struct Unavailable;
+
+/// Lua, which finds the store's time in milliseconds in `now`.
+struct Script {
+    source: String,
+    digest: String,
+}
+
+impl Script {
+    fn new(body: &str) -> Self {
+        let source = format!("local time = redis.call('TIME')\nlocal now = time[1] * 1000 + time[2] / 1000\n{body}");
+        Self { digest: redis::Script::new(&source).get_hash().to_owned(), source }
+    }
+}
+
+impl Store {
+    /// The connection of `before` is kept, if it is to the same place.
+    pub fn new(policy: &policy::Store, before: Option<&Self>, network: &Arc<dyn Network>) -> Arc<Self> {
+        let kept = before.filter(|before| before.policy.url == policy.url).map(|before| before.link.clone());
+        let link = kept.unwrap_or_else(|| Arc::new(Link::new(policy, network.clone())));
+        link.reconfigure(policy);
+        Arc::new(Self { policy: policy.clone(), link })
+    }
+
+    pub fn shares(&self, what: Shared) -> bool {
+        self.policy.share.contains(&what)
+    }
+
+    pub fn is_checked(&self) -> bool {
+        self.link.is_checked()
+    }
+
+    /// `None` if the request is to go on by what this process knows.
+    pub fn or_local<T>(&self, result: Result<T, Unavailable>) -> Result<Option<T>, Error> {
+        if result.is_err() && self.policy.on_failure == OnFailure::Refuse {
+            let message = "the store that gateways share is not answering (`store.on_failure`); the admin port's /status says why";
+            return Err(
+                Error::new(Code::StoreUnavailable, message).retry_in(Duration::from_secs_f64(1.0 + fastrand::f64()))
+            );
+        }
+        Ok(result.ok())
+    }
+
+    fn key(&self, kind: &str, name: &str) -> String {
+        format!("{}:{FORMAT}:{kind}:{{{name}}}", self.policy.prefix.0)
+    }
+
+    async fn run<T: FromRedisValue>(
+        &self,
+        script: &Script,
+        key: &str,
+        arguments: impl Fn(&mut Cmd) -> &mut Cmd,
+    ) -> Result<T, Unavailable> {
+        let command = |name: &str, script: &str| {
+            let mut command = redis::cmd(name);
+            arguments(command.arg(script).arg(1).arg(key));
+            command
+        };
+        let (short, full) = (command("EVALSHA", &script.digest), || command("EVAL", &script.source));
+        self.link.query(key, &short, full, self.policy.timeout.0).await
+    }
+}
+
+/// Runs `work` to its end even if nobody waits for it, so that whatever it takes in the store is given back.
+pub async fn detached<T: Send + 'static>(
+    work: impl Future<Output = Result<T, Error>> + Send + 'static,
+) -> Result<T, Error> {
+    tokio::spawn(work).await.unwrap_or_else(|_| Err(Error::new(Code::Internal, "a call to the store was lost")))
+}
+
+/// For `Drop`, which may run when the runtime is gone. What is not done then expires.
+fn in_background(work: impl Future<Output = ()> + Send + 'static) {
+    drop(tokio::runtime::Handle::try_current().map(|runtime| runtime.spawn(work)));
+}
+
+/// A name that no other gateway will choose.
+fn unique() -> String {
+    use std::hash::{BuildHasher, RandomState};
+    format!("{:016x}{:016x}", RandomState::new().hash_one(0), fastrand::u64(..))
+}

@@ -1,0 +1,170 @@
+//! Idempotency keys for a whole fleet. One gateway holds a key's claim while it generates, and then leaves the answer.
+
+use std::{
+    sync::{Arc, LazyLock},
+    time::Duration,
+};
+
+use bytes::Bytes;
+use http::{HeaderName, HeaderValue, Response};
+use serde::{Deserialize, Serialize};
+use tokio::time::sleep;
+
+use super::{Script, Store, Unavailable, in_background, record, unique};
+use crate::reply::Recording;
+
+/// The claim of a gateway that has died ends after this long.
+const LEASE_MS: u64 = 8000;
+/// Those who wait for an answer ask more often than this.
+const WANTED_WITHIN_MS: u64 = 1000;
+
+static CLAIM: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(
+        "local fingerprint, holder, lease = ARGV[1], ARGV[2], ARGV[3]
+        local held = redis.call('HMGET', KEYS[1], 'fingerprint', 'holder', 'answer')
+        if held[1] and held[1] ~= fingerprint then return {'reused', ''} end
+        if held[3] then return {'answered', held[3]} end
+        if held[1] and held[2] ~= holder then
+          redis.call('HSET', KEYS[1], 'wanted', now)
+          return {'running', ''}
+        end
+        redis.call('HSET', KEYS[1], 'fingerprint', fingerprint, 'holder', holder)
+        redis.call('PEXPIRE', KEYS[1], lease)
+        return {'ours', ''}",
+    )
+});
+
+/// Renews a claim, or takes it again if the store has lost it. Says whether another gateway is waiting.
+static RENEW: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(
+        "local fingerprint, holder, lease, recently = ARGV[1], ARGV[2], ARGV[3], tonumber(ARGV[4])
+        local held = redis.call('HMGET', KEYS[1], 'fingerprint', 'holder', 'wanted')
+        if held[1] and held[2] ~= holder then return 0 end
+        redis.call('HSET', KEYS[1], 'fingerprint', fingerprint, 'holder', holder)
+        redis.call('PEXPIRE', KEYS[1], lease)
+        return now - (tonumber(held[3]) or 0) < recently and 1 or 0",
+    )
+});
+
+/// Leaves an answer, or with none frees the key. Either way, only if the key is not another's.
+static SETTLE: LazyLock<Script> = LazyLock::new(|| {
+    Script::new(
+        "local fingerprint, holder, ttl, answer = ARGV[1], ARGV[2], ARGV[3], ARGV[4]
+        local held = redis.call('HMGET', KEYS[1], 'fingerprint', 'holder')
+        if held[1] and held[2] ~= holder then return 0 end
+        redis.call('DEL', KEYS[1])
+        if not answer then return 1 end
+        redis.call('HSET', KEYS[1], 'fingerprint', fingerprint, 'answer', answer)
+        return redis.call('PEXPIRE', KEYS[1], ttl)",
+    )
+});
+
+pub enum Claimed {
+    Ours,
+    Running,
+    Answered(Response<Bytes>),
+    /// For another request.
+    Reused,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Head {
+    status: u16,
+    headers: Vec<(String, String)>,
+}
+
+/// One request's dealings with a key. Dropping it frees the key, if it has that.
+pub struct SharedClaim(Arc<Terms>);
+
+struct Terms {
+    store: Arc<Store>,
+    key: String,
+    /// The request's fingerprint, and this claim's own name.
+    names: [String; 2],
+}
+
+impl Store {
+    pub fn claim(self: &Arc<Self>, key: [u8; 32], fingerprint: [u8; 32]) -> SharedClaim {
+        let (key, names) = (self.key("idempotency", &hex::encode(key)), [hex::encode(fingerprint), unique()]);
+        SharedClaim(Arc::new(Terms { store: self.clone(), key, names }))
+    }
+}
+
+impl SharedClaim {
+    pub fn store(&self) -> &Store {
+        &self.0.store
+    }
+
+    pub async fn take(&self) -> Result<Claimed, Unavailable> {
+        let Terms { store, key, names } = &*self.0;
+        let (state, answer): (String, Vec<u8>) =
+            store.run(&CLAIM, key, |command| command.arg(names).arg(LEASE_MS)).await?;
+        Ok(match state.as_str() {
+            "ours" => Claimed::Ours,
+            "running" => Claimed::Running,
+            "reused" => Claimed::Reused,
+            _ => Claimed::Answered(decode(answer).ok_or(Unavailable)?),
+        })
+    }
+
+    /// It never returns.
+    pub async fn keep(&self) {
+        loop {
+            sleep(Duration::from_millis(LEASE_MS / 4)).await;
+            self.is_awaited().await;
+        }
+    }
+
+    /// Whether a caller at another gateway is waiting for the answer. Only the claim's holder may ask.
+    pub async fn is_awaited(&self) -> bool {
+        let Terms { store, key, names } = &*self.0;
+        store.run(&RENEW, key, |command| command.arg(names).arg(&[LEASE_MS, WANTED_WITHIN_MS])).await.unwrap_or(false)
+    }
+
+    /// With no `recording`, the key is free for another try.
+    pub async fn settle(&self, recording: Option<&Recording>, ttl: Duration) {
+        self.0.settle(recording.and_then(encode), ttl).await;
+    }
+}
+
+impl Terms {
+    async fn settle(&self, answer: Option<Vec<u8>>, ttl: Duration) {
+        let ttl = ttl.as_millis().max(1).to_string();
+        drop(
+            self.store.run::<bool>(&SETTLE, &self.key, |command| command.arg(&self.names).arg(&ttl).arg(&answer)).await,
+        );
+    }
+}
+
+impl Drop for SharedClaim {
+    fn drop(&mut self) {
+        let terms = self.0.clone();
+        in_background(async move { terms.settle(None, Duration::ZERO).await });
+    }
+}
+
+fn encode(recording: &Recording) -> Option<Vec<u8>> {
+    let headers =
+        recording.headers.iter().filter_map(|(name, value)| Some((name.to_string(), value.to_str().ok()?.to_owned())));
+    record::write(&Head { status: recording.status.as_u16(), headers: headers.collect() }, &recording.chunks)
+}
+
+fn decode(answer: Vec<u8>) -> Option<Response<Bytes>> {
+    let (Head { status, headers }, body) = record::read(answer)?;
+    let mut response = Response::builder().status(status).body(body).ok()?;
+    for (name, value) in headers {
+        response.headers_mut().append(HeaderName::try_from(name).ok()?, HeaderValue::try_from(value).ok()?);
+    }
+    Some(response)
+}
+
+#[cfg(test)]
+mod tests {
+    #[test]
+    fn an_answer_in_version_1_is_read() {
+        let answer =
+            super::decode(b"{\"status\":200,\"headers\":[[\"content-type\",\"a/b\"]],\"later\":1}\n{}\n".to_vec())
+                .unwrap();
+        assert!(answer.status() == 200 && answer.headers()["content-type"] == "a/b" && answer.body() == "{}\n");
+    }
+}

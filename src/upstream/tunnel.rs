@@ -1,0 +1,48 @@
+//! A WebSocket, relayed as bytes. It is the source of its reply's body, so it holds its slot as a stream does.
+
+use std::{
+    future::poll_fn,
+    pin::pin,
+    task::{Context, Poll},
+};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use hyper::upgrade::OnUpgrade;
+use hyper_util::rt::TokioIo;
+use tokio::io::{copy, split};
+
+use crate::{error::Error, net::Connection, reply::Source};
+
+pub struct Tunnel(BoxFuture<'static, Option<()>>);
+
+impl Tunnel {
+    pub fn new(caller: OnUpgrade, engine: OnUpgrade, mut connection: Connection) -> Self {
+        Self(Box::pin(async move {
+            let mut engine = pin!(engine);
+            let engine = poll_fn(|cx| {
+                connection.drive(cx);
+                engine.as_mut().poll(cx)
+            });
+            let (mut from_engine, mut to_engine) = split(TokioIo::new(engine.await.ok()?));
+            let (mut from_caller, mut to_caller) = split(TokioIo::new(caller.await.ok()?));
+            // A WebSocket is never half open, so either end's closing is the end.
+            tokio::select! {
+                _ = copy(&mut from_engine, &mut to_caller) => Some(()),
+                _ = copy(&mut from_caller, &mut to_engine) => Some(()),
+            }
+        }))
+    }
+}
+
+impl Source for Tunnel {
+    fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Error>> {
+        self.0.as_mut().poll(cx).map(|_| Ok(None))
+    }
+
+    fn remaining(&self) -> Option<u64> {
+        None
+    }
+
+    fn finish(self: Box<Self>) {}
+}
