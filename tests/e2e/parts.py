@@ -48,6 +48,36 @@ def eventually(attempt: Callable[[], T], seconds: float = 60) -> T:
     raise TimeoutError(f"still not true after {seconds} s") from problem
 
 
+def run(*command: str | Path, stdin: str = "", variables: dict[str, str] | None = None) -> str:
+    """The output of a command that must succeed, and give no warning."""
+    env = os.environ | (variables or {})
+    done = subprocess.run(command, input=stdin, capture_output=True, text=True, env=env, timeout=300)
+    if done.returncode or "Warning:" in done.stderr:
+        raise ChildProcessError(f"{' '.join(map(str, command))}: {done.stdout}{done.stderr}")
+    return done.stdout
+
+
+class Authority:
+    """Issues certificates with openssl."""
+
+    def __init__(self, folder: Path, name: str) -> None:
+        self.stem = folder / name
+        self.cert, self.key = self._make(self.stem, f"/CN={name}")
+
+    def issue(self, name: str, *names: str, group: str = "users") -> tuple[str, str]:
+        """`names` are as in `IP:127.0.0.1`."""
+        flags = ["-CA", self.cert, "-CAkey", self.key, "-addext", "basicConstraints=CA:FALSE"]
+        flags += ["-addext", f"subjectAltName={','.join(names)}"] if names else []
+        return self._make(f"{self.stem}-{name}", f"/CN={name}/O={group}", *flags)
+
+    @staticmethod
+    def _make(stem: str | Path, subject: str, *flags: str) -> tuple[str, str]:
+        cert, key = f"{stem}.crt", f"{stem}.key"
+        request = ["openssl", "req", "-x509", "-newkey", "ec", "-pkeyopt", "ec_paramgen_curve:P-256", "-nodes"]
+        run(*request, "-subj", subject, "-out", cert, "-keyout", key, *flags)
+        return cert, key
+
+
 class Program:
     """A child process, which is killed on leaving its `with` block."""
 
@@ -98,6 +128,32 @@ class Llama(ModelServer):
     def metrics(self) -> dict[str, float]:
         lines = (line.split() for line in get(f"{self.url}/metrics").splitlines() if line.startswith("llamacpp:"))
         return {name.removeprefix("llamacpp:"): float(value) for name, value in lines}
+
+
+class Engine(ModelServer):
+    """A simulated engine."""
+
+    def __init__(self, folder: Path, *flags: str, address: str | None = None) -> None:
+        address = address or free_address()
+        super().__init__(folder / f"engine-{address}.log", SLUICEGATE, "engine", "--listen", address, *flags)
+        self.url = f"http://{address}"
+        eventually(lambda: get(f"{self.url}/v1/models"))
+
+    def requests(self) -> float:
+        lines = get(f"{self.url}/metrics").splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith("simulated:requests_total"))
+
+
+class Valkey(Program):
+    def __init__(self, folder: Path, *flags: str | Path, address: str | None = None) -> None:
+        self.address = address or free_address()
+        self.port = self.address.split(":")[1]
+        command = [PARTS / "valkey/bin/valkey-server", "--bind", "127.0.0.1", "--port", self.port, "--save", ""]
+        super().__init__(folder / f"valkey-{self.port}.log", *command, "--dir", folder, *flags)
+        eventually(lambda: "Ready to accept" in self.log.read_text())
+
+    def ask(self, *command: str) -> str:
+        return run(PARTS / "valkey/bin/valkey-cli", "-p", self.port, *command).strip()
 
 
 class Gateway(ModelServer):

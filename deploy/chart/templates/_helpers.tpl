@@ -1,0 +1,36 @@
+{{- define "sluicegate.name" -}}
+{{- ternary .Release.Name (printf "%s-sluicegate" .Release.Name) (contains "sluicegate" .Release.Name) | trunc 63 | trimSuffix "-" -}}
+{{- end }}
+
+{{- define "sluicegate.selector" -}}
+app.kubernetes.io/name: sluicegate
+app.kubernetes.io/instance: {{ .Release.Name | quote }}
+{{- end }}
+
+{{- define "sluicegate.metadata" -}}
+name: {{ include "sluicegate.name" . }}
+namespace: {{ .Release.Namespace | quote }}
+labels:
+  {{- include "sluicegate.selector" . | nindent 2 }}
+  app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
+{{/* Helm would merge a default pool in values.yaml with the user's own, so the default is here. */}}
+{{- define "sluicegate.policy" -}}
+{{- $policy := deepCopy (.Values.policy | default dict) -}}
+{{- if not $policy.pools -}}
+{{- $_ := set $policy "pools" (fromYaml "fleet: {discover: {kubernetes: {service: engines}}}") -}}
+{{- end -}}
+{{- toYaml $policy -}}
+{{- end }}
+
+{{/* The namespaces that the policy discovers in. */}}
+{{- define "sluicegate.watched" -}}
+{{- $namespaces := list -}}
+{{- range (include "sluicegate.policy" . | fromYaml).pools -}}
+{{- with (.discover).kubernetes -}}
+{{- $namespaces = append $namespaces (.namespace | default $.Release.Namespace) -}}
+{{- end -}}
+{{- end -}}
+{{- uniq $namespaces | toJson -}}
+{{- end }}

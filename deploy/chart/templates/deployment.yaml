@@ -1,0 +1,75 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  {{- include "sluicegate.metadata" . | nindent 2 }}
+spec:
+  replicas: {{ .Values.replicas }}
+  strategy:
+    rollingUpdate: {maxUnavailable: 0}
+  selector:
+    matchLabels:
+      {{- include "sluicegate.selector" . | nindent 6 }}
+  template:
+    metadata:
+      annotations: {{ toJson .Values.podAnnotations }}
+      labels:
+        {{- include "sluicegate.selector" . | nindent 8 }}
+        sluicegate/position: gateway
+        {{- with .Values.podLabels }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}
+    spec:
+      serviceAccountName: {{ include "sluicegate.name" . }}
+      automountServiceAccountToken: {{ ne (include "sluicegate.watched" .) "[]" }}
+      terminationGracePeriodSeconds: {{ .Values.terminationGracePeriodSeconds }}
+      imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
+      nodeSelector: {{ toJson .Values.nodeSelector }}
+      tolerations: {{ toJson .Values.tolerations }}
+      affinity: {{ toJson .Values.affinity }}
+      containers:
+        # SIGTERM drains it, so it needs no preStop.
+        - name: sluicegate
+          image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          imagePullPolicy: {{ .Values.image.pullPolicy }}
+          args: [serve, --policy, /etc/sluicegate/policy.yaml, --listen, "0.0.0.0:8080", --admin, "0.0.0.0:8081"]
+          env: {{ toJson .Values.env }}
+          {{- with .Values.secretName }}
+          envFrom:
+            - secretRef: {name: {{ quote . }}}
+          {{- end }}
+          ports:
+            - {name: sluicegate, containerPort: 8080}
+            - {name: sg-admin, containerPort: 8081}
+          livenessProbe:
+            httpGet: {path: /livez, port: sg-admin}
+            timeoutSeconds: 5
+          readinessProbe:
+            httpGet: {path: /readyz, port: sg-admin}
+            periodSeconds: 2
+          resources: {{ toJson .Values.resources }}
+          securityContext:
+            runAsNonRoot: true
+            runAsUser: 65532
+            runAsGroup: 65532
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: {drop: [ALL]}
+            seccompProfile: {type: RuntimeDefault}
+          volumeMounts:
+            - {name: policy, mountPath: /etc/sluicegate, readOnly: true}
+            {{- if .Values.secretName }}
+            - {name: secret, mountPath: /var/run/sluicegate, readOnly: true}
+            {{- end }}
+            {{- with .Values.volumeMounts }}
+            {{- toYaml . | nindent 12 }}
+            {{- end }}
+      volumes:
+        - name: policy
+          configMap: {name: {{ include "sluicegate.name" . }}}
+        {{- with .Values.secretName }}
+        - name: secret
+          secret: {secretName: {{ quote . }}}
+        {{- end }}
+        {{- with .Values.volumes }}
+        {{- toYaml . | nindent 8 }}
+        {{- end }}

@@ -1,0 +1,9 @@
+# Client sidecars and gateways discover the engine sidecars through this.
+apiVersion: v1
+kind: Service
+metadata:
+  name: engines
+spec:
+  clusterIP: None
+  selector: {sluicegate/position: engine}
+  ports: [{name: http, port: 8080}]

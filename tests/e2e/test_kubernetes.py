@@ -1,0 +1,185 @@
+"""The manifests and discovery, against a real API server."""
+
+import time
+
+import pytest
+import yaml
+from cluster import DEPLOY, Cluster, kustomize, only, overlay
+from parts import SLUICEGATE, Engine, Gateway, eventually, run
+
+pytestmark = pytest.mark.kubernetes
+QUESTION = {"model": "simulated", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
+
+
+@pytest.fixture(scope="module")
+def cluster(folder):
+    with Cluster(folder) as cluster:
+        cluster.start_etcd()
+        cluster.start_api()
+        yield cluster
+
+
+def example(name):
+    return list(yaml.safe_load_all((DEPLOY / "examples" / name).read_text()))
+
+
+def admit_pod(cluster, namespace, workload):
+    """Returns the Pod that a controller would make of it."""
+    template = cluster.get(namespace, f"{workload['kind']}/{workload['metadata']['name']}")["spec"]["template"]
+    account = template["spec"].get("serviceAccountName", "default")
+    if account == "default":
+        cluster.kubectl(f"-n {namespace} create serviceaccount default")
+    cluster.apply(namespace, {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "it"}, "spec": template["spec"]})
+    return cluster.get(namespace, "pod/it")["spec"]
+
+
+def check(folder, config_map):
+    (folder / "shipped.yaml").write_text(config_map["data"]["policy.yaml"])
+    assert ": ok" in run(SLUICEGATE, "check", folder / "shipped.yaml")
+
+
+def test_the_restricted_level_is_in_force(cluster):
+    [deployment] = example("app/deployment.yaml")
+    del deployment["spec"]["template"]["spec"]["securityContext"]
+    with pytest.raises(ChildProcessError, match="restricted"):
+        cluster.apply(cluster.namespace("lax"), deployment)
+
+
+@pytest.mark.parametrize("name", sorted(path.name for path in (DEPLOY / "examples").iterdir()))
+def test_every_example_is_accepted(cluster, folder, name):
+    manifests = example(name) if name.endswith(".yaml") else kustomize(DEPLOY / "examples" / name)
+    if name in ("keda.yaml", "podmonitor.yaml"):
+        # Their definitions are not installed.
+        assert all(manifest.keys() == {"apiVersion", "kind", "metadata", "spec"} for manifest in manifests)
+        return
+    namespace = cluster.namespace(name.removesuffix(".yaml"))
+    cluster.apply(namespace, *manifests)
+    if "initContainers" in admit_pod(cluster, namespace, only(manifests, "Deployment")):
+        check(folder, only(manifests, "ConfigMap"))
+
+
+def test_the_engines_component_fits_a_stateful_set_and_spares_what_opts_out(cluster, tmp_path):
+    [engine], (jaeger, _) = example("vllm/deployment.yaml"), example("jaeger.yaml")
+    engine["kind"], started = "StatefulSet", {"exec": {"command": ["true"]}}
+    engine["spec"]["template"]["spec"]["containers"][0]["lifecycle"] = {"postStart": started, "preStop": started}
+    manifests = overlay(tmp_path, "engine-sidecar", engine, jaeger, nameSuffix="-big")
+    assert only(manifests, "Deployment")["spec"] == jaeger["spec"]
+    cluster.apply(cluster.namespace("stateful"), *manifests)
+    pod = admit_pod(cluster, "stateful", only(manifests, "StatefulSet"))
+    hooks = pod["containers"][0]["lifecycle"]
+    assert hooks["postStart"] == started and hooks["preStop"]["httpGet"]["path"] == "/drained"
+    assert pod["volumes"][0]["configMap"]["name"] == "sluicegate-engine-big"
+
+
+@pytest.mark.parametrize("own", [None, "mine"])
+def test_an_application_keeps_its_own_account_or_else_gets_no_token(cluster, tmp_path, own):
+    [app], namespace = example("app/deployment.yaml"), cluster.namespace(f"account-{own}".lower())
+    if own:
+        cluster.kubectl(f"-n {namespace} create serviceaccount {own}")
+        app["spec"]["template"]["spec"]["serviceAccountName"] = own
+    manifests = overlay(tmp_path, "client-sidecar", app, namePrefix="shop-")
+    cluster.apply(namespace, *manifests)
+    pod = admit_pod(cluster, namespace, only(manifests, "Deployment"))
+    assert pod["serviceAccountName"] == (own or "shop-sluicegate-client")
+    assert ("volumeMounts" in pod["containers"][0]) == bool(own)
+
+
+@pytest.mark.parametrize(
+    ("name", "pools", "allowed"),
+    [
+        ("plain", {}, ["plain"]),
+        ("listed", {"a": {"backends": "gpu-1:8000", "queue": {"max_bytes": 100_000_000}}}, []),
+        ("across", {"a": {"discover": {"kubernetes": {"service": "a", "namespace": "default"}}}}, ["default"]),
+    ],
+)
+def test_the_chart_installs_with_no_more_rights_than_its_policy_needs(cluster, folder, name, pools, allowed):
+    values = {"policy": {"pools": pools}, "secretName": "keys", "podLabels": {"a": "b"}} if pools else {}
+    cluster.helm("lint --strict", values)
+    cluster.helm(f"install -n {cluster.namespace(name)} sluicegate", values)
+    admit_pod(cluster, name, cluster.get(name, "deployment/sluicegate"))
+    check(folder, cluster.get(name, "configmap/sluicegate"))
+    account = f"--as system:serviceaccount:{name}:sluicegate"
+    rights = {place: cluster.kubectl(f"-n {place} auth can-i --list {account}") for place in (name, "default")}
+    assert [place for place, listed in rights.items() if "endpointslices" in listed] == allowed
+
+
+def endpoint_slice(name, *endpoints):
+    return {
+        "apiVersion": "discovery.k8s.io/v1",
+        "kind": "EndpointSlice",
+        "metadata": {"name": name, "labels": {"kubernetes.io/service-name": "engines"}},
+        "addressType": "IPv4",
+        "ports": [{"name": "http", "port": 8000}],
+        "endpoints": [{"addresses": [f"192.0.2.{host}"], "conditions": conditions} for host, conditions in endpoints],
+    }
+
+
+def client_sidecar(cluster, folder, namespace):
+    """A gateway with the component's own policy and rights."""
+    manifests = kustomize(DEPLOY / "examples/app")
+    cluster.apply(cluster.namespace(namespace), *manifests)
+    policy = yaml.safe_load(only(manifests, "ConfigMap")["data"]["policy.yaml"])
+    policy["pools"]["fleet"] |= {"routing": "round_robin", "warmup": {"ramp": "0s"}}
+    return lambda: Gateway(folder, policy, cluster.account(namespace, "sluicegate-client"))
+
+
+def problem(gateway):
+    return gateway.status()["pools"]["fleet"]["discovery"]["problem"]
+
+
+def test_discovery_follows_endpoints_across_a_restart_of_the_api_server(cluster, folder):
+    def comes_to_use(*hosts):
+        def served():
+            answers = [client.chat.completions.with_raw_response.create(**QUESTION) for _ in range(6)]
+            return {answer.headers["x-sluicegate-backend"] for answer in answers}
+
+        def known():
+            pool = gateway.status()["pools"]["fleet"]
+            up = {backend["url"] for backend in pool["backends"] if backend["health"] == "up"}
+            return pool["discovery"]["found"] == len(hosts) and wanted <= up
+
+        wanted = {f"http://192.0.2.{host}:8000" for host in hosts}
+        eventually(known)
+        assert served() == wanted
+
+    sidecar = client_sidecar(cluster, folder, "follow")
+    with (
+        Engine(folder, address="192.0.2.11:8000"),
+        Engine(folder, address="192.0.2.12:8000"),
+        Engine(folder, address="192.0.2.13:8000"),
+        sidecar() as gateway,
+    ):
+        client = gateway.ready().openai()
+        cluster.apply("follow", endpoint_slice("a", (11, {}), (13, {"ready": False, "serving": False})))
+        comes_to_use(11)
+        stream = client.chat.completions.with_raw_response.create(**QUESTION | {"max_tokens": 400, "stream": True})
+        cluster.apply("follow", endpoint_slice("b", (12, {"ready": True})))
+        comes_to_use(11, 12)
+
+        cluster.apply("follow", endpoint_slice("a", (11, {"ready": False, "serving": True, "terminating": True})))
+        comes_to_use(12)
+        assert [chunk.choices[0].finish_reason for chunk in stream.parse()][-1] == "length"
+        assert '"attempts":2' not in gateway.log.read_text()
+
+        cluster.api.kill()
+        assert "cannot reach the API server" in eventually(lambda: problem(gateway))
+        time.sleep(3)
+        comes_to_use(12)
+        cluster.start_api()
+        cluster.apply("follow", endpoint_slice("a", (13, {})))
+        comes_to_use(12, 13)
+        cluster.kubectl("-n follow delete endpointslice b")
+        comes_to_use(13)
+        assert problem(gateway) is None
+
+
+@pytest.mark.parametrize(("lacking", "left"), [("list", "watch"), ("watch", "list")])
+def test_a_missing_permission_is_named_and_heeded_once_it_is_given(cluster, folder, lacking, left):
+    namespace = f"no-{lacking}"
+    sidecar, role = client_sidecar(cluster, folder, namespace), only(kustomize(DEPLOY / "examples/app"), "Role")
+    cluster.apply(namespace, role | {"rules": [role["rules"][0] | {"verbs": [left]}]}, endpoint_slice("a", (11, {})))
+    with sidecar() as gateway:
+        message = f"lacks the permission to {lacking} `endpointslices` in namespace `{namespace}`"
+        assert message in problem(gateway.ready()) and message in gateway.log.read_text()
+        cluster.apply(namespace, role)
+        eventually(lambda: gateway.status()["pools"]["fleet"]["discovery"] == {"found": 1, "problem": None})
