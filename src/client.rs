@@ -23,6 +23,8 @@ use tokio::time::{Instant, timeout};
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// Between requests. It outlasts the idle times of common clients and load balancers.
 const KEEP_ALIVE: Duration = Duration::from_mins(2);
+/// From the last write to a connection that is closing. HTTP/2 waits for an answer that an idle caller may never give.
+const PARTING: Duration = Duration::from_secs(5);
 /// For a caller that does not read, until a pool says otherwise.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 /// Past a request's deadline, for the error event to get out.
@@ -80,13 +82,16 @@ impl Client {
         self.is_leaving.store(true, Relaxed);
     }
 
-    pub fn take_farewell(&self) -> bool {
-        self.is_leaving.load(Relaxed) && self.is_leaving.swap(false, Relaxed)
+    pub fn is_leaving(&self) -> bool {
+        self.is_leaving.load(Relaxed)
     }
 
     pub fn wrote(&self, blocked: bool) {
         let mut state = self.state.lock();
         state.blocked_since = blocked.then(|| state.blocked_since.unwrap_or_else(Instant::now));
+        if self.is_leaving() {
+            state.idle_since = Instant::now();
+        }
     }
 
     /// A request's head has arrived.
@@ -102,6 +107,12 @@ impl Client {
         self.state.lock().unread
     }
 
+    /// Whether bytes may still arrive once the last response is written.
+    pub fn may_send_more(&self) -> bool {
+        let state = self.state.lock();
+        state.unread || state.is_multiplexed
+    }
+
     /// When to close the connection if nothing changes.
     pub fn expiry(&self) -> Option<Instant> {
         let state = self.state.lock();
@@ -109,7 +120,8 @@ impl Client {
             let stalled = blocked + state.patience;
             return Some(state.deadline.map_or(stalled, |deadline| stalled.min(deadline + GRACE)));
         }
-        (state.serving == 0).then(|| state.first_byte.map_or(state.idle_since + KEEP_ALIVE, |at| at + HEAD_TIMEOUT))
+        let idle = if self.is_leaving() { PARTING } else { KEEP_ALIVE };
+        (state.serving == 0).then(|| state.first_byte.map_or(state.idle_since + idle, |at| at + HEAD_TIMEOUT))
     }
 }
 

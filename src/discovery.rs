@@ -61,7 +61,9 @@ pub async fn follow(source: Discover, is_tls: bool, network: Arc<dyn Network>, t
 async fn look_up(name: &Endpoint, is_tls: bool, network: &dyn Network) -> Found {
     let failed = |problem: &dyn std::fmt::Display| format!("cannot look up `{}`: {problem}", name.host());
     let addresses = timeout(DNS_TIMEOUT, network.resolve(name.host(), name.port())).await;
-    let addresses = addresses.map_err(|_| failed(&"no answer"))?.map_err(|error| failed(&error))?;
+    let addresses = addresses.map_err(|_| failed(&"no answer"))?;
+    let addresses =
+        addresses.or_else(|error| if is_no_such_name(&error) { Ok(Vec::new()) } else { Err(failed(&error)) })?;
     // An engine with an address of each kind would be counted twice.
     let has_v4 = addresses.iter().any(SocketAddr::is_ipv4);
     Ok(addresses
@@ -69,6 +71,11 @@ async fn look_up(name: &Endpoint, is_tls: bool, network: &dyn Network) -> Found 
         .filter(|address| address.is_ipv4() == has_v4)
         .filter_map(|address| name.resolved(address, is_tls))
         .collect())
+}
+
+/// That is how a headless Service says that it has no Pods. The standard library keeps only the C library's words for it.
+fn is_no_such_name(error: &std::io::Error) -> bool {
+    ["not known", "No address associated", "does not resolve"].iter().any(|words| error.to_string().contains(words))
 }
 
 /// Lists the Service's slices, and then follows them until the API server ends the watch.

@@ -48,8 +48,37 @@ pub struct Drain {
     stage: watch::Sender<Stage>,
     /// Spares each request the stage's lock.
     has_begun: AtomicBool,
-    /// One for each request. Polling its other end takes no lock, so a stream can afford to for every event.
-    cords: Mutex<Vec<oneshot::Sender<()>>>,
+    /// Pulled at the timeout.
+    requests: Cords,
+    /// Pulled when requests are no longer taken.
+    connections: Cords,
+    open: Arc<()>,
+}
+
+/// A drain waits for the connection that holds this, since a reply that has ended may have bytes still to get out.
+pub struct Presence {
+    _open: Arc<()>,
+}
+
+/// Polling the other end of one takes no lock, so a stream can afford to for every event.
+#[derive(Default)]
+struct Cords(Mutex<Vec<oneshot::Sender<()>>>);
+
+impl Cords {
+    fn tie(&self) -> oneshot::Receiver<()> {
+        let ((cord, end), mut cords) = (oneshot::channel(), self.0.lock());
+        if cords.len() == cords.capacity() {
+            cords.retain(|cord| !cord.is_closed());
+            let live = cords.len();
+            cords.reserve(live.max(64));
+        }
+        cords.push(cord);
+        end
+    }
+
+    fn pull(&self) {
+        self.0.lock().drain(..).for_each(|cord| _ = cord.send(()));
+    }
 }
 
 impl Drain {
@@ -74,32 +103,28 @@ impl Drain {
         let (began, deadline) = (Instant::now(), Instant::now() + limit());
         drop(timeout_at(deadline.min(began + NOTICE), self.reaches(Stage::Finishing)).await);
         self.advance(Stage::Finishing);
+        self.connections.pull();
         let idle = async || {
-            while !is_idle() {
+            while !is_idle() || Arc::strong_count(&self.open) > 1 {
                 sleep(LOOK).await;
             }
         };
         if timeout_at(deadline, idle()).await.is_err() {
-            tracing::warn!("ending the requests that are left at `server.drain_timeout`");
-            self.cords.lock().drain(..).for_each(|cord| _ = cord.send(()));
+            tracing::warn!("ending what is left at `server.drain_timeout`");
+            self.requests.pull();
             end_others();
             drop(timeout_at(Instant::now() + LAST_WORDS, idle()).await);
         }
-        // A reply that has just ended has its last bytes to get out.
+        // For what the last requests give back to the store.
         sleep(LOOK).await;
         tracing::info!("drained");
         self.advance(Stage::Drained);
     }
 
-    fn cord(&self) -> oneshot::Receiver<()> {
-        let ((cord, end), mut cords) = (oneshot::channel(), self.cords.lock());
-        if cords.len() == cords.capacity() {
-            cords.retain(|cord| !cord.is_closed());
-            let live = cords.len();
-            cords.reserve(live.max(64));
-        }
-        cords.push(cord);
-        end
+    /// With what tells the connection to close once its requests are over. `None` if it is too late for any.
+    pub fn enrol(&self) -> Option<(Presence, oneshot::Receiver<()>)> {
+        let enrolled = (Presence { _open: self.open.clone() }, self.connections.tie());
+        (self.stage() < Stage::Finishing).then_some(enrolled)
     }
 }
 
@@ -132,7 +157,8 @@ where
         if self.drain.stage() >= Stage::Finishing {
             return Box::pin(std::future::ready(Err(refusal())));
         }
-        let (drain, mut cord, dialect) = (self.drain.clone(), self.drain.cord(), Dialect::of(inbound.head.uri.path()));
+        let (drain, mut cord, dialect) =
+            (self.drain.clone(), self.drain.requests.tie(), Dialect::of(inbound.head.uri.path()));
         let answer = self.inner.call(inbound);
         Box::pin(async move {
             let mut reply = tokio::select! {

@@ -7,11 +7,13 @@ mod answers;
 mod budgets;
 mod claims;
 mod link;
+mod node;
 mod record;
 
 use std::{sync::Arc, time::Duration};
 
 use redis::{Cmd, FromRedisValue};
+use tokio::time::{sleep, timeout};
 
 pub use self::{
     answers::{Scope, SharedAnswer},
@@ -28,6 +30,8 @@ use crate::{
 const FORMAT: &str = "v1";
 /// A larger answer would hold up everything else on the connection, and stays with the gateway that made it.
 const MAX_VALUE: usize = 4 << 20;
+/// How long work that no request waits for may take.
+const PERSISTENCE: Duration = Duration::from_secs(10);
 
 /// The store, under one policy.
 pub struct Store {
@@ -72,7 +76,8 @@ impl Store {
     /// `None` if the request is to go on by what this process knows.
     pub fn or_local<T>(&self, result: Result<T, Unavailable>) -> Result<Option<T>, Error> {
         if result.is_err() && self.policy.on_failure == OnFailure::Refuse {
-            let message = "the store that gateways share is not answering (`store.on_failure`); the admin port's /status says why";
+            let message =
+                "the store that gateways share cannot be used (`store.on_failure`); the admin port's /status says why";
             return Err(
                 Error::new(Code::StoreUnavailable, message).retry_in(Duration::from_secs_f64(1.0 + fastrand::f64()))
             );
@@ -90,13 +95,32 @@ impl Store {
         key: &str,
         arguments: impl Fn(&mut Cmd) -> &mut Cmd,
     ) -> Result<T, Unavailable> {
+        self.link.within(self.policy.timeout.0, self.send(script, key, arguments)).await
+    }
+
+    /// Tries until the store has answered, or what was to be undone has expired. It must be safe to run twice.
+    async fn insist(&self, script: &Script, key: &str, arguments: impl Fn(&mut Cmd) -> &mut Cmd) {
+        let trying = async {
+            while self.send::<()>(script, key, &arguments).await.is_err() {
+                sleep(node::RETRY).await;
+            }
+        };
+        drop(timeout(PERSISTENCE, trying).await);
+    }
+
+    /// The caller bounds the time.
+    async fn send<T: FromRedisValue>(
+        &self,
+        script: &Script,
+        key: &str,
+        arguments: impl Fn(&mut Cmd) -> &mut Cmd,
+    ) -> Result<T, Unavailable> {
         let command = |name: &str, script: &str| {
             let mut command = redis::cmd(name);
             arguments(command.arg(script).arg(1).arg(key));
             command
         };
-        let (short, full) = (command("EVALSHA", &script.digest), || command("EVAL", &script.source));
-        self.link.query(key, &short, full, self.policy.timeout.0).await
+        self.link.query(key, command("EVALSHA", &script.digest), || command("EVAL", &script.source)).await
     }
 }
 

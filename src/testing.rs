@@ -43,9 +43,11 @@ impl Core {
     /// If telemetry cannot be set up.
     pub fn start(policy: Policy, network: Arc<dyn Network>, log: Box<dyn Write + Send>) -> Result<Self, String> {
         let app = Arc::new(App::new(policy, network, log)?);
-        let stack = stack::build(&app);
+        let (stack, drain) = (stack::build(&app), app.drain.clone());
         Ok(Self {
-            serve: Box::new(move |stream, peer| Box::pin(connection::serve(stream, peer, stack.clone()))),
+            serve: Box::new(move |stream, peer| {
+                Box::pin(connection::serve(stream, peer, stack.clone(), Some(drain.clone())))
+            }),
             _tasks: app.tend(),
             app,
         })

@@ -69,6 +69,16 @@ fn roots(certificates: Chain) -> Arc<RootCertStore> {
     Arc::new(store)
 }
 
+/// Whether a certificate of our own can be used at all.
+pub fn check(certificate: &CertificateDer<'_>) -> Result<(), String> {
+    ParsedCertificate::try_from(certificate).map(drop).map_err(|error| match error.to_string() {
+        said if said.contains("UnsupportedCertVersion") => {
+            "it is not an X.509 v3 certificate; issue it with a subjectAltName".to_owned()
+        }
+        said => format!("it is malformed: {said}"),
+    })
+}
+
 /// What is wrong with the dates of a certificate of our own, which only its peers would otherwise find out.
 pub fn staleness(certificate: &CertificateDer<'_>) -> Option<String> {
     let (parsed, algorithms) =
@@ -92,6 +102,7 @@ fn dates(error: &CertificateError) -> Option<String> {
     };
     match error {
         CertificateError::ExpiredContext { not_after, .. } => Some(format!("expired on {}", date(not_after))),
+        CertificateError::Expired => Some("has expired".to_owned()),
         CertificateError::NotValidYetContext { not_before, .. } => {
             Some(format!("is not valid until {}", date(not_before)))
         }
@@ -120,8 +131,16 @@ pub fn explain(error: &Error) -> String {
         Error::AlertReceived(
             Alert::UnknownCA | Alert::BadCertificate | Alert::CertificateUnknown | Alert::DecryptError,
         ) => "the peer does not trust our certificate",
+        Error::AlertReceived(Alert::UnsupportedCertificate) => {
+            "the peer refuses our kind of certificate; a client's needs the usage clientAuth"
+        }
+        Error::General(said) if said.contains("private key") => {
+            "the key must be RSA of 2,048 to 4,096 bits, P-256, P-384 or Ed25519"
+        }
         Error::InvalidMessage(_) => "the peer does not speak TLS on this port",
-        Error::InconsistentKeys(_) => return "the key does not belong to the certificate".to_owned(),
+        Error::InconsistentKeys(_) => {
+            return "the key does not belong to the certificate, which must be the first in its file".to_owned();
+        }
         _ => return format!("TLS: {error}"),
     };
     format!("TLS: {why}")

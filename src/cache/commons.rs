@@ -36,28 +36,30 @@ impl Commons {
     }
 
     /// Brings the shelf up to date for one request. `None` if the store is away.
-    pub async fn consult(&self, key: Key, request: &Request, wants_answer: bool) -> Option<Stamp> {
-        let (since, owner, model) = (*self.heard.lock(), request.caller.owner, request.model.clone());
-        let fetch = async || self.store.answer(&key.0).await.ok()?;
-        let early = async { if wants_answer { fetch().await } else { None } };
-        let (purges, mut found) = tokio::join!(self.store.purges(&owner.0, model.as_deref(), since), early);
-        let (purges, here) = (purges.ok()?, Instant::now());
-        if !purges.new.is_empty() {
+    pub async fn consult(&self, key: Key, request: &Request, mut wants_answer: bool) -> Option<Stamp> {
+        let (owner, model) = (request.caller.owner, request.model.as_deref());
+        let (epoch, purges, found) = loop {
+            // Read first, so that an answer is not shelved if a purge overtakes it.
+            let (epoch, since) = (self.shelf.epoch(owner, model), *self.heard.lock());
+            let fetch = async { if wants_answer { self.store.answer(&key.0).await.ok()? } else { None } };
+            let (purges, found) = tokio::join!(self.store.purges(&owner.0, model, since), fetch);
+            let purges = purges.ok()?;
+            if purges.new.is_empty() {
+                break (epoch, purges, found);
+            }
             let (answers, heard) = (self.shelf.clone(), self.heard.clone());
             spawn_blocking(move || apply(&answers, &heard, purges.new)).await.ok()?;
-            found = if wants_answer { found } else { fetch().await };
-        }
+            wants_answer = true;
+        };
+        let here = Instant::now();
         if let Some(SharedAnswer { made, tokens, forms, .. }) = found.filter(|found| found.begun > purges.last) {
             let [whole, stream] = forms.map(|form| Some(form).filter(|form| !form.is_empty()));
             let answer = Answer { whole, stream: stream.map(|events| Stream::new(request.route, events)), tokens };
             let age_on_arrival = Duration::try_from_secs_f64((purges.now - made) / 1e3).unwrap_or_default();
-            let epoch = self.shelf.epoch(owner, model.as_deref());
-            let begun = here.checked_sub(age_on_arrival).unwrap_or(here).min(request.started);
-            self.shelf.put(
-                key,
-                Arc::new(Entry { answer, owner, model, begun, stored: here, age_on_arrival, question: None }),
-                epoch,
-            );
+            let (begun, model) =
+                (here.checked_sub(age_on_arrival).unwrap_or(here).min(request.started), request.model.clone());
+            let entry = Entry { answer, owner, model, begun, stored: here, age_on_arrival, question: None };
+            self.shelf.put(key, Arc::new(entry), epoch);
         }
         Some(Stamp { store: purges.now, here })
     }

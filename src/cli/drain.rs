@@ -27,6 +27,9 @@ pub async fn run(args: Args) -> Outcome {
         host => host,
     };
     let admin = Endpoint::at(SocketAddr::new(host, args.admin.0.port()), false).ok_or("--admin is not an address")?;
+    if args.token.as_ref().is_some_and(|token| token.starts_with("sha256:")) {
+        return Err("this needs the admin token itself, and was given its digest".into());
+    }
     let token = args
         .token
         .filter(|token| !token.trim().is_empty())
@@ -47,6 +50,9 @@ pub async fn run(args: Args) -> Outcome {
                 .into());
             }
         };
+        if matches!(response.status().as_u16(), 400 | 404) {
+            return Err(format!("{admin} is not a gateway's admin port; name that with --admin").into());
+        }
         if !response.status().is_success() {
             let said = String::from_utf8_lossy(response.body());
             return Err(format!("{admin}{path} answered {}: {:.200}", response.status(), said.trim()).into());

@@ -28,6 +28,8 @@ pub struct Discovered {
     /// The last that were known.
     pub endpoints: Vec<Endpoint>,
     pub problem: Option<String>,
+    /// They are from a source that the policy no longer names, and serve only until the new one is heard from.
+    is_outdated: bool,
 }
 
 pub struct Fleet {
@@ -70,6 +72,10 @@ impl Fleet {
         let taken: HashSet<_> = before.iter().map(|seat| seat.slot).collect();
         let mut free = (0..).filter(|slot| !taken.contains(slot));
         self.discovered.take_if(|_| policy.discover.is_none());
+        if let Some(discovered) = &mut self.discovered {
+            discovered.is_outdated |=
+                policy.discover != self.policy.discover || policy.tls.is_some() != self.policy.tls.is_some();
+        }
         let mut members: Vec<_> = policy.backends.iter().map(|member| Member::clone(member)).collect();
         let found = self.discovered.iter().flat_map(|discovered| &discovered.endpoints);
         members.extend(
@@ -101,7 +107,10 @@ impl Fleet {
         let is_first = self.discovered.is_none();
         let discovered = self.discovered.get_or_insert_default();
         match found {
-            Ok(endpoints) => *discovered = Discovered { endpoints, problem: None },
+            Ok(endpoints) => *discovered = Discovered { endpoints, ..Discovered::default() },
+            Err(problem) if discovered.is_outdated => {
+                *discovered = Discovered { problem: Some(problem), ..Discovered::default() }
+            }
             Err(problem) => discovered.problem = Some(problem),
         }
         self.reconfigure(self.policy.clone(), now);

@@ -109,11 +109,13 @@ impl Keyring<'_> {
     }
 
     fn may_skip(&self, paths: [Option<&PathBuf>; 3]) -> bool {
-        self.missing == Missing::Accept && paths.into_iter().flatten().any(|path| !self.folder.join(path).exists())
+        self.missing == Missing::Accept
+            && paths.into_iter().flatten().any(|path| !is_contents(path) && !self.folder.join(path).exists())
     }
 
     fn identity(&mut self, cert: &Path, key: &Path) -> Result<Identity, Flaw> {
         let chain = self.read("cert", cert, tls::chain)?;
+        tls::check(&chain[0]).map_err(|problem| ("cert", format!("cannot use {}: {problem}", cert.display())))?;
         self.warnings.extend(
             tls::staleness(&chain[0]).map(|problem| format!("the certificate in {} {problem}", cert.display())),
         );
@@ -125,12 +127,26 @@ impl Keyring<'_> {
     }
 
     fn read<T>(&mut self, name: &'static str, path: &Path, parse: fn(&str) -> Result<T, String>) -> Result<T, Flaw> {
+        if is_contents(path) {
+            return Err((name, "takes the path of a file, and not what is in one".to_owned()));
+        }
         let path = self.folder.join(path);
         self.files
             .read(&path)
+            .map_err(
+                |problem| {
+                    if problem.contains("UTF-") { "it is not text; convert it to PEM".to_owned() } else { problem }
+                },
+            )
             .and_then(|text| parse(&text))
             .map_err(|problem| (name, format!("cannot use {}: {problem}", path.display())))
     }
+}
+
+/// Then it may be a private key, which no message may repeat.
+fn is_contents(path: &Path) -> bool {
+    let text = path.to_string_lossy();
+    text.contains('\n') || text.contains("-----") || text.len() > 255 || text.starts_with("LS0tLS")
 }
 
 impl ClientTls {

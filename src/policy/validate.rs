@@ -153,6 +153,11 @@ impl Checker<'_> {
             if pool.discover.as_ref().is_some_and(|discover| discover.kubernetes.is_some() == discover.dns.is_some()) {
                 return self.refuse(&["pools", name, "discover"], "takes either `kubernetes` or `dns`");
             }
+            let port = pool.discover.as_ref().and_then(|discover| discover.kubernetes.as_ref()?.port.as_ref());
+            if port.and_then(|port| port.0.parse::<u64>().ok()).is_some_and(|number| !(1..=65_535).contains(&number)) {
+                return self
+                    .refuse(&["pools", name, "discover", "kubernetes", "port"], "must be a name, or from 1 to 65535");
+            }
             let (plain, path) = (pool.backends.iter().find(|member| !member.url.is_tls()), ["pools", name, "backends"]);
             if let Some(plain) = plain.filter(|_| pool.tls.is_some() && self.is_known(&path)) {
                 return self.refuse(&path, format!("the pool has `tls`, but {} is not `https://`", plain.url));

@@ -40,7 +40,7 @@ pub async fn serve(stream: impl Io + 'static, peer: IpAddr, app: Arc<App>) {
             Ok::<_, Infallible>(answer(&app, request).await.unwrap_or_else(refuse))
         }
     });
-    connection::serve(stream, peer, service).await;
+    connection::serve(stream, peer, service, None).await;
 }
 
 async fn answer(app: &App, request: Request<Upload>) -> Result<Page, Refusal> {

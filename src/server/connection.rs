@@ -22,12 +22,16 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use tokio::time::{Instant, sleep};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, sleep},
+};
 use tower::ServiceExt;
 
 use self::watched::{Served, Watched};
 use crate::{
     client::{Client, Upload},
+    drain::Drain,
     net::Io,
     stack::Stack,
     timer::poll_until,
@@ -37,30 +41,49 @@ use crate::{
 const MAX_HEAD_BYTES: u32 = 64 << 10;
 const MAX_STREAMS: u32 = 1024;
 
-pub async fn serve<S: Stack>(stream: impl Io + 'static, peer: IpAddr, stack: S) {
+/// With a `drain`, it closes in good order when that stops taking requests.
+pub async fn serve<S: Stack>(stream: impl Io + 'static, peer: IpAddr, stack: S, drain: Option<Arc<Drain>>) {
     let (client, streams) = (Client::new(Instant::now()), Streams::default());
     let service = service_fn(|request| exchange(request, peer, &client, &streams, stack.clone()));
     let mut stream = Watched::new(stream, client.clone());
     let serving = async {
-        if stream.begins_with(*b"PRI ").await {
+        let is_http2 = stream.begins_with(*b"PRI ").await;
+        let (presence, notice) = drain.and_then(|drain| drain.enrol()).unzip();
+        stream.presence = presence;
+        if is_http2 {
+            client.multiplex();
             let mut builder = http2::Builder::new(streams.clone());
             builder.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD_BYTES);
             // Boxed, so that connections in HTTP/1.1 do not pay for its size.
             let mut connection = Box::pin(builder.serve_connection(TokioIo::new(stream), service));
-            let serving = poll_fn(|cx| {
-                if client.take_farewell() {
-                    connection.as_mut().graceful_shutdown();
-                }
-                connection.as_mut().poll(cx)
-            });
-            drop(serving.await);
+            drive(connection.as_mut(), http2::Connection::graceful_shutdown, notice, &client).await;
         } else {
             let mut builder = http1::Builder::new();
             builder.header_read_timeout(None).max_header_size(MAX_HEAD_BYTES as usize);
-            drop(builder.serve_connection(TokioIo::new(stream), service).with_upgrades().await);
+            let connection = pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
+            drive(connection, http1::UpgradeableConnection::graceful_shutdown, notice, &client).await;
         }
     };
     guard(pin!(serving), &client).await;
+}
+
+async fn drive<C: Future>(
+    mut connection: Pin<&mut C>,
+    close: fn(Pin<&mut C>),
+    mut notice: Option<oneshot::Receiver<()>>,
+    client: &Client,
+) {
+    let mut close = Some(close);
+    poll_fn(|cx| {
+        if notice.take_if(|notice| Pin::new(notice).poll(cx).is_ready()).is_some() {
+            client.bid_farewell();
+        }
+        if let Some(close) = close.take_if(|_| client.is_leaving()) {
+            close(connection.as_mut());
+        }
+        connection.as_mut().poll(cx).map(drop)
+    })
+    .await;
 }
 
 fn exchange<S: Stack>(
@@ -72,7 +95,7 @@ fn exchange<S: Stack>(
 ) -> impl Future<Output = Result<Response<Served<S::Body>>, Infallible>> + use<S> {
     let (connection, visit) = (connection.clone(), connection.begin());
     // A stream of HTTP/2 can stall by itself, so it is watched as a connection of its own.
-    let own = (request.version() == Version::HTTP_2).then(|| streams.open(&connection).begin());
+    let own = (request.version() == Version::HTTP_2).then(|| streams.open().begin());
 
     let serving = own.as_ref().unwrap_or(&visit).clone();
     let awaits_continue = request.headers().contains_key(header::EXPECT);
@@ -110,8 +133,7 @@ async fn guard(mut serving: Pin<&mut impl Future<Output = ()>>, client: &Client)
 struct Streams(Arc<Mutex<Option<Arc<Client>>>>);
 
 impl Streams {
-    fn open(&self, connection: &Client) -> Arc<Client> {
-        connection.multiplex();
+    fn open(&self) -> Arc<Client> {
         self.0.lock().insert(Client::new(Instant::now())).clone()
     }
 }

@@ -49,13 +49,14 @@ impl Workers {
             // A socket belongs to the runtime that polls it, so it moves as a plain one.
             let stream = stream.into_std();
             let tls = app.current().policy.server.tls.as_ref().and_then(|tls| tls.config.0.clone());
+            let drain = app.drain.clone();
             worker.spawn(async move {
                 let stream = stream.and_then(TcpStream::from_std).ok()?;
                 let stream: Box<dyn Io> = match tls {
                     Some(config) => Box::new(Box::pin(handshake::accept(stream, peer, config)).await?),
                     None => Box::new(stream),
                 };
-                connection::serve(stream, peer, stack).await;
+                connection::serve(stream, peer, stack, Some(drain)).await;
                 Some(())
             });
         }));

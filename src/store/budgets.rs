@@ -5,12 +5,13 @@ use std::{
     time::Duration,
 };
 
+use futures_util::{FutureExt, future::FusedFuture};
 use tokio::{
     sync::oneshot,
     time::{sleep, timeout},
 };
 
-use super::{Script, Store, Unavailable, in_background, unique};
+use super::{PERSISTENCE, Script, Store, Unavailable, in_background, unique};
 use crate::{policy::Bucket, tenant::Level};
 
 /// The lease of a gateway that has died ends after this long.
@@ -66,24 +67,23 @@ impl Store {
     /// `None` if `limit` are under way.
     pub async fn lease(self: &Arc<Self>, account: &str, limit: u32) -> Result<Option<Lease>, Unavailable> {
         let (store, key, holder) = (self.clone(), self.key("concurrent", account), unique());
-        let hold = async move |length: Duration, limit: Option<u32>| {
-            store.run::<bool>(&HOLD, &key, |command| command.arg(&holder).arg(length.as_secs() * 1000).arg(limit)).await
-        };
-        let mut taken = hold(LEASE, Some(limit)).await;
+        let (was_up, length) = (self.link.is_up(), LEASE.as_secs() * 1000);
+        let take = || self.run::<bool>(&HOLD, &key, |command| command.arg(&holder).arg(length).arg(limit));
+        let mut taken = take().await;
         if matches!(taken, Ok(false)) {
             sleep(RELEASE_LAG).await;
-            taken = hold(LEASE, Some(limit)).await;
+            taken = take().await;
         }
-        if matches!(taken, Ok(false)) {
-            return Ok(None);
+        if matches!(taken, Ok(false)) || taken.is_err() && !was_up {
+            return taken.map(|_| None);
         }
         // One whose answer was late may have been taken all the same, so it is given back too.
         let (keeper, mut released) = oneshot::channel();
         in_background(async move {
             while timeout(LEASE / 3, &mut released).await.is_err() {
-                drop(hold(LEASE, None).await);
+                drop(store.run::<()>(&HOLD, &key, |command| command.arg(&holder).arg(length)).await);
             }
-            drop(hold(Duration::ZERO, None).await);
+            store.insist(&HOLD, &key, |command| command.arg(&holder).arg(0)).await;
         });
         taken.map(|_| Some(Lease { _held: keeper }))
     }
@@ -93,7 +93,18 @@ impl SharedBucket {
     /// The level that is left, and the wait if there was too little. More than it holds passes when it is full, into debt.
     pub async fn take(&self, cost: f64) -> Result<(Level, Option<Duration>), Unavailable> {
         let (capacity, rate) = (self.bucket.capacity(), self.bucket.rate.per_second());
-        let (is_taken, remaining) = self.spend(cost, Some(cost.min(capacity))).await?;
+        let mut spending = Box::pin(self.clone().spend(cost, Some(cost.min(capacity))).fuse());
+        let answer = self.store.link.within(self.store.policy.timeout.0, &mut spending).await;
+        if !spending.is_terminated() {
+            // The request goes on without it, so what it takes is nobody's.
+            let bucket = self.clone();
+            in_background(async move {
+                if let Ok(Ok((true, _))) = timeout(PERSISTENCE, spending).await {
+                    bucket.give_back(cost);
+                }
+            });
+        }
+        let (is_taken, remaining) = answer?;
         let time_to = |balance: f64| Duration::from_secs_f64(((balance - remaining) / rate).clamp(0.0, 1e9));
         Ok((
             Level { capacity, remaining, full_in: time_to(capacity) },
@@ -104,12 +115,12 @@ impl SharedBucket {
     /// Takes more, if the amount is negative.
     pub fn give_back(self, amount: f64) {
         if amount != 0.0 {
-            in_background(async move { drop(self.spend(-amount, None).await) });
+            in_background(async move { drop(timeout(PERSISTENCE, self.spend(-amount, None)).await) });
         }
     }
 
-    async fn spend(&self, cost: f64, least: Option<f64>) -> Result<(bool, f64), Unavailable> {
+    async fn spend(self, cost: f64, least: Option<f64>) -> Result<(bool, f64), Unavailable> {
         let numbers = [self.bucket.capacity(), self.bucket.rate.per_second(), cost];
-        self.store.run(&SPEND, &self.key, |command| command.arg(&numbers).arg(least)).await
+        self.store.send(&SPEND, &self.key, |command| command.arg(&numbers).arg(least)).await
     }
 }

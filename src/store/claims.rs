@@ -7,6 +7,7 @@ use std::{
 
 use bytes::Bytes;
 use http::{HeaderName, HeaderValue, Response};
+use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
@@ -74,7 +75,17 @@ struct Head {
 }
 
 /// One request's dealings with a key. Dropping it frees the key, if it has that.
-pub struct SharedClaim(Arc<Terms>);
+pub struct SharedClaim {
+    terms: Arc<Terms>,
+    /// What the store has still to be told.
+    owed: Mutex<Option<Settlement>>,
+}
+
+#[derive(Clone)]
+struct Settlement {
+    answer: Option<Arc<[u8]>>,
+    ttl: String,
+}
 
 struct Terms {
     store: Arc<Store>,
@@ -86,19 +97,23 @@ struct Terms {
 impl Store {
     pub fn claim(self: &Arc<Self>, key: [u8; 32], fingerprint: [u8; 32]) -> SharedClaim {
         let (key, names) = (self.key("idempotency", &hex::encode(key)), [hex::encode(fingerprint), unique()]);
-        SharedClaim(Arc::new(Terms { store: self.clone(), key, names }))
+        SharedClaim { terms: Arc::new(Terms { store: self.clone(), key, names }), owed: Mutex::default() }
     }
 }
 
 impl SharedClaim {
     pub fn store(&self) -> &Store {
-        &self.0.store
+        &self.terms.store
     }
 
     pub async fn take(&self) -> Result<Claimed, Unavailable> {
-        let Terms { store, key, names } = &*self.0;
+        let Terms { store, key, names } = &*self.terms;
+        self.may_hold();
         let (state, answer): (String, Vec<u8>) =
             store.run(&CLAIM, key, |command| command.arg(names).arg(LEASE_MS)).await?;
+        if state != "ours" {
+            *self.owed.lock() = None;
+        }
         Ok(match state.as_str() {
             "ours" => Claimed::Ours,
             "running" => Claimed::Running,
@@ -117,29 +132,48 @@ impl SharedClaim {
 
     /// Whether a caller at another gateway is waiting for the answer. Only the claim's holder may ask.
     pub async fn is_awaited(&self) -> bool {
-        let Terms { store, key, names } = &*self.0;
+        let Terms { store, key, names } = &*self.terms;
+        self.may_hold();
         store.run(&RENEW, key, |command| command.arg(names).arg(&[LEASE_MS, WANTED_WITHIN_MS])).await.unwrap_or(false)
     }
 
     /// With no `recording`, the key is free for another try.
     pub async fn settle(&self, recording: Option<&Recording>, ttl: Duration) {
-        self.0.settle(recording.and_then(encode), ttl).await;
+        let Terms { store, key, names } = &*self.terms;
+        let owed = Settlement::new(recording.and_then(encode), ttl);
+        if self.owed.lock().as_mut().map(|before| *before = owed.clone()).is_some()
+            && store
+                .run::<()>(&SETTLE, key, |command| command.arg(names).arg(&owed.ttl).arg(owed.answer.as_deref()))
+                .await
+                .is_ok()
+        {
+            *self.owed.lock() = None;
+        }
+    }
+
+    /// Called before the claim is asked for, since the store may grant it and the answer be lost.
+    fn may_hold(&self) {
+        if self.terms.store.link.is_up() {
+            self.owed.lock().get_or_insert_with(|| Settlement::new(None, Duration::ZERO));
+        }
     }
 }
 
-impl Terms {
-    async fn settle(&self, answer: Option<Vec<u8>>, ttl: Duration) {
-        let ttl = ttl.as_millis().max(1).to_string();
-        drop(
-            self.store.run::<bool>(&SETTLE, &self.key, |command| command.arg(&self.names).arg(&ttl).arg(&answer)).await,
-        );
+impl Settlement {
+    fn new(answer: Option<Vec<u8>>, ttl: Duration) -> Self {
+        Self { answer: answer.map(Arc::from), ttl: ttl.as_millis().max(1).to_string() }
     }
 }
 
 impl Drop for SharedClaim {
     fn drop(&mut self) {
-        let terms = self.0.clone();
-        in_background(async move { terms.settle(None, Duration::ZERO).await });
+        let (Some(Settlement { ttl, answer }), terms) = (self.owed.get_mut().take(), self.terms.clone()) else {
+            return;
+        };
+        in_background(async move {
+            let Terms { store, key, names } = &*terms;
+            store.insist(&SETTLE, key, |command| command.arg(names).arg(&ttl).arg(answer.as_deref())).await;
+        });
     }
 }
 

@@ -1,64 +1,50 @@
-//! The connection to the store, and whether it is worth using.
+//! Whether the store is worth using, and which of its nodes has a key.
 //!
-//! Requests never wait for a connection to be made. While the store is down they fail at once, and one task tries again.
+//! While the store is down, requests fail at once, and one task tries again.
 
-use std::{
-    collections::HashMap,
-    sync::{
-        Arc,
-        atomic::{AtomicU32, AtomicU64, Ordering::Relaxed},
-    },
-    time::Duration,
-};
+use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use redis::{
-    AsyncConnectionConfig, Cmd, FromRedisValue, RedisConnectionInfo, RedisError, RedisResult, Value,
-    aio::MultiplexedConnection,
-};
+use redis::{Cmd, FromRedisValue, RedisResult, aio::MultiplexedConnection};
 use serde::Serialize;
 use tokio::{
     sync::Notify,
-    task::JoinSet,
-    time::{sleep, timeout},
+    time::{Instant, sleep, timeout},
 };
 
-use super::Unavailable;
-use crate::{
-    net::{self, Network},
-    policy::{self, Endpoint},
+use super::{
+    Unavailable,
+    node::{self, Node, RETRY},
 };
+use crate::{net::Network, policy};
 
-const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
-const RETRY: Duration = Duration::from_millis(500);
-const HEARTBEAT: Duration = Duration::from_secs(2);
-/// One late answer may be this process's own doing.
-const LATE_IN_A_ROW: u32 = 3;
+/// A pause makes many answers late at once, so it takes this long with none on time to give the store up.
+const SILENCE: Duration = Duration::from_millis(500);
+/// How long the status shows why an operation failed.
+const MEMORY: Duration = Duration::from_secs(10);
 const MOST_REDIRECTS: usize = 3;
 const MOST_NODES: usize = 256;
 
 pub struct Link {
     network: Arc<dyn Network>,
-    policy: Mutex<policy::Store>,
     state: Mutex<State>,
-    broke: Notify,
-    late: AtomicU32,
-    failures: AtomicU64,
+    given_up: Notify,
 }
 
-enum State {
-    Untried,
-    Up(Nodes),
-    Down(String),
+struct State {
+    policy: policy::Store,
+    /// `None` until it has been tried.
+    nodes: Option<Result<Nodes, String>>,
+    last_failure: Option<(Instant, String)>,
+    failures: u64,
 }
 
-/// Dropping it closes the connections.
 struct Nodes {
-    first: MultiplexedConnection,
+    first: Node,
     /// The other nodes of a cluster, as they have been heard of, and the slots that they are known to have.
-    others: HashMap<String, MultiplexedConnection>,
-    slots: HashMap<u16, MultiplexedConnection>,
-    drivers: JoinSet<()>,
+    others: HashMap<String, Node>,
+    slots: HashMap<u16, Node>,
+    late_since: Option<Instant>,
 }
 
 #[derive(Debug, Serialize)]
@@ -73,184 +59,164 @@ pub struct StoreStatus {
 
 impl Link {
     pub(super) fn new(policy: &policy::Store, network: Arc<dyn Network>) -> Self {
-        let (policy, state) = (Mutex::new(policy.clone()), Mutex::new(State::Untried));
-        Self { network, policy, state, broke: Notify::new(), late: AtomicU32::new(0), failures: AtomicU64::new(0) }
+        let state = State { policy: policy.clone(), nodes: None, last_failure: None, failures: 0 };
+        Self { network, state: Mutex::new(state), given_up: Notify::new() }
     }
 
     pub(super) fn reconfigure(&self, policy: &policy::Store) {
-        self.policy.lock().clone_from(policy);
+        self.state.lock().policy.clone_from(policy);
     }
 
     pub(super) fn is_checked(&self) -> bool {
-        !matches!(*self.state.lock(), State::Untried)
+        self.state.lock().nodes.is_some()
+    }
+
+    pub(super) fn is_up(&self) -> bool {
+        self.state.lock().up().is_some()
     }
 
     pub fn status(&self) -> StoreStatus {
-        let problem = match &*self.state.lock() {
-            State::Up(_) => None,
-            State::Untried => Some("it has not been tried yet".to_owned()),
-            State::Down(problem) => Some(problem.clone()),
+        let state = &mut *self.state.lock();
+        let problem = match &state.nodes {
+            Some(Ok(_)) => state.last_failure.clone().filter(|(at, _)| at.elapsed() < MEMORY).map(|(_, why)| why),
+            Some(Err(problem)) => Some(problem.clone()),
+            None => Some("it has not been tried yet".to_owned()),
         };
-        let address = self.policy.lock().url.server.authority().to_owned();
-        StoreStatus { address, is_up: problem.is_none(), problem, failures: self.failures.load(Relaxed) }
+        let address = state.policy.url.server.authority().to_owned();
+        StoreStatus { address, is_up: state.up().is_some(), problem, failures: state.failures }
     }
 
     /// Connects, and again whenever the connection is given up. It never returns.
     pub async fn keep_up(self: Arc<Self>) {
         loop {
-            let policy = self.policy.lock().clone();
-            let (mut drivers, ping) = (JoinSet::new(), redis::cmd("PING"));
-            match self.connect(&policy.url.server, &mut drivers).await {
-                Ok(first) => {
-                    self.late.store(0, Relaxed);
-                    *self.state.lock() =
-                        State::Up(Nodes { first, others: HashMap::new(), slots: HashMap::new(), drivers });
-                    tracing::info!(store = policy.url.server.authority(), "the store is in use");
-                    while matches!(*self.state.lock(), State::Up(_)) {
-                        if timeout(HEARTBEAT, self.broke.notified()).await.is_err() {
-                            drop(self.query::<Value>("", &ping, || ping.clone(), CONNECT_TIMEOUT).await);
-                        }
-                    }
-                }
-                Err(problem) => self.give_up(problem),
+            let policy = self.state.lock().policy.clone();
+            let (server, given_up) = (policy.url.server.clone(), self.given_up.notified());
+            let first = Node::open(self.network.clone(), server.clone(), policy);
+            if first.clone().connection().await.is_ok() {
+                let nodes =
+                    Nodes { first: first.clone(), others: HashMap::new(), slots: HashMap::new(), late_since: None };
+                let mut state = self.state.lock();
+                (state.nodes, state.last_failure) = (Some(Ok(nodes)), None);
+                tracing::info!(store = server.authority(), "the store is in use");
+            }
+            tokio::select! {
+                problem = first.lost() => self.give_up(&mut self.state.lock(), problem),
+                () = given_up => {}
             }
             sleep(RETRY).await;
         }
     }
 
-    async fn connect(&self, node: &Endpoint, drivers: &mut JoinSet<()>) -> Result<MultiplexedConnection, String> {
-        let policy = self.policy.lock().clone();
-        let mut login = RedisConnectionInfo::default().set_db(policy.url.database.into()).set_skip_set_lib_name();
-        login = policy.url.user.iter().fold(login, RedisConnectionInfo::set_username);
-        login = policy.url.password.iter().fold(login, RedisConnectionInfo::set_password);
-        let connecting = async {
-            let stream =
-                net::dial(&*self.network, node, policy.tls.as_ref()).await.map_err(|error| net::cause(&error))?;
-            let config = AsyncConnectionConfig::new().set_response_timeout(None).set_connection_timeout(None);
-            let (mut connection, driver) = MultiplexedConnection::new_with_config(&login, stream, config)
-                .await
-                .map_err(|error| explain(&error))?;
-            drivers.spawn(driver);
-            // A store that is slow, or that will not run scripts, is not taken back.
-            let probe = redis::cmd("EVAL").arg("return redis.call('TIME')").arg(0).clone();
-            let answer = timeout(policy.timeout.0, probe.exec_async(&mut connection))
-                .await
-                .map_err(|_| late(policy.timeout.0))?;
-            answer.map(|()| connection).map_err(|error| explain(&error))
-        };
-        timeout(CONNECT_TIMEOUT.max(policy.timeout.0), connecting)
-            .await
-            .unwrap_or_else(|_| Err("it did not accept a connection in time".to_owned()))
-    }
-
-    fn give_up(&self, problem: String) {
-        let mut state = self.state.lock();
-        if !matches!(&*state, State::Down(known) if *known == problem) {
+    fn give_up(&self, state: &mut State, problem: String) {
+        if !matches!(&state.nodes, Some(Err(known)) if *known == problem) {
             tracing::warn!(problem, "the store is not in use");
         }
-        *state = State::Down(problem);
-        self.broke.notify_one();
+        state.nodes = Some(Err(problem));
+        self.given_up.notify_waiters();
+    }
+
+    /// Waits for `query` no longer than a request may.
+    pub(super) async fn within<T>(
+        &self,
+        limit: Duration,
+        query: impl Future<Output = Result<T, Unavailable>>,
+    ) -> Result<T, Unavailable> {
+        let (answer, state) = (timeout(limit, query).await, &mut *self.state.lock());
+        let late_since = state.up().and_then(|nodes| {
+            nodes.late_since = answer.is_err().then(|| nodes.late_since.unwrap_or_else(Instant::now));
+            nodes.late_since
+        });
+        match late_since {
+            Some(since) if since.elapsed() >= SILENCE => self.give_up(state, node::late(limit)),
+            Some(_) => state.note(node::late(limit)),
+            None => {}
+        }
+        answer.map_err(|_| Unavailable).flatten().inspect_err(|_| state.failures += 1)
     }
 
     /// `full` is the command with its script spelled out, for a node that does not know it.
     pub(super) async fn query<T: FromRedisValue>(
         &self,
         key: &str,
-        command: &Cmd,
+        command: Cmd,
         full: impl Fn() -> Cmd,
-        limit: Duration,
     ) -> Result<T, Unavailable> {
-        let node = match &*self.state.lock() {
-            State::Up(nodes) => Some(nodes.slots.get(&slot(key)).unwrap_or(&nodes.first).clone()),
-            State::Untried | State::Down(_) => None,
-        };
-        if let Some(node) = node {
-            match timeout(limit, self.ask(node, command, full)).await {
-                Ok(Ok(value)) => {
-                    self.late.store(0, Relaxed);
-                    return Ok(value);
-                }
-                Ok(Err(error)) if matches!(*self.state.lock(), State::Up(_)) => self.give_up(explain(&error)),
-                Err(_) if self.late.fetch_add(1, Relaxed) + 1 == LATE_IN_A_ROW => self.give_up(late(limit)),
-                Ok(Err(_)) | Err(_) => {}
-            }
+        let node =
+            self.state.lock().up().map(|nodes| {
+                nodes.slots.get(&slot(key)).filter(|node| !node.is_spent()).unwrap_or(&nodes.first).clone()
+            });
+        let (answer, state) = (self.ask(node.ok_or(Unavailable)?, command, full).await, &mut *self.state.lock());
+        match answer {
+            Ok(Ok(value)) => return Ok(value),
+            // After a failover, a new connection may reach the new primary.
+            Ok(Err(error)) if error.code() == Some("READONLY") => self.give_up(state, node::explain(&error)),
+            Ok(Err(error)) => state.note(node::explain(&error)),
+            Err(problem) => state.note(problem),
         }
-        self.failures.fetch_add(1, Relaxed);
         Err(Unavailable)
     }
 
+    /// The outer error is why there was no connection.
     async fn ask<T: FromRedisValue>(
         &self,
-        mut node: MultiplexedConnection,
-        command: &Cmd,
+        node: Node,
+        command: Cmd,
         full: impl Fn() -> Cmd,
-    ) -> RedisResult<T> {
-        let mut answer = command.query_async(&mut node).await;
+    ) -> Result<RedisResult<T>, String> {
+        let mut connection = node.connection().await?;
+        let mut answer = command.query_async(&mut connection).await;
         for _ in 0..MOST_REDIRECTS {
             let Err(error) = &answer else { break };
             answer = match (error.code(), error.redirect_node()) {
-                (Some("NOSCRIPT"), _) => full().query_async(&mut node).await,
+                (Some("NOSCRIPT"), _) => full().query_async(&mut connection).await,
                 (Some("MOVED"), Some((address, slot))) => {
-                    node = self.node(address, Some(slot)).await?;
-                    full().query_async(&mut node).await
+                    connection = self.other(address, Some(slot)).await?;
+                    full().query_async(&mut connection).await
                 }
                 (_, Some((address, _))) => {
-                    let mut importing = self.node(address, None).await?;
-                    redis::pipe()
-                        .cmd("ASKING")
-                        .ignore()
-                        .add_command(full())
-                        .query_async(&mut importing)
-                        .await
-                        .map(|(value,)| value)
+                    let (mut importing, mut asking) = (self.other(address, None).await?, redis::pipe());
+                    asking.cmd("ASKING").ignore().add_command(full());
+                    asking.query_async(&mut importing).await.map(|(value,)| value)
                 }
                 _ => break,
             };
         }
-        answer
+        Ok(answer)
     }
 
     /// The connection to another node of a cluster, which now has `slot`.
-    async fn node(&self, address: &str, slot: Option<u16>) -> RedisResult<MultiplexedConnection> {
-        let failed = |problem: String| {
-            RedisError::from(std::io::Error::other(format!("the cluster's node {address}: {problem}")))
-        };
-        let known = if let State::Up(nodes) = &*self.state.lock() { nodes.others.get(address).cloned() } else { None };
-        let mut drivers = JoinSet::new();
-        let node = if let Some(known) = known {
-            known
-        } else {
-            let scheme = if self.policy.lock().url.server.is_tls() { "https" } else { "http" };
-            self.connect(&format!("{scheme}://{address}").parse().map_err(failed)?, &mut drivers)
-                .await
-                .map_err(failed)?
-        };
-        let State::Up(nodes) = &mut *self.state.lock() else { return Err(failed("given up".to_owned())) };
-        if !nodes.others.contains_key(address) {
-            if nodes.others.len() == MOST_NODES {
-                return Err(failed("one too many".to_owned()));
-            }
-            nodes.drivers.spawn(async move { drop(drivers.join_all().await) });
-        }
-        let node = nodes.others.entry(address.to_owned()).or_insert(node).clone();
-        nodes.slots.extend(slot.map(|slot| (slot, node.clone())));
-        Ok(node)
+    async fn other(&self, address: &str, slot: Option<u16>) -> Result<MultiplexedConnection, String> {
+        let failed = |problem| format!("the cluster's node {address}: {problem}");
+        let node = self.state.lock().other(&self.network, address, slot).map_err(failed)?;
+        node.connection().await.map_err(failed)
     }
 }
 
-fn late(limit: Duration) -> String {
-    format!("it did not answer within {limit:?} (`store.timeout`)")
-}
+impl State {
+    fn up(&mut self) -> Option<&mut Nodes> {
+        self.nodes.as_mut()?.as_mut().ok()
+    }
 
-fn explain(error: &RedisError) -> String {
-    match error.code() {
-        _ if error.kind() == redis::ErrorKind::AuthenticationFailed => {
-            "it refused the user name or password in `store.url`".to_owned()
+    fn note(&mut self, problem: String) {
+        if self.last_failure.as_ref().is_none_or(|(at, _)| at.elapsed() >= MEMORY) {
+            tracing::warn!(problem, "the store has failed an operation");
         }
-        Some("NOAUTH") => "it requires a password, as in `redis://:PASSWORD@host`".to_owned(),
-        Some("NOPERM") => format!("its user lacks a permission: {error}"),
-        _ if error.is_io_error() => net::cause(error),
-        _ => error.to_string(),
+        self.last_failure = Some((Instant::now(), problem));
+    }
+
+    fn other(&mut self, network: &Arc<dyn Network>, address: &str, slot: Option<u16>) -> Result<Node, String> {
+        let Self { policy, nodes: Some(Ok(nodes)), .. } = self else { return Err("the store is given up".to_owned()) };
+        nodes.others.retain(|_, node| !node.is_spent());
+        if !nodes.others.contains_key(address) && nodes.others.len() == MOST_NODES {
+            return Err("it is one too many".to_owned());
+        }
+        let server = format!("{}://{address}", if policy.url.server.is_tls() { "https" } else { "http" }).parse()?;
+        let node = nodes
+            .others
+            .entry(address.to_owned())
+            .or_insert_with(|| Node::open(network.clone(), server, policy.clone()));
+        nodes.slots.extend(slot.map(|slot| (slot, node.clone())));
+        Ok(node.clone())
     }
 }
 

@@ -115,9 +115,12 @@ impl Checker {
         if let Some(load) = response.as_ref().ok().and_then(|response| headers::load(response.headers())) {
             self.tell(Finding::Workload(load));
         }
+        let asks_for_tls =
+            response.as_ref().is_ok_and(|it| String::from_utf8_lossy(it.body()).to_lowercase().contains("https"));
         Some(match response.map(|response| response.status()) {
             // An engine that wants a key is alive, and callers may hold one.
             Ok(status) if status.is_success() || matches!(status.as_u16(), 401 | 403 | 429) => Health::Up,
+            Ok(StatusCode::BAD_REQUEST) if asks_for_tls => Health::Down("it speaks TLS; use `https://`".to_owned()),
             Ok(status) => Health::Down(format!("{path} answered {status}")),
             Err(error) if net::is_out_of_sockets(&error) => return None,
             Err(error) => Health::Down(net::cause(&error)),

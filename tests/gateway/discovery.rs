@@ -61,3 +61,21 @@ async fn with_nothing_found_it_is_ready_and_holds_requests_for_the_first_engine(
     net.name("engines", &["10.0.0.1"]);
     assert_eq!(held.await.unwrap().content(), "hi");
 }
+
+#[tokio::test(start_paused = true)]
+async fn backends_do_not_outlast_their_name_or_a_change_of_source() {
+    for is_renamed in [false, true] {
+        let net = Net::default();
+        net.mock("10.0.0.1", [Script::ok()]);
+        net.name("engines", &["10.0.0.1"]);
+        net.name("failing", &[]);
+        let gate = net.gate(POLICY).await;
+        if is_renamed {
+            gate.core.reload(&POLICY.replace("engines", "failing"));
+        } else {
+            net.unname("engines");
+        }
+        sleep(secs(3)).await;
+        assert_eq!(gate.chat().await.error().1, "no_backend");
+    }
+}

@@ -1,5 +1,7 @@
 //! Leaving service without losing a request.
 
+use tokio::io::{AsyncReadExt, AsyncWriteExt};
+
 use crate::support::*;
 
 fn slow(seconds: u64) -> Script {
@@ -134,4 +136,31 @@ async fn sigterm_lets_a_stream_finish_and_then_flushes_its_spans() {
     assert!(tokio::task::spawn_blocking(move || gateway.child.wait()).await.unwrap().unwrap().success());
     let spans: Vec<u8> = collector.seen().iter().flat_map(|seen| seen.body.to_vec()).collect();
     assert_eq!(memchr::memmem::find_iter(&spans, "chat m").count(), 2);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_kept_connection_is_closed_and_an_answer_that_is_read_slowly_gets_out_whole() {
+    let (gate, _mock) = one("", [Script::ok()]).await;
+    let mut kept = gate.net().open("gateway").await;
+    kept.write_all(b"GET /health HTTP/1.1\r\n\r\n").await.unwrap();
+    let mut unread = gate.net().open("gateway").await;
+    let body = chat("hi").to_string();
+    gate.net()
+        .mock("a", [Script::json(200, format!(r#"{{"choices":[],"padding":"{}"}}"#, "x".repeat(PIPE_BYTES * 2)))]);
+    unread
+        .write_all(format!("POST {CHAT} HTTP/1.1\r\ncontent-length: {}\r\n\r\n{body}", body.len()).as_bytes())
+        .await
+        .unwrap();
+    settle().await;
+
+    let (began, mut received) = (Instant::now(), String::new());
+    gate.admin_post("/drain").await;
+    kept.read_to_string(&mut received).await.unwrap();
+    assert_eq!(began.elapsed().as_secs(), 3);
+    sleep(secs(10)).await;
+    assert_eq!(gate.status().await["stage"], "finishing");
+    unread.read_to_string(&mut received).await.unwrap();
+    assert!(received.ends_with(r#"xx"}"#));
+    sleep(secs(1)).await;
+    assert_eq!(gate.status().await["stage"], "drained");
 }

@@ -57,12 +57,16 @@ fn a_mistake_in_a_tls_section_names_its_key() {
         (format!("server: {{tls: {{cert: '{cert}', key: '{other}'}}}}"), "server.tls.key: the key does not belong"),
         (format!("server: {{tls: {{cert: '{key}', key: '{cert}'}}}}"), "holds no certificate in PEM"),
         (format!("server: {{tls: {{cert: absent.crt, key: '{key}'}}}}"), "server.tls.cert: cannot use"),
+        (
+            format!("server: {{tls: {{cert: '{cert}', key: '${{file:{key}}}'}}}}"),
+            "server.tls.key: takes the path of a file",
+        ),
         (format!("telemetry: {{tls: {{cert: '{cert}'}}}}"), "telemetry.tls.cert: needs `key` too"),
         ("telemetry: {tls: {server_name: 'a b'}}".to_owned(), "telemetry.tls.server_name: "),
         ("store: {url: 'redis://a', tls: {}}".to_owned(), "store.url: must be `rediss://`"),
     ] {
         let error = format!("{{pools: {{p: {{backends: a}}}}, {section}}}").parse::<Policy>().unwrap_err().to_string();
-        assert!(error.contains(expected), "{error}");
+        assert!(error.contains(expected) && !error.contains("PRIVATE"), "{error}");
     }
     let error = "pools: {p: {backends: a, tls: {}}}".parse::<Policy>().unwrap_err().to_string();
     assert!(error.contains("http://a is not `https://`"), "{error}");

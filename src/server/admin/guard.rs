@@ -1,6 +1,6 @@
 //! Who may change things through the admin port.
 
-use std::net::IpAddr;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
 use http::{HeaderName, Request, StatusCode, header, uri::Authority};
 
@@ -10,6 +10,8 @@ use crate::{
     policy::{ApiKey, Server},
     wire::headers,
 };
+
+const OWN: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
 pub fn permit(request: &Request<Upload>, server: &Server) -> Result<(), Refusal> {
     let text = |name| headers::text(request.headers(), &name);
@@ -27,10 +29,12 @@ pub fn permit(request: &Request<Upload>, server: &Server) -> Result<(), Refusal>
         Some(_) => {
             (StatusCode::UNAUTHORIZED, "this needs `Authorization: Bearer` with the policy's `server.admin_token`")
         }
-        None if request.body().peer().to_canonical().is_loopback() => return Ok(()),
-        None => {
-            (StatusCode::FORBIDDEN, "only a caller on loopback may do this, unless the policy has `server.admin_token`")
-        }
+        // A service mesh delivers other Pods' requests from elsewhere on loopback, such as 127.0.0.6.
+        None if OWN.contains(&request.body().peer().to_canonical()) => return Ok(()),
+        None => (
+            StatusCode::FORBIDDEN,
+            "only a caller on loopback (127.0.0.1 or ::1) may do this, unless the policy has `server.admin_token`",
+        ),
     };
     Err((status, why.to_owned()))
 }

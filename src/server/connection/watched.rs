@@ -18,6 +18,7 @@ use tokio::{
 
 use crate::{
     client::{Client, Serving},
+    drain::Presence,
     net::Io,
 };
 
@@ -31,13 +32,21 @@ pub struct Watched<I: Io + 'static> {
     client: Arc<Client>,
     /// Its first bytes, which are still to be passed on.
     peeked: Bytes,
+    pub presence: Option<Presence>,
     is_flushing: bool,
     is_shut_down: bool,
 }
 
 impl<I: Io> Watched<I> {
     pub fn new(stream: I, client: Arc<Client>) -> Self {
-        Self { stream: Some(stream), client, peeked: Bytes::new(), is_flushing: false, is_shut_down: false }
+        Self {
+            stream: Some(stream),
+            client,
+            peeked: Bytes::new(),
+            presence: None,
+            is_flushing: false,
+            is_shut_down: false,
+        }
     }
 
     /// It takes nothing out of the stream.
@@ -55,9 +64,13 @@ impl<I: Io> Watched<I> {
 
 impl<I: Io> Drop for Watched<I> {
     fn drop(&mut self) {
-        let unread = self.stream.take().filter(|_| self.is_shut_down && self.client.has_unread());
+        let unread = self.stream.take().filter(|_| self.is_shut_down && self.client.may_send_more());
         if let Some((mut stream, runtime)) = unread.zip(Handle::try_current().ok()) {
-            runtime.spawn(async move { timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await });
+            let presence = self.presence.take();
+            runtime.spawn(async move {
+                drop(timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await);
+                drop(presence);
+            });
         }
     }
 }

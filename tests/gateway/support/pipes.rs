@@ -55,6 +55,10 @@ impl Net {
         self.1.lock().insert(name.to_owned(), addresses.iter().map(|address| address.parse().unwrap()).collect());
     }
 
+    pub fn unname(&self, name: &str) {
+        self.1.lock().remove(name);
+    }
+
     pub fn black_hole(&self, name: &str) {
         self.0.lock().insert(name.to_owned(), Host { serve: None, connections: JoinSet::new() });
     }
@@ -66,8 +70,12 @@ impl Net {
 
 impl Network for Net {
     fn resolve<'a>(&'a self, name: &'a str, port: u16) -> BoxFuture<'a, io::Result<Vec<SocketAddr>>> {
-        let found: Vec<_> = self.1.lock().get(name).into_iter().flatten().map(|ip| (*ip, port).into()).collect();
-        Box::pin(async { if found.is_empty() { Err(io::ErrorKind::NotFound.into()) } else { Ok(found) } })
+        let found = match self.1.lock().get(name) {
+            None => Err(io::Error::other("Name or service not known")),
+            Some(addresses) if addresses.is_empty() => Err(io::ErrorKind::TimedOut.into()),
+            Some(addresses) => Ok(addresses.iter().map(|ip| (*ip, port).into()).collect()),
+        };
+        Box::pin(async { found })
     }
 
     fn connect<'a>(&'a self, name: &'a str, _: u16) -> BoxFuture<'a, io::Result<Box<dyn Io>>> {
