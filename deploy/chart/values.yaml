@@ -8,6 +8,9 @@ imagePullSecrets: []
 
 replicas: 2
 
+# "[::]" in an IPv6 cluster.
+listenHost: 0.0.0.0
+
 # See docs/policy.md. The chart sets the ports. With no `pools`, it discovers the Service `engines` in its own namespace.
 policy: {}
 

@@ -119,7 +119,9 @@ pub fn explain(error: &RedisError) -> String {
         _ if error.kind() == redis::ErrorKind::AuthenticationFailed => {
             "it refused the user name or password in `store.url`".to_owned()
         }
-        Some("NOPERM") => format!("its user lacks a permission: {said}"),
+        code if code == Some("NOPERM") || said.contains("no permissions") => {
+            format!("its user lacks a permission: {said}")
+        }
         _ if error.kind() == redis::ErrorKind::Parse => "it does not answer as Valkey or Redis would".to_owned(),
         _ if error.is_connection_dropped() => format!("{}; if it speaks TLS, use `rediss://`", net::cause(error)),
         _ if error.is_io_error() => net::cause(error),

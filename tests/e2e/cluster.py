@@ -21,6 +21,8 @@ class Cluster(ExitStack):
         self.folder, self.authority = folder, Authority(folder, "cluster")
         self.serving = self.authority.issue("api", "IP:127.0.0.1", "IP:203.0.113.1")
         self.admin = self.authority.issue("admin", group="system:masters")
+        self.signing = folder / "accounts.key"
+        run("openssl", "genrsa", "-out", self.signing, "2048")
         self.config = self.kubeconfig("admin", {"client-certificate": self.admin[0], "client-key": self.admin[1]})
 
     def start(self, program: str, flags: str) -> Program:
@@ -37,7 +39,7 @@ class Cluster(ExitStack):
             --endpoint-reconciler-type none --service-cluster-ip-range 203.0.113.0/24 --authorization-mode RBAC
             --tls-cert-file {cert} --tls-private-key-file {key} --client-ca-file {self.authority.cert}
             --service-account-issuer https://kubernetes.default.svc
-            --service-account-key-file {key} --service-account-signing-key-file {key}
+            --service-account-key-file {self.signing} --service-account-signing-key-file {self.signing}
             --kubelet-client-certificate {admin_cert} --kubelet-client-key {admin_key}
             --kubelet-preferred-address-types InternalIP""",
         )
@@ -45,7 +47,7 @@ class Cluster(ExitStack):
 
     def start_controllers(self) -> None:
         common = f"--kubeconfig {self.config} --secure-port 0 --leader-elect=false"
-        signing = f"--root-ca-file {self.authority.cert} --service-account-private-key-file {self.serving[1]}"
+        signing = f"--root-ca-file {self.authority.cert} --service-account-private-key-file {self.signing}"
         self.start("kube-controller-manager", f"{common} {signing} --flex-volume-plugin-dir {self.folder}/flex")
         self.start("kube-scheduler", common)
 

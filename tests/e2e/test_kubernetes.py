@@ -62,13 +62,37 @@ def test_the_engines_component_fits_a_stateful_set_and_spares_what_opts_out(clus
     [engine], (jaeger, _) = example("vllm/deployment.yaml"), example("jaeger.yaml")
     engine["kind"], started = "StatefulSet", {"exec": {"command": ["true"]}}
     engine["spec"]["template"]["spec"]["containers"][0]["lifecycle"] = {"postStart": started, "preStop": started}
-    manifests = overlay(tmp_path, "engine-sidecar", engine, jaeger, nameSuffix="-big")
+    manifests = overlay(tmp_path, "engine-sidecar", engine, jaeger)
     assert only(manifests, "Deployment")["spec"] == jaeger["spec"]
     cluster.apply(cluster.namespace("stateful"), *manifests)
     pod = admit_pod(cluster, "stateful", only(manifests, "StatefulSet"))
     hooks = pod["containers"][0]["lifecycle"]
     assert hooks["postStart"] == started and hooks["preStop"]["httpGet"]["path"] == "/drained"
-    assert pod["volumes"][0]["configMap"]["name"] == "sluicegate-engine-big"
+    assert pod["volumes"][0]["configMap"]["name"] == "sluicegate-engine"
+
+
+def recipe_with(word):
+    manual = (DEPLOY.parent / "docs/kubernetes.md").read_text()
+    return next(block for block in manual.split("```") if word in block).removeprefix("yaml")
+
+
+def test_the_manuals_recipe_replaces_the_policy(tmp_path):
+    overlay(tmp_path / "base", "engine-sidecar", *example("vllm/deployment.yaml"))
+    (tmp_path / "mine").mkdir()
+    (tmp_path / "mine/kustomization.yaml").write_text(recipe_with("configMapGenerator"))
+    (tmp_path / "mine/policy.yaml").write_text("mine")
+    config_map = only(kustomize(tmp_path / "mine"), "ConfigMap")
+    assert (config_map["metadata"]["name"], config_map["data"]) == ("sluicegate-engine", {"policy.yaml": "mine"})
+
+
+def test_the_manuals_recipe_keeps_a_second_model_apart(tmp_path):
+    recipe = yaml.safe_load(recipe_with("nameSuffix:"))
+    fleets = [overlay(tmp_path, "engine-sidecar", *example("vllm/deployment.yaml"), **more) for more in ({}, recipe)]
+    selectors = [only(fleet, "Service")["spec"]["selector"].items() for fleet in fleets]
+    pods = [only(fleet, "Deployment")["spec"]["template"] for fleet in fleets]
+    selected = [[selector <= pod["metadata"]["labels"].items() for pod in pods] for selector in selectors]
+    assert selected == [[True, False], [False, True]]
+    assert pods[1]["spec"]["volumes"][0]["configMap"]["name"] == only(fleets[1], "ConfigMap")["metadata"]["name"]
 
 
 @pytest.mark.parametrize("own", [None, "mine"])

@@ -59,6 +59,8 @@ def cluster(folder):
         # Like vLLM, the simulated engine drops its streams on SIGTERM.
         engines = workload("vllm", image="localhost/sluicegate:1", args=["engine", "--seats", "64"], resources={})
         cluster.apply(cluster.namespace("llm"), *overlay(folder / "engines", "engine-sidecar", engines, images=IMAGES))
+        # Pods that were killed with their node would leave their cgroups behind.
+        cluster.callback(cluster.kubectl, "-n llm delete deployments --all --cascade=foreground")
         cluster.kubectl("-n llm rollout status deployment/vllm --timeout 180s")
         yield cluster
 
@@ -94,6 +96,7 @@ def test_a_rolling_restart_loses_no_stream_and_the_application_is_served_to_its_
         for _ in range(3):
             restart(cluster, "vllm", "app=vllm")
         cluster.kubectl("-n llm delete deployment/app --cascade=foreground")
+    (cluster.folder / "client-sidecar.log").write_text(logs[1].result())
     streams, sidecar = (log.result().splitlines() for log in logs)
     records = [json.loads(line) for line in sidecar if line.startswith("{")]
     backends, repeated = {record["backend"] for record in records}, sum(record["attempts"] > 1 for record in records)
@@ -101,7 +104,7 @@ def test_a_rolling_restart_loses_no_stream_and_the_application_is_served_to_its_
     assert set(streams) == {"whole", "whole after SIGTERM"} and streams.count("whole after SIGTERM") == 8
     assert len(backends) >= 4 and len(records) == len(streams)
     # Resuming would hide a stream that a rollout had cut.
-    assert all(failure["error"] == "engine_busy" for record in records for failure in record.get("failures", []))
+    assert repeated == 0
 
 
 def test_an_edit_of_the_config_map_takes_effect_without_a_restart(cluster, app):

@@ -201,6 +201,44 @@ def test_losing_the_store_under_load_fails_no_request(fleet, valkey, stack, tmp_
     assert [ask(gateway, "after").headers["idempotent-replayed"] for gateway in gateways] == [None, "true", "true"]
 
 
+@pytest.mark.parametrize("fate", ["pause", "cut"])
+def test_what_ends_during_an_outage_is_settled_after_it(fleet, valkey, engine, fate):
+    first, second = fleet(2, {"timeout": "100ms"}, limits={"concurrent": 4})
+    with ThreadPoolExecutor(4) as threads:
+        answers = [threads.submit(ask, first, key, max_tokens=60) for key in "abcd"]
+        eventually(lambda: engine.requests() == 4)
+        if fate == "cut":
+            valkey.ask("config", "set", "requirepass", "locked")
+            valkey.ask("--no-auth-warning", "-a", "locked", "client", "kill", "type", "normal")
+        else:
+            valkey.process.send_signal(signal.SIGSTOP)
+        bodies = [answer.result().body for answer in answers]
+    time.sleep(1)
+    valkey.process.send_signal(signal.SIGCONT)
+    valkey.ask("--no-auth-warning", "-a", "locked", "config", "set", "requirepass", "")
+    # Sooner than the leases would expire.
+    eventually(lambda: valkey.ask("keys", "*:concurrent:*") == "" and second.status()["store"]["up"], 5)
+    assert [ask(second, key, max_tokens=60).body for key in "abcd"] == bodies
+
+
+def test_tokens_that_a_late_answer_took_are_given_back(fleet, valkey):
+    [gateway] = fleet(1, {"timeout": "200ms"}, limits={"tokens": "1000/day"})
+    assert ask(gateway).status == 200
+    valkey.process.send_signal(signal.SIGSTOP)
+    assert ask(gateway, question="word" * 500).status == 200
+    valkey.process.send_signal(signal.SIGCONT)
+    time.sleep(0.5)
+    assert float(valkey.ask("hget", "sluicegate:v1:tokens:{all}", "balance")) > 950
+
+
+def test_a_full_store_stays_in_use_and_says_why_it_fails(fleet, valkey):
+    [gateway] = fleet(1, limits={"requests": "100/s"})
+    valkey.ask("config", "set", "maxmemory", "1")
+    assert ask(gateway).status == 200
+    status = gateway.status()["store"]
+    assert status["up"] and "maxmemory" in status["problem"]
+
+
 def test_without_the_store_a_spent_budget_stays_spent_or_all_is_refused(fleet, valkey):
     [local] = fleet(1, limits={"requests": "2/h"})
     [strict] = fleet(1, {"on_failure": "refuse"}, limits={"requests": "2/h"})
@@ -225,6 +263,7 @@ def test_a_store_under_tls_with_a_password_and_what_can_be_wrong_with_it(fleet, 
         (":wrong@", client, "refused the user name or password"),
         ("", client, "requires a password"),
         ("weak:weak@", client, "lacks a permission"),
+        (":p%40ss@", {}, "requires a client certificate"),
         (":p%40ss@", client | {"ca": theirs.cert}, "unknown issuer"),
     ]:
         [gateway] = fleet(1, {"url": f"rediss://{login}{address}/2", "tls": {"ca": ours.cert} | tls})

@@ -29,6 +29,9 @@ labels:
 {{- $namespaces := list -}}
 {{- range (include "sluicegate.policy" . | fromYaml).pools -}}
 {{- with (.discover).kubernetes -}}
+{{- if and $.Values.rbac.create (contains "${" (toString .namespace)) -}}
+{{- fail "the chart cannot make a Role in a namespace that a variable names; write it out, or set rbac.create to false" -}}
+{{- end -}}
 {{- $namespaces = append $namespaces (.namespace | default $.Release.Namespace) -}}
 {{- end -}}
 {{- end -}}

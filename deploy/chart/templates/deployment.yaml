@@ -31,7 +31,7 @@ spec:
         - name: sluicegate
           image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
           imagePullPolicy: {{ .Values.image.pullPolicy }}
-          args: [serve, --policy, /etc/sluicegate/policy.yaml, --listen, "0.0.0.0:8080", --admin, "0.0.0.0:8081"]
+          args: [serve, --policy, /etc/sluicegate/policy.yaml, --listen, "{{ .Values.listenHost }}:8080", --admin, "{{ .Values.listenHost }}:8081"]
           env: {{ toJson .Values.env }}
           {{- with .Values.secretName }}
           envFrom:

@@ -5,5 +5,5 @@ metadata:
   name: engines
 spec:
   clusterIP: None
-  selector: {sluicegate/position: engine}
+  selector: {sluicegate/fleet: engines}
   ports: [{name: http, port: 8080}]

@@ -5,7 +5,7 @@ metadata:
 spec:
   template:
     metadata:
-      labels: {sluicegate/position: engine}
+      labels: {sluicegate/position: engine, sluicegate/fleet: engines}
     spec:
       # server.drain_timeout, and 30 s for the engine to stop.
       terminationGracePeriodSeconds: 330
