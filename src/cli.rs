@@ -1,15 +1,17 @@
 //! The `sluicegate` command.
 
+mod bench;
 mod check;
 mod demo;
 mod drain;
 mod engine;
+mod plan;
 mod serve;
 mod simulate;
 
 use std::{
     error::Error,
-    io::{self, Write},
+    io::{self, IsTerminal, Write},
     process::ExitCode,
 };
 
@@ -32,7 +34,7 @@ struct Cli {
 enum Command {
     /// Run the gateway
     Serve(serve::Args),
-    /// Run the gateway on three simulated engines, with a little traffic
+    /// Run the gateway on four simulated engines, with a little traffic
     Demo(demo::Args),
     /// Start draining a running gateway, and return when no request is in flight
     Drain(drain::Args),
@@ -44,6 +46,10 @@ enum Command {
     Engine(engine::Args),
     /// Compare routing strategies on a trace, in virtual time
     Simulate(simulate::Args),
+    /// Measure an OpenAI-compatible endpoint under more and more load
+    Bench(Box<bench::Args>),
+    /// Estimate latency, memory, cost and replicas, by formula
+    Plan(plan::Args),
 }
 
 /// Runs the command that the process's arguments name.
@@ -54,6 +60,8 @@ pub fn main() -> ExitCode {
         Command::Demo(args) => run_server(demo::run(args)),
         Command::Engine(args) => run_server(engine::run(args)),
         Command::Drain(args) => run_server(drain::run(args)),
+        Command::Bench(args) => run_server(bench::run(*args)),
+        Command::Plan(args) => run_server(plan::run(args)),
         Command::Check(args) => check::run(&args),
         Command::Simulate(args) => simulate::run(&args),
         Command::Schema => print(&format!("{:#}", policy::json_schema().as_value())),
@@ -101,6 +109,13 @@ fn stop_signal() -> io::Result<impl Future<Output = Stage>> {
         });
         stage
     })
+}
+
+/// Rewrites the last line of a terminal. No text clears it.
+fn show_progress(text: &str) {
+    if io::stderr().is_terminal() {
+        eprint!("\r{text:40}\r");
+    }
 }
 
 /// Prints a line. A reader that has stopped, as `head` does, is no error.

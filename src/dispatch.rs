@@ -92,6 +92,9 @@ async fn dispatch<S>(inner: S, pool: Arc<Pool>, call: Call) -> Result<Reply, Err
 where
     S: Service<Attempt, Response = Reply, Error = Error, Future = Answer>,
 {
+    if !call.pool.queue.cold_start_wait.0.is_zero() && pool.is_cold() {
+        call.timeline.attempt(|attempt| attempt.is_cold = true);
+    }
     let mut lease = pool.acquire(Want::of(&call)).await?;
     let backend = lease.grant.backend.clone();
     let grant = timeline::Grant {

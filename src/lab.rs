@@ -1,5 +1,6 @@
 //! Things to try the gateway with. Nothing that serves real traffic imports this.
 
+pub mod bench;
 pub mod engine;
 pub mod simulate;
 pub mod traffic;

@@ -22,7 +22,7 @@ pub mod tree;
 pub mod units;
 mod validate;
 mod values;
-mod written;
+pub mod written;
 
 use std::{
     fmt,
@@ -36,6 +36,7 @@ pub use self::{
     cache::*,
     callers::*,
     certificates::ClientTls,
+    decode::decode,
     discover::{Discover, Service},
     expand::Missing,
     files::{Files, read_text},

@@ -84,7 +84,7 @@ fn layers(
         // Another gateway's health checks are not traffic: they are not counted, limited or logged.
         .layer_fn(|inner| AnswerHealth::new(inner, pools.clone(), app.drain.clone()))
         // Outside all that can refuse, so that refusals are counted too.
-        .layer_fn(|inner| Observe::new(inner, app.telemetry.clone(), &policy.telemetry))
+        .layer_fn(|inner| Observe::new(inner, app.telemetry.clone(), policy))
         // The only place where an error becomes a status, a body and advice on retrying.
         .layer_fn(Respond::new)
         // Outside all that can wait, so that the end of a drain reaches every request.

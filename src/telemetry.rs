@@ -1,4 +1,4 @@
-//! Metrics, the access log and spans, all made from one record of each request.
+//! Metrics, the access log, spans and the live page's history, all made from one record of each request.
 //!
 //! A request only ever appends to a bounded buffer. If a log or a collector cannot keep up, records
 //! are dropped and counted.
@@ -6,6 +6,7 @@
 mod access;
 mod export;
 mod finished;
+mod history;
 mod metrics;
 mod observe;
 mod sink;
@@ -19,15 +20,18 @@ use std::{
     },
 };
 
-pub use self::{export::Exporter, metrics::Metrics, observe::Observe, sink::Sink};
-use self::{export::Tracing, finished::Finished};
+use tokio::time::Instant;
+
+pub use self::{export::Exporter, history::View, metrics::Metrics, observe::Observe, sink::Sink};
+use self::{export::Tracing, finished::Finished, history::History};
 use crate::{
     net::Network,
-    policy::{self, Settings},
+    policy::{self, Settings, Slo},
 };
 
 pub struct Telemetry {
     pub metrics: Metrics,
+    pub history: History,
     pub access_log: Sink,
     logs_access: AtomicBool,
     pub exporter: Option<Exporter>,
@@ -38,6 +42,7 @@ impl Telemetry {
         let tracing = Tracing::configure(&policy.telemetry, |name| std::env::var(name).ok())?;
         let telemetry = Self {
             metrics: Metrics::new().map_err(|error| error.to_string())?,
+            history: History::new(Instant::now()),
             access_log: Sink::start(log).map_err(|error| error.to_string())?,
             logs_access: AtomicBool::default(),
             exporter: tracing.map(|tracing| Exporter::new(tracing, network)).transpose()?,
@@ -56,8 +61,9 @@ impl Telemetry {
         self.exporter.as_ref().map(|exporter| policy.sample.map_or(exporter.sample, |share| share.0))
     }
 
-    fn emit(&self, finished: &Finished<'_>) {
-        self.metrics.record(finished);
+    fn emit(&self, finished: &Finished<'_>, slo: Slo) {
+        self.metrics.record(finished, slo);
+        self.history.record(finished);
         if self.logs_access.load(Relaxed) {
             self.access_log.push(&access::line(finished));
         }

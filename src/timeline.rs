@@ -101,6 +101,8 @@ pub struct Asked {
 pub struct Attempt {
     pub purpose: Purpose,
     pub queued: Instant,
+    /// It found no engine running, and was held for one.
+    pub is_cold: bool,
     pub grant: Option<Grant>,
     pub dialed: bool,
     pub connected: Option<Instant>,
@@ -197,6 +199,7 @@ impl Timeline {
             first_token: None,
             cancelled: None,
             queued: now,
+            is_cold: false,
             grant: None,
             dialed: false,
             connected: None,

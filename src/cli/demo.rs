@@ -9,12 +9,20 @@ use super::{Outcome, engine, print, serve::Ports, stop_signal};
 use crate::{
     Gateway,
     drain::Stage,
-    lab::{engine::Config, traffic},
+    lab::{engine::Config, traffic::User},
     policy::Listen,
 };
 
-const ENGINES: usize = 3;
-const USERS: usize = 6;
+const MODEL: &str = "simulated";
+const LONG_MODEL: &str = "simulated-long";
+const ENGINES: [(&str, &str); 4] = [
+    (MODEL, ""),
+    (MODEL, ""),
+    (MODEL, "--fault reset,after=10,every=25"),
+    (LONG_MODEL, "--prefill-rate 20000 --fault status=500,every=20"),
+];
+const USERS: [(User, &str, usize); 3] =
+    [(User::Chat, MODEL, 14), (User::Help, MODEL, 2), (User::Reports, LONG_MODEL, 3)];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -23,33 +31,41 @@ pub struct Args {
 }
 
 pub async fn run(args: Args) -> Outcome {
-    let config = Config::try_parse_from(["engine"])?;
-    let engines =
-        (0..ENGINES).map(|_| engine::start(Listen::loopback(0), config.clone())).collect::<Result<Vec<_>, _>>()?;
+    let mut engines = Vec::new();
+    for (model, flags) in ENGINES {
+        let config =
+            Config::try_parse_from(format!("engine --model {model} --half-speed-at 24 {flags}").split_whitespace())?;
+        engines.push(engine::start(Listen::loopback(0), config)?);
+    }
     let policy = json!({
         "server": {"listen": or_free(args.ports.listen, 8080).0, "admin": or_free(args.ports.admin, 8081).0},
-        "pools": {"demo": {"backends": engines}},
+        "pools": {
+            "chat": {"backends": engines[..3]},
+            "documents": {"backends": engines[3], "models": LONG_MODEL, "retry": {"attempts": 1}},
+        },
+        "limits": {"requests": "1000/s", "tokens": "10M/min"},
+        "cache": {"exact": {"ttl": "30s"}},
+        "slo": {"ttft": "500ms", "itl": "40ms", "total": "5s"},
         "telemetry": {"access_log": false},
     });
     let stop = stop_signal()?;
     let gateway = Gateway::bind(policy.to_string().parse()?)?;
 
-    let (address, admin, model) = (gateway.address(), gateway.admin_address(), config.model);
+    let (address, admin) = (gateway.address(), gateway.admin_address());
     let mut users = tokio::task::JoinSet::new();
-    for _ in 0..USERS {
-        users.spawn(traffic::chat_forever(address.to_string().parse()?, model.clone()));
+    for (user, model) in USERS.into_iter().flat_map(|(user, model, count)| std::iter::repeat_n((user, model), count)) {
+        users.spawn(user.act(address.to_string().parse()?, model));
     }
     print(&format!(
-        r#"Sluicegate is running in front of {ENGINES} simulated engines, with a little simulated traffic.
+        r#"Sluicegate is running in front of four simulated engines, with a little simulated traffic. Two fail now and then.
 
 Ask it something:
 
-  curl -iN http://{address}/v1/chat/completions -H 'content-type: application/json' -d '{{"model":"{model}","stream":true,"messages":[{{"role":"user","content":"Hello"}}]}}'
+  curl -iN http://{address}/v1/chat/completions -H 'content-type: application/json' -d '{{"model":"{MODEL}","stream":true,"messages":[{{"role":"user","content":"Hello"}}]}}'
 
-See what it is doing:
+See where its time goes:
 
-  http://{admin}/status
-  http://{admin}/metrics
+  http://{admin}/
 
 Ctrl-C stops it.
 "#

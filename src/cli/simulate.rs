@@ -1,18 +1,12 @@
 //! `sluicegate simulate`
 
-use std::{
-    io::{self, IsTerminal},
-    path::PathBuf,
-};
+use std::path::PathBuf;
 
-use super::{Outcome, print};
+use super::{Outcome, print, show_progress};
 use crate::{
     Policy,
-    lab::{
-        engine::Capacity,
-        simulate::{Format, Simulation},
-        workload::Source,
-    },
+    figures::Format,
+    lab::{engine::Capacity, simulate::Simulation, workload::Source},
     policy::{self, Endpoint, Flags, Member, Missing, Settings, units::Count},
 };
 
@@ -53,9 +47,8 @@ pub fn run(args: &Args) -> Outcome {
     let slo = settings.map(|settings| settings.slo).unwrap_or_default();
     let simulation = Simulation { pool, slo, sidecars: args.sidecars.0 as usize, capacity: args.capacity };
 
-    let show = |text: &str| io::stderr().is_terminal().then(|| eprint!("\r{text:16}\r"));
-    let report = simulation.compare(&workload, |done| _ = show(&format!("simulating {:.0}%", 100.0 * done)));
-    show("");
+    let report = simulation.compare(&workload, |done| show_progress(&format!("simulating {:.0}%", 100.0 * done)));
+    show_progress("");
     print(&report?.render(args.format))
 }
 

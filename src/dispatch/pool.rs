@@ -86,6 +86,10 @@ impl Pool {
             && fleet.seats().iter().all(|seat| seat.health != Health::Unknown)
     }
 
+    pub fn is_cold(&self) -> bool {
+        self.scheduler.lock().fleet.is_cold()
+    }
+
     pub fn discovered(self: &Arc<Self>, found: Result<Vec<Endpoint>, String>) {
         self.update(|scheduler, now, _| scheduler.fleet.discover(found, now));
     }

@@ -51,7 +51,8 @@ impl Adapters {
 pub struct Tally {
     pub chosen: BTreeMap<Reason, u64>,
     pub failures: u64,
-    /// Cached tokens, over the replies that said how many they had.
+    /// Prompt tokens, and those that were cached, over the replies that said how many they had.
+    pub prompted: u64,
     pub predicted: u64,
     pub delivered: u64,
 }

@@ -54,6 +54,8 @@ pub struct BackendStatus {
     /// Requests that other gateways are thought to have on it.
     pub others_in_flight: f64,
     pub chosen_for: BTreeMap<Reason, u64>,
+    /// In the replies that said how many were cached.
+    pub prompt_tokens: u64,
     pub predicted_cached_tokens: u64,
     pub delivered_cached_tokens: u64,
 }
@@ -83,6 +85,7 @@ impl PoolStatus {
                 failures: seat.tally.failures,
                 others_in_flight: seat.burden.others(fleet.prefill_rate.get(), now).requests.round(),
                 chosen_for: seat.tally.chosen.clone(),
+                prompt_tokens: seat.tally.prompted,
                 predicted_cached_tokens: seat.tally.predicted,
                 delivered_cached_tokens: seat.tally.delivered,
             }

@@ -91,7 +91,8 @@ impl Capacity {
 }
 
 fn rate(text: &str) -> Result<f64, String> {
-    let rate = text.trim_end_matches("/s").parse::<f64>().ok().filter(|rate| *rate >= 0.01);
+    let number = text.trim_end_matches("/s");
+    let rate = number.parse().ok().or_else(|| crate::policy::units::amount(number)).filter(|rate| *rate >= 0.01);
     rate.ok_or_else(|| "expected tokens a second, from 0.01 up, or `inf` for no delay".to_owned())
 }
 

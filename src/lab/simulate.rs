@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-pub use self::report::{Format, Report};
+pub use self::report::Report;
 use self::run::Run;
 use super::{engine::Capacity, workload::Workload};
 use crate::{

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use http::{Method, Request, Uri, header};
-use serde_json::json;
+use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::{
@@ -15,27 +15,50 @@ use crate::{
 
 const TURNS: usize = 6;
 
-/// Holds one short conversation after another with the gateway at `gateway`. It never returns.
-pub async fn chat_forever(gateway: Endpoint, model: String) {
-    let instructions =
-        "You are the assistant of a canal company. Answer questions about locks, weirs and water levels. ".repeat(20);
-    loop {
-        let lock = fastrand::u32(1..10_000);
-        let mut messages = vec![json!({"role": "system", "content": instructions})];
-        for turn in 1..=TURNS {
-            sleep(Duration::from_millis(fastrand::u64(500..3000))).await;
-            messages.push(
-                json!({"role": "user", "content": format!("What is the water level at lock {lock} on day {turn}?")}),
-            );
-            let body =
-                json!({"model": model, "messages": messages, "stream": true, "max_tokens": fastrand::u32(20..120)});
-            let mut request = Request::new(Bytes::from(body.to_string()));
-            (*request.method_mut(), *request.uri_mut()) = (Method::POST, Uri::from_static("/v1/chat/completions"));
-            request.headers_mut().insert(header::CONTENT_TYPE, headers::JSON);
-            if net::fetch(&Tcp, &gateway, None, request).await.is_err() {
-                break;
+#[derive(Debug, Clone, Copy)]
+pub enum User {
+    /// Holds one short conversation after another.
+    Chat,
+    /// Asks the same few questions.
+    Help,
+    /// Sends long documents.
+    Reports,
+}
+
+impl User {
+    /// It never returns.
+    pub async fn act(self, gateway: Endpoint, model: &str) {
+        let instructions =
+            "You are the assistant of a canal company. Answer questions about locks, weirs and water levels. "
+                .repeat(20);
+        let says = |role: &str, content: String| json!({"role": role, "content": content});
+        loop {
+            let (lock, mut messages) = (fastrand::u32(1..10_000), vec![says("system", instructions.clone())]);
+            for turn in 1..=TURNS {
+                sleep(Duration::from_millis(fastrand::u64(200..1500))).await;
+                let (question, tokens) = match self {
+                    Self::Chat => {
+                        (format!("What is the water level at lock {lock} on day {turn}?"), fastrand::u32(20..120))
+                    }
+                    Self::Help => (format!("When is lock {} open?", lock % 7 + fastrand::u32(..7)), 30),
+                    Self::Reports => {
+                        (format!("Sum up day {turn} at lock {lock}. ").repeat(fastrand::usize(200..700)), 100)
+                    }
+                };
+                messages.truncate(if matches!(self, Self::Chat) { usize::MAX } else { 1 });
+                messages.push(says("user", question));
+                let temperature = u8::from(!matches!(self, Self::Help));
+                let body = json!({"model": model, "messages": messages, "stream": true, "max_tokens": tokens, "temperature": temperature});
+                drop(net::fetch(&Tcp, &gateway, None, request(&body)).await);
+                messages.push(says("assistant", "The level is normal.".to_owned()));
             }
-            messages.push(json!({"role": "assistant", "content": "The level is normal."}));
         }
     }
+}
+
+fn request(body: &Value) -> Request<Bytes> {
+    let mut request = Request::new(Bytes::from(body.to_string()));
+    (*request.method_mut(), *request.uri_mut()) = (Method::POST, Uri::from_static("/v1/chat/completions"));
+    request.headers_mut().insert(header::CONTENT_TYPE, headers::JSON);
+    request
 }

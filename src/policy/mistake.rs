@@ -13,7 +13,7 @@ pub struct PolicyError {
 }
 
 impl PolicyError {
-    pub(super) fn new(file: Option<&Path>, mistake: Mistake) -> Self {
+    pub(crate) fn new(file: Option<&Path>, mistake: Mistake) -> Self {
         Self { file: file.map(Path::to_owned), mistake }
     }
 }

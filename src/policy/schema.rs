@@ -326,6 +326,18 @@ pub struct Isolation {
 pub struct Slo {
     /// The time to first token. Under overload, a request that would miss it is refused at once.
     pub ttft: Option<Time>,
+    /// A reply's mean time from one token to the next.
+    pub itl: Option<Time>,
+    /// The time of a whole request.
+    pub total: Option<Time>,
+}
+
+impl Slo {
+    /// By name, in milliseconds.
+    pub fn targets(self) -> [(&'static str, Option<f64>); 3] {
+        [("ttft", self.ttft), ("itl", self.itl), ("total", self.total)]
+            .map(|(name, time)| (name, time.map(|time| 1e3 * time.0.as_secs_f64())))
+    }
 }
 
 /// Spans and logs.
@@ -337,6 +349,8 @@ pub struct Telemetry {
     /// For an `https://` collector.
     #[serde(deserialize_with = "present")]
     pub tls: Option<ClientTls>,
+    /// Where a browser finds Jaeger, for the live page's links.
+    pub jaeger_url: Option<Endpoint>,
     /// The share of requests that are traced. A caller's `traceparent` decides where there is one.
     pub sample: Option<Share>,
     /// Write a line of JSON to standard output for each request.
@@ -345,6 +359,6 @@ pub struct Telemetry {
 
 impl Default for Telemetry {
     fn default() -> Self {
-        Self { otlp_endpoint: None, tls: None, sample: None, access_log: true }
+        Self { otlp_endpoint: None, tls: None, jaeger_url: None, sample: None, access_log: true }
     }
 }

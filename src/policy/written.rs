@@ -37,7 +37,7 @@ macro_rules! written {
         }
     };
 }
-pub(super) use written;
+pub(crate) use written;
 
 pub struct FromText<T>(pub PhantomData<T>);
 

@@ -1,6 +1,7 @@
 //! The admin port. Nothing on it shows a prompt, an answer or a key.
 
 mod guard;
+mod page;
 mod purge;
 
 use std::{convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
@@ -10,6 +11,7 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::Full;
 use tokio::time::timeout;
 
+pub use self::page::STYLE;
 use super::{connection, gauges, status::Status};
 use crate::{app::App, client::Upload, drain::Stage, net::Io};
 
@@ -18,7 +20,7 @@ const DRAIN_EXPECTED: Duration = Duration::from_secs(5);
 const TEXT: &str = "text/plain; charset=utf-8";
 const JSON: &str = "application/json";
 const ROUTES: [(&str, &str, &str); 8] = [
-    ("GET", "/", "this list"),
+    ("GET", "/", "the live page"),
     ("GET", "/status", "pools, backends and queues, as JSON"),
     ("GET", "/metrics", "for Prometheus"),
     ("GET", "/livez", "the process is running"),
@@ -44,10 +46,9 @@ pub async fn serve(stream: impl Io + 'static, peer: IpAddr, app: Arc<App>) {
 }
 
 async fn answer(app: &App, request: Request<Upload>) -> Result<Page, Refusal> {
-    let broken = |error: &dyn std::error::Error| (StatusCode::INTERNAL_SERVER_ERROR, error.to_string());
     let method = if request.method() == Method::HEAD { "GET" } else { request.method().as_str() };
     let (kind, body) = match (method, request.uri().path()) {
-        ("GET", "/") => (TEXT, help() + "\n"),
+        ("GET", path) if path == "/" || path.starts_with("/page/") => page::get(app, &request.uri().clone()).await?,
         ("GET", "/livez") => (TEXT, "ok\n".to_owned()),
         ("GET", "/readyz") => {
             app.readiness().map_err(|reason| (StatusCode::SERVICE_UNAVAILABLE, reason.to_owned()))?;
@@ -81,6 +82,10 @@ async fn answer(app: &App, request: Request<Upload>) -> Result<Page, Refusal> {
     Ok(respond(StatusCode::OK, kind, body))
 }
 
+fn broken(error: &dyn std::error::Error) -> Refusal {
+    (StatusCode::INTERNAL_SERVER_ERROR, error.to_string())
+}
+
 fn help() -> String {
     let lines = ROUTES.map(|(method, path, answer)| format!("{method:4} {path:13} {answer}"));
     format!("Sluicegate's admin port\n\n{}", lines.join("\n"))
@@ -89,6 +94,12 @@ fn help() -> String {
 fn respond(status: StatusCode, kind: &'static str, body: impl Into<Bytes>) -> Page {
     let mut response = Response::new(Full::new(body.into()));
     *response.status_mut() = status;
-    response.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static(kind));
+    let headers = [
+        (header::CONTENT_TYPE, kind),
+        (header::CONTENT_SECURITY_POLICY, page::CONTENT_POLICY),
+        (header::X_CONTENT_TYPE_OPTIONS, "nosniff"),
+        (header::CACHE_CONTROL, "no-store"),
+    ];
+    response.headers_mut().extend(headers.map(|(name, value)| (name, HeaderValue::from_static(value))));
     response
 }

@@ -1,11 +1,11 @@
 //! The access log's line of JSON.
 
-use std::time::{Duration, SystemTime};
+use std::time::SystemTime;
 
 use serde::{Serialize, Serializer};
 
 use super::finished::Finished;
-use crate::timeline::Cached;
+use crate::{figures::millis, timeline::Cached};
 
 #[derive(Serialize)]
 struct Line<'a> {
@@ -97,8 +97,4 @@ pub fn line(finished: &Finished<'_>) -> Vec<u8> {
 fn phases<S: Serializer>(finished: &Finished<'_>, serializer: S) -> Result<S::Ok, S::Error> {
     let totals = finished.record.totals(&finished.progress, finished.at);
     serializer.collect_map(totals.iter().map(|(kind, duration)| (kind.name(), millis(duration))))
-}
-
-pub fn millis(duration: Duration) -> f64 {
-    duration.as_micros() as f64 / 1e3
 }

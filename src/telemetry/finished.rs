@@ -63,6 +63,18 @@ impl Finished<'_> {
         self.progress.tokens.map(|tokens| tokens.first - self.record.started)
     }
 
+    /// In the order of [`Slo::targets`](crate::policy::Slo::targets).
+    pub fn times(&self) -> [Option<Duration>; 3] {
+        [self.time_to_first_token(), self.progress.time_per_token(), Some(self.total())]
+    }
+
+    /// A caller who left shows how long it would wait, and a WebSocket how long it would talk. Neither is a latency.
+    pub fn is_timed(&self) -> bool {
+        matches!(self.ending, Ending::Complete)
+            && self.record.asked.is_some()
+            && self.status != Some(StatusCode::SWITCHING_PROTOCOLS)
+    }
+
     pub fn to_owned(&self) -> Finished<'static> {
         Finished {
             head: Cow::Owned((*self.head).clone()),

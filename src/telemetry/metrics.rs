@@ -5,7 +5,7 @@ use std::time::Duration;
 use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, IntGauge, Opts, Registry, Result, proto::MetricFamily};
 
 use super::finished::Finished;
-use crate::timeline::Kind;
+use crate::{figures::millis, policy::Slo, timeline::Kind};
 
 const SECONDS: &[f64] = &[
     0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1.0, 1.5, 2.5, 5.0, 10.0, 20.0, 30.0, 60.0, 120.0, 300.0,
@@ -21,6 +21,7 @@ pub struct Metrics {
     tokens: IntCounterVec,
     attempts: IntCounterVec,
     replays: IntCounterVec,
+    targets: IntCounterVec,
     queue: HistogramVec,
     first_token: HistogramVec,
     per_token: HistogramVec,
@@ -65,6 +66,11 @@ impl Metrics {
                 "Requests that joined or replayed another's generation.",
                 &["pool"],
             )?,
+            targets: counter(
+                "sluicegate_slo_requests_total",
+                "Answered requests, by whether they met each target.",
+                &["pool", "target", "result"],
+            )?,
             queue: histogram("sluicegate_queue_wait_seconds", "Time spent waiting for a backend.", SECONDS)?,
             first_token: histogram(
                 "sluicegate_time_to_first_token_seconds",
@@ -89,7 +95,7 @@ impl Metrics {
         self.registry.gather()
     }
 
-    pub(super) fn record(&self, finished: &Finished<'_>) {
+    pub(super) fn record(&self, finished: &Finished<'_>, slo: Slo) {
         let Finished { record, progress, .. } = finished;
         let pool = record.asked.as_ref().map_or("", |asked| &asked.pool);
         let tenant = record.tenant.as_ref().map_or("", |name| &name.listed);
@@ -110,6 +116,14 @@ impl Metrics {
         observe(&self.per_token, progress.time_per_token());
         // A flood of instant refusals would make an overloaded pool look fast.
         observe(&self.total, record.grants().next().map(|_| finished.total()));
+
+        for ((name, target), time) in slo.targets().into_iter().zip(finished.times()) {
+            if let Some((target, time)) = target.zip(time).filter(|_| finished.is_timed()) {
+                self.targets
+                    .with_label_values(&[pool, name, if millis(time) <= target { "met" } else { "missed" }])
+                    .inc();
+            }
+        }
 
         let usage = progress.summary.usage;
         for (kind, count) in [("input", usage.input), ("cached", usage.cached), ("output", progress.output_tokens())] {

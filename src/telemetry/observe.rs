@@ -20,7 +20,7 @@ use crate::{
     call::Inbound,
     client::Upload,
     error::{Code, Error},
-    policy,
+    policy::{Settings, Slo},
     reply::{End, Outcome, Progress, Reply},
     timeline::{Kind, Record, Timeline, Trace},
     wire::{headers, route::Route},
@@ -33,11 +33,12 @@ pub struct Observe<S> {
     inner: S,
     telemetry: Arc<Telemetry>,
     sample: Option<f64>,
+    slo: Slo,
 }
 
 impl<S> Observe<S> {
-    pub fn new(inner: S, telemetry: Arc<Telemetry>, policy: &policy::Telemetry) -> Self {
-        Self { inner, sample: telemetry.sample(policy), telemetry }
+    pub fn new(inner: S, telemetry: Arc<Telemetry>, policy: &Settings) -> Self {
+        Self { inner, sample: telemetry.sample(&policy.telemetry), slo: policy.slo, telemetry }
     }
 }
 
@@ -64,7 +65,7 @@ where
             method: head.method.clone(),
             path: path[..path.floor_char_boundary(MAX_PATH_BYTES)].to_owned(),
         };
-        let mut observation = Observation::begin(self.telemetry.clone(), timeline.clone(), seen);
+        let mut observation = Observation::begin(self.telemetry.clone(), timeline.clone(), seen, self.slo);
         let response = self.inner.call(Inbound { head, upload, route, timeline });
         Box::pin(async move {
             let Ok(mut reply) = response.await;
@@ -82,28 +83,32 @@ struct Observation {
     /// Taken when the record is emitted.
     head: Option<Head>,
     status: Option<StatusCode>,
+    slo: Slo,
 }
 
 impl Observation {
-    fn begin(telemetry: Arc<Telemetry>, timeline: Timeline, head: Head) -> Self {
+    fn begin(telemetry: Arc<Telemetry>, timeline: Timeline, head: Head, slo: Slo) -> Self {
         telemetry.metrics.in_flight.inc();
-        Self { telemetry, timeline, head: Some(head), status: None }
+        Self { telemetry, timeline, head: Some(head), status: None, slo }
     }
 
     fn emit(&mut self, outcome: &Outcome) {
         let Some(head) = self.head.take() else { return };
-        self.telemetry.emit(&Finished {
-            head: Cow::Owned(head),
-            record: Cow::Borrowed(&self.timeline.record()),
-            progress: Cow::Borrowed(&outcome.progress),
-            status: self.status,
-            ending: match &outcome.end {
-                End::Complete => Ending::Complete,
-                End::Failed(error) => Ending::Failed(error.into()),
-                End::ClientGone => Ending::ClientGone,
+        self.telemetry.emit(
+            &Finished {
+                head: Cow::Owned(head),
+                record: Cow::Borrowed(&self.timeline.record()),
+                progress: Cow::Borrowed(&outcome.progress),
+                status: self.status,
+                ending: match &outcome.end {
+                    End::Complete => Ending::Complete,
+                    End::Failed(error) => Ending::Failed(error.into()),
+                    End::ClientGone => Ending::ClientGone,
+                },
+                at: outcome.at,
             },
-            at: outcome.at,
-        });
+            self.slo,
+        );
         self.telemetry.metrics.in_flight.dec();
     }
 }

@@ -9,11 +9,9 @@ use opentelemetry::{
 use opentelemetry_sdk::trace::{SpanData, SpanEvents, SpanLinks};
 use tokio::time::Instant;
 
-use super::{
-    access::millis,
-    finished::{Ending, Finished},
-};
+use super::finished::{Ending, Finished};
 use crate::{
+    figures::millis,
     policy::Engine,
     timeline::{Attempt, Cached, Failure, Kind, Phase, new_span_id},
 };

@@ -173,6 +173,13 @@ class Gateway(ModelServer):
         return json.loads(get(f"{self.admin}/status"))
 
 
+class Demo(Gateway):
+    def __init__(self, folder: Path) -> None:
+        listen, admin = free_address(), free_address()
+        self.url, self.admin = f"http://{listen}", f"http://{admin}"
+        Program.__init__(self, folder / "demo.log", SLUICEGATE, "demo", "--listen", listen, "--admin", admin)
+
+
 class Jaeger(Program):
     """Jaeger, behind a relay that takes OTLP."""
 

@@ -7,6 +7,7 @@
 #![allow(clippy::float_cmp, reason = "metrics hold whole numbers as floats")]
 
 mod affinity;
+mod bench;
 mod bodies;
 mod breakers;
 mod budgets;
@@ -28,6 +29,8 @@ mod http2;
 mod idempotency;
 mod limits;
 mod overload;
+mod page;
+mod plan;
 mod policy;
 mod purge;
 mod queue;

@@ -49,6 +49,7 @@ impl Fleet {
         let (seat, rate) = (&mut self.seats[index], self.prefill_rate.get());
         let (input, cached) =
             (usage.input.unwrap_or(0) as f64, self.affinity.check(seat.slot, grant.prediction, grant.route, usage));
+        seat.tally.prompted = seat.tally.prompted.saturating_add(cached.and(usage.input).unwrap_or(0));
         seat.tally.predicted += cached.map_or(0, |_| whole(grant.prediction.share * input));
         seat.tally.delivered = seat.tally.delivered.saturating_add(cached.unwrap_or(0));
 

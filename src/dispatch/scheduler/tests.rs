@@ -48,7 +48,7 @@ proptest! {
     #[test]
     fn slots_are_conserved_and_nobody_waits_long_beside_a_free_one(steps in prop::collection::vec((0..10u8, 0..64usize), 1..200)) {
         let pools = [pool("[a:1, b:1, c:1]"), pool("[c:1, d:1]")];
-        let (mut now, slo) = (Instant::now(), Slo { ttft: Some(policy::units::Time::secs(2)) });
+        let (mut now, slo) = (Instant::now(), Slo { ttft: Some(policy::units::Time::secs(2)), ..Slo::default() });
         let mut scheduler = Scheduler::new(pools[0].clone(), slo, now);
         let (mut grants, mut waiting) = (Vec::new(), BTreeMap::new());
 

@@ -3,14 +3,11 @@
 use serde::Serialize;
 
 use super::{Simulation, run::Fate};
-use crate::{lab::workload::Workload, policy::Routing};
-
-#[derive(Debug, Clone, Copy, clap::ValueEnum)]
-pub enum Format {
-    Text,
-    Json,
-    Csv,
-}
+use crate::{
+    figures::{Format, Percentiles, mean, rounded},
+    lab::workload::Workload,
+    policy::Routing,
+};
 
 #[derive(Debug, Serialize)]
 pub struct Report {
@@ -45,20 +42,17 @@ struct Spread {
 
 impl Spread {
     fn of(seconds: impl Iterator<Item = f64>) -> Self {
-        let mut millis: Vec<f64> = seconds.map(|seconds| seconds * 1e3).collect();
-        millis.sort_by(f64::total_cmp);
-        let at = |percent: usize| millis.get((percent * millis.len()).div_ceil(100).saturating_sub(1)).copied();
-        let [p50, p95, p99] = [50, 95, 99].map(|percent| rounded(at(percent).unwrap_or(0.0), 1));
-        Self { mean: rounded(millis.iter().sum::<f64>() / millis.len().max(1) as f64, 1), p50, p95, p99 }
+        let millis: Vec<f64> = seconds.map(|seconds| seconds * 1e3).collect();
+        let [p50, p95, p99] = Percentiles::of(millis.iter().copied())
+            .map(Percentiles::values)
+            .unwrap_or_default()
+            .map(|ms| rounded(ms, 1));
+        Self { mean: rounded(mean(millis.into_iter()).unwrap_or(0.0), 1), p50, p95, p99 }
     }
 
     fn values(&self) -> [f64; 4] {
         [self.mean, self.p50, self.p95, self.p99]
     }
-}
-
-fn rounded(number: f64, places: i32) -> f64 {
-    (number * 10f64.powi(places)).round() / 10f64.powi(places)
 }
 
 impl Report {

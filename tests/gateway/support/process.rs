@@ -3,7 +3,7 @@
 use std::{
     io::{BufRead, BufReader},
     net::SocketAddr,
-    process::{Child, Command, Stdio},
+    process::{Child, Command, Output, Stdio},
 };
 
 use sluicegate::testing::Io;
@@ -15,6 +15,12 @@ pub fn sluicegate(args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_sluicegate"));
     command.args(args).env_clear().stdin(Stdio::null());
     command
+}
+
+/// What a command printed, or else what it complained of.
+pub fn outcome(output: &Output) -> Result<String, String> {
+    let text = |bytes| String::from_utf8_lossy(bytes).into_owned();
+    if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
 }
 
 /// A running `sluicegate`, which is killed when this is dropped. Nobody reads its access log.

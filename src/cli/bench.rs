@@ -1,0 +1,136 @@
+//! `sluicegate bench`
+
+use std::{fs, path::PathBuf, sync::Arc};
+
+use http::HeaderValue;
+
+use super::{Outcome, print, show_progress, stop_signal};
+use crate::{
+    figures::Format,
+    lab::bench::{Caller, Load, Prompts, State, Trial},
+    net::Tcp,
+    policy::{
+        ClientTls, Endpoint, Slo,
+        units::{Count, Rate, Time},
+    },
+};
+
+const MOST_USERS: u32 = 10_000;
+const MOST_REQUESTS: u32 = 1_000_000;
+const MOST_TOKENS: u32 = 2_000_000;
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// An OpenAI-compatible endpoint, with or without /v1
+    url: Endpoint,
+    /// A second one, to compare with it
+    second: Option<Endpoint>,
+    /// The levels of load, in users who each wait for their answer
+    #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "1,4,16", value_parser = |text: &str| within(text, MOST_USERS))]
+    concurrency: Vec<u32>,
+    /// Or in requests a second, sent at random times without waiting
+    #[arg(long, value_name = "RATE,…", value_delimiter = ',', conflicts_with = "concurrency", value_parser = rate)]
+    rate: Vec<f64>,
+    /// Requests at each level [default: five for each user, or 20 s of the rate; at least 10]
+    #[arg(long, value_name = "N", value_parser = |text: &str| within(text, MOST_REQUESTS))]
+    requests: Option<u32>,
+    /// Prompts in text, JSON Lines or CSV [default: made up]
+    #[arg(long, value_name = "FILE")]
+    prompts: Option<PathBuf>,
+    /// The column or member that holds them [default: `prompt`, `messages` or the like]
+    #[arg(long, value_name = "NAME", requires = "prompts")]
+    column: Option<String>,
+    /// About how long a made-up prompt is
+    #[arg(long, value_name = "N", default_value = "128", conflicts_with = "prompts", value_parser = |text: &str| within(text, MOST_TOKENS))]
+    input_tokens: u32,
+    /// The most tokens in an answer
+    #[arg(long, value_name = "N", default_value = "64", alias = "max-tokens", value_parser = |text: &str| within(text, MOST_TOKENS))]
+    output_tokens: u32,
+    /// [default: the first that the endpoint lists]
+    #[arg(long, value_name = "NAME")]
+    model: Option<String>,
+    /// It is sent to both endpoints
+    #[arg(long, value_name = "KEY", env = "SLUICEGATE_API_KEY", hide_env_values = true)]
+    api_key: Option<String>,
+    /// The authorities to trust, in place of the system's
+    #[arg(long, value_name = "FILE")]
+    ca: Option<PathBuf>,
+    /// How long one request may take
+    #[arg(long, value_name = "DURATION", default_value = "2m")]
+    timeout: Time,
+    /// The target for the first token, at p95
+    #[arg(long, value_name = "DURATION")]
+    slo_ttft: Option<Time>,
+    /// The target for an answer's mean time per token, at p95
+    #[arg(long, value_name = "DURATION")]
+    slo_itl: Option<Time>,
+    /// The target for the whole request, at p95
+    #[arg(long, value_name = "DURATION")]
+    slo_total: Option<Time>,
+    /// Also write a report with plots
+    #[arg(long, value_name = "FILE")]
+    html: Option<PathBuf>,
+    #[arg(long, default_value = "text", ignore_case = true)]
+    format: Format,
+}
+
+fn within(text: &str, most: u32) -> Result<u32, String> {
+    let count = text.trim().parse::<Count>().ok().map(|count| count.0).filter(|count| *count <= most);
+    count.ok_or(format!("expected a whole number from 1 to {most}"))
+}
+
+fn rate(text: &str) -> Result<f64, String> {
+    let rate = text.parse().or_else(|_| format!("{text}/s").parse()).ok().map(Rate::per_second);
+    rate.filter(|rate| (1e-3..=1e5).contains(rate))
+        .ok_or_else(|| "expected from 0.001 to 100000 a second, as in `5` or `300/min`".to_owned())
+}
+
+pub async fn run(args: Args) -> Outcome {
+    let prompts = args.prompts.as_ref().map(|path| Prompts::read(path, args.column.as_deref())).transpose()?;
+    let prompts = Arc::new(prompts.unwrap_or(Prompts::MadeUp(args.input_tokens)));
+    let key = args.api_key.as_ref().map(|key| HeaderValue::try_from(format!("Bearer {}", key.trim()))).transpose();
+    let key = key.map_err(|_| "--api-key holds a control character")?;
+    let tls = args.ca.clone().map(|ca| ClientTls { ca: Some(ca), ..ClientTls::default() }.loaded()).transpose()?;
+    if let Some(users) = args
+        .concurrency
+        .iter()
+        .max()
+        .filter(|users| args.rate.is_empty() && args.requests.is_some_and(|it| it < **users))
+    {
+        eprintln!("warning: each of {users} users needs a request, so that level sends more than --requests");
+    }
+    let mut callers = Vec::new();
+    for endpoint in std::iter::once(args.url).chain(args.second) {
+        let caller = Caller {
+            network: Arc::new(Tcp),
+            endpoint,
+            model: args.model.clone().unwrap_or_default(),
+            tls: tls.clone(),
+            key: key.clone(),
+            prompts: prompts.clone(),
+            output_tokens: args.output_tokens,
+            timeout: args.timeout,
+            state: State::default(),
+        };
+        callers.push(caller.introduce().await?);
+    }
+    let unwritable = |path: &PathBuf, error| format!("cannot write {}: {error}", path.display());
+    if let Some(path) = &args.html {
+        // A trial is too long to find this out at its end.
+        fs::File::options().append(true).create(true).open(path).map_err(|error| unwritable(path, error))?;
+    }
+
+    let loads = if args.rate.is_empty() {
+        args.concurrency.into_iter().map(Load::Concurrency).collect()
+    } else {
+        args.rate.into_iter().map(Load::Rate).collect()
+    };
+    let slo = Slo { ttft: args.slo_ttft, itl: args.slo_itl, total: args.slo_total };
+    let report = Trial { callers, loads, requests: args.requests.map(|count| count as usize), slo }
+        .run(show_progress, stop_signal()?)
+        .await;
+    show_progress("");
+    let report = report?;
+    print(&report.render(args.format))?;
+    Ok(args.html.map_or(Ok(()), |path| fs::write(&path, report.html()).map_err(|error| unwritable(&path, error)))?)
+}

@@ -1,0 +1,109 @@
+//! `sluicegate plan`
+
+use std::{
+    path::{Path, PathBuf},
+    time::Duration,
+};
+
+use clap::{Arg, ArgMatches, Command, FromArgMatches};
+use serde::Deserialize;
+use tokio::time::timeout;
+
+use super::{Outcome, print};
+use crate::{
+    figures::Format,
+    net::{self, Tcp},
+    plan::{Draft, Field, Measured},
+    policy::{Endpoint, read_text},
+};
+
+#[derive(clap::Args)]
+pub struct Args {
+    /// Inputs in YAML, under the flags' names. Flags beat it
+    file: Option<PathBuf>,
+    /// Calibrate from the JSON of `bench`, or from a running gateway's admin port. The file and the flags beat it
+    #[arg(long, value_name = "FILE|URL")]
+    from: Option<String>,
+    /// Which of that gateway's pools [default: the busiest]
+    #[arg(long, value_name = "NAME", requires = "from")]
+    pool: Option<String>,
+    #[arg(long, default_value = "text", ignore_case = true)]
+    format: Format,
+    #[command(flatten)]
+    given: Given,
+}
+
+/// A flag for each of the planner's inputs.
+struct Given(Vec<(String, String)>);
+
+impl clap::Args for Given {
+    fn augment_args(command: Command) -> Command {
+        command.args(Field::all().into_iter().map(|Field { name, group, help, choices }| {
+            let choices = if choices.is_empty() { String::new() } else { format!(" [one of: {}]", choices.join(", ")) };
+            let file = if name == "samples" { ", or a file of them" } else { "" };
+            let flag = Arg::new(&name).long(name.replace('_', "-")).value_name("VALUE").allow_hyphen_values(true);
+            flag.help(help + file + &choices).help_heading(group)
+        }))
+    }
+
+    fn augment_args_for_update(command: Command) -> Command {
+        Self::augment_args(command)
+    }
+}
+
+impl FromArgMatches for Given {
+    fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
+        let given = |field: Field| Some((matches.get_one::<String>(&field.name)?.clone(), field.name));
+        Ok(Self(Field::all().into_iter().filter_map(given).map(|(value, name)| (name, value)).collect()))
+    }
+
+    fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
+        Self::from_arg_matches(matches).map(|given| *self = given)
+    }
+}
+
+pub async fn run(args: Args) -> Outcome {
+    let mut draft = Draft::default();
+    if let Some(source) = &args.from {
+        draft.calibrate(
+            &measured(source, args.pool.as_deref()).await.map_err(|problem| format!("--from {source}: {problem}"))?,
+        );
+    }
+    if let Some(file) = &args.file {
+        draft.read(file)?;
+    }
+    for (name, value) in &args.given.0 {
+        if name == "samples" && Path::new(value).exists() {
+            draft.set(
+                name,
+                &read_text(Path::new(value), 16).map_err(|problem| format!("cannot read {value}: {problem}"))?,
+            );
+        } else {
+            draft.set(name, value);
+        }
+    }
+    let with_flag =
+        |error: String| format!("{error} (--{})", error.split(':').next().unwrap_or_default().replace('_', "-"));
+    print(&draft.estimate().map_err(with_flag)?.render(args.format))
+}
+
+async fn measured(source: &str, pool: Option<&str>) -> Result<Measured, String> {
+    #[derive(Deserialize)]
+    struct Findings {
+        measured: Option<Measured>,
+    }
+    let json = if source.contains(':') && !Path::new(source).exists() {
+        let query =
+            form_urlencoded::Serializer::new(String::new()).extend_pairs(pool.map(|pool| ("pool", pool))).finish();
+        let admin: Endpoint = source.parse()?;
+        let asked = net::fetch(&Tcp, &admin, None, net::get(&admin, &format!("/page/live?{query}"), None));
+        let answer = timeout(Duration::from_secs(10), asked).await.map_err(|_| "it did not answer")?;
+        let answer = answer.map_err(|error| net::cause(&error))?;
+        answer.status().is_success().then(|| answer.into_body().to_vec()).ok_or("it is not a gateway's admin port")?
+    } else {
+        read_text(Path::new(source), 16)?.into_bytes()
+    };
+    let findings: Findings =
+        serde_json::from_slice(&json).map_err(|error| format!("it is not the JSON of `bench`: {error}"))?;
+    findings.measured.ok_or_else(|| "it holds no measurement of a request that an engine answered".to_owned())
+}

@@ -1,0 +1,216 @@
+//! Streams one chat from an endpoint, and times its tokens.
+
+use std::{
+    future::poll_fn,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use bytes::{Bytes, BytesMut};
+use http::{HeaderValue, Method, Response, header};
+use hyper::body::Incoming;
+use parking_lot::Mutex;
+use serde_json::{Value, json};
+use tokio::time::{Instant, timeout};
+
+use super::prompts::Prompts;
+use crate::{
+    figures::{millis, printable},
+    net::{self, Connection, Network},
+    policy::{ClientTls, Endpoint, units::Time},
+    wire::{
+        edit::Spliced,
+        envelope, headers,
+        reply::{Meaning, Summary},
+        route::Dialect,
+        sse,
+    },
+};
+
+const MAX_EVENT: usize = 8 << 20;
+/// An answer keeps a fair sample of this many of its gaps.
+const MOST_GAPS: usize = 256;
+
+pub struct Caller {
+    pub network: Arc<dyn Network>,
+    pub endpoint: Endpoint,
+    pub model: String,
+    pub tls: Option<ClientTls>,
+    pub key: Option<HeaderValue>,
+    pub prompts: Arc<Prompts>,
+    pub output_tokens: u32,
+    pub timeout: Time,
+    pub state: State,
+}
+
+#[derive(Default)]
+pub struct State {
+    /// The engine can be made to go on to `max_tokens`. Other servers refuse the member that asks for that.
+    can_ignore_eos: bool,
+    sent: AtomicUsize,
+    idle: Mutex<Vec<Connection>>,
+}
+
+/// Times are in milliseconds.
+#[derive(Default)]
+pub struct Answer {
+    pub ttft: f64,
+    pub last_token: f64,
+    pub total: f64,
+    pub gaps: Vec<f32>,
+    /// The events that held some of the answer.
+    pub events: usize,
+    pub input_tokens: Option<u64>,
+    pub output_tokens: u64,
+    pub is_simulated: bool,
+}
+
+impl Caller {
+    /// Asks what the endpoint serves. With no `model`, it takes the first.
+    pub async fn introduce(mut self) -> Result<Arc<Self>, String> {
+        let asked = net::fetch(
+            &*self.network,
+            &self.endpoint,
+            self.tls.as_ref(),
+            net::get(&self.endpoint, "/v1/models", self.key.as_ref()),
+        );
+        let answer = timeout(Duration::from_secs(10), asked)
+            .await
+            .map_err(|_| format!("{} did not answer within 10 s", self.endpoint))?;
+        let answer = answer.map_err(|error| format!("cannot reach {}: {}", self.endpoint, net::cause(&error)))?;
+        let list: Value = serde_json::from_slice(answer.body()).unwrap_or_default();
+        let mut models = list["data"].as_array().into_iter().flatten();
+        let model =
+            models.find(|model| model["id"].as_str().is_some_and(|id| self.model.is_empty() || id == self.model));
+        self.state.can_ignore_eos =
+            model.is_some_and(|model| matches!(model["owned_by"].as_str(), Some("vllm" | "sglang" | "llamacpp")));
+        match model.and_then(|model| model["id"].as_str()) {
+            Some(id) => id.clone_into(&mut self.model),
+            None if matches!(answer.status().as_u16(), 401 | 403) && self.model.is_empty() => {
+                return Err(format!(
+                    "{} answered {}; give a key that it accepts with --api-key",
+                    self.endpoint,
+                    answer.status()
+                ));
+            }
+            None if self.model.is_empty() => {
+                return Err(format!(
+                    "{}/v1/models ({}) names no model; give one with --model",
+                    self.endpoint,
+                    answer.status()
+                ));
+            }
+            None => {}
+        }
+        Ok(Arc::new(self))
+    }
+
+    pub(super) fn has_repeated(&self) -> bool {
+        self.prompts.count().is_some_and(|count| self.state.sent.load(Relaxed) > count)
+    }
+
+    /// The error is why it failed, in words that are the same for failures of one kind.
+    pub(super) async fn ask(self: Arc<Self>, due: Instant) -> Result<Answer, String> {
+        let messages = self.prompts.messages(self.state.sent.fetch_add(1, Relaxed));
+        let mut body = json!({"model": self.model, "messages": messages, "max_tokens": self.output_tokens, "stream": true, "stream_options": {"include_usage": true}});
+        if self.state.can_ignore_eos && self.prompts.count().is_none() {
+            body["ignore_eos"] = true.into();
+        }
+        let exchange = async {
+            let (mut connection, response) = self.send(&body.to_string().into()).await?;
+            let answer = read(&mut connection, response, due).await?;
+            self.state.idle.lock().push(connection);
+            Ok(answer)
+        };
+        timeout(self.timeout.0, exchange)
+            .await
+            .unwrap_or_else(|_| Err(format!("not over within {} (--timeout)", self.timeout)))
+    }
+
+    async fn send(&self, body: &Bytes) -> Result<(Connection, Response<Incoming>), String> {
+        let request = || {
+            let mut request =
+                net::get(&self.endpoint, "/v1/chat/completions", self.key.as_ref()).map(|_| Spliced::new(body, []));
+            *request.method_mut() = Method::POST;
+            request.headers_mut().extend([
+                (header::HOST, headers::value(self.endpoint.authority().to_owned())),
+                (header::CONTENT_TYPE, headers::JSON),
+                (header::CACHE_CONTROL, HeaderValue::from_static("no-store")),
+            ]);
+            request
+        };
+        let kept =
+            std::iter::from_fn(|| self.state.idle.lock().pop()).find_map(|mut kept| kept.is_ready().then_some(kept));
+        // One that fails may have been closed as it was taken up.
+        if let Some(mut kept) = kept
+            && let Ok(response) = kept.send(request()).await
+        {
+            return Ok((kept, response));
+        }
+        let mut fresh = Connection::open(&*self.network, &self.endpoint, self.tls.as_ref())
+            .await
+            .map_err(|error| net::cause(&error))?;
+        let response = fresh.send(request()).await.map_err(|error| net::cause(&error))?;
+        Ok((fresh, response))
+    }
+}
+
+async fn read(connection: &mut Connection, response: Response<Incoming>, due: Instant) -> Result<Answer, String> {
+    let ((head, mut body), mut unread) = (response.into_parts(), BytesMut::new());
+    let is_stream = head.status.is_success() && headers::is_event_stream(&head.headers);
+    let mut answer = Answer { is_simulated: head.headers.contains_key("x-simulated"), ..Answer::default() };
+    let (mut summary, mut is_done) = (Summary::default(), false);
+    while let Some(data) = poll_fn(|cx| connection.poll_data(&mut body, cx)).await.map_err(|_| "the stream broke")? {
+        let (now, mut from) = (millis(due.elapsed()), sse::resume_at(unread.len()));
+        unread.extend_from_slice(&data);
+        while let Some(length) = sse::unit_len(&unread, std::mem::take(&mut from)).filter(|_| is_stream) {
+            let unit = unread.split_to(length);
+            let Some(event) = sse::Event::parse(&unit) else { continue };
+            match summary.read_event(Dialect::OpenAi, &event, None) {
+                Meaning::Token => answer.token(now),
+                Meaning::Done => is_done = true,
+                Meaning::Error { .. } | Meaning::Aborted => return Err(format!("an error event{}", said(&event.data))),
+                _ => {}
+            }
+        }
+        if unread.len() > MAX_EVENT {
+            return Err("an event larger than 8 MiB".to_owned());
+        }
+    }
+    match () {
+        () if !head.status.is_success() => Err(format!("{}{}", head.status, said(&unread))),
+        () if !is_stream => Err("the answer was not streamed".to_owned()),
+        () if !is_done && summary.finished_choices == 0 => Err("the stream ended early".to_owned()),
+        () if answer.events == 0 => Err("the answer had no token".to_owned()),
+        () => {
+            let output_tokens = summary.usage.output.unwrap_or(answer.events as u64);
+            Ok(Answer { total: millis(due.elapsed()), input_tokens: summary.usage.input, output_tokens, ..answer })
+        }
+    }
+}
+
+fn said(error: &[u8]) -> String {
+    envelope::message_of(error).map(|message| format!(": {}", printable(&message))).unwrap_or_default()
+}
+
+impl Answer {
+    #[expect(clippy::cast_possible_truncation, reason = "a gap needs no more")]
+    fn token(&mut self, now: f64) {
+        let gap = (now - std::mem::replace(&mut self.last_token, now)) as f32;
+        match self.events {
+            0 => self.ttft = now,
+            1..=MOST_GAPS => self.gaps.push(gap),
+            seen => drop(self.gaps.get_mut(fastrand::usize(..seen)).map(|kept| *kept = gap)),
+        }
+        self.events += 1;
+    }
+
+    /// The mean time from one token to the next. An event may hold several.
+    pub fn time_per_token(&self) -> Option<f64> {
+        (self.output_tokens > 1 && self.events > 1)
+            .then(|| (self.last_token - self.ttft) / (self.output_tokens - 1) as f64)
+    }
+}

@@ -1,0 +1,87 @@
+//! When a trial's requests are sent.
+
+use std::{fmt, sync::Arc, time::Duration};
+
+use tokio::{
+    task::JoinSet,
+    time::{Instant, sleep_until},
+};
+
+use super::caller::{Answer, Caller};
+use crate::policy::units::whole;
+
+const MOST_AT_ONCE: usize = 10_000;
+
+#[derive(Debug, Clone, Copy)]
+pub enum Load {
+    /// So many users, who each send again when their answer is over.
+    Concurrency(u32),
+    /// So many a second, at random times, whatever becomes of the earlier ones.
+    Rate(f64),
+}
+
+impl Load {
+    /// Every user sends at least one.
+    pub(super) fn requests(self, asked: Option<usize>) -> usize {
+        match self {
+            Self::Concurrency(users) => asked.unwrap_or((5 * users as usize).max(10)).max(users as usize),
+            Self::Rate(rate) => asked.unwrap_or(whole(20.0 * rate).clamp(10, 100_000).try_into().unwrap_or(10)),
+        }
+    }
+
+    pub(super) async fn run(
+        self,
+        caller: &Arc<Caller>,
+        requests: usize,
+        progress: impl Fn(usize),
+    ) -> Vec<Result<Answer, String>> {
+        let (mut running, mut answers, mut sent) = (JoinSet::new(), Vec::new(), 0);
+        let (began, times) = (Instant::now(), self.times(requests));
+        while answers.len() < requests {
+            let has_room = !matches!(self, Self::Concurrency(users) if running.len() >= users as usize);
+            // An open loop counts from when a request was due, so that a late sender hides no delay.
+            let due = times.get(sent).map_or_else(Instant::now, |time| began + *time);
+            tokio::select! {
+                biased;
+                () = until(due), if sent < requests && has_room => {
+                    sent += 1;
+                    if running.len() < MOST_AT_ONCE {
+                        running.spawn(caller.clone().ask(due));
+                    } else {
+                        answers.push(Err(format!("not sent, with {MOST_AT_ONCE} requests unanswered")));
+                    }
+                }
+                Some(answer) = running.join_next() => {
+                    answers.push(answer.unwrap_or_else(|error| Err(error.to_string())));
+                    progress(answers.len());
+                }
+            }
+        }
+        answers
+    }
+
+    /// Poisson arrivals, given their number, so that even a short trial has the rate that was asked for. Each endpoint gets the same.
+    fn times(self, requests: usize) -> Vec<Duration> {
+        let (Self::Rate(rate), mut random) = (self, fastrand::Rng::with_seed(1)) else { return Vec::new() };
+        let mut times: Vec<_> =
+            (0..requests).map(|_| Duration::from_secs_f64(random.f64() * requests as f64 / rate)).collect();
+        times.sort();
+        times
+    }
+}
+
+/// A timer would round a time that has come up to its next millisecond.
+async fn until(due: Instant) {
+    if due > Instant::now() {
+        sleep_until(due).await;
+    }
+}
+
+impl fmt::Display for Load {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Concurrency(users) => write!(f, "concurrency {users}"),
+            Self::Rate(rate) => write!(f, "{}/s", crate::figures::tidy(*rate)),
+        }
+    }
+}

@@ -1,0 +1,139 @@
+//! What a trial asks: made-up prompts, or those in a file of text, JSON Lines or CSV.
+
+use std::path::Path;
+
+use serde_json::{Value, json};
+
+use crate::{figures::printable, policy::read_text};
+
+const MOST_MIB: usize = 256;
+/// A prompt is looked for under these names, in this order.
+const NAMES: [&str; 10] =
+    ["messages", "prompt", "prompts", "question", "query", "instruction", "input", "text", "content", "message"];
+/// A heading may be this far down, below a title.
+const TITLE_ROWS: usize = 10;
+/// Each is one token to most models, and four bytes with its space.
+const WORDS: &str = "the and for you not are all can one our out day get has his how man new now old see two way who its let put say she too use run";
+
+pub enum Prompts {
+    /// Of about this many tokens. No two begin alike, so that no prefix cache helps.
+    MadeUp(u32),
+    Listed(Vec<Value>),
+}
+
+impl Prompts {
+    /// `column` is the name under which each prompt is.
+    pub fn read(path: &Path, column: Option<&str>) -> Result<Self, String> {
+        let failed = |problem: String| format!("{}: {problem}", path.display());
+        let text = read_text(path, MOST_MIB).map_err(failed)?;
+        let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
+        let first = text.lines().find(|line| !line.trim().is_empty()).unwrap_or_default();
+        let prompts = match &*extension {
+            "csv" | "tsv" => table(&text, column),
+            "json" | "jsonl" | "ndjson" => records(&text, column),
+            _ if serde_json::from_str::<Value>(first).is_ok_and(|first| first.is_object()) => records(&text, column),
+            _ if column.is_some() => table(&text, column),
+            _ => Ok(text.lines().filter_map(from_text).collect()),
+        };
+        Some(prompts.map_err(failed)?)
+            .filter(|prompts| !prompts.is_empty())
+            .map(Self::Listed)
+            .ok_or_else(|| failed("it holds no prompt".to_owned()))
+    }
+
+    /// `None` if there is no end of them.
+    pub(super) fn count(&self) -> Option<usize> {
+        if let Self::Listed(prompts) = self { Some(prompts.len()) } else { None }
+    }
+
+    pub(super) fn messages(&self, number: usize) -> Value {
+        match self {
+            Self::Listed(prompts) => prompts[number % prompts.len()].clone(),
+            Self::MadeUp(tokens) => {
+                let words: Vec<_> = WORDS.split(' ').collect();
+                let words: Vec<_> = (0..*tokens).map(|_| words[fastrand::usize(..words.len())]).collect();
+                from_text(&words.join(" ")).unwrap_or_default()
+            }
+        }
+    }
+}
+
+fn from_text(text: &str) -> Option<Value> {
+    (!text.trim().is_empty()).then(|| json!([{"role": "user", "content": text.trim()}]))
+}
+
+/// Where among `names` the prompt is.
+fn find<'a>(names: &(impl Iterator<Item = &'a str> + Clone), column: Option<&str>) -> Option<usize> {
+    let wanted = column.as_ref().map_or(&NAMES[..], std::slice::from_ref);
+    wanted.iter().find_map(|wanted| names.clone().position(|name| name.trim().eq_ignore_ascii_case(wanted.trim())))
+}
+
+fn not_found<'a>(names: impl Iterator<Item = &'a str>, column: Option<&str>) -> String {
+    let names = printable(&names.collect::<Vec<_>>().join(", "));
+    format!("nothing is named `{}`; choose with --column from: {names}", column.unwrap_or("prompt"))
+}
+
+/// JSON values one after another, or one array of them.
+fn records(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
+    let mut records = serde_json::Deserializer::from_str(text)
+        .into_iter()
+        .collect::<Result<Vec<Value>, _>>()
+        .map_err(|error| format!("it is not JSON: {error}"))?;
+    if let [Value::Array(all)] = &mut records[..] {
+        records = std::mem::take(all);
+    }
+    let prompt = |record: &Value| {
+        // A line of an OpenAI batch has its request in `body`.
+        let value = match record.get("body").filter(|body| body.is_object()).unwrap_or(record) {
+            Value::Object(members) => {
+                let names = members.keys().map(String::as_str);
+                find(&names, column).and_then(|at| members.values().nth(at)).ok_or_else(|| not_found(names, column))?
+            }
+            other => other,
+        };
+        match value {
+            Value::String(text) => Ok(from_text(text)),
+            Value::Array(messages) if messages.iter().all(|message| message["role"].is_string()) => {
+                // A recorded chat ends with the answer that is to be asked for.
+                let asked = messages.iter().rposition(|message| message["role"] != "assistant");
+                Ok(asked.map(|last| messages[..=last].into()))
+            }
+            Value::Null => Ok(None),
+            _ => Err("its prompt is neither text nor a list of messages".to_owned()),
+        }
+    };
+    let numbered = |(at, record)| prompt(record).map_err(|problem| format!("record {}: {problem}", at + 1)).transpose();
+    records.iter().enumerate().filter_map(numbered).collect()
+}
+
+/// The delimiter is the one with which a heading is found.
+fn table(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
+    let rows = |delimiter: u8| {
+        let reader = csv::ReaderBuilder::new()
+            .delimiter(delimiter)
+            .has_headers(false)
+            .flexible(true)
+            .from_reader(text.as_bytes());
+        reader.into_records().flatten().filter(|row| row.iter().any(|cell| !cell.trim().is_empty()))
+    };
+    let heading = |delimiter| {
+        let place =
+            |(at, row): (usize, csv::StringRecord)| Some((delimiter, at, row.len(), find(&row.iter(), column)?));
+        rows(delimiter).take(TITLE_ROWS).enumerate().find_map(place)
+    };
+    let Some((delimiter, at, width, column)) = b",;\t|".iter().copied().filter_map(heading).max_by_key(|found| found.2)
+    else {
+        let first = b",;\t|".iter().filter_map(|delimiter| rows(*delimiter).next()).max_by_key(csv::StringRecord::len);
+        return first.map_or(Ok(Vec::new()), |first| Err(not_found(first.iter(), column)));
+    };
+    // With one column there is no delimiter, and a comma is part of the prompt.
+    let rows = rows(if width == 1 { 0 } else { delimiter }).skip(at + 1);
+    let prompt = |row: csv::StringRecord| {
+        if row.iter().skip(width).any(|cell| !cell.trim().is_empty()) {
+            let line = row.position().map_or(0, csv::Position::line);
+            return Some(Err(format!("line {line} has more cells than the heading; put its prompt in double quotes")));
+        }
+        from_text(row.get(column)?).map(Ok)
+    };
+    rows.filter_map(prompt).collect()
+}

@@ -1,0 +1,121 @@
+//! Trials of a simulated engine, in virtual time.
+
+use std::{future::pending, io};
+
+use clap::Parser;
+use futures_util::future::BoxFuture;
+use serde_json::{Value, json};
+
+use super::*;
+use crate::{
+    lab::engine::{self, Config, Machine},
+    net::{Io, Network},
+    policy::units::Time,
+};
+
+struct Piped(Arc<Machine>);
+
+impl std::fmt::Debug for Piped {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.write_str("a pipe")
+    }
+}
+
+impl Network for Piped {
+    fn connect<'a>(&'a self, _: &'a str, _: u16) -> BoxFuture<'a, io::Result<Box<dyn Io>>> {
+        let (near, far) = tokio::io::duplex(1 << 16);
+        tokio::spawn(engine::serve(far, self.0.clone()));
+        Box::pin(async { Ok(Box::new(near) as Box<dyn Io>) })
+    }
+}
+
+/// Alone, a request takes 250 ms of prefill and 19 gaps of 40 ms.
+async fn trial(engines: &[&str], loads: &[Load], requests: usize) -> Trial {
+    let mut callers = Vec::new();
+    for flags in engines {
+        let config =
+            Config::parse_from(format!("engine --prefill-rate 4000 --decode-rate 25 {flags}").split_whitespace());
+        let caller = Caller {
+            network: Arc::new(Piped(Machine::new(config))),
+            endpoint: "engine".parse().unwrap(),
+            model: String::new(),
+            tls: None,
+            key: None,
+            prompts: Arc::new(Prompts::MadeUp(1000)),
+            output_tokens: 20,
+            timeout: Time::secs(600),
+            state: State::default(),
+        };
+        callers.push(caller.introduce().await.unwrap());
+    }
+    Trial {
+        callers,
+        loads: loads.to_vec(),
+        requests: Some(requests),
+        slo: Slo { ttft: Some(Time::secs(1)), ..Slo::default() },
+    }
+}
+
+#[track_caller]
+fn assert_near(found: &Value, expected: f64) {
+    assert!((found.as_f64().unwrap() / expected - 1.0).abs() < 0.05, "{found} is not {expected}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn it_recovers_the_engines_times_and_seats() {
+    let report = json!(
+        trial(&["--seats 2"], &[1, 2, 8].map(Load::Concurrency), 40).await.run(|_| (), pending::<()>()).await.unwrap()
+    );
+    let (alone, measured) = (&report["levels"][0], &report["measured"]);
+    for at in ["p50", "p95", "p99"] {
+        assert_near(&alone["ttft_ms"][at], 250.0);
+        assert_near(&alone["itl_ms"][at], 40.0);
+        assert_near(&alone["total_ms"][at], 1010.0);
+    }
+    assert_near(&alone["output_tokens_per_s"], 20.0 / 1.01);
+    assert_near(&report["levels"][2]["total_ms"]["p50"], 4040.0);
+    for (name, expected) in [("prefill_rate", 4000.0), ("decode_rate", 25.0), ("slots", 2.0)] {
+        assert_near(&measured[name], expected);
+    }
+    assert_eq!((&report["highest_meeting_slo"], &report["simulated"]), (&json!(2), &json!(true)));
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_open_loop_keeps_sending_to_an_engine_that_falls_behind() {
+    let report = json!(
+        trial(&["--seats 1"], &[Load::Rate(0.02), Load::Rate(4.0)], 80)
+            .await
+            .run(|_| (), pending::<()>())
+            .await
+            .unwrap()
+    );
+    assert_near(&report["levels"][0]["requests_per_s"], 0.02);
+    // The last is sent after 20 s, and finished after 80.
+    assert_near(&report["levels"][1]["total_ms"]["p99"], 61_000.0);
+    assert_eq!(report["highest_meeting_slo"], 0.02);
+}
+
+#[tokio::test(start_paused = true)]
+async fn failures_are_counted_by_their_reasons_and_fail_the_slo() {
+    for (fault, reason) in [
+        ("status=429", "429"),
+        ("reset,after=3", "broke"),
+        ("close,after=3", "early"),
+        ("error,after=3", "error event"),
+        ("stall", "--timeout"),
+    ] {
+        let trial = trial(&["", &format!("--fault {fault},every=5")], &[Load::Concurrency(1)], 10).await;
+        let report = json!(trial.run(|_| (), pending::<()>()).await.unwrap());
+        let (sound, faulty) = (&report["levels"][0], &report["compared"]["levels"][0]);
+        assert_eq!([&sound["errors"], &faulty["errors"], &faulty["meets_slo"]], [&json!(0), &json!(2), &json!(false)]);
+        assert!(faulty["error_reasons"].to_string().contains(reason), "{faulty}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_trial_that_is_stopped_reports_the_levels_that_are_finished() {
+    let (trial, stop) =
+        (trial(&[""], &[Load::Concurrency(1); 2], 10).await, tokio::time::sleep(std::time::Duration::from_secs(20)));
+    let report = json!(trial.run(|_| (), stop).await.unwrap());
+    assert_eq!((report["levels"].as_array().unwrap().len(), &report["complete"]), (1, &json!(false)));
+}

@@ -1,0 +1,80 @@
+//! An analytical estimate of latency, memory, cost and replicas. It measures nothing.
+
+mod hardware;
+mod inputs;
+mod phases;
+mod queue;
+mod report;
+mod values;
+
+use std::path::Path;
+
+use serde::{Deserialize, Serialize};
+
+use self::inputs::Inputs;
+pub use self::{inputs::Field, report::Plan};
+use crate::policy::{
+    PolicyError, Slo, decode, read_text,
+    tree::{self, Node},
+};
+
+/// What a trial or a running gateway can tell the planner, by the names of its inputs.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Measured {
+    pub input_tokens: Option<f64>,
+    pub output_tokens: Option<f64>,
+    pub prefill_rate: Option<f64>,
+    pub decode_rate: Option<f64>,
+    pub arrival_rate: Option<f64>,
+    pub replicas: Option<u64>,
+    pub slots: Option<u64>,
+    pub slo_ttft: Option<String>,
+    pub slo_itl: Option<String>,
+    pub slo_total: Option<String>,
+}
+
+impl Measured {
+    pub fn under(slo: Slo) -> Self {
+        let [slo_ttft, slo_itl, slo_total] =
+            [slo.ttft, slo.itl, slo.total].map(|time| time.map(|time| time.to_string()));
+        Self { slo_ttft, slo_itl, slo_total, ..Self::default() }
+    }
+}
+
+/// Inputs from several places. What is set later beats what was set before.
+#[derive(Default)]
+pub struct Draft(Node);
+
+impl Draft {
+    pub fn set(&mut self, name: &str, value: &str) {
+        self.0.set(&[name], Node::text(value));
+    }
+
+    pub fn calibrate(&mut self, measured: &Measured) {
+        let measured = serde_json::json!(measured);
+        for (name, value) in measured.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+            self.set(name, &value.as_str().map_or_else(|| value.to_string(), str::to_owned));
+        }
+    }
+
+    /// A file of YAML, whose keys may also be spelled as flags are.
+    pub fn read(&mut self, path: &Path) -> Result<(), String> {
+        let text = read_text(path, 16).map_err(|problem| format!("cannot read {}: {problem}", path.display()))?;
+        let read = tree::parse(&text).and_then(|mut root| {
+            if let tree::Value::Map(entries) = &mut root.value {
+                for entry in entries {
+                    entry.key = entry.key.replace('-', "_");
+                }
+            }
+            decode::<Inputs>(&root).map(|_| root)
+        });
+        let root = read.map_err(|mistake| PolicyError::new(Some(path), mistake).to_string())?;
+        root.entries().iter().for_each(|entry| self.0.set(&[&entry.key], entry.node.clone()));
+        Ok(())
+    }
+
+    /// An error begins with the name of the input that is at fault, and a colon.
+    pub fn estimate(&self) -> Result<Plan, String> {
+        Plan::of(&decode::<Inputs>(&self.0).map_err(|mistake| mistake.to_string())?)
+    }
+}

@@ -1,0 +1,188 @@
+//! A model on its GPUs: what memory it takes, and the rates that a roofline allows it.
+
+use schemars::JsonSchema;
+use serde::{Deserialize, Serialize};
+
+use super::inputs::Inputs;
+use crate::figures::tidy;
+
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
+pub enum Model {
+    #[serde(rename = "1b")]
+    Dense1,
+    #[serde(rename = "8b")]
+    Dense8,
+    #[serde(rename = "32b")]
+    Dense32,
+    #[serde(rename = "70b")]
+    Dense70,
+    #[serde(rename = "moe-30b")]
+    Sparse30,
+    #[serde(rename = "moe-235b")]
+    Sparse235,
+}
+
+impl Model {
+    /// Parameters, active parameters, layers and key-value heads.
+    fn shape(self) -> [f64; 4] {
+        match self {
+            Self::Dense1 => [1e9, 1e9, 16.0, 4.0],
+            Self::Dense8 => [8e9, 8e9, 32.0, 8.0],
+            Self::Dense32 => [32e9, 32e9, 64.0, 8.0],
+            Self::Dense70 => [70e9, 70e9, 80.0, 8.0],
+            Self::Sparse30 => [30e9, 3e9, 48.0, 4.0],
+            Self::Sparse235 => [235e9, 22e9, 94.0, 4.0],
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
+pub enum Gpu {
+    #[serde(rename = "24gb")]
+    Small,
+    #[serde(rename = "48gb")]
+    Medium,
+    #[serde(rename = "80gb")]
+    Large,
+    #[serde(rename = "80gb-fast")]
+    Fast,
+    #[serde(rename = "140gb")]
+    Huge,
+}
+
+impl Gpu {
+    /// Bytes, bytes a second, and TFLOPS.
+    fn limits(self) -> [f64; 3] {
+        match self {
+            Self::Small => [24e9, 0.3e12, 120.0],
+            Self::Medium => [48e9, 0.85e12, 360.0],
+            Self::Large => [80e9, 2e12, 310.0],
+            Self::Fast => [80e9, 3.3e12, 990.0],
+            Self::Huge => [140e9, 4.8e12, 990.0],
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+pub enum Precision {
+    Fp32,
+    Fp16,
+    Bf16,
+    Fp8,
+    Int8,
+    Fp4,
+    Int4,
+}
+
+fn bytes(precision: Option<Precision>) -> f64 {
+    match precision {
+        Some(Precision::Fp32) => 4.0,
+        Some(Precision::Fp16 | Precision::Bf16) | None => 2.0,
+        Some(Precision::Fp8 | Precision::Int8) => 1.0,
+        Some(Precision::Fp4 | Precision::Int4) => 0.5,
+    }
+}
+
+/// Of one replica, in units of 10⁹ bytes.
+#[derive(Debug, Serialize)]
+pub struct Memory {
+    pub weights_gb: f64,
+    /// With every slot at its last token. `None` if the model's shape is not known.
+    pub kv_cache_gb: Option<f64>,
+    pub activations_gb: f64,
+    pub overhead_gb: f64,
+    pub total_gb: f64,
+    pub available_gb: Option<f64>,
+    pub fits: Option<bool>,
+    /// The most for which it would fit.
+    pub most_slots: Option<f64>,
+}
+
+/// Tokens a second.
+#[derive(Clone, Copy)]
+pub struct Rates {
+    pub prefill: f64,
+    pub decode: f64,
+}
+
+/// The model and the GPUs of one replica.
+pub struct Replica<'a> {
+    inputs: &'a Inputs,
+    parameters: f64,
+    active: f64,
+    /// Bytes for each token.
+    kv: Option<f64>,
+}
+
+impl<'a> Replica<'a> {
+    /// `None` if no model is described.
+    pub fn of(inputs: &'a Inputs) -> Result<Option<Self>, String> {
+        let preset = |at: usize| inputs.model.map(|model| model.shape()[at]);
+        let Some(parameters) = inputs.parameters.map(|it| it.0).or(preset(0)) else { return Ok(None) };
+        let active = inputs.active_parameters.map(|it| it.0).or(preset(1).filter(|_| inputs.parameters.is_none()));
+        if active > Some(parameters) {
+            return Err("active_parameters: cannot be more than `parameters`".to_owned());
+        }
+        let (layers, heads) =
+            (inputs.layers.map(|it| it.0.into()).or(preset(2)), inputs.kv_heads.map(|it| it.0.into()).or(preset(3)));
+        let head = f64::from(inputs.head_size.map_or(128, |it| it.0)) * bytes(inputs.kv_precision);
+        let kv = layers.zip(heads).map(|(layers, heads)| 2.0 * layers * heads * head);
+        Ok(Some(Self { inputs, parameters, active: active.unwrap_or(parameters), kv }))
+    }
+
+    /// Prefill is bound by compute. A step of decoding also reads the weights that it uses, and every slot's KV cache.
+    pub fn roofline(&self) -> Result<Option<Rates>, String> {
+        let inputs = self.inputs;
+        let (bandwidth, tflops) =
+            (self.all_gpus(inputs.memory_bandwidth.map(|it| it.0), 1), self.all_gpus(inputs.tflops.map(|it| it.0), 2));
+        let Some((bandwidth, tflops)) = bandwidth.zip(tflops) else { return Ok(None) };
+        let efficiency = |name, share: Option<f64>, usual| {
+            Some(share.unwrap_or(usual)).filter(|share| *share > 1e-6).ok_or(format!("{name}: must be above 0"))
+        };
+        let prefill = 1e12 * tflops * efficiency("compute_efficiency", inputs.compute_efficiency.map(|it| it.0), 0.5)?
+            / (2.0 * self.active);
+        let bandwidth =
+            bandwidth * efficiency("bandwidth_efficiency", inputs.bandwidth_efficiency.map(|it| it.0), 0.7)?;
+        let weights = self.parameters.min(self.active * self.slots()) * bytes(inputs.precision);
+        let read = weights + self.slots() * self.kv_for_a_slot(0.5).unwrap_or(0.0);
+        Ok(Some(Rates { prefill, decode: (bandwidth / read).min(prefill / self.slots()) }))
+    }
+
+    pub fn memory(&self) -> Memory {
+        let (inputs, slot) = (self.inputs, self.kv_for_a_slot(1.0));
+        let [activations, overhead] =
+            [inputs.activations, inputs.memory_overhead].map(|size| size.map_or(0.0, |it| it.0 as f64));
+        let (weights, kv) = (self.parameters * bytes(inputs.precision), slot.map(|slot| slot * self.slots()));
+        let (fixed, available) =
+            (weights + activations + overhead, self.all_gpus(inputs.memory.map(|it| it.0 as f64), 0));
+        let (total, gb) = (fixed + kv.unwrap_or(0.0), |bytes: f64| tidy(bytes / 1e9));
+        Memory {
+            weights_gb: gb(weights),
+            kv_cache_gb: kv.map(gb),
+            activations_gb: gb(activations),
+            overhead_gb: gb(overhead),
+            total_gb: gb(total),
+            available_gb: available.map(gb),
+            fits: available.map(|available| total <= available),
+            most_slots: available
+                .zip(slot.filter(|slot| *slot > 0.0))
+                .map(|(all, slot)| ((all - fixed) / slot).floor().max(0.0)),
+        }
+    }
+
+    /// When this share of the answer is made. Beams share their prompt.
+    fn kv_for_a_slot(&self, made: f64) -> Option<f64> {
+        let [input, output] = [self.inputs.input_tokens, self.inputs.output_tokens].map(|it| it.map_or(0.0, |it| it.0));
+        Some(self.kv? * (input + output * made * f64::from(self.inputs.beams.map_or(1, |it| it.0))))
+    }
+
+    fn slots(&self) -> f64 {
+        self.inputs.slots.map_or(1, |it| it.0).into()
+    }
+
+    fn all_gpus(&self, given: Option<f64>, limit: usize) -> Option<f64> {
+        let each = given.or(self.inputs.hardware.map(|gpu| gpu.limits()[limit]))?;
+        Some(each * f64::from(self.inputs.gpus.map_or(1, |it| it.0)))
+    }
+}

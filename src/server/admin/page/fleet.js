@@ -1,0 +1,69 @@
+// The state of backends, budgets and caches.
+
+import { card, flagged, h, note, number, percent, table } from "./dom.js";
+
+const MOST_ROWS = 100;
+
+/** @type {(rows: any[][]) => Element | false} */
+const more = (rows) => rows.length > MOST_ROWS && note(`${rows.length - MOST_ROWS} more are in /status.`);
+
+/** What an operator should hear of first. @type {(status: any) => string[]} */
+export function problems(status) {
+  const about = (topic, problem) => (problem ? [`${topic}: ${problem}`] : []);
+  return [
+    ...(status.stage === "serving" ? [] : [`The gateway is shutting down (${status.stage}).`]),
+    ...status.warnings,
+    ...about("The policy was not reloaded", status.reloads.problem),
+    ...about("The store", status.store?.problem),
+    ...about("The collector", status.telemetry.collector_problem),
+    ...Object.entries(status.pools).flatMap(([name, pool]) => about(`Discovery for ${name}`, pool.discovery?.problem)),
+  ];
+}
+
+/** @type {(status: any, view: {pool?: string}) => Element} */
+export function backends(status, view) {
+  const pools = Object.entries(status.pools).filter(([name]) => !view.pool || name === view.pool);
+  const rows = pools.flatMap(([name, pool]) => pool.backends.map((backend) => [
+    [`${name} / ${backend.url}`, backend.problem && h("p", { class: "bad" }, backend.problem)],
+    backend.engine ?? "–",
+    h("span", { class: backend.health === "up" ? "good" : "bad" }, backend.health),
+    flagged(backend.breaker !== "closed", backend.breaker),
+    `${backend.in_flight} of ${backend.limit}`,
+    number(backend.attempts),
+    flagged(backend.failures > 0, number(backend.failures)),
+    percent(backend.delivered_cached_tokens, backend.prompt_tokens),
+  ]));
+  return card("Backends, with counts since the start",
+    table(["Pool / backend", "Engine", "Health", "Breaker", "Load of limit", "Attempts", "Failures", "Prefix hits"], rows.slice(0, MOST_ROWS)),
+    more(rows),
+    note(pools.map(([name, pool]) => `${name}: ${pool.queued} queued`).join(" · ")));
+}
+
+/** @type {(status: any, live: any, view: {tenant?: string}) => Element} */
+export function budgets(status, live, view) {
+  const accounts = [["All callers", status.limits], ...Object.entries(status.tenants).filter(([name]) => !view.tenant || name === view.tenant)];
+  const left = (count) => (count == null ? "no limit" : flagged(count < 1, number(count)));
+  const rows = accounts.map(([name, account]) => [name, account.in_flight, left(account.requests_remaining), left(account.tokens_remaining)]);
+  const failures = Object.entries(live.failures).map(([code, count]) => `${code}\u00a0${number(count)}`);
+  return card("Budgets and refusals",
+    table(["", "In flight", "Requests left", "Tokens left"], rows.slice(0, MOST_ROWS)),
+    more(rows),
+    note(`Refused or failed in this view: ${failures.join(", ") || "none"}`));
+}
+
+/** @type {(status: any) => Element} */
+export function caches({ cache, pools }) {
+  const asked = Object.values(cache?.requests ?? {}).reduce((sum, count) => sum + count, 0);
+  const layer = (name, result, isOn) =>
+    isOn ? [name, number(cache.requests[result]), percent(cache.requests[result], asked), number(cache.saved_tokens[result])] : [name, "off", "", ""];
+  const total = (count) => Object.values(pools).flatMap((pool) => pool.backends).reduce((sum, backend) => sum + backend[count], 0);
+  return card("Caches, since the start",
+    table(["Layer", "Requests", "Hit rate", "Tokens saved"], [
+      layer("Exact", "hit", cache),
+      layer("Coalescing", "collapsed", cache),
+      layer("Semantic", "semantic_hit", cache?.semantic),
+      ["Engines' prefix caches", "", percent(total("delivered_cached_tokens"), total("prompt_tokens")), number(total("delivered_cached_tokens"))],
+    ]),
+    cache?.semantic?.problem && h("p", { class: "bad" }, cache.semantic.problem),
+    cache?.semantic?.mode === "shadow" && note(`In shadow mode, ${number(cache.semantic.shadow_hits)} requests would have hit.`));
+}

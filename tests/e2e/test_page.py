@@ -1,0 +1,127 @@
+"""The live page and a trial's report, in headless Chromium. SLUICEGATE_PICTURES names a folder for photographs."""
+
+import contextlib
+import json
+import os
+import shutil
+import time
+
+import openai
+import pytest
+from parts import SLUICEGATE, Demo, Engine, Gateway, Program, eventually, run
+from playwright.sync_api import expect, sync_playwright
+
+PICTURES = os.environ.get("SLUICEGATE_PICTURES")
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    assert shutil.which("chromium"), "these tests need chromium on PATH"
+    with sync_playwright() as playwright:
+        # No name can be looked up, so Chromium's own requests go nowhere.
+        flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
+        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
+
+
+@pytest.fixture
+def page(browser):
+    """A script's error, a refusal by the content policy or a request to another site fails the test."""
+    page, mishaps, sites = browser.new_page(viewport={"width": 1280, "height": 800}, locale="en-US"), [], set()
+    page.on("pageerror", lambda error: mishaps.append(error))
+    page.on("console", lambda line: line.type == "error" and "net::" not in line.text and mishaps.append(line.text))
+    page.on("request", lambda request: sites.add(request.url.split("/")[2]))
+    yield page
+    page.close()
+    assert not mishaps and len(sites) == 1
+
+
+def photograph(page, name, **options):
+    if PICTURES:
+        page.screenshot(path=f"{PICTURES}/{name}.png", full_page=True, **options)
+
+
+@pytest.mark.parametrize(
+    ("verdict", "engine", "pool", "load"),
+    [
+        ("Queue-bound", "--seats 2", {"concurrency": 2}, "--concurrency 16 --output-tokens 10"),
+        ("Prefill-bound", "--prefill-rate 8000", {}, "--concurrency 1 --input-tokens 4k --output-tokens 4"),
+        ("Decode-bound", "--decode-rate 100", {}, "--concurrency 4 --output-tokens 40"),
+    ],
+)
+def test_the_page_names_the_bottleneck(page, tmp_path, verdict, engine, pool, load):
+    with (
+        Engine(tmp_path, *engine.split()) as engine,
+        Gateway(tmp_path, {"pools": {"p": {"backends": engine.url} | pool}}) as gateway,
+    ):
+        page.goto(gateway.ready().admin)
+        expect(page.locator("#bottleneck")).to_contain_text("no requests")
+        with Program(tmp_path / "bench.log", SLUICEGATE, "bench", gateway.url, "--requests", "1000", *load.split()):
+            eventually(lambda: engine.requests() >= (30 if pool else 12))
+            page.reload()
+            expect(page.locator("#bottleneck strong").first).to_have_text(f"{verdict}.")
+            photograph(page, verdict)
+
+
+def test_callers_text_stays_text_and_a_trace_links_to_jaeger(page, tmp_path, jaeger):
+    hostile = '<img src=x onerror="alert(1)">'
+    with Engine(tmp_path) as engine:
+        policy = {"pools": {"p": {"backends": engine.url, "models": "<*"}}, "tenants": {"<b>": {"api_keys": "unused"}}}
+        policy["telemetry"] = {"otlp_endpoint": jaeger.otlp, "jaeger_url": jaeger.ui}
+        with Gateway(tmp_path, policy) as gateway:
+            for model in (hostile, f"no {hostile}"):
+                with contextlib.suppress(openai.NotFoundError):
+                    gateway.ready().openai().completions.create(model=model, prompt="a secret", max_tokens=2)
+            page.goto(gateway.admin)
+            page.get_by_label("Tenant").select_option("<b>")
+            expect(page.locator(".request").filter(has_text=hostile)).to_have_count(2)
+            assert page.locator("main img, main b").count() == 0 and "a secret" not in page.content()
+            link = page.locator(".request a").first
+            trace_id = link.inner_text()
+            assert link.get_attribute("href") == f"{jaeger.ui}/trace/{trace_id}"
+            assert eventually(lambda: jaeger.spans(trace_id))
+    expect(page.get_by_role("alert")).to_contain_text("cannot be reached")
+
+
+def test_the_demo_fills_the_page_and_the_planner(page, tmp_path):
+    with Demo(tmp_path) as demo:
+        page.goto(demo.ready().admin)
+        expect(page.locator("#live-tab")).to_contain_text("p95 m")
+        time.sleep(110 if PICTURES else 0)
+        photograph(page, "page", clip={"x": 0, "y": 0, "width": 1280, "height": 860})
+        backgrounds = set()
+        for name, media, scheme in [
+            ("light", "screen", "light"),
+            ("dark", "screen", "dark"),
+            ("print", "print", "dark"),
+        ]:
+            page.emulate_media(media=media, color_scheme=scheme)
+            page.set_viewport_size({"width": 720 if name == "print" else 1280, "height": 800})
+            backgrounds.add(page.locator("#bottleneck").evaluate("it => getComputedStyle(it).backgroundColor"))
+            assert page.evaluate("document.body.scrollWidth <= innerWidth")
+            photograph(page, name)
+        assert len(backgrounds) == 2
+
+        page.emulate_media(media="screen", color_scheme="light")
+        page.set_viewport_size({"width": 1280, "height": 800})
+        page.get_by_role("link", name="Plan").click()
+        expect(page.locator("#inputs")).to_contain_text("Filled in from the pool chat")
+        expect(page.locator("[name=replicas]")).to_have_value("3")
+        photograph(page, "plan")
+        for name, value in {"output_tokens": "256", "decode_rate": "85", "arrival_rate": "0"}.items():
+            page.locator(f"[name={name}]").fill(value)
+        expect(page.locator("#estimate")).to_contain_text("decode 3.01\u00a0s")
+        page.locator("[name=slots]").fill("-1")
+        expect(page.locator("[name=slots]")).to_have_attribute("aria-invalid", "true")
+        assert json.loads(run(SLUICEGATE, "plan", "--from", demo.admin, "--format", "json"))["bottleneck"] == "decode"
+
+
+def test_a_trial_compares_llama_cpp_with_a_gateway_before_it(page, tmp_path, engines, gateway):
+    flags = "--concurrency 1,2 --requests 2 --input-tokens 8 --output-tokens 4 --slo-ttft 30s --format json --html"
+    report = json.loads(run(SLUICEGATE, "bench", engines[0].url, gateway.url, *flags.split(), tmp_path / "trial.html"))
+    for found in (report, report["compared"]):
+        assert (found["model"], found["simulated"], found["highest_meeting_slo"]) == ("smol", False, 2)
+        assert [(level["errors"], level["output_tokens"]) for level in found["levels"]] == [(0, 4), (0, 4)]
+    page.goto(f"file://{tmp_path}/trial.html")
+    expect(page.get_by_role("img")).to_have_count(4)
+    photograph(page, "trial")

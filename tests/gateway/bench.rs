@@ -1,0 +1,88 @@
+//! `sluicegate bench`, as a command. Its times are tested beside its code, in virtual time.
+
+use std::fs;
+
+use crate::support::*;
+
+/// Its output, or its error.
+async fn bench(mock: &Mock, args: &[&str]) -> Result<String, String> {
+    let mut command =
+        sluicegate(&["bench", &format!("http://{}/v1", mock.listen().await), "--concurrency", "1", "--requests", "1"]);
+    command.args(args);
+    outcome(&tokio::task::spawn_blocking(move || command.output().unwrap()).await.unwrap())
+}
+
+fn engine() -> Mock {
+    Mock::new([Script::events().send(delta("a")).sleep(ms(2)).send(delta("b")).send(STOP).send(USAGE).send(DONE)])
+}
+
+#[tokio::test]
+async fn prompts_are_read_as_people_save_them() {
+    let folder = tempfile::tempdir().unwrap();
+    let utf16: Vec<u8> =
+        "\u{feff}id\tPrompt\r\n1\tone, é\r\n2\ttwo\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
+    let files: [(&str, &[u8]); 8] = [
+        ("a.txt", "\u{feff}one, é\r\n\r\n  two\r\n".as_bytes()),
+        ("a.csv", "id,prompt\n1,\"one, é\"\n,\n2,two".as_bytes()),
+        ("b.CSV", "sep=;\nOur questions;\n\nid; Question\n1;one, é\n2;two\n".as_bytes()),
+        ("c.csv", "prompt\none, é\ntwo\n".as_bytes()),
+        ("a.tsv", &utf16),
+        ("a.jsonl", br#"{"id":1,"prompt":"one, \u00e9"} "two""#),
+        ("a.json", "[\n\"one, é\",\n{\"text\": \"two\"}]".as_bytes()),
+        (
+            "batch",
+            r#"{"body":{"messages":[{"role":"user","content":"one, é"},{"role":"assistant","content":"x"}]}}
+            {"input":"two"}"#
+                .as_bytes(),
+        ),
+    ];
+    for (name, content) in files {
+        let (mock, file) = (engine(), folder.path().join(name));
+        fs::write(&file, content).unwrap();
+        assert!(bench(&mock, &["--prompts", file.to_str().unwrap()]).await.unwrap().contains("sent again"));
+        let sent = |seen: &Seen| serde_json::from_slice::<Value>(&seen.body).unwrap()["messages"].take();
+        let expected = ["one, é", "two", "one, é"].map(|text| chat(text)["messages"].take());
+        assert_eq!(mock.seen()[..3].iter().map(sent).collect::<Vec<_>>(), expected, "{name}");
+    }
+}
+
+#[tokio::test]
+async fn a_mistake_is_named_before_the_load_begins() {
+    let (folder, mock) = (tempfile::tempdir().unwrap(), engine());
+    for (name, content, expected) in [
+        ("a.csv", "id;frage\n1;x\n", "choose with --column from: id, frage"),
+        ("b.csv", "id,prompt\n1,one, two\n", "line 2 has more cells"),
+        ("a.jsonl", "{\"prompt\":\"a\"}\n{\"prompt\":", "line 2"),
+        ("a.txt", "\n\n", "holds no prompt"),
+    ] {
+        let file = folder.path().join(name);
+        fs::write(&file, content).unwrap();
+        let error = bench(&mock, &["--prompts", file.to_str().unwrap()]).await.unwrap_err();
+        assert!(error.contains(expected), "{error}");
+    }
+    assert!(bench(&mock, &["--html", "/no/such/folder/a.html"]).await.unwrap_err().contains("cannot write"));
+    assert_eq!(mock.calls(), 0);
+    mock.answer([Script::error(400)]);
+    assert!(bench(&mock, &[]).await.unwrap_err().contains("400 Bad Request: the engine's words"));
+    mock.page("/v1/models", Script::error(401));
+    assert!(bench(&mock, &[]).await.unwrap_err().contains("--api-key"));
+}
+
+#[tokio::test]
+async fn an_endpoints_text_stays_text_and_the_json_calibrates_a_plan() {
+    let (folder, mock) = (tempfile::tempdir().unwrap(), engine());
+    let (page, json) = (folder.path().join("a.html"), folder.path().join("a.json"));
+    mock.page("/v1/models", Script::json(200, r#"{"data":[{"id":"=<script>\u001b"}]}"#));
+    let csv = bench(&mock, &["--format", "csv", "--html", page.to_str().unwrap(), "--api-key", "k"]).await.unwrap();
+    let page = fs::read_to_string(page).unwrap();
+    assert!(csv.contains(",'=<script> ,") && page.contains("=&lt;script&gt;") && !page.contains("<script"), "{csv}");
+    assert_eq!(
+        (mock.last().header("authorization"), mock.last().text().contains("ignore_eos")),
+        (Some("Bearer k"), false)
+    );
+
+    fs::write(&json, bench(&mock, &["--format", "json"]).await.unwrap()).unwrap();
+    let flags = ["plan", "--decode-rate", "3", "--format", "json", "--from"];
+    let plan: Value = serde_json::from_str(&outcome(&sluicegate(&flags).arg(json).output().unwrap()).unwrap()).unwrap();
+    assert!(plan["decode_ms"] == 1000.0 && plan["prefill_ms"].as_f64() > Some(0.0), "{plan}");
+}

@@ -1,0 +1,97 @@
+//! What the live page is told. `tests/e2e` has a browser look at it.
+
+use crate::support::*;
+
+async fn live(gate: &Gate, query: &str) -> Value {
+    gate.admin(&format!("/page/live?{query}")).await.json()
+}
+
+/// Its first token comes after `prefill` ms, and its last 10 ms later.
+fn answer(prefill: u64) -> Script {
+    Script::events()
+        .sleep(ms(prefill))
+        .send(delta("a"))
+        .sleep(ms(10))
+        .send(delta("b"))
+        .send(STOP)
+        .send(USAGE)
+        .send(DONE)
+}
+
+#[tokio::test(start_paused = true)]
+async fn times_are_kept_by_tenant_and_judged_against_the_targets() {
+    let (gate, mock) =
+        under("identity: {}, tenants: {a: {}, default: {}}, slo: {ttft: 150ms, itl: 1s}", [answer(100)]).await;
+    for number in 0..100 {
+        mock.answer([answer(if number < 90 { 100 } else { 400 })]);
+        gate.post(CHAT, &streamed("a secret")).tenant(if number < 90 { "a" } else { "stranger" }).await;
+    }
+    let all = live(&gate, "").await;
+    assert_eq!(all["times_ms"]["ttft"], json!({"p50": 100.0, "p95": 400.0, "p99": 400.0}));
+    assert_eq!(
+        all["phases_ms"],
+        json!({"p50": {"prefill": 100.0, "decode": 10.0}, "p99": {"prefill": 400.0, "decode": 10.0}})
+    );
+    assert!(
+        all["bottleneck"]["evidence"]
+            .as_str()
+            .unwrap()
+            .starts_with("10% of requests miss the target for the first token")
+    );
+    assert_eq!((&all["groups"][1]["tenant"], &all["slowest"][0]["total_ms"]), (&json!("default"), &json!(410.0)));
+    assert!(!all.to_string().contains("secret") && !all.to_string().contains("stranger"));
+    assert_eq!(gate.metric(r#"sluicegate_slo_requests_total{pool="p",result="missed",target="ttft"}"#).await, 10.0);
+
+    let own = live(&gate, "tenant=a").await;
+    assert_eq!(
+        (&own["requests"], &own["bottleneck"]["hurts"], &own["measured"]["prefill_rate"]),
+        (&json!(90), &json!(false), &json!(70.0))
+    );
+    sleep(secs(120)).await;
+    assert_eq!([&live(&gate, "window=60").await["requests"], &live(&gate, "window=9999").await["requests"]], [0, 100]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn under_heavy_traffic_counts_are_exact_and_times_are_sampled() {
+    let (gate, mock) = one("concurrency: 2000", (0..2000).map(answer)).await;
+    let streams: Vec<_> = (0..2000).map(|_| gate.stream().spawn()).collect();
+    for stream in streams {
+        stream.await.unwrap();
+    }
+    let all = live(&gate, "").await;
+    assert_eq!((all["requests"].as_u64(), mock.calls()), (Some(2000), 2000));
+    // Six standard errors of the median of 512.
+    assert!((all["times_ms"]["ttft"]["p50"].as_f64().unwrap() - 1000.0).abs() < 250.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn retries_are_blamed_for_the_time_that_failed_attempts_take() {
+    let (gate, _mock) = one("", [Script::error(500).after(secs(2)), answer(100)]).await;
+    gate.stream().await;
+    assert_eq!(live(&gate, "").await["bottleneck"]["cause"], "retries");
+}
+
+#[tokio::test(start_paused = true)]
+async fn cold_starts_are_kept_apart() {
+    let net = Net::default();
+    let gate = net.gate("pools: {p: {backends: a, queue: {cold_start_wait: 1m}}}").await;
+    let held = gate.stream().spawn();
+    sleep(secs(20)).await;
+    net.mock("a", [answer(100)]);
+    held.await.unwrap();
+    gate.stream().await;
+    let all = live(&gate, "").await;
+    assert_eq!(
+        [&all["bottleneck"]["cause"], &all["cold_starts"], &all["times_ms"]["ttft"]["p99"]],
+        [&json!("cold_start"), &json!(1.0), &json!(100.0)]
+    );
+    assert!(all["cold_start_ms"]["p50"].as_f64() >= Some(20_000.0));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pool_that_refuses_is_queue_bound_however_fast_the_rest_are_served() {
+    let (gate, _mock) = one("concurrency: 1, queue: {max_wait: 0s}", [answer(100)]).await;
+    tokio::join!(gate.stream().into_future(), gate.stream().into_future());
+    let all = live(&gate, "").await;
+    assert_eq!([&all["bottleneck"]["cause"], &all["failed"][0]["outcome"]], ["queue", "overloaded"]);
+}
