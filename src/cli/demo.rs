@@ -19,10 +19,10 @@ const ENGINES: [(&str, &str); 4] = [
     (MODEL, ""),
     (MODEL, ""),
     (MODEL, "--fault reset,after=10,every=25"),
-    (LONG_MODEL, "--prefill-rate 20000 --fault status=500,every=20"),
+    (LONG_MODEL, "--prefill-rate 6000 --fault status=500,every=20"),
 ];
 const USERS: [(User, &str, usize); 3] =
-    [(User::Chat, MODEL, 14), (User::Help, MODEL, 2), (User::Reports, LONG_MODEL, 3)];
+    [(User::Chat, MODEL, 14), (User::Help, MODEL, 2), (User::Reports, LONG_MODEL, 4)];
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -41,11 +41,11 @@ pub async fn run(args: Args) -> Outcome {
         "server": {"listen": or_free(args.ports.listen, 8080).0, "admin": or_free(args.ports.admin, 8081).0},
         "pools": {
             "chat": {"backends": engines[..3]},
-            "documents": {"backends": engines[3], "models": LONG_MODEL, "retry": {"attempts": 1}},
+            "documents": {"backends": engines[3], "models": LONG_MODEL, "concurrency": 2, "retry": {"attempts": 1}},
         },
         "limits": {"requests": "1000/s", "tokens": "10M/min"},
         "cache": {"exact": {"ttl": "30s"}},
-        "slo": {"ttft": "500ms", "itl": "40ms", "total": "5s"},
+        "slo": {"ttft": "4s", "itl": "40ms", "total": "8s"},
         "telemetry": {"access_log": false},
     });
     let stop = stop_signal()?;

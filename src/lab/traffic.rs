@@ -42,7 +42,7 @@ impl User {
                     }
                     Self::Help => (format!("When is lock {} open?", lock % 7 + fastrand::u32(..7)), 30),
                     Self::Reports => {
-                        (format!("Sum up day {turn} at lock {lock}. ").repeat(fastrand::usize(200..700)), 100)
+                        (format!("Sum up day {turn} at lock {lock}. ").repeat(fastrand::usize(200..700)), 60)
                     }
                 };
                 messages.truncate(if matches!(self, Self::Chat) { usize::MAX } else { 1 });

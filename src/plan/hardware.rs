@@ -146,7 +146,15 @@ impl<'a> Replica<'a> {
             bandwidth * efficiency("bandwidth_efficiency", inputs.bandwidth_efficiency.map(|it| it.0), 0.7)?;
         let weights = self.parameters.min(self.active * self.slots()) * bytes(inputs.precision);
         let read = weights + self.slots() * self.kv_for_a_slot(0.5).unwrap_or(0.0);
-        Ok(Some(Rates { prefill, decode: (bandwidth / read).min(prefill / self.slots()) }))
+        let [input, output] = [inputs.input_tokens, inputs.output_tokens].map(|it| it.map_or(0.0, |it| it.0));
+        // The slots share one GPU, so each answer stands still while the others' prompts are read.
+        let stalls = (self.slots() - 1.0) * input * (1.0 - inputs.cached.map_or(0.0, |it| it.0)) / prefill;
+        let step = (read / bandwidth).max(self.slots() / prefill);
+        Ok(Some(if output > 0.0 {
+            Rates { prefill, decode: 1.0 / (step + stalls / output) }
+        } else {
+            Rates { prefill: prefill / self.slots(), decode: 1.0 / step }
+        }))
     }
 
     pub fn memory(&self) -> Memory {

@@ -103,6 +103,9 @@ impl Work {
                 .iter_mut()
                 .filter(|phase| phase.holds_a_slot())
                 .for_each(|phase| phase.ms *= measured / estimate);
+            for rate in [&mut self.input.1, &mut self.output.1].into_iter().flatten() {
+                *rate *= estimate / measured;
+            }
         } else {
             self.phases.push(Phase::new(Cause::Compute, measured));
         }

@@ -31,6 +31,9 @@ pub struct Plan {
     total_ms: Option<f64>,
     itl_ms: Option<f64>,
     utilization: f64,
+    /// What it would be for prefill alone, if a replica read one prompt at a time.
+    #[serde(skip)]
+    prefill_utilization: f64,
     wait_probability: f64,
     stable: bool,
     bottleneck: String,
@@ -101,6 +104,7 @@ impl Plan {
             total_ms: after_waits(work.sum(|_| true)),
             itl_ms: model.itl_ms().map(tidy),
             utilization: rounded(rate / capacity, 6),
+            prefill_utilization: rate * work.sum(|phase| phase.cause == Cause::Prefill) / 1e3 / replicas as f64,
             wait_probability: queue.map_or(1.0, |queue| rounded(queue.probability, 6)),
             stable: queue.is_some(),
             bottleneck: slowest.name.clone(),

@@ -88,7 +88,7 @@ impl FromStr for Samples {
         let words: Vec<_> =
             text.split(|c: char| c.is_whitespace() || ";[]\"".contains(c)).map(|word| word.trim_matches(',')).collect();
         let words: Vec<_> = words.into_iter().filter(|word| !matches!(*word, "" | "ms")).collect();
-        if let Some(word) = words.iter().find(|word| words.len() > 1 && word.contains(',')) {
+        if let Some(word) = words.iter().find(|word| word.contains(',') && (words.len() > 1 || is_grouped(word))) {
             return Err(format!(
                 "`{:.40}` could be one number or two; write decimals with a point, and thousands with no comma",
                 word.escape_debug().to_string()
@@ -103,10 +103,16 @@ impl FromStr for Samples {
             words[heading..].iter().flat_map(|word| word.split(',')).map(time).collect::<Result<Vec<_>, _>>()?;
         match times.len() {
             0 => Err(invalid::<Self>(text)),
+            _ if times.iter().all(|time| *time == 0.0) => Err("they are all 0".to_owned()),
             1..=MOST_SAMPLES => Ok(Self(times)),
             _ => Err(format!("there may be at most {MOST_SAMPLES}")),
         }
     }
+}
+
+/// As `1,200` is.
+fn is_grouped(word: &str) -> bool {
+    word.split_once(',').is_some_and(|(head, tail)| head.len() < 3 && tail.len() == 3)
 }
 
 /// A step of a pipeline: it has a time, or it is a group whose members run side by side.

@@ -122,8 +122,10 @@ impl Link {
         query: impl Future<Output = Result<T, Unavailable>>,
     ) -> Result<T, Unavailable> {
         let (answer, state) = (timeout(limit, query).await, &mut *self.state.lock());
+        let is_news = state.last_failure.as_ref().is_none_or(|(at, _)| at.elapsed() > SILENCE + limit);
         let late_since = state.up().and_then(|nodes| {
-            nodes.late_since = answer.is_err().then(|| nodes.late_since.unwrap_or_else(Instant::now));
+            nodes.late_since =
+                answer.is_err().then(|| nodes.late_since.filter(|_| !is_news).unwrap_or_else(Instant::now));
             nodes.late_since
         });
         match late_since {

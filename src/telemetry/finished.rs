@@ -75,6 +75,14 @@ impl Finished<'_> {
             && self.status != Some(StatusCode::SWITCHING_PROTOCOLS)
     }
 
+    /// Its caller left without having seen any of an answer.
+    pub fn is_given_up(&self) -> bool {
+        matches!(self.ending, Ending::ClientGone)
+            && self.record.asked.is_some()
+            && self.progress.tokens.is_none()
+            && self.status.is_none()
+    }
+
     pub fn to_owned(&self) -> Finished<'static> {
         Finished {
             head: Cow::Owned((*self.head).clone()),

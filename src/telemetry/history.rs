@@ -21,23 +21,18 @@ const SAMPLES: usize = 512;
 const LEAST_SAMPLES: usize = 8;
 /// In one slice. Further tenants are counted as one.
 const MOST_SERIES: usize = 100;
-const SLOWEST: usize = 3;
-/// For each error code.
-const FAILED: usize = 2;
+/// A series keeps one slow request for each this many samples that it has room for, and one at least.
+const SAMPLES_FOR_A_WATERFALL: usize = 128;
 
 pub struct History {
     began: Instant,
     slices: Mutex<VecDeque<Slice>>,
 }
 
-#[derive(Clone, Default)]
+#[derive(Clone)]
 struct Slice {
     number: u64,
     series: Vec<Series>,
-    /// How many series the slice before had.
-    expected: usize,
-    slowest: Vec<Arc<Waterfall>>,
-    failed: Vec<Arc<Waterfall>>,
 }
 
 /// One tenant's requests to one pool. Either name may be empty.
@@ -53,6 +48,12 @@ struct Series {
     /// Shared, so that a reader copies no more than a pointer under the lock.
     samples: Arc<Vec<Sample>>,
     room: usize,
+    /// The requests that met a cold start, and those of them that were never answered.
+    cold: u64,
+    cold_in_vain: u64,
+    slowest: Vec<Arc<Waterfall>>,
+    /// The first with each code.
+    failed: Vec<Arc<Waterfall>>,
 }
 
 impl History {
@@ -63,12 +64,14 @@ impl History {
     pub(super) fn record(&self, finished: &Finished<'_>) {
         let (number, mut slices) = (self.slice_at(finished.at), self.slices.lock());
         if slices.back().is_none_or(|last| last.number < number) {
-            let expected = slices.back().map_or(0, |last| last.series.len());
             slices.retain(|slice| slice.number + SLICES > number);
-            slices.push_back(Slice { number, expected, ..Slice::default() });
+            slices.push_back(Slice { number, series: Vec::new() });
         }
-        if let Some(slice) = slices.back_mut() {
-            slice.record(finished);
+        let (record, mut latest) = (&finished.record, slices.iter_mut().rev());
+        let pool = record.asked.as_ref().map_or("", |asked| &asked.pool);
+        if let Some(slice) = latest.next() {
+            let before = latest.next().map_or(&[][..], |before| &before.series);
+            slice.series_of(pool, record.tenant.as_ref().map_or("", |name| &name.listed), before).record(finished);
         }
     }
 
@@ -78,40 +81,16 @@ impl History {
 }
 
 impl Slice {
-    fn record(&mut self, finished: &Finished<'_>) {
-        let record = &finished.record;
-        let series = self.series_of(
-            record.asked.as_ref().map_or("", |asked| &asked.pool),
-            record.tenant.as_ref().map_or("", |name| &name.listed),
-        );
-        series.requests += 1;
-        series.output_tokens = series.output_tokens.saturating_add(finished.progress.output_tokens().unwrap_or(0));
-        if finished.failure().is_some() {
-            let code = finished.outcome();
-            match series.failures.iter_mut().find(|(known, _)| *known == code) {
-                Some((_, count)) => *count += 1,
-                None => series.failures.push((code, 1)),
-            }
-            if self.failed.iter().filter(|known| known.outcome == code).count() < FAILED {
-                self.failed.push(Arc::new(Waterfall::of(finished)));
-            }
-        } else if finished.is_timed() {
-            series.sample(finished);
-            let rank = self.slowest.partition_point(|slower| slower.total >= finished.total());
-            if rank < SLOWEST {
-                self.slowest.insert(rank, Arc::new(Waterfall::of(finished)));
-                self.slowest.truncate(SLOWEST);
-            }
-        }
-    }
-
-    fn series_of(&mut self, pool: &str, tenant: &str) -> &mut Series {
-        let find =
-            |tenant: &str| self.series.iter().position(|series| *series.tenant == *tenant && *series.pool == *pool);
+    /// A new one has room for an equal share of the samples, or for its share of the slice `before` if that is more.
+    fn series_of(&mut self, pool: &str, tenant: &str, before: &[Series]) -> &mut Series {
+        let find = |tenant: &str| self.series.iter().position(|series| series.is(pool, tenant));
         let known = find(tenant);
         let tenant = if known.is_none() && self.series.len() >= MOST_SERIES { "(others)" } else { tenant };
         let at = known.or_else(|| find(tenant)).unwrap_or_else(|| {
-            let room = (SAMPLES / self.expected.max(self.series.len() + 1)).max(LEAST_SAMPLES);
+            let (own, all) = before.iter().fold((0, 1), |(own, all), series| {
+                (if series.is(pool, tenant) { series.timed } else { own }, all + series.timed)
+            });
+            let room = (SAMPLES / before.len().max(self.series.len() + 1)).max(SAMPLES * own / all).max(LEAST_SAMPLES);
             self.series.push(Series { pool: pool.into(), tenant: tenant.into(), room, ..Series::default() });
             self.series.len() - 1
         });
@@ -120,6 +99,37 @@ impl Slice {
 }
 
 impl Series {
+    fn is(&self, pool: &str, tenant: &str) -> bool {
+        *self.tenant == *tenant && *self.pool == *pool
+    }
+
+    fn record(&mut self, finished: &Finished<'_>) {
+        let is_cold = finished.record.attempts.iter().any(|attempt| attempt.is_cold);
+        self.requests += 1;
+        self.cold += u64::from(is_cold);
+        self.output_tokens = self.output_tokens.saturating_add(finished.progress.output_tokens().unwrap_or(0));
+        if finished.failure().is_some() || finished.is_given_up() {
+            let code = finished.outcome();
+            self.cold_in_vain += u64::from(is_cold && finished.record.grants().next().is_none());
+            if let Some((_, count)) = self.failures.iter_mut().find(|(known, _)| *known == code) {
+                *count += 1;
+            } else {
+                self.failures.push((code, 1));
+                self.failed.push(Arc::new(Waterfall::of(finished)));
+            }
+        } else if finished.is_timed() {
+            self.sample(finished);
+            let (rank, most) = (
+                self.slowest.partition_point(|slower| slower.total >= finished.total()),
+                self.room.div_ceil(SAMPLES_FOR_A_WATERFALL),
+            );
+            if rank < most {
+                self.slowest.insert(rank, Arc::new(Waterfall::of(finished)));
+                self.slowest.truncate(most);
+            }
+        }
+    }
+
     /// Every request has the same chance of being kept.
     fn sample(&mut self, finished: &Finished<'_>) {
         self.timed += 1;

@@ -68,7 +68,7 @@ impl Metrics {
             )?,
             targets: counter(
                 "sluicegate_slo_requests_total",
-                "Answered requests, by whether they met each target.",
+                "Requests, by whether they met each target.",
                 &["pool", "target", "result"],
             )?,
             queue: histogram("sluicegate_queue_wait_seconds", "Time spent waiting for a backend.", SECONDS)?,
@@ -118,11 +118,16 @@ impl Metrics {
         observe(&self.total, record.grants().next().map(|_| finished.total()));
 
         for ((name, target), time) in slo.targets().into_iter().zip(finished.times()) {
-            if let Some((target, time)) = target.zip(time).filter(|_| finished.is_timed()) {
-                self.targets
-                    .with_label_values(&[pool, name, if millis(time) <= target { "met" } else { "missed" }])
-                    .inc();
-            }
+            let Some(target) = target else { continue };
+            let is_awaited =
+                name == "total" || name == "ttft" && record.asked.as_ref().is_some_and(|asked| asked.stream);
+            let result = match time.filter(|_| finished.is_timed()) {
+                Some(time) if millis(time) <= target => "met",
+                Some(_) => "missed",
+                None if is_awaited && finished.is_given_up() && millis(finished.total()) > target => "missed",
+                None => continue,
+            };
+            self.targets.with_label_values(&[pool, name, result]).inc();
         }
 
         let usage = progress.summary.usage;

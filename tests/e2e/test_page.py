@@ -88,7 +88,7 @@ def test_the_demo_fills_the_page_and_the_planner(page, tmp_path):
         page.goto(demo.ready().admin)
         expect(page.locator("#live-tab")).to_contain_text("p95 m")
         time.sleep(110 if PICTURES else 0)
-        photograph(page, "page", clip={"x": 0, "y": 0, "width": 1280, "height": 860})
+        photograph(page, "page", clip={"x": 0, "y": 0, "width": 1280, "height": 890})
         backgrounds = set()
         for name, media, scheme in [
             ("light", "screen", "light"),

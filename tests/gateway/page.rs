@@ -44,9 +44,10 @@ async fn times_are_kept_by_tenant_and_judged_against_the_targets() {
 
     let own = live(&gate, "tenant=a").await;
     assert_eq!(
-        (&own["requests"], &own["bottleneck"]["hurts"], &own["measured"]["prefill_rate"]),
-        (&json!(90), &json!(false), &json!(70.0))
+        (&own["requests"], &own["bottleneck"]["hurts"], &own["slowest"][0]["total_ms"]),
+        (&json!(90), &json!(false), &json!(110.0))
     );
+    assert_eq!(own["measured"]["prefill_rate"], 53.85);
     sleep(secs(120)).await;
     assert_eq!([&live(&gate, "window=60").await["requests"], &live(&gate, "window=9999").await["requests"]], [0, 100]);
 }
@@ -75,6 +76,9 @@ async fn retries_are_blamed_for_the_time_that_failed_attempts_take() {
 async fn cold_starts_are_kept_apart() {
     let net = Net::default();
     let gate = net.gate("pools: {p: {backends: a, queue: {cold_start_wait: 1m}}}").await;
+    gate.stream().await;
+    assert_eq!(live(&gate, "").await["bottleneck"]["cause"], "cold_start");
+    sleep(secs(400)).await;
     let held = gate.stream().spawn();
     sleep(secs(20)).await;
     net.mock("a", [answer(100)]);
@@ -83,7 +87,7 @@ async fn cold_starts_are_kept_apart() {
     let all = live(&gate, "").await;
     assert_eq!(
         [&all["bottleneck"]["cause"], &all["cold_starts"], &all["times_ms"]["ttft"]["p99"]],
-        [&json!("cold_start"), &json!(1.0), &json!(100.0)]
+        [&json!("cold_start"), &json!(1), &json!(100.0)]
     );
     assert!(all["cold_start_ms"]["p50"].as_f64() >= Some(20_000.0));
 }
@@ -94,4 +98,15 @@ async fn a_pool_that_refuses_is_queue_bound_however_fast_the_rest_are_served() {
     tokio::join!(gate.stream().into_future(), gate.stream().into_future());
     let all = live(&gate, "").await;
     assert_eq!([&all["bottleneck"]["cause"], &all["failed"][0]["outcome"]], ["queue", "overloaded"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_caller_that_gives_up_waiting_is_shown_and_has_missed_its_target() {
+    let (gate, _mock) = under("slo: {ttft: 1s}", [Script::events().hang()]).await;
+    for patience in [500, 2000] {
+        assert!(tokio::time::timeout(ms(patience), gate.stream()).await.is_err());
+    }
+    settle().await;
+    assert_eq!(live(&gate, "").await["failures"], json!({"client_gone": 2}));
+    assert_eq!(gate.metric(r#"sluicegate_slo_requests_total{pool="p",result="missed""#).await, 1.0);
 }

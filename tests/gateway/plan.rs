@@ -94,13 +94,20 @@ fn presets_give_rates_memory_and_cost() {
     // A token takes 2 × 32 × 8 × 128 × 2 bytes of KV cache.
     let (memory, decode) = (
         json!({"memory/weights_gb": 16, "memory/kv_cache_gb": 1.311, "memory/most_slots": 488}),
-        1.4e12 / (16e9 + 9500.0 * 131_072.0),
+        1.0 / ((16e9 + 9500.0 * 131_072.0) / 1.4e12 + 9.0 * 9.0 / 9687.5),
     );
     expect(&format!("--model 8B {flags}"), &memory);
     expect(
         &format!("--model 8b {flags}"),
         &json!({"prefill_rate": 9687.5, "decode_rate": decode, "cost/per_request": 0.001, "cost/per_million_tokens": 1}),
     );
+    // However many slots there are, the GPU reads only 2.4 such prompts a second.
+    for output in [0, 50] {
+        let flags = format!(
+            "--model 8b --hardware 80gb --input-tokens 4000 --output-tokens {output} --slots 64 --arrival-rate 2.5"
+        );
+        expect(&flags, &json!({"stable": false}));
+    }
     expect(&format!("--model 70b {flags}"), &json!({"memory/fits": false}));
     expect(
         &format!("--model 70b --precision int4 --activations 2GB {flags}"),
@@ -147,6 +154,8 @@ fn impossible_input_names_its_field() {
         "--items 3",
         "--stages a=1s",
         "--samples 1,x",
+        "--samples 1,200",
+        "--samples 0;0",
         "--max-utilization 0",
         "--active-parameters 9B --parameters 8B",
     ] {

@@ -51,6 +51,7 @@ pub struct State {
     /// The engine can be made to go on to `max_tokens`. Other servers refuse the member that asks for that.
     can_ignore_eos: bool,
     sent: AtomicUsize,
+    resent: AtomicUsize,
     idle: Mutex<Vec<Connection>>,
 }
 
@@ -108,6 +109,10 @@ impl Caller {
         Ok(Arc::new(self))
     }
 
+    pub(super) fn resent(&self) -> usize {
+        self.state.resent.load(Relaxed)
+    }
+
     pub(super) fn has_repeated(&self) -> bool {
         self.prompts.count().is_some_and(|count| self.state.sent.load(Relaxed) > count)
     }
@@ -145,10 +150,11 @@ impl Caller {
         let kept =
             std::iter::from_fn(|| self.state.idle.lock().pop()).find_map(|mut kept| kept.is_ready().then_some(kept));
         // One that fails may have been closed as it was taken up.
-        if let Some(mut kept) = kept
-            && let Ok(response) = kept.send(request()).await
-        {
-            return Ok((kept, response));
+        if let Some(mut kept) = kept {
+            if let Ok(response) = kept.send(request()).await {
+                return Ok((kept, response));
+            }
+            self.state.resent.fetch_add(1, Relaxed);
         }
         let mut fresh = Connection::open(&*self.network, &self.endpoint, self.tls.as_ref())
             .await

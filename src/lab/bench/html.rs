@@ -7,7 +7,7 @@ use crate::{
 };
 
 const LEFT: f64 = 52.0;
-const WIDTH: f64 = 300.0;
+const WIDTH: f64 = 460.0;
 const BOTTOM: f64 = 160.0;
 const HEIGHT: f64 = 148.0;
 
@@ -53,8 +53,11 @@ impl Report {
     }
 
     fn plot(&self, title: &str, target: Option<f64>, measure: Measure) -> String {
-        let values = self.endpoints().flat_map(|findings| &findings.levels).flat_map(measure).chain([target]).flatten();
+        let values = self.endpoints().flat_map(|findings| &findings.levels).flat_map(measure).flatten();
         let highest = values.fold(1e-3, f64::max);
+        // A target that is far above would flatten the lines.
+        let target = target.filter(|target| *target <= 4.0 * highest);
+        let highest = highest.max(target.unwrap_or(0.0));
         let unit = 10f64.powf((highest / 4.0).log10().floor());
         let step = [1.0, 2.0, 2.5, 5.0]
             .into_iter()
@@ -91,7 +94,7 @@ impl Report {
             rule("target", ms) + &format!(r#"<text class="bad" x="{}" y="{:.1}">SLO</text>"#, LEFT + 4.0, y(ms) - 4.0)
         });
         format!(
-            r#"<svg class="chart" viewBox="0 0 360 184" role="img" aria-label="{title}">{grid}{labels}{target}{lines}</svg>"#
+            r#"<svg class="chart" viewBox="0 0 520 184" role="img" aria-label="{title}">{grid}{labels}{target}{lines}</svg>"#
         )
     }
 }

@@ -36,6 +36,8 @@ pub struct Findings {
     pub model: String,
     simulated: bool,
     prompts_repeated: bool,
+    /// Requests that a kept connection dropped unanswered.
+    resent: usize,
     pub baseline: Level,
     pub levels: Vec<Level>,
     /// The concurrency or rate of the highest level that meets the targets.
@@ -85,8 +87,8 @@ impl Level {
         let (tpot_ms, errors) =
             (Percentiles::of(answers().filter_map(Answer::time_per_token)), results.len() - answers().count());
         let mut judged = slo.targets().into_iter().zip([ttft_ms, tpot_ms, total_ms]);
-        let is_met =
-            judged.all(|((_, target), found)| target.zip(found).is_none_or(|(target, found)| found.p95 <= target));
+        let is_met = judged
+            .all(|((_, target), found)| target.is_none_or(|target| found.is_some_and(|found| found.p95 <= target)));
         let (concurrency, rate) = match load {
             Load::Concurrency(users) => (users.into(), None),
             Load::Rate(rate) => {
@@ -169,6 +171,7 @@ impl Findings {
             model,
             simulated,
             prompts_repeated: false,
+            resent: 0,
             baseline,
             levels: Vec::new(),
             highest_meeting_slo: None,
@@ -177,7 +180,7 @@ impl Findings {
     }
 
     pub fn add(&mut self, caller: &Caller, level: Level) {
-        self.prompts_repeated = caller.has_repeated();
+        (self.prompts_repeated, self.resent) = (caller.has_repeated(), caller.resent());
         self.levels.push(level);
         self.highest_meeting_slo = self.best().map(|best| best.rate.map_or(best.concurrency.clone(), Into::into));
     }
@@ -235,7 +238,16 @@ impl Findings {
         let repeats = self
             .prompts_repeated
             .then(|| "The prompts ran out and were sent again, so a prefix cache may have helped.".to_owned());
-        errors.chain(repeats).chain(verdict).collect()
+        let resent = (self.resent > 0).then(|| {
+            format!(
+                "{} requests were dropped by a kept connection and sent again, and are not counted as errors.",
+                self.resent
+            )
+        });
+        let unseen = self.baseline.tpot_ms.is_none().then(|| {
+            "Each answer came in one event, so its time per token is not known, and meets no target.".to_owned()
+        });
+        errors.chain(resent).chain(unseen).chain(repeats).chain(verdict).collect()
     }
 }
 

@@ -50,6 +50,10 @@ impl Plan {
                 format!("Prefill at {} tokens/s, and decode at {}.", grouped(prefill, 0), grouped(decode, 1)),
             ));
         }
+        if self.stable && self.prefill_utilization > 1.0 && self.decode_ms > 0.0 {
+            let caution = "This holds only if every slot gets that prefill rate at once. If it is a whole engine's, prompts alone need";
+            found.push(("Caution", format!("{caution} {:.1} times these replicas.", self.prefill_utilization)));
+        }
         found.extend(self.slo.iter().map(|(name, target)| {
             let expected = target.expected_ms.map_or("no bound".to_owned(), |ms| grouped(ms, 1) + " ms");
             let verdict = if target.met { "met" } else { "missed" };

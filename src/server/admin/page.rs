@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use http::{StatusCode, Uri};
 use serde_json::json;
-use tokio::{task::spawn_blocking, time::Instant};
+use tokio::{sync::Mutex, task::spawn_blocking, time::Instant};
 
 use super::{JSON, Refusal};
 use crate::{
@@ -34,18 +34,24 @@ const FILES: [(&str, &str, &str); 8] = [
 pub async fn get(app: &App, uri: &Uri) -> Result<(&'static str, String), Refusal> {
     let query: Vec<(String, String)> =
         form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
-    // This thread also answers probes and checks backends.
     let data = match uri.path() {
-        "/page/live" => Ok(live(app, &query).await?),
-        "/page/fields" => Ok(json!(Field::all()).to_string()),
-        "/page/plan" => spawn_blocking(move || plan(&query)).await,
+        "/page/live" => live(app, &query).await?,
+        "/page/fields" => json!(Field::all()).to_string(),
+        "/page/plan" => aside(move || plan(&query)).await?,
         path => {
             let file =
                 FILES.iter().find(|file| file.0 == path).ok_or_else(|| (StatusCode::NOT_FOUND, super::help()))?;
             return Ok((file.1, file.2.to_owned()));
         }
     };
-    Ok((JSON, data.map_err(|error| super::broken(&error))?))
+    Ok((JSON, data))
+}
+
+/// The admin port's thread also answers probes and checks backends. One job runs at a time, whoever asks and however often.
+async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Refusal> {
+    static TURN: Mutex<()> = Mutex::const_new(());
+    let turn = TURN.lock().await;
+    spawn_blocking(move || (work(), turn).0).await.map_err(|error| super::broken(&error))
 }
 
 async fn live(app: &App, query: &[(String, String)]) -> Result<String, Refusal> {
@@ -54,9 +60,7 @@ async fn live(app: &App, query: &[(String, String)]) -> Result<String, Refusal> 
     let (view, telemetry, current) =
         (View { window, pool: given("pool"), tenant: given("tenant") }, app.telemetry.clone(), app.current());
     let (slo, now) = (current.policy.slo, Instant::now());
-    let mut insight = spawn_blocking(move || telemetry.history.insight(&view, slo, now))
-        .await
-        .map_err(|error| super::broken(&error))?;
+    let mut insight = aside(move || telemetry.history.insight(&view, slo, now)).await?;
 
     let pool = insight.measured_pool.as_ref().and_then(|name| current.pools.get(name).ok());
     if let Some((measured, pool)) = insight.measured.as_mut().zip(pool) {

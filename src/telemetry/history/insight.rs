@@ -57,7 +57,9 @@ struct Summary {
     output_tokens_per_s: f64,
     /// Less those of cold starts.
     times_ms: IndexMap<&'static str, Option<Percentiles>>,
-    cold_starts: f64,
+    cold_starts: u64,
+    #[serde(skip)]
+    cold_in_vain: u64,
     cold_start_ms: Option<Percentiles>,
 }
 
@@ -91,17 +93,19 @@ impl History {
         let (count, current) = ((view.window.as_secs() / SLICE.as_secs()).clamp(1, SLICES), self.slice_at(now));
         let first = (current + 1).saturating_sub(count);
         let mut slices: Vec<Slice> = self.slices.lock().iter().filter(|slice| slice.number >= first).cloned().collect();
-        let shows = |pool: &str, tenant: &str| {
-            view.pool.as_ref().is_none_or(|it| it == pool) && view.tenant.as_ref().is_none_or(|it| it == tenant)
-        };
-        for slice in &mut slices {
-            slice.series.retain(|series| shows(&series.pool, &series.tenant));
-        }
         // Seconds from the start of a slice until now.
         let age = |number: u64| ((now - self.began).as_secs_f64() - (number * SLICE.as_secs()) as f64).max(0.0);
-        let all: Vec<&Series> = slices.iter().flat_map(|slice| &slice.series).collect();
         // Quiet before the first request would thin the rates.
         let seconds = age(slices.first().map_or(first, |slice| slice.number)).max(1.0);
+        for slice in &mut slices {
+            slice.series.retain(|series| view.pool.as_ref().is_none_or(|pool| **pool == *series.pool));
+        }
+        // A pool's slots serve all its tenants, so it is measured before those are filtered.
+        let (measured_pool, measured) = measure_busiest(&slices, seconds, slo).unzip();
+        for slice in &mut slices {
+            slice.series.retain(|series| view.tenant.as_ref().is_none_or(|tenant| **tenant == *series.tenant));
+        }
+        let all: Vec<&Series> = slices.iter().flat_map(|slice| &slice.series).collect();
 
         let step = count.div_ceil(MOST_POINTS);
         let point = |start: u64| {
@@ -115,9 +119,8 @@ impl History {
         for series in &all {
             groups.entry((series.pool.clone(), series.tenant.clone())).or_default().push(series);
         }
-        let listed = |of: fn(&Slice) -> &[Arc<Waterfall>], order: fn(&Waterfall, &Waterfall) -> std::cmp::Ordering| {
-            let mut requests: Vec<_> =
-                slices.iter().flat_map(of).filter(|it| shows(&it.pool, &it.tenant)).cloned().collect();
+        let listed = |of: fn(&Series) -> &[Arc<Waterfall>], order: fn(&Waterfall, &Waterfall) -> std::cmp::Ordering| {
+            let mut requests: Vec<_> = all.iter().copied().flat_map(of).cloned().collect();
             requests.sort_by(|a, b| order(b, a));
             requests
                 .into_iter()
@@ -126,25 +129,16 @@ impl History {
                 .collect()
         };
         let (overall, samples) = (Summary::of(&all, seconds, slo), samples_of(&all));
-        let busiest = groups
-            .keys()
-            .map(|(pool, _)| pool)
-            .max_by_key(|pool| all.iter().filter(|it| it.pool == **pool).map(|it| it.timed).sum::<usize>())
-            .cloned();
         Insight {
             window_s: count * SLICE.as_secs(),
             slo_ms: slo.targets().into(),
             points: (first / step..=current / step).filter_map(|number| point(number * step)).collect(),
             phases_ms: [("p50", 0.5), ("p99", 0.99)].map(|(name, share)| (name, phases_at(&samples, share))).into(),
             bottleneck: Bottleneck::of(&samples, &overall, slo),
-            slowest: listed(|slice| &slice.slowest, |a, b| a.total.cmp(&b.total)),
-            failed: listed(|slice| &slice.failed, |a, b| a.at.cmp(&b.at)),
-            measured: measure(
-                &all.iter().copied().filter(|it| Some(&it.pool) == busiest.as_ref()).collect::<Vec<_>>(),
-                seconds,
-                slo,
-            ),
-            measured_pool: busiest,
+            slowest: listed(|series| &series.slowest, |a, b| a.total.cmp(&b.total)),
+            failed: listed(|series| &series.failed, |a, b| a.at.cmp(&b.at)),
+            measured,
+            measured_pool,
             groups: groups
                 .into_iter()
                 .map(|((pool, tenant), series)| Group { pool, tenant, summary: Summary::of(&series, seconds, slo) })
@@ -181,7 +175,8 @@ impl Summary {
                 series.iter().fold(0.0, |sum, series| sum + series.output_tokens as f64) / seconds,
             ),
             times_ms: slo.targets().into_iter().enumerate().map(|(at, (name, _))| (name, times(at))).collect(),
-            cold_starts: sum(&cold, |_| 1.0).round(),
+            cold_starts: series.iter().map(|series| series.cold).sum(),
+            cold_in_vain: series.iter().map(|series| series.cold_in_vain).sum(),
             cold_start_ms: Percentiles::weighted(
                 cold.iter().map(|(sample, weight)| (sample.time_in(Cause::ColdStart), *weight)),
             ),
@@ -211,6 +206,15 @@ fn phases_at(samples: &[Weighted<'_>], share: f64) -> IndexMap<&'static str, f64
         .map(|cause| (cause.name(), tidy(scale * sum(near, |sample| sample.time_in(cause)))))
         .filter(|(_, ms)| *ms > 0.0)
         .collect()
+}
+
+fn measure_busiest(slices: &[Slice], seconds: f64, slo: Slo) -> Option<(Arc<str>, Measured)> {
+    let mut pools: BTreeMap<&Arc<str>, Vec<&Series>> = BTreeMap::new();
+    for series in slices.iter().flat_map(|slice| &slice.series) {
+        pools.entry(&series.pool).or_default().push(series);
+    }
+    let (pool, series) = pools.into_iter().max_by_key(|(_, series)| series.iter().map(|it| it.timed).sum::<usize>())?;
+    Some((pool.clone(), measure(&series, seconds, slo)?))
 }
 
 /// Rates are as callers get them, with the prefix cache's help and the other requests' hindrance.

@@ -97,11 +97,11 @@ pub struct Waterfall {
     trace_id: String,
     /// Its spans were sent to the collector.
     traced: bool,
-    pub pool: String,
-    pub tenant: String,
+    pool: String,
+    tenant: String,
     model: Option<String>,
     backend: Option<String>,
-    pub outcome: &'static str,
+    outcome: &'static str,
     error: Option<String>,
     bars: Vec<Bar>,
 }

@@ -60,9 +60,10 @@ function track(bars, scale) {
 /** Phases end to end, with `scale` milliseconds to the full width. @type {(name: string, bars: Bar[], scale?: number) => Element[]} */
 export function stack(name, bars, scale) {
   const total = bars.reduce((sum, bar) => sum + bar.ms, 0);
+  const key = (bar) => h("span", { class: `key ${bar.cause}` }, `${bar.name} ${time(bar.ms)}`);
   return [
     h("div", { class: "stack" }, h("span", { class: "faint" }, name), track(bars, scale ?? total), h("strong", {}, time(total))),
-    h("p", { class: "legend" }, bars.map((bar) => h("span", { class: `key ${bar.cause}` }, `${bar.name} ${time(bar.ms)}`))),
+    h("p", { class: "legend" }, bars.filter((bar) => bar.ms >= total / 1000).map(key)),
   ];
 }
 

@@ -19,10 +19,11 @@ export function bottleneck({ bottleneck, phases_ms, requests, failures, cold_sta
     bottleneck
       ? [h("p", {}, h("strong", {}, `${bottleneck.verdict}. `), bottleneck.evidence), note(`${bottleneck.hurts ? "What to try" : "To go faster"}: ${bottleneck.advice}`)]
       : h("p", {}, requests ? "No request in this view was answered." : "There are no requests in this view yet."),
-    failed > requests / 20 && h("p", { class: "bad" }, `${number(failed)} of ${number(requests)} requests failed or were refused.`),
+    failed > requests / 20 && h("p", { class: "bad" }, `${number(failed)} of ${number(requests)} requests failed, were refused or were given up by their callers.`),
     scale > 0 && Object.entries(phases_ms).map(([name, phases]) => stack(name, bars(phases), scale)),
     cold_starts > 0 && h("p", { class: "key cold_start" },
-      `${number(cold_starts)} requests met a cold start, and waited ${time(cold_start_ms.p50)} at p50 and ${time(cold_start_ms.p99)} at p99. They are left out of the other times.`));
+      `${number(cold_starts)} requests met a cold start, and are left out of the other times.`,
+      cold_start_ms && ` Those that were answered waited ${time(cold_start_ms.p50)} at p50, and ${time(cold_start_ms.p99)} at p99.`));
 }
 
 /** @type {(live: any) => Element} */
@@ -36,7 +37,7 @@ export function trends(live) {
         times && target != null
           ? h("span", { class: isMet ? "good" : "bad" }, `p95 ${isMet ? "meets" : "misses"} ${time(target)}`)
           : h("span", { class: "faint" }, times ? "p95, with no target" : name === "total" ? "" : "needs streams")),
-      h("p", { class: "legend" }, PERCENTILES.map((at, index) => h("span", { class: `key series-${index}` }, `${at} ${time(times?.[at])}`))),
+      h("p", { class: "legend" }, PERCENTILES.map((at, index) => h("span", { class: `key series-${index}` }, at === "p95" ? at : `${at} ${time(times?.[at])}`))),
       lines(title, live.points, series, time, target));
   };
   return h("div", { class: "quarters" }, Object.entries(TITLES).map(latency),
@@ -71,9 +72,9 @@ export function requests({ slowest, failed, jaeger_url }) {
     const id = h("code", {}, request.trace_id);
     const about = [request.tenant, request.model, request.backend, `${request.age_s} s ago`].filter(Boolean);
     return h("div", { class: "request" },
-      h("p", {}, h("strong", {}, time(request.total_ms)), " ", about.map((part) => [h("bdi", {}, part), " · "]),
+      h("p", {}, h("strong", {}, time(request.total_ms)), about.map((part) => [" · ", h("bdi", {}, part)]),
         request.traced ? h("a", { href: `${jaeger_url}/trace/${request.trace_id}`, target: "_blank", rel: "noreferrer", title: "Open in Jaeger" }, id) : id),
-      request.error && h("p", { class: "bad" }, `${request.outcome}: ${request.error}`),
+      request.outcome !== "ok" && h("p", { class: "bad" }, `${request.outcome}: ${request.error ?? "the caller left before any of the answer"}`),
       waterfall(request));
   };
   const list = (title, requests) => card(title, requests.length ? requests.map(one) : note("There are none in this view."));

@@ -30,7 +30,7 @@ export async function open(live) {
 /** @type {(live: any) => Promise<void>} */
 function fill(live) {
   for (const [name, value] of Object.entries(live?.measured ?? EXAMPLE)) form.elements[name].value = value ?? "";
-  origin.textContent = live?.measured ? `Filled in from the pool ${live.measured_pool}.` : "Nothing has been measured yet, so this is an example.";
+  origin.textContent = live?.measured ? `Filled in from the pool ${live.measured_pool}, at its present load. Fuller engines are slower.` : "Nothing has been measured yet, so this is an example.";
   return update();
 }
 

@@ -28,6 +28,14 @@ impl Bottleneck {
             advice: cause.advice(),
             hurts,
         };
+        let in_vain = summary.cold_in_vain as f64 / summary.requests.max(1) as f64;
+        if in_vain > TOLERATED {
+            return Some(found(
+                Cause::ColdStart,
+                format!("{:.0}% of requests wait in vain for an engine to start.", 100.0 * in_vain),
+                true,
+            ));
+        }
         let refused =
             turned_away(summary.failures.iter().map(|(code, count)| (*code, *count))) / summary.requests.max(1) as f64;
         if refused > TOLERATED {
