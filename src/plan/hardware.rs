@@ -121,6 +121,16 @@ impl<'a> Replica<'a> {
         let preset = |at: usize| inputs.model.map(|model| model.shape()[at]);
         let Some(parameters) = inputs.parameters.map(|it| it.0).or(preset(0)) else { return Ok(None) };
         let active = inputs.active_parameters.map(|it| it.0).or(preset(1).filter(|_| inputs.parameters.is_none()));
+        let bare = [
+            ("parameters", Some(parameters), "70B"),
+            ("active_parameters", active, "3B"),
+            ("memory", inputs.memory.map(|it| it.0 as f64), "80GB"),
+            ("activations", inputs.activations.map(|it| it.0 as f64), "2GB"),
+            ("memory_overhead", inputs.memory_overhead.map(|it| it.0 as f64), "2GB"),
+        ];
+        if let Some((name, _, example)) = bare.into_iter().find(|(_, given, _)| given.is_some_and(|it| it < 1e4)) {
+            return Err(format!("{name}: is too small to be meant; give it a unit, as in `{example}`"));
+        }
         if active > Some(parameters) {
             return Err("active_parameters: cannot be more than `parameters`".to_owned());
         }

@@ -166,6 +166,11 @@ fn refuse_unused(inputs: &Inputs) -> Result<(), String> {
             inputs.output_tokens.is_some_and(|it| it.0 > 0.0) && mode == Mode::Embedding,
             "an embedding has none",
         ),
+        (
+            "peak_rate",
+            inputs.peak_rate.zip(inputs.arrival_rate).is_some_and(|(peak, usual)| peak.0 < usual.0),
+            "cannot be below `arrival_rate`",
+        ),
         ("item_size", inputs.item_size.is_none() && inputs.bandwidth.is_some(), "is needed with `bandwidth`"),
         (
             "cold_start",

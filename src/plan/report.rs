@@ -38,6 +38,8 @@ pub struct Plan {
     stable: bool,
     bottleneck: String,
     advice: &'static str,
+    /// What calibration and defaults have made of the load.
+    assumed: Assumed,
     prefill_rate: Option<f64>,
     decode_rate: Option<f64>,
     /// Requests a second, with every slot in use.
@@ -49,6 +51,15 @@ pub struct Plan {
     replicas_needed: Option<u64>,
     memory: Option<Memory>,
     cost: Option<Cost>,
+}
+
+#[derive(Debug, Serialize)]
+struct Assumed {
+    arrival_rate: f64,
+    peak_rate: f64,
+    replicas: u64,
+    slots: f64,
+    slot_ms: f64,
 }
 
 #[derive(Debug, Serialize)]
@@ -85,6 +96,7 @@ impl Plan {
             return Err("slots: there may be at most 100 million, over all replicas".to_owned());
         }
         let (queue, capacity) = (model.queue(replicas, rate), 1e3 * slots / work.service_ms());
+        let peak_rate = inputs.peak_rate.map_or(rate, |it| it.0);
         let cold = model.cold().0 * model.cold().1;
         let waits = [
             Phase::new(Cause::ColdStart, cold),
@@ -109,6 +121,13 @@ impl Plan {
             stable: queue.is_some(),
             bottleneck: slowest.name.clone(),
             advice: slowest.cause.advice(),
+            assumed: Assumed {
+                arrival_rate: rate,
+                peak_rate,
+                replicas,
+                slots: model.slots(1),
+                slot_ms: tidy(work.service_ms()),
+            },
             prefill_rate: work.input.1.map(tidy),
             decode_rate: work.output.1.map(tidy),
             capacity: tidy(capacity),
@@ -117,7 +136,7 @@ impl Plan {
                 .collect(),
             percentiles: queue.map(|queue| model.percentiles(queue)).unwrap_or_default(),
             slo: model.targets(queue),
-            replicas_needed: model.replicas_for(inputs.peak_rate.map_or(rate, |it| it.0))?.map(|needed| needed + 1),
+            replicas_needed: model.replicas_for(peak_rate)?.map(|needed| needed + 1),
             memory: replica.as_ref().map(Replica::memory),
             cost: inputs.price.map(|price| {
                 let per_hour = price.0 * replicas as f64 * f64::from(inputs.gpus.map_or(1, |it| it.0));

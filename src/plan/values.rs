@@ -5,9 +5,12 @@ use std::{str::FromStr, time::Duration};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::policy::{
-    units::{Rate, Size, Wait, amount},
-    written::{Either, invalid, written},
+use crate::{
+    figures::millis,
+    policy::{
+        units::{Rate, Size, Wait, amount},
+        written::{Either, invalid, written},
+    },
 };
 
 /// Products of inputs within this stay finite.
@@ -76,7 +79,7 @@ impl FromStr for Bandwidth {
     }
 }
 
-/// Milliseconds, with spaces, line breaks, commas or semicolons between them.
+/// Milliseconds unless they or their heading say otherwise, with spaces, line breaks, commas or semicolons between them.
 #[derive(Debug, Clone)]
 pub struct Samples(pub Vec<f64>);
 written!(Samples, "a list of times in milliseconds", "120, 135.5, 180", "string");
@@ -90,14 +93,23 @@ impl FromStr for Samples {
         let words: Vec<_> = words.into_iter().filter(|word| !matches!(*word, "" | "ms")).collect();
         if let Some(word) = words.iter().find(|word| word.contains(',') && (words.len() > 1 || is_grouped(word))) {
             return Err(format!(
-                "`{:.40}` could be one number or two; write decimals with a point, and thousands with no comma",
+                "`{:.40}` could be one number or two; write decimals with a point, thousands with no comma, and only one column",
                 word.escape_debug().to_string()
             ));
         }
         // A column that is copied has its heading.
         let heading = words.iter().take_while(|word| word.starts_with(|c: char| c.is_alphabetic() || c == '(')).count();
+        let is_in_seconds = words[..heading]
+            .iter()
+            .flat_map(|word| word.split(|c: char| !c.is_alphabetic()))
+            .any(|word| matches!(&*word.to_lowercase(), "s" | "sec" | "secs" | "seconds"));
         let time = |word: &str| {
-            word.strip_suffix("ms").unwrap_or(word).parse().map(|Amount(time)| time).map_err(|_| invalid::<Self>(word))
+            let bare = word
+                .parse()
+                .map(|Amount(time)| if is_in_seconds { 1e3 * time } else { time })
+                .ok()
+                .filter(|_| !word.ends_with(char::is_alphabetic));
+            bare.or_else(|| word.parse().ok().map(|Wait(time)| millis(time))).ok_or_else(|| invalid::<Self>(word))
         };
         let times =
             words[heading..].iter().flat_map(|word| word.split(',')).map(time).collect::<Result<Vec<_>, _>>()?;

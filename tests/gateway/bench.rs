@@ -21,7 +21,9 @@ async fn prompts_are_read_as_people_save_them() {
     let folder = tempfile::tempdir().unwrap();
     let utf16: Vec<u8> =
         "\u{feff}id\tPrompt\r\n1\tone, é\r\n2\ttwo\r\n".encode_utf16().flat_map(u16::to_le_bytes).collect();
-    let files: [(&str, &[u8]); 8] = [
+    let files: [(&str, &[u8]); 10] = [
+        ("b.json", r#"{"prompts": ["one, é", {"instruction": "two", "input": ""}]}"#.as_bytes()),
+        ("b.jsonl", r#"[{"role": "user", "content": "one, é"}] "two""#.as_bytes()),
         ("a.txt", "\u{feff}one, é\r\n\r\n  two\r\n".as_bytes()),
         ("a.csv", "id,prompt\n1,\"one, é\"\n,\n2,two".as_bytes()),
         ("b.CSV", "sep=;\nOur questions;\n\nid; Question\n1;one, é\n2;two\n".as_bytes()),
@@ -53,6 +55,7 @@ async fn a_mistake_is_named_before_the_load_begins() {
         ("a.csv", "id;frage\n1;x\n", "choose with --column from: id, frage"),
         ("b.csv", "id,prompt\n1,one, two\n", "line 2 has more cells"),
         ("a.jsonl", "{\"prompt\":\"a\"}\n{\"prompt\":", "line 2"),
+        ("c.csv", "id,prompt\n1,\"one\n2,two\n", "line 2 opens a quote"),
         ("a.txt", "\n\n", "holds no prompt"),
     ] {
         let file = folder.path().join(name);

@@ -120,7 +120,7 @@ fn presets_give_rates_memory_and_cost() {
 fn samples_set_the_time_in_a_slot_and_its_spread() {
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, "\u{feff}latency (ms)\r\n1000\r\n3000 ms\r\n").unwrap();
-    for samples in [file.path().to_str().unwrap(), "1000,3000"] {
+    for samples in [file.path().to_str().unwrap(), "1000,3000", "latency_s;1;3", "1s;3000ms"] {
         expect(&format!("{SECOND} --samples {samples}"), &json!({"prefill_ms": 400, "percentiles/total_ms/p99": 3000}));
         // Pollaczek and Khinchine: λ E[S²] / 2(1 − ρ).
         expect(&format!("--samples {samples} --arrival-rate 0.25"), &json!({"queue_ms": 1250}));
@@ -154,6 +154,9 @@ fn impossible_input_names_its_field() {
         "--items 3",
         "--stages a=1s",
         "--samples 1,x",
+        "--parameters 70",
+        "--memory 80 --model 8b",
+        "--peak-rate 1 --arrival-rate 2",
         "--samples 1,200",
         "--samples 0;0",
         "--max-utilization 0",

@@ -192,8 +192,13 @@ async fn read(connection: &mut Connection, response: Response<Incoming>, due: In
         () if !is_done && summary.finished_choices == 0 => Err("the stream ended early".to_owned()),
         () if answer.events == 0 => Err("the answer had no token".to_owned()),
         () => {
-            let output_tokens = summary.usage.output.unwrap_or(answer.events as u64);
-            Ok(Answer { total: millis(due.elapsed()), input_tokens: summary.usage.input, output_tokens, ..answer })
+            let output_tokens = summary.usage.output.filter(|count| *count > 0).unwrap_or(answer.events as u64);
+            Ok(Answer {
+                total: millis(due.elapsed()),
+                input_tokens: summary.usage.input.filter(|count| *count > 0),
+                output_tokens,
+                ..answer
+            })
         }
     }
 }

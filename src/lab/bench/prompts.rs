@@ -62,6 +62,10 @@ fn from_text(text: &str) -> Option<Value> {
     (!text.trim().is_empty()).then(|| json!([{"role": "user", "content": text.trim()}]))
 }
 
+fn is_chat(values: &[Value]) -> bool {
+    values.iter().all(|message| message["role"].is_string())
+}
+
 /// Where among `names` the prompt is.
 fn find<'a>(names: &(impl Iterator<Item = &'a str> + Clone), column: Option<&str>) -> Option<usize> {
     let wanted = column.as_ref().map_or(&NAMES[..], std::slice::from_ref);
@@ -70,7 +74,10 @@ fn find<'a>(names: &(impl Iterator<Item = &'a str> + Clone), column: Option<&str
 
 fn not_found<'a>(names: impl Iterator<Item = &'a str>, column: Option<&str>) -> String {
     let names = printable(&names.collect::<Vec<_>>().join(", "));
-    format!("nothing is named `{}`; choose with --column from: {names}", column.unwrap_or("prompt"))
+    format!(
+        "nothing is named `{}`; choose with --column from: {names}. A table needs a heading",
+        column.unwrap_or("prompt")
+    )
 }
 
 /// JSON values one after another, or one array of them.
@@ -79,10 +86,18 @@ fn records(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
         .into_iter()
         .collect::<Result<Vec<Value>, _>>()
         .map_err(|error| format!("it is not JSON: {error}"))?;
-    if let [Value::Array(all)] = &mut records[..] {
-        records = std::mem::take(all);
+    if let [only] = &records[..]
+        && let Some(all) = only.get("prompts").unwrap_or(only).as_array().filter(|all| !is_chat(all))
+    {
+        records = all.clone();
     }
     let prompt = |record: &Value| {
+        // In Alpaca's format, a prompt is the two together.
+        if let (None, Some(instruction), Some(input)) =
+            (column, record["instruction"].as_str(), record["input"].as_str())
+        {
+            return Ok(from_text(&format!("{instruction}\n\n{input}")));
+        }
         // A line of an OpenAI batch has its request in `body`.
         let value = match record.get("body").filter(|body| body.is_object()).unwrap_or(record) {
             Value::Object(members) => {
@@ -93,7 +108,7 @@ fn records(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
         };
         match value {
             Value::String(text) => Ok(from_text(text)),
-            Value::Array(messages) if messages.iter().all(|message| message["role"].is_string()) => {
+            Value::Array(messages) if is_chat(messages) => {
                 // A recorded chat ends with the answer that is to be asked for.
                 let asked = messages.iter().rposition(|message| message["role"] != "assistant");
                 Ok(asked.map(|last| messages[..=last].into()))
@@ -129,8 +144,13 @@ fn table(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
     // With one column there is no delimiter, and a comma is part of the prompt.
     let rows = rows(if width == 1 { 0 } else { delimiter }).skip(at + 1);
     let prompt = |row: csv::StringRecord| {
+        let (line, start) = row.position().map_or((0, 0), |at| (at.line(), usize::try_from(at.byte()).unwrap_or(0)));
+        // The reader takes all that follows an unclosed quote for one cell.
+        let runs_on = row.iter().next_back().is_some_and(|last| last.contains('\n') && text.ends_with(last));
+        if runs_on && text.get(start..).is_some_and(|rest| rest.matches('"').count() % 2 == 1) {
+            return Some(Err(format!("line {line} opens a quote that is never closed")));
+        }
         if row.iter().skip(width).any(|cell| !cell.trim().is_empty()) {
-            let line = row.position().map_or(0, csv::Position::line);
             return Some(Err(format!("line {line} has more cells than the heading; put its prompt in double quotes")));
         }
         from_text(row.get(column)?).map(Ok)

@@ -222,14 +222,18 @@ impl Findings {
         )
     }
 
+    fn named(&self) -> impl Iterator<Item = (String, &Level)> {
+        let levels = self.levels.iter().map(|level| (level.load.to_string(), level));
+        std::iter::once(("one user".to_owned(), &self.baseline)).chain(levels)
+    }
+
     pub fn rows(&self) -> impl Iterator<Item = Vec<String>> {
-        std::iter::once(self.baseline.cells("one user".to_owned()))
-            .chain(self.levels.iter().map(|level| level.cells(level.load.to_string())))
+        self.named().map(|(name, level)| level.cells(name))
     }
 
     pub fn notes(&self) -> Vec<String> {
-        let errors = self.levels.iter().chain([&self.baseline]).flat_map(|level| {
-            level.error_reasons.iter().map(|(reason, count)| format!("At {}, {count} failed: {reason}", level.load))
+        let errors = self.named().flat_map(|(name, level)| {
+            level.error_reasons.iter().map(move |(reason, count)| format!("At {name}, {count} failed: {reason}"))
         });
         let verdict = self.baseline.meets_slo.map(|_| match self.best() {
             Some(best) => format!("The highest level that meets the SLO at p95 is {}.", best.load),

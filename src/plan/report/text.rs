@@ -2,8 +2,8 @@
 
 use serde_json::{Value, json};
 
-use super::Plan;
-use crate::figures::{self, Format, grouped};
+use super::{Assumed, Plan};
+use crate::figures::{self, Format, grouped, tidy};
 
 impl Plan {
     pub fn render(&self, format: Format) -> String {
@@ -43,7 +43,18 @@ impl Plan {
         } else {
             format!("Unstable: {used}% of a capacity of {capacity} requests/s, so the queue grows without end.")
         };
-        let mut found = vec![("Bottleneck", format!("{}. {}", self.bottleneck, self.advice)), ("Load", load)];
+        let Assumed { arrival_rate, peak_rate, replicas, slots, slot_ms } = self.assumed;
+        let assumed = format!(
+            "{} requests/s on {replicas} × {slots} slots, each held for {} ms.",
+            tidy(arrival_rate),
+            grouped(slot_ms, 1)
+        );
+        let mut found =
+            vec![("Bottleneck", format!("{}. {}", self.bottleneck, self.advice)), ("Assumed", assumed), ("Load", load)];
+        if self.memory.as_ref().is_some_and(|memory| memory.fits == Some(false)) {
+            let advice = "It does not fit in memory, so none of this holds. Try more `gpus`, a lower `precision` or fewer `slots`.";
+            found.insert(0, ("Caution", advice.to_owned()));
+        }
         if let Some((prefill, decode)) = self.prefill_rate.zip(self.decode_rate) {
             found.push((
                 "Rates",
@@ -60,8 +71,9 @@ impl Plan {
             ("Target", format!("{name} of {} ms is {verdict}, with {expected}.", grouped(target.limit_ms, 0)))
         }));
         found.push(match self.replicas_needed {
+            Some(_) if peak_rate == 0.0 => ("Replicas", "Give an `arrival_rate` to count them.".to_owned()),
             Some(needed) => ("Replicas", format!("{needed} at peak, of which one is spare.")),
-            None => ("Replicas", "No number of them will do, since more only shorten the queue.".to_owned()),
+            None => ("Replicas", "No number of them will do: a target is missed even with no queue.".to_owned()),
         });
         found.extend(self.memory.as_ref().map(|memory| {
             let kv = memory
