@@ -16,7 +16,7 @@ use serde_json::Value;
 use sluicegate::testing::{Capacity, Source, Workload};
 use tokio::time::sleep;
 
-use self::rig::{Ask, Result, SLUICEGATE, Server, offer, quantile};
+use self::rig::{Ask, Peer, Result, SLUICEGATE, Server, offer, quantile};
 
 const ENGINES: usize = 8;
 const PREFILL_BOUND: &str = "--requests 1900 --load 0.55 --output-tokens 4";
@@ -178,7 +178,7 @@ async fn start(router: Router, backends: &[SocketAddr]) -> Result<Server> {
     match router {
         Router::Sluicegate => Server::gateway(&format!("pools: {{p: {{backends: {list:?}}}}}")),
         Router::LeastLoaded => Server::gateway(&format!("pools: {{p: {{backends: {list:?}, routing: least_loaded}}}}")),
-        Router::Smg => Server::smg(backends).await,
-        Router::RoundRobin => Server::nginx(backends).await,
+        Router::Smg => Peer::Smg.start(backends).await,
+        Router::RoundRobin => Peer::Nginx.start(backends).await,
     }
 }

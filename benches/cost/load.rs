@@ -1,106 +1,82 @@
-//! The callers. Each reply is checked.
+//! Puts contenders under a load in turn, and compares the CPU that it costs them.
 
-use std::{net::SocketAddr, time::Duration};
+use std::time::Duration;
 
-use bytes::Bytes;
 use futures_util::future::try_join_all;
-use http::Request;
-use http_body_util::{BodyExt, Full};
-use hyper::client::conn::http1::{self, SendRequest};
-use hyper_util::rt::TokioIo;
-use tokio::{
-    net::TcpStream,
-    time::{Instant, sleep},
+use tokio::time::{Instant, sleep};
+
+use crate::{
+    backend,
+    caller::Caller,
+    contender::Contender,
+    rig::{Result, quantile},
 };
 
-use crate::{Result, backend};
-
+const ROUNDS: usize = 11;
+const ROUND: Duration = Duration::from_millis(600);
 const CONNECTIONS: u32 = 32;
 const STREAMS: u32 = 200;
 
 #[derive(Clone, Copy)]
 pub enum Load {
-    /// Chat requests of this size, not streamed, back to back on each connection.
-    Requests { bytes: usize },
+    /// Chat requests of this many bytes, not streamed, back to back on each connection.
+    Requests(usize),
     /// The same one each time, which a cache may answer.
-    Repeats { bytes: usize },
+    Repeats(usize),
     /// Streams at 50 events a second each. Their requests' cost is counted with the events'.
     Events,
 }
 
 impl Load {
-    /// Returns how many requests or events were served.
-    pub async fn run(self, address: SocketAddr, length: Duration) -> Result<usize> {
-        let (count, until) =
-            (if matches!(self, Self::Events) { STREAMS } else { CONNECTIONS }, Instant::now() + length);
-        let callers = (0..count).map(|index| {
-            tokio::spawn(async move {
-                let mut caller = Caller::connect(address).await?;
-                match self {
-                    Self::Requests { bytes } => caller.requests(bytes, until, || fastrand::u64(..)).await,
-                    Self::Repeats { bytes } => caller.requests(bytes, until, || 0).await,
-                    Self::Events => caller.stream(backend::GAP * index / count).await,
-                }
-            })
+    /// Prints each contender's median, and its ratios to the first contender's figure of the same round.
+    pub async fn compare(self, title: &str, contenders: &[Contender]) -> Result<()> {
+        let mut costs = vec![Vec::new(); contenders.len()];
+        for round in 0..=ROUNDS {
+            for (contender, costs) in contenders.iter().zip(&mut costs) {
+                let cost = self.cost(contender).await.map_err(|error| format!("{}: {error}", contender.name))?;
+                // The first round only warms up.
+                costs.extend((round > 0).then_some(cost));
+            }
+        }
+        println!("\n{title:20} {:>10} {:>8} {:>7}  range", "µs of CPU", "more", "ratio");
+        for (contender, own) in contenders.iter().zip(&costs) {
+            let pairs = || own.iter().zip(&costs[0]);
+            let [least, ratio, most] = [0.0, 0.5, 1.0].map(|share| quantile(pairs().map(|(a, b)| a / b), share));
+            let (cost, more) = (quantile(own.iter().copied(), 0.5), quantile(pairs().map(|(a, b)| a - b), 0.5));
+            println!("  {:18} {cost:10.1} {more:8.1} {ratio:6.2}×  {least:.2} to {most:.2}", contender.name);
+        }
+        Ok(())
+    }
+
+    /// Microseconds of CPU for each request or event.
+    async fn cost(self, contender: &Contender) -> Result<f64> {
+        let (count, bytes) = match self {
+            Self::Requests(bytes) | Self::Repeats(bytes) => (CONNECTIONS, bytes),
+            Self::Events => (STREAMS, 1000),
+        };
+        let callers = try_join_all((0..count).map(|_| Caller::connect(contender.server.address, bytes))).await?;
+        let (before, until) = (contender.server.cpu()?, Instant::now() + ROUND);
+        let tasks = (0..).zip(callers).map(|(index, mut caller)| {
+            caller.tenants = contender.tenants;
+            tokio::spawn(self.run(caller, backend::GAP * index / count, until))
         });
-        try_join_all(callers).await?.into_iter().sum()
-    }
-}
-
-struct Caller(SendRequest<Full<Bytes>>);
-
-impl Caller {
-    async fn connect(address: SocketAddr) -> Result<Self> {
-        let stream = TcpStream::connect(address).await?;
-        stream.set_nodelay(true)?;
-        let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
-        tokio::spawn(connection);
-        Ok(Self(sender))
+        let served = try_join_all(tasks).await?.into_iter().sum::<Result<usize>>()?;
+        // Spans and log lines leave a little later.
+        sleep(Duration::from_millis(250)).await;
+        Ok(contender.server.cpu()?.saturating_sub(before).as_secs_f64() * 1e6 / served as f64)
     }
 
-    async fn requests(&mut self, bytes: usize, until: Instant, nonce: fn() -> u64) -> Result<usize> {
-        let (prose, mut served) = (prose(bytes), 0);
+    /// `delay` spreads the streams' events over time, as unrelated callers' would be.
+    async fn run(self, mut caller: Caller, delay: Duration, until: Instant) -> Result<usize> {
+        if matches!(self, Self::Events) {
+            sleep(delay).await;
+            return caller.stream().await.map(|_| backend::EVENTS);
+        }
+        let mut served = 0;
         while Instant::now() < until {
-            self.ask("/v1/chat/completions", &prose, false, nonce()).await?;
+            caller.ask(if matches!(self, Self::Repeats(_)) { 0 } else { fastrand::u64(..) }).await?;
             served += 1;
         }
         Ok(served)
     }
-
-    /// `delay` spreads the streams' events over time, as unrelated callers' would be.
-    async fn stream(&mut self, delay: Duration) -> Result<usize> {
-        sleep(delay).await;
-        let reply = self.ask("/v1/chat/completions?stream", &prose(1000), true, fastrand::u64(..)).await?;
-        let events = memchr::memmem::find_iter(&reply, b"\n\n").count();
-        if events == backend::EVENTS + 1 && reply.ends_with(b"[DONE]\n\n") {
-            Ok(events)
-        } else {
-            Err("a stream was cut short".into())
-        }
-    }
-
-    async fn ask(&mut self, path: &str, prose: &str, stream: bool, nonce: u64) -> Result<Bytes> {
-        let body = format!(
-            r#"{{"model":"bench","stream":{stream},"max_tokens":100,"temperature":0,"messages":[{{"role":"system","content":"Be brief."}},{{"role":"user","content":"{nonce:016x} {prose}"}}]}}"#
-        );
-        let request = Request::post(path)
-            .header("host", "bench")
-            .header("authorization", "Bearer bench")
-            .header("accept", "application/json")
-            .header("content-type", "application/json")
-            .header("user-agent", "sluicegate-bench")
-            .body(Full::from(body))?;
-        self.0.ready().await?;
-        let response = self.0.send_request(request).await?;
-        if response.status() != 200 {
-            return Err(format!("a request was answered {}", response.status()).into());
-        }
-        Ok(response.into_body().collect().await?.to_bytes())
-    }
-}
-
-/// JSON text that brings a body to about `bytes`, with as many escapes as prose has.
-fn prose(bytes: usize) -> String {
-    const LINE: &str = r#"The keeper said \"mind the gate\" and wound the paddle up, while the water rose against the lower sill and the boat came level.\n"#;
-    LINE.repeat((bytes - 100).div_ceil(LINE.len()))
 }

@@ -1,82 +1,112 @@
-//! The CPU that a request and a streamed event cost in Sluicegate and in nginx, in one run.
+//! What a request and a streamed event cost in Sluicegate and in its peers, in one run.
 //!
 //! The proxy has the first core to itself, and the load and the backend share the second. The
 //! contenders alternate, because absolute figures drift more between runs than ratios do within one.
-//! It needs Linux, two cores, `taskset` and `nginx`.
+//! It needs Linux, two cores and `taskset`.
 //!
-//!     cargo bench --bench cost
+//!     cargo bench --bench cost -- [PART]... [PEER]...
 
 mod backend;
+mod caller;
+mod contender;
+mod delay;
 mod load;
-mod proxy;
+#[path = "../rig/mod.rs"]
+mod rig;
 
-use std::{error::Error, process::Command, time::Duration};
+use std::net::SocketAddr;
 
-use self::{load::Load, proxy::Proxy};
+use futures_util::future::try_join_all;
 
-type Result<T> = std::result::Result<T, Box<dyn Error + Send + Sync>>;
+use self::{
+    caller::Caller,
+    contender::{Contender, Extras},
+    load::Load,
+    rig::{Peer, Result, pin},
+};
 
-const ROUNDS: usize = 7;
-const ROUND: Duration = Duration::from_secs(2);
-const LOADS: [(&str, Load); 3] = [
-    ("1 KB request", Load::Requests { bytes: 1000 }),
-    ("64 KB request", Load::Requests { bytes: 64_000 }),
-    ("streamed event", Load::Events),
-];
-
-const CACHED: [(&str, Load); 3] = [
-    ("1 KB cache hit", Load::Repeats { bytes: 1000 }),
-    ("64 KB cache hit", Load::Repeats { bytes: 64_000 }),
-    ("1 KB cache miss", Load::Requests { bytes: 1000 }),
-];
+const PARTS: [&str; 12] =
+    ["1kb", "64kb", "1mb", "events", "latency", "memory", "stall", "start", "telemetry", "tenants", "cache", "workers"];
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
-    let pinned = Command::new("taskset").args(["-apc", "1", &std::process::id().to_string()]).output()?;
-    if !pinned.status.success() {
-        return Err("the benchmark needs two cores".into());
+    let words: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
+    let known = [&PARTS[..], &Peer::ALL.map(Peer::name)].concat();
+    if let Some(word) = words.iter().find(|word| !known.contains(&word.as_str())) {
+        return Err(format!("`{word}` is none of {}", known.join(", ")).into());
     }
-    let backend = backend::start().await?;
-    let (nginx, sluicegate) = (Proxy::nginx(backend).await?, Proxy::sluicegate(backend, "{}").await?);
-    let caching = Proxy::sluicegate(backend, "{exact: {}}").await?;
-    let only = std::env::args().skip(1).find(|argument| !argument.starts_with('-')).unwrap_or_default();
-
-    println!("CPU in µs: the median of {ROUNDS} rounds, and the range of the rounds' ratios\n");
-    println!("{:16} {:>8} {:>11} {:>7}", "", "nginx", "sluicegate", "ratio");
-    for (name, load) in LOADS.into_iter().filter(|(name, _)| name.contains(&only)) {
-        compare(name, load, &nginx, &sluicegate).await?;
-    }
-    println!("\n{:16} {:>8} {:>11} {:>7}", "", "no cache", "exact cache", "ratio");
-    for (name, load) in CACHED.into_iter().filter(|(name, _)| name.contains(&only)) {
-        compare(name, load, &sluicegate, &caching).await?;
+    pin(std::process::id(), "1")?;
+    rlimit::increase_nofile_limit(u64::MAX)?;
+    let (backend, peers) = (backend::start()?, named(&Peer::ALL, Peer::name, &words));
+    for part in named(&PARTS, |part| part, &words) {
+        run(part, backend, &peers).await?;
     }
     Ok(())
 }
 
-async fn compare(name: &str, load: Load, first: &Proxy, second: &Proxy) -> Result<()> {
-    let (mut theirs, mut ours, mut ratios) = (Vec::new(), Vec::new(), Vec::new());
-    for round in 0..=ROUNDS {
-        let pair = (cost(first, load).await?, cost(second, load).await?);
-        // The first round only warms up.
-        if round > 0 {
-            theirs.push(pair.0);
-            ours.push(pair.1);
-            ratios.push(pair.1 / pair.0);
+/// All of them, if `words` name none.
+fn named<T: Copy>(all: &[T], name: impl Fn(T) -> &'static str, words: &[String]) -> Vec<T> {
+    let some: Vec<T> = all.iter().copied().filter(|one| words.iter().any(|word| word == name(*one))).collect();
+    if some.is_empty() { all.to_vec() } else { some }
+}
+
+async fn run(part: &str, backend: SocketAddr, peers: &[Peer]) -> Result<()> {
+    let plain = Extras::default();
+    let everyone = || Contender::all(backend, plain, peers);
+    let ours = |list: Vec<(&'static str, Extras)>| {
+        try_join_all(list.into_iter().map(|(name, extras)| Contender::sluicegate(name, backend, extras)))
+    };
+    match part {
+        "1kb" => Load::Requests(1000).compare("1 KB request", &everyone().await?).await,
+        "64kb" => Load::Requests(64_000).compare("64 KB request", &everyone().await?).await,
+        "1mb" => Load::Requests(1_000_000).compare("1 MB request", &everyone().await?).await,
+        "events" => Load::Events.compare("Streamed event", &everyone().await?).await,
+        "latency" => {
+            for (bytes, count) in [(1000, 4000), (64_000, 2000), (1_000_000, 400)] {
+                delay::latency(backend, &everyone().await?, bytes, count).await?;
+            }
+            Ok(())
+        }
+        "memory" => memory(Contender::all(backend, Extras { concurrency: Some(2000), ..plain }, peers).await?).await,
+        "stall" => delay::stall(&Contender::all(backend, plain, &[Peer::Nginx]).await?).await,
+        "start" => delay::start_up(backend).await,
+        "telemetry" => {
+            let (log, tracing) = (Extras { access_log: true, ..plain }, Extras { tracing: true, ..plain });
+            let all = ours(vec![("neither", plain), ("access log", log), ("tracing", tracing)]).await?;
+            Load::Requests(1000).compare("1 KB request", &all).await
+        }
+        "tenants" => {
+            let [few, many] = [10, 10_000].map(|tenants| Extras { tenants, ..plain });
+            let all = ours(vec![("10 tenants", few), ("10,000 tenants", many)]).await?;
+            Load::Requests(1000).compare("1 KB request", &all).await
+        }
+        "cache" => {
+            let all = ours(vec![("no cache", plain), ("exact cache", Extras { cache: true, ..plain })]).await?;
+            Load::Repeats(1000).compare("1 KB hit", &all).await?;
+            Load::Repeats(64_000).compare("64 KB hit", &all).await?;
+            Load::Requests(1000).compare("1 KB miss", &all).await
+        }
+        _ => {
+            let all = ours(vec![("1 worker", plain), ("2 workers", Extras { workers: Some(2), ..plain })]).await?;
+            let spread = all.into_iter().map(|one| Ok(Contender { server: one.server.pinned("0,1")?, ..one }));
+            Load::Requests(1000).compare("1 KB, on both cores", &spread.collect::<Result<Vec<_>>>()?).await
         }
     }
-    let (theirs, ours, ratio) = (median(&mut theirs), median(&mut ours), median(&mut ratios));
-    println!("{name:16} {theirs:8.1} {ours:11.1} {ratio:6.2}×  ({:.2} to {:.2})", ratios[0], ratios[ROUNDS - 1]);
+}
+
+async fn memory(contenders: Vec<Contender>) -> Result<()> {
+    println!("\n{:20} {:>8} {:>14}", "MiB resident", "idle", "2,000 streams");
+    for Contender { name, server, .. } in contenders {
+        let idle = server.resident_memory()?;
+        let hold = async |_| {
+            let mut caller = Caller::connect(server.address, 1000).await?;
+            caller.hold().await.map(|stream| (caller, stream))
+        };
+        let mut streams = Vec::new();
+        for _ in 0..4 {
+            streams.extend(try_join_all((0..500).map(hold)).await.map_err(|error| format!("{name}: {error}"))?);
+        }
+        println!("  {name:18} {idle:8.1} {:14.1}", server.resident_memory()?);
+    }
     Ok(())
-}
-
-/// Microseconds of the proxy's CPU for each unit of `load`.
-async fn cost(proxy: &Proxy, load: Load) -> Result<f64> {
-    let before = proxy.cpu()?;
-    let units = load.run(proxy.address, ROUND).await?;
-    Ok(proxy.cpu()?.saturating_sub(before).as_secs_f64() * 1e6 / units as f64)
-}
-
-fn median(values: &mut [f64]) -> f64 {
-    values.sort_by(f64::total_cmp);
-    values[values.len() / 2]
 }

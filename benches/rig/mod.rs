@@ -3,11 +3,12 @@
 #![allow(dead_code, unused_imports, reason = "no one benchmark uses it all")]
 
 mod callers;
+mod peers;
 mod process;
 
-pub use self::{callers::*, process::*};
+pub use self::{callers::*, peers::*, process::*};
 
-pub type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
+pub type Result<T, E = tower::BoxError> = std::result::Result<T, E>;
 
 /// The value that this share of the values does not exceed.
 pub fn quantile(values: impl IntoIterator<Item = f64>, share: f64) -> f64 {

@@ -2,14 +2,12 @@
 
 use std::{
     io::{self, BufRead, BufReader, Write},
-    net::{SocketAddr, TcpListener},
+    net::SocketAddr,
     process::{Child, Command, Stdio},
     time::Duration,
 };
 
-use parking_lot::Mutex;
 use tempfile::NamedTempFile;
-use tokio::{net::TcpStream, time::sleep};
 
 use super::Result;
 
@@ -18,9 +16,9 @@ pub const SLUICEGATE: &str = env!("CARGO_BIN_EXE_sluicegate");
 /// It is killed when this is dropped.
 pub struct Server {
     pub address: SocketAddr,
-    child: Child,
+    pub(super) child: Child,
     /// Its configuration.
-    file: Option<NamedTempFile>,
+    pub(super) file: Option<NamedTempFile>,
 }
 
 impl Server {
@@ -29,47 +27,17 @@ impl Server {
     }
 
     pub fn gateway(policy: &str) -> Result<Self> {
+        Self::gateway_of(SLUICEGATE, policy)
+    }
+
+    /// With another build's binary.
+    pub fn gateway_of(program: &str, policy: &str) -> Result<Self> {
         let mut file = NamedTempFile::new()?;
         file.write_all(policy.as_bytes())?;
         let serve = ["serve", "--listen", "0", "--admin", "0", "--policy"];
-        let mut gateway = Self::start(Command::new(SLUICEGATE).args(serve).arg(file.path()))?;
+        let mut gateway = Self::start(Command::new(program).args(serve).arg(file.path()))?;
         gateway.file = Some(file);
         Ok(gateway)
-    }
-
-    /// Round robin, with kept connections and nothing buffered.
-    pub async fn nginx(backends: &[SocketAddr]) -> Result<Self> {
-        let (address, mut file) = (free_address()?, NamedTempFile::new()?);
-        let servers = backends.iter().map(|backend| format!("server {backend};")).collect::<Vec<_>>().concat();
-        write!(
-            file,
-            "daemon off; master_process off; pid {pid}.pid; events {{ worker_connections 8192; }}
-            http {{
-              access_log off; client_max_body_size 8m; client_body_buffer_size 8m; proxy_read_timeout 5m;
-              client_body_temp_path .; proxy_temp_path .; fastcgi_temp_path .; uwsgi_temp_path .; scgi_temp_path .;
-              upstream engines {{ {servers} keepalive 64; keepalive_timeout 4s; }}
-              server {{
-                listen {address};
-                location / {{ proxy_pass http://engines; proxy_http_version 1.1; proxy_set_header Connection ''; proxy_buffering off; }}
-              }}
-            }}",
-            pid = address.port(),
-        )?;
-        let mut nginx = Command::new(if std::fs::exists("/usr/sbin/nginx")? { "/usr/sbin/nginx" } else { "nginx" });
-        nginx.args(["-e", "stderr", "-p", env!("CARGO_TARGET_TMPDIR"), "-c"]).arg(file.path());
-        Self::peer(&mut nginx, address, Some(file)).await
-    }
-
-    /// Its `cache_aware` policy, on its defaults.
-    pub async fn smg(backends: &[SocketAddr]) -> Result<Self> {
-        let (address, metrics, mut smg) = (free_address()?, free_address()?, Command::new("smg"));
-        smg.args(["launch", "--disable-tokenizer-autoload", "--policy", "cache_aware", "--log-level", "warn"])
-            .args(["--host", "127.0.0.1", "--port", &address.port().to_string()])
-            .args(["--prometheus-host", "127.0.0.1", "--prometheus-port", &metrics.port().to_string()])
-            .arg("--worker-urls")
-            .args(backends.iter().map(|backend| format!("http://{backend}")))
-            .env("TOKIO_WORKER_THREADS", "1");
-        Self::peer(&mut smg, address, None).await
     }
 
     /// A series of an engine's `/metrics`.
@@ -88,17 +56,19 @@ impl Server {
         Ok(kib.ok_or("no VmRSS")?.parse::<f64>()? / 1024.0)
     }
 
-    async fn peer(command: &mut Command, address: SocketAddr, file: Option<NamedTempFile>) -> Result<Self> {
-        let name = command.get_program().display().to_string();
-        let child = command.stdout(Stdio::null()).stderr(Stdio::null()).spawn();
-        let server = Self { address, child: child.map_err(|error| format!("cannot run {name}: {error}"))?, file };
-        for _ in 0..600 {
-            if TcpStream::connect(address).await.is_ok() {
-                return Ok(server);
-            }
-            sleep(Duration::from_millis(50)).await;
+    /// The time that all its threads have spent on a core, in user and kernel code.
+    pub fn cpu(&self) -> Result<Duration> {
+        let mut nanos = 0;
+        for thread in std::fs::read_dir(format!("/proc/{}/task", self.child.id()))? {
+            // A thread may end at any moment.
+            let Ok(stat) = std::fs::read_to_string(thread?.path().join("schedstat")) else { continue };
+            nanos += stat.split(' ').next().unwrap_or_default().parse::<u64>()?;
         }
-        Err(format!("{name} did not start").into())
+        Ok(Duration::from_nanos(nanos))
+    }
+
+    pub fn pinned(self, cores: &str) -> Result<Self> {
+        pin(self.child.id(), cores).map(|()| self)
     }
 
     fn start(command: &mut Command) -> Result<Self> {
@@ -111,16 +81,10 @@ impl Server {
     }
 }
 
-/// Never the same one twice, since its server may be slow to take it.
-fn free_address() -> Result<SocketAddr> {
-    static GIVEN: Mutex<Vec<SocketAddr>> = Mutex::new(Vec::new());
-    loop {
-        let (address, mut given) = (TcpListener::bind("127.0.0.1:0")?.local_addr()?, GIVEN.lock());
-        if !given.contains(&address) {
-            given.push(address);
-            return Ok(address);
-        }
-    }
+/// Keeps a process and its threads to some cores, such as `0,1`.
+pub fn pin(process: u32, cores: &str) -> Result<()> {
+    let status = Command::new("taskset").args(["-apc", cores, &process.to_string()]).output()?.status;
+    if status.success() { Ok(()) } else { Err("the benchmark needs two cores".into()) }
 }
 
 impl Drop for Server {

@@ -1,0 +1,85 @@
+//! A proxy on the first core, in front of the backend.
+
+use std::{net::SocketAddr, time::Duration};
+
+use tokio::time::sleep;
+
+use crate::{
+    caller::Caller,
+    rig::{Peer, Result, SLUICEGATE, Server},
+};
+
+pub struct Contender {
+    pub name: String,
+    pub server: Server,
+    pub tenants: usize,
+}
+
+/// What is added to the stack that is measured: budgets of requests and tokens, routing by prefix, the breaker, resumable
+/// streams and metrics.
+#[derive(Clone, Copy, Default)]
+pub struct Extras {
+    pub access_log: bool,
+    pub tracing: bool,
+    pub cache: bool,
+    pub tenants: usize,
+    pub workers: Option<usize>,
+    /// Spares a test with thousands of streams the wait for the limit to be found.
+    pub concurrency: Option<usize>,
+}
+
+impl Extras {
+    pub fn policy(self, backend: SocketAddr) -> String {
+        const LIMITS: &str = "limits: {requests: 10M/s, tokens: 100000M/s}";
+        let tenants = (0..self.tenants).map(|index| format!("\n  t{index}: {{keys: key-{index}, {LIMITS}}}"));
+        let concurrency = self.concurrency.map_or("auto".to_owned(), |count| count.to_string());
+        let collector = if self.tracing { format!("otlp_endpoint: 'http://{backend}'") } else { String::new() };
+        [
+            format!("server: {{workers: {}}}", self.workers.unwrap_or(1)),
+            format!("pools: {{bench: {{backends: '{backend}', engine: vllm, concurrency: {concurrency}}}}}"),
+            format!("telemetry: {{access_log: {}, {collector}}}", self.access_log),
+            LIMITS.to_owned(),
+            if self.cache { "cache: {exact: {}}".to_owned() } else { String::new() },
+            if self.tenants > 0 { format!("tenants:{}", tenants.collect::<String>()) } else { String::new() },
+        ]
+        .join("\n")
+    }
+}
+
+impl Contender {
+    /// The peers that are installed and `wanted`, the build that `BASELINE` names, and this one.
+    pub async fn all(backend: SocketAddr, extras: Extras, wanted: &[Peer]) -> Result<Vec<Self>> {
+        let mut all = Vec::new();
+        for peer in wanted {
+            match peer.program() {
+                Some(_) => all.push(Self::ready(peer.name(), peer.start(&[backend]).await?, 1).await?),
+                None => println!("{} is skipped, as it is not installed", peer.name()),
+            }
+        }
+        if let Ok(program) = std::env::var("BASELINE") {
+            all.push(Self::ready("baseline", Server::gateway_of(&program, &extras.policy(backend))?, 1).await?);
+        }
+        all.push(Self::sluicegate("sluicegate", backend, extras).await?);
+        Ok(all)
+    }
+
+    pub async fn sluicegate(name: &str, backend: SocketAddr, extras: Extras) -> Result<Self> {
+        Self::ready(name, Server::gateway_of(&program(), &extras.policy(backend))?, extras.tenants.max(1)).await
+    }
+
+    /// A router takes a while to accept its backend.
+    async fn ready(name: &str, server: Server, tenants: usize) -> Result<Self> {
+        for _ in 0..300 {
+            if Caller::connect(server.address, 1000).await?.ask(0).await.is_ok() {
+                return Ok(Self { name: name.to_owned(), server: server.pinned("0")?, tenants });
+            }
+            sleep(Duration::from_millis(100)).await;
+        }
+        Err(format!("{name} does not answer").into())
+    }
+}
+
+/// The binary that is measured.
+pub fn program() -> String {
+    std::env::var("SLUICEGATE").unwrap_or_else(|_| SLUICEGATE.to_owned())
+}
