@@ -7,7 +7,7 @@ import subprocess
 import sys
 import time
 import urllib.request
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -157,13 +157,16 @@ class Valkey(Program):
 
 
 class Gateway(ModelServer):
-    def __init__(self, folder: Path, policy: dict[str, Any], variables: dict[str, str] | None = None) -> None:
+    def __init__(
+        self, folder: Path, policy: dict[str, Any], variables: dict[str, str] | None = None, under: Sequence[str] = ()
+    ) -> None:
+        """`under` is a command that ends by executing its arguments."""
         listen, admin = free_address(), free_address()
         self.url, self.admin = f"http://{listen}", f"http://{admin}"
-        file = folder / f"gateway-{listen.split(':')[1]}.json"
+        self.file = file = folder / f"gateway-{listen.split(':')[1]}.json"
         file.write_text(json.dumps(policy))
         command = ["serve", "--policy", file, "--listen", listen, "--admin", admin]
-        super().__init__(file.with_suffix(".log"), SLUICEGATE, *command, variables=variables)
+        super().__init__(file.with_suffix(".log"), *under, SLUICEGATE, *command, variables=variables)
 
     def ready(self) -> Self:
         eventually(lambda: get(f"{self.admin}/readyz"))
