@@ -30,8 +30,8 @@ pub struct Extras {
 
 impl Extras {
     pub fn policy(self, backend: SocketAddr) -> String {
-        const LIMITS: &str = "limits: {requests: 10M/s, tokens: 100000M/s}";
-        let tenants = (0..self.tenants).map(|index| format!("\n  t{index}: {{keys: key-{index}, {LIMITS}}}"));
+        const LIMITS: &str = "limits: {requests: 10M/s, tokens: 1000M/s}";
+        let tenants = (0..self.tenants).map(|index| format!("\n  t{index}: {{api_keys: key-{index}, {LIMITS}}}"));
         let concurrency = self.concurrency.map_or("auto".to_owned(), |count| count.to_string());
         let collector = if self.tracing { format!("otlp_endpoint: 'http://{backend}'") } else { String::new() };
         [
