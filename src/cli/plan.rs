@@ -38,12 +38,16 @@ struct Given(Vec<(String, String)>);
 
 impl clap::Args for Given {
     fn augment_args(command: Command) -> Command {
-        command.args(Field::all().into_iter().map(|Field { name, group, help, choices }| {
-            let choices = if choices.is_empty() { String::new() } else { format!(" [one of: {}]", choices.join(", ")) };
-            let file = if name == "samples" { ", or a file of them" } else { "" };
-            let flag = Arg::new(&name).long(name.replace('_', "-")).value_name("VALUE").allow_hyphen_values(true);
-            flag.help(help + file + &choices).help_heading(group)
-        }))
+        // They come from a schema, which no other command should spend time and memory on.
+        command.defer(|command| {
+            command.args(Field::all().into_iter().map(|Field { name, group, help, choices }| {
+                let choices =
+                    if choices.is_empty() { String::new() } else { format!(" [one of: {}]", choices.join(", ")) };
+                let file = if name == "samples" { ", or a file of them" } else { "" };
+                let flag = Arg::new(&name).long(name.replace('_', "-")).value_name("VALUE").allow_hyphen_values(true);
+                flag.help(help + file + &choices).help_heading(group)
+            }))
+        })
     }
 
     fn augment_args_for_update(command: Command) -> Command {
