@@ -46,7 +46,7 @@ pub use self::{
     recovery::*,
     schema::*,
     store::{OnFailure, Shared, Store},
-    values::Concurrency,
+    values::{Concurrency, Credential},
 };
 use self::{certificates::Keyring, mistake::Mistake, tree::Node};
 
@@ -74,7 +74,7 @@ impl fmt::Debug for Policy {
 /// Where a policy came from, so that it can be read again.
 #[derive(Debug, Clone)]
 pub struct Source {
-    pub path: PathBuf,
+    path: PathBuf,
     flags: Flags,
     /// As they were at the last reading, good or bad.
     pub files: Files,

@@ -2,15 +2,13 @@
 
 use std::{fs, path::PathBuf, sync::Arc};
 
-use http::HeaderValue;
-
 use super::{Outcome, print, show_progress, stop_signal};
 use crate::{
     figures::Format,
     lab::bench::{Caller, Load, Prompts, State, Trial},
     net::Tcp,
     policy::{
-        ClientTls, Endpoint, Slo,
+        ClientTls, Credential, Endpoint, Slo,
         units::{Count, Rate, Time},
     },
 };
@@ -88,7 +86,7 @@ fn rate(text: &str) -> Result<f64, String> {
 pub async fn run(args: Args) -> Outcome {
     let prompts = args.prompts.as_ref().map(|path| Prompts::read(path, args.column.as_deref())).transpose()?;
     let prompts = Arc::new(prompts.unwrap_or(Prompts::MadeUp(args.input_tokens)));
-    let key = args.api_key.as_ref().map(|key| HeaderValue::try_from(format!("Bearer {}", key.trim()))).transpose();
+    let key = args.api_key.as_deref().map(|key| key.parse().map(|Credential(value)| value)).transpose();
     let key = key.map_err(|_| "--api-key holds a control character")?;
     let tls = args.ca.clone().map(|ca| ClientTls { ca: Some(ca), ..ClientTls::default() }.loaded()).transpose()?;
     if let Some(users) = args

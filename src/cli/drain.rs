@@ -2,12 +2,12 @@
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
-use http::{HeaderValue, Method};
+use http::Method;
 
 use super::Outcome;
 use crate::{
     net::{self, Tcp},
-    policy::{Endpoint, Listen},
+    policy::{Credential, Endpoint, Listen},
 };
 
 #[derive(clap::Args)]
@@ -30,10 +30,8 @@ pub async fn run(args: Args) -> Outcome {
     if args.token.as_ref().is_some_and(|token| token.starts_with("sha256:")) {
         return Err("this needs the admin token itself, and was given its digest".into());
     }
-    let token = args
-        .token
-        .filter(|token| !token.trim().is_empty())
-        .map(|token| HeaderValue::try_from(format!("Bearer {}", token.trim())));
+    let token =
+        args.token.filter(|token| !token.trim().is_empty()).map(|token| token.parse().map(|Credential(value)| value));
     let token = token.transpose().map_err(|_| "the token holds a control character")?;
     for (method, path) in [(Method::POST, "/drain"), (Method::GET, "/drained")] {
         let mut request = net::get(&admin, path, token.as_ref());

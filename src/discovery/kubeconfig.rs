@@ -10,7 +10,7 @@ use http::HeaderValue;
 
 use crate::{
     policy::{
-        ClientTls, Endpoint, read_text,
+        ClientTls, Credential, Endpoint, read_text,
         tree::{self, Node, Value},
     },
     tls,
@@ -91,7 +91,7 @@ impl Access {
             cert.zip(key).map(|(cert, key)| Ok::<_, String>((tls::chain(&cert)?, tls::key(&key)?))).transpose()?;
         let mut trust = ClientTls::default();
         trust.config.0 = Some(tls::client(ca.as_deref().map(tls::chain).transpose()?, identity)?);
-        let token = token.map(|token| HeaderValue::try_from(format!("Bearer {}", token.trim()))).transpose();
+        let token = token.map(|token| token.parse().map(|Credential(value)| value)).transpose();
         let token = token.map_err(|_| "the token holds a control character")?;
         Ok(Self { server: server.parse()?, tls: trust, token, namespace: namespace.trim().to_owned() })
     }

@@ -37,10 +37,8 @@ impl FromStr for ApiKey {
             };
         };
         // `sha256sum` follows the digest with the name of its input.
-        let digest = digest.split_whitespace().next().unwrap_or_default().as_bytes();
-        let digit = |byte: u8| u8::try_from(char::from(byte).to_digit(16)?).ok();
-        let bytes = digest.chunks(2).map(|pair| Some(digit(pair[0])? << 4 | digit(*pair.get(1)?)?));
-        let bytes = bytes.collect::<Option<Vec<u8>>>().and_then(|bytes| bytes.try_into().ok());
+        let digest = digest.split_whitespace().next().unwrap_or_default();
+        let bytes = hex::decode(digest).ok().and_then(|bytes| bytes.try_into().ok());
         bytes.map(Self).ok_or_else(|| "`sha256:` takes 64 hexadecimal digits, from `printf %s KEY | sha256sum`".into())
     }
 }

@@ -94,7 +94,7 @@ impl FromStr for Header {
     }
 }
 
-/// An engine's key, as an `Authorization` value. It is marked sensitive, so it never prints.
+/// A key or a token, as an `Authorization` value. It is marked sensitive, so it never prints.
 #[derive(Debug, Clone)]
 pub struct Credential(pub HeaderValue);
 written!(Credential, "an API key", "${ENGINE_KEY}", ["string", "number"]);
@@ -103,7 +103,8 @@ impl FromStr for Credential {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let key = text.strip_prefix("Bearer ").unwrap_or(text);
+        let key = text.trim();
+        let key = key.strip_prefix("Bearer ").unwrap_or(key);
         let mut value = HeaderValue::try_from(format!("Bearer {key}"))
             .map_err(|_| "the key holds a line break or another control character")?;
         value.set_sensitive(true);
