@@ -1,15 +1,12 @@
 //! Percentiles, and how figures are written out.
 
+mod output;
+
 use std::time::Duration;
 
 use serde::Serialize;
 
-#[derive(Debug, Clone, Copy, clap::ValueEnum)]
-pub enum Format {
-    Text,
-    Json,
-    Csv,
-}
+pub use self::output::{Format, Render, STYLE, cell, csv};
 
 #[derive(Debug, Clone, Copy, Serialize)]
 pub struct Percentiles {
@@ -73,16 +70,6 @@ pub fn grouped(number: f64, places: usize) -> String {
         text.insert(at, ',');
     }
     text
-}
-
-/// Text that a spreadsheet would take for a formula gets an apostrophe before it. No figure here is negative.
-pub fn csv(rows: impl IntoIterator<Item = Vec<String>>) -> String {
-    let inert =
-        |cell: String| if cell.trim_start().starts_with(['=', '+', '-', '@']) { format!("'{cell}") } else { cell };
-    let mut table = csv::Writer::from_writer(Vec::new());
-    // Rows of one length cannot fail to go into a vector.
-    rows.into_iter().for_each(|row| drop(table.write_record(row.into_iter().map(inert))));
-    String::from_utf8_lossy(&table.into_inner().unwrap_or_default()).trim_end().to_owned()
 }
 
 /// Text from elsewhere, made fit for a terminal.

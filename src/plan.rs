@@ -13,9 +13,12 @@ use serde::{Deserialize, Serialize};
 
 use self::inputs::Inputs;
 pub use self::{inputs::Field, report::Plan};
-use crate::policy::{
-    PolicyError, Slo, decode, read_text,
-    tree::{self, Node},
+use crate::{
+    figures,
+    policy::{
+        PolicyError, Slo, decode, read_text,
+        tree::{self, Node},
+    },
 };
 
 /// What a trial or a running gateway can tell the planner, by the names of its inputs.
@@ -53,7 +56,7 @@ impl Draft {
     pub fn calibrate(&mut self, measured: &Measured) {
         let measured = serde_json::json!(measured);
         for (name, value) in measured.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
-            self.set(name, &value.as_str().map_or_else(|| value.to_string(), str::to_owned));
+            self.set(name, &figures::cell(value));
         }
     }
 

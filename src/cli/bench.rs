@@ -4,7 +4,7 @@ use std::{fs, path::PathBuf, sync::Arc};
 
 use super::{Outcome, print, show_progress, stop_signal};
 use crate::{
-    figures::Format,
+    figures::{Format, Render},
     lab::bench::{Caller, Load, Prompts, State, Trial},
     net::Tcp,
     policy::{

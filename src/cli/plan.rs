@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::{Outcome, print};
 use crate::{
-    figures::Format,
+    figures::{Format, Render},
     net::{self, Tcp},
     plan::{Draft, Field, Measured},
     policy::{Endpoint, read_text},

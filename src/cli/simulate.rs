@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::{Outcome, print, show_progress};
 use crate::{
     Policy,
-    figures::Format,
+    figures::{Format, Render},
     lab::{engine::Capacity, simulate::Simulation, workload::Source},
     policy::{self, Endpoint, Flags, Member, Missing, Settings, units::Count},
 };

@@ -7,6 +7,7 @@ mod prompts;
 mod report;
 #[cfg(test)]
 mod tests;
+mod text;
 
 use std::sync::Arc;
 

@@ -11,7 +11,6 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::Full;
 use tokio::time::timeout;
 
-pub use self::page::STYLE;
 use super::{connection, gauges, status::Status};
 use crate::{app::App, client::Upload, drain::Stage, net::Io};
 

@@ -1,10 +1,10 @@
 //! A trial's report as one page, with plots, no script and no outside request.
 
-use super::report::{HEADINGS, Level, Report};
-use crate::{
-    figures::{Percentiles, tidy},
-    server::admin::STYLE,
+use super::{
+    report::{Level, Report},
+    text::HEADINGS,
 };
+use crate::figures::{Percentiles, STYLE, tidy};
 
 const LEFT: f64 = 52.0;
 const WIDTH: f64 = 460.0;

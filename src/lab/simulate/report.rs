@@ -4,7 +4,7 @@ use serde::Serialize;
 
 use super::{Simulation, run::Fate};
 use crate::{
-    figures::{Format, Percentiles, mean, rounded},
+    figures::{Percentiles, Render, mean, rounded},
     lab::workload::Workload,
     policy::Routing,
 };
@@ -80,15 +80,9 @@ impl Report {
             strategies: runs.iter().map(strategy).collect(),
         }
     }
+}
 
-    pub fn render(&self, format: Format) -> String {
-        match format {
-            Format::Text => self.text(),
-            Format::Json => serde_json::to_string_pretty(self).unwrap_or_default(),
-            Format::Csv => self.csv(),
-        }
-    }
-
+impl Render for Report {
     fn text(&self) -> String {
         let Self { requests, seconds, engines, sidecars, .. } = self;
         let load = self.load.map(|load| format!(", load {load:.2}")).unwrap_or_default();

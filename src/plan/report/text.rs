@@ -3,17 +3,9 @@
 use serde_json::{Value, json};
 
 use super::{Assumed, Plan};
-use crate::figures::{self, Format, grouped, tidy};
+use crate::figures::{self, Render, grouped, tidy};
 
-impl Plan {
-    pub fn render(&self, format: Format) -> String {
-        match format {
-            Format::Text => self.text(),
-            Format::Json => format!("{:#}", json!(self)),
-            Format::Csv => self.csv(),
-        }
-    }
-
+impl Render for Plan {
     fn text(&self) -> String {
         let row = |name: &str, cells: &[f64]| {
             cells.iter().fold(format!("  {name:16}"), |row, ms| format!("{row} {:>11}", grouped(*ms, 1)))
@@ -32,6 +24,25 @@ impl Plan {
         lines.join("\n")
     }
 
+    /// One row, with a column for each value in the JSON.
+    fn csv(&self) -> String {
+        fn flatten(name: String, value: &Value, columns: &mut (Vec<String>, Vec<String>)) {
+            let within = |key: &dyn std::fmt::Display| format!("{name}.{key}").trim_start_matches('.').to_owned();
+            match value {
+                Value::Object(members) => members.iter().for_each(|(key, value)| flatten(within(key), value, columns)),
+                Value::Array(items) => {
+                    items.iter().enumerate().for_each(|(at, value)| flatten(within(&at), value, columns));
+                }
+                _ => columns.extend([(name, figures::cell(value))]),
+            }
+        }
+        let mut columns = Default::default();
+        flatten(String::new(), &json!(self), &mut columns);
+        figures::csv(<[_; 2]>::from(columns))
+    }
+}
+
+impl Plan {
     /// Sentences, each with its topic.
     pub fn findings(&self) -> Vec<(&'static str, String)> {
         let (used, capacity) = (grouped(100.0 * self.utilization, 1), self.capacity);
@@ -105,24 +116,5 @@ impl Plan {
             )
         }));
         found
-    }
-
-    /// One row, with a column for each value in the JSON.
-    fn csv(&self) -> String {
-        fn flatten(name: String, value: &Value, columns: &mut (Vec<String>, Vec<String>)) {
-            let within = |key: &dyn std::fmt::Display| format!("{name}.{key}").trim_start_matches('.').to_owned();
-            match value {
-                Value::Object(members) => members.iter().for_each(|(key, value)| flatten(within(key), value, columns)),
-                Value::Array(items) => {
-                    items.iter().enumerate().for_each(|(at, value)| flatten(within(&at), value, columns));
-                }
-                Value::String(text) => columns.extend([(name, text.clone())]),
-                Value::Null => columns.extend([(name, String::new())]),
-                _ => columns.extend([(name, value.to_string())]),
-            }
-        }
-        let mut columns = Default::default();
-        flatten(String::new(), &json!(self), &mut columns);
-        figures::csv(<[_; 2]>::from(columns))
     }
 }

@@ -9,12 +9,12 @@ use tokio::{sync::Mutex, task::spawn_blocking, time::Instant};
 use super::{JSON, Refusal};
 use crate::{
     app::App,
+    figures::{STYLE, mean},
     plan::{Draft, Field},
     policy::units::whole,
     telemetry::View,
 };
 
-pub const STYLE: &str = include_str!("page/style.css");
 /// It may load nothing from elsewhere, and run no text as script.
 pub const CONTENT_POLICY: &str =
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; base-uri 'none'";
@@ -66,7 +66,7 @@ async fn live(app: &App, query: &[(String, String)]) -> Result<String, Refusal> 
     if let Some((measured, pool)) = insight.measured.as_mut().zip(pool) {
         let limits: Vec<f64> =
             pool.status().backends.iter().filter(|it| it.health == "up").map(|it| it.limit.into()).collect();
-        measured.slots = crate::figures::mean(limits.iter().copied()).map(whole);
+        measured.slots = mean(limits.iter().copied()).map(whole);
         measured.replicas = measured.slots.map(|_| limits.len() as u64);
     }
     let mut data = json!(insight);
