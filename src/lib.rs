@@ -22,6 +22,7 @@ mod figures;
 mod idempotency;
 mod lab;
 mod listener;
+mod measured;
 mod net;
 mod offload;
 mod plan;

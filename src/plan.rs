@@ -4,45 +4,22 @@ mod hardware;
 mod inputs;
 mod phases;
 mod queue;
+mod replica;
 mod report;
 mod values;
 
 use std::path::Path;
 
-use serde::{Deserialize, Serialize};
-
 use self::inputs::Inputs;
 pub use self::{inputs::Field, report::Plan};
 use crate::{
     figures,
+    measured::Measured,
     policy::{
-        PolicyError, Slo, decode, read_text,
+        PolicyError, decode, read_text,
         tree::{self, Node},
     },
 };
-
-/// What a trial or a running gateway can tell the planner, by the names of its inputs.
-#[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Measured {
-    pub input_tokens: Option<f64>,
-    pub output_tokens: Option<f64>,
-    pub prefill_rate: Option<f64>,
-    pub decode_rate: Option<f64>,
-    pub arrival_rate: Option<f64>,
-    pub replicas: Option<u64>,
-    pub slots: Option<u64>,
-    pub slo_ttft: Option<String>,
-    pub slo_itl: Option<String>,
-    pub slo_total: Option<String>,
-}
-
-impl Measured {
-    pub fn under(slo: Slo) -> Self {
-        let [slo_ttft, slo_itl, slo_total] =
-            [slo.ttft, slo.itl, slo.total].map(|time| time.map(|time| time.to_string()));
-        Self { slo_ttft, slo_itl, slo_total, ..Self::default() }
-    }
-}
 
 /// Inputs from several places. What is set later beats what was set before.
 #[derive(Default)]

@@ -12,8 +12,9 @@ use tokio::time::timeout;
 use super::{Outcome, print};
 use crate::{
     figures::{Format, Render},
+    measured::Measured,
     net::{self, Tcp},
-    plan::{Draft, Field, Measured},
+    plan::{Draft, Field},
     policy::{Endpoint, read_text},
 };
 

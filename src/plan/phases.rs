@@ -1,8 +1,8 @@
 //! What one request takes when it has a slot and need not wait for it.
 
 use super::{
-    hardware::Rates,
     inputs::{Inputs, Mode},
+    replica::Rates,
     values::PerSecond,
 };
 use crate::{

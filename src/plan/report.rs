@@ -6,10 +6,10 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::{
-    hardware::{Memory, Replica},
     inputs::{Inputs, Mode},
     phases::{Phase, Work},
     queue::Queue,
+    replica::{Memory, Replica},
 };
 use crate::{
     bottleneck::Cause,

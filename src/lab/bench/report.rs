@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     figures::{Percentiles, mean, printable, tidy},
-    plan::Measured,
+    measured::Measured,
     policy::{Slo, units::whole},
 };
 

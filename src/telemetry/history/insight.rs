@@ -16,7 +16,7 @@ use super::{
 use crate::{
     bottleneck::Cause,
     figures::{Percentiles, tidy},
-    plan::Measured,
+    measured::Measured,
     policy::Slo,
 };
 

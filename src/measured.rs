@@ -1,0 +1,28 @@
+//! What a trial or a running gateway can tell the planner.
+
+use serde::{Deserialize, Serialize};
+
+use crate::policy::Slo;
+
+/// By the names of the planner's inputs.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub struct Measured {
+    pub input_tokens: Option<f64>,
+    pub output_tokens: Option<f64>,
+    pub prefill_rate: Option<f64>,
+    pub decode_rate: Option<f64>,
+    pub arrival_rate: Option<f64>,
+    pub replicas: Option<u64>,
+    pub slots: Option<u64>,
+    pub slo_ttft: Option<String>,
+    pub slo_itl: Option<String>,
+    pub slo_total: Option<String>,
+}
+
+impl Measured {
+    pub fn under(slo: Slo) -> Self {
+        let [slo_ttft, slo_itl, slo_total] =
+            [slo.ttft, slo.itl, slo.total].map(|time| time.map(|time| time.to_string()));
+        Self { slo_ttft, slo_itl, slo_total, ..Self::default() }
+    }
+}
