@@ -1,5 +1,6 @@
 //! Talking to engines.
 
+pub mod checker;
 mod connections;
 mod detect;
 pub mod health;

@@ -10,7 +10,12 @@ use tokio::{
 };
 
 use super::{App, Generation};
-use crate::{backend::Watcher, discovery, dispatch::Pool, upstream::health::Checker};
+use crate::{
+    backend::Watcher,
+    discovery,
+    dispatch::Pool,
+    upstream::{checker::Checker, health},
+};
 
 impl App {
     /// Starts the checks of backends, discovery, the pools' clocks, reloading, draining and the export of spans. They
@@ -75,7 +80,7 @@ impl App {
                     backend: backend.clone(),
                     pool: Box::new(pool.clone()),
                 };
-                want((Arc::as_ptr(&backend).addr(), String::new()), &|| Box::pin(checker().watch()));
+                want((Arc::as_ptr(&backend).addr(), String::new()), &|| Box::pin(health::watch(checker())));
             }
             let policy = pool.policy();
             if let Some(source) = &policy.discover {

@@ -2,22 +2,39 @@
 
 use std::io;
 
-use super::health::Checker;
-use crate::{policy::Engine, wire::catalog::Catalog};
+use super::checker::Checker;
+use crate::{
+    backend::{Finding, ModelId},
+    policy::Engine,
+    wire::catalog::Catalog,
+};
 
 pub const MODELS: &str = "/v1/models";
 
 /// Each engine's `owned_by`, which is also the prefix of its metrics.
 const NAMES: [(&str, Engine); 3] = [("vllm", Engine::Vllm), ("sglang", Engine::Sglang), ("llamacpp", Engine::LlamaCpp)];
 
-/// `None` if the backend could not be asked.
-pub async fn catalog(checker: &Checker) -> Option<Catalog> {
+/// Finds its engine, unless that is `stated`, its adapters and its slots. `None` if the backend could not be asked.
+pub async fn all(checker: &Checker, stated: Engine) -> Option<()> {
+    if stated != Engine::Auto {
+        checker.backend.set_engine(stated);
+    }
+    let catalog = catalog(checker).await?;
+    if stated == Engine::Auto {
+        checker.backend.set_engine(engine(checker, &catalog).await?);
+    }
+    *checker.backend.adapters.lock() = catalog.adapters().cloned().collect();
+    checker.tell(Finding::Adapters(catalog.adapters().map(|entry| ModelId::of(&entry.id)).collect()));
+    checker.tell(Finding::Slots(slots(checker).await.ok()?));
+    Some(())
+}
+
+async fn catalog(checker: &Checker) -> Option<Catalog> {
     let models = checker.get(MODELS).await.ok().filter(|response| !response.status().is_server_error())?;
     Some(serde_json::from_slice(models.body()).unwrap_or_default())
 }
 
-/// `None` if the backend could not be asked.
-pub async fn engine(checker: &Checker, catalog: &Catalog) -> Option<Engine> {
+async fn engine(checker: &Checker, catalog: &Catalog) -> Option<Engine> {
     if let Some(engine) = catalog.owner().and_then(named) {
         return Some(engine);
     }
@@ -32,7 +49,7 @@ fn named(name: &str) -> Option<Engine> {
 }
 
 /// How many requests llama.cpp runs at once. The other engines do not say.
-pub async fn slots(checker: &Checker) -> io::Result<Option<u32>> {
+async fn slots(checker: &Checker) -> io::Result<Option<u32>> {
     if checker.backend.engine() != Engine::LlamaCpp {
         return Ok(None);
     }

@@ -1,16 +1,15 @@
 //! Health checks. They use connections of their own, so they prove that a new one can be made.
 
-use std::{io, pin::pin, sync::Arc, time::Duration};
+use std::{pin::pin, time::Duration};
 
-use bytes::Bytes;
-use http::{Response, StatusCode};
+use http::StatusCode;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{detect, load, prime::prime};
+use super::{checker::Checker, detect, load, prime::prime};
 use crate::{
-    backend::{Backend, Finding, Health, ModelId, Watcher},
-    net::{self, Network},
-    policy::{self, Engine},
+    backend::{Finding, Health},
+    net,
+    policy::Engine,
     wire::headers,
 };
 
@@ -23,112 +22,75 @@ const BRIEFLY: Duration = Duration::from_millis(50);
 /// An engine may gain adapters, or be restarted with other flags between two checks, so it is asked again this often.
 const REDETECT: Duration = Duration::from_secs(20);
 
-/// Checks one backend, by whatever policy its pool has at the time.
-pub struct Checker {
-    pub network: Arc<dyn Network>,
-    pub backend: Arc<Backend>,
-    pub pool: Box<dyn Watcher>,
+/// It never returns.
+pub async fn watch(checker: Checker) {
+    tokio::join!(watch_health(&checker), load::watch(&checker));
 }
 
-impl Checker {
-    /// It never returns.
-    pub async fn watch(self) {
-        tokio::join!(self.watch_health(), load::watch(&self));
-    }
-
-    async fn watch_health(&self) {
-        let (mut known, mut late) = (Health::Unknown, 0);
-        let (mut detected, mut has_route) = (None::<(Engine, Instant)>, true);
-        loop {
-            let pool = self.pool.policy();
-            let policy = &pool.health;
-            let mut path = if has_route { policy.path.0.as_str() } else { detect::MODELS };
-            let checked = timeout(policy.timeout.0, self.check(&mut path)).await;
-            late = if checked.is_ok() { 0 } else { late + 1 };
-            let health = match checked {
-                Ok(Some(health)) => health,
-                Err(_) if known != Health::Up || late >= LATE_CHECKS => {
-                    Health::Down(format!("{path} did not answer within {}", policy.timeout))
-                }
-                Ok(None) | Err(_) => known.clone(),
+async fn watch_health(checker: &Checker) {
+    let (mut known, mut late) = (Health::Unknown, 0);
+    let (mut detected, mut has_route) = (None::<(Engine, Instant)>, true);
+    loop {
+        let pool = checker.pool.policy();
+        let policy = &pool.health;
+        let mut path = if has_route { policy.path.0.as_str() } else { detect::MODELS };
+        let outcome = timeout(policy.timeout.0, check(checker, &mut path)).await;
+        late = if outcome.is_ok() { 0 } else { late + 1 };
+        let health = match outcome {
+            Ok(Some(health)) => health,
+            Err(_) if known != Health::Up || late >= LATE_CHECKS => {
+                Health::Down(format!("{path} did not answer within {}", policy.timeout))
+            }
+            Ok(None) | Err(_) => known.clone(),
+        };
+        match &health {
+            _ if health == known => {}
+            Health::Down(problem) => tracing::warn!(backend = checker.backend.url, problem, "backend is down"),
+            _ => tracing::info!(backend = checker.backend.url, "backend is up"),
+        }
+        if health == Health::Up && known != Health::Up {
+            prime(checker).await;
+        }
+        known = health;
+        has_route = path != detect::MODELS;
+        if known != Health::Up {
+            // What comes back at this address may be another program.
+            (detected, has_route) = (None, true);
+        } else if detected.is_none_or(|(asked, at)| asked != pool.engine || at.elapsed() >= REDETECT) {
+            // First, so that the requests which were held for it find its limit in place.
+            let mut detecting = pin!(timeout(policy.timeout.0, detect::all(checker, pool.engine)));
+            let found = if let Ok(found) = timeout(BRIEFLY, &mut detecting).await {
+                found
+            } else {
+                checker.tell(Finding::Health(Health::Up));
+                detecting.await
             };
-            match &health {
-                _ if health == known => {}
-                Health::Down(problem) => tracing::warn!(backend = self.backend.url, problem, "backend is down"),
-                _ => tracing::info!(backend = self.backend.url, "backend is up"),
-            }
-            if health == Health::Up && known != Health::Up {
-                prime(self).await;
-            }
-            known = health;
-            has_route = path != detect::MODELS;
-            if known != Health::Up {
-                // What comes back at this address may be another program.
-                (detected, has_route) = (None, true);
-            } else if detected.is_none_or(|(asked, at)| asked != pool.engine || at.elapsed() >= REDETECT) {
-                // First, so that the requests which were held for it find its limit in place.
-                let mut detecting = pin!(timeout(policy.timeout.0, self.detect(pool.engine)));
-                let found = if let Ok(found) = timeout(BRIEFLY, &mut detecting).await {
-                    found
-                } else {
-                    self.tell(Finding::Health(Health::Up));
-                    detecting.await
-                };
-                detected = found.ok().flatten().map(|()| (pool.engine, Instant::now()));
-            }
-            self.tell(Finding::Health(known.clone()));
-            sleep(if known == Health::Up { policy.interval.0 } else { policy.interval.0.min(RECHECK) }).await;
+            detected = found.ok().flatten().map(|()| (pool.engine, Instant::now()));
         }
-    }
-
-    /// `None` if the backend could not be asked.
-    async fn detect(&self, stated: Engine) -> Option<()> {
-        if stated != Engine::Auto {
-            self.backend.set_engine(stated);
-        }
-        let catalog = detect::catalog(self).await?;
-        if stated == Engine::Auto {
-            self.backend.set_engine(detect::engine(self, &catalog).await?);
-        }
-        *self.backend.adapters.lock() = catalog.adapters().cloned().collect();
-        self.tell(Finding::Adapters(catalog.adapters().map(|entry| ModelId::of(&entry.id)).collect()));
-        self.tell(Finding::Slots(detect::slots(self).await.ok()?));
-        Some(())
-    }
-
-    pub(super) fn tell(&self, finding: Finding) {
-        self.pool.tell(self.backend.id, finding);
-    }
-
-    pub(super) async fn get(&self, path: &str) -> io::Result<Response<Bytes>> {
-        get(&*self.network, &self.backend, &self.pool.policy(), path).await
-    }
-
-    /// `None` if the gateway itself was unable to ask.
-    async fn check(&self, path: &mut &str) -> Option<Health> {
-        let mut response = self.get(path).await;
-        let is_absent = |status| matches!(status, StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED);
-        if response.as_ref().is_ok_and(|response| is_absent(response.status())) {
-            *path = detect::MODELS;
-            response = self.get(path).await;
-        }
-        if let Some(load) = response.as_ref().ok().and_then(|response| headers::load(response.headers())) {
-            self.tell(Finding::Workload(load));
-        }
-        let asks_for_tls =
-            response.as_ref().is_ok_and(|it| String::from_utf8_lossy(it.body()).to_lowercase().contains("https"));
-        Some(match response.map(|response| response.status()) {
-            // An engine that wants a key is alive, and callers may hold one.
-            Ok(status) if status.is_success() || matches!(status.as_u16(), 401 | 403 | 429) => Health::Up,
-            Ok(StatusCode::BAD_REQUEST) if asks_for_tls => Health::Down("it speaks TLS; use `https://`".to_owned()),
-            Ok(status) => Health::Down(format!("{path} answered {status}")),
-            Err(error) if net::is_out_of_sockets(&error) => return None,
-            Err(error) => Health::Down(net::cause(&error)),
-        })
+        checker.tell(Finding::Health(known.clone()));
+        sleep(if known == Health::Up { policy.interval.0 } else { policy.interval.0.min(RECHECK) }).await;
     }
 }
 
-async fn get(network: &dyn Network, backend: &Backend, pool: &policy::Pool, path: &str) -> io::Result<Response<Bytes>> {
-    let request = net::get(&backend.endpoint, path, pool.api_key.as_ref().map(|key| &key.0));
-    net::fetch(network, &backend.endpoint, pool.tls.as_ref(), request).await
+/// `None` if the gateway itself was unable to ask.
+async fn check(checker: &Checker, path: &mut &str) -> Option<Health> {
+    let mut response = checker.get(path).await;
+    let is_absent = |status| matches!(status, StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED);
+    if response.as_ref().is_ok_and(|response| is_absent(response.status())) {
+        *path = detect::MODELS;
+        response = checker.get(path).await;
+    }
+    if let Some(load) = response.as_ref().ok().and_then(|response| headers::load(response.headers())) {
+        checker.tell(Finding::Workload(load));
+    }
+    let asks_for_tls =
+        response.as_ref().is_ok_and(|it| String::from_utf8_lossy(it.body()).to_lowercase().contains("https"));
+    Some(match response.map(|response| response.status()) {
+        // An engine that wants a key is alive, and callers may hold one.
+        Ok(status) if status.is_success() || matches!(status.as_u16(), 401 | 403 | 429) => Health::Up,
+        Ok(StatusCode::BAD_REQUEST) if asks_for_tls => Health::Down("it speaks TLS; use `https://`".to_owned()),
+        Ok(status) => Health::Down(format!("{path} answered {status}")),
+        Err(error) if net::is_out_of_sockets(&error) => return None,
+        Err(error) => Health::Down(net::cause(&error)),
+    })
 }

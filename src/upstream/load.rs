@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, timeout};
 
-use super::health::Checker;
+use super::checker::Checker;
 use crate::{
     backend::{Finding, Interest},
     policy::Engine,

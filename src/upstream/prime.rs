@@ -5,7 +5,7 @@ use std::time::Duration;
 use http::{Method, header};
 use tokio::time::timeout;
 
-use super::health::Checker;
+use super::checker::Checker;
 use crate::{backend::Finding, net, wire::headers};
 
 /// Its capacity is worth more than the rest of the prefixes.
