@@ -12,6 +12,7 @@ pub mod form;
 pub mod gauges;
 pub mod headers;
 pub mod json;
+mod members;
 pub mod prefix;
 pub mod primer;
 pub mod prompt;

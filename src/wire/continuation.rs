@@ -3,8 +3,11 @@
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
-use super::route::Route;
-use crate::policy::Engine;
+use super::{
+    members::{self, Members},
+    route::Route,
+};
+use crate::policy::{Engine, units::whole};
 
 /// With any of these, an engine would not go on from the text as it would have gone on unbroken.
 const UNSOUND: [&str; 12] = [
@@ -25,8 +28,6 @@ const LIMITS: [&str; 3] = ["max_tokens", "max_completion_tokens", "n_predict"];
 /// What vLLM and `SGLang` give a completion that sets no limit.
 const COMPLETION_TOKENS: u64 = 16;
 
-type Members<'a> = IndexMap<String, &'a RawValue>;
-
 pub enum Continuation {
     Body(Vec<u8>),
     /// The answer has all the tokens that were allowed.
@@ -44,11 +45,9 @@ pub fn is_supported(engine: Engine, route: Route) -> bool {
 
 /// `text` is the inside of a JSON string, which `engine` made in `tokens` tokens. `None` if it cannot be done rightly.
 pub fn of(route: Route, engine: Engine, body: &[u8], text: &str, tokens: u64) -> Option<Continuation> {
-    let body: Members<'_> = serde_json::from_slice(body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)).ok()?;
+    let body = members::of_request(body)?;
     let raw = |name: &str| body.get(name).map(|value| value.get()).filter(|value| *value != "null");
-    let count = |name: &str| {
-        raw(name)?.trim_matches('"').parse::<f64>().ok().filter(|count| *count >= 0.0).map(crate::policy::units::whole)
-    };
+    let count = |name: &str| raw(name)?.trim_matches('"').parse::<f64>().ok().filter(|count| *count >= 0.0).map(whole);
     if !is_free_text(&body) || count("best_of").is_some_and(|count| count > 1) {
         return None;
     }

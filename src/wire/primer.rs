@@ -1,22 +1,22 @@
 //! Cuts a request down to the beginning that it shares with others, to be sent only for an engine to cache it.
 
-use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
-use super::route::Route;
+use super::{
+    members::{self, Members},
+    route::Route,
+};
 
 /// The members that are kept whole. They shape a prompt, or say where it is cached.
 const KEPT: [&str; 5] = ["model", "tools", "functions", "cache_salt", "chat_template_kwargs"];
 /// Messages, their parts and their text nest no deeper.
 const DEPTH: u8 = 6;
 
-type Members<'a> = IndexMap<String, &'a RawValue>;
-
 /// A request with no more of `body`'s prompt than its first `bytes`, which asks for as little as it may.
 ///
 /// Bytes are counted as they were written, as [`prompt`](super::prompt) counts them, or it would keep what is one caller's own.
 pub fn cut(route: Route, body: &[u8], bytes: usize) -> Option<Vec<u8>> {
-    let body: Members<'_> = serde_json::from_slice(body).ok()?;
+    let body = members::of_request(body)?;
     let raw = |name: &str| body.get(name).map(|value| value.get());
     let mut primer: Vec<_> = KEPT.into_iter().filter_map(|name| Some((name, raw(name)?.to_owned()))).collect();
     let tools = ["tools", "functions"].into_iter().filter_map(raw).filter(|tools| tools.contains('{'));
@@ -111,6 +111,12 @@ mod tests {
             let primer: Value = serde_json::from_slice(&cut(Route::Chat, body, bytes).unwrap()).unwrap();
             assert_eq!([&primer["messages"][0]["content"], &primer["messages"][1]["content"]], [kept, "."]);
         }
+    }
+
+    #[test]
+    fn a_byte_order_mark_is_passed_over() {
+        let primer = cut(Route::Completions, "\u{feff}{\"prompt\":\"ab\"}".as_bytes(), 1).unwrap();
+        assert_eq!(primer, br#"{"prompt":"a","max_tokens":1}"#);
     }
 
     #[test]
