@@ -55,8 +55,12 @@ impl Stream {
         Self { usage: if has_chunk { recast::usage_chunk(&events) } else { 0..0 }, events }
     }
 
-    fn with_usage(&self, usage: &[u8]) -> Bytes {
-        [&self.events[..self.usage.start], usage, &self.events[self.usage.end..]].concat().into()
+    fn with_usage(&self, usage: &[u8]) -> Self {
+        let Range { start, end } = self.usage;
+        Self {
+            events: [&self.events[..start], usage, &self.events[end..]].concat().into(),
+            usage: start..start + usage.len(),
+        }
     }
 }
 
@@ -84,7 +88,7 @@ impl Answer {
         let (whole, stream, parsed) = if is_stream {
             let mut stream = Stream::new(route, bytes);
             if let Some(usage) = &progress.withheld {
-                stream = Stream::new(route, stream.with_usage(usage));
+                stream = stream.with_usage(usage);
             }
             let parsed = recast::fold(route, &stream.events);
             (parsed.as_ref().map(|whole| exactly(whole.to_string())), Some(stream), parsed)
@@ -108,7 +112,7 @@ impl Answer {
     pub fn reply(&self, form: Form) -> Option<Reply> {
         let bytes = match (form, &self.stream) {
             (Form::Whole, _) => self.whole.clone()?,
-            (Form::BareStream, Some(stream)) if !stream.usage.is_empty() => stream.with_usage(&[]),
+            (Form::BareStream, Some(stream)) if !stream.usage.is_empty() => stream.with_usage(&[]).events,
             (_, stream) => stream.as_ref()?.events.clone(),
         };
         let mut reply = Reply::new(ReplyBody::whole(bytes, Progress::default()));
