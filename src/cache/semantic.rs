@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 use self::{
     audit::{AuditStatus, Auditor},
-    embedder::{Embedder, Embedding, Urgency, similarity},
+    embedder::{Embedder, Embedding, State, Urgency, similarity},
     verifier::Gist,
 };
 use super::{
@@ -72,8 +72,7 @@ pub struct SemanticStatus {
     #[serde(rename = "match")]
     pub level: Match,
     pub model: String,
-    /// `loading`, `ready` or `unavailable`.
-    pub state: &'static str,
+    pub state: State,
     /// Why requests go on uncached, or why the last one did.
     pub problem: Option<String>,
     /// Embeddings that were wanted for a lookup, and did not come in time.

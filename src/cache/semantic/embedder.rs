@@ -18,6 +18,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
+use serde::Serialize;
 use tokio::{
     sync::Semaphore,
     time::{Instant, timeout},
@@ -47,6 +48,14 @@ pub enum Urgency {
     Patient,
     /// It can be done later, should it turn out to be needed.
     IfIdle,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "snake_case")]
+pub enum State {
+    Loading,
+    Ready,
+    Unavailable,
 }
 
 #[derive(Debug, Clone, PartialEq)]
@@ -129,14 +138,14 @@ impl Embedder {
     }
 
     pub fn is_awaited(&self) -> bool {
-        self.status().0 == "loading" && self.started.elapsed() < AWAITED
+        self.status().0 == State::Loading && self.started.elapsed() < AWAITED
     }
 
     /// Its state, its problem, and how many lookups it has let down.
-    pub fn status(&self) -> (&'static str, Option<String>, u64) {
+    pub fn status(&self) -> (State, Option<String>, u64) {
         let absence = if let Engine::Local(worker) = &self.engine { worker.absence() } else { None };
         let (state, problem) =
-            absence.map_or_else(|| ("ready", self.problem.lock().clone()), |(state, why)| (state, Some(why)));
+            absence.map_or_else(|| (State::Ready, self.problem.lock().clone()), |(state, why)| (state, Some(why)));
         (state, problem, self.skipped.load(Relaxed))
     }
 

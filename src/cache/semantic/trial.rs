@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep};
 
 use super::{
     MAX_QUESTION, Semantic,
-    embedder::{Urgency, similarity},
+    embedder::{State, Urgency, similarity},
 };
 use crate::{
     Policy,
@@ -35,7 +35,7 @@ impl Trial {
         let (cache, network) = (&policy.settings.cache, Arc::new(Tcp) as Arc<dyn Network>);
         let semantic = cache.semantic.as_ref().ok_or("no semantic cache")?;
         let semantic = Semantic::new(semantic, None, &network);
-        while semantic.status().state == "loading" {
+        while semantic.status().state == State::Loading {
             sleep(Duration::from_millis(10)).await;
         }
         semantic.status().problem.map_or(Ok(Self { semantic, shelf: Shelf::new(cache.exact.unwrap_or_default()) }), Err)

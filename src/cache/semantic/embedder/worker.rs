@@ -13,7 +13,7 @@ use std::{
 use parking_lot::Mutex;
 use tokio::sync::oneshot;
 
-use super::{AT_ONCE, Failure, Source, model::Model};
+use super::{AT_ONCE, Failure, Source, State, model::Model};
 use crate::cache::semantic::verifier::Vocabulary;
 
 const RETRY: Duration = Duration::from_secs(30);
@@ -29,19 +29,19 @@ pub struct Worker {
 struct Shared {
     vocabulary: OnceLock<Vocabulary>,
     /// The state and its reason, while there is no model.
-    absence: Mutex<Option<(&'static str, String)>>,
+    absence: Mutex<Option<(State, String)>>,
 }
 
 impl Worker {
     pub fn start(source: Source) -> Self {
         let (jobs, queue) = sync_channel(AT_ONCE);
-        let absence = Mutex::new(Some(("loading", "the model is being loaded".to_owned())));
+        let absence = Mutex::new(Some((State::Loading, "the model is being loaded".to_owned())));
         let shared = Arc::new(Shared { vocabulary: OnceLock::new(), absence });
         let theirs = shared.clone();
         if let Err(error) =
             thread::Builder::new().name("embedding".to_owned()).spawn(move || theirs.run(&source, &queue))
         {
-            *shared.absence.lock() = Some(("unavailable", format!("cannot start a thread: {error}")));
+            *shared.absence.lock() = Some((State::Unavailable, format!("cannot start a thread: {error}")));
         }
         Self { jobs, shared }
     }
@@ -50,7 +50,7 @@ impl Worker {
         self.shared.vocabulary.get()
     }
 
-    pub fn absence(&self) -> Option<(&'static str, String)> {
+    pub fn absence(&self) -> Option<(State, String)> {
         self.shared.absence.lock().clone()
     }
 
@@ -66,7 +66,7 @@ impl Shared {
     fn run(&self, source: &Source, queue: &Receiver<Job>) {
         let mut reported = String::new();
         let model = loop {
-            let progress = |progress| *self.absence.lock() = Some(("loading", progress));
+            let progress = |progress| *self.absence.lock() = Some((State::Loading, progress));
             match Model::load(source, &progress) {
                 Ok((model, vocabulary)) => {
                     self.vocabulary.get_or_init(|| vocabulary);
@@ -77,7 +77,7 @@ impl Shared {
                         tracing::warn!(model = %source, problem, "the semantic cache has no model, and requests go on uncached");
                     }
                     reported.clone_from(&problem);
-                    *self.absence.lock() = Some(("unavailable", problem));
+                    *self.absence.lock() = Some((State::Unavailable, problem));
                 }
             }
             if queue.recv_timeout(RETRY).is_err_and(|error| error == RecvTimeoutError::Disconnected) {
