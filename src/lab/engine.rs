@@ -6,6 +6,7 @@
 
 mod ask;
 mod cache;
+mod config;
 mod fault;
 mod machine;
 mod shapes;
@@ -22,79 +23,23 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use self::{ask::Ask, fault::Mishap, machine::Generation, shapes::Shapes};
-pub use self::{cache::PrefixCache, fault::Fault, machine::Machine};
+use self::{
+    ask::Ask,
+    fault::{Fault, Mishap},
+    machine::Generation,
+    shapes::Shapes,
+};
+pub use self::{
+    cache::PrefixCache,
+    config::{Capacity, Config},
+    machine::Machine,
+};
 use crate::{
     net::Io,
-    policy::units::{Count, CountOrZero, Wait},
     wire::{headers, route::Route},
 };
 
 const MAX_BODY: usize = 64 << 20;
-
-/// How the simulated engine behaves.
-#[derive(Debug, Clone, clap::Parser)]
-pub struct Config {
-    /// The name in /v1/models. Requests may name any model
-    #[arg(long, default_value = "simulated")]
-    pub model: String,
-    /// Its speed and size
-    #[command(flatten)]
-    pub capacity: Capacity,
-    /// Requests that may wait. More are answered 503
-    #[arg(long, value_name = "N", default_value = "100k")]
-    pub max_queue: CountOrZero,
-    /// The unit in which prefixes are cached
-    #[arg(long, value_name = "TOKENS", default_value = "16")]
-    pub block_tokens: Count,
-    /// The length of an answer whose request sets none
-    #[arg(long, value_name = "TOKENS", default_value = "32")]
-    pub output_tokens: Count,
-    /// Answer 503 for this long after starting
-    #[arg(long, value_name = "DURATION", default_value = "0s")]
-    pub startup_delay: Wait,
-    /// Serve no /metrics
-    #[arg(long)]
-    pub no_metrics: bool,
-    /// status=CODE, error, reset, close or stall, then any of after=TOKENS, every=N, first=N,
-    /// retry-after=DURATION. For example: reset,after=5,every=10
-    #[arg(long = "fault", value_name = "SCRIPT")]
-    pub faults: Vec<Fault>,
-}
-
-/// A simulated engine's speed and size.
-#[derive(Debug, Clone, Copy, clap::Args)]
-pub struct Capacity {
-    /// Prompt tokens a second, for one request at a time
-    #[arg(long, value_name = "TOKENS", default_value = "10000", value_parser = rate)]
-    pub prefill_rate: f64,
-    /// Output tokens a second, for each request
-    #[arg(long, value_name = "TOKENS", default_value = "50", value_parser = rate)]
-    pub decode_rate: f64,
-    /// Slow decoding as the batch grows, to half its rate with this many others running
-    #[arg(long, value_name = "N")]
-    pub half_speed_at: Option<Count>,
-    /// Requests that run at once. The rest wait
-    #[arg(long, value_name = "N", default_value = "16")]
-    pub seats: Count,
-    /// The size of the prefix cache
-    #[arg(long, value_name = "TOKENS", default_value = "512k")]
-    pub cache_tokens: CountOrZero,
-}
-
-impl Capacity {
-    /// The seconds from one token to the next, with this many requests running.
-    pub(super) fn token_seconds(&self, running: u32) -> f64 {
-        let others = f64::from(running.saturating_sub(1));
-        self.half_speed_at.map_or(1.0, |half| 1.0 + others / f64::from(half.0)) / self.decode_rate
-    }
-}
-
-fn rate(text: &str) -> Result<f64, String> {
-    let number = text.trim_end_matches("/s");
-    let rate = number.parse().ok().or_else(|| crate::policy::units::amount(number)).filter(|rate| *rate >= 0.01);
-    rate.ok_or_else(|| "expected tokens a second, from 0.01 up, or `inf` for no delay".to_owned())
-}
 
 type Reply = Response<UnsyncBoxBody<Bytes, io::Error>>;
 

@@ -2,13 +2,10 @@
 
 use std::{fmt, sync::Arc, time::Duration};
 
-use tokio::{
-    task::JoinSet,
-    time::{Instant, sleep_until},
-};
+use tokio::{task::JoinSet, time::Instant};
 
 use super::caller::{Answer, Caller};
-use crate::policy::units::whole;
+use crate::{figures::tidy, lab::clock::wait_until, policy::units::whole};
 
 const MOST_AT_ONCE: usize = 10_000;
 
@@ -43,7 +40,7 @@ impl Load {
             let due = times.get(sent).map_or_else(Instant::now, |time| began + *time);
             tokio::select! {
                 biased;
-                () = until(due), if sent < requests && has_room => {
+                () = wait_until(due), if sent < requests && has_room => {
                     sent += 1;
                     if running.len() < MOST_AT_ONCE {
                         running.spawn(caller.clone().ask(due));
@@ -70,18 +67,11 @@ impl Load {
     }
 }
 
-/// A timer would round a time that has come up to its next millisecond.
-async fn until(due: Instant) {
-    if due > Instant::now() {
-        sleep_until(due).await;
-    }
-}
-
 impl fmt::Display for Load {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Concurrency(users) => write!(f, "concurrency {users}"),
-            Self::Rate(rate) => write!(f, "{}/s", crate::figures::tidy(*rate)),
+            Self::Rate(rate) => write!(f, "{}/s", tidy(*rate)),
         }
     }
 }

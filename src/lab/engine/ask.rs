@@ -3,7 +3,7 @@
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::Config;
+use super::config::Config;
 use crate::wire::route::Route;
 
 /// The simulated tokenizer.

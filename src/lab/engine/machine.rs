@@ -5,14 +5,15 @@ use std::{fmt::Write, sync::Arc, time::Duration};
 use parking_lot::Mutex;
 use tokio::{
     sync::{OwnedSemaphorePermit, Semaphore},
-    time::{Instant, sleep_until},
+    time::Instant,
 };
 
 use super::{
-    Config,
     ask::{Ask, TOKEN_BYTES},
     cache::PrefixCache,
+    config::Config,
 };
+use crate::lab::clock::wait_until;
 
 /// Each is one token long.
 const WORDS: [&str; 32] = [
@@ -218,13 +219,6 @@ impl Drop for Generation {
             counts.waiting -= 1;
         }
         *(if self.completed { &mut counts.completed } else { &mut counts.aborted }) += 1;
-    }
-}
-
-/// A timer would round a time that has come up to its next millisecond.
-async fn wait_until(due: Instant) {
-    if due > Instant::now() {
-        sleep_until(due).await;
     }
 }
 
