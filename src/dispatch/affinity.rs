@@ -112,7 +112,7 @@ impl Affinity {
                 Some(_) => self.misses[held(candidate)] + SESSION.0 + SESSION.1 * want.interference(),
                 None => pull * self.misses[held(candidate).max(self.common)] + f64::from(f32::EPSILON),
             };
-            candidate.load(want) + self.misses[held(candidate)] - bonus
+            candidate.load(want.interference()) + self.misses[held(candidate)] - bonus
                 + if has_adapter(candidate) { 0.0 } else { adapter }
         };
         let open = candidates.iter().filter(|candidate| is_patient || candidate.has_room);

@@ -3,12 +3,13 @@
 mod choice;
 mod endings;
 mod findings;
+mod turns;
 
 use std::{collections::HashSet, sync::Arc};
 
 use tokio::time::Instant;
 
-pub use self::choice::Verdict;
+pub use self::choice::Placement;
 use super::{
     affinity::Affinity,
     burden::PrefillRate,
@@ -19,6 +20,7 @@ use super::{
 };
 use crate::{
     backend::{Backend, BackendId, Health, Workload},
+    call::Hints,
     policy::{self, Endpoint, Member},
     recent::Mean,
 };
@@ -138,8 +140,17 @@ impl Fleet {
 
     /// Whether it has usable backends, and none of them has room.
     pub fn is_full(&self, now: Instant) -> bool {
-        let mut usable = self.usable(now).peekable();
-        usable.peek().is_some() && usable.all(|seat| !seat.limit.has_room(self.policy.concurrency, now))
+        self.are_full(self.usable(now), now)
+    }
+
+    /// Whether there are backends that could serve a request, and none of them has room.
+    pub fn is_full_for(&self, hints: &Hints, now: Instant) -> bool {
+        self.are_full(self.able(hints, now).map(|(_, seat)| seat), now)
+    }
+
+    fn are_full<'a>(&self, seats: impl Iterator<Item = &'a Seat>, now: Instant) -> bool {
+        let mut seats = seats.peekable();
+        seats.peek().is_some() && seats.all(|seat| !seat.limit.has_room(self.policy.concurrency, now))
     }
 
     /// Whether it is waiting for a backend to start.

@@ -1,9 +1,5 @@
 //! Finds a backend that answers, but much more slowly than its peers.
 
-use tokio::time::Instant;
-
-use super::seat::Seat;
-
 /// A backend is judged, and is a peer, once it has this many samples.
 const ENOUGH: u32 = 8;
 const KEPT: f64 = 0.875;
@@ -47,25 +43,24 @@ impl Slowness {
             logs: level.logs * KEPT + value.ln(),
         };
     }
+
+    /// Whether it is `factor` times slower than the median of its `peers`. Each comes with its weight over this
+    /// backend's, since one that was given a low weight is expected to be slow.
+    pub fn is_outlier<'a>(&self, peers: &(impl Iterator<Item = (&'a Self, f64)> + Clone), factor: f64) -> bool {
+        let is_slow = |kind: usize| {
+            let Some(own) = self.levels[kind].get() else { return false };
+            let (known, faster) = peers
+                .clone()
+                .filter_map(|(peer, weight)| Some(peer.levels[kind].get()? * weight.max(1.0)))
+                .fold((0, 0), |(known, faster), level| (known + 1, faster + usize::from(own >= factor * level)));
+            known >= 2 && 2 * faster > known
+        };
+        is_slow(0) || is_slow(1) || self.lost_races >= ENOUGH
+    }
 }
 
 impl Level {
     fn get(self) -> Option<f64> {
         (self.samples >= ENOUGH).then(|| (self.logs / self.weight).exp())
     }
-}
-
-/// Whether a backend is `factor` times slower than its peers' median, and half of the pool would be left without it.
-/// One that was given a low weight is expected to be slow.
-pub fn is_outlier(seats: &[Seat], suspect: &Seat, factor: f64, now: Instant) -> bool {
-    let peers = || seats.iter().filter(|seat| seat.is_usable(now) && seat.slot != suspect.slot);
-    let is_slow = |kind: usize| {
-        let Some(own) = suspect.slowness.levels[kind].get() else { return false };
-        let (known, faster) = peers()
-            .filter_map(|seat| Some(seat.slowness.levels[kind].get()? * (seat.weight / suspect.weight).max(1.0)))
-            .fold((0, 0), |(known, faster), level| (known + 1, faster + usize::from(own >= factor * level)));
-        known >= 2 && 2 * faster > known
-    };
-    (is_slow(0) || is_slow(1) || suspect.slowness.lost_races >= ENOUGH)
-        && 2 * peers().count() >= seats.iter().filter(|seat| !seat.is_leaving).count()
 }

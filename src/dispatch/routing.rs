@@ -1,8 +1,6 @@
-//! What routing chooses among, and the strategies that pay no heed to the prompt.
+//! What routing chooses among, and what it chooses.
 
 use serde::Serialize;
-
-use super::{seat::Seat, want::Want};
 
 /// A backend that may serve the request, now or once it has room.
 #[derive(Debug, Clone, Copy)]
@@ -20,9 +18,9 @@ pub struct Candidate {
 }
 
 impl Candidate {
-    /// In tokens of prefill.
-    pub fn load(&self, want: &Want) -> f64 {
-        (self.prefill.max(self.for_a_seat) + self.requests * want.interference()) / self.weight
+    /// In tokens of prefill, as is the `interference` of each request that is there.
+    pub fn load(&self, interference: f64) -> f64 {
+        (self.prefill.max(self.for_a_seat) + self.requests * interference) / self.weight
     }
 }
 
@@ -65,29 +63,6 @@ impl From<Reason> for &'static str {
             Reason::Probe => "probe",
         }
     }
-}
-
-/// Equals take turns, so that a light load still reaches every backend.
-pub fn least_loaded(seats: &mut [Seat], candidates: &[Candidate]) -> Option<usize> {
-    let (free, load) = (candidates.iter().filter(|it| it.has_room), |it: &Candidate| it.requests.floor() / it.weight);
-    let least = free.clone().map(load).min_by(f64::total_cmp)?;
-    take_turn(seats, &free.filter(|candidate| load(candidate) <= least))
-}
-
-pub fn round_robin(seats: &mut [Seat], candidates: &[Candidate]) -> Option<usize> {
-    take_turn(seats, &candidates.iter().filter(|candidate| candidate.has_room))
-}
-
-/// Smooth weighted round robin: each earns its weight, and the richest pays for the round.
-fn take_turn<'a>(seats: &mut [Seat], among: &(impl Iterator<Item = &'a Candidate> + Clone)) -> Option<usize> {
-    let mut round = 0.0;
-    for candidate in among.clone() {
-        seats[candidate.seat].credit += candidate.weight;
-        round += candidate.weight;
-    }
-    let chosen = best(among.clone(), |candidate| seats[candidate.seat].credit)?.seat;
-    seats[chosen].credit -= round;
-    Some(chosen)
 }
 
 /// The first with the highest score.

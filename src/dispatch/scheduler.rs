@@ -8,7 +8,7 @@ use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc, time::Duration}
 use tokio::time::Instant;
 
 use super::{
-    fleet::{Fleet, Verdict},
+    fleet::{Fleet, Placement},
     forecast::{Due, Forecast, Pressure},
     queue::{Fullness, Place, Queue},
     want::{Bound, Decision, Ending, Grant, Refusal, Want},
@@ -136,7 +136,7 @@ impl<W> Scheduler<W> {
         if want.purpose == Purpose::Hedge {
             // Capacity is spare only if nobody is waiting for it.
             return Arrival::Decided(match (self.queued() == 0).then(|| self.fleet.decide(&want, false, now)) {
-                Some(Verdict::Decided(decision)) => decision,
+                Some(Placement::Decided(decision)) => decision,
                 _ => Err(Refusal::QueueFull),
             });
         }
@@ -144,12 +144,12 @@ impl<W> Scheduler<W> {
         let has_place = self.queued() < bounds.max_requests.0 as usize
             && self.queue.bytes() + want.claim.bytes <= bounds.max_bytes.0;
         let (due, work) = match self.fleet.decide(&want, has_place && !patience.is_zero(), now) {
-            Verdict::Decided(Ok(grant)) => return Arrival::Decided(Ok(grant)),
-            Verdict::Decided(Err(refusal)) => (Err(refusal), 0.0),
-            Verdict::Wait { work, by_choice: true } => {
+            Placement::Decided(Ok(grant)) => return Arrival::Decided(Ok(grant)),
+            Placement::Decided(Err(refusal)) => (Err(refusal), 0.0),
+            Placement::Wait { work, by_choice: true } => {
                 (Ok(self.target_for(&want).map(|target| Due::lenient(want.started, target))), work)
             }
-            Verdict::Wait { work, by_choice: false } => (self.judge(&want, work, now), work),
+            Placement::Wait { work, by_choice: false } => (self.judge(&want, work, now), work),
         };
         let waiter = match due {
             Ok(due) => Waiter { want, arrived: now, patient_until: now + patience, due, token },
@@ -204,7 +204,7 @@ impl<W> Scheduler<W> {
                 break;
             }
             self.fleet.erase_pencil();
-            if let Verdict::Decided(decision) = self.fleet.decide(&self.retries[&serial].want, false, now) {
+            if let Placement::Decided(decision) = self.fleet.decide(&self.retries[&serial].want, false, now) {
                 decided.extend(self.retries.remove(&serial).map(|retry| (retry.token, decision)));
             }
         }
@@ -256,11 +256,11 @@ impl<W> Scheduler<W> {
                 continue;
             }
             match self.fleet.decide(&waiter.want, passed < lookahead && now < waiter.patient_until, now) {
-                Verdict::Decided(Ok(grant)) => {
+                Placement::Decided(Ok(grant)) => {
                     return Some((place, Ok(Grant { turn: Some(waiter.want.claim), ..grant })));
                 }
-                Verdict::Decided(refusal) => return Some((place, refusal)),
-                Verdict::Wait { by_choice, .. } => passed += usize::from(by_choice),
+                Placement::Decided(refusal) => return Some((place, refusal)),
+                Placement::Wait { by_choice, .. } => passed += usize::from(by_choice),
             }
         }
         None

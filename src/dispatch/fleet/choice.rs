@@ -5,13 +5,13 @@ use std::time::Duration;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::Fleet;
+use super::{Fleet, turns};
 use crate::{
     backend::Workload,
     call::Hints,
     dispatch::{
         affinity::Prediction,
-        routing::{self, Candidate, Choice, Reason},
+        routing::{Candidate, Choice, Reason},
         seat::Seat,
         want::{Decision, Grant, Refusal, Want},
     },
@@ -29,7 +29,7 @@ const UNKNOWN_WAIT: f64 = 1.0;
 const CONGESTION: f64 = 0.5;
 
 #[expect(clippy::large_enum_variant, reason = "a grant is the usual case, and is not stored")]
-pub enum Verdict {
+pub enum Placement {
     Decided(Decision),
     /// `work` is the tokens that it is likely to prefill. `by_choice` if it has passed over a backend with room.
     Wait {
@@ -41,11 +41,11 @@ pub enum Verdict {
 impl Fleet {
     /// A request that `is_patient` waits for a full backend if that costs less than a free one. It is
     /// pencilled in there, so that those behind it count it.
-    pub fn decide(&mut self, want: &Want, is_patient: bool, now: Instant) -> Verdict {
+    pub fn decide(&mut self, want: &Want, is_patient: bool, now: Instant) -> Placement {
         self.find_candidates(want, now);
         let any_room = self.candidates.iter().any(|candidate| candidate.has_room);
         if self.candidates.is_empty() && !self.is_cold() {
-            return Verdict::Decided(Err(self.why_none(want, now)));
+            return Placement::Decided(Err(self.why_none(want, now)));
         }
         let by_prefix = match self.policy.routing {
             Routing::PrefixAffinity => self.affinity.choose(want, &self.seats, &self.candidates, is_patient),
@@ -55,21 +55,15 @@ impl Fleet {
             Some(choice) if choice.has_room => {
                 let (slot, kept) = (self.seats[choice.seat].slot, self.policy.warmup.prefixes.0 as usize);
                 let prediction = by_prefix.map(|_| self.affinity.commit(want, slot, choice.is_home, kept));
-                Verdict::Decided(Ok(self.grant(want, choice, prediction.unwrap_or_default(), now)))
+                Placement::Decided(Ok(self.grant(want, choice, prediction.unwrap_or_default(), now)))
             }
             Some(Choice { seat, work, .. }) => {
                 let pencilled = &mut self.seats[seat].burden.pencilled;
                 *pencilled = Workload { requests: pencilled.requests + 1.0, prefill: pencilled.prefill + work };
-                Verdict::Wait { work, by_choice: any_room }
+                Placement::Wait { work, by_choice: any_room }
             }
-            None => Verdict::Wait { work: want.prompt_tokens, by_choice: false },
+            None => Placement::Wait { work: want.prompt_tokens, by_choice: false },
         }
-    }
-
-    /// Whether there are backends that could serve it, and none of them has room.
-    pub fn is_full_for(&self, hints: &Hints, now: Instant) -> bool {
-        let mut able = self.able(hints, now).peekable();
-        able.peek().is_some() && able.all(|(_, seat)| !seat.limit.has_room(self.policy.concurrency, now))
     }
 
     pub fn erase_pencil(&mut self) {
@@ -137,8 +131,8 @@ impl Fleet {
 
     fn by_load(&mut self, want: &Want) -> Option<Choice> {
         let (seat, reason) = match self.policy.routing {
-            Routing::RoundRobin => (routing::round_robin(&mut self.seats, &self.candidates)?, Reason::RoundRobin),
-            _ => (routing::least_loaded(&mut self.seats, &self.candidates)?, Reason::LeastLoaded),
+            Routing::RoundRobin => (turns::round_robin(&mut self.seats, &self.candidates)?, Reason::RoundRobin),
+            _ => (turns::least_loaded(&mut self.seats, &self.candidates)?, Reason::LeastLoaded),
         };
         Some(Choice { seat, has_room: true, reason, work: want.prompt_tokens, is_home: false })
     }

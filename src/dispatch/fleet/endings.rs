@@ -7,7 +7,7 @@ use crate::{
     backend::Health,
     dispatch::{
         breaker::Verdict,
-        outliers::{self, Sample, Slowness},
+        outliers::{Sample, Slowness},
         want::{Ending, Grant},
     },
     policy::units::whole,
@@ -95,10 +95,17 @@ impl Fleet {
         self.seats[index].breaker.record(grant.permit, verdict, policy, now)
     }
 
+    /// Only if half of the pool would be left.
     fn eject_if_slow(&mut self, index: usize, now: Instant) {
         let (seat, policy) = (&self.seats[index], self.policy.breaker);
         let factor = f64::from(policy.slow_factor.0);
-        if factor > 0.0 && seat.breaker.is_closed() && outliers::is_outlier(&self.seats, seat, factor, now) {
+        let peers = self.seats.iter().filter(|peer| peer.is_usable(now) && peer.slot != seat.slot);
+        let peers = peers.map(|peer| (&peer.slowness, peer.weight / seat.weight));
+        if factor > 0.0
+            && seat.breaker.is_closed()
+            && seat.slowness.is_outlier(&peers, factor)
+            && 2 * peers.count() >= self.seats.iter().filter(|seat| !seat.is_leaving).count()
+        {
             tracing::warn!(
                 backend = seat.backend.url,
                 "circuit breaker opened, for a backend much slower than its peers"
