@@ -50,7 +50,8 @@ impl Fleet {
         let (input, cached) =
             (usage.input.unwrap_or(0) as f64, self.affinity.check(seat.slot, grant.prediction, grant.route, usage));
         seat.tally.prompted = seat.tally.prompted.saturating_add(cached.and(usage.input).unwrap_or(0));
-        seat.tally.predicted += cached.map_or(0, |_| whole(grant.prediction.share * input));
+        let predicted = cached.map_or(0, |_| whole(grant.prediction.share * input));
+        seat.tally.predicted = seat.tally.predicted.saturating_add(predicted);
         seat.tally.delivered = seat.tally.delivered.saturating_add(cached.unwrap_or(0));
 
         let work = cached.map_or(grant.work, |cached| (input - cached as f64).max(0.0));

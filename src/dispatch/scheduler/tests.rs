@@ -42,6 +42,21 @@ fn want(pick: usize, now: Instant) -> Want {
     }
 }
 
+#[test]
+fn absurd_counts_from_an_engine_do_not_overflow_its_tally() {
+    let now = Instant::now();
+    let mut scheduler = Scheduler::new(pool("a:1"), Slo::default(), now);
+    for _ in 0..2 {
+        let Arrival::Decided(Ok(mut grant)) = scheduler.arrive(want(0, now), (), now, &mut Vec::new()) else {
+            panic!("there was room");
+        };
+        grant.prediction.share = 1.0;
+        let usage = Usage { input: Some(u64::MAX), output: None, cached: Some(1) };
+        scheduler.release(&grant, Ending::complete(Spent::default(), usage), now);
+    }
+    assert_eq!(scheduler.fleet.seats()[0].tally.predicted, u64::MAX);
+}
+
 proptest! {
     #![proptest_config(crate::seeded(200))]
 
@@ -89,7 +104,7 @@ proptest! {
                 prop_assert_eq!(seat.in_flight() as usize, held);
                 prop_assert!(held <= 2);
                 let all_patient = scheduler.waiters().all(|(_, waiter)| now < waiter.patient_until);
-            prop_assert!(all_patient || held == 2 || !seat.is_usable(now));
+                prop_assert!(all_patient || held == 2 || !seat.is_usable(now));
             }
         }
     }
