@@ -1,6 +1,6 @@
 //! A proxy on the first core, in front of the backend.
 
-use std::{net::SocketAddr, time::Duration};
+use std::{net::SocketAddr, process::Command, time::Duration};
 
 use tokio::time::sleep;
 
@@ -47,7 +47,7 @@ impl Extras {
 }
 
 impl Contender {
-    /// The peers that are installed and `wanted`, the build that `BASELINE` names, and this one.
+    /// The peers that are installed and `wanted`, a bare proxy, the build that `BASELINE` names, and this one.
     pub async fn all(backend: SocketAddr, extras: Extras, wanted: &[Peer]) -> Result<Vec<Self>> {
         let mut all = Vec::new();
         for peer in wanted {
@@ -56,6 +56,8 @@ impl Contender {
                 None => println!("{} is skipped, as it is not installed", peer.name()),
             }
         }
+        let bare = Server::start(Command::new(std::env::current_exe()?).env("BARE_PROXY_TO", backend.to_string()))?;
+        all.push(Self::ready("bare hyper", bare, 1).await?);
         if let Ok(program) = std::env::var("BASELINE") {
             all.push(Self::ready("baseline", Server::gateway_of(&program, &extras.policy(backend))?, 1).await?);
         }

@@ -78,7 +78,10 @@ pub async fn start_up(backend: SocketAddr) -> Result<()> {
             let mut serve = Command::new(contender::program());
             serve.args(["serve", "--listen", "0", "--admin", &admin.to_string(), "--policy"]).arg(file.path());
             let mut child = serve.stderr(Stdio::null()).spawn()?;
-            while !is_ready(admin).unwrap_or(false) && began.elapsed() < Duration::from_secs(10) {
+            while !is_ready(admin).unwrap_or(false) {
+                if child.try_wait()?.is_some() || began.elapsed() > Duration::from_secs(10) {
+                    return Err(child.kill().map_or_else(Into::into, |()| "the gateway did not become ready".into()));
+                }
                 sleep(Duration::from_millis(1)).await;
             }
             times.push(began.elapsed().as_secs_f64() * 1e3);

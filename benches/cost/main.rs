@@ -7,6 +7,7 @@
 //!     cargo bench --bench cost -- [PART]... [PEER]...
 
 mod backend;
+mod bare;
 mod caller;
 mod contender;
 mod delay;
@@ -25,11 +26,18 @@ use self::{
     rig::{Peer, Result, pin},
 };
 
+/// The gateway's own, for the bare proxy.
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
 const PARTS: [&str; 12] =
     ["1kb", "64kb", "1mb", "events", "latency", "memory", "stall", "start", "telemetry", "tenants", "cache", "workers"];
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
+    if let Ok(backend) = std::env::var("BARE_PROXY_TO") {
+        return bare::serve(backend.parse()?).await;
+    }
     let words: Vec<String> = std::env::args().skip(1).filter(|word| !word.starts_with('-')).collect();
     let known = [&PARTS[..], &Peer::ALL.map(Peer::name)].concat();
     if let Some(word) = words.iter().find(|word| !known.contains(&word.as_str())) {

@@ -71,7 +71,8 @@ impl Server {
         pin(self.child.id(), cores).map(|()| self)
     }
 
-    fn start(command: &mut Command) -> Result<Self> {
+    /// It must say where it listens, as `sluicegate` does.
+    pub fn start(command: &mut Command) -> Result<Self> {
         let mut child = command.stdout(Stdio::null()).stderr(Stdio::piped()).spawn()?;
         let (mut said, mut line) = (BufReader::new(child.stderr.take().ok_or("no stderr")?), String::new());
         while !line.contains("serving") && said.read_line(&mut line)? > 0 {}
