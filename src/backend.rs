@@ -7,6 +7,7 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
+pub use crate::wire::gauges::{Gauges, ModelId, Workload};
 use crate::{
     policy::{self, Endpoint, Engine},
     wire::{catalog::Entry, headers, prefix::Prefix},
@@ -60,34 +61,6 @@ pub enum Health {
     Unknown,
     Up,
     Down(String),
-}
-
-/// What an engine's metrics say of its load, from all its callers.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Gauges {
-    pub running: u32,
-    pub waiting: u32,
-    /// The share of its KV cache that running requests hold.
-    pub kv_use: f64,
-}
-
-/// The work on a backend.
-#[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Workload {
-    /// Running or waiting.
-    pub requests: f64,
-    /// Tokens that are still to be prefilled.
-    pub prefill: f64,
-}
-
-/// The hash of a model's name.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct ModelId(pub u64);
-
-impl ModelId {
-    pub fn of(name: &str) -> Self {
-        Self(xxh3_64(name.as_bytes()))
-    }
 }
 
 /// Why a backend's gauges are wanted now.

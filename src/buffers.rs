@@ -1,28 +1,19 @@
-//! Reads request bodies within the bounds on their size, their pace, and the memory of all together.
+//! The memory that all requests share for bodies: `server.max_buffered`.
+//!
+//! Requests' bodies may take all of it. What is only better kept, such as a large reply or the means to resume a stream,
+//! is kept while half is free.
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicUsize, Ordering::Relaxed},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicUsize, Ordering::Relaxed},
 };
 
-use bytes::{Bytes, BytesMut};
-use futures_util::FutureExt;
-use tokio::time::{Instant, timeout_at};
+use bytes::Bytes;
 
-use crate::{
-    client::Upload,
-    error::{Code, Error},
-    policy::Server,
-};
+/// A declared length is believed once this fraction of it has arrived.
+const EARNEST: usize = 16;
 
-/// An upload may fall silent for this long. Each byte earns time at `MIN_RATE`, up to this much ahead.
-const PATIENCE: Duration = Duration::from_secs(10);
-const MIN_BYTES_PER_SECOND: f64 = 16.0 * 1024.0;
-
-/// The bytes of all request bodies now held.
+/// The bytes now held.
 #[derive(Debug, Default)]
 pub struct Buffers(AtomicUsize);
 
@@ -30,68 +21,62 @@ impl Buffers {
     pub fn held(&self) -> usize {
         self.0.load(Relaxed)
     }
+}
 
-    /// The body counts against `max_buffered` until the last slice of it is dropped.
-    pub async fn read(self: Arc<Self>, upload: &mut Upload, server: &Server) -> Result<Bytes, Error> {
-        let declared = upload.remaining().map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
-        // Only bytes that have arrived are charged, or a mere promise could take the whole budget.
-        check(server, declared.unwrap_or(0), self.held().saturating_add(declared.unwrap_or(0)))?;
-        let mut charge = Charge { buffers: self, bytes: 0 };
-        let (mut body, mut due) = (BytesMut::new(), Instant::now() + PATIENCE);
-        while let Some(chunk) = next(upload, due).await? {
-            charge.bytes += chunk.len();
-            check(server, charge.bytes, charge.buffers.0.fetch_add(chunk.len(), Relaxed) + chunk.len())?;
-            if declared == Some(chunk.len()) {
-                return Ok(Bytes::from_owner(Charged { body: chunk, _charge: charge }));
-            }
-            body.extend_from_slice(&chunk);
-            due = (due + Duration::from_secs_f64(chunk.len() as f64 / MIN_BYTES_PER_SECOND))
-                .min(Instant::now() + PATIENCE);
-        }
-        Ok(Bytes::from_owner(Charged { body: body.freeze(), _charge: charge }))
+/// The buffers, under one request's policy.
+#[derive(Clone)]
+pub struct Allowance {
+    pub buffers: Arc<Buffers>,
+    pub most: usize,
+}
+
+impl Allowance {
+    pub fn held(&self) -> usize {
+        self.buffers.held()
+    }
+
+    pub fn can_spare(&self, bytes: usize) -> bool {
+        self.held().saturating_add(bytes) <= self.most / 2
+    }
+
+    pub fn charge(&self) -> Charge {
+        Charge { allowance: self.clone(), bytes: 0 }
     }
 }
 
-async fn next(upload: &mut Upload, due: Instant) -> Result<Option<Bytes>, Error> {
-    let chunk = match upload.next().now_or_never() {
-        Some(chunk) => chunk,
-        None => timeout_at(due, upload.next()).await.map_err(|_| {
-            upload.abandon();
-            Error::new(
-                Code::UploadTimeout,
-                "the request body stalled, or came slower than 16 KiB/s; check its Content-Length",
-            )
-        })?,
-    };
-    chunk.map_err(|error| {
-        Error::new(Code::InvalidRequest, format!("the request body was cut short: {}", crate::net::cause(&error)))
-    })
-}
-
-fn check(server: &Server, this_body: usize, all_bodies: usize) -> Result<(), Error> {
-    let (max_body, max_buffered) = (server.max_body.0, server.max_buffered.0);
-    if this_body > max_body.min(max_buffered) {
-        let (limit, key) = (max_body, "max_body").min((max_buffered, "max_buffered"));
-        return Err(Error::new(
-            Code::BodyTooLarge,
-            format!("the request body is larger than {limit} bytes (`server.{key}`)"),
-        ));
-    }
-    if all_bodies > max_buffered {
-        let message = "the gateway holds as many request bodies as it may (`server.max_buffered`); try again shortly";
-        return Err(Error::new(Code::Overloaded, message).retry_in(Duration::from_secs_f64(1.0 + fastrand::f64())));
-    }
-    Ok(())
-}
-
-struct Charge {
-    buffers: Arc<Buffers>,
+/// Bytes that count as held until this is dropped.
+pub struct Charge {
+    allowance: Allowance,
     bytes: usize,
+}
+
+impl Charge {
+    /// Returns all that is then held.
+    pub fn add(&mut self, bytes: usize) -> usize {
+        self.bytes += bytes;
+        self.allowance.buffers.0.fetch_add(bytes, Relaxed) + bytes
+    }
+
+    /// Grows to cover `bytes`, if they can be spared.
+    pub fn cover(&mut self, bytes: usize) -> bool {
+        let more = bytes.saturating_sub(self.bytes);
+        more == 0 || self.allowance.can_spare(more) && self.add(more) > 0
+    }
+
+    /// What has been charged so far then lasts until the last slice of `body` is dropped.
+    pub fn attach(&mut self, body: Bytes) -> Bytes {
+        if self.bytes == 0 {
+            return body;
+        }
+        Bytes::from_owner(Charged { body, _charge: std::mem::replace(self, self.allowance.charge()) })
+    }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        self.buffers.0.fetch_sub(self.bytes, Relaxed);
+        if self.bytes > 0 {
+            self.allowance.buffers.0.fetch_sub(self.bytes, Relaxed);
+        }
     }
 }
 
@@ -104,4 +89,12 @@ impl AsRef<[u8]> for Charged {
     fn as_ref(&self) -> &[u8] {
         &self.body
     }
+}
+
+/// Adds to a body that is to have `declared` bytes. Growing by doubling alone would copy a large one twice more.
+pub fn append(body: &mut Vec<u8>, chunk: &[u8], declared: Option<usize>) {
+    if let Some(declared) = declared.filter(|declared| declared / EARNEST <= body.len() + chunk.len()) {
+        body.reserve_exact(declared.saturating_sub(body.len()));
+    }
+    body.extend_from_slice(chunk);
 }

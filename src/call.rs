@@ -1,9 +1,6 @@
 //! A request at each stage of its way down the stack.
 
-use std::{
-    ops::Deref,
-    sync::{Arc, OnceLock},
-};
+use std::{ops::Deref, sync::Arc};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -13,6 +10,7 @@ use tokio::time::Instant;
 
 use crate::{
     backend::{Backend, BackendId, ModelId},
+    buffers::Allowance,
     client::Upload,
     error::Error,
     policy::{self, Settings},
@@ -80,8 +78,6 @@ pub struct Request {
     pub body: Bytes,
     /// The caller's end of a WebSocket, once that is accepted.
     pub upgrade: Option<OnUpgrade>,
-    /// Of the body as the caller sent it, from its first attempt on.
-    pub hash: OnceLock<u64>,
     pub scan: Scan,
     /// The real name of its model.
     pub model: Option<String>,
@@ -95,16 +91,14 @@ pub struct Request {
     pub deadline: Deadline,
     /// The caller is another gateway, which will do its own retrying.
     pub chained: bool,
-    /// Whether there is the memory to keep it for as long as its stream runs.
-    pub may_keep: bool,
+    pub allowance: Allowance,
 }
 
 impl Request {
-    /// Makes the edits that its model and its pool call for.
-    pub fn aim(&mut self) {
-        let salt = salt(&self.pool, self.caller.owner, &self.scan);
+    /// Makes the edits that its model and its pool's [`salt`] call for.
+    pub fn aim(&mut self, salt: Option<&str>) {
         let rename = self.scan.model.as_ref().zip(self.model.as_deref()).filter(|(named, model)| named.name != *model);
-        let resalt = self.scan.salt.as_ref().zip(salt).map(|(place, salt)| place.replaced(&salt));
+        let resalt = self.scan.salt.as_ref().zip(salt).map(|(place, salt)| place.replaced(salt));
         let edits = [rename.map(|(named, model)| named.renamed(model)), resalt, self.scan.include_usage.clone()];
         if let Some(model) = self.model.as_deref().filter(|_| self.uri.path() == REALTIME) {
             self.uri = query::with_model(&self.uri, model).unwrap_or_else(|| self.uri.clone());

@@ -9,6 +9,7 @@ use std::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
+    task::Waker,
     time::Duration,
 };
 
@@ -25,6 +26,8 @@ const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 const KEEP_ALIVE: Duration = Duration::from_mins(2);
 /// From the last write to a connection that is closing. HTTP/2 waits for an answer that an idle caller may never give.
 const PARTING: Duration = Duration::from_secs(5);
+/// For the last bytes of a connection whose place is needed.
+const EVICTION: Duration = Duration::from_millis(10);
 /// For a caller that does not read, until a pool says otherwise.
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 /// Past a request's deadline, for the error event to get out.
@@ -49,6 +52,10 @@ struct State {
     unread: bool,
     /// It speaks HTTP/2, in which bytes arrive that begin no request.
     is_multiplexed: bool,
+    /// Its place has gone to another connection.
+    is_evicted: bool,
+    /// Of its watchdog, as of when it was last idle.
+    watchdog: Waker,
 }
 
 impl Client {
@@ -62,6 +69,8 @@ impl Client {
             deadline: None,
             unread: false,
             is_multiplexed: false,
+            is_evicted: false,
+            watchdog: Waker::noop().clone(),
         };
         Arc::new(Self { state: Mutex::new(state), is_leaving: AtomicBool::new(false) })
     }
@@ -80,6 +89,20 @@ impl Client {
     /// Asks for the connection to be closed once its requests are over.
     pub fn bid_farewell(&self) {
         self.is_leaving.store(true, Relaxed);
+    }
+
+    /// Since when it has had no request under way, and no reply to get out.
+    pub fn idle_since(&self) -> Option<Instant> {
+        let state = self.state.lock();
+        (state.serving == 0 && state.blocked_since.is_none()).then_some(state.idle_since)
+    }
+
+    /// Closes it at once, or after a request that has just begun.
+    pub fn evict(&self) {
+        self.bid_farewell();
+        let mut state = self.state.lock();
+        state.is_evicted = true;
+        state.watchdog.wake_by_ref();
     }
 
     pub fn is_leaving(&self) -> bool {
@@ -114,14 +137,21 @@ impl Client {
     }
 
     /// When to close the connection if nothing changes.
-    pub fn expiry(&self) -> Option<Instant> {
-        let state = self.state.lock();
+    pub fn expiry(&self, watchdog: &Waker) -> Option<Instant> {
+        let mut state = self.state.lock();
         if let Some(blocked) = state.blocked_since {
             let stalled = blocked + state.patience;
             return Some(state.deadline.map_or(stalled, |deadline| stalled.min(deadline + GRACE)));
         }
-        let idle = if self.is_leaving() { PARTING } else { KEEP_ALIVE };
-        (state.serving == 0).then(|| state.first_byte.map_or(state.idle_since + idle, |at| at + HEAD_TIMEOUT))
+        if state.serving > 0 {
+            return None;
+        }
+        state.watchdog.clone_from(watchdog);
+        Some(match state.first_byte {
+            _ if state.is_evicted => state.idle_since + EVICTION,
+            Some(at) => at + HEAD_TIMEOUT,
+            None => state.idle_since + if self.is_leaving() { PARTING } else { KEEP_ALIVE },
+        })
     }
 }
 

@@ -5,10 +5,12 @@ mod breaker;
 mod burden;
 mod fleet;
 mod forecast;
+mod grant;
 mod limit;
 mod outliers;
 mod pool;
 mod queue;
+mod refusal;
 mod routing;
 mod scheduler;
 mod seat;
@@ -28,12 +30,13 @@ use tower::{Service, ServiceExt};
 
 use self::breaker::Verdict;
 pub use self::{
+    grant::{Decision, Ending, Grant},
     pool::{Pool, Pools},
     queue::Claim,
     scheduler::{Arrival, Scheduler},
     status::PoolStatus,
     suspects::Source,
-    want::{Decision, Ending, Grant, Want},
+    want::Want,
 };
 use crate::{
     backend::{BackendId, Finding, Primer, Watcher},

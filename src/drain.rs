@@ -9,16 +9,16 @@ use std::{
     time::Duration,
 };
 
-use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::{
-    sync::{oneshot, watch},
+    sync::watch,
     time::{Instant, sleep, timeout_at},
 };
 use tower::Service;
 
 use crate::{
     call::{Answer, Inbound},
+    cord::{Cord, Cords},
     error::{Code, Error},
     reply::Reply,
     wire::{headers, route::Dialect},
@@ -49,36 +49,15 @@ pub struct Drain {
     /// Spares each request the stage's lock.
     has_begun: AtomicBool,
     /// Pulled at the timeout.
-    requests: Cords,
+    requests: Arc<Cords>,
     /// Pulled when requests are no longer taken.
-    connections: Cords,
+    connections: Arc<Cords>,
     open: Arc<()>,
 }
 
 /// A drain waits for the connection that holds this, since a reply that has ended may have bytes still to get out.
 pub struct Presence {
     _open: Arc<()>,
-}
-
-/// Polling the other end of one takes no lock, so a stream can afford to for every event.
-#[derive(Default)]
-struct Cords(Mutex<Vec<oneshot::Sender<()>>>);
-
-impl Cords {
-    fn tie(&self) -> oneshot::Receiver<()> {
-        let ((cord, end), mut cords) = (oneshot::channel(), self.0.lock());
-        if cords.len() == cords.capacity() {
-            cords.retain(|cord| !cord.is_closed());
-            let live = cords.len();
-            cords.reserve(live.max(64));
-        }
-        cords.push(cord);
-        end
-    }
-
-    fn pull(&self) {
-        self.0.lock().drain(..).for_each(|cord| _ = cord.send(()));
-    }
 }
 
 impl Drain {
@@ -122,7 +101,7 @@ impl Drain {
     }
 
     /// With what tells the connection to close once its requests are over. `None` if it is too late for any.
-    pub fn enrol(&self) -> Option<(Presence, oneshot::Receiver<()>)> {
+    pub fn enrol(&self) -> Option<(Presence, Cord)> {
         let enrolled = (Presence { _open: self.open.clone() }, self.connections.tie());
         (self.stage() < Stage::Finishing).then_some(enrolled)
     }
@@ -164,7 +143,7 @@ where
             let mut reply = tokio::select! {
                 biased;
                 answer = answer => answer?,
-                _ = &mut cord => return Err(refusal()),
+                () = &mut cord => return Err(refusal()),
             };
             let dialect = headers::is_event_stream(reply.headers()).then_some(dialect);
             reply.body_mut().cut_by(cord, dialect, refusal);

@@ -9,16 +9,17 @@ use std::{
     task::{Context, Poll},
 };
 
+use futures_util::FutureExt;
 use http::{HeaderValue, Method, header};
-use sha2::{Digest, Sha256};
 use tokio::time::Instant;
 use tower::Service;
 
 use self::ledger::{Claim, Found, Keep};
 pub use self::ledger::{Ledger, LedgerStatus};
 use crate::{
-    call::{Answer, Call},
+    call::{Answer, Call, Request},
     error::{Code, Error},
+    offload,
     policy::Idempotency,
     reply::{Reply, Ticket},
     store::Store,
@@ -54,27 +55,40 @@ where
     }
 
     fn call(&mut self, call: Call) -> Answer {
-        let names = match key(&call) {
-            Ok(Some(key)) => (key, fingerprint(&call)),
-            Ok(None) => return self.inner.call(call),
-            Err(error) => return Box::pin(ready(Err(error))),
-        };
-        match self.ledger.find(names.0, names.1, Dialect::of(call.uri.path()), self.policy, Instant::now()) {
-            Ok(Found::New(claim, ticket)) => {
-                match &self.store {
-                    Some(store) => {
-                        tokio::spawn(shared::generate(claim, store.claim(names.0, names.1), self.inner.clone(), call))
-                    }
-                    None => tokio::spawn(generate(claim, self.inner.call(call))),
-                };
-                Box::pin(ticket.reply())
-            }
-            Ok(Found::Known(ticket)) => {
-                call.timeline.record().is_replay = true;
-                Box::pin(repeat(ticket, call.deadline.at))
-            }
+        match key(&call) {
+            Ok(Some(key)) => Box::pin(self.clone().deduplicate(key, call)),
+            Ok(None) => self.inner.call(call),
             Err(error) => Box::pin(ready(Err(error))),
         }
+    }
+}
+
+impl<S> Deduplicate<S>
+where
+    S: Service<Call, Response = Reply, Error = Error, Future = Answer> + Clone + Send + 'static,
+{
+    async fn deduplicate(mut self, key: [u8; 32], call: Call) -> Result<Reply, Error> {
+        let request = call.request.clone();
+        let fingerprint = offload::if_large(call.body.len(), move || fingerprint(&request)).await?;
+        let reply =
+            match self.ledger.find(key, fingerprint, Dialect::of(call.uri.path()), self.policy, Instant::now())? {
+                Found::New(claim, ticket) => {
+                    match &self.store {
+                        Some(store) => {
+                            tokio::spawn(shared::generate(claim, store.claim(key, fingerprint), self.inner, call))
+                        }
+                        None => tokio::spawn(generate(claim, self.inner.call(call))),
+                    };
+                    ticket.reply().left_future()
+                }
+                Found::Known(ticket) => {
+                    call.timeline.record().is_replay = true;
+                    let deadline = call.deadline.at;
+                    drop(call);
+                    repeat(ticket, deadline).right_future()
+                }
+            };
+        reply.await
     }
 }
 
@@ -101,19 +115,20 @@ fn key(call: &Call) -> Result<Option<[u8; 32]>, Error> {
         let message = format!("`Idempotency-Key` must be sent once, with 1 to {MAX_KEY_BYTES} bytes");
         return Err(Error::new(Code::InvalidRequest, message));
     }
-    Ok(Some(Sha256::new().chain_update(call.caller.owner.0).chain_update(key).finalize().into()))
+    Ok(Some(blake3::keyed_hash(&call.caller.owner.0, key).into()))
 }
 
 /// A form's boundary is left out, since the SDKs choose a new one for each try.
-fn fingerprint(call: &Call) -> [u8; 32] {
-    let target = call.uri.path_and_query().map_or("", |target| target.as_str());
-    let (mut digest, mut at) = (Sha256::new().chain_update(target).chain_update(" "), 0);
-    if let Some(boundary) = headers::text(&call.headers, &header::CONTENT_TYPE).and_then(form::boundary) {
+fn fingerprint(request: &Request) -> [u8; 32] {
+    let target = request.uri.path_and_query().map_or("", |target| target.as_str());
+    let (mut digest, mut at) = (blake3::Hasher::new(), 0);
+    digest.update(target.as_bytes()).update(b" ");
+    if let Some(boundary) = headers::text(&request.headers, &header::CONTENT_TYPE).and_then(form::boundary) {
         let delimiter = format!("--{boundary}");
-        for found in memchr::memmem::find_iter(&call.body, &delimiter) {
-            digest = digest.chain_update(&call.body[at..found]).chain_update((found - at).to_le_bytes());
+        for found in memchr::memmem::find_iter(&request.body, &delimiter) {
+            digest.update(&request.body[at..found]).update(&((found - at) as u64).to_le_bytes());
             at = found + delimiter.len();
         }
     }
-    digest.chain_update(&call.body[at..]).finalize().into()
+    digest.update(&request.body[at..]).finalize().into()
 }

@@ -13,6 +13,7 @@ mod call;
 #[doc(hidden)]
 pub mod cli;
 mod client;
+mod cord;
 mod custody;
 mod discovery;
 mod dispatch;

@@ -3,19 +3,22 @@
 //! A connection has no task of its own: whoever waits for its reply drives it. So an event crosses
 //! from engine to caller within one task, and dropping a reply closes its socket at once.
 
+mod bell;
+
 use std::{
     fmt::Debug,
     future::poll_fn,
     io,
     net::SocketAddr,
     pin::{Pin, pin},
+    sync::Arc,
     task::{Context, Poll, Waker},
     time::Duration,
 };
 
 use bytes::{Bytes, BytesMut};
 use futures_util::future::BoxFuture;
-use http::{HeaderValue, Request, Response, StatusCode, header};
+use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body::Body;
 use hyper::{body::Incoming, client::conn::http1};
 use hyper_util::rt::TokioIo;
@@ -27,11 +30,17 @@ use tokio::{
 
 use tokio_rustls::TlsConnector;
 
+use self::bell::Bell;
 use crate::{
     policy::{ClientTls, Endpoint, Pool},
     tls,
     wire::{edit::Spliced, headers},
 };
+
+/// What hyper may buffer for one connection, each way. A caller that stops reading makes it keep that much.
+pub const MAX_BUFFER: usize = 80 << 10;
+/// A connection that is still busy after this many turns lets other tasks run.
+const MAX_TURNS: usize = 16;
 
 /// A byte stream in both directions.
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
@@ -82,28 +91,35 @@ pub async fn dial(network: &dyn Network, endpoint: &Endpoint, tls: Option<&Clien
 pub struct Connection {
     sender: http1::SendRequest<Spliced>,
     driver: Option<BoxFuture<'static, hyper::Result<()>>>,
+    /// Says when the driver has work. `waker` rings it.
+    bell: Arc<Bell>,
+    waker: Waker,
 }
 
 impl Connection {
     pub async fn open(network: &dyn Network, endpoint: &Endpoint, tls: Option<&ClientTls>) -> io::Result<Self> {
         let stream = dial(network, endpoint, tls).await?;
-        let (sender, driver) = http1::handshake(TokioIo::new(stream)).await.map_err(io::Error::other)?;
-        Ok(Self { sender, driver: Some(Box::pin(driver.with_upgrades())) })
+        let handshake = http1::Builder::new().max_buf_size(MAX_BUFFER).handshake(TokioIo::new(stream));
+        let ((sender, driver), bell) = (handshake.await.map_err(io::Error::other)?, Bell::new());
+        Ok(Self { sender, driver: Some(Box::pin(driver.with_upgrades())), waker: bell.clone().into(), bell })
     }
 
     /// Whether the last exchange is over and the peer has not closed.
     pub fn is_ready(&mut self) -> bool {
-        self.drive(&mut Context::from_waker(Waker::noop()));
+        let _idle = self.poll_beside(&Context::from_waker(Waker::noop()), |_| Poll::<()>::Pending);
         self.driver.is_some() && self.sender.is_ready()
     }
 
-    pub async fn send(&mut self, request: Request<Spliced>) -> hyper::Result<Response<Incoming>> {
-        let mut response = pin!(self.sender.send_request(request));
-        poll_fn(|cx| {
-            self.drive(cx);
-            response.as_mut().poll(cx)
-        })
-        .await
+    /// The request is on its way at once, so that the future need not hold it.
+    pub fn send(&mut self, request: Request<Spliced>) -> impl Future<Output = hyper::Result<Response<Incoming>>> {
+        let response = self.sender.send_request(request);
+        self.drive_for(response)
+    }
+
+    /// Runs the connection until `future`, which waits on it, is done.
+    pub async fn drive_for<T>(&mut self, future: impl Future<Output = T>) -> T {
+        let mut future = pin!(future);
+        poll_fn(|cx| self.poll_beside(cx, |cx| future.as_mut().poll(cx))).await
     }
 
     /// One small exchange, read whole.
@@ -123,27 +139,28 @@ impl Connection {
     }
 
     /// The next data of `body`, which must be this connection's.
-    pub fn poll_data(&mut self, body: &mut Incoming, cx: &mut Context<'_>) -> Poll<hyper::Result<Option<Bytes>>> {
-        loop {
-            self.drive(cx);
-            // Only the driver feeds the body, and it has just run, so the body need wake nobody.
-            match Pin::new(&mut *body).poll_frame(&mut Context::from_waker(Waker::noop()))? {
-                Poll::Ready(Some(frame)) => {
-                    if let Ok(data) = frame.into_data() {
-                        return Poll::Ready(Ok(Some(data)));
-                    }
-                }
-                Poll::Ready(None) => return Poll::Ready(Ok(None)),
-                Poll::Pending => return Poll::Pending,
-            }
-        }
+    pub fn poll_data(&mut self, body: &mut Incoming, cx: &Context<'_>) -> Poll<hyper::Result<Option<Bytes>>> {
+        // Only the driver feeds the body, and it has just run, so the body need wake nobody.
+        let mut next = || Pin::new(&mut *body).poll_frame(&mut Context::from_waker(Waker::noop()));
+        // Trailers come last, and are of no use.
+        self.poll_beside(cx, |_| next()).map(|frame| Ok(frame.transpose()?.and_then(|frame| frame.into_data().ok())))
     }
 
-    /// The driver's errors reach the response or its body, so its own result says nothing more.
-    pub fn drive(&mut self, cx: &mut Context<'_>) {
-        if self.driver.as_mut().is_some_and(|driver| driver.as_mut().poll(cx).is_ready()) {
-            self.driver = None;
+    /// Runs the driver whenever it has work, until `poll` is ready.
+    fn poll_beside<T>(&mut self, cx: &Context<'_>, mut poll: impl FnMut(&mut Context<'_>) -> Poll<T>) -> Poll<T> {
+        let mut own = Context::from_waker(&self.waker);
+        for _ in 0..MAX_TURNS {
+            if self.bell.attend() {
+                // Its errors reach the response or its body, so its own result says nothing more.
+                self.driver.take_if(|driver| driver.as_mut().poll(&mut own).is_ready());
+            }
+            let result = poll(&mut own);
+            if result.is_ready() || self.bell.leave(cx.waker()) {
+                return result;
+            }
         }
+        cx.waker().wake_by_ref();
+        Poll::Pending
     }
 }
 
@@ -152,6 +169,14 @@ pub fn get(endpoint: &Endpoint, path: &str, credential: Option<&HeaderValue>) ->
     let mut request = Request::new(Bytes::new());
     *request.uri_mut() = format!("{}{path}", endpoint.base()).parse().unwrap_or_default();
     request.headers_mut().extend(credential.map(|value| (header::AUTHORIZATION, value.clone())));
+    request
+}
+
+/// A `POST` of `json`.
+pub fn post(endpoint: &Endpoint, path: &str, credential: Option<&HeaderValue>, json: Bytes) -> Request<Bytes> {
+    let mut request = get(endpoint, path, credential);
+    (*request.method_mut(), *request.body_mut()) = (Method::POST, json);
+    request.headers_mut().insert(header::CONTENT_TYPE, headers::JSON);
     request
 }
 

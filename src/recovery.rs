@@ -11,6 +11,7 @@ use std::{
     task::{Context, Poll},
 };
 
+use futures_util::{FutureExt, future::OptionFuture};
 use tokio::time::{Instant, sleep};
 use tower::{Service, ServiceExt};
 
@@ -95,14 +96,10 @@ impl<S: Service<Call, Response = Reply, Error = Error>> Retry<S> {
                 None
             }
         };
-        if pause.is_some_and(|pause| !pause.is_zero()) {
+        let wait = pause.filter(|pause| !pause.is_zero()).map(|pause| {
             call.timeline.attempt(|attempt| attempt.backoff = Some(now));
-        }
-        async move {
-            if !pause?.is_zero() {
-                sleep(pause?).await;
-            }
-            Some(())
-        }
+            sleep(pause)
+        });
+        OptionFuture::from(wait).map(move |_| pause.map(drop))
     }
 }

@@ -12,11 +12,12 @@ mod transcript;
 
 pub use self::{
     alarm::{Alarm, Deadline, Waiting},
-    body::ReplyBody,
+    body::{Mending, ReplyBody, Resume, Sequel},
+    events::Expected,
     feed::{Feed, Source},
-    open::{Expected, open, switch},
+    open::{open, switch},
     outcome::{End, Outcome, Progress},
-    splice::{Break, Mending, Resume, Sent, Sequel},
+    splice::{Break, Sent},
     transcript::{Recording, Ticket, Transcript},
 };
 

@@ -2,6 +2,7 @@
 
 pub mod admin;
 pub mod connection;
+mod crowd;
 mod gauges;
 mod handshake;
 mod status;
@@ -15,6 +16,7 @@ use tokio::{sync::Notify, time::timeout};
 use self::workers::Workers;
 use crate::{app::App, drain::Stage, listener::Listener, net::Tcp, policy::Policy};
 
+const ADMIN_CONNECTIONS: usize = 256;
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A gateway whose ports are open.
@@ -88,8 +90,17 @@ impl Gateway {
         let Self { app, listener, admin } = self;
         let mut tasks = app.tend();
         let admin_app = app.clone();
-        tasks
-            .spawn(admin.accept(move |stream, peer| drop(tokio::spawn(admin::serve(stream, peer, admin_app.clone())))));
+        tasks.spawn(crowd::accept(
+            admin,
+            || ADMIN_CONNECTIONS,
+            move |stream, peer, place| {
+                let app = admin_app.clone();
+                tokio::spawn(async move {
+                    admin::serve(stream, peer, place.client.clone(), app).await;
+                    drop(place);
+                });
+            },
+        ));
         let workers = Workers::start(&app, listener)?;
         app.drain.advance(stop.await);
         app.drain.reaches(Stage::Drained).await;

@@ -14,7 +14,6 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use sha2::{Digest, Sha256};
 
 use self::habits::Habits;
 pub use self::{
@@ -67,11 +66,11 @@ pub struct Owner(pub [u8; 32]);
 
 impl Owner {
     pub fn tenant(name: &str) -> Self {
-        Self(Sha256::new().chain_update("tenant ").chain_update(name).finalize().into())
+        Self(blake3::keyed_hash(&[0; 32], name.as_bytes()).into())
     }
 
     pub fn credential(key: &[u8]) -> Self {
-        Self(Sha256::new().chain_update("credential ").chain_update(key).finalize().into())
+        Self(blake3::keyed_hash(&[1; 32], key).into())
     }
 }
 

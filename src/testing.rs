@@ -13,6 +13,7 @@ use crate::{
     Policy,
     app::App,
     call::Hints,
+    client::Client,
     dispatch::{Arrival, Scheduler},
     lab::simulate,
     server::{admin, connection},
@@ -46,7 +47,13 @@ impl Core {
         let (stack, drain) = (stack::build(&app), app.drain.clone());
         Ok(Self {
             serve: Box::new(move |stream, peer| {
-                Box::pin(connection::serve(stream, peer, stack.clone(), Some(drain.clone())))
+                Box::pin(connection::serve(
+                    stream,
+                    peer,
+                    Client::new(Instant::now()),
+                    stack.clone(),
+                    Some(drain.clone()),
+                ))
             }),
             _tasks: app.tend(),
             app,
@@ -73,7 +80,7 @@ impl Core {
     /// Serves one connection to the admin port.
     #[must_use]
     pub fn serve_admin(&self, stream: Box<dyn Io>, peer: IpAddr) -> BoxFuture<'static, ()> {
-        Box::pin(admin::serve(stream, peer, self.app.clone()))
+        Box::pin(admin::serve(stream, peer, Client::new(Instant::now()), self.app.clone()))
     }
 
     /// Blocks until the access log is written.

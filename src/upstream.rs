@@ -98,17 +98,18 @@ async fn exchange(connections: &Arc<Connections>, attempt: &Attempt) -> Result<R
     };
     if let Some(caller) = call.upgrade.clone().filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
         let source = Box::new(Tunnel::new(caller, hyper::upgrade::on(&mut response), connection));
-        return Ok(reply::switch(response.into_parts().0, Feed { source, alarm }));
+        return Ok(reply::switch(response.into_parts().0, Feed { source, alarm, charge: call.allowance.charge() }));
     }
     let (head, body) = response.into_parts();
-    let feed = Feed { source: connections.reading(backend.id, connection, body), alarm };
+    let feed =
+        Feed { source: connections.reading(backend.id, connection, body), alarm, charge: call.allowance.charge() };
     let expected = call.route.is_understood().then(|| Expected {
         dialect: Dialect::of(call.uri.path()),
         hide_usage: call.scan.include_usage.is_some(),
         choices: call.scan.choices,
         // A gateway in front of this one will do the resuming, and one behind it may have changed the model.
         keep_draft: call.pool.retry.resume
-            && call.may_keep
+            && call.allowance.can_spare(0)
             && !call.chained
             && (call.attempts_left > 1 || call.purpose == Purpose::Hedge)
             && !head.headers.contains_key(headers::FALLBACK)

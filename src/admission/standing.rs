@@ -14,23 +14,27 @@ use crate::{
 };
 
 /// The headers for a bucket's capacity, what remains, and the time until it is full.
-pub struct Meter([&'static str; 3]);
+pub struct Meter([HeaderName; 3]);
 
-pub const REQUESTS: Meter =
-    Meter(["x-ratelimit-limit-requests", "x-ratelimit-remaining-requests", "x-ratelimit-reset-requests"]);
-pub const TOKENS: Meter =
-    Meter(["x-ratelimit-limit-tokens", "x-ratelimit-remaining-tokens", "x-ratelimit-reset-tokens"]);
+pub static REQUESTS: Meter =
+    Meter::new("x-ratelimit-limit-requests", "x-ratelimit-remaining-requests", "x-ratelimit-reset-requests");
+pub static TOKENS: Meter =
+    Meter::new("x-ratelimit-limit-tokens", "x-ratelimit-remaining-tokens", "x-ratelimit-reset-tokens");
 
 impl Meter {
+    const fn new(limit: &'static str, remaining: &'static str, full_in: &'static str) -> Self {
+        Self([HeaderName::from_static(limit), HeaderName::from_static(remaining), HeaderName::from_static(full_in)])
+    }
+
     /// Shows the bucket that has less left: the tenant's, or that of all callers.
     pub fn show(&self, levels: [Option<Level>; 2], headers: &mut HeaderMap) {
         let Some(level) = levels.into_iter().flatten().min_by(|a, b| a.remaining.total_cmp(&b.remaining)) else {
             return;
         };
-        let [limit, remaining, full_in] = self.0.map(HeaderName::from_static);
+        let [limit, remaining, full_in] = &self.0;
         headers.insert(limit, whole(level.capacity).into());
         headers.insert(remaining, whole(level.remaining.floor()).into());
-        headers.insert(full_in, headers::value(reset(level.full_in)));
+        headers.insert(full_in, headers::joined(&[reset(level.full_in).as_bytes()]));
     }
 }
 
@@ -80,12 +84,29 @@ pub fn metered(mut refusal: Error, accounts: [&Account; 2], now: Instant) -> Err
 
 /// A duration as OpenAI writes one: `12ms`, `1.5s`, `6m0s`.
 fn reset(duration: Duration) -> String {
-    let millis = duration.as_nanos().div_ceil(1_000_000);
-    let (hours, minutes, seconds) = (millis / 3_600_000, millis / 60_000 % 60, (millis % 60_000) as f64 / 1e3);
-    match millis {
-        ..1000 => format!("{millis}ms"),
-        1000..60_000 => format!("{seconds}s"),
-        60_000..3_600_000 => format!("{minutes}m{seconds}s"),
-        _ => format!("{hours}h{minutes}m{seconds}s"),
+    let millis = u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX).div_ceil(1_000_000);
+    let (mut text, mut digits) = (String::with_capacity(24), itoa::Buffer::new());
+    if millis < 1000 {
+        return text + digits.format(millis) + "ms";
+    }
+    if millis >= 3_600_000 {
+        text.extend([digits.format(millis / 3_600_000), "h"]);
+    }
+    if millis >= 60_000 {
+        text.extend([digits.format(millis / 60_000 % 60), "m"]);
+    }
+    text += digits.format(millis / 1000 % 60);
+    let fraction = digits.format(1000 + millis % 1000)[1..].trim_end_matches('0');
+    text + if fraction.is_empty() { "" } else { "." } + fraction + "s"
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn times_are_written_as_openai_writes_them() {
+        let written = [0, 12, 1000, 1050, 1500, 360_000, 3_600_001].map(|millis| reset(Duration::from_millis(millis)));
+        assert_eq!(written, ["0ms", "12ms", "1s", "1.05s", "1.5s", "6m0s", "1h0m0.001s"]);
     }
 }

@@ -146,7 +146,7 @@ impl Caches {
         }
         call.timeline.record().consulted = Some(Instant::now());
         let request = call.request.clone();
-        offload::if_large(call.body.len(), move || Key::of(&request, None)).await?
+        offload::if_large(call.body.len(), move || Key::of(&request, None)).await.ok()?
     }
 
     fn hit(&self, entry: &Entry, call: &Call, result: Cached) -> Option<Reply> {

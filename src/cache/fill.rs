@@ -1,6 +1,6 @@
 //! Runs a generation apart from its callers, and stores its answer.
 
-use std::{sync::Arc, time::Duration};
+use std::{future::pending, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use http::header;
@@ -67,7 +67,7 @@ impl Fill {
         }
     }
 
-    /// Until the reply is over, or its last reader has left.
+    /// Until its last reader has left. A slow one keeps the transcript after the reply is over, so that still counts.
     pub async fn run(self, flight: Flight, answer: call::Answer) {
         let most = self.caches.rules.max_size.0.max(LEAST_IN_FLIGHT);
         let settle = async |recording: Option<Recording>| {
@@ -76,8 +76,10 @@ impl Fill {
             }
             flight.close();
         };
-        let recording =
-            async { flight.transcript.record(answer.await, |bytes| flight.grow(bytes, most), settle).await };
+        let recording = async {
+            flight.transcript.record(answer.await, |bytes| flight.grow(bytes, most), settle).await;
+            pending::<()>().await;
+        };
         tokio::select! {
             () = recording => {}
             () = flight.deserted() => {}
@@ -96,7 +98,7 @@ impl Fill {
         }
         let age = headers::text(&recording.headers, &header::AGE).and_then(|age| age.parse::<u32>().ok());
         let bytes = recording.chunks.iter().map(Bytes::len).sum();
-        let mut answer = offload::if_large(bytes, move || Answer::of(route, choices, &recording)).await??;
+        let mut answer = offload::if_large(bytes, move || Answer::of(route, choices, &recording)).await.ok()??;
 
         let (begun, held) = (self.timeline.record().started, caches.shelf.get(&key));
         if held.as_ref().is_some_and(|held| held.begun > begun) {

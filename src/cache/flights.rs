@@ -101,15 +101,14 @@ impl Flight {
         self.joins.load(Relaxed)
     }
 
-    /// Whether this much more may be kept, if all flights together may keep `most`.
+    /// Whether this much more may be kept, if all flights together may keep `most`. What was kept counts until the flight
+    /// is dropped, since it may be unread.
     pub fn grow(&self, bytes: usize, most: usize) -> bool {
         const FRACTION: usize = 4;
-        let (own, all) =
-            (self.bytes.fetch_add(bytes, Relaxed) + bytes, self.flights.bytes.fetch_add(bytes, Relaxed) + bytes);
-        let fits = own <= most / FRACTION && all <= most;
-        if !fits {
-            self.release();
-        }
+        let within = |all: usize| Some(all + bytes).filter(|all| *all <= most);
+        let fits = self.bytes.load(Relaxed) + bytes <= most / FRACTION
+            && self.flights.bytes.fetch_update(Relaxed, Relaxed, within).is_ok();
+        self.bytes.fetch_add(if fits { bytes } else { 0 }, Relaxed);
         fits
     }
 
@@ -138,16 +137,12 @@ impl Flight {
             self.flights.open.remove_if(id, |_, open| open.transcript.is(&self.transcript) && condition());
         }
     }
-
-    fn release(&self) {
-        self.flights.bytes.fetch_sub(self.bytes.swap(0, Relaxed), Relaxed);
-    }
 }
 
 impl Drop for Flight {
     fn drop(&mut self) {
         self.close();
-        self.release();
+        self.flights.bytes.fetch_sub(*self.bytes.get_mut(), Relaxed);
         self.flights.count.fetch_sub(1, Relaxed);
         self.transcript.abandon();
     }

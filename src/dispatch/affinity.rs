@@ -13,7 +13,6 @@ use std::sync::Arc;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-pub use self::index::Slot;
 use self::{
     hottest::Hottest,
     index::{Index, Survey},
@@ -22,7 +21,7 @@ use self::{
 };
 use super::{
     routing::{Candidate, Choice, Reason, best},
-    seat::Seat,
+    seat::{Seat, Slot},
     want::Want,
 };
 use crate::{

@@ -10,9 +10,11 @@ use tokio::{
 };
 
 use super::{
+    grant::{Decision, Ending, Grant},
+    refusal::Refusal,
     scheduler::{Arrival, Scheduler, Ticket},
     status::PoolStatus,
-    want::{Decision, Ending, Grant, Refusal, Want},
+    want::Want,
 };
 use crate::{
     backend::{Backend, BackendId, Finding, Health, Interest, Primer, Watcher, Workload},

@@ -10,8 +10,10 @@ use tokio::time::Instant;
 use super::{
     fleet::{Fleet, Placement},
     forecast::{Due, Forecast, Pressure},
+    grant::{Decision, Ending, Grant},
     queue::{Fullness, Place, Queue},
-    want::{Bound, Decision, Ending, Grant, Refusal, Want},
+    refusal::{Bound, Refusal},
+    want::Want,
 };
 use crate::{
     backend::Workload,

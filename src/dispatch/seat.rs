@@ -4,11 +4,14 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
-use super::{affinity::Slot, breaker::Breaker, burden::Burden, limit::Limit, outliers::Slowness, routing::Reason};
+use super::{breaker::Breaker, burden::Burden, limit::Limit, outliers::Slowness, routing::Reason};
 use crate::backend::{Backend, Health, ModelId};
 
 /// The share of its weight with which a ramp begins.
 const RAMP_FROM: f64 = 0.1;
+
+/// A backend's place in the prefix index. It is reused once the backend has left.
+pub type Slot = usize;
 
 #[derive(Debug)]
 pub struct Seat {

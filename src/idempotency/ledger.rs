@@ -112,11 +112,18 @@ impl Ledger {
 impl Books {
     /// Takes `bytes`, if finished answers can make way for them.
     fn make_room(&mut self, bytes: usize, most: usize, now: Instant) -> bool {
-        while let Some((_, (entry, expires))) = self.finished.peek_lru()
-            && (*expires <= now || self.bytes + bytes > most)
+        let mut spared = 0;
+        while let Some((&key, (entry, expires))) = self.finished.peek_lru()
+            && (*expires <= now || self.bytes + bytes > most && spared < self.finished.len())
         {
-            self.bytes -= entry.bytes;
-            self.finished.pop_lru();
+            // One that is still being read would not give its memory back.
+            if *expires > now && entry.transcript.has_readers() {
+                self.finished.promote(&key);
+                spared += 1;
+            } else {
+                self.bytes -= entry.bytes;
+                self.finished.pop_lru();
+            }
         }
         let fits = self.bytes + bytes <= most;
         self.bytes += if fits { bytes } else { 0 };
@@ -181,13 +188,12 @@ impl Claim {
         self.key.lock().and_then(|key| self.ledger.books.lock().running.get(&key).map(|entry| entry.joins)).unwrap_or(0)
     }
 
-    /// Whether this much more of the answer may be kept. If not, what was kept no longer counts.
+    /// Whether this much more of the answer may be kept. What was kept counts until it is over, since it may be unread.
     fn grow(&self, bytes: usize) -> bool {
         let (key, books, most) = (*self.key.lock(), &mut *self.ledger.books.lock(), self.policy.max_size.0);
         let Some((key, held)) = key.and_then(|key| Some((key, books.running.get(&key)?.bytes))) else { return false };
         let fits = held - ENTRY_BYTES + bytes <= most / FRACTION && books.make_room(bytes, most, Instant::now());
-        books.bytes -= if fits { 0 } else { held - ENTRY_BYTES };
-        books.running.entry(key).and_modify(|entry| entry.bytes = if fits { held + bytes } else { ENTRY_BYTES });
+        books.running.entry(key).and_modify(|entry| entry.bytes += if fits { bytes } else { 0 });
         fits
     }
 

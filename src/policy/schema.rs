@@ -17,7 +17,7 @@ use super::{
     pattern::{Pattern, UrlPath},
     recovery::{Breaker, Fallback, Idempotency, Retry},
     store::Store,
-    units::{AtLeast, CountOrZero, Share, Size, Time, Wait, Weight},
+    units::{AtLeast, Count, CountOrZero, Share, Size, Time, Wait, Weight},
     values::{Concurrency, Credential, Secret, Version, Workers},
     written::Either,
 };
@@ -95,8 +95,10 @@ pub struct Server {
     pub workers: Workers,
     /// The largest request body.
     pub max_body: Size,
-    /// All request bodies held at once.
+    /// All request bodies and large replies that are held at once.
     pub max_buffered: Size,
+    /// Callers' connections. Idle ones make way for new ones.
+    pub max_connections: Count,
     /// When `/readyz` passes: once the first health checks are done, or while a backend is usable.
     pub ready: Ready,
     /// How long requests may go on once draining has begun.
@@ -116,6 +118,7 @@ impl Default for Server {
             workers: Workers::Fixed(1),
             max_body: Size(32 << 20),
             max_buffered: Size(256 << 20),
+            max_connections: AtLeast(10_000),
             ready: Ready::Started,
             drain_timeout: Wait(Duration::from_mins(5)),
             tls: None,

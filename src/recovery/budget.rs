@@ -3,13 +3,9 @@
 //! The reserve lets a quiet gateway retry at all. Requests refill it, and time does not: over any
 //! span, retries are at most the share of requests plus one reserve.
 
-use std::{
-    collections::{HashMap, VecDeque},
-    ops::RangeInclusive,
-    sync::Arc,
-    time::Duration,
-};
+use std::{collections::VecDeque, ops::RangeInclusive, sync::Arc, time::Duration};
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 

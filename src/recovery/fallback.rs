@@ -11,7 +11,7 @@ use tower::{Service, ServiceExt};
 
 use crate::{
     backend::ModelId,
-    call::{Answer, Call, Hints, Request},
+    call::{self, Answer, Call, Hints, Request},
     error::{Error, Fault},
     policy::{Fallback, Settings},
     reply::Reply,
@@ -89,7 +89,7 @@ fn redirected(call: &Call, fallback: &Fallback, policy: &Settings) -> Option<Cal
         Arc::new(Hints { model: model.as_deref().map(ModelId::of).unwrap_or_default(), ..(*call.hints).clone() });
     let mut request =
         Request { pool_name: fallback.pool.clone(), pool: pool.clone(), model, hints, ..(*call.request).clone() };
-    request.aim();
+    request.aim(call::salt(pool, call.caller.owner, &call.scan).as_deref());
     let attempts_left = if call.chained { 1 } else { pool.retry.attempts.0 };
     Some(Call { request: Arc::new(request), attempts_left, purpose: Purpose::Fallback, ..call.clone() })
 }

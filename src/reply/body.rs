@@ -14,23 +14,26 @@ use std::{
 };
 
 use bytes::Bytes;
+use futures_util::future::BoxFuture;
 use http_body::{Body, Frame, SizeHint};
-use tokio::{sync::oneshot, time::Instant};
+use tokio::time::Instant;
 
 use super::{
     events::{Events, Failure, Step},
     live::Live,
     outcome::{End, Outcome, Progress},
-    splice::{Mending, Resume, Sequel, Splice},
-    transcript::Reader,
+    splice::{Break, Splice},
 };
 use crate::{
+    cord::Cord,
     error::Error,
     wire::route::{Dialect, Route},
 };
 
 /// A large reply leaves in frames of this size, so that its slot is held for as long as its memory.
-const MAX_FRAME: usize = 128 << 10;
+const MAX_FRAME: usize = 32 << 10;
+/// How many layers usually wait for a reply's end.
+const HOOKS: usize = 4;
 
 type Hook = Box<dyn FnOnce(&Outcome) + Send>;
 
@@ -45,18 +48,45 @@ struct Inner {
     progress: Progress,
     hooks: Vec<Hook>,
     first_token: Option<Box<dyn FnOnce() + Send>>,
+    resume: Option<(Route, Box<dyn Resume>)>,
+    /// `None` until a stream has broken.
     splice: Option<Box<Splice>>,
     /// How many of the first hooks are the attempt's, in a reply that may be resumed.
     attempts_hooks: usize,
-    cord: Option<Cord>,
+    cut: Option<Cut>,
 }
 
 /// What ends a reply from outside.
-struct Cord {
-    pulled: oneshot::Receiver<()>,
+struct Cut {
+    cord: Cord,
     /// `None` unless the reply is a stream of events.
     dialect: Option<Dialect>,
     error: fn() -> Error,
+}
+
+/// Finds the rest of a stream that has broken.
+pub trait Resume: Send {
+    fn resume(self: Box<Self>, broke: Break) -> Mending;
+}
+
+pub type Mending = BoxFuture<'static, Sequel>;
+
+pub enum Sequel {
+    /// With what resumes it in its turn.
+    Rest(ReplyBody, Box<dyn Resume>),
+    /// There is no more to make. `input` is an estimate of the prompt's tokens.
+    Whole {
+        input: u64,
+        shows_usage: bool,
+    },
+    None,
+}
+
+/// A reply that is still being made for another request, or has been.
+pub(super) trait Replay: Send {
+    fn poll_step(&mut self, progress: &mut Progress, cx: &mut Context<'_>) -> Poll<Step>;
+
+    fn remaining(&self) -> Option<u64>;
 }
 
 enum State {
@@ -64,7 +94,7 @@ enum State {
     /// `ready` is the last of what came before a stream's failure.
     Broken(Failure, Box<Events>),
     Mending(Failure, Mending),
-    Replay(Reader),
+    Replay(Box<dyn Replay>),
     /// Nothing follows `ready`.
     Settled(Result<(), Error>),
     Over,
@@ -91,7 +121,7 @@ impl ReplyBody {
     }
 
     /// A reply that another request's generation makes, or has made.
-    pub(super) fn replay(reader: Reader, progress: Progress) -> Self {
+    pub(super) fn replay(reader: Box<dyn Replay>, progress: Progress) -> Self {
         Self::new(Bytes::new(), State::Replay(reader), progress)
     }
 
@@ -101,11 +131,12 @@ impl ReplyBody {
             state,
             streamed: false,
             progress,
-            hooks: Vec::new(),
+            hooks: Vec::with_capacity(HOOKS),
             first_token: None,
+            resume: None,
             splice: None,
             attempts_hooks: 0,
-            cord: None,
+            cut: None,
         }))
     }
 
@@ -137,12 +168,12 @@ impl ReplyBody {
 
     /// Has `resume` asked for the rest, should the stream break. Hooks that are added later see one unbroken reply.
     pub fn resume_with(&mut self, route: Route, resume: Box<dyn Resume>) {
-        (self.0.splice, self.0.attempts_hooks) = (Some(Box::new(Splice::new(route, resume))), self.0.hooks.len());
+        (self.0.resume, self.0.attempts_hooks) = (Some((route, resume)), self.0.hooks.len());
     }
 
-    /// Ends the reply with `error` when `pulled` resolves, if there is still more to wait for.
-    pub fn cut_by(&mut self, pulled: oneshot::Receiver<()>, dialect: Option<Dialect>, error: fn() -> Error) {
-        self.0.cord = (!matches!(self.0.state, State::Settled(_))).then_some(Cord { pulled, dialect, error });
+    /// Ends the reply with `error` when `cord` is pulled, if there is still more to wait for.
+    pub fn cut_by(&mut self, cord: Cord, dialect: Option<Dialect>, error: fn() -> Error) {
+        self.0.cut = (!matches!(self.0.state, State::Settled(_))).then_some(Cut { cord, dialect, error });
     }
 
     /// Calls `hook` when the request is over, however it ends.
@@ -177,10 +208,10 @@ impl Inner {
 
     /// Moves on by one step. It is ready with `false` if nothing more will come.
     fn poll_advance(&mut self, cx: &mut Context<'_>) -> Poll<bool> {
-        if let Some(cord) = self.cord.take_if(|cord| Pin::new(&mut cord.pulled).poll(cx).is_ready())
+        if let Some(cut) = self.cut.take_if(|cut| Pin::new(&mut cut.cord).poll(cx).is_ready())
             && !matches!(self.state, State::Settled(_) | State::Over)
         {
-            self.give_up(Failure::told((cord.error)(), cord.dialect));
+            self.give_up(Failure::told((cut.error)(), cut.dialect));
             return Poll::Ready(true);
         }
         match &mut self.state {
@@ -204,12 +235,13 @@ impl Inner {
 
     fn begin_mending(&mut self) {
         let State::Broken(failure, events) = mem::replace(&mut self.state, State::Over) else { return };
-        let Some(splice) = &mut self.splice else { return self.give_up(failure) };
+        let Some((route, resume)) = self.resume.take() else { return self.give_up(failure) };
         let (end, progress) = (End::Failed(failure.error.clone()), mem::take(&mut self.progress));
         let outcome = Outcome { end, at: Instant::now(), progress };
         self.hooks.drain(..mem::take(&mut self.attempts_hooks)).for_each(|hook| hook(&outcome));
         self.first_token = None;
-        let mending = splice.mend(&failure.error, outcome.progress, *events);
+        let splice = self.splice.get_or_insert_with(|| Box::new(Splice::new(route)));
+        let mending = resume.resume(splice.broke(&failure.error, outcome.progress, *events));
         self.state = State::Mending(failure, mending);
     }
 
@@ -220,7 +252,7 @@ impl Inner {
         };
         match sequel {
             Sequel::Rest(mut rest, resume) => {
-                splice.resume = Some(resume);
+                self.resume = Some((splice.route, resume));
                 self.ready = splice.stitch(mem::take(&mut rest.0.ready));
                 self.attempts_hooks = rest.0.hooks.len();
                 self.hooks.splice(..0, mem::take(&mut rest.0.hooks));
@@ -250,6 +282,7 @@ impl Inner {
         };
         let mut outcome = Outcome { end, at: Instant::now(), progress: mem::take(&mut self.progress) };
         self.hooks.drain(..self.attempts_hooks).for_each(|hook| hook(&outcome));
+        self.resume = None;
         if let Some(splice) = self.splice.take() {
             outcome.progress = splice.whole(outcome.progress);
         }

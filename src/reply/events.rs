@@ -8,7 +8,7 @@ use std::mem;
 use bytes::{Bytes, BytesMut};
 use tokio::time::Instant;
 
-use super::{open::Expected, outcome::Progress};
+use super::outcome::Progress;
 use crate::{
     error::{Code, Error},
     wire::{
@@ -21,6 +21,15 @@ use crate::{
 
 /// The last event of a response repeats the whole answer, so this is generous.
 const MAX_EVENT: usize = 8 << 20;
+
+/// What the request leads the gateway to expect of an answer that it reads.
+#[derive(Debug, Clone, Copy)]
+pub struct Expected {
+    pub dialect: Dialect,
+    pub hide_usage: bool,
+    pub choices: u32,
+    pub keep_draft: bool,
+}
 
 pub struct Events {
     dialect: Dialect,

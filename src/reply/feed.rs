@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 
 use super::alarm::Alarm;
-use crate::error::Error;
+use crate::{buffers::Charge, error::Error};
 
 /// Where a reply's bytes come from. Dropping it cancels the engine's work.
 pub trait Source: Send {
@@ -25,6 +25,8 @@ pub trait Source: Send {
 pub struct Feed {
     pub source: Box<dyn Source>,
     pub alarm: Alarm,
+    /// For what is kept of the reply, beyond what any reply may keep.
+    pub charge: Charge,
 }
 
 impl Feed {

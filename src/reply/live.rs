@@ -16,6 +16,9 @@ use super::{
 };
 use crate::error::Error;
 
+/// Any stream may keep this much of its text, to be resumed from.
+const SMALL_DRAFT: usize = 32 << 10;
+
 /// A reply that is still arriving.
 pub(super) struct Live {
     pub feed: Feed,
@@ -36,6 +39,11 @@ impl Live {
             (Ok(Some(chunk)), Some(events)) => {
                 let before = events.count;
                 let step = events.push(chunk, progress, now);
+                if let Some(draft) = &mut events.draft
+                    && !self.feed.charge.cover(draft.text.capacity().saturating_sub(SMALL_DRAFT))
+                {
+                    draft.give_up();
+                }
                 self.has_advanced = events.count > before && progress.tokens.is_some();
                 step
             }

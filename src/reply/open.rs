@@ -3,7 +3,7 @@
 
 use std::{future::poll_fn, time::SystemTime};
 
-use bytes::{Bytes, BytesMut};
+use bytes::Bytes;
 use http::{HeaderValue, StatusCode, header, response::Parts};
 use tokio::time::Instant;
 
@@ -11,30 +11,25 @@ use super::{
     Reply,
     alarm::Waiting,
     body::ReplyBody,
-    events::{Events, Step, broken, join},
+    events::{Events, Expected, Step, broken, join},
     feed::Feed,
     live::Live,
     outcome::Progress,
 };
 use crate::{
+    buffers,
     error::{Code, Error, Fault},
-    wire::{envelope, headers, reply::Meaning, route::Dialect},
+    wire::{envelope, headers, reply::Meaning},
 };
 
-/// An answer larger than this is relayed unread.
+/// An answer larger than this is relayed unread. So is one that is not small, while memory is short.
 const MAX_HELD: usize = 32 << 20;
+const SMALL: usize = 128 << 10;
+/// The headers that the layers above may add.
+const ADDED_HEADERS: usize = 12;
 const MAX_ERROR: usize = 1 << 20;
 /// Comments before the first event are kept for the caller up to this size.
 const MAX_PRELUDE: usize = 4 << 10;
-
-/// What the request leads the gateway to expect of an answer that it reads.
-#[derive(Debug, Clone, Copy)]
-pub struct Expected {
-    pub dialect: Dialect,
-    pub hide_usage: bool,
-    pub choices: u32,
-    pub keep_draft: bool,
-}
 
 /// With nothing `expected`, a successful reply is relayed unread.
 pub async fn open(mut head: Parts, mut feed: Feed, expected: Option<Expected>) -> Result<Reply, Error> {
@@ -42,6 +37,7 @@ pub async fn open(mut head: Parts, mut feed: Feed, expected: Option<Expected>) -
     if head.status.is_client_error() || head.status.is_server_error() {
         return Err(engine_error(head, feed).await);
     }
+    head.headers.reserve(ADDED_HEADERS);
     let is_stream = headers::is_event_stream(&head.headers);
     if is_stream {
         head.headers.insert(headers::ACCEL_BUFFERING, HeaderValue::from_static("no"));
@@ -54,9 +50,9 @@ pub async fn open(mut head: Parts, mut feed: Feed, expected: Option<Expected>) -
                 feed.source.finish();
                 answer(bytes)?
             }
-            Gathered::Start(bytes) => unread(feed, bytes),
+            Gathered::Start(bytes) => unread(feed, bytes, Progress { is_unread: true, ..Progress::default() }),
         },
-        None => unread(feed, Bytes::new()),
+        None => unread(feed, Bytes::new(), Progress::default()),
     };
     let mut reply = Reply::new(body);
     (*reply.status_mut(), *reply.headers_mut()) = (head.status, head.headers);
@@ -122,10 +118,10 @@ fn answer(bytes: Bytes) -> Result<ReplyBody, Error> {
     }
 }
 
-fn unread(mut feed: Feed, bytes: Bytes) -> ReplyBody {
+fn unread(mut feed: Feed, bytes: Bytes, progress: Progress) -> ReplyBody {
     feed.alarm.wait_for(Waiting::More, Instant::now());
     let end = (feed.source.remaining() == Some(0)).then_some(Ok(()));
-    ReplyBody::live(Live { feed, events: None, has_advanced: false }, Step { bytes, end }, Progress::default())
+    ReplyBody::live(Live { feed, events: None, has_advanced: false }, Step { bytes, end }, progress)
 }
 
 enum Gathered {
@@ -134,7 +130,7 @@ enum Gathered {
 }
 
 async fn gather(feed: &mut Feed, limit: usize) -> Result<Gathered, Error> {
-    let mut gathered = BytesMut::new();
+    let (mut gathered, declared) = (Vec::new(), feed.source.remaining().and_then(|bytes| bytes.try_into().ok()));
     loop {
         let now = Instant::now();
         // Some servers send their headers at once, and only then generate.
@@ -143,14 +139,14 @@ async fn gather(feed: &mut Feed, limit: usize) -> Result<Gathered, Error> {
         }
         feed.alarm.check(now)?;
         match feed.chunk().await? {
-            None => return Ok(Gathered::Whole(gathered.freeze())),
+            None => return Ok(Gathered::Whole(feed.charge.attach(gathered.into()))),
             Some(chunk) if gathered.is_empty() && feed.source.remaining() == Some(0) => {
                 return Ok(Gathered::Whole(chunk));
             }
-            Some(chunk) => gathered.extend_from_slice(&chunk),
+            Some(chunk) => buffers::append(&mut gathered, &chunk, declared.filter(|declared| *declared <= limit)),
         }
-        if gathered.len() > limit {
-            return Ok(Gathered::Start(gathered.freeze()));
+        if gathered.len() > limit || !feed.charge.cover(gathered.len().saturating_sub(SMALL)) {
+            return Ok(Gathered::Start(feed.charge.attach(gathered.into())));
         }
     }
 }

@@ -14,6 +14,8 @@ pub struct Progress {
     pub tokens: Option<Tokens>,
     /// When a reply that is not streamed had wholly arrived.
     pub arrived: Option<Instant>,
+    /// It is a whole answer, but one that was too large to read.
+    pub is_unread: bool,
     pub summary: Summary,
     /// The usage chunk, if the caller did not ask for it.
     pub withheld: Option<Bytes>,

@@ -1,12 +1,8 @@
 //! What a reply remembers of the attempts that broke, so that it reads and counts as one.
 
-use std::future::ready;
-
 use bytes::Bytes;
-use futures_util::future::BoxFuture;
 
 use super::{
-    body::ReplyBody,
     events::Events,
     outcome::{Progress, Tokens},
 };
@@ -18,13 +14,6 @@ use crate::{
         stitch::{Block, Seam},
     },
 };
-
-/// Finds the rest of a stream that has broken.
-pub trait Resume: Send {
-    fn resume(self: Box<Self>, broke: Break) -> Mending;
-}
-
-pub type Mending = BoxFuture<'static, Sequel>;
 
 pub struct Break {
     pub error: Error,
@@ -43,20 +32,8 @@ pub enum Sent {
     Mixed,
 }
 
-pub enum Sequel {
-    /// With what resumes it in its turn.
-    Rest(ReplyBody, Box<dyn Resume>),
-    /// There is no more to make. `input` is an estimate of the prompt's tokens.
-    Whole {
-        input: u64,
-        shows_usage: bool,
-    },
-    None,
-}
-
 pub struct Splice {
-    route: Route,
-    pub resume: Option<Box<dyn Resume>>,
+    pub route: Route,
     /// Of the attempts that broke, together.
     earlier: Option<Progress>,
     draft: Draft,
@@ -65,18 +42,11 @@ pub struct Splice {
 }
 
 impl Splice {
-    pub fn new(route: Route, resume: Box<dyn Resume>) -> Self {
-        Self {
-            route,
-            resume: Some(resume),
-            earlier: None,
-            draft: Draft::default(),
-            block: Block::Aligned,
-            has_shown_usage: false,
-        }
+    pub fn new(route: Route) -> Self {
+        Self { route, earlier: None, draft: Draft::default(), block: Block::Aligned, has_shown_usage: false }
     }
 
-    pub fn mend(&mut self, error: &Error, progress: Progress, events: Events) -> Mending {
+    pub fn broke(&mut self, error: &Error, progress: Progress, events: Events) -> Break {
         let (tokens, latest) = (progress.tokens, events.draft.unwrap_or(Draft { is_mixed: true, ..Draft::default() }));
         let so_far = self.whole(progress);
         self.draft.text += &latest.text;
@@ -92,10 +62,7 @@ impl Splice {
         };
         self.earlier = Some(so_far);
         self.block = if self.draft.is_opened { Block::Open } else { Block::Aligned };
-        match self.resume.take() {
-            Some(resume) => resume.resume(Break { error: error.clone(), tokens, sent }),
-            None => Box::pin(ready(Sequel::None)),
-        }
+        Break { error: error.clone(), tokens, sent }
     }
 
     pub fn stitch(&mut self, events: Bytes) -> Bytes {

@@ -24,7 +24,7 @@ use tokio::{
 
 use super::{
     Reply,
-    body::ReplyBody,
+    body::{Replay, ReplyBody},
     events::{Failure, Step},
     outcome::{End, Progress, Tokens},
 };
@@ -145,11 +145,14 @@ impl Transcript {
                 return self.0.log.send_modify(|log| log.head = Some(Err(error)));
             }
         };
+        let headers = headers::detached(&parts.headers);
+        let status = parts.status;
+        drop(parts);
         // Only its times are of use so far.
         let (length, mut progress) = (body.size_hint().exact(), body.progress().clone());
         (progress.summary.usage, progress.tokens) =
             (Usage::default(), progress.tokens.map(|tokens| Tokens { events: 0, ..tokens }));
-        let head = Head { status: parts.status, headers: parts.headers.clone(), length, progress };
+        let head = Head { status, headers: headers.clone(), length, progress };
         self.0.log.send_modify(|log| log.head = Some(Ok(head)));
 
         let (tell, mut ended) = oneshot::channel();
@@ -173,7 +176,7 @@ impl Transcript {
         let end = if let End::Failed(error) = end { Err(error) } else { Ok(()) };
         let recording = (is_whole && end.is_ok()).then(|| {
             let chunks = self.0.log.borrow().chunks.iter().chain([&last]).cloned().collect();
-            Recording { status: parts.status, headers: parts.headers, chunks, progress: progress.clone() }
+            Recording { status, headers, chunks, progress: progress.clone() }
         });
         settle(recording).await;
         self.0.log.send_modify(|log| {
@@ -230,7 +233,7 @@ impl Ticket {
         let dialect = headers::is_event_stream(&head.headers).then_some(self.shared.dialect);
         let progress = if self.is_first { head.progress } else { Progress::default() };
         let reader = Reader { next: Box::pin(self.next(0)), at: 0, remaining: head.length, dialect };
-        let mut reply = Reply::new(ReplyBody::replay(reader, progress));
+        let mut reply = Reply::new(ReplyBody::replay(Box::new(reader), progress));
         (*reply.status_mut(), *reply.headers_mut()) = (head.status, head.headers);
         Ok(reply)
     }
@@ -251,7 +254,7 @@ fn late() -> Error {
         .blaming(Fault::Caller)
 }
 
-pub struct Reader {
+struct Reader {
     next: BoxFuture<'static, Option<Ticket>>,
     at: usize,
     remaining: Option<u64>,
@@ -259,12 +262,12 @@ pub struct Reader {
     dialect: Option<Dialect>,
 }
 
-impl Reader {
-    pub fn remaining(&self) -> Option<u64> {
+impl Replay for Reader {
+    fn remaining(&self) -> Option<u64> {
         self.remaining
     }
 
-    pub fn poll_step(&mut self, progress: &mut Progress, cx: &mut Context<'_>) -> Poll<Step> {
+    fn poll_step(&mut self, progress: &mut Progress, cx: &mut Context<'_>) -> Poll<Step> {
         let Some(ticket) = ready!(self.next.as_mut().poll(cx)) else { return Poll::Ready(self.fail(late())) };
         let (shared, log) = (&ticket.shared, ticket.log.borrow());
         let Some(index) = self.at.checked_sub(log.dropped) else {
@@ -290,7 +293,9 @@ impl Reader {
         self.next = Box::pin(ticket.next(self.at));
         Poll::Ready(Step { bytes, end: end.map(|end| end.map_err(Into::into)) })
     }
+}
 
+impl Reader {
     fn fail(&self, error: Error) -> Step {
         let Failure { error, event } = Failure::told(error, self.dialect);
         Step { bytes: event, end: Some(Err(error.into())) }

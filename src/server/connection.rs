@@ -22,17 +22,15 @@ use hyper::{
 };
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
-use tokio::{
-    sync::oneshot,
-    time::{Instant, sleep},
-};
+use tokio::time::{Instant, sleep};
 use tower::ServiceExt;
 
 use self::watched::{Served, Watched};
 use crate::{
     client::{Client, Upload},
+    cord::Cord,
     drain::Drain,
-    net::Io,
+    net::{Io, MAX_BUFFER},
     stack::Stack,
     timer::poll_until,
     wire::headers,
@@ -42,8 +40,14 @@ const MAX_HEAD_BYTES: u32 = 64 << 10;
 const MAX_STREAMS: u32 = 1024;
 
 /// With a `drain`, it closes in good order when that stops taking requests.
-pub async fn serve<S: Stack>(stream: impl Io + 'static, peer: IpAddr, stack: S, drain: Option<Arc<Drain>>) {
-    let (client, streams) = (Client::new(Instant::now()), Streams::default());
+pub async fn serve<S: Stack>(
+    stream: impl Io + 'static,
+    peer: IpAddr,
+    client: Arc<Client>,
+    stack: S,
+    drain: Option<Arc<Drain>>,
+) {
+    let streams = Streams::default();
     let service = service_fn(|request| exchange(request, peer, &client, &streams, stack.clone()));
     let mut stream = Watched::new(stream, client.clone());
     let serving = async {
@@ -53,13 +57,18 @@ pub async fn serve<S: Stack>(stream: impl Io + 'static, peer: IpAddr, stack: S, 
         if is_http2 {
             client.multiplex();
             let mut builder = http2::Builder::new(streams.clone());
-            builder.max_concurrent_streams(MAX_STREAMS).max_header_list_size(MAX_HEAD_BYTES);
+            builder
+                .max_concurrent_streams(MAX_STREAMS)
+                .max_header_list_size(MAX_HEAD_BYTES)
+                .max_send_buf_size(MAX_BUFFER);
             // Boxed, so that connections in HTTP/1.1 do not pay for its size.
             let mut connection = Box::pin(builder.serve_connection(TokioIo::new(stream), service));
             drive(connection.as_mut(), http2::Connection::graceful_shutdown, notice, &client).await;
         } else {
             let mut builder = http1::Builder::new();
             builder.header_read_timeout(None).max_header_size(MAX_HEAD_BYTES as usize);
+            // Copying an event frees the buffer that it was read into, which the next read can then use again.
+            builder.max_buf_size(MAX_BUFFER).writev(false);
             let connection = pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
             drive(connection, http1::UpgradeableConnection::graceful_shutdown, notice, &client).await;
         }
@@ -70,7 +79,7 @@ pub async fn serve<S: Stack>(stream: impl Io + 'static, peer: IpAddr, stack: S, 
 async fn drive<C: Future>(
     mut connection: Pin<&mut C>,
     close: fn(Pin<&mut C>),
-    mut notice: Option<oneshot::Receiver<()>>,
+    mut notice: Option<Cord>,
     client: &Client,
 ) {
     let mut close = Some(close);
@@ -119,13 +128,15 @@ fn exchange<S: Stack>(
 }
 
 /// Runs `serving` until it ends, or `client` has been in one state for too long.
-async fn guard(mut serving: Pin<&mut impl Future<Output = ()>>, client: &Client) {
+pub async fn guard<T>(mut serving: Pin<&mut impl Future<Output = T>>, client: &Client) -> Option<T> {
     let mut timer = pin!(sleep(Duration::from_secs(5)));
     poll_fn(|cx| match serving.as_mut().poll(cx) {
-        Poll::Pending => client.expiry().map_or(Poll::Pending, |due| poll_until(timer.as_mut(), due, cx)),
-        over @ Poll::Ready(()) => over,
+        Poll::Pending => {
+            client.expiry(cx.waker()).map_or(Poll::Pending, |due| poll_until(timer.as_mut(), due, cx).map(|()| None))
+        }
+        Poll::Ready(output) => Poll::Ready(Some(output)),
     })
-    .await;
+    .await
 }
 
 /// Runs the streams of HTTP/2. hyper calls the service for a stream, and straight after that hands over its task.

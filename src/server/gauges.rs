@@ -7,7 +7,7 @@ use super::status::Status;
 use crate::{app::App, cache::CacheStatus, drain::Stage};
 
 pub fn render(app: &App) -> Result<String> {
-    let (status, scrape) = (Status::of(app), Scrape(Registry::new()));
+    let (status, scrape) = (Status::without_tenants(app), Scrape(Registry::new()));
     scrape.process(&status)?;
     scrape.pools(&status)?;
     status.cache.iter().try_for_each(|cache| scrape.cache(cache))?;
@@ -49,7 +49,11 @@ impl Scrape {
 
     fn process(&self, status: &Status) -> Result<()> {
         let Status { reloads, telemetry, .. } = status;
-        self.level("sluicegate_buffered_bytes", "Request bodies held in memory.", status.buffered_bytes as f64)?;
+        self.level(
+            "sluicegate_buffered_bytes",
+            "Bodies that count against server.max_buffered.",
+            status.buffered_bytes as f64,
+        )?;
         self.level(
             "sluicegate_policy_stale",
             "Whether the policy's file has a mistake, so that an older policy is in force.",

@@ -70,6 +70,13 @@ pub struct TelemetryStatus {
 
 impl Status {
     pub fn of(app: &App) -> Self {
+        let (current, now) = (app.current(), Instant::now());
+        let tenants = current.roll.listed().map(|(name, account)| (name.clone(), AccountStatus::of(account, now)));
+        Self { tenants: tenants.collect(), ..Self::without_tenants(app) }
+    }
+
+    /// There may be thousands of them, each behind a lock that its requests take.
+    pub fn without_tenants(app: &App) -> Self {
         let (exporter, current, now) = (app.telemetry.exporter.as_ref(), app.current(), Instant::now());
         Self {
             version: env!("CARGO_PKG_VERSION"),
@@ -82,11 +89,7 @@ impl Status {
             reloads: app.reloads.lock().clone(),
             pools: current.pools.iter().map(|pool| (pool.name.clone(), pool.status())).collect(),
             limits: AccountStatus::of(&current.roll.overall, now),
-            tenants: current
-                .roll
-                .listed()
-                .map(|(name, account)| (name.clone(), AccountStatus::of(account, now)))
-                .collect(),
+            tenants: IndexMap::new(),
             unlisted_tenants: current.roll.unlisted(),
             cache: current.caches.as_ref().map(|caches| caches.status()),
             idempotency: app.ledger.status(now),

@@ -12,7 +12,7 @@ use std::{
 
 use tokio::{net::TcpStream, runtime, sync::oneshot};
 
-use super::{connection, handshake};
+use super::{connection, crowd, handshake};
 use crate::{app::App, listener::Listener, net::Io, stack};
 
 /// Dropping this ends the threads, and with them every connection.
@@ -43,7 +43,11 @@ impl Workers {
 
         let first = hands[0].0.clone();
         let (mut turn, app) = (0, app.clone());
-        first.spawn(listener.accept(move |stream, peer| {
+        let most = {
+            let app = app.clone();
+            move || app.current().policy.server.max_connections.0 as usize
+        };
+        first.spawn(crowd::accept(listener, most, move |stream, peer, place| {
             turn = (turn + 1) % hands.len();
             let (worker, stack) = hands[turn].clone();
             // A socket belongs to the runtime that polls it, so it moves as a plain one.
@@ -53,10 +57,14 @@ impl Workers {
             worker.spawn(async move {
                 let stream = stream.and_then(TcpStream::from_std).ok()?;
                 let stream: Box<dyn Io> = match tls {
-                    Some(config) => Box::new(Box::pin(handshake::accept(stream, peer, config)).await?),
+                    Some(config) => {
+                        let mut handshake = Box::pin(handshake::accept(stream, peer, config));
+                        Box::new(Box::pin(connection::guard(handshake.as_mut(), &place.client)).await??)
+                    }
                     None => Box::new(stream),
                 };
-                connection::serve(stream, peer, stack, Some(drain)).await;
+                connection::serve(stream, peer, place.client.clone(), stack, Some(drain)).await;
+                drop(place);
                 Some(())
             });
         }));

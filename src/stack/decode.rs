@@ -2,9 +2,10 @@
 
 mod hints;
 mod pools;
+mod upload;
 
 use std::{
-    sync::{Arc, OnceLock},
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -15,10 +16,11 @@ use tower::{Service, ServiceExt};
 
 use crate::{
     backend::ModelId,
-    buffers::Buffers,
+    buffers::{Allowance, Buffers},
     call::{self, Answer, Call, Identified, Inbound, Request},
     custody::Custody,
     error::{Code, Error},
+    offload,
     policy::units::{Count, Time},
     reply::{Deadline, Reply},
     tenant::Estimate,
@@ -29,9 +31,6 @@ use crate::{
         route::{REALTIME, Route},
     },
 };
-
-/// A larger body is scanned on another thread, so that it does not hold up this one's streams.
-const MAX_INLINE: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct Decode<S> {
@@ -82,8 +81,9 @@ async fn decode(
         return Err(invalid("a compressed request body cannot be routed; send it without Content-Encoding".to_owned()));
     }
 
-    let body = buffers.clone().read(&mut upload, &policy.server).await?;
-    let mut scan = scan(route, &head.headers, &body).await.map_err(invalid)?;
+    let allowance = Allowance { buffers, most: policy.server.max_buffered.0 };
+    let body = upload::read(&mut upload, &allowance, &policy.server).await?;
+    let mut scan = scan(route, &head.headers, &body).await?;
     let is_realtime = head.uri.path() == REALTIME;
     // `Upgrade` belongs to the last hop, and may be gone by now.
     let wants_socket = is_realtime && head.headers.contains_key(header::SEC_WEBSOCKET_KEY);
@@ -107,9 +107,9 @@ async fn decode(
     upload.expect_reading(pool.timeouts.idle.0, deadline.at);
     // The gateway has to be able to read an answer.
     headers::strip_hop(&mut head.headers, |name| name == header::ACCEPT_ENCODING && route.is_understood());
+
     // Room for those that each attempt adds.
     head.headers.reserve(5);
-
     let asked = Asked {
         pool: pool_name.clone(),
         model: model.map(str::to_owned),
@@ -138,7 +138,6 @@ async fn decode(
         method: head.method,
         uri: head.uri,
         headers: head.headers,
-        hash: OnceLock::new(),
         body,
         upgrade: head.extensions.remove().filter(|_| wants_socket),
         model,
@@ -149,9 +148,9 @@ async fn decode(
         pool: pool.clone(),
         deadline,
         chained: attempts.is_some(),
-        may_keep: buffers.held() <= policy.server.max_buffered.0 / 2,
+        allowance,
     };
-    request.aim();
+    request.aim(salt.as_deref());
     let attempts_left = attempts.map_or(u32::MAX, |count| count.0).min(pool.retry.attempts.0);
     Ok(Call {
         request: Arc::new(request),
@@ -163,15 +162,12 @@ async fn decode(
     })
 }
 
-async fn scan(route: Route, headers: &HeaderMap, body: &Bytes) -> Result<Scan, String> {
-    let content_type = headers::text(headers, &header::CONTENT_TYPE).unwrap_or_default();
-    if body.len() <= MAX_INLINE {
-        return request::scan(route, content_type, body);
-    }
-    let (content_type, body) = (content_type.to_owned(), body.clone());
-    tokio::task::spawn_blocking(move || request::scan(route, &content_type, &body))
-        .await
-        .map_err(|error| error.to_string())?
+async fn scan(route: Route, headers: &HeaderMap, body: &Bytes) -> Result<Scan, Error> {
+    let (content_type, bytes) = (headers.get(header::CONTENT_TYPE).cloned(), body.clone());
+    let scan = move || {
+        request::scan(route, content_type.as_ref().and_then(|kind| kind.to_str().ok()).unwrap_or_default(), &bytes)
+    };
+    offload::if_large(body.len(), scan).await?.map_err(invalid)
 }
 
 fn invalid(message: String) -> Error {

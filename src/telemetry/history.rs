@@ -7,8 +7,10 @@ mod sample;
 
 use std::{collections::VecDeque, sync::Arc, time::Duration};
 
+use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
+use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 pub use self::insight::View;
 use self::sample::{Sample, Waterfall};
@@ -33,6 +35,8 @@ pub struct History {
 struct Slice {
     number: u64,
     series: Vec<Series>,
+    /// Of the series, by the hashes of their names. Only the newest slice needs them.
+    places: HashMap<u64, usize>,
 }
 
 /// One tenant's requests to one pool. Either name may be empty.
@@ -65,7 +69,9 @@ impl History {
         let (number, mut slices) = (self.slice_at(finished.at), self.slices.lock());
         if slices.back().is_none_or(|last| last.number < number) {
             slices.retain(|slice| slice.number + SLICES > number);
-            slices.push_back(Slice { number, series: Vec::new() });
+            let mut places = slices.back_mut().map(|last| std::mem::take(&mut last.places)).unwrap_or_default();
+            places.clear();
+            slices.push_back(Slice { number, series: Vec::new(), places });
         }
         let (record, mut latest) = (&finished.record, slices.iter_mut().rev());
         let pool = record.asked.as_ref().map_or("", |asked| &asked.pool);
@@ -83,10 +89,10 @@ impl History {
 impl Slice {
     /// A new one has room for an equal share of the samples, or for its share of the slice `before` if that is more.
     fn series_of(&mut self, pool: &str, tenant: &str, before: &[Series]) -> &mut Series {
-        let find = |tenant: &str| self.series.iter().position(|series| series.is(pool, tenant));
-        let known = find(tenant);
-        let tenant = if known.is_none() && self.series.len() >= MOST_SERIES { "(others)" } else { tenant };
-        let at = known.or_else(|| find(tenant)).unwrap_or_else(|| {
+        let key = |tenant: &str| xxh3_64_with_seed(tenant.as_bytes(), xxh3_64(pool.as_bytes()));
+        let has_place = self.series.len() < MOST_SERIES || self.places.contains_key(&key(tenant));
+        let tenant = if has_place { tenant } else { "(others)" };
+        let at = *self.places.entry(key(tenant)).or_insert_with(|| {
             let (own, all) = before.iter().fold((0, 1), |(own, all), series| {
                 (if series.is(pool, tenant) { series.timed } else { own }, all + series.timed)
             });

@@ -112,15 +112,16 @@ impl Metrics {
             }
         };
         observe(&self.queue, record.totals(progress, finished.at).get(Kind::Queue));
-        observe(&self.first_token, finished.time_to_first_token());
-        observe(&self.per_token, progress.time_per_token());
+        let times @ [first_token, per_token, total] = finished.times();
+        observe(&self.first_token, first_token);
+        observe(&self.per_token, per_token);
         // A flood of instant refusals would make an overloaded pool look fast.
-        observe(&self.total, record.grants().next().map(|_| finished.total()));
+        observe(&self.total, record.grants().next().and(total));
 
-        for ((name, target), time) in slo.targets().into_iter().zip(finished.times()) {
+        // Whether a caller who left was waiting for each of those times.
+        let awaited = [record.asked.as_ref().is_some_and(|asked| asked.stream), false, true];
+        for (((name, target), time), is_awaited) in slo.targets().into_iter().zip(times).zip(awaited) {
             let Some(target) = target else { continue };
-            let is_awaited =
-                name == "total" || name == "ttft" && record.asked.as_ref().is_some_and(|asked| asked.stream);
             let result = match time.filter(|_| finished.is_timed()) {
                 Some(time) if millis(time) <= target => "met",
                 Some(_) => "missed",

@@ -4,7 +4,6 @@
 //! which is what tells a stale keep-alive from a failing engine.
 
 use std::{
-    collections::HashMap,
     future::poll_fn,
     sync::{Arc, Weak},
     task::{Context, Poll, Waker},
@@ -12,6 +11,7 @@ use std::{
 };
 
 use bytes::Bytes;
+use foldhash::HashMap;
 use http_body::Body;
 use hyper::body::Incoming;
 use parking_lot::Mutex;

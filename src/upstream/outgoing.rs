@@ -1,5 +1,7 @@
 //! The request that one attempt sends.
 
+use std::time::Duration;
+
 use http::{HeaderValue, Request, Uri, header};
 use tokio::time::Instant;
 
@@ -38,8 +40,7 @@ pub fn request(Attempt { call, backend }: &Attempt, now: Instant) -> Request<Spl
     if call.hints.continues.is_some() {
         sent.insert(headers::RESUMING, HeaderValue::from_static("true"));
     }
-    let remaining = call.deadline.at.saturating_duration_since(now).as_millis().max(1);
-    sent.insert(headers::TIMEOUT, headers::value(format!("{remaining}ms")));
+    sent.insert(headers::TIMEOUT, headers::millis((call.deadline.at - now).max(Duration::from_millis(1))));
     if let Some(traceparent) = call.timeline.record().traceparent() {
         sent.insert(headers::TRACEPARENT, headers::value(traceparent));
     }

@@ -2,11 +2,10 @@
 
 use std::time::Duration;
 
-use http::{Method, header};
 use tokio::time::timeout;
 
 use super::checker::Checker;
-use crate::{backend::Finding, net, wire::headers};
+use crate::{backend::Finding, net};
 
 /// Its capacity is worth more than the rest of the prefixes.
 const LONGEST: Duration = Duration::from_secs(15);
@@ -15,9 +14,8 @@ pub async fn prime(checker: &Checker) {
     let (endpoint, policy) = (&checker.backend.endpoint, checker.pool.policy());
     let all = async {
         for primer in checker.pool.primers(checker.backend.id) {
-            let mut request = net::get(endpoint, &primer.path, policy.api_key.as_ref().map(|key| &key.0));
-            (*request.method_mut(), *request.body_mut()) = (Method::POST, primer.body.clone());
-            request.headers_mut().insert(header::CONTENT_TYPE, headers::JSON);
+            let request =
+                net::post(endpoint, &primer.path, policy.api_key.as_ref().map(|key| &key.0), primer.body.clone());
             match net::fetch(&*checker.network, endpoint, policy.tls.as_ref(), request)
                 .await
                 .map(|response| response.status())

@@ -1,10 +1,6 @@
 //! A WebSocket, relayed as bytes. It is the source of its reply's body, so it holds its slot as a stream does.
 
-use std::{
-    future::poll_fn,
-    pin::pin,
-    task::{Context, Poll},
-};
+use std::task::{Context, Poll};
 
 use bytes::Bytes;
 use futures_util::future::BoxFuture;
@@ -19,11 +15,7 @@ pub struct Tunnel(BoxFuture<'static, Option<()>>);
 impl Tunnel {
     pub fn new(caller: OnUpgrade, engine: OnUpgrade, mut connection: Connection) -> Self {
         Self(Box::pin(async move {
-            let mut engine = pin!(engine);
-            let engine = poll_fn(|cx| {
-                connection.drive(cx);
-                engine.as_mut().poll(cx)
-            });
+            let engine = connection.drive_for(engine);
             let (mut from_engine, mut to_engine) = split(TokioIo::new(engine.await.ok()?));
             let (mut from_caller, mut to_caller) = split(TokioIo::new(caller.await.ok()?));
             // A WebSocket is never half open, so either end's closing is the end.

@@ -1,9 +1,36 @@
 //! Reads an engine's load from its Prometheus metrics.
 
-use crate::{
-    backend::{Gauges, ModelId},
-    policy::units::whole,
-};
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::policy::units::whole;
+
+/// What an engine's metrics say of its load, from all its callers.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Gauges {
+    pub running: u32,
+    pub waiting: u32,
+    /// The share of its KV cache that running requests hold.
+    pub kv_use: f64,
+}
+
+/// The work on a backend.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Workload {
+    /// Running or waiting.
+    pub requests: f64,
+    /// Tokens that are still to be prefilled.
+    pub prefill: f64,
+}
+
+/// The hash of a model's name.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub struct ModelId(pub u64);
+
+impl ModelId {
+    pub fn of(name: &str) -> Self {
+        Self(xxh3_64(name.as_bytes()))
+    }
+}
 
 /// `None` if the text has no gauge of waiting requests.
 pub fn read(text: &str) -> Option<Gauges> {

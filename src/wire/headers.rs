@@ -4,7 +4,10 @@ use std::time::{Duration, SystemTime};
 
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 
-use crate::{backend::Workload, policy::units::whole};
+use smallvec::SmallVec;
+
+use super::gauges::Workload;
+use crate::policy::units::whole;
 
 pub const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 pub const ACCEL_BUFFERING: HeaderName = HeaderName::from_static("x-accel-buffering");
@@ -42,7 +45,7 @@ pub const ENGINE_CONTROLS: [HeaderName; 2] =
 
 /// Removes the headers that describe one hop's connection or framing, and those that `also` picks.
 pub fn strip_hop(headers: &mut HeaderMap, also: impl Fn(&HeaderName) -> bool) {
-    let listed: Vec<&str> = headers
+    let listed: SmallVec<[&str; 2]> = headers
         .get_all(header::CONNECTION)
         .iter()
         .filter_map(|value| value.to_str().ok())
@@ -64,7 +67,9 @@ pub fn strip_hop(headers: &mut HeaderMap, also: impl Fn(&HeaderName) -> bool) {
                 | "upgrade"
         ) || listed.iter().any(|token| token.eq_ignore_ascii_case(name))
     };
-    let doomed: Vec<HeaderName> = headers.keys().filter(|name| is_hop(name.as_str()) || also(name)).cloned().collect();
+    let doomed: SmallVec<[HeaderName; 4]> =
+        headers.keys().filter(|name| is_hop(name.as_str()) || also(name)).cloned().collect();
+    drop(listed);
     for name in doomed {
         headers.remove(name);
     }
@@ -73,6 +78,11 @@ pub fn strip_hop(headers: &mut HeaderMap, also: impl Fn(&HeaderName) -> bool) {
 /// Removes what an earlier request was told of its budgets and of the load, from a reply that another now reads.
 pub fn strip_stale(headers: &mut HeaderMap) {
     strip_hop(headers, |name| name.as_str().starts_with("x-ratelimit-") || name == LOAD);
+}
+
+/// A copy to keep. The values that hyper gives are slices of a connection's buffer, and would pin all of it.
+pub fn detached(headers: &HeaderMap) -> HeaderMap {
+    headers.iter().map(|(name, value)| (name.clone(), joined(&[value.as_bytes()]))).collect()
 }
 
 /// A header's value, if it is there and is text.
@@ -85,10 +95,26 @@ pub fn value(text: String) -> HeaderValue {
     HeaderValue::try_from(text).unwrap_or(HeaderValue::from_static(""))
 }
 
+/// A value from parts that are known to be fit for one. It costs much less than formatting them.
+pub fn joined(parts: &[&[u8]]) -> HeaderValue {
+    let mut text = SmallVec::<[u8; 64]>::new();
+    for part in parts {
+        text.extend_from_slice(part);
+    }
+    HeaderValue::from_bytes(&text).unwrap_or(HeaderValue::from_static(""))
+}
+
+/// A time as `1500ms`, rounded down.
+pub fn millis(time: Duration) -> HeaderValue {
+    let millis = time.as_secs().saturating_mul(1000).saturating_add(time.subsec_millis().into());
+    joined(&[itoa::Buffer::new().format(millis).as_bytes(), b"ms"])
+}
+
 /// An id as 32 hexadecimal digits.
 pub fn hex(id: u128) -> HeaderValue {
-    let digits: [u8; 32] = std::array::from_fn(|place| b"0123456789abcdef"[((id >> (124 - 4 * place)) & 0xf) as usize]);
-    HeaderValue::from_bytes(&digits).unwrap_or(HeaderValue::from_static(""))
+    let digits =
+        id.to_be_bytes().map(|byte| [byte >> 4, byte & 0xf].map(|digit| b"0123456789abcdef"[usize::from(digit)]));
+    joined(&[digits.as_flattened()])
 }
 
 pub fn is_event_stream(headers: &HeaderMap) -> bool {

@@ -6,7 +6,7 @@
 
 use std::{borrow::Cow, fmt, ops::Range, str::FromStr};
 
-use wide::u8x32;
+use wide::{u8x16, u8x32};
 
 /// Arrays and objects may nest this deep.
 pub const MAX_DEPTH: u32 = 128;
@@ -83,12 +83,15 @@ pub struct Reader<'a> {
 
 /// Checks that `bytes` hold exactly one JSON value, and lets `visit` look into it.
 pub fn read<'a>(bytes: &'a [u8], visit: impl FnOnce(&mut Reader<'a>) -> Result) -> Result {
-    let text = str::from_utf8(bytes)
+    let text = simdutf8::compat::from_utf8(bytes)
         .map_err(|error| Malformed { problem: "text that is not UTF-8", at: error.valid_up_to() })?;
     // Engines accept a byte-order mark, and `curl -d @file` sends one if the file has it.
     let at = text.len() - text.strip_prefix('\u{feff}').unwrap_or(text).len();
     let mut reader = Reader { text, at, depth: 0, needless_escapes: 0 };
-    reader.offer(visit)?;
+    reader.whitespace();
+    let start = reader.at;
+    visit(&mut reader)?;
+    reader.finish(start)?;
     match reader.peek() {
         None => Ok(()),
         Some(_) => reader.fail("more text after the end of the value"),
@@ -131,17 +134,13 @@ impl<'a> Reader<'a> {
         if !self.at_object() {
             return self.skip();
         }
-        self.list(b'}', |reader| {
-            if reader.peek() != Some(b'"') {
-                return reader.fail("expected a member's name in double quotes");
-            }
-            let name = reader.spanning(Self::string)?.text();
-            reader.whitespace();
-            if !reader.eat(b':') {
-                return reader.fail("expected ':'");
-            }
-            reader.offer(|reader| visit(reader, &name.unwrap_or_default()))
-        })
+        let mut has_more = self.open(b'}')?;
+        while has_more {
+            let (name, start) = (self.name()?, self.at);
+            visit(self, &name)?;
+            has_more = self.next(start, b'}')?;
+        }
+        Ok(())
     }
 
     /// Visits each element. Any other kind of value is passed over.
@@ -149,14 +148,41 @@ impl<'a> Reader<'a> {
         if !self.at_array() {
             return self.skip();
         }
-        self.list(b']', |reader| reader.offer(&mut visit))
+        let mut has_more = self.open(b']')?;
+        while has_more {
+            let start = self.at;
+            visit(self)?;
+            has_more = self.next(start, b']')?;
+        }
+        Ok(())
     }
 
-    /// Offers the next value to `visit`, and passes over it if `visit` leaves it.
-    fn offer(&mut self, visit: impl FnOnce(&mut Self) -> Result) -> Result {
+    /// Enters a list. Returns whether there is anything in it.
+    fn open(&mut self, close: u8) -> Result<bool> {
+        if self.depth == MAX_DEPTH {
+            return self.fail("nesting more than 128 levels deep");
+        }
+        self.at += 1;
         self.whitespace();
-        let start = self.at;
-        visit(self)?;
+        let has_more = !self.eat(close);
+        self.depth += u32::from(has_more);
+        Ok(has_more)
+    }
+
+    /// Moves on from the item whose value is at `start`. Returns whether another follows.
+    #[inline(never)]
+    fn next(&mut self, start: usize, close: u8) -> Result<bool> {
+        self.finish(start)?;
+        if self.eat(b',') {
+            self.whitespace();
+            return Ok(true);
+        }
+        self.depth -= 1;
+        if self.eat(close) { Ok(false) } else { self.fail("expected ',' or a closing bracket") }
+    }
+
+    /// Passes over the value at `start`, if its visitor has left it.
+    fn finish(&mut self, start: usize) -> Result {
         if self.at == start {
             self.skip()?;
         }
@@ -164,31 +190,29 @@ impl<'a> Reader<'a> {
         Ok(())
     }
 
-    fn list(&mut self, close: u8, mut item: impl FnMut(&mut Self) -> Result) -> Result {
-        if self.depth == MAX_DEPTH {
-            return self.fail("nesting more than 128 levels deep");
+    /// Reads a member up to its value.
+    #[inline(never)]
+    fn name(&mut self) -> Result<Cow<'a, str>> {
+        if self.peek() != Some(b'"') {
+            return self.fail("expected a member's name in double quotes");
         }
-        self.depth += 1;
-        self.at += 1;
+        let start = self.at + 1;
+        let name = if self.short_string() {
+            Cow::Borrowed(&self.text[start..self.at - 1])
+        } else {
+            self.spanning(Self::string)?.text().unwrap_or_default()
+        };
         self.whitespace();
-        if !self.eat(close) {
-            loop {
-                item(self)?;
-                if self.eat(close) {
-                    break;
-                }
-                if !self.eat(b',') {
-                    return self.fail("expected ',' or a closing bracket");
-                }
-                self.whitespace();
-            }
+        if !self.eat(b':') {
+            return self.fail("expected ':'");
         }
-        self.depth -= 1;
-        Ok(())
+        self.whitespace();
+        Ok(name)
     }
 
     fn skip(&mut self) -> Result {
         match self.peek() {
+            Some(b'"') if self.short_string() => Ok(()),
             Some(b'"') => self.string(),
             Some(b'{') => self.members(|_, _| Ok(())),
             Some(b'[') => self.elements(|_| Ok(())),
@@ -205,6 +229,18 @@ impl<'a> Reader<'a> {
         }
         self.at += word.len();
         Ok(())
+    }
+
+    /// Passes over a string if it is short and has no escapes, as most names are.
+    #[inline]
+    fn short_string(&mut self) -> bool {
+        let Some(block) = self.rest()[1..].first_chunk() else { return false };
+        let (bytes, is) = (u8x16::from_array(*block), |bytes: u8x16, byte| bytes.simd_eq(u8x16::splat(byte)));
+        let stops = (is(bytes, b'"') | is(bytes, b'\\') | is(bytes & u8x16::splat(0xe0), 0)).to_bitmask();
+        let length = stops.trailing_zeros() as usize;
+        let is_short = block.get(length) == Some(&b'"');
+        self.at += if is_short { length + 2 } else { 0 };
+        is_short
     }
 
     fn string(&mut self) -> Result {

@@ -72,6 +72,8 @@ pub(super) struct Cutter {
 
 impl Cutter {
     pub fn text(&mut self, mut text: &[u8]) {
+        // A guess at its pieces, which spares the list most of its growing.
+        self.pieces.reserve((text.len() / SMALLEST_PIECE).min(128));
         while !text.is_empty() {
             let (head, tail) = text.split_at(text.len().min(self.last_cut + self.piece_size() - self.at));
             self.atom(head, head.len());

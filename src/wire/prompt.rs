@@ -5,11 +5,15 @@
 
 use std::ops::Range;
 
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
 use super::{
     json::{Reader, Result, Value},
     prefix::{Cutter, Prefix},
 };
 
+/// Content of this size is worth not hashing twice.
+const LONG: usize = 1024;
 const BYTES_PER_TOKEN: usize = 4;
 /// An image, a sound or a file, however large its encoding.
 pub const MEDIA_TOKENS: u16 = 1000;
@@ -41,23 +45,32 @@ pub struct Prompt {
     system: Cutter,
     turns: Cutter,
     question: Option<Range<usize>>,
+    /// Where its long content lies in the body, in order.
+    long: Vec<Range<usize>>,
 }
 
 impl Prompt {
-    pub fn into_prefix(self) -> Prefix {
-        Prefix::of([self.tools, self.system, self.turns], self.question)
+    /// With a hash of the whole `body`, in which the prefix stands in for the long content.
+    pub fn finish(self, body: &[u8]) -> (Prefix, u64) {
+        let prefix = Prefix::of([self.tools, self.system, self.turns], self.question);
+        let (mut hash, mut at) =
+            (prefix.pieces.iter().fold(0, |hash, piece| xxh3_64_with_seed(&piece.hash.to_le_bytes(), hash)), 0);
+        for long in self.long {
+            (hash, at) = (xxh3_64_with_seed(&body[at..long.start], hash), long.end);
+        }
+        (prefix, xxh3_64_with_seed(&body[at..], hash))
     }
 
     /// Reads `tools`, which a template renders as the JSON that they are.
     pub fn tools(&mut self, tools: Value<'_>) {
         if tools.is_filled() {
-            Content { size: &mut self.size, cutter: &mut self.tools }.text(tools.raw);
+            Content { size: &mut self.size, cutter: &mut self.tools, long: &mut self.long }.text(tools);
         }
     }
 
     /// Reads `system` or `instructions`.
     pub fn system(&mut self, reader: &mut Reader<'_>) -> Result {
-        Content { size: &mut self.size, cutter: &mut self.system }.read(reader)
+        Content { size: &mut self.size, cutter: &mut self.system, long: &mut self.long }.read(reader)
     }
 
     /// Reads `messages`, or the `input` of a response, where a string is one user message.
@@ -68,7 +81,8 @@ impl Prompt {
     /// Reads a completion's `prompt`, or the `input` to embed: text or token ids, one or many.
     /// Returns how many there are in a batch.
     pub fn bare(&mut self, reader: &mut Reader<'_>) -> Result<u32> {
-        let (mut content, mut batch) = (Content { size: &mut self.size, cutter: &mut self.turns }, 0u32);
+        let (mut content, mut batch) =
+            (Content { size: &mut self.size, cutter: &mut self.turns, long: &mut self.long }, 0u32);
         if !reader.at_array() {
             return content.read(reader).map(|()| 0);
         }
@@ -84,7 +98,7 @@ impl Prompt {
     fn message(&mut self, reader: &mut Reader<'_>) -> Result {
         self.size.messages = self.size.messages.saturating_add(1);
         let (start, mut is_users) = (self.turns.at, !reader.at_object());
-        let mut content = Content { size: &mut self.size, cutter: &mut self.turns };
+        let mut content = Content { size: &mut self.size, cutter: &mut self.turns, long: &mut self.long };
         if reader.at_object() {
             reader.members(|reader, name| match name {
                 "role" => reader.value().map(|role| is_users = role.escaped() == Some("user")),
@@ -107,6 +121,7 @@ impl Prompt {
 struct Content<'a> {
     size: &'a mut Size,
     cutter: &'a mut Cutter,
+    long: &'a mut Vec<Range<usize>>,
 }
 
 impl Content<'_> {
@@ -118,8 +133,8 @@ impl Content<'_> {
             return reader.members(|reader, name| self.member(reader, name));
         }
         let value = reader.value()?;
-        if let Some(text) = value.escaped() {
-            self.text(text);
+        if value.escaped().is_some() {
+            self.text(value);
         } else if value.raw.starts_with(|c: char| c.is_ascii_digit()) {
             self.size.token_ids = self.size.token_ids.saturating_add(1);
             self.cutter.atom(value.raw.as_bytes(), BYTES_PER_TOKEN);
@@ -141,19 +156,26 @@ impl Content<'_> {
                         Ok(())
                     })
                 })?;
-                if is_text { self.text(source.raw) } else { self.media(source) }
+                if is_text { self.text(source) } else { self.media(source) }
             }
             _ => self.read(reader)?,
         }
         Ok(())
     }
 
-    fn text(&mut self, text: &str) {
+    fn text(&mut self, value: Value<'_>) {
+        let text = value.escaped().unwrap_or(value.raw);
+        self.note(value);
         self.size.text_bytes += text.len();
         self.cutter.text(text.as_bytes());
     }
 
+    fn note(&mut self, content: Value<'_>) {
+        self.long.extend(Some(content.range()).filter(|range| range.len() >= LONG));
+    }
+
     fn media(&mut self, media: Value<'_>) {
+        self.note(media);
         self.size.media = self.size.media.saturating_add(1);
         self.cutter.atom(media.raw.as_bytes(), usize::from(MEDIA_TOKENS) * BYTES_PER_TOKEN);
     }

@@ -60,13 +60,17 @@ pub struct Draft {
 impl Draft {
     const MAX_BYTES: usize = 1 << 20;
 
+    pub fn give_up(&mut self) {
+        (self.is_mixed, self.text) = (true, String::new());
+    }
+
     fn add(&mut self, kind: &[u8], seen: &Seen<'_>) {
         self.is_mixed |= seen.other
             || kind == b"content_block_start" && self.is_opened
             || self.text.len() + seen.text.len() > Self::MAX_BYTES;
         self.is_opened |= kind == b"content_block_start";
         self.is_closed |= kind == b"content_block_stop";
-        if self.is_mixed { self.text = String::new() } else { self.text.push_str(seen.text) }
+        if self.is_mixed { self.give_up() } else { self.text.push_str(seen.text) }
     }
 }
 

@@ -6,6 +6,7 @@
 use std::{borrow::Cow, ops::Range};
 
 use bytes::Bytes;
+use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     edit::Edit,
@@ -31,6 +32,8 @@ pub struct Scan {
     /// Not yet chained.
     pub prefix: Prefix,
     pub size: Size,
+    /// Of the whole body. It is no proof of identity.
+    pub hash: u64,
     /// The ids of what an engine has stored, and this request continues from.
     pub previous_response: Option<String>,
     pub conversation: Option<String>,
@@ -101,7 +104,7 @@ pub fn scan(route: Route, content_type: &str, body: &[u8]) -> Result<Scan, Strin
             range,
             quoted: false,
         });
-        Scan { model, ..Scan::default() }
+        Scan { model, hash: xxh3_64(body), ..Scan::default() }
     };
     match &scan.model {
         Some(model) if model.name.len() > MAX_MODEL_BYTES => {
@@ -141,13 +144,15 @@ fn scan_json(route: Route, body: &[u8]) -> Result<Scan, String> {
         Some(_) => return Err("`stream` must be true or false".to_owned()),
     };
     let asks_for_usage = stream && matches!(route, Route::Chat | Route::Completions);
+    let (size, (prefix, hash)) = (found.prompt.size, std::mem::take(&mut found.prompt).finish(body));
     Ok(Scan {
         model: model.transpose()?,
         stream,
         max_tokens: found.max_completion_tokens.or(found.max_tokens),
         temperature: found.temperature,
         choices: found.n.unwrap_or(1).saturating_mul(found.prompts.max(1)),
-        size: found.prompt.size,
+        size,
+        hash,
         salt: object_at.filter(|_| route.is_understood()).map(|at| Salt {
             given: found.cache_salt.map(|salt| salt.raw.to_owned()),
             range: found.cache_salt.map_or(at + 1..at + 1, Value::range),
@@ -158,7 +163,7 @@ fn scan_json(route: Route, body: &[u8]) -> Result<Scan, String> {
         previous_response: found.previous_response,
         conversation: found.conversation,
         prompt_cache_key: found.prompt_cache_key,
-        prefix: if route == Route::Embeddings { Prefix::default() } else { found.prompt.into_prefix() },
+        prefix: if route == Route::Embeddings { Prefix::default() } else { prefix },
     })
 }
 
@@ -366,5 +371,16 @@ mod tests {
         let choices = |body: &str| scan(Route::Completions, "", body.as_bytes()).unwrap().choices;
         assert_eq!(choices(r#"{"prompt":[1,2,3]}"#), 1);
         assert_eq!(choices(r#"{"prompt":["a","b","c"],"n":2}"#), 6);
+    }
+
+    #[test]
+    fn a_change_anywhere_changes_the_hash() {
+        let body = format!(r#"{{"user":"aaa","messages":[{{"content":"{}"}}],"stop":"aaa"}}"#, "a".repeat(3000));
+        let hash = |body: &[u8]| scan(Route::Chat, "", body).unwrap().hash;
+        for at in memchr::memmem::find_iter(body.as_bytes(), b"aa") {
+            let mut changed = body.clone().into_bytes();
+            changed[at] = b'b';
+            assert_ne!(hash(&changed), hash(body.as_bytes()), "at byte {at}");
+        }
     }
 }

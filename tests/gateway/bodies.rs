@@ -164,3 +164,40 @@ async fn an_answer_too_large_to_hold_is_relayed() {
     assert!(gate.post("/v1/embeddings", &chat("hi")).await.body == body.as_bytes());
     assert_eq!(gate.last_record()["outcome"], "ok");
 }
+
+fn answer_of(bytes: usize) -> Script {
+    let choice = json!({"message": {"content": "x".repeat(bytes)}, "finish_reason": "stop"});
+    Script::json(200, json!({"choices": [choice], "usage": {"prompt_tokens": 7, "completion_tokens": 3}}).to_string())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_answer_counts_against_the_buffers_until_it_is_read() {
+    let (gate, _mock) = one("", [answer_of(4 << 20)]).await;
+    let unread = gate.chat().open().await;
+    settle().await;
+    assert!(gate.status().await["buffered_bytes"].as_u64() > Some(3 << 20));
+    assert_eq!(unread.finish().await.content().len(), 4 << 20);
+    gate.assert_idle().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_for_which_memory_is_short_is_relayed_and_not_cached() {
+    let (gate, mock) = under("server: {max_buffered: 1MiB}, cache: {exact: {}}", [answer_of(2 << 20)]).await;
+    for _ in 0..2 {
+        assert_eq!(gate.post(CHAT, &cold("hi")).await.content().len(), 2 << 20);
+    }
+    assert_eq!((mock.calls(), &gate.last_record()["outcome"]), (2, &json!("ok")));
+    gate.assert_idle().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_answer_that_is_still_being_read_keeps_its_place_among_the_keys() {
+    let (gate, mock) = under("idempotency: {max_size: 4MiB}", [answer_of(900 << 10)]).await;
+    let keyed = |key: usize| gate.chat().header("idempotency-key", &key.to_string());
+    let unread = keyed(0).open().await;
+    for key in 1..10 {
+        assert_eq!(keyed(key).await.status, 200);
+    }
+    assert_eq!([keyed(0).await, keyed(1).await].map(|it| it.header("idempotent-replayed").is_some()), [true, false]);
+    assert_eq!((unread.finish().await.content().len(), mock.calls()), (900 << 10, 11));
+}

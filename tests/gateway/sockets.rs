@@ -88,3 +88,34 @@ async fn an_access_log_that_nobody_reads_stops_nothing() {
         assert_eq!(gateway.chat(&chat("hi")).await.status, 200);
     }
 }
+
+#[tokio::test]
+async fn a_connection_beyond_the_limit_is_refused_while_all_are_busy() {
+    let mock = Mock::new([Script::events().send(delta("a")).hang()]);
+    let gateway = before(&mock, "max_connections: 2", "").await;
+    let held = [gateway.chat(&streamed("hi")).open().await, gateway.chat(&streamed("hi")).open().await];
+    let refused = gateway.chat(&chat("hi")).await;
+    refused.assert_error(503, "overloaded", "server.max_connections");
+    assert_eq!((refused.header("retry-after"), mock.working()), (Some("1"), 2));
+    assert_eq!(gateway.admin("/readyz").await.status, 200);
+
+    mock.answer([Script::ok()]);
+    drop(held);
+    eventually(async || gateway.chat(&chat("hi")).await.status == 200).await;
+}
+
+#[tokio::test]
+async fn the_connection_that_has_been_idle_longest_makes_way() {
+    let gateway = before(&Mock::new([Script::ok()]), "max_connections: 2", "").await;
+    let (mut older, mut newer) = (TcpStream::connect(gateway.address).await.unwrap(), send(&gateway, "{}").await);
+    assert!(newer.read(&mut [0; 4096]).await.unwrap() > 0);
+    // Neither may go until it has been idle for a while.
+    sleep(ms(600)).await;
+    assert_eq!(gateway.chat(&chat("hi")).await.status, 200);
+    assert_eq!(older.read(&mut [0]).await.unwrap(), 0);
+
+    let mut response = String::new();
+    newer.write_all(b"GET /health HTTP/1.1\r\nconnection: close\r\n\r\n").await.unwrap();
+    newer.read_to_string(&mut response).await.unwrap();
+    assert!(response.contains("HTTP/1.1 200"), "{response}");
+}

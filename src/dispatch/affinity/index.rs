@@ -7,7 +7,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::memory::{Memory, Stamp};
-use crate::wire::prefix::Piece;
+use crate::{dispatch::seat::Slot, wire::prefix::Piece};
 
 /// The holdings that are kept for each backend, and the bounds on them all. They just fill a table.
 const HOLDINGS_EACH: usize = 14 << 10;
@@ -18,9 +18,6 @@ const MANY_BRANCHES: u8 = 4;
 const HEAT_MEMORY: f64 = 64.0;
 /// This much heat may be chance.
 const CHANCE: f64 = 2.0;
-
-/// A backend's place among the memories. It is reused once the backend has left.
-pub type Slot = usize;
 
 #[derive(Debug, Default)]
 struct Entry {
@@ -155,9 +152,12 @@ impl Index {
             self.young.clear();
             self.holdings = 0;
         }
-        for piece in pieces.iter().rev() {
+        // A piece never outlasts those before it, so the search for old ones ends at the first that is new.
+        let known = pieces.iter().take_while(|piece| self.entry(piece.hash).is_some()).count();
+        for (depth, piece) in pieces.iter().enumerate().rev() {
             let entry = self.young.entry(piece.hash).or_insert_with(|| {
-                self.old.remove(&piece.hash).inspect(|entry| self.holdings += entry.holders.len()).unwrap_or_default()
+                let old = if depth < known { self.old.remove(&piece.hash) } else { None };
+                old.inspect(|entry| self.holdings += entry.holders.len()).unwrap_or_default()
             });
             visit(entry);
             match entry.holders.binary_search_by_key(&slot, |(slot, _)| *slot) {

@@ -11,9 +11,11 @@ use crate::{
     call::Hints,
     dispatch::{
         affinity::Prediction,
+        grant::{Decision, Grant},
+        refusal::Refusal,
         routing::{Candidate, Choice, Reason},
         seat::Seat,
-        want::{Decision, Grant, Refusal, Want},
+        want::Want,
     },
     policy::Routing,
     timeline::Purpose,

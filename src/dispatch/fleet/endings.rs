@@ -7,8 +7,8 @@ use crate::{
     backend::Health,
     dispatch::{
         breaker::Verdict,
+        grant::{Ending, Grant},
         outliers::{Sample, Slowness},
-        want::{Ending, Grant},
     },
     policy::units::whole,
     wire::reply::Usage,

@@ -10,7 +10,7 @@ use std::{
 };
 
 use bytes::{Bytes, BytesMut};
-use http::{HeaderValue, Method, Response, header};
+use http::{HeaderValue, Response, header};
 use hyper::body::Incoming;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
@@ -137,12 +137,10 @@ impl Caller {
 
     async fn send(&self, body: &Bytes) -> Result<(Connection, Response<Incoming>), String> {
         let request = || {
-            let mut request =
-                net::get(&self.endpoint, "/v1/chat/completions", self.key.as_ref()).map(|_| Spliced::new(body, []));
-            *request.method_mut() = Method::POST;
+            let mut request = net::post(&self.endpoint, "/v1/chat/completions", self.key.as_ref(), body.clone())
+                .map(|body| Spliced::new(&body, []));
             request.headers_mut().extend([
                 (header::HOST, headers::value(self.endpoint.authority().to_owned())),
-                (header::CONTENT_TYPE, headers::JSON),
                 (header::CACHE_CONTROL, HeaderValue::from_static("no-store")),
             ]);
             request

@@ -89,8 +89,10 @@ impl<I: Io> AsyncRead for Watched<I> {
 }
 
 impl<I: Io> AsyncWrite for Watched<I> {
-    fn poll_write(self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
-        self.poll_write_vectored(cx, &[IoSlice::new(buf)])
+    fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
+        let written = self.stream()?.poll_write(cx, buf);
+        self.client.wrote(written.is_pending());
+        written
     }
 
     fn poll_write_vectored(

@@ -21,7 +21,7 @@ def policy(backend: str) -> dict[str, Any]:
     """The limits that are meant to fit."""
     pool = {"backends": backend, "concurrency": CONCURRENT, "queue": {"max_bytes": "32MiB"}}
     return {
-        "server": {"workers": 2, "max_body": "8MiB", "max_buffered": "48MiB"},
+        "server": {"workers": 2, "max_body": "8MiB", "max_buffered": "48MiB", "max_connections": 512},
         "limits": {"concurrent": CONCURRENT},
         "idempotency": {"max_size": "16MiB", "linger": "1s"},
         "cache": {"exact": {"max_size": "16MiB"}},

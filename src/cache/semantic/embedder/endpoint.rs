@@ -2,7 +2,7 @@
 
 use std::{sync::Arc, time::Duration};
 
-use http::{HeaderValue, Method, header};
+use http::HeaderValue;
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::Instant;
@@ -11,7 +11,6 @@ use crate::{
     cache::semantic::verifier::Vocabulary,
     net::{self, Connection, Network},
     policy::Endpoint,
-    wire::headers,
 };
 
 /// Engines close an idle connection after 5 s.
@@ -38,9 +37,7 @@ impl Remote {
         if let Some(model) = &self.model {
             body["model"] = model.as_str().into();
         }
-        let mut request = net::get(&self.endpoint, "/v1/embeddings", self.key.as_ref());
-        (*request.method_mut(), *request.body_mut()) = (Method::POST, body.to_string().into());
-        request.headers_mut().insert(header::CONTENT_TYPE, headers::JSON);
+        let request = net::post(&self.endpoint, "/v1/embeddings", self.key.as_ref(), body.to_string().into());
 
         let unreachable =
             |error: std::io::Error| format!("the embeddings endpoint cannot be reached: {}", net::cause(&error));

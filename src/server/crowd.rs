@@ -1,0 +1,103 @@
+//! Bounds the connections to one port. Each holds some memory even while it does nothing.
+//!
+//! Idle connections make way for new ones, so that holding many open shuts nobody out.
+
+use std::{net::IpAddr, sync::Arc, time::Duration};
+
+use foldhash::HashMap;
+use http::StatusCode;
+use parking_lot::Mutex;
+use tokio::{
+    io::{AsyncWriteExt, copy, sink},
+    net::TcpStream,
+    sync::Semaphore,
+    time::{Instant, timeout},
+};
+
+use crate::{
+    client::Client,
+    error::Code,
+    listener::Listener,
+    wire::{envelope::Envelope, route::Dialect},
+};
+
+/// A connection that has been idle for less may well have a request on its way.
+const LEAST_IDLE: Duration = Duration::from_millis(500);
+/// A search goes through all the connections. So it evicts this fraction of them, and one in vain is not repeated soon.
+const FRACTION: usize = 8;
+const REST: Duration = Duration::from_millis(50);
+/// How many callers may be reading their refusal, and for how long. Others are only disconnected.
+const REFUSALS: (usize, Duration) = (1024, Duration::from_secs(1));
+
+#[derive(Default)]
+struct Crowd {
+    clients: HashMap<u64, Arc<Client>>,
+    serial: u64,
+    searched_in_vain: Option<Instant>,
+}
+
+/// A connection's place, which is given up when this is dropped.
+pub struct Place {
+    pub client: Arc<Client>,
+    crowd: Arc<Mutex<Crowd>>,
+    serial: u64,
+}
+
+/// Hands `serve` each connection for which there is a place. `most` is asked each time, since a reload may change it.
+pub async fn accept(listener: Listener, most: impl Fn() -> usize, mut serve: impl FnMut(TcpStream, IpAddr, Place)) {
+    let (crowd, refusals) = (Arc::<Mutex<Crowd>>::default(), Arc::new(Semaphore::new(REFUSALS.0)));
+    listener
+        .accept(|stream, peer| {
+            let admitted = crowd.lock().admit(most(), Instant::now());
+            if let Some((serial, client)) = admitted {
+                serve(stream, peer, Place { client, crowd: crowd.clone(), serial });
+            } else if let Ok(permit) = refusals.clone().try_acquire_owned() {
+                tokio::spawn(async { (timeout(REFUSALS.1, refuse(stream)).await, permit).0 });
+            }
+        })
+        .await;
+}
+
+impl Crowd {
+    fn admit(&mut self, most: usize, now: Instant) -> Option<(u64, Arc<Client>)> {
+        if self.clients.len() >= most && self.searched_in_vain.is_none_or(|at| at + REST <= now) {
+            self.make_room(self.clients.len() - most + most.div_ceil(FRACTION), now);
+        }
+        (self.clients.len() < most).then(|| {
+            self.serial += 1;
+            (self.serial, self.clients.entry(self.serial).or_insert(Client::new(now)).clone())
+        })
+    }
+
+    fn make_room(&mut self, wanted: usize, now: Instant) {
+        let idle = self.clients.iter().filter_map(|(serial, client)| Some((client.idle_since()?, *serial)));
+        let mut idle: Vec<_> = idle.filter(|(since, _)| *since + LEAST_IDLE <= now).collect();
+        idle.sort_unstable();
+        self.searched_in_vain = (idle.len() < wanted).then_some(now);
+        for client in idle.iter().take(wanted).filter_map(|(_, serial)| self.clients.remove(serial)) {
+            client.evict();
+        }
+    }
+}
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.crowd.lock().clients.remove(&self.serial);
+    }
+}
+
+/// It waits for the request, since a client takes an answer that comes sooner for a fault.
+async fn refuse(mut stream: TcpStream) -> Option<()> {
+    let mut first = [0];
+    stream.peek(&mut first).await.ok().filter(|_| first[0].is_ascii_uppercase())?;
+    let (status, code) = (StatusCode::SERVICE_UNAVAILABLE, Code::Overloaded.name());
+    let message = "the gateway has as many busy connections as it may (`server.max_connections`); try again shortly";
+    let body = Envelope { dialect: Dialect::OpenAi, status, code, message }.body();
+    let head = format!(
+        "HTTP/1.1 {status}\r\ncontent-type: application/json\r\ncontent-length: {}\r\nretry-after: 1\r\nconnection: close\r\n\r\n",
+        body.len()
+    );
+    stream.write_all(&[head.as_bytes(), &body].concat()).await.and(stream.shutdown().await).ok()?;
+    // Closing with the request unread would reset the connection.
+    copy(&mut stream, &mut sink()).await.ok().map(drop)
+}
