@@ -136,7 +136,7 @@ impl FromStr for Endpoint {
     fn from_str(text: &str) -> Result<Self, String> {
         let mut endpoint = Self::parse(text)?;
         if let Some(base) = ["/v1", "/v1/embeddings"].iter().find_map(|route| endpoint.base.strip_suffix(route)) {
-            endpoint.base.truncate(base.len());
+            endpoint.base.truncate(base.trim_end_matches('/').len());
         } else if endpoint.base.ends_with("/completions") {
             return Err(format!("`{text}` is one route; give the server's address, without `/v1/…`"));
         }
@@ -190,7 +190,7 @@ mod tests {
 
     #[test]
     fn spellings_of_one_backend_are_equal() {
-        for text in ["gpu:8000", "http://gpu:8000/", "HTTP://GPU:8000/v1", "http://gpu:8000/v1/"] {
+        for text in ["gpu:8000", "http://gpu:8000/", "HTTP://GPU:8000/v1", "http://gpu:8000/v1/", "gpu:8000//v1"] {
             assert_eq!(text.parse::<Endpoint>().unwrap().to_string(), "http://gpu:8000");
         }
         let nested: Endpoint = "[::1]:8000/llama/v1".parse().unwrap();
