@@ -12,7 +12,7 @@ pub fn unit_len(bytes: &[u8], from: usize) -> Option<usize> {
         return breaks.next().map(|at| at + 1);
     }
     breaks.find_map(|at| match bytes[at..] {
-        [b'\n' | b'\r', b'\r', b'\n', ..] => Some(at + 3),
+        [b'\n', b'\r', b'\n', ..] => Some(at + 3),
         // After CRLF, a CR is the first half of another. Waiting for the second half keeps what the
         // caller receives the same wherever a read ends.
         [b'\n', b'\r'] => None,
@@ -71,6 +71,11 @@ mod tests {
             assert_eq!(unit_len(stream.as_bytes(), 0), Some(7 + end.len()), "{end:?}");
         }
         assert_eq!(unit_len(b"data: x\r\ndata: y\r\n", 0), None);
+    }
+
+    #[test]
+    fn an_event_that_has_ended_does_not_grow_with_the_next_read() {
+        assert_eq!(unit_len(b"data: x\r\r\n", 0), unit_len(b"data: x\r\r", 0));
     }
 
     #[test]
