@@ -31,7 +31,10 @@ impl Seam<'_> {
     /// `events` are whole.
     pub fn stitch(&self, mut events: &[u8], block: &mut Block) -> Bytes {
         let mut stitched = Vec::with_capacity(events.len());
-        while let Some(unit) = sse::unit_len(events, 0).and_then(|len| events.split_off(..len)) {
+        while !events.is_empty() {
+            // Only the byte after it showed that an event which ends in LF CR is whole, and that byte may not be here.
+            let unit;
+            (unit, events) = events.split_at(sse::unit_len(events, 0).unwrap_or(events.len()));
             let data = Event::parse(unit).and_then(|event| serde_json::from_slice::<Value>(&event.data).ok());
             match data.filter(Value::is_object) {
                 Some(data) => {
