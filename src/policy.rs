@@ -20,7 +20,7 @@ mod schema;
 mod store;
 pub mod tree;
 pub mod units;
-mod validate;
+pub mod validate;
 mod values;
 pub mod written;
 

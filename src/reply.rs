@@ -10,6 +10,8 @@ mod outcome;
 mod splice;
 mod transcript;
 
+#[cfg(feature = "testing")]
+pub use self::events::Events;
 pub use self::{
     alarm::{Alarm, Deadline, Waiting},
     body::{Mending, ReplyBody, Resume, Sequel},

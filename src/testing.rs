@@ -1,5 +1,7 @@
 //! The whole gateway without its threads and sockets, for this package's own tests and benchmarks.
 
+pub mod fuzz;
+
 use std::{
     io::Write,
     net::{IpAddr, Ipv4Addr},

@@ -1,0 +1,46 @@
+//! What must hold of our parsers, whatever they are given. `fuzz/run` looks for inputs on which a check panics.
+//!
+//! A check takes its input as it would arrive, so any captured request, stream or policy is a seed.
+
+mod events;
+mod gauges;
+mod request;
+mod units;
+
+use serde::de::IgnoredAny;
+
+/// Panics if a parser mishandles the input.
+pub type Check = fn(&[u8]);
+
+/// Each has a folder of its name in `fuzz/seeds`.
+pub const TARGETS: [(&str, Check); 4] =
+    [("events", events::check), ("gauges", gauges::check), ("request", request::check), ("units", units::check)];
+
+/// By the grammar alone, which allows lone surrogates, numbers of any size and any depth.
+fn is_json(bytes: &[u8]) -> bool {
+    str::from_utf8(bytes).is_ok_and(|text| serde_json::from_str::<IgnoredAny>(text).is_ok())
+}
+
+#[track_caller]
+fn assert_json(bytes: &[u8]) {
+    assert!(is_json(bytes), "not JSON: {}", bytes.escape_ascii());
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn every_check_passes_on_its_seeds() {
+        for (name, check) in TARGETS {
+            for folder in [&format!("fuzz/seeds/{name}"), "tests/gateway/captures", "policies"] {
+                for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+                    println!("{name}: {}", path.display());
+                    check(&fs::read(path).unwrap());
+                }
+            }
+        }
+    }
+}
