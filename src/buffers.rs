@@ -3,15 +3,18 @@
 //! Requests' bodies may take all of it. What is only better kept, such as a large reply or the means to resume a stream,
 //! is kept while half is free.
 
-use std::sync::{
-    Arc,
-    atomic::{AtomicUsize, Ordering::Relaxed},
+use std::{
+    mem,
+    sync::{
+        Arc,
+        atomic::{AtomicUsize, Ordering::Relaxed},
+    },
 };
 
 use bytes::Bytes;
 
 /// A declared length is believed once this fraction of it has arrived.
-const EARNEST: usize = 16;
+const EARNEST: usize = 8;
 
 /// The bytes now held.
 #[derive(Debug, Default)]
@@ -51,16 +54,25 @@ pub struct Charge {
 }
 
 impl Charge {
+    pub fn bytes(&self) -> usize {
+        self.bytes
+    }
+
     /// Returns all that is then held.
     pub fn add(&mut self, bytes: usize) -> usize {
         self.bytes += bytes;
         self.allowance.buffers.0.fetch_add(bytes, Relaxed) + bytes
     }
 
-    /// Grows to cover `bytes`, if they can be spared.
+    /// Becomes `bytes`, unless that is more and they cannot be spared.
     pub fn cover(&mut self, bytes: usize) -> bool {
-        let more = bytes.saturating_sub(self.bytes);
-        more == 0 || self.allowance.can_spare(more) && self.add(more) > 0
+        if bytes > self.bytes {
+            return self.allowance.can_spare(bytes - self.bytes) && self.add(bytes - self.bytes) > 0;
+        }
+        if bytes < self.bytes {
+            self.allowance.buffers.0.fetch_sub(mem::replace(&mut self.bytes, bytes) - bytes, Relaxed);
+        }
+        true
     }
 
     /// What has been charged so far then lasts until the last slice of `body` is dropped.
@@ -68,15 +80,13 @@ impl Charge {
         if self.bytes == 0 {
             return body;
         }
-        Bytes::from_owner(Charged { body, _charge: std::mem::replace(self, self.allowance.charge()) })
+        Bytes::from_owner(Charged { body, _charge: mem::replace(self, self.allowance.charge()) })
     }
 }
 
 impl Drop for Charge {
     fn drop(&mut self) {
-        if self.bytes > 0 {
-            self.allowance.buffers.0.fetch_sub(self.bytes, Relaxed);
-        }
+        self.cover(0);
     }
 }
 
@@ -91,10 +101,13 @@ impl AsRef<[u8]> for Charged {
     }
 }
 
+/// What a body takes once this much of it has `arrived`.
+pub fn room(arrived: usize, declared: Option<usize>) -> usize {
+    declared.filter(|declared| declared / EARNEST <= arrived).unwrap_or(arrived)
+}
+
 /// Adds to a body that is to have `declared` bytes. Growing by doubling alone would copy a large one twice more.
 pub fn append(body: &mut Vec<u8>, chunk: &[u8], declared: Option<usize>) {
-    if let Some(declared) = declared.filter(|declared| declared / EARNEST <= body.len() + chunk.len()) {
-        body.reserve_exact(declared.saturating_sub(body.len()));
-    }
+    body.reserve(room(body.len() + chunk.len(), declared).saturating_sub(body.len()));
     body.extend_from_slice(chunk);
 }

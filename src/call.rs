@@ -19,6 +19,7 @@ use crate::{
     timeline::{Purpose, Timeline},
     wire::{
         edit::{Edit, Spliced},
+        headers,
         prefix::Prefix,
         query,
         request::Scan,
@@ -104,6 +105,18 @@ impl Request {
             self.uri = query::with_model(&self.uri, model).unwrap_or_else(|| self.uri.clone());
         }
         self.edits = edits.into_iter().flatten().collect();
+    }
+
+    /// Readies it to be kept. Its head, and its body if that is small, are slices of a connection's buffer, and would pin all of it.
+    pub fn detach(&mut self) {
+        const SMALL: usize = 4 << 10;
+        self.headers = headers::detached(&self.headers);
+        self.uri = self.uri.to_string().parse().unwrap_or_else(|_| self.uri.clone());
+        if self.body.len() <= SMALL {
+            let mut charge = self.allowance.charge();
+            charge.add(self.body.len());
+            self.body = charge.attach(Bytes::copy_from_slice(&self.body));
+        }
     }
 
     pub fn outgoing_body(&self) -> Spliced {

@@ -3,8 +3,9 @@
 //! hyper stops polling a reply's body when the caller stops reading, so the body's own timer cannot
 //! end a stalled reader. The connection's watchdog does, from the state kept here.
 
+mod upload;
+
 use std::{
-    net::IpAddr,
     sync::{
         Arc,
         atomic::{AtomicBool, Ordering::Relaxed},
@@ -13,12 +14,10 @@ use std::{
     time::Duration,
 };
 
-use bytes::Bytes;
-use http_body::Body;
-use http_body_util::BodyExt;
-use hyper::body::Incoming;
 use parking_lot::Mutex;
-use tokio::time::{Instant, timeout};
+use tokio::time::Instant;
+
+pub use self::upload::Upload;
 
 /// For a request's line and headers, from their first byte.
 const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
@@ -32,8 +31,6 @@ const EVICTION: Duration = Duration::from_millis(10);
 const DEFAULT_PATIENCE: Duration = Duration::from_secs(30);
 /// Past a request's deadline, for the error event to get out.
 const GRACE: Duration = Duration::from_secs(1);
-/// An unwanted body up to this size is read and discarded, to keep the connection.
-const MAX_DISCARD: u64 = 256 << 10;
 
 #[derive(Debug)]
 pub struct Client {
@@ -91,10 +88,16 @@ impl Client {
         self.is_leaving.store(true, Relaxed);
     }
 
-    /// Since when it has had no request under way, and no reply to get out.
+    /// Since when it has had no request under way, and no reply to get out. A head that has begun counts from its first byte.
     pub fn idle_since(&self) -> Option<Instant> {
         let state = self.state.lock();
-        (state.serving == 0 && state.blocked_since.is_none()).then_some(state.idle_since)
+        // The end of a reply in HTTP/2 may be waiting for its window, which does not show here.
+        let since = if state.is_multiplexed {
+            state.idle_since + PARTING
+        } else {
+            state.first_byte.unwrap_or(state.idle_since)
+        };
+        (state.serving == 0 && state.blocked_since.is_none()).then_some(since)
     }
 
     /// Closes it at once, or after a request that has just begun.
@@ -181,76 +184,6 @@ impl Drop for Serving {
         state.serving -= 1;
         if state.serving == 0 {
             state.idle_since = Instant::now();
-        }
-    }
-}
-
-/// A request's body. If it is dropped unread, the caller can still read the refusal.
-#[derive(Debug)]
-pub struct Upload {
-    body: Option<Incoming>,
-    serving: Serving,
-    awaits_continue: bool,
-    peer: IpAddr,
-}
-
-impl Upload {
-    pub fn new(body: Incoming, serving: Serving, awaits_continue: bool, peer: IpAddr) -> Self {
-        Self { body: Some(body), serving, awaits_continue, peer }
-    }
-
-    /// The address that the connection came from.
-    pub fn peer(&self) -> IpAddr {
-        self.peer
-    }
-
-    /// When the request's first byte arrived.
-    pub fn started(&self) -> Instant {
-        self.serving.started
-    }
-
-    /// How much is still to come, if the caller said.
-    pub fn remaining(&self) -> Option<u64> {
-        self.body.as_ref().map_or(Some(0), |body| body.size_hint().exact())
-    }
-
-    pub async fn next(&mut self) -> hyper::Result<Option<Bytes>> {
-        while let Some(body) = self.body.as_mut().filter(|body| !body.is_end_stream()) {
-            match body.frame().await.transpose()?.map(hyper::body::Frame::into_data) {
-                Some(Ok(data)) => return Ok(Some(data)),
-                Some(Err(_trailers)) => {}
-                None => self.body = None,
-            }
-        }
-        Ok(None)
-    }
-
-    /// Gives up on the rest of the body, and with it the connection.
-    pub fn abandon(&mut self) {
-        self.body = None;
-        self.serving.client.state.lock().unread = true;
-    }
-
-    /// Bounds how long the caller may leave this request's reply unread.
-    pub fn expect_reading(&self, patience: Duration, deadline: Instant) {
-        let mut state = self.serving.client.state.lock();
-        (state.patience, state.deadline) = (patience, Some(deadline));
-    }
-}
-
-impl Drop for Upload {
-    fn drop(&mut self) {
-        let remaining = self.remaining();
-        let Some(mut body) = self.body.take().filter(|body| !body.is_end_stream()) else { return };
-        match tokio::runtime::Handle::try_current() {
-            Ok(runtime) if !self.awaits_continue && remaining.is_some_and(|bytes| bytes <= MAX_DISCARD) => {
-                let serving = self.serving.clone();
-                runtime.spawn(timeout(HEAD_TIMEOUT, async move {
-                    while let Some(Ok(_)) = body.frame().await {}
-                    drop(serving);
-                }));
-            }
-            _ => self.abandon(),
         }
     }
 }

@@ -158,6 +158,11 @@ impl Error {
         self.retry_after = Some(wait);
         self
     }
+
+    /// In a second or two, so that callers who were refused together do not return together.
+    pub fn retry_soon(self) -> Self {
+        self.retry_in(Duration::from_secs_f64(1.0 + fastrand::f64()))
+    }
 }
 
 impl std::ops::Deref for Error {

@@ -18,7 +18,7 @@ use tower::{Service, ServiceExt};
 pub use self::{budget::Budgets, fallback::FallBack, hedge::Hedge};
 use self::{plan::Next, resume::Resumer};
 use crate::{
-    call::{Answer, Call},
+    call::{Answer, Call, Request},
     error::{Error, Fault},
     net::Network,
     reply::Reply,
@@ -61,6 +61,7 @@ where
                 Err(error) => Box::pin(retry.again(&mut call, error)).await?,
             };
             if reply.body().is_resumable() {
+                Arc::get_mut(&mut call.request).map(Request::detach);
                 reply.body_mut().resume_with(call.route, Box::new(Resumer { retry, call }));
             }
             Ok(reply)

@@ -2,7 +2,7 @@
 
 pub mod admin;
 pub mod connection;
-mod crowd;
+pub mod crowd;
 mod gauges;
 mod handshake;
 mod status;
@@ -90,17 +90,9 @@ impl Gateway {
         let Self { app, listener, admin } = self;
         let mut tasks = app.tend();
         let admin_app = app.clone();
-        tasks.spawn(crowd::accept(
-            admin,
-            || ADMIN_CONNECTIONS,
-            move |stream, peer, place| {
-                let app = admin_app.clone();
-                tokio::spawn(async move {
-                    admin::serve(stream, peer, place.client.clone(), app).await;
-                    drop(place);
-                });
-            },
-        ));
+        let refused = app.telemetry.metrics.refused_connections.clone();
+        let serve = move |stream, peer, place| drop(tokio::spawn(admin::serve(stream, peer, place, admin_app.clone())));
+        tasks.spawn(crowd::accept(admin, || ADMIN_CONNECTIONS, refused, serve));
         let workers = Workers::start(&app, listener)?;
         app.drain.advance(stop.await);
         app.drain.reaches(Stage::Drained).await;

@@ -78,9 +78,7 @@ impl Store {
         if result.is_err() && self.policy.on_failure == OnFailure::Refuse {
             let message =
                 "the store that gateways share cannot be used (`store.on_failure`); the admin port's /status says why";
-            return Err(
-                Error::new(Code::StoreUnavailable, message).retry_in(Duration::from_secs_f64(1.0 + fastrand::f64()))
-            );
+            return Err(Error::new(Code::StoreUnavailable, message).retry_soon());
         }
         Ok(result.ok())
     }

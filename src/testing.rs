@@ -15,10 +15,9 @@ use crate::{
     Policy,
     app::App,
     call::Hints,
-    client::Client,
     dispatch::{Arrival, Scheduler},
     lab::simulate,
-    server::{admin, connection},
+    server::{admin, connection, crowd::Place},
     stack,
     tenant::Spent,
 };
@@ -49,13 +48,7 @@ impl Core {
         let (stack, drain) = (stack::build(&app), app.drain.clone());
         Ok(Self {
             serve: Box::new(move |stream, peer| {
-                Box::pin(connection::serve(
-                    stream,
-                    peer,
-                    Client::new(Instant::now()),
-                    stack.clone(),
-                    Some(drain.clone()),
-                ))
+                Box::pin(connection::serve(stream, peer, Place::apart(), stack.clone(), Some(drain.clone())))
             }),
             _tasks: app.tend(),
             app,
@@ -82,7 +75,7 @@ impl Core {
     /// Serves one connection to the admin port.
     #[must_use]
     pub fn serve_admin(&self, stream: Box<dyn Io>, peer: IpAddr) -> BoxFuture<'static, ()> {
-        Box::pin(admin::serve(stream, peer, Client::new(Instant::now()), self.app.clone()))
+        Box::pin(admin::serve(stream, peer, Place::apart(), self.app.clone()))
     }
 
     /// Blocks until the access log is written.

@@ -13,6 +13,7 @@ pub mod gauges;
 pub mod headers;
 pub mod json;
 mod members;
+pub mod mould;
 pub mod prefix;
 pub mod primer;
 pub mod prompt;

@@ -77,7 +77,7 @@ impl Fill {
             flight.close();
         };
         let recording = async {
-            flight.transcript.record(answer.await, |bytes| flight.grow(bytes, most), settle).await;
+            flight.transcript.record(answer.await, |bytes| flight.cover(bytes, most), settle).await;
             pending::<()>().await;
         };
         tokio::select! {

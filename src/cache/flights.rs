@@ -101,14 +101,15 @@ impl Flight {
         self.joins.load(Relaxed)
     }
 
-    /// Whether this much more may be kept, if all flights together may keep `most`. What was kept counts until the flight
-    /// is dropped, since it may be unread.
-    pub fn grow(&self, bytes: usize, most: usize) -> bool {
+    /// Whether this much may be kept, if all flights together may keep `most`. If not, what was allowed before still counts.
+    pub fn cover(&self, bytes: usize, most: usize) -> bool {
         const FRACTION: usize = 4;
-        let within = |all: usize| Some(all + bytes).filter(|all| *all <= most);
-        let fits = self.bytes.load(Relaxed) + bytes <= most / FRACTION
-            && self.flights.bytes.fetch_update(Relaxed, Relaxed, within).is_ok();
-        self.bytes.fetch_add(if fits { bytes } else { 0 }, Relaxed);
+        let held = self.bytes.load(Relaxed);
+        let changed = |all: usize| {
+            Some(all - held + bytes).filter(|all| bytes <= held || bytes <= most / FRACTION && *all <= most)
+        };
+        let fits = self.flights.bytes.fetch_update(Relaxed, Relaxed, changed).is_ok();
+        self.bytes.store(if fits { bytes } else { held }, Relaxed);
         fits
     }
 

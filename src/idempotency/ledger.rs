@@ -101,7 +101,7 @@ impl Ledger {
         }
         if !books.make_room(ENTRY_BYTES, policy.max_size.0.max(ENTRY_BYTES), now) {
             let message = "requests with an `Idempotency-Key` take all the memory allowed (`idempotency.max_size`); try again shortly";
-            return Err(Error::new(Code::Overloaded, message).retry_in(Duration::from_secs_f64(1.0 + fastrand::f64())));
+            return Err(Error::new(Code::Overloaded, message).retry_soon());
         }
         let (transcript, ticket) = Transcript::begin(dialect, Code::KeyInUse);
         books.running.insert(key, Entry { fingerprint, transcript: transcript.clone(), bytes: ENTRY_BYTES, joins: 0 });
@@ -158,7 +158,7 @@ impl Claim {
             }
             self.settle(recording.is_some() && !matches!(keep, Keep::Nowhere), Instant::now());
         };
-        self.transcript.record(answer, |bytes| self.grow(bytes), settle).await;
+        self.transcript.record(answer, |bytes| self.cover(bytes), settle).await;
     }
 
     /// Resolves once nobody has wanted it for `linger`, here or elsewhere, and the key is given up.
@@ -188,12 +188,16 @@ impl Claim {
         self.key.lock().and_then(|key| self.ledger.books.lock().running.get(&key).map(|entry| entry.joins)).unwrap_or(0)
     }
 
-    /// Whether this much more of the answer may be kept. What was kept counts until it is over, since it may be unread.
-    fn grow(&self, bytes: usize) -> bool {
+    /// Whether this much of the answer may be kept. If not, what was allowed before still counts.
+    fn cover(&self, bytes: usize) -> bool {
         let (key, books, most) = (*self.key.lock(), &mut *self.ledger.books.lock(), self.policy.max_size.0);
         let Some((key, held)) = key.and_then(|key| Some((key, books.running.get(&key)?.bytes))) else { return false };
-        let fits = held - ENTRY_BYTES + bytes <= most / FRACTION && books.make_room(bytes, most, Instant::now());
-        books.running.entry(key).and_modify(|entry| entry.bytes += if fits { bytes } else { 0 });
+        let wanted = ENTRY_BYTES + bytes;
+        let fits = wanted <= held || bytes <= most / FRACTION && books.make_room(wanted - held, most, Instant::now());
+        if fits {
+            books.bytes -= held.saturating_sub(wanted);
+            books.running.entry(key).and_modify(|entry| entry.bytes = wanted);
+        }
         fits
     }
 

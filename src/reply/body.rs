@@ -89,6 +89,7 @@ pub(super) trait Replay: Send {
     fn remaining(&self) -> Option<u64>;
 }
 
+#[expect(clippy::large_enum_variant, reason = "it is boxed already, and each event would follow one more pointer")]
 enum State {
     Live(Live),
     /// `ready` is the last of what came before a stream's failure.

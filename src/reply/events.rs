@@ -13,6 +13,7 @@ use crate::{
     error::{Code, Error},
     wire::{
         envelope::{self, Envelope},
+        mould::Mould,
         reply::{Draft, Meaning},
         route::Dialect,
         sse::{self, Event},
@@ -37,6 +38,7 @@ pub struct Events {
     hide_usage: bool,
     choices: u32,
     unfinished: BytesMut,
+    mould: Mould,
     /// How many events have shown that the engine is at work.
     pub count: u64,
     /// `None` if the stream will not be resumed.
@@ -80,6 +82,7 @@ impl Events {
             hide_usage,
             choices,
             unfinished: BytesMut::new(),
+            mould: Mould::default(),
             count: 0,
             draft: keep_draft.then(Draft::default),
             has_shown_usage: false,
@@ -88,6 +91,12 @@ impl Events {
 
     pub fn push(&mut self, chunk: Bytes, progress: &mut Progress, now: Instant) -> Step {
         let bytes = if self.unfinished.is_empty() {
+            if let Some(text) = self.mould.fit(&chunk) {
+                self.draft.iter_mut().for_each(|draft| draft.say(text));
+                progress.token(now);
+                self.count += 1;
+                return Step { bytes: chunk, end: None };
+            }
             chunk
         } else {
             let from = sse::resume_at(self.unfinished.len());
@@ -110,7 +119,12 @@ impl Events {
             let through = |end: usize| join(kept.clone(), bytes.slice(start..end));
             match progress.summary.read_event(self.dialect, &event, self.draft.as_mut()) {
                 Meaning::Heartbeat | Meaning::Foreign => continue,
-                Meaning::Token => progress.token(now),
+                Meaning::Token(text) => {
+                    progress.token(now);
+                    if let Some((data, (from, to))) = event.at.zip(text).filter(|_| unit.len() == bytes.len()) {
+                        self.mould.take(&bytes, data + from..data + to);
+                    }
+                }
                 Meaning::UsageOnly if self.hide_usage => {
                     (kept, start) = (through(unit.start), at);
                     progress.withheld = Some(Bytes::copy_from_slice(&bytes[unit]));

@@ -19,7 +19,10 @@ use super::{
 use crate::{
     buffers,
     error::{Code, Error, Fault},
-    wire::{envelope, headers, reply::Meaning},
+    wire::{
+        envelope, headers,
+        reply::{Meaning, Summary},
+    },
 };
 
 /// An answer larger than this is relayed unread. So is one that is not small, while memory is short.
@@ -45,12 +48,15 @@ pub async fn open(mut head: Parts, mut feed: Feed, expected: Option<Expected>) -
     let readable = head.status == StatusCode::OK && !head.headers.contains_key(header::CONTENT_ENCODING);
     let body = match expected.filter(|_| readable) {
         Some(expected) if is_stream => first_event(feed, expected).await?,
-        Some(_) => match gather(&mut feed, MAX_HELD).await? {
+        Some(_) => match gather(&mut feed, SMALL, MAX_HELD).await? {
             Gathered::Whole(bytes) => {
                 feed.source.finish();
                 answer(bytes)?
             }
-            Gathered::Start(bytes) => unread(feed, bytes, Progress { is_unread: true, ..Progress::default() }),
+            Gathered::Start(bytes) => {
+                let progress = Progress { is_unread: true, summary: Summary::of_start(&bytes), ..Progress::default() };
+                unread(feed, bytes, progress)
+            }
         },
         None => unread(feed, Bytes::new(), Progress::default()),
     };
@@ -77,7 +83,7 @@ async fn engine_error(head: Parts, mut feed: Feed) -> Error {
     let mut error = Error::from_engine(head.status, None);
     error.retry_after = headers::retry_after(&head.headers, SystemTime::now());
     feed.alarm.wait_for(Waiting::More, Instant::now());
-    if let Ok(Gathered::Whole(body)) = gather(&mut feed, MAX_ERROR).await {
+    if let Ok(Gathered::Whole(body)) = gather(&mut feed, MAX_ERROR, MAX_ERROR).await {
         feed.source.finish();
         error.engine_body = Some(body).filter(|body| !body.is_empty());
     }
@@ -129,8 +135,10 @@ enum Gathered {
     Start(Bytes),
 }
 
-async fn gather(feed: &mut Feed, limit: usize) -> Result<Gathered, Error> {
-    let (mut gathered, declared) = (Vec::new(), feed.source.remaining().and_then(|bytes| bytes.try_into().ok()));
+/// What lies between `small` and `limit` is kept only if the memory can be spared.
+async fn gather(feed: &mut Feed, small: usize, limit: usize) -> Result<Gathered, Error> {
+    let declared = feed.source.remaining().and_then(|bytes| bytes.try_into().ok()).filter(|bytes| *bytes <= limit);
+    let mut gathered = Vec::new();
     loop {
         let now = Instant::now();
         // Some servers send their headers at once, and only then generate.
@@ -138,14 +146,17 @@ async fn gather(feed: &mut Feed, limit: usize) -> Result<Gathered, Error> {
             feed.alarm.wait_for(Waiting::More, now);
         }
         feed.alarm.check(now)?;
-        match feed.chunk().await? {
+        let chunk = match feed.chunk().await? {
             None => return Ok(Gathered::Whole(feed.charge.attach(gathered.into()))),
             Some(chunk) if gathered.is_empty() && feed.source.remaining() == Some(0) => {
                 return Ok(Gathered::Whole(chunk));
             }
-            Some(chunk) => buffers::append(&mut gathered, &chunk, declared.filter(|declared| *declared <= limit)),
-        }
-        if gathered.len() > limit || !feed.charge.cover(gathered.len().saturating_sub(SMALL)) {
+            Some(chunk) => chunk,
+        };
+        let arrived = gathered.len() + chunk.len();
+        let has_room = arrived <= limit && feed.charge.cover(buffers::room(arrived, declared).saturating_sub(small));
+        buffers::append(&mut gathered, &chunk, declared.filter(|_| has_room));
+        if !has_room && feed.source.remaining() != Some(0) {
             return Ok(Gathered::Start(feed.charge.attach(gathered.into())));
         }
     }

@@ -33,7 +33,7 @@ use crate::{
     wire::{headers, reply::Usage, route::Dialect},
 };
 
-/// What is kept behind the fastest reader, once it has overflowed.
+/// What is kept behind the fastest of several readers, once it has overflowed.
 const WINDOW: usize = 256 << 10;
 /// What keeping one chunk takes beyond its bytes.
 const OVERHEAD: usize = 48;
@@ -50,12 +50,15 @@ struct Shared {
     taken: watch::Sender<usize>,
     /// Whether the request that began it is still reading.
     has_first: AtomicBool,
+    was_joined: AtomicBool,
 }
 
 #[derive(Default)]
 struct Log {
     head: Option<Result<Head, Error>>,
     chunks: VecDeque<Bytes>,
+    /// The memory that they take.
+    bytes: usize,
     /// The chunks before those.
     dropped: usize,
     has_overflowed: bool,
@@ -107,12 +110,15 @@ impl Transcript {
             log,
             taken: watch::Sender::new(0),
             has_first: AtomicBool::new(true),
+            was_joined: AtomicBool::new(false),
         });
         (Self(shared.clone()), Ticket { shared, log: reading, is_first: true, deadline: None })
     }
 
     /// `None` if its beginning is no longer kept.
     pub fn join(&self) -> Option<Ticket> {
+        // Before the log's lock, under which the writer looks at it.
+        self.0.was_joined.store(true, Relaxed);
         let log = self.0.log.subscribe();
         let is_whole = !log.borrow().has_overflowed;
         is_whole.then(|| Ticket { shared: self.0.clone(), log, is_first: false, deadline: None })
@@ -130,8 +136,8 @@ impl Transcript {
         self.0.log.closed().await;
     }
 
-    /// Writes down a reply. `may_keep` is asked for the memory that each chunk takes. `settle` is given the
-    /// recording if there is one, before any reader can tell that it is over.
+    /// Writes down a reply. `may_keep` is told of all the memory that it takes, whenever that changes. `settle` is given
+    /// the recording if there is one, before any reader can tell that it is over.
     pub async fn record(
         &self,
         answer: Result<Reply, Error>,
@@ -162,14 +168,25 @@ impl Transcript {
             // A copy, since a slice would pin the whole of a connection's buffer.
             let frame = body.frame().await.and_then(|frame| frame.ok()?.into_data().ok());
             let chunk = frame.map(|chunk| Bytes::copy_from_slice(&chunk)).unwrap_or_default();
-            is_whole = is_whole && may_keep(chunk.len() + OVERHEAD);
+            let kept = self.0.log.borrow().bytes;
+            is_whole &= may_keep(kept + weight(&chunk));
             if let Ok(outcome) = ended.try_recv() {
                 break (chunk, outcome);
             }
             let taken = *self.0.taken.borrow();
-            self.0.log.send_modify(|log| log.push(chunk, is_whole, taken));
+            self.0.log.send_modify(|log| {
+                log.bytes += weight(&chunk);
+                log.chunks.push_back(chunk);
+                if !is_whole {
+                    log.trim(taken, if self.0.was_joined.load(Relaxed) { WINDOW } else { 0 });
+                }
+            });
             if !is_whole {
-                let written = self.0.log.borrow().len();
+                let (written, kept) = {
+                    let log = self.0.log.borrow();
+                    (log.len(), log.bytes)
+                };
+                may_keep(kept);
                 drop(self.0.taken.subscribe().wait_for(|taken| *taken >= written).await);
             }
         };
@@ -200,18 +217,18 @@ impl Log {
         self.dropped + self.chunks.len()
     }
 
-    fn push(&mut self, chunk: Bytes, is_whole: bool, taken: usize) {
-        self.chunks.push_back(chunk);
-        self.has_overflowed = !is_whole;
-        if self.has_overflowed {
-            let read = self.chunks.range(..taken.saturating_sub(self.dropped).min(self.chunks.len()));
-            let sizes =
-                read.clone().rev().scan(0, |sum, chunk| Some(std::mem::replace(sum, *sum + chunk.len() + OVERHEAD)));
-            let excess = read.len() - sizes.take_while(|newer| *newer < WINDOW).count();
-            self.chunks.drain(..excess);
-            self.dropped += excess;
-        }
+    /// Drops what has been `taken`, but for about `window` bytes.
+    fn trim(&mut self, taken: usize, window: usize) {
+        let read = self.chunks.range(..taken.saturating_sub(self.dropped).min(self.chunks.len()));
+        let sizes = read.clone().rev().scan(0, |sum, chunk| Some(std::mem::replace(sum, *sum + weight(chunk))));
+        let excess = read.len() - sizes.take_while(|newer| *newer < window).count();
+        self.bytes -= self.chunks.drain(..excess).map(|chunk| weight(&chunk)).sum::<usize>();
+        (self.dropped, self.has_overflowed) = (self.dropped + excess, true);
     }
+}
+
+fn weight(chunk: &Bytes) -> usize {
+    chunk.len() + OVERHEAD
 }
 
 impl Ticket {

@@ -11,13 +11,8 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::Full;
 use tokio::time::timeout;
 
-use super::{connection, gauges, status::Status};
-use crate::{
-    app::App,
-    client::{Client, Upload},
-    drain::Stage,
-    net::Io,
-};
+use super::{connection, crowd::Place, gauges, status::Status};
+use crate::{app::App, client::Upload, drain::Stage, net::Io};
 
 /// The hooks of a Pod's containers start together, but in no order.
 const DRAIN_EXPECTED: Duration = Duration::from_secs(5);
@@ -38,7 +33,7 @@ type Page = Response<Full<Bytes>>;
 /// With a sentence that says why.
 type Refusal = (StatusCode, String);
 
-pub async fn serve(stream: impl Io + 'static, peer: IpAddr, client: Arc<Client>, app: Arc<App>) {
+pub async fn serve(stream: impl Io + 'static, peer: IpAddr, place: Place, app: Arc<App>) {
     let service = tower::service_fn(move |request| {
         let app = app.clone();
         async move {
@@ -46,7 +41,7 @@ pub async fn serve(stream: impl Io + 'static, peer: IpAddr, client: Arc<Client>,
             Ok::<_, Infallible>(answer(&app, request).await.unwrap_or_else(refuse))
         }
     });
-    connection::serve(stream, peer, client, service, None).await;
+    connection::serve(stream, peer, place, service, None).await;
 }
 
 async fn answer(app: &App, request: Request<Upload>) -> Result<Page, Refusal> {

@@ -26,6 +26,7 @@ use tokio::time::{Instant, sleep};
 use tower::ServiceExt;
 
 use self::watched::{Served, Watched};
+use super::crowd::Place;
 use crate::{
     client::{Client, Upload},
     cord::Cord,
@@ -43,13 +44,13 @@ const MAX_STREAMS: u32 = 1024;
 pub async fn serve<S: Stack>(
     stream: impl Io + 'static,
     peer: IpAddr,
-    client: Arc<Client>,
+    place: Place,
     stack: S,
     drain: Option<Arc<Drain>>,
 ) {
-    let streams = Streams::default();
+    let (client, streams) = (place.client.clone(), Streams::default());
     let service = service_fn(|request| exchange(request, peer, &client, &streams, stack.clone()));
-    let mut stream = Watched::new(stream, client.clone());
+    let mut stream = Watched::new(stream, place);
     let serving = async {
         let is_http2 = stream.begins_with(*b"PRI ").await;
         let (presence, notice) = drain.and_then(|drain| drain.enrol()).unzip();
@@ -121,7 +122,11 @@ fn exchange<S: Stack>(
         }
         // hyper would drop this body, which is the tunnel and holds its slot.
         Ok(response.map(|mut body| {
-            tokio::spawn(async move { while let Some(Ok(_)) = body.frame().await {} });
+            let tunnel = visit.clone();
+            tokio::spawn(async move {
+                while let Some(Ok(_)) = body.frame().await {}
+                drop(tunnel);
+            });
             Served::new(None, visit, None)
         }))
     }

@@ -2,15 +2,17 @@
 //!
 //! Idle connections make way for new ones, so that holding many open shuts nobody out.
 
-use std::{net::IpAddr, sync::Arc, time::Duration};
+use std::{io::ErrorKind, net::IpAddr, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use http::StatusCode;
 use parking_lot::Mutex;
+use prometheus::IntCounter;
 use tokio::{
-    io::{AsyncWriteExt, copy, sink},
+    io::AsyncWriteExt,
     net::TcpStream,
     sync::Semaphore,
+    task::coop::consume_budget,
     time::{Instant, timeout},
 };
 
@@ -27,11 +29,15 @@ const LEAST_IDLE: Duration = Duration::from_millis(500);
 const FRACTION: usize = 8;
 const REST: Duration = Duration::from_millis(50);
 /// How many callers may be reading their refusal, and for how long. Others are only disconnected.
-const REFUSALS: (usize, Duration) = (1024, Duration::from_secs(1));
+const REFUSALS: (usize, Duration) = (4096, Duration::from_secs(5));
+/// A caller that has been silent for this long has no more to send.
+const QUIET: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
 struct Crowd {
     clients: HashMap<u64, Arc<Client>>,
+    /// Those that were evicted, and have not yet closed.
+    leaving: usize,
     serial: u64,
     searched_in_vain: Option<Instant>,
 }
@@ -44,23 +50,43 @@ pub struct Place {
 }
 
 /// Hands `serve` each connection for which there is a place. `most` is asked each time, since a reload may change it.
-pub async fn accept(listener: Listener, most: impl Fn() -> usize, mut serve: impl FnMut(TcpStream, IpAddr, Place)) {
-    let (crowd, refusals) = (Arc::<Mutex<Crowd>>::default(), Arc::new(Semaphore::new(REFUSALS.0)));
+pub async fn accept(
+    listener: Listener,
+    most: impl Fn() -> usize,
+    refused: IntCounter,
+    mut serve: impl FnMut(TcpStream, IpAddr, Place),
+) {
+    let (crowd, refusals) = (Arc::default(), Arc::new(Semaphore::new(REFUSALS.0)));
     listener
         .accept(|stream, peer| {
-            let admitted = crowd.lock().admit(most(), Instant::now());
-            if let Some((serial, client)) = admitted {
-                serve(stream, peer, Place { client, crowd: crowd.clone(), serial });
-            } else if let Ok(permit) = refusals.clone().try_acquire_owned() {
+            if let Some(place) = Place::among(&crowd, most()) {
+                return serve(stream, peer, place);
+            }
+            refused.inc();
+            if let Ok(permit) = refusals.clone().try_acquire_owned() {
                 tokio::spawn(async { (timeout(REFUSALS.1, refuse(stream)).await, permit).0 });
             }
         })
         .await;
 }
 
+impl Place {
+    fn among(crowd: &Arc<Mutex<Crowd>>, most: usize) -> Option<Self> {
+        let (serial, client) = crowd.lock().admit(most, Instant::now())?;
+        Some(Self { client, crowd: crowd.clone(), serial })
+    }
+
+    /// For a connection that came through no listener.
+    #[cfg(feature = "testing")]
+    pub fn apart() -> Self {
+        Self::among(&Arc::default(), 1).expect("an empty crowd has room")
+    }
+}
+
 impl Crowd {
     fn admit(&mut self, most: usize, now: Instant) -> Option<(u64, Arc<Client>)> {
-        if self.clients.len() >= most && self.searched_in_vain.is_none_or(|at| at + REST <= now) {
+        if self.clients.len() >= most && self.leaving < most && self.searched_in_vain.is_none_or(|at| at + REST <= now)
+        {
             self.make_room(self.clients.len() - most + most.div_ceil(FRACTION), now);
         }
         (self.clients.len() < most).then(|| {
@@ -76,20 +102,23 @@ impl Crowd {
         self.searched_in_vain = (idle.len() < wanted).then_some(now);
         for client in idle.iter().take(wanted).filter_map(|(_, serial)| self.clients.remove(serial)) {
             client.evict();
+            self.leaving += 1;
         }
     }
 }
 
 impl Drop for Place {
     fn drop(&mut self) {
-        self.crowd.lock().clients.remove(&self.serial);
+        let crowd = &mut *self.crowd.lock();
+        crowd.leaving -= usize::from(crowd.clients.remove(&self.serial).is_none());
     }
 }
 
-/// It waits for the request, since a client takes an answer that comes sooner for a fault.
+/// It waits for the request, since a client takes an answer that comes sooner for a fault. A caller that begins TLS or
+/// HTTP/2 is only disconnected, since their handshakes would take the memory that is lacking.
 async fn refuse(mut stream: TcpStream) -> Option<()> {
-    let mut first = [0];
-    stream.peek(&mut first).await.ok().filter(|_| first[0].is_ascii_uppercase())?;
+    let mut first = [0; 3];
+    stream.peek(&mut first).await.ok().filter(|_| first[0].is_ascii_uppercase() && first != *b"PRI")?;
     let (status, code) = (StatusCode::SERVICE_UNAVAILABLE, Code::Overloaded.name());
     let message = "the gateway has as many busy connections as it may (`server.max_connections`); try again shortly";
     let body = Envelope { dialect: Dialect::OpenAi, status, code, message }.body();
@@ -99,5 +128,14 @@ async fn refuse(mut stream: TcpStream) -> Option<()> {
     );
     stream.write_all(&[head.as_bytes(), &body].concat()).await.and(stream.shutdown().await).ok()?;
     // Closing with the request unread would reset the connection.
-    copy(&mut stream, &mut sink()).await.ok().map(drop)
+    loop {
+        timeout(QUIET, stream.readable()).await.ok()?.ok()?;
+        let read = stream.try_read(&mut [0; 16 << 10]);
+        match read {
+            Ok(1..) => {}
+            Err(error) if error.kind() == ErrorKind::WouldBlock => {}
+            _ => return None,
+        }
+        consume_budget().await;
+    }
 }

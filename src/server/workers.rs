@@ -47,7 +47,8 @@ impl Workers {
             let app = app.clone();
             move || app.current().policy.server.max_connections.0 as usize
         };
-        first.spawn(crowd::accept(listener, most, move |stream, peer, place| {
+        let refused = app.telemetry.metrics.refused_connections.clone();
+        first.spawn(crowd::accept(listener, most, refused, move |stream, peer, place| {
             turn = (turn + 1) % hands.len();
             let (worker, stack) = hands[turn].clone();
             // A socket belongs to the runtime that polls it, so it moves as a plain one.
@@ -63,8 +64,7 @@ impl Workers {
                     }
                     None => Box::new(stream),
                 };
-                connection::serve(stream, peer, place.client.clone(), stack, Some(drain)).await;
-                drop(place);
+                connection::serve(stream, peer, place, stack, Some(drain)).await;
                 Some(())
             });
         }));

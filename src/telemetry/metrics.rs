@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use prometheus::{HistogramOpts, HistogramVec, IntCounterVec, IntGauge, Opts, Registry, Result, proto::MetricFamily};
+use prometheus::{
+    HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry, Result, proto::MetricFamily,
+};
 
 use super::finished::Finished;
 use crate::{figures::millis, policy::Slo, timeline::Kind};
@@ -17,6 +19,7 @@ const TOKEN_SECONDS: &[f64] =
 pub struct Metrics {
     registry: Registry,
     pub in_flight: IntGauge,
+    pub refused_connections: IntCounter,
     requests: IntCounterVec,
     tokens: IntCounterVec,
     attempts: IntCounterVec,
@@ -44,8 +47,12 @@ impl Metrics {
             "Requests between their head's arrival and their reply's end.",
         )?;
         registry.register(Box::new(in_flight.clone()))?;
+        let refused_connections =
+            IntCounter::new("sluicegate_connections_refused_total", "Connections for which there was no place.")?;
+        registry.register(Box::new(refused_connections.clone()))?;
         Ok(Self {
             in_flight,
+            refused_connections,
             requests: counter(
                 "sluicegate_requests_total",
                 "Requests, by how they ended.",

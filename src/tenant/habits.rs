@@ -55,7 +55,11 @@ impl Estimate {
     /// By the engine's count where it gave one, and otherwise by the estimate and what was seen.
     pub fn spent(self, progress: &Progress) -> Spent {
         // A whole answer with no count was certainly made, but shows no tokens one by one.
-        let unseen = if progress.arrived.is_some() || progress.is_unread { self.output } else { 0.0 };
+        let unseen = match progress.arrived {
+            Some(_) => self.output,
+            None if progress.is_unread => self.output.max(self.reserved_output),
+            None => 0.0,
+        };
         Spent {
             input: progress.summary.usage.input.map_or(self.input, |count| count as f64),
             output: progress.output_tokens().map_or(unseen, |count| count as f64),

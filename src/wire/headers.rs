@@ -3,7 +3,6 @@
 use std::time::{Duration, SystemTime};
 
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
-
 use smallvec::SmallVec;
 
 use super::gauges::Workload;
@@ -31,6 +30,7 @@ pub const TIMEOUT: HeaderName = HeaderName::from_static("x-sluicegate-timeout");
 pub const TRACE_ID: HeaderName = HeaderName::from_static("x-sluicegate-trace-id");
 pub const TRACEPARENT: HeaderName = HeaderName::from_static("traceparent");
 
+const EMPTY: HeaderValue = HeaderValue::from_static("");
 pub const CLOSE: HeaderValue = HeaderValue::from_static("close");
 pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
@@ -92,7 +92,7 @@ pub fn text<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a str> {
 
 /// A value from text that the gateway formatted itself, and that is therefore visible ASCII.
 pub fn value(text: String) -> HeaderValue {
-    HeaderValue::try_from(text).unwrap_or(HeaderValue::from_static(""))
+    HeaderValue::try_from(text).unwrap_or(EMPTY)
 }
 
 /// A value from parts that are known to be fit for one. It costs much less than formatting them.
@@ -101,7 +101,7 @@ pub fn joined(parts: &[&[u8]]) -> HeaderValue {
     for part in parts {
         text.extend_from_slice(part);
     }
-    HeaderValue::from_bytes(&text).unwrap_or(HeaderValue::from_static(""))
+    HeaderValue::from_bytes(&text).unwrap_or(EMPTY)
 }
 
 /// A time as `1500ms`, rounded down.
@@ -112,9 +112,9 @@ pub fn millis(time: Duration) -> HeaderValue {
 
 /// An id as 32 hexadecimal digits.
 pub fn hex(id: u128) -> HeaderValue {
-    let digits =
-        id.to_be_bytes().map(|byte| [byte >> 4, byte & 0xf].map(|digit| b"0123456789abcdef"[usize::from(digit)]));
-    joined(&[digits.as_flattened()])
+    let mut digits = [0; 32];
+    hex::encode_to_slice(id.to_be_bytes(), &mut digits)
+        .map_or(EMPTY, |()| HeaderValue::from_bytes(&digits).unwrap_or(EMPTY))
 }
 
 pub fn is_event_stream(headers: &HeaderMap) -> bool {

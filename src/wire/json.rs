@@ -81,13 +81,16 @@ pub struct Reader<'a> {
     needless_escapes: usize,
 }
 
+/// Engines accept a byte-order mark, and `curl -d @file` sends one if the file has it.
+pub fn unmarked(bytes: &[u8]) -> &[u8] {
+    bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
+}
+
 /// Checks that `bytes` hold exactly one JSON value, and lets `visit` look into it.
 pub fn read<'a>(bytes: &'a [u8], visit: impl FnOnce(&mut Reader<'a>) -> Result) -> Result {
     let text = simdutf8::compat::from_utf8(bytes)
         .map_err(|error| Malformed { problem: "text that is not UTF-8", at: error.valid_up_to() })?;
-    // Engines accept a byte-order mark, and `curl -d @file` sends one if the file has it.
-    let at = text.len() - text.strip_prefix('\u{feff}').unwrap_or(text).len();
-    let mut reader = Reader { text, at, depth: 0, needless_escapes: 0 };
+    let mut reader = Reader { text, at: bytes.len() - unmarked(bytes).len(), depth: 0, needless_escapes: 0 };
     reader.whitespace();
     let start = reader.at;
     visit(&mut reader)?;
@@ -96,6 +99,15 @@ pub fn read<'a>(bytes: &'a [u8], visit: impl FnOnce(&mut Reader<'a>) -> Result) 
         None => Ok(()),
         Some(_) => reader.fail("more text after the end of the value"),
     }
+}
+
+/// The inside of `bytes`, still escaped, if they are exactly one string.
+pub fn string(bytes: &[u8]) -> Option<&str> {
+    let text = str::from_utf8(bytes).ok()?;
+    let inside = text.strip_prefix('"')?.strip_suffix('"')?;
+    let mut reader = Reader { text, at: 0, depth: 0, needless_escapes: 0 };
+    let is_plain = || bytes.len() <= BLOCK && inside.bytes().all(|byte| !matches!(byte, ..b' ' | b'"' | b'\\'));
+    (is_plain() || reader.string().is_ok() && reader.peek().is_none()).then_some(inside)
 }
 
 impl<'a> Reader<'a> {

@@ -64,13 +64,19 @@ impl Draft {
         (self.is_mixed, self.text) = (true, String::new());
     }
 
+    pub fn say(&mut self, text: &str) {
+        if self.is_mixed || self.text.len() + text.len() > Self::MAX_BYTES {
+            self.give_up();
+        } else {
+            self.text.push_str(text);
+        }
+    }
+
     fn add(&mut self, kind: &[u8], seen: &Seen<'_>) {
-        self.is_mixed |= seen.other
-            || kind == b"content_block_start" && self.is_opened
-            || self.text.len() + seen.text.len() > Self::MAX_BYTES;
+        self.is_mixed |= seen.other || kind == b"content_block_start" && self.is_opened;
         self.is_opened |= kind == b"content_block_start";
         self.is_closed |= kind == b"content_block_stop";
-        if self.is_mixed { self.give_up() } else { self.text.push_str(seen.text) }
+        self.say(seen.text);
     }
 }
 
@@ -79,8 +85,8 @@ impl Draft {
 pub enum Meaning {
     /// A heartbeat: no proof of progress.
     Heartbeat,
-    /// Some of the answer.
-    Token,
+    /// Some of the answer. If the only news is text, with the offsets in the event's data between which that lies.
+    Token(Option<(usize, usize)>),
     /// Any other part of a healthy reply.
     Data,
     /// The extra chunk that `include_usage` asks for.
@@ -126,10 +132,18 @@ impl Summary {
         match kind {
             b"message_stop" | b"response.completed" | b"response.incomplete" => Meaning::Done,
             b"ping" | b"keepalive" => Meaning::Heartbeat,
-            _ if seen.token => Meaning::Token,
+            b"" | b"content_block_delta" if seen.token => Meaning::Token(seen.only_text()),
+            _ if seen.token => Meaning::Token(None),
             _ if seen.usage && seen.choices == 0 && dialect == Dialect::OpenAi => Meaning::UsageOnly,
             _ => Meaning::Data,
         }
+    }
+
+    /// The id of a reply that is not read. Engines put it first, and a stored response is known by it.
+    pub fn of_start(start: &[u8]) -> Self {
+        let mut read = Self::default();
+        read.read_whole(start[..start.len().min(4096)].utf8_chunks().next().map_or("", |text| text.valid()).as_bytes());
+        Self { id: read.id, ..Self::default() }
     }
 
     pub fn read_whole(&mut self, body: &[u8]) -> Meaning {
@@ -167,7 +181,10 @@ impl Summary {
                     seen.usage = true;
                     self.usage(reader)?;
                 }
-                "timings" | "metrics" => self.timings(reader)?,
+                "timings" | "metrics" => {
+                    seen.timed |= reader.at_object();
+                    self.timings(reader)?;
+                }
                 "type" if top => seen.kind = reader.value()?.escaped().unwrap_or_default(),
                 "response" | "message" if top => self.object(reader, seen, false)?,
                 "delta" => self.delta(reader, seen)?,
@@ -218,6 +235,7 @@ impl Summary {
 
     fn finish(&mut self, reason: Value<'_>, seen: &mut Seen<'_>) {
         let Some(reason) = label(reason) else { return };
+        seen.finished = true;
         seen.aborted |= matches!(reason.as_str(), "abort" | "error");
         self.finished_choices = self.finished_choices.saturating_add(1);
         if self.finish_reasons.len() < MAX_REASONS {
@@ -282,6 +300,9 @@ struct Seen<'a> {
     /// Its text, still escaped, and whether it has any other part of an answer.
     text: &'a str,
     other: bool,
+    text_at: usize,
+    finished: bool,
+    timed: bool,
     usage: bool,
     aborted: bool,
     error: bool,
@@ -295,7 +316,14 @@ impl<'a> Seen<'a> {
         if content.is_filled() {
             self.other |= !self.text.is_empty() || content.escaped().is_none();
             (self.token, self.text) = (true, content.escaped().unwrap_or_default());
+            self.text_at = content.range().start + 1;
         }
+    }
+
+    /// Where its text lies, if all else that it has said would change nothing by being said again.
+    fn only_text(&self) -> Option<(usize, usize)> {
+        let has_other_news = self.other || self.usage || self.finished || self.timed;
+        (!self.text.is_empty() && !has_other_news).then_some((self.text_at, self.text_at + self.text.len()))
     }
 
     fn read_error(&mut self, reader: &mut Reader<'a>, top: bool) -> json::Result {
@@ -354,7 +382,7 @@ mod tests {
     fn text_that_looks_like_protocol_is_only_text() {
         for text in ["[DONE]", "error", r#"\"usage\":{"#] {
             let unit = format!(r#"data: {{"choices":[{{"delta":{{"content":"{text}"}}}}],"error":null}}"#);
-            assert_eq!(meaning(Dialect::OpenAi, &unit), Meaning::Token);
+            assert_eq!(meaning(Dialect::OpenAi, &unit), Meaning::Token(Some((33, 33 + text.len()))));
         }
     }
 
@@ -362,8 +390,8 @@ mod tests {
     fn a_role_is_no_token_but_reasoning_and_tool_calls_are() {
         let delta = |delta| meaning(Dialect::OpenAi, &format!(r#"data: {{"choices":[{{"delta":{delta}}}]}}"#));
         assert_eq!(delta(r#"{"role":"assistant","content":"","tool_calls":[]}"#), Meaning::Data);
-        assert_eq!(delta(r#"{"reasoning":"x"}"#), Meaning::Token);
-        assert_eq!(delta(r#"{"tool_calls":[{"index":0}]}"#), Meaning::Token);
+        assert_eq!(delta(r#"{"reasoning":"x"}"#), Meaning::Token(None));
+        assert_eq!(delta(r#"{"tool_calls":[{"index":0}]}"#), Meaning::Token(None));
     }
 
     #[test]

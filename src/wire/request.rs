@@ -92,7 +92,7 @@ impl Model {
 pub fn scan(route: Route, content_type: &str, body: &[u8]) -> Result<Scan, String> {
     // Engines differ in whether they heed the content type, so whatever might be taken for JSON is
     // checked as JSON.
-    let start = body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body).trim_ascii_start();
+    let start = json::unmarked(body).trim_ascii_start();
     let is_json = route.is_understood()
         || start.starts_with(b"{")
         || !body.is_empty() && (content_type.is_empty() || names_json(content_type));

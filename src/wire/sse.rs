@@ -31,6 +31,8 @@ pub fn resume_at(len: usize) -> usize {
 pub struct Event<'a> {
     pub name: &'a [u8],
     pub data: Cow<'a, [u8]>,
+    /// Where the data lies in its unit, if it is on one line.
+    pub at: Option<usize>,
 }
 
 impl<'a> Event<'a> {
@@ -38,11 +40,12 @@ impl<'a> Event<'a> {
     pub fn parse(unit: &'a [u8]) -> Option<Self> {
         let mut name: &[u8] = b"";
         let mut data: Option<Cow<'a, [u8]>> = None;
-        let mut start = 0;
+        let (mut start, mut at) = (0, None);
         for end in memchr2_iter(b'\n', b'\r', unit).chain([unit.len()]) {
             let line = &unit[start..end];
             start = end + 1;
             if let Some(value) = value_of(line, b"data:") {
+                at = data.is_none().then_some(end - value.len());
                 match &mut data {
                     None => data = Some(Cow::Borrowed(value)),
                     Some(data) => data.to_mut().extend(b"\n".iter().chain(value)),
@@ -51,7 +54,7 @@ impl<'a> Event<'a> {
                 name = value;
             }
         }
-        data.filter(|data| !data.is_empty()).map(|data| Self { name, data })
+        data.filter(|data| !data.is_empty()).map(|data| Self { name, data, at })
     }
 }
 

@@ -201,3 +201,13 @@ async fn an_answer_that_is_still_being_read_keeps_its_place_among_the_keys() {
     assert_eq!([keyed(0).await, keyed(1).await].map(|it| it.header("idempotent-replayed").is_some()), [true, false]);
     assert_eq!((unread.finish().await.content().len(), mock.calls()), (900 << 10, 11));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stored_response_that_is_relayed_unread_is_still_its_owners() {
+    let stored = json!({"id": "resp_1", "output": [{"text": "é".repeat(1 << 20)}]}).to_string();
+    let sections = "server: {max_buffered: 1MiB}, tenants: {a: {api_keys: a}, b: {api_keys: b}}";
+    let (gate, _mock) = under(sections, [Script::json(200, stored)]).await;
+    assert_eq!(gate.post("/v1/responses", &json!({"model": "m", "input": "hi"})).key("a").await.status, 200);
+    assert_eq!(gate.ask("GET", "/v1/responses/resp_1").key("a").await.status, 200);
+    assert_eq!(gate.ask("GET", "/v1/responses/resp_1").key("b").await.status, 404);
+}

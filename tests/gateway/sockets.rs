@@ -97,7 +97,7 @@ async fn a_connection_beyond_the_limit_is_refused_while_all_are_busy() {
     let refused = gateway.chat(&chat("hi")).await;
     refused.assert_error(503, "overloaded", "server.max_connections");
     assert_eq!((refused.header("retry-after"), mock.working()), (Some("1"), 2));
-    assert_eq!(gateway.admin("/readyz").await.status, 200);
+    assert!(gateway.admin("/metrics").await.text().contains("sluicegate_connections_refused_total 1\n"));
 
     mock.answer([Script::ok()]);
     drop(held);

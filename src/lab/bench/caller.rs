@@ -174,7 +174,7 @@ async fn read(connection: &mut Connection, response: Response<Incoming>, due: In
             let unit = unread.split_to(length);
             let Some(event) = sse::Event::parse(&unit) else { continue };
             match summary.read_event(Dialect::OpenAi, &event, None) {
-                Meaning::Token => answer.token(now),
+                Meaning::Token(_) => answer.token(now),
                 Meaning::Done => is_done = true,
                 Meaning::Error { .. } | Meaning::Aborted => return Err(format!("an error event{}", said(&event.data))),
                 _ => {}

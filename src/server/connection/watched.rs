@@ -20,6 +20,7 @@ use crate::{
     client::{Client, Serving},
     drain::Presence,
     net::Io,
+    server::crowd::Place,
 };
 
 /// Closing a socket with unread data resets it, which can destroy a refusal before the caller reads
@@ -28,7 +29,7 @@ const LINGER: Duration = Duration::from_secs(5);
 
 pub struct Watched<I: Io + 'static> {
     /// Taken only when this is dropped.
-    stream: Option<I>,
+    stream: Option<(I, Place)>,
     client: Arc<Client>,
     /// Its first bytes, which are still to be passed on.
     peeked: Bytes,
@@ -38,10 +39,10 @@ pub struct Watched<I: Io + 'static> {
 }
 
 impl<I: Io> Watched<I> {
-    pub fn new(stream: I, client: Arc<Client>) -> Self {
+    pub fn new(stream: I, place: Place) -> Self {
         Self {
-            stream: Some(stream),
-            client,
+            client: place.client.clone(),
+            stream: Some((stream, place)),
             peeked: Bytes::new(),
             presence: None,
             is_flushing: false,
@@ -58,18 +59,18 @@ impl<I: Io> Watched<I> {
     }
 
     fn stream(&mut self) -> io::Result<Pin<&mut I>> {
-        self.stream.as_mut().map(Pin::new).ok_or_else(|| io::ErrorKind::NotConnected.into())
+        self.stream.as_mut().map(|(stream, _)| Pin::new(stream)).ok_or_else(|| io::ErrorKind::NotConnected.into())
     }
 }
 
 impl<I: Io> Drop for Watched<I> {
     fn drop(&mut self) {
         let unread = self.stream.take().filter(|_| self.is_shut_down && self.client.may_send_more());
-        if let Some((mut stream, runtime)) = unread.zip(Handle::try_current().ok()) {
+        if let Some(((mut stream, place), runtime)) = unread.zip(Handle::try_current().ok()) {
             let presence = self.presence.take();
             runtime.spawn(async move {
                 drop(timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await);
-                drop(presence);
+                drop((presence, place));
             });
         }
     }
@@ -80,6 +81,10 @@ impl<I: Io> AsyncRead for Watched<I> {
         if !self.peeked.is_empty() {
             let length = self.peeked.len().min(buf.remaining());
             buf.put_slice(&self.peeked.split_to(length));
+            // After so short a read, hyper would double its buffer, and keep it so.
+            if buf.remaining() > 0 {
+                _ = self.stream()?.poll_read(cx, buf)?;
+            }
             return Poll::Ready(Ok(()));
         }
         ready!(self.stream()?.poll_read(cx, buf))?;
@@ -106,7 +111,7 @@ impl<I: Io> AsyncWrite for Watched<I> {
     }
 
     fn is_write_vectored(&self) -> bool {
-        self.stream.as_ref().is_some_and(AsyncWrite::is_write_vectored)
+        self.stream.as_ref().is_some_and(|(stream, _)| stream.is_write_vectored())
     }
 
     /// Under TLS, a write may be taken and then stall here.

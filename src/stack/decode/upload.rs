@@ -20,11 +20,15 @@ const MIN_BYTES_PER_SECOND: f64 = 16.0 * 1024.0;
 /// The body counts against `max_buffered` until the last slice of it is dropped.
 pub async fn read(upload: &mut Upload, allowance: &Allowance, server: &Server) -> Result<Bytes, Error> {
     let declared = upload.remaining().map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
-    // Only bytes that have arrived are charged, or a mere promise could take the whole budget.
+    // A mere promise is not charged, or it could take the whole budget.
     check(server, declared.unwrap_or(0), allowance.held().saturating_add(declared.unwrap_or(0)))?;
     let (mut charge, mut body, mut due) = (allowance.charge(), Vec::new(), Instant::now() + PATIENCE);
     while let Some(chunk) = next(upload, due).await? {
-        check(server, body.len() + chunk.len(), charge.add(chunk.len()))?;
+        let arrived = body.len() + chunk.len();
+        let room = buffers::room(arrived, declared);
+        if room > charge.bytes() {
+            check(server, arrived, charge.add(room - charge.bytes()))?;
+        }
         if declared == Some(chunk.len()) {
             return Ok(charge.attach(chunk));
         }
@@ -61,7 +65,7 @@ fn check(server: &Server, this_body: usize, all_bodies: usize) -> Result<(), Err
     }
     if all_bodies > max_buffered {
         let message = "the gateway holds as many request bodies as it may (`server.max_buffered`); try again shortly";
-        return Err(Error::new(Code::Overloaded, message).retry_in(Duration::from_secs_f64(1.0 + fastrand::f64())));
+        return Err(Error::new(Code::Overloaded, message).retry_soon());
     }
     Ok(())
 }

@@ -28,10 +28,13 @@ pub fn check(reply: &[u8]) {
         (Route::Responses, Dialect::Responses, false),
     ] {
         let expected = Expected { dialect, hide_usage, choices: 1, keep_draft: true };
-        let at_once = relay(expected, reply, usize::MAX);
+        let at_once = relay(expected, iter::once(reply));
+        let mut rest = reply;
+        let units = iter::from_fn(|| rest.split_off(..sse::unit_len(rest, 0).unwrap_or(rest.len().max(1))));
+        assert_eq!(relay(expected, units), at_once, "an event at a time");
         // A byte at a time is slow, and only the hidden chunk makes one dialect's framing differ from another's.
         for size in iter::once(2 + reply.len() % 97).chain(hide_usage.then_some(1)) {
-            assert_eq!(relay(expected, reply, size), at_once, "in reads of {size}");
+            assert_eq!(relay(expected, reply.chunks(size)), at_once, "in reads of {size}");
         }
         assert!(hide_usage || [reply, b"\n\n"].concat().starts_with(&at_once.passed));
         assert_json(format!(r#""{}""#, at_once.draft.text).as_bytes());
@@ -61,9 +64,9 @@ impl PartialEq for Relayed {
     }
 }
 
-fn relay(expected: Expected, stream: &[u8], read_size: usize) -> Relayed {
+fn relay<'a>(expected: Expected, mut reads: impl Iterator<Item = &'a [u8]>) -> Relayed {
     let (mut events, mut progress, now) = (Events::new(expected), Progress::default(), Instant::now());
-    let (mut reads, mut passed) = (stream.chunks(read_size), Vec::new());
+    let mut passed = Vec::new();
     let end = loop {
         let step = match reads.next() {
             Some(read) => events.push(Bytes::copy_from_slice(read), &mut progress, now),

@@ -11,7 +11,7 @@ use crate::{
         continuation::{self, Continuation},
         edit::{Edit, Spliced},
         form,
-        json::{self, Reader},
+        json::{self, Reader, unmarked},
         primer, question,
         request::{self, MAX_MODEL_BYTES, Scan},
         route::Route,
@@ -37,11 +37,6 @@ pub fn check(body: &[u8]) {
             respell(route, body, document);
         }
     }
-}
-
-/// Without the byte-order mark that only we accept.
-fn unmarked(body: &[u8]) -> &[u8] {
-    body.strip_prefix("\u{feff}".as_bytes()).unwrap_or(body)
 }
 
 /// A body on which both readers agree.

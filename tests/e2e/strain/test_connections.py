@@ -1,5 +1,6 @@
 """More connections than there is memory or there are descriptors for."""
 
+import asyncio
 from contextlib import ExitStack, suppress
 
 import pytest
@@ -22,11 +23,13 @@ def test_many_idle_connections(capped, used):
                 return judge(request, await connection.exchange(request)) if used else "connected"
 
             outcomes = await crowd(15_000, 32, connect)
-            outcomes[await gateway.serves_a_good_caller()] += 1
+            # A connection makes way once it has been idle for half a second.
+            await asyncio.sleep(0.6)
+            assert await gateway.serves_a_good_caller() == "ok"
             print(f"\nwhile they are idle: {vitals.summary(gateway.gateway)}", end="")
             return outcomes
 
-    gateway.endures(flood(), {"ok"}, {"connected"})
+    gateway.endures(flood(), {"ok" if used else "connected"}, {"overloaded"})
 
 
 def test_long_heads_that_never_end(capped):

@@ -8,9 +8,9 @@ from caller import Connection
 from dialects import ask
 from outcomes import crowd, judge
 
-FILLING, MEASURED, CALLERS = 5000, 10_000, 8
+FILLING, MEASURED, CALLERS = 10_000, 30_000, 8
 # Less than half of what it would take to keep each name.
-GROWTH_MIB = 1
+GROWTH_MIB = 3
 BUDGETS = {"requests": "1M/s", "tokens": "100M/s", "concurrent": 100}
 KEYED = {"tenants": {"good": {"api_keys": "good"}}}
 NAMED = {"identity": {"max_tenants": 1000}, "tenants": KEYED["tenants"] | {"default": {"limits": BUDGETS}}}
