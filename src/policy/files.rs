@@ -14,18 +14,22 @@ use xxhash_rust::xxh3::xxh3_64;
 
 const MAX_POLICY_MIB: usize = 16;
 
-/// Each file that was asked for, with the hash of its text if it could be read.
+/// Each file that was asked for, with the hash of its bytes if it could be read.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Files(BTreeMap<PathBuf, Option<u64>>);
 
 impl Files {
     pub(super) fn read(&mut self, path: &Path) -> Result<String, String> {
-        let text = read_text(path, MAX_POLICY_MIB);
-        self.0.insert(path.to_owned(), text.as_ref().ok().map(|text| xxh3_64(text.as_bytes())));
-        text
+        decode(&self.note(path)?)
     }
 
-    /// Whether the files that both know had the same text.
+    fn note(&mut self, path: &Path) -> Result<Vec<u8>, String> {
+        let bytes = read_bytes(path, MAX_POLICY_MIB);
+        self.0.insert(path.to_owned(), bytes.as_deref().ok().map(xxh3_64));
+        bytes
+    }
+
+    /// Whether the files that both know were the same.
     pub fn agree_with(&self, other: &Self) -> bool {
         self.0.iter().all(|(path, hash)| other.0.get(path).is_none_or(|other| other == hash))
     }
@@ -33,7 +37,7 @@ impl Files {
     /// The same files, as they are now.
     pub fn reread(&self) -> Self {
         let mut files = Self::default();
-        self.0.keys().for_each(|path| drop(files.read(path)));
+        self.0.keys().for_each(|path| drop(files.note(path)));
         files
     }
 
@@ -45,6 +49,10 @@ impl Files {
 
 /// Reads a text file however an editor saved it: UTF-8 or UTF-16, with or without a byte-order mark.
 pub fn read_text(path: &Path, most_mib: usize) -> Result<String, String> {
+    decode(&read_bytes(path, most_mib)?)
+}
+
+fn read_bytes(path: &Path, most_mib: usize) -> Result<Vec<u8>, String> {
     let mut bytes = Vec::new();
     File::open(path)
         .and_then(|file| file.take((most_mib << 20) as u64 + 1).read_to_end(&mut bytes))
@@ -52,20 +60,27 @@ pub fn read_text(path: &Path, most_mib: usize) -> Result<String, String> {
     if bytes.len() > most_mib << 20 {
         return Err(format!("it is larger than {most_mib} MiB"));
     }
+    Ok(bytes)
+}
+
+fn decode(bytes: &[u8]) -> Result<String, String> {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         let units = bytes.as_chunks().0.iter().map(|pair| unit(*pair));
         char::decode_utf16(units).collect::<Result<String, _>>().map_err(|_| "it is not valid UTF-16".to_owned())
     };
-    let text = match bytes[..] {
+    let text = match bytes {
         [0xff, 0xfe, ..] | [_, 0, ..] => utf16(u16::from_le_bytes)?,
         [0xfe, 0xff, ..] | [0, _, ..] => utf16(u16::from_be_bytes)?,
-        _ => utf8(&bytes)?,
+        _ => utf8(bytes)?,
     };
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
 /// A legacy encoding does no harm in a comment. In a value, any guess could be wrong.
 fn utf8(bytes: &[u8]) -> Result<String, String> {
+    if let Ok(text) = str::from_utf8(bytes) {
+        return Ok(text.to_owned());
+    }
     for (index, line) in bytes.split(|byte| *byte == b'\n').enumerate() {
         if let Err(error) = str::from_utf8(line)
             && !line[..error.valid_up_to()].contains(&b'#')

@@ -19,6 +19,7 @@ mod coalescing;
 mod commands;
 mod concurrency;
 mod discovery;
+mod docs;
 mod draining;
 mod engine;
 mod fairness;

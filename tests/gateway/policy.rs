@@ -168,15 +168,3 @@ fn the_shipped_policies_are_valid_and_the_schema_is_current() {
     let schema = sluicegate(&["schema"]).output().unwrap().stdout;
     assert!(schema == fs::read(folder.join("schema.json")).unwrap(), "run: cargo run -- schema > policies/schema.json");
 }
-
-#[test]
-fn the_reference_names_every_key() {
-    let root = Path::new(env!("CARGO_MANIFEST_DIR"));
-    let reference = fs::read_to_string(root.join("docs/policy.md")).unwrap();
-    let schema: Value = serde_json::from_slice(&fs::read(root.join("policies/schema.json")).unwrap()).unwrap();
-    let sections = schema["definitions"].as_object().unwrap().values().chain([&schema]);
-    for key in sections.filter_map(|section| section["properties"].as_object()).flat_map(|keys| keys.keys()) {
-        let mentions = [format!("`{key}`"), format!(".{key}`"), format!("`{key}."), format!("{key}:")];
-        assert!(mentions.iter().any(|mention| reference.contains(mention)), "docs/policy.md lacks `{key}`");
-    }
-}
