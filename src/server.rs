@@ -13,7 +13,7 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 use futures_util::FutureExt;
 use tokio::{sync::Notify, time::timeout};
 
-use self::workers::Workers;
+use self::{crowd::Doorman, workers::Workers};
 use crate::{app::App, drain::Stage, listener::Listener, net::Tcp, policy::Policy};
 
 const ADMIN_CONNECTIONS: usize = 256;
@@ -90,10 +90,10 @@ impl Gateway {
         let Self { app, listener, admin } = self;
         let mut tasks = app.tend();
         let admin_app = app.clone();
-        let refused = app.telemetry.metrics.refused_connections.clone();
+        let doorman = Doorman::new(app.telemetry.metrics.refused_connections.clone());
         let serve = move |stream, peer, place| drop(tokio::spawn(admin::serve(stream, peer, place, admin_app.clone())));
-        tasks.spawn(crowd::accept(admin, || ADMIN_CONNECTIONS, refused, serve));
-        let workers = Workers::start(&app, listener)?;
+        tasks.spawn(doorman.clone().accept(admin, || ADMIN_CONNECTIONS, serve));
+        let workers = Workers::start(&app, listener, doorman)?;
         app.drain.advance(stop.await);
         app.drain.reaches(Stage::Drained).await;
         workers.join().await;

@@ -49,25 +49,39 @@ pub struct Place {
     serial: u64,
 }
 
-/// Hands `serve` each connection for which there is a place. `most` is asked each time, since a reload may change it.
-pub async fn accept(
-    listener: Listener,
-    most: impl Fn() -> usize,
+/// Turns away connections for which there is no place.
+#[derive(Clone)]
+pub struct Doorman {
+    permits: Arc<Semaphore>,
     refused: IntCounter,
-    mut serve: impl FnMut(TcpStream, IpAddr, Place),
-) {
-    let (crowd, refusals) = (Arc::default(), Arc::new(Semaphore::new(REFUSALS.0)));
-    listener
-        .accept(|stream, peer| {
-            if let Some(place) = Place::among(&crowd, most()) {
-                return serve(stream, peer, place);
-            }
-            refused.inc();
-            if let Ok(permit) = refusals.clone().try_acquire_owned() {
-                tokio::spawn(async { (timeout(REFUSALS.1, refuse(stream)).await, permit).0 });
-            }
-        })
-        .await;
+}
+
+impl Doorman {
+    pub fn new(refused: IntCounter) -> Self {
+        Self { permits: Arc::new(Semaphore::new(REFUSALS.0)), refused }
+    }
+
+    /// Hands `serve` each connection for which there is a place. `most` is asked each time, since a reload may change it.
+    pub async fn accept(
+        self,
+        listener: Listener,
+        most: impl Fn() -> usize,
+        mut serve: impl FnMut(TcpStream, IpAddr, Place),
+    ) {
+        let crowd = Arc::default();
+        let admit = |stream, peer| match Place::among(&crowd, most()) {
+            Some(place) => serve(stream, peer, place),
+            None => self.refuse(stream),
+        };
+        listener.accept(admit).await;
+    }
+
+    pub fn refuse(&self, stream: TcpStream) {
+        self.refused.inc();
+        if let Ok(permit) = self.permits.clone().try_acquire_owned() {
+            tokio::spawn(async { (timeout(REFUSALS.1, answer_busy(stream)).await, permit).0 });
+        }
+    }
 }
 
 impl Place {
@@ -116,7 +130,7 @@ impl Drop for Place {
 
 /// It waits for the request, since a client takes an answer that comes sooner for a fault. A caller that begins TLS or
 /// HTTP/2 is only disconnected, since their handshakes would take the memory that is lacking.
-async fn refuse(mut stream: TcpStream) -> Option<()> {
+async fn answer_busy(mut stream: TcpStream) -> Option<()> {
     let mut first = [0; 3];
     stream.peek(&mut first).await.ok().filter(|_| first[0].is_ascii_uppercase() && first != *b"PRI")?;
     let (status, code) = (StatusCode::SERVICE_UNAVAILABLE, Code::Overloaded.name());

@@ -6,13 +6,14 @@
 use std::{
     hash::{BuildHasher, RandomState},
     io,
+    pin::pin,
     sync::Arc,
     thread::{self, JoinHandle},
 };
 
 use tokio::{net::TcpStream, runtime, sync::oneshot};
 
-use super::{connection, crowd, handshake};
+use super::{connection, crowd::Doorman, handshake};
 use crate::{app::App, listener::Listener, net::Io, stack};
 
 /// Dropping this ends the threads, and with them every connection.
@@ -21,7 +22,7 @@ pub struct Workers {
 }
 
 impl Workers {
-    pub fn start(app: &Arc<App>, listener: Listener) -> io::Result<Self> {
+    pub fn start(app: &Arc<App>, listener: Listener, doorman: Doorman) -> io::Result<Self> {
         let (mut threads, mut hands) = (Vec::new(), Vec::new());
         for index in 0..app.current().policy.server.workers.count() {
             // Name lookups use the blocking threads too, and a few slow ones must not hold up the rest.
@@ -47,16 +48,21 @@ impl Workers {
             let app = app.clone();
             move || app.current().policy.server.max_connections.0 as usize
         };
-        let refused = app.telemetry.metrics.refused_connections.clone();
-        first.spawn(crowd::accept(listener, most, refused, move |stream, peer, place| {
+        first.spawn(doorman.clone().accept(listener, most, move |stream, peer, place| {
             turn = (turn + 1) % hands.len();
             let (worker, stack) = hands[turn].clone();
             // A socket belongs to the runtime that polls it, so it moves as a plain one.
             let stream = stream.into_std();
             let tls = app.current().policy.server.tls.as_ref().and_then(|tls| tls.config.0.clone());
-            let drain = app.drain.clone();
+            let (drain, doorman) = (app.drain.clone(), doorman.clone());
             worker.spawn(async move {
                 let stream = stream.and_then(TcpStream::from_std).ok()?;
+                connection::guard(pin!(stream.readable()), &place.client).await;
+                // A client expects a kept connection to be closed at any time, but not a new one.
+                if place.client.is_leaving() {
+                    doorman.refuse(stream);
+                    return None;
+                }
                 let stream: Box<dyn Io> = match tls {
                     Some(config) => {
                         let mut handshake = Box::pin(handshake::accept(stream, peer, config));

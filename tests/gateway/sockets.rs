@@ -107,7 +107,9 @@ async fn a_connection_beyond_the_limit_is_refused_while_all_are_busy() {
 #[tokio::test]
 async fn the_connection_that_has_been_idle_longest_makes_way() {
     let gateway = before(&Mock::new([Script::ok()]), "max_connections: 2", "").await;
-    let (mut older, mut newer) = (TcpStream::connect(gateway.address).await.unwrap(), send(&gateway, "{}").await);
+    let mut older = send(&gateway, "{}").await;
+    assert!(older.read(&mut [0; 4096]).await.unwrap() > 0);
+    let mut newer = send(&gateway, "{}").await;
     assert!(newer.read(&mut [0; 4096]).await.unwrap() > 0);
     // Neither may go until it has been idle for a while.
     sleep(ms(600)).await;
@@ -118,4 +120,16 @@ async fn the_connection_that_has_been_idle_longest_makes_way() {
     newer.write_all(b"GET /health HTTP/1.1\r\nconnection: close\r\n\r\n").await.unwrap();
     newer.read_to_string(&mut response).await.unwrap();
     assert!(response.contains("HTTP/1.1 200"), "{response}");
+}
+
+#[tokio::test]
+async fn a_new_connection_that_has_made_way_is_told_why() {
+    let gateway = before(&Mock::new([Script::ok()]), "max_connections: 1", "").await;
+    let mut silent = TcpStream::connect(gateway.address).await.unwrap();
+    eventually(async || gateway.chat(&chat("hi")).await.status == 200).await;
+
+    let mut response = String::new();
+    silent.write_all(b"GET /health HTTP/1.1\r\n\r\n").await.unwrap();
+    silent.read_to_string(&mut response).await.unwrap();
+    assert!(response.starts_with("HTTP/1.1 503") && response.contains("server.max_connections"), "{response}");
 }
