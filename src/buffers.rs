@@ -1,7 +1,7 @@
 //! The memory that all requests share for bodies: `server.max_buffered`.
 //!
-//! Requests' bodies may take all of it. What is only better kept, such as a large reply or the means to resume a stream,
-//! is kept while half is free.
+//! Requests' bodies and large events may take all of it. What is only better kept, such as a large reply or the means to
+//! resume a stream, is kept while half is free.
 
 use std::{
     mem,
@@ -58,6 +58,16 @@ impl Charge {
         self.bytes
     }
 
+    /// An empty one, against the same allowance.
+    pub fn another(&self) -> Self {
+        self.allowance.charge()
+    }
+
+    /// Grows to `bytes`, and says whether all that is held is still within the allowance.
+    pub fn insist(&mut self, bytes: usize) -> bool {
+        self.add(bytes.saturating_sub(self.bytes)) <= self.allowance.most
+    }
+
     /// Returns all that is then held.
     pub fn add(&mut self, bytes: usize) -> usize {
         self.bytes += bytes;
@@ -80,7 +90,7 @@ impl Charge {
         if self.bytes == 0 {
             return body;
         }
-        Bytes::from_owner(Charged { body, _charge: mem::replace(self, self.allowance.charge()) })
+        Bytes::from_owner(Charged { body, _charge: mem::replace(self, self.another()) })
     }
 }
 

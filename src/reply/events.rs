@@ -89,6 +89,11 @@ impl Events {
         }
     }
 
+    /// How much has arrived of an event that has not ended.
+    pub fn waiting(&self) -> usize {
+        self.unfinished.len()
+    }
+
     pub fn push(&mut self, chunk: Bytes, progress: &mut Progress, now: Instant) -> Step {
         let bytes = if self.unfinished.is_empty() {
             if let Some(text) = self.mould.fit(&chunk) {
@@ -173,7 +178,8 @@ impl Events {
     }
 
     /// Ends the stream with `before` and then an error event.
-    pub fn fail(&self, before: Bytes, error: Error) -> Step {
+    pub fn fail(&mut self, before: Bytes, error: Error) -> Step {
+        self.unfinished = BytesMut::new();
         let engines_words = error.engine_body.as_deref().and_then(envelope::message_of);
         let message = engines_words.as_deref().unwrap_or(&error.message);
         let event = Envelope { dialect: self.dialect, status: error.status, code: error.code.name(), message }.event();

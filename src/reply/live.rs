@@ -14,10 +14,15 @@ use super::{
     feed::Feed,
     outcome::Progress,
 };
-use crate::error::Error;
+use crate::{
+    buffers::Charge,
+    error::{Code, Error},
+};
 
 /// Any stream may keep this much of its text, to be resumed from.
 const SMALL_DRAFT: usize = 32 << 10;
+/// Any stream may hold an event of this size. A larger one counts against the buffers until the caller has it all.
+const SMALL_EVENT: usize = 128 << 10;
 
 /// A reply that is still arriving.
 pub(super) struct Live {
@@ -25,10 +30,16 @@ pub(super) struct Live {
     /// `None` for bytes that are relayed unread.
     pub events: Option<Events>,
     /// The last step was progress. The wait for more starts when the caller is ready for it.
-    pub has_advanced: bool,
+    has_advanced: bool,
+    /// For a large event that is still arriving.
+    large_event: Option<Charge>,
 }
 
 impl Live {
+    pub fn new(feed: Feed, events: Option<Events>) -> Self {
+        Self { feed, events, has_advanced: false, large_event: None }
+    }
+
     pub fn poll_step(&mut self, progress: &mut Progress, cx: &mut Context<'_>) -> Poll<Step> {
         if mem::take(&mut self.has_advanced) {
             self.feed.alarm.wait_for(Waiting::More, Instant::now());
@@ -45,7 +56,8 @@ impl Live {
                     draft.give_up();
                 }
                 self.has_advanced = events.count > before && progress.tokens.is_some();
-                step
+                let waiting = events.waiting();
+                self.charge_for(step, waiting)
             }
             (Ok(Some(bytes)), None) => {
                 self.has_advanced = true;
@@ -65,8 +77,28 @@ impl Live {
         Poll::Ready(step)
     }
 
-    fn fail(&self, bytes: Bytes, error: Error) -> Step {
-        match &self.events {
+    fn charge_for(&mut self, step: Step, waiting: usize) -> Step {
+        if waiting <= SMALL_EVENT {
+            self.large_event = None;
+        } else if !self.large_event.get_or_insert_with(|| self.feed.charge.another()).insist(waiting) {
+            let message = "the gateway has no room for an event this large (`server.max_buffered`); try again shortly";
+            return self.fail(step.bytes, Error::new(Code::Overloaded, message).retry_soon());
+        }
+        Step { bytes: self.charged(step.bytes), ..step }
+    }
+
+    /// If `events` are large, they count against the buffers for as long as they last.
+    pub fn charged(&self, events: Bytes) -> Bytes {
+        if events.len() <= SMALL_EVENT {
+            return events;
+        }
+        let mut charge = self.feed.charge.another();
+        charge.add(events.len());
+        charge.attach(events)
+    }
+
+    fn fail(&mut self, bytes: Bytes, error: Error) -> Step {
+        match &mut self.events {
             Some(events) => events.fail(bytes, error),
             None => Step { bytes: Bytes::new(), end: Some(Err(error.into())) },
         }

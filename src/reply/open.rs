@@ -69,11 +69,7 @@ pub async fn open(mut head: Parts, mut feed: Feed, expected: Option<Expected>) -
 pub fn switch(mut head: Parts, feed: Feed) -> Reply {
     headers::strip_hop(&mut head.headers, |_| false);
     head.headers.extend(headers::WEBSOCKET);
-    let mut reply = Reply::new(ReplyBody::live(
-        Live { feed, events: None, has_advanced: false },
-        Step::default(),
-        Progress::default(),
-    ));
+    let mut reply = Reply::new(ReplyBody::live(Live::new(feed, None), Step::default(), Progress::default()));
     (*reply.status_mut(), *reply.headers_mut()) = (head.status, head.headers);
     reply
 }
@@ -99,8 +95,7 @@ async fn engine_error(head: Parts, mut feed: Feed) -> Error {
 
 async fn first_event(mut feed: Feed, expected: Expected) -> Result<ReplyBody, Error> {
     feed.alarm.expect_tokens(Instant::now());
-    let events = Events::new(expected);
-    let mut live = Live { feed, events: Some(events), has_advanced: false };
+    let mut live = Live::new(feed, Some(Events::new(expected)));
     let (mut progress, mut prelude) = (Progress::default(), Bytes::new());
     loop {
         let step = poll_fn(|cx| live.poll_step(&mut progress, cx)).await;
@@ -109,7 +104,10 @@ async fn first_event(mut feed: Feed, expected: Expected) -> Result<ReplyBody, Er
             Some(Err(failure)) if !begun => return Err(failure.error),
             None if !begun && prelude.len() > MAX_PRELUDE => {}
             None if !begun => prelude = join(prelude, step.bytes),
-            end => return Ok(ReplyBody::live(live, Step { bytes: join(prelude, step.bytes), end }, progress)),
+            end => {
+                let bytes = if prelude.is_empty() { step.bytes } else { live.charged(join(prelude, step.bytes)) };
+                return Ok(ReplyBody::live(live, Step { bytes, end }, progress));
+            }
         }
     }
 }
@@ -127,7 +125,7 @@ fn answer(bytes: Bytes) -> Result<ReplyBody, Error> {
 fn unread(mut feed: Feed, bytes: Bytes, progress: Progress) -> ReplyBody {
     feed.alarm.wait_for(Waiting::More, Instant::now());
     let end = (feed.source.remaining() == Some(0)).then_some(Ok(()));
-    ReplyBody::live(Live { feed, events: None, has_advanced: false }, Step { bytes, end }, progress)
+    ReplyBody::live(Live::new(feed, None), Step { bytes, end }, progress)
 }
 
 enum Gathered {

@@ -1,6 +1,6 @@
 //! The access log's line of JSON.
 
-use std::time::SystemTime;
+use std::{ops::Not, time::SystemTime};
 
 use serde::{Serialize, Serializer};
 
@@ -30,6 +30,8 @@ struct Line<'a> {
     cache: Option<&'static str>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
     failures: Vec<Failed<'a>>,
+    #[serde(skip_serializing_if = "Not::not")]
+    unread: bool,
     input_tokens: Option<u64>,
     cached_tokens: Option<u64>,
     output_tokens: Option<u64>,
@@ -80,6 +82,7 @@ pub fn line(finished: &Finished<'_>) -> Vec<u8> {
                 })
             })
             .collect(),
+        unread: progress.is_unread,
         input_tokens: progress.summary.usage.input,
         cached_tokens: progress.summary.usage.cached,
         output_tokens: progress.output_tokens(),

@@ -186,7 +186,8 @@ async fn an_answer_for_which_memory_is_short_is_relayed_and_not_cached() {
     for _ in 0..2 {
         assert_eq!(gate.post(CHAT, &cold("hi")).await.content().len(), 2 << 20);
     }
-    assert_eq!((mock.calls(), &gate.last_record()["outcome"]), (2, &json!("ok")));
+    let record = gate.last_record();
+    assert_eq!((mock.calls(), &record["outcome"], &record["unread"]), (2, &json!("ok"), &json!(true)));
     gate.assert_idle().await;
 }
 
@@ -210,4 +211,18 @@ async fn a_stored_response_that_is_relayed_unread_is_still_its_owners() {
     assert_eq!(gate.post("/v1/responses", &json!({"model": "m", "input": "hi"})).key("a").await.status, 200);
     assert_eq!(gate.ask("GET", "/v1/responses/resp_1").key("a").await.status, 200);
     assert_eq!(gate.ask("GET", "/v1/responses/resp_1").key("b").await.status, 404);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_event_counts_against_the_buffers_until_it_is_read() {
+    let script = Script::events().send(": soon\n\n").send(delta(&"x".repeat(3 << 20))).send(STOP).send(DONE);
+    let (gate, _mock) = under("server: {max_buffered: 4MiB}", [script]).await;
+    let unread = gate.stream().open().await;
+    settle().await;
+    assert!(gate.status().await["buffered_bytes"].as_u64() > Some(3 << 20));
+    gate.stream().await.assert_error(503, "overloaded", "no room for an event");
+
+    assert_eq!(unread.finish().await.content().len(), 3 << 20);
+    assert_eq!(gate.stream().await.content().len(), 3 << 20);
+    gate.assert_idle().await;
 }

@@ -12,6 +12,7 @@ from outcomes import crowd, guarded, judge
 ANSWERS = {
     "stream": lambda _: ask(tokens=2**20, stream=True),
     "stream of long events": lambda _: ask(tokens=2**24, stream=True, tokens_per_event=256),
+    "stream of 7 MiB events": lambda _: ask(tokens=7 << 20, stream=True, tokens_per_event=7 << 18),
     "stream with a key": lambda it: ask(tokens=2**20, stream=True, headers={"idempotency-key": f"key-{it}"}),
     "cacheable stream": lambda it: ask(f"prompt {it}", 2**20, stream=True, temperature=0),
     "8 MiB whole": lambda _: ask(tokens=2**21),
