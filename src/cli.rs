@@ -18,7 +18,7 @@ use std::{
 use clap::{Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{drain::Stage, policy, telemetry::Sink};
+use crate::{descriptors, drain::Stage, policy, telemetry::Sink};
 
 type Outcome = Result<(), Box<dyn Error>>;
 
@@ -80,9 +80,7 @@ fn run_server(command: impl Future<Output = Outcome>) -> Outcome {
     let log = Sink::start(Box::new(io::stderr()))?;
     let writer = log.clone();
     tracing_subscriber::fmt().with_target(false).with_writer(move || writer.clone()).init();
-    if let Err(error) = rlimit::increase_nofile_limit(u64::MAX) {
-        tracing::warn!(%error, "cannot raise the limit on open files");
-    }
+    descriptors::raise_limit();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let outcome = runtime.block_on(command);
     // A name lookup that hangs must not keep the process alive.

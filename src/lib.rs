@@ -15,6 +15,7 @@ pub mod cli;
 mod client;
 mod cord;
 mod custody;
+mod descriptors;
 mod discovery;
 mod dispatch;
 mod drain;

@@ -8,7 +8,7 @@ use std::{
 
 use tokio::time::sleep;
 
-use crate::net;
+use crate::descriptors;
 
 /// A bound port that belongs to no runtime yet.
 pub struct Listener {
@@ -55,7 +55,7 @@ impl Listener {
                     }
                 }
                 Err(error) => {
-                    if net::is_out_of_sockets(&error) && !std::mem::replace(&mut starved, true) {
+                    if descriptors::ran_out(&error) && !std::mem::replace(&mut starved, true) {
                         tracing::warn!(%error, "new connections must wait");
                     }
                     sleep(Duration::from_millis(if starved { 50 } else { 1 })).await;

@@ -32,6 +32,7 @@ use tokio_rustls::TlsConnector;
 
 use self::bell::Bell;
 use crate::{
+    descriptors,
     policy::{ClientTls, Endpoint, Pool},
     tls,
     wire::{edit::Spliced, headers},
@@ -198,7 +199,7 @@ pub async fn is_dead(network: &dyn Network, endpoint: &Endpoint, pool: &Pool) ->
     match timeout(POST_MORTEM, fetch(network, endpoint, pool.tls.as_ref(), request)).await {
         // It has restarted and is loading, or it is a gateway that has lost its own engine.
         Ok(Ok(response)) => response.status() == StatusCode::SERVICE_UNAVAILABLE,
-        Ok(Err(error)) => !is_out_of_sockets(&error),
+        Ok(Err(error)) => !descriptors::ran_out(&error),
         Err(_) => false,
     }
 }
@@ -210,11 +211,4 @@ pub fn cause(mut error: &(dyn std::error::Error + 'static)) -> String {
     }
     let inner = error.downcast_ref::<io::Error>().and_then(|error| error.get_ref()?.downcast_ref());
     inner.map_or_else(|| error.to_string(), tls::explain)
-}
-
-/// Whether this process or machine has run out of descriptors, which is no fault of the peer's.
-pub fn is_out_of_sockets(error: &io::Error) -> bool {
-    const ENFILE: i32 = 23;
-    const EMFILE: i32 = 24;
-    matches!(error.raw_os_error(), Some(ENFILE | EMFILE))
 }

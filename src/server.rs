@@ -14,9 +14,12 @@ use futures_util::FutureExt;
 use tokio::{sync::Notify, time::timeout};
 
 use self::{crowd::Doorman, workers::Workers};
-use crate::{app::App, drain::Stage, listener::Listener, net::Tcp, policy::Policy};
+use crate::{app::App, descriptors, drain::Stage, listener::Listener, net::Tcp, policy::Policy};
 
 const ADMIN_CONNECTIONS: usize = 256;
+const ADMIN_IS_FULL: &str = "the admin port has as many busy connections as it may; try again shortly";
+const IS_FULL: &str =
+    "the gateway has as many busy connections as it may (`server.max_connections`); try again shortly";
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A gateway whose ports are open.
@@ -52,6 +55,7 @@ impl Gateway {
     pub fn bind(policy: Policy) -> io::Result<Self> {
         let listener = Listener::bind(policy.settings.server.listen.0, "`--listen` or `server.listen`")?;
         let admin = Listener::bind(policy.settings.server.admin.0, "`--admin` or `server.admin`")?;
+        descriptors::check_room_for(policy.settings.server.max_connections.0);
         let app = App::new(policy, Arc::new(Tcp), Box::new(io::stdout())).map_err(io::Error::other)?;
         Ok(Self { app: Arc::new(app), listener, admin })
     }
@@ -90,10 +94,10 @@ impl Gateway {
         let Self { app, listener, admin } = self;
         let mut tasks = app.tend();
         let admin_app = app.clone();
-        let doorman = Doorman::new(app.telemetry.metrics.refused_connections.clone());
+        let doorman = |reason| Doorman::new(app.telemetry.metrics.refused_connections.clone(), reason);
         let serve = move |stream, peer, place| drop(tokio::spawn(admin::serve(stream, peer, place, admin_app.clone())));
-        tasks.spawn(doorman.clone().accept(admin, || ADMIN_CONNECTIONS, serve));
-        let workers = Workers::start(&app, listener, doorman)?;
+        tasks.spawn(doorman(ADMIN_IS_FULL).accept(admin, || ADMIN_CONNECTIONS, serve));
+        let workers = Workers::start(&app, listener, doorman(IS_FULL))?;
         app.drain.advance(stop.await);
         app.drain.reaches(Stage::Drained).await;
         workers.join().await;

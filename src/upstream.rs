@@ -24,6 +24,7 @@ use tower::Service;
 use self::{connections::Connections, tunnel::Tunnel};
 use crate::{
     call::{Answer, Attempt},
+    descriptors,
     error::{Code, Error, Fault},
     net::{self, Connection, Network},
     reply::{self, Alarm, Expected, Feed, Reply, Waiting},
@@ -142,7 +143,7 @@ async fn send(
 }
 
 fn unreachable(error: &io::Error) -> Error {
-    if net::is_out_of_sockets(error) {
+    if descriptors::ran_out(error) {
         return Error::new(Code::Overloaded, format!("the gateway cannot open another connection: {error}"))
             .retry_in(Duration::from_secs(1));
     }

@@ -61,7 +61,7 @@ impl App {
             let is_asked = timeout(INTERVAL, self.reload_now.notified()).await.is_ok();
             if !is_asked {
                 let files = source.files.clone();
-                let Ok(now) = spawn_blocking(move || files.reread()).await else { continue };
+                let Ok(Some(now)) = spawn_blocking(move || files.reread()).await else { continue };
                 let is_steady = std::mem::replace(&mut seen, now) == seen;
                 if !is_steady || seen == source.files {
                     continue;

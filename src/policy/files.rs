@@ -6,11 +6,13 @@
 use std::{
     collections::BTreeMap,
     fs::File,
-    io::Read,
+    io::{self, Read},
     path::{Path, PathBuf},
 };
 
 use xxhash_rust::xxh3::xxh3_64;
+
+use crate::descriptors;
 
 const MAX_POLICY_MIB: usize = 16;
 
@@ -20,10 +22,10 @@ pub struct Files(BTreeMap<PathBuf, Option<u64>>);
 
 impl Files {
     pub(super) fn read(&mut self, path: &Path) -> Result<String, String> {
-        decode(&self.note(path)?)
+        decode(&self.note(path).map_err(|error| error.to_string())?)
     }
 
-    fn note(&mut self, path: &Path) -> Result<Vec<u8>, String> {
+    fn note(&mut self, path: &Path) -> io::Result<Vec<u8>> {
         let bytes = read_bytes(path, MAX_POLICY_MIB);
         self.0.insert(path.to_owned(), bytes.as_deref().ok().map(xxh3_64));
         bytes
@@ -34,11 +36,11 @@ impl Files {
         self.0.iter().all(|(path, hash)| other.0.get(path).is_none_or(|other| other == hash))
     }
 
-    /// The same files, as they are now.
-    pub fn reread(&self) -> Self {
+    /// The same files as they are now, unless there is no descriptor to read them with.
+    pub fn reread(&self) -> Option<Self> {
         let mut files = Self::default();
-        self.0.keys().for_each(|path| drop(files.note(path)));
-        files
+        let is_starved = self.0.keys().any(|path| files.note(path).is_err_and(|error| descriptors::ran_out(&error)));
+        (!is_starved).then_some(files)
     }
 
     /// A pipe can be read only once.
@@ -49,16 +51,14 @@ impl Files {
 
 /// Reads a text file however an editor saved it: UTF-8 or UTF-16, with or without a byte-order mark.
 pub fn read_text(path: &Path, most_mib: usize) -> Result<String, String> {
-    decode(&read_bytes(path, most_mib)?)
+    decode(&read_bytes(path, most_mib).map_err(|error| error.to_string())?)
 }
 
-fn read_bytes(path: &Path, most_mib: usize) -> Result<Vec<u8>, String> {
+fn read_bytes(path: &Path, most_mib: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)
-        .and_then(|file| file.take((most_mib << 20) as u64 + 1).read_to_end(&mut bytes))
-        .map_err(|error| error.to_string())?;
+    File::open(path)?.take((most_mib << 20) as u64 + 1).read_to_end(&mut bytes)?;
     if bytes.len() > most_mib << 20 {
-        return Err(format!("it is larger than {most_mib} MiB"));
+        return Err(io::Error::other(format!("it is larger than {most_mib} MiB")));
     }
     Ok(bytes)
 }

@@ -97,7 +97,13 @@ impl FromStr for Size {
             let (power, _) = (0..).zip(["", "k", "m", "g", "t"]).find(|(_, known)| *known == prefix)?;
             usize::try_from(whole(number * base.powi(power))).ok()
         });
-        bytes.filter(|bytes| (1..usize::MAX / 2).contains(bytes)).map(Self).ok_or_else(|| invalid::<Self>(text))
+        let bytes = bytes.filter(|bytes| (1..usize::MAX / 2).contains(bytes)).ok_or_else(|| invalid::<Self>(text))?;
+        if bytes < 1024 && text.trim().parse::<f64>().is_ok() {
+            return Err(format!(
+                "`{bytes}` would be only {bytes} bytes; give it a unit, such as `{bytes}MiB` or `{bytes}B`"
+            ));
+        }
+        Ok(Self(bytes))
     }
 }
 
@@ -203,12 +209,18 @@ mod tests {
 
     #[test]
     fn sizes() {
-        for (text, bytes) in
-            [("32MiB", 32 << 20), ("32Mi", 32 << 20), ("32MB", 32_000_000), ("1.5 kib", 1536), ("100", 100)]
-        {
+        for (text, bytes) in [
+            ("32MiB", 32 << 20),
+            ("32Mi", 32 << 20),
+            ("32MB", 32_000_000),
+            ("1.5 kib", 1536),
+            ("100B", 100),
+            ("4096", 4096),
+        ] {
             assert_eq!(text.parse(), Ok(Size(bytes)), "{text}");
         }
         assert!("1,5MB".parse::<Size>().is_err());
+        assert!("48".parse::<Size>().unwrap_err().contains("`48MiB`"));
     }
 
     #[test]

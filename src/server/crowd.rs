@@ -54,11 +54,13 @@ pub struct Place {
 pub struct Doorman {
     permits: Arc<Semaphore>,
     refused: IntCounter,
+    /// What callers are told.
+    reason: &'static str,
 }
 
 impl Doorman {
-    pub fn new(refused: IntCounter) -> Self {
-        Self { permits: Arc::new(Semaphore::new(REFUSALS.0)), refused }
+    pub fn new(refused: IntCounter, reason: &'static str) -> Self {
+        Self { permits: Arc::new(Semaphore::new(REFUSALS.0)), refused, reason }
     }
 
     /// Hands `serve` each connection for which there is a place. `most` is asked each time, since a reload may change it.
@@ -79,7 +81,8 @@ impl Doorman {
     pub fn refuse(&self, stream: TcpStream) {
         self.refused.inc();
         if let Ok(permit) = self.permits.clone().try_acquire_owned() {
-            tokio::spawn(async { (timeout(REFUSALS.1, answer_busy(stream)).await, permit).0 });
+            let answering = timeout(REFUSALS.1, answer_busy(stream, self.reason));
+            tokio::spawn(async { (answering.await, permit).0 });
         }
     }
 }
@@ -130,12 +133,12 @@ impl Drop for Place {
 
 /// It waits for the request, since a client takes an answer that comes sooner for a fault. A caller that begins TLS or
 /// HTTP/2 is only disconnected, since their handshakes would take the memory that is lacking.
-async fn answer_busy(mut stream: TcpStream) -> Option<()> {
-    let mut first = [0; 3];
-    stream.peek(&mut first).await.ok().filter(|_| first[0].is_ascii_uppercase() && first != *b"PRI")?;
+async fn answer_busy(mut stream: TcpStream, message: &str) -> Option<()> {
+    let mut first = [0; 32];
+    stream.peek(&mut first).await.ok().filter(|_| first[0].is_ascii_uppercase() && !first.starts_with(b"PRI"))?;
+    let dialect = Dialect::of(String::from_utf8_lossy(&first).split(' ').nth(1).unwrap_or_default());
     let (status, code) = (StatusCode::SERVICE_UNAVAILABLE, Code::Overloaded.name());
-    let message = "the gateway has as many busy connections as it may (`server.max_connections`); try again shortly";
-    let body = Envelope { dialect: Dialect::OpenAi, status, code, message }.body();
+    let body = Envelope { dialect, status, code, message }.body();
     let head = format!(
         "HTTP/1.1 {status}\r\ncontent-type: application/json\r\ncontent-length: {}\r\nretry-after: 1\r\nconnection: close\r\n\r\n",
         body.len()

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{checker::Checker, detect, load, prime::prime};
 use crate::{
     backend::{Finding, Health},
-    net,
+    descriptors, net,
     policy::Engine,
     wire::headers,
 };
@@ -90,7 +90,7 @@ async fn check(checker: &Checker, path: &mut &str) -> Option<Health> {
         Ok(status) if status.is_success() || matches!(status.as_u16(), 401 | 403 | 429) => Health::Up,
         Ok(StatusCode::BAD_REQUEST) if asks_for_tls => Health::Down("it speaks TLS; use `https://`".to_owned()),
         Ok(status) => Health::Down(format!("{path} answered {status}")),
-        Err(error) if net::is_out_of_sockets(&error) => return None,
+        Err(error) if descriptors::ran_out(&error) => return None,
         Err(error) => Health::Down(net::cause(&error)),
     })
 }

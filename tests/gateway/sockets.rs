@@ -98,6 +98,8 @@ async fn a_connection_beyond_the_limit_is_refused_while_all_are_busy() {
     refused.assert_error(503, "overloaded", "server.max_connections");
     assert_eq!((refused.header("retry-after"), mock.working()), (Some("1"), 2));
     assert!(gateway.admin("/metrics").await.text().contains("sluicegate_connections_refused_total 1\n"));
+    let anthropic = over_tcp(gateway.address, "POST", "/v1/messages").await.json();
+    assert_eq!((&anthropic["type"], &anthropic["error"]["type"]), (&json!("error"), &json!("overloaded_error")));
 
     mock.answer([Script::ok()]);
     drop(held);

@@ -49,5 +49,7 @@ def test_running_out_of_descriptors(capped, stack, tmp_path):
     requests = [ask(tokens=25, stream=stream) for stream in (False, True)]
     flood = crowd(1500, 400, lambda number: call(gateway.url, requests[number % 2]))
     gateway.endures(flood, {"ok"}, {"overloaded"})
-    [backend] = gateway.gateway.status()["pools"]["p"]["backends"]
+    status = gateway.gateway.status()
+    assert status["reloads"]["failed"] == 0, "the policy was blamed"
+    [backend] = status["pools"]["p"]["backends"]
     assert backend["failures"] == 0, "the engine was blamed"
