@@ -16,8 +16,7 @@ use std::{
     time::Duration,
 };
 
-use http::{Response, StatusCode};
-use hyper::body::Incoming;
+use http::{StatusCode, response::Parts};
 use tokio::time::Instant;
 use tower::Service;
 
@@ -85,25 +84,24 @@ async fn exchange(connections: &Arc<Connections>, attempt: &Attempt) -> Result<R
     let started = Instant::now();
     let mut alarm = Alarm::new(call.pool.timeouts, call.deadline, started);
     let mut kept = connections.take(backend.id, started);
-    let (connection, mut response) = loop {
+    let (connection, head) = loop {
         let is_kept = kept.is_some();
         let mut connection = match kept.take() {
             Some(connection) => connection,
             None => Box::pin(dial(connections.network(), attempt, &mut alarm)).await?,
         };
         match send(&mut connection, attempt, &mut alarm).await? {
-            Ok(response) => break (connection, response),
-            Err(error) if is_kept && !error.is_parse() && started.elapsed() < STALE_WITHIN => {}
+            Ok(head) => break (connection, head),
+            Err(error) if is_kept && error.kind() != io::ErrorKind::InvalidData && started.elapsed() < STALE_WITHIN => {
+            }
             Err(error) => return Err(disconnected(&error)),
         }
     };
-    if let Some(caller) = call.upgrade.clone().filter(|_| response.status() == StatusCode::SWITCHING_PROTOCOLS) {
-        let source = Box::new(Tunnel::new(caller, hyper::upgrade::on(&mut response), connection));
-        return Ok(reply::switch(response.into_parts().0, Feed { source, alarm, charge: call.allowance.charge() }));
+    if let Some(caller) = call.upgrade.clone().filter(|_| head.status == StatusCode::SWITCHING_PROTOCOLS) {
+        let source = Box::new(Tunnel::new(caller, connection));
+        return Ok(reply::switch(head, Feed { source, alarm, charge: call.allowance.charge() }));
     }
-    let (head, body) = response.into_parts();
-    let feed =
-        Feed { source: connections.reading(backend.id, connection, body), alarm, charge: call.allowance.charge() };
+    let feed = Feed { source: connections.reading(backend.id, connection), alarm, charge: call.allowance.charge() };
     let expected = call.route.is_understood().then(|| Expected {
         dialect: Dialect::of(call.uri.path()),
         hide_usage: call.scan.include_usage.is_some(),
@@ -132,11 +130,7 @@ async fn dial(network: &dyn Network, attempt: &Attempt, alarm: &mut Alarm) -> Re
     Ok(connection)
 }
 
-async fn send(
-    connection: &mut Connection,
-    attempt: &Attempt,
-    alarm: &mut Alarm,
-) -> Result<hyper::Result<Response<Incoming>>, Error> {
+async fn send(connection: &mut Connection, attempt: &Attempt, alarm: &mut Alarm) -> Result<io::Result<Parts>, Error> {
     let now = Instant::now();
     alarm.wait_for(if attempt.call.scan.stream { Waiting::FirstToken } else { Waiting::WholeReply }, now);
     alarm.bound(connection.send(outgoing::request(attempt, now))).await
@@ -151,7 +145,7 @@ fn unreachable(error: &io::Error) -> Error {
         .blaming(Fault::Gone)
 }
 
-fn disconnected(cause: &hyper::Error) -> Error {
+fn disconnected(cause: &io::Error) -> Error {
     let mut error =
         Error::new(Code::BackendFailed, format!("the connection to the engine broke: {}", net::cause(cause)));
     error.is_disconnect = true;

@@ -11,6 +11,7 @@ pub mod envelope;
 pub mod form;
 pub mod gauges;
 pub mod headers;
+pub mod http1;
 pub mod json;
 mod members;
 pub mod mould;

@@ -1,17 +1,16 @@
 //! The two requests that discovery makes of the Kubernetes API.
 
-use std::{future::poll_fn, io, time::Duration};
+use std::{io, time::Duration};
 
 use bytes::{Bytes, BytesMut};
-use http::{Request, StatusCode, header};
-use hyper::body::Incoming;
+use http::{Request, StatusCode};
 use tokio::time::{Instant, timeout, timeout_at};
 
 use super::kubeconfig::Access;
 use crate::{
     net::{self, Connection, Network},
     policy::Service,
-    wire::{edit::Spliced, envelope, headers},
+    wire::envelope,
 };
 
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -48,17 +47,16 @@ impl Api {
     pub async fn watch(&self, network: &dyn Network, version: &str) -> Result<Events, String> {
         let (Access { server, tls, .. }, seconds) = (&self.access, fastrand::u64(WATCH_SECONDS));
         let version: String = form_urlencoded::byte_serialize(version.as_bytes()).collect();
-        let mut request = self.get(&format!("&watch=1&resourceVersion={version}&timeoutSeconds={seconds}"));
-        request.headers_mut().insert(header::HOST, headers::value(server.authority().to_owned()));
+        let request = self.get(&format!("&watch=1&resourceVersion={version}&timeoutSeconds={seconds}"));
         let opened = self.within(async {
             let mut connection = Connection::open(network, server, Some(tls)).await?;
-            let response = connection.send(request.map(|_| Spliced::default())).await.map_err(io::Error::other)?;
-            Ok((connection, response))
+            let head = connection.send(request.into()).await?;
+            Ok((connection, head))
         });
-        let (connection, response) = opened.await?;
-        self.check(response.status(), "watch", &[])?;
+        let (connection, head) = opened.await?;
+        self.check(head.status, "watch", &[])?;
         let deadline = Instant::now() + Duration::from_secs(seconds) + PATIENCE;
-        Ok(Events { connection, body: response.into_body(), unread: BytesMut::new(), deadline })
+        Ok(Events { connection, unread: BytesMut::new(), deadline })
     }
 
     fn get(&self, more: &str) -> Request<Bytes> {
@@ -87,7 +85,6 @@ impl Api {
 /// A watch, which is a line of JSON for each change.
 pub struct Events {
     connection: Connection,
-    body: Incoming,
     unread: BytesMut,
     deadline: Instant,
 }
@@ -99,7 +96,7 @@ impl Events {
             if let Some(end) = memchr::memchr(b'\n', &self.unread) {
                 return Ok(Some(self.unread.split_to(end + 1)));
             }
-            let data = timeout_at(self.deadline, poll_fn(|cx| self.connection.poll_data(&mut self.body, cx))).await;
+            let data = timeout_at(self.deadline, self.connection.data()).await;
             let Ok(Ok(Some(data))) = data else { return Ok(None) };
             self.unread.extend_from_slice(&data);
             if self.unread.len() > MAX_EVENT {

@@ -28,8 +28,6 @@ use crate::{
 /// An answer larger than this is relayed unread. So is one that is not small, while memory is short.
 const MAX_HELD: usize = 32 << 20;
 const SMALL: usize = 128 << 10;
-/// The headers that the layers above may add.
-const ADDED_HEADERS: usize = 12;
 const MAX_ERROR: usize = 1 << 20;
 /// Comments before the first event are kept for the caller up to this size.
 const MAX_PRELUDE: usize = 4 << 10;
@@ -40,7 +38,6 @@ pub async fn open(mut head: Parts, mut feed: Feed, expected: Option<Expected>) -
     if head.status.is_client_error() || head.status.is_server_error() {
         return Err(engine_error(head, feed).await);
     }
-    head.headers.reserve(ADDED_HEADERS);
     let is_stream = headers::is_event_stream(&head.headers);
     if is_stream {
         head.headers.insert(headers::ACCEL_BUFFERING, HeaderValue::from_static("no"));

@@ -31,12 +31,14 @@ use crate::{
     client::{Client, Upload},
     cord::Cord,
     drain::Drain,
-    net::{Io, MAX_BUFFER},
+    net::Io,
     stack::Stack,
     timer::poll_until,
     wire::headers,
 };
 
+/// What hyper may buffer for one connection, each way. A caller that stops reading makes it keep that much.
+const MAX_BUFFER: usize = 80 << 10;
 const MAX_HEAD_BYTES: u32 = 64 << 10;
 const MAX_STREAMS: u32 = 1024;
 
@@ -68,7 +70,7 @@ pub async fn serve<S: Stack>(
         } else {
             let mut builder = http1::Builder::new();
             builder.header_read_timeout(None).max_header_size(MAX_HEAD_BYTES as usize);
-            // Copying an event frees the buffer that it was read into, which the next read can then use again.
+            // An event is small, so copying it behind its chunk's size costs less than gathering the two.
             builder.max_buf_size(MAX_BUFFER).writev(false);
             let connection = pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
             drive(connection, http1::UpgradeableConnection::graceful_shutdown, notice, &client).await;

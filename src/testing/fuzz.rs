@@ -4,6 +4,7 @@
 
 mod events;
 mod gauges;
+mod http;
 mod request;
 mod units;
 
@@ -13,8 +14,13 @@ use serde::de::IgnoredAny;
 pub type Check = fn(&[u8]);
 
 /// Each has a folder of its name in `fuzz/seeds`.
-pub const TARGETS: [(&str, Check); 4] =
-    [("events", events::check), ("gauges", gauges::check), ("request", request::check), ("units", units::check)];
+pub const TARGETS: [(&str, Check); 5] = [
+    ("events", events::check),
+    ("gauges", gauges::check),
+    ("http", http::check),
+    ("request", request::check),
+    ("units", units::check),
+];
 
 /// By the grammar alone, which allows lone surrogates, numbers of any size and any depth.
 fn is_json(bytes: &[u8]) -> bool {

@@ -1,10 +1,6 @@
 //! One worker's idle connections.
-//!
-//! hyper-util's pool would spawn a task for each connection, and cannot say whether one was reused,
-//! which is what tells a stale keep-alive from a failing engine.
 
 use std::{
-    future::poll_fn,
     sync::{Arc, Weak},
     task::{Context, Poll, Waker},
     time::Duration,
@@ -12,8 +8,6 @@ use std::{
 
 use bytes::Bytes;
 use foldhash::HashMap;
-use http_body::Body;
-use hyper::body::Incoming;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
@@ -56,8 +50,8 @@ impl Connections {
     }
 
     /// The source of a response's bytes. It gives the connection back if the response ends well.
-    pub fn reading(self: &Arc<Self>, backend: BackendId, connection: Connection, body: Incoming) -> Box<dyn Source> {
-        Box::new(Reading { home: self.clone(), backend, connection, body })
+    pub fn reading(self: &Arc<Self>, backend: BackendId, connection: Connection) -> Box<dyn Source> {
+        Box::new(Reading { home: self.clone(), backend, connection })
     }
 
     async fn sweep(connections: Weak<Self>) {
@@ -76,7 +70,6 @@ struct Reading {
     home: Arc<Connections>,
     backend: BackendId,
     connection: Connection,
-    body: Incoming,
 }
 
 impl Reading {
@@ -89,11 +82,11 @@ impl Reading {
 
 impl Source for Reading {
     fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Error>> {
-        self.connection.poll_data(&mut self.body, cx).map_err(|error| super::disconnected(&error))
+        self.connection.poll_data(cx).map_err(|error| super::disconnected(&error))
     }
 
     fn remaining(&self) -> Option<u64> {
-        self.body.size_hint().exact()
+        self.connection.remaining()
     }
 
     fn finish(mut self: Box<Self>) {
@@ -102,7 +95,7 @@ impl Source for Reading {
             Poll::Ready(_) => {}
             // The caller does not wait for the last chunk marker, but the connection is worth keeping.
             Poll::Pending => drop(tokio::spawn(timeout(TRAILING, async move {
-                if let Ok(None) = poll_fn(|cx| self.poll_chunk(cx)).await {
+                if let Ok(None) = self.connection.data().await {
                     self.give_back();
                 }
             }))),

@@ -2,51 +2,53 @@
 
 use std::time::Duration;
 
-use http::{HeaderValue, Request, Uri, header};
+use http::{HeaderName, HeaderValue, header};
+use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use crate::{
     call::Attempt,
-    wire::{edit::Spliced, headers},
+    wire::{headers, http1::Outgoing},
 };
 
-pub fn request(Attempt { call, backend }: &Attempt, now: Instant) -> Request<Spliced> {
-    let mut request = Request::new(call.outgoing_body());
-    *request.method_mut() = call.method.clone();
-    *request.uri_mut() = match (call.uri.path_and_query(), backend.endpoint.base()) {
-        (Some(path), "") => Uri::from(path.clone()),
-        (Some(path), base) => format!("{base}{path}").parse().unwrap_or_default(),
-        (None, _) => Uri::default(),
+pub fn request(attempt: &Attempt, now: Instant) -> Outgoing {
+    let (Attempt { call, backend }, own) = (attempt, own_headers(attempt, now));
+    let is_passed_on = |name: &HeaderName| {
+        // A gateway behind this one would take a continuation for another request under the same key.
+        name != headers::IDEMPOTENCY_KEY
+            && (call.pool.trust_callers || !headers::ENGINE_CONTROLS.contains(name))
+            && (call.pool.api_key.is_none() || name != headers::API_KEY)
+            && own.iter().all(|(own, _)| own != name)
     };
+    let own = own.iter().map(|(name, value)| (name, value));
+    let sent = own.chain(call.headers.iter().filter(|(name, _)| is_passed_on(name)));
+    Outgoing::new(&call.method, (backend.endpoint.base(), call.uri.path_and_query()), sent, call.outgoing_body())
+}
 
-    let sent = request.headers_mut();
-    sent.clone_from(&call.headers);
-    // A gateway behind this one would take a continuation for another request under the same key.
-    sent.remove(headers::IDEMPOTENCY_KEY);
-    if !call.pool.trust_callers {
-        for control in headers::ENGINE_CONTROLS {
-            sent.remove(control);
-        }
-    }
+/// They replace the caller's of the same names.
+fn own_headers(Attempt { call, backend }: &Attempt, now: Instant) -> SmallVec<[(HeaderName, HeaderValue); 6]> {
+    let mut own = SmallVec::from_iter([
+        (header::HOST, backend.host.clone()),
+        (headers::ATTEMPTS, call.attempts_left.into()),
+        (headers::TIMEOUT, headers::millis((call.deadline.at - now).max(Duration::from_millis(1)))),
+    ]);
     if let Some(key) = &call.pool.api_key {
-        sent.remove(headers::API_KEY);
-        sent.insert(header::AUTHORIZATION, key.0.clone());
+        own.push((header::AUTHORIZATION, key.0.clone()));
     }
     if call.upgrade.is_some() {
-        sent.extend(headers::WEBSOCKET);
+        own.extend(headers::WEBSOCKET);
     }
-    sent.insert(header::HOST, backend.host.clone());
-    sent.insert(headers::ATTEMPTS, call.attempts_left.into());
     if call.hints.continues.is_some() {
-        sent.insert(headers::RESUMING, HeaderValue::from_static("true"));
+        own.push((headers::RESUMING, HeaderValue::from_static("true")));
     }
-    sent.insert(headers::TIMEOUT, headers::millis((call.deadline.at - now).max(Duration::from_millis(1))));
     if let Some(traceparent) = call.timeline.record().traceparent() {
-        sent.insert(headers::TRACEPARENT, headers::value(traceparent));
+        own.push((headers::TRACEPARENT, headers::value(traceparent)));
     }
     // vLLM takes this for its own id of the request, which must be new each time.
-    if let (retries @ 1.., Some(id)) = (call.tried.len(), headers::text(&call.headers, &headers::REQUEST_ID)) {
-        sent.insert(headers::REQUEST_ID, headers::value(format!("{id}-{}", retries + 1)));
+    if let retries @ 1.. = call.tried.len()
+        && let Some(id) = headers::text(&call.headers, &headers::REQUEST_ID)
+    {
+        own.push((headers::REQUEST_ID, headers::value(format!("{id}-{}", retries + 1))));
     }
-    request
+    own
 }

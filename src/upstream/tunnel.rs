@@ -6,17 +6,18 @@ use bytes::Bytes;
 use futures_util::future::BoxFuture;
 use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
-use tokio::io::{copy, split};
+use tokio::io::{AsyncReadExt, copy, split};
 
 use crate::{error::Error, net::Connection, reply::Source};
 
 pub struct Tunnel(BoxFuture<'static, Option<()>>);
 
 impl Tunnel {
-    pub fn new(caller: OnUpgrade, engine: OnUpgrade, mut connection: Connection) -> Self {
+    pub fn new(caller: OnUpgrade, engine: Connection) -> Self {
         Self(Box::pin(async move {
-            let engine = connection.drive_for(engine);
-            let (mut from_engine, mut to_engine) = split(TokioIo::new(engine.await.ok()?));
+            let (early, engine) = engine.into_stream();
+            let (from_engine, mut to_engine) = split(engine);
+            let mut from_engine = early.as_ref().chain(from_engine);
             let (mut from_caller, mut to_caller) = split(TokioIo::new(caller.await.ok()?));
             // A WebSocket is never half open, so either end's closing is the end.
             tokio::select! {

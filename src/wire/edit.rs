@@ -1,15 +1,8 @@
 //! Changes to a request body that leave every other byte as the caller sent it.
 
-use std::{
-    collections::VecDeque,
-    convert::Infallible,
-    ops::Range,
-    pin::Pin,
-    task::{Context, Poll},
-};
+use std::{collections::VecDeque, io::IoSlice, ops::Range};
 
-use bytes::Bytes;
-use http_body::{Body, Frame, SizeHint};
+use bytes::{Buf, Bytes};
 
 /// Replaces a range of a body. An empty range inserts.
 #[derive(Debug, Clone)]
@@ -19,7 +12,7 @@ pub struct Edit {
 }
 
 /// A body made of slices of the original and the edits between them, so that nothing is copied.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Spliced(VecDeque<Bytes>);
 
 impl Spliced {
@@ -27,7 +20,7 @@ impl Spliced {
     pub fn new(original: &Bytes, edits: impl IntoIterator<Item = Edit>) -> Self {
         let mut edits: Vec<Edit> = edits.into_iter().collect();
         edits.sort_by_key(|edit| edit.range.start);
-        let mut pieces = VecDeque::with_capacity(2 * edits.len() + 1);
+        let mut pieces = VecDeque::with_capacity(2 * edits.len() + 2);
         let mut at = 0;
         for edit in edits {
             pieces.extend([original.slice(at..edit.range.start), edit.text]);
@@ -38,24 +31,35 @@ impl Spliced {
         Self(pieces)
     }
 
+    /// `head` must not be empty.
+    pub fn prepend(&mut self, head: Bytes) {
+        self.0.push_front(head);
+    }
+
     pub fn into_vec(mut self) -> Vec<u8> {
         self.0.make_contiguous().concat()
     }
 }
 
-impl Body for Spliced {
-    type Data = Bytes;
-    type Error = Infallible;
-
-    fn poll_frame(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<Option<Result<Frame<Bytes>, Infallible>>> {
-        Poll::Ready(self.0.pop_front().map(|piece| Ok(Frame::data(piece))))
+impl Buf for Spliced {
+    fn remaining(&self) -> usize {
+        self.0.iter().map(Bytes::len).sum()
     }
 
-    fn is_end_stream(&self) -> bool {
-        self.0.is_empty()
+    fn chunk(&self) -> &[u8] {
+        self.0.front().map_or(&[], |piece| piece)
     }
 
-    fn size_hint(&self) -> SizeHint {
-        SizeHint::with_exact(self.0.iter().map(|piece| piece.len() as u64).sum())
+    fn chunks_vectored<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
+        slices.iter_mut().zip(&self.0).map(|(slice, piece)| *slice = IoSlice::new(piece)).count()
+    }
+
+    fn advance(&mut self, mut count: usize) {
+        while let Some(piece) = self.0.pop_front_if(|piece| piece.len() <= count) {
+            count -= piece.len();
+        }
+        if count > 0 {
+            self.0[0].advance(count);
+        }
     }
 }

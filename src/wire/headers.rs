@@ -80,7 +80,7 @@ pub fn strip_stale(headers: &mut HeaderMap) {
     strip_hop(headers, |name| name.as_str().starts_with("x-ratelimit-") || name == LOAD);
 }
 
-/// A copy to keep. The values that hyper gives are slices of a connection's buffer, and would pin all of it.
+/// A copy to keep. Values that were received are slices of a connection's buffer, and would pin all of it.
 pub fn detached(headers: &HeaderMap) -> HeaderMap {
     headers.iter().map(|(name, value)| (name.clone(), joined(&[value.as_bytes()]))).collect()
 }

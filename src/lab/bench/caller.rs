@@ -1,7 +1,6 @@
 //! Streams one chat from an endpoint, and times its tokens.
 
 use std::{
-    future::poll_fn,
     sync::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
@@ -10,8 +9,7 @@ use std::{
 };
 
 use bytes::{Bytes, BytesMut};
-use http::{HeaderValue, Response, header};
-use hyper::body::Incoming;
+use http::{HeaderValue, header, response::Parts};
 use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
@@ -22,7 +20,6 @@ use crate::{
     net::{self, Connection, Network},
     policy::{ClientTls, Endpoint, units::Time},
     wire::{
-        edit::Spliced,
         envelope, headers,
         reply::{Meaning, Summary},
         route::Dialect,
@@ -135,15 +132,11 @@ impl Caller {
             .unwrap_or_else(|_| Err(format!("not over within {} (--timeout)", self.timeout)))
     }
 
-    async fn send(&self, body: &Bytes) -> Result<(Connection, Response<Incoming>), String> {
+    async fn send(&self, body: &Bytes) -> Result<(Connection, Parts), String> {
         let request = || {
-            let mut request = net::post(&self.endpoint, "/v1/chat/completions", self.key.as_ref(), body.clone())
-                .map(|body| Spliced::new(&body, []));
-            request.headers_mut().extend([
-                (header::HOST, headers::value(self.endpoint.authority().to_owned())),
-                (header::CACHE_CONTROL, HeaderValue::from_static("no-store")),
-            ]);
-            request
+            let mut request = net::post(&self.endpoint, "/v1/chat/completions", self.key.as_ref(), body.clone());
+            request.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
+            request.into()
         };
         let kept =
             std::iter::from_fn(|| self.state.idle.lock().pop()).find_map(|mut kept| kept.is_ready().then_some(kept));
@@ -162,12 +155,12 @@ impl Caller {
     }
 }
 
-async fn read(connection: &mut Connection, response: Response<Incoming>, due: Instant) -> Result<Answer, String> {
-    let ((head, mut body), mut unread) = (response.into_parts(), BytesMut::new());
+async fn read(connection: &mut Connection, head: Parts, due: Instant) -> Result<Answer, String> {
+    let mut unread = BytesMut::new();
     let is_stream = head.status.is_success() && headers::is_event_stream(&head.headers);
     let mut answer = Answer { is_simulated: head.headers.contains_key("x-simulated"), ..Answer::default() };
     let (mut summary, mut is_done) = (Summary::default(), false);
-    while let Some(data) = poll_fn(|cx| connection.poll_data(&mut body, cx)).await.map_err(|_| "the stream broke")? {
+    while let Some(data) = connection.data().await.map_err(|_| "the stream broke")? {
         let (now, mut from) = (millis(due.elapsed()), sse::resume_at(unread.len()));
         unread.extend_from_slice(&data);
         while let Some(length) = sse::unit_len(&unread, std::mem::take(&mut from)).filter(|_| is_stream) {

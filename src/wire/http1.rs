@@ -1,0 +1,68 @@
+//! HTTP/1.1 as a client speaks it, with no I/O: requests to bytes here, and bytes to responses in [`Decoder`].
+
+mod decoder;
+
+use bytes::{Buf, Bytes};
+use http::{HeaderName, HeaderValue, Method, Request, header, uri::PathAndQuery};
+
+pub use self::decoder::{Decoder, Piece};
+use super::edit::Spliced;
+
+/// Enough for the head of a request from an SDK.
+const USUAL_HEAD: usize = 1024;
+
+/// A request as it is sent, and what reads the response to it.
+pub struct Outgoing {
+    pub bytes: Spliced,
+    pub decoder: Decoder,
+}
+
+impl Outgoing {
+    /// `base` goes before `path`, and must be the path of a URL. The framing is that of `body`, whatever `headers` say.
+    pub fn new<'a>(
+        method: &Method,
+        (base, path): (&str, Option<&PathAndQuery>),
+        headers: impl IntoIterator<Item = (&'a HeaderName, &'a HeaderValue)>,
+        mut body: Spliced,
+    ) -> Self {
+        let mut head = Vec::with_capacity(USUAL_HEAD);
+        let mut write = |parts: &[&[u8]]| parts.iter().for_each(|part| head.extend_from_slice(part));
+        let path = path.map_or("/", PathAndQuery::as_str);
+        write(&[method.as_str().as_bytes(), b" ", base.as_bytes(), path.as_bytes(), b" HTTP/1.1\r\n"]);
+        for (name, value) in headers {
+            if name != header::CONTENT_LENGTH && name != header::TRANSFER_ENCODING {
+                write(&[name.as_ref(), b": ", value.as_bytes(), b"\r\n"]);
+            }
+        }
+        if body.has_remaining() || matches!(*method, Method::POST | Method::PUT | Method::PATCH) {
+            write(&[b"content-length: ", itoa::Buffer::new().format(body.remaining()).as_bytes(), b"\r\n"]);
+        }
+        write(&[b"\r\n"]);
+        body.prepend(head.into());
+        Self { bytes: body, decoder: Decoder::after(method) }
+    }
+}
+
+impl From<Request<Bytes>> for Outgoing {
+    fn from(request: Request<Bytes>) -> Self {
+        let (target, body) = (("", request.uri().path_and_query()), Spliced::new(request.body(), []));
+        Self::new(request.method(), target, request.headers(), body)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn sent(request: http::request::Builder, body: &'static str) -> String {
+        String::from_utf8(Outgoing::from(request.body(Bytes::from(body)).unwrap()).bytes.into_vec()).unwrap()
+    }
+
+    #[test]
+    fn a_request_is_framed_by_its_body_alone() {
+        let lying = Request::post("/a?b").header("content-length", 9).header("transfer-encoding", "chunked");
+        assert_eq!(sent(lying.header("x", "y"), "hi"), "POST /a?b HTTP/1.1\r\nx: y\r\ncontent-length: 2\r\n\r\nhi");
+        assert_eq!(sent(Request::post("/"), ""), "POST / HTTP/1.1\r\ncontent-length: 0\r\n\r\n");
+        assert_eq!(sent(Request::get("/"), ""), "GET / HTTP/1.1\r\n\r\n");
+    }
+}
