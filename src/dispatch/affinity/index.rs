@@ -2,6 +2,11 @@
 //!
 //! It holds hashes and no text, and is bounded whenever it is added to. Entries are kept in two flat generations, of which
 //! the older is dropped whole. An exact LRU would cost an allocation and several cache misses for each piece.
+//!
+//! Most of a new prompt is never seen again, so only its first new piece gets an entry. The others are that entry's tail,
+//! and get theirs when a later prompt reaches them.
+
+use std::{mem, ops::Range};
 
 use foldhash::HashMap;
 use smallvec::SmallVec;
@@ -19,7 +24,7 @@ const HEAT_MEMORY: f64 = 64.0;
 /// This much heat may be chance.
 const CHANCE: f64 = 2.0;
 
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone)]
 struct Entry {
     /// The requests that lately went through it, as of request number `seen`.
     heat: f64,
@@ -27,6 +32,16 @@ struct Entry {
     branches: u8,
     /// In order of slot.
     holders: SmallVec<[(Slot, Stamp); 1]>,
+    /// In its generation's `tails`. Those pieces have had the same history as this one.
+    tail: Range<usize>,
+}
+
+#[derive(Default)]
+struct Generation {
+    entries: HashMap<u64, Entry>,
+    tails: Vec<u64>,
+    /// How many of `tails` have since got entries.
+    unfolded: usize,
 }
 
 /// How much of a prompt one backend was sent.
@@ -57,8 +72,8 @@ pub struct Popularity {
 }
 
 pub struct Index {
-    young: HashMap<u64, Entry>,
-    old: HashMap<u64, Entry>,
+    young: Generation,
+    old: Generation,
     /// Of the young.
     holdings: usize,
     requests: u64,
@@ -70,8 +85,8 @@ pub struct Index {
 impl Index {
     pub fn new() -> Self {
         Self {
-            young: HashMap::default(),
-            old: HashMap::default(),
+            young: Generation::default(),
+            old: Generation::default(),
             holdings: 0,
             requests: 0,
             backends: 1,
@@ -93,12 +108,13 @@ impl Index {
         self.memories[slot].start_afresh();
     }
 
-    pub fn survey(&self, pieces: &[Piece], survey: &mut Survey) {
+    pub fn survey(&mut self, pieces: &[Piece], survey: &mut Survey) {
         survey.matches.clear();
         survey.matches.resize(self.memories.len(), Match::default());
         survey.popularity.clear();
         let mut branched = 0;
-        for (depth, entry) in pieces.iter().map_while(|piece| self.entry(piece.hash)).enumerate() {
+        let known = self.reach(pieces);
+        for (depth, entry) in pieces[..known].iter().map_while(|piece| self.entry(piece.hash)).enumerate() {
             for &(slot, stamp) in &entry.holders {
                 let (found, memory) = (&mut survey.matches[slot], &self.memories[slot]);
                 if found.sent == depth && memory.may_hold(stamp) {
@@ -127,7 +143,7 @@ impl Index {
         let (now, memory) = (self.requests, HEAT_MEMORY * self.backends as f64);
         let (stamp, mut has_parted) = (self.memories[slot].advance(private), false);
         self.hold(pieces, slot, stamp, |entry| {
-            if entry.seen > 0 && !std::mem::replace(&mut has_parted, true) {
+            if entry.seen > 0 && !mem::replace(&mut has_parted, true) {
                 entry.branches = entry.branches.saturating_add(1);
             }
             (entry.heat, entry.seen) = (entry.heat_at(now, memory) + 1.0, now);
@@ -142,22 +158,32 @@ impl Index {
     }
 
     fn entry(&self, piece: u64) -> Option<&Entry> {
-        self.young.get(&piece).or_else(|| self.old.get(&piece))
+        self.young.entries.get(&piece).or_else(|| self.old.entries.get(&piece))
+    }
+
+    /// How many leading pieces are known. Each of them then has an entry with no tail.
+    fn reach(&mut self, pieces: &[Piece]) -> usize {
+        // A piece never outlasts those before it, so the search ends at the first that is new.
+        pieces.iter().take_while(|piece| self.young.unfold(piece.hash) || self.old.unfold(piece.hash)).count()
     }
 
     /// Visits the last piece first.
     fn hold(&mut self, pieces: &[Piece], slot: Slot, stamp: Stamp, mut visit: impl FnMut(&mut Entry)) {
         if 2 * (self.holdings + pieces.len()) > (HOLDINGS_EACH * self.backends).clamp(HOLDINGS.0, HOLDINGS.1) {
-            std::mem::swap(&mut self.young, &mut self.old);
+            mem::swap(&mut self.young, &mut self.old);
             self.young.clear();
             self.holdings = 0;
         }
-        // A piece never outlasts those before it, so the search for old ones ends at the first that is new.
-        let known = pieces.iter().take_while(|piece| self.entry(piece.hash).is_some()).count();
-        for (depth, piece) in pieces.iter().enumerate().rev() {
-            let entry = self.young.entry(piece.hash).or_insert_with(|| {
-                let old = if depth < known { self.old.remove(&piece.hash) } else { None };
-                old.inspect(|entry| self.holdings += entry.holders.len()).unwrap_or_default()
+        let known = self.reach(pieces);
+        let (with_entries, tail) = pieces.split_at(pieces.len().min(known + 1));
+        let start = self.young.tails.len();
+        self.young.tails.extend(tail.iter().map(|piece| piece.hash));
+        self.holdings += tail.len();
+        for (depth, piece) in with_entries.iter().enumerate().rev() {
+            let entry = self.young.entries.entry(piece.hash).or_insert_with(|| {
+                let old = if depth < known { self.old.entries.remove(&piece.hash) } else { None };
+                old.inspect(|entry| self.holdings += entry.holders.len())
+                    .unwrap_or_else(|| Entry { tail: start..start + tail.len(), ..Entry::default() })
             });
             visit(entry);
             match entry.holders.binary_search_by_key(&slot, |(slot, _)| *slot) {
@@ -171,6 +197,29 @@ impl Index {
     }
 }
 
+impl Generation {
+    fn len(&self) -> usize {
+        self.entries.len() + self.tails.len() - self.unfolded
+    }
+
+    /// Whether `piece` has an entry. If that has a tail, the next piece gets an entry, and the rest of the tail.
+    fn unfold(&mut self, piece: u64) -> bool {
+        let Some(entry) = self.entries.get_mut(&piece) else { return false };
+        if let Some(next) = entry.tail.next() {
+            let heir = Entry { tail: mem::take(&mut entry.tail), ..entry.clone() };
+            self.entries.insert(self.tails[next], heir);
+            self.unfolded += 1;
+        }
+        true
+    }
+
+    fn clear(&mut self) {
+        self.entries.clear();
+        self.tails.clear();
+        self.unfolded = 0;
+    }
+}
+
 impl Entry {
     fn heat_at(&self, request: u64, memory: f64) -> f64 {
         if self.seen == 0 { 0.0 } else { self.heat * (-((request - self.seen) as f64) / memory).exp() }
@@ -180,6 +229,20 @@ impl Entry {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_prompt_matches_as_far_as_it_follows_one_that_was_seen_once() {
+        let (mut index, mut survey) = (Index::new(), Survey::default());
+        (0..2).for_each(|slot| index.open(slot));
+        let prompt = |hashes: &[u64]| hashes.iter().map(|&hash| Piece { hash, end: 0 }).collect::<Vec<_>>();
+        index.record(&prompt(&[1, 2, 3, 4, 5]), 0, 100);
+        index.record(&prompt(&[1, 2, 6, 7]), 1, 100);
+        for (hashes, held) in [(&[1, 2, 3, 4, 8][..], [4, 2]), (&[1, 2, 6, 7], [2, 4]), (&[1, 2, 3, 4, 5], [5, 2])] {
+            index.survey(&prompt(hashes), &mut survey);
+            assert_eq!([0, 1].map(|slot| survey.matches[slot].held), held, "{hashes:?}");
+        }
+        assert_eq!(index.len(), 7);
+    }
 
     #[test]
     fn endless_prompts_leave_it_bounded_and_a_shared_prefix_in_place() {
