@@ -63,6 +63,11 @@ impl Charge {
         self.allowance.charge()
     }
 
+    /// Whether `bytes` would fit if nothing else were held.
+    pub fn could_fit(&self, bytes: usize) -> bool {
+        bytes <= self.allowance.most
+    }
+
     /// Grows to `bytes`, and says whether all that is held is still within the allowance.
     pub fn insist(&mut self, bytes: usize) -> bool {
         self.add(bytes.saturating_sub(self.bytes)) <= self.allowance.most

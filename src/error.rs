@@ -79,7 +79,7 @@ impl Code {
 pub enum Fault {
     /// Another attempt would end the same way.
     Caller,
-    /// The gateway said no, and no engine was asked.
+    /// The gateway said no, through no fault of an engine's.
     Refusal,
     /// The engine is sound, but has no room.
     Busy,

@@ -71,7 +71,6 @@ pub async fn dial(network: &dyn Network, endpoint: &Endpoint, tls: Option<&Clien
 pub fn get(endpoint: &Endpoint, path: &str, credential: Option<&HeaderValue>) -> Request<Bytes> {
     let mut request = Request::new(Bytes::new());
     *request.uri_mut() = format!("{}{path}", endpoint.base()).parse().unwrap_or_default();
-    request.headers_mut().insert(header::HOST, headers::value(endpoint.authority().to_owned()));
     request.headers_mut().extend(credential.map(|value| (header::AUTHORIZATION, value.clone())));
     request
 }
@@ -91,7 +90,7 @@ pub async fn fetch(
     tls: Option<&ClientTls>,
     request: Request<Bytes>,
 ) -> io::Result<Response<Bytes>> {
-    Connection::open(network, endpoint, tls).await?.fetch(request).await
+    Connection::open(network, endpoint, tls).await?.fetch(endpoint, request).await
 }
 
 /// Whether an engine that has just failed a request is no longer there at all.

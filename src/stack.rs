@@ -43,7 +43,7 @@ pub trait Stack:
     + Sync
     + 'static
 {
-    type Body: Body<Data = Bytes, Error: Into<BoxError> + Send> + Send + Unpin + 'static;
+    type Body: Body<Data = Bytes, Error: Into<BoxError> + Send + Unpin> + Send + Unpin + 'static;
 }
 
 impl<S, B> Stack for S
@@ -53,7 +53,7 @@ where
         + Send
         + Sync
         + 'static,
-    B: Body<Data = Bytes, Error: Into<BoxError> + Send> + Send + Unpin + 'static,
+    B: Body<Data = Bytes, Error: Into<BoxError> + Send + Unpin> + Send + Unpin + 'static,
 {
     type Body = B;
 }

@@ -28,7 +28,7 @@ use crate::{
     net::{self, Connection, Network},
     reply::{self, Alarm, Expected, Feed, Reply, Waiting},
     timeline::Purpose,
-    wire::{continuation, headers, route::Dialect},
+    wire::{continuation, headers, http1, route::Dialect},
 };
 
 /// A kept connection that breaks this soon was closing as the request arrived. One that breaks later
@@ -92,12 +92,13 @@ async fn exchange(connections: &Arc<Connections>, attempt: &Attempt) -> Result<R
         };
         match send(&mut connection, attempt, &mut alarm).await? {
             Ok(head) => break (connection, head),
-            Err(error) if is_kept && error.kind() != io::ErrorKind::InvalidData && started.elapsed() < STALE_WITHIN => {
-            }
+            Err(error) if is_kept && !http1::is_malformed(&error) && started.elapsed() < STALE_WITHIN => {}
             Err(error) => return Err(disconnected(&error)),
         }
     };
-    if let Some(caller) = call.upgrade.clone().filter(|_| head.status == StatusCode::SWITCHING_PROTOCOLS) {
+    if head.status == StatusCode::SWITCHING_PROTOCOLS {
+        let unasked = || Error::new(Code::BackendFailed, "the engine switched protocols unasked");
+        let caller = call.upgrade.clone().ok_or_else(unasked)?;
         let source = Box::new(Tunnel::new(caller, connection));
         return Ok(reply::switch(head, Feed { source, alarm, charge: call.allowance.charge() }));
     }

@@ -10,7 +10,7 @@ use super::kubeconfig::Access;
 use crate::{
     net::{self, Connection, Network},
     policy::Service,
-    wire::envelope,
+    wire::{envelope, http1::Outgoing},
 };
 
 const PATIENCE: Duration = Duration::from_secs(5);
@@ -50,7 +50,7 @@ impl Api {
         let request = self.get(&format!("&watch=1&resourceVersion={version}&timeoutSeconds={seconds}"));
         let opened = self.within(async {
             let mut connection = Connection::open(network, server, Some(tls)).await?;
-            let head = connection.send(request.into()).await?;
+            let head = connection.send(Outgoing::to(server.authority(), &request)).await?;
             Ok((connection, head))
         });
         let (connection, head) = opened.await?;

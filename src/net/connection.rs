@@ -84,9 +84,9 @@ impl Connection {
     }
 
     /// One small exchange, read whole.
-    pub async fn fetch(&mut self, request: Request<Bytes>) -> io::Result<Response<Bytes>> {
+    pub async fn fetch(&mut self, endpoint: &Endpoint, request: Request<Bytes>) -> io::Result<Response<Bytes>> {
         const MAX_REPLY: usize = 8 << 20;
-        let (head, mut body) = (self.send(request.into()).await?, BytesMut::new());
+        let (head, mut body) = (self.send(Outgoing::to(endpoint.authority(), &request)).await?, BytesMut::new());
         while let Some(data) = self.data().await? {
             if body.len() + data.len() > MAX_REPLY {
                 return Err(io::Error::other("the reply is larger than 8 MiB"));

@@ -25,6 +25,7 @@ use super::{
     splice::{Break, Splice},
 };
 use crate::{
+    buffers::Charge,
     cord::Cord,
     error::Error,
     wire::route::{Dialect, Route},
@@ -92,8 +93,8 @@ pub(super) trait Replay: Send {
 #[expect(clippy::large_enum_variant, reason = "it is boxed already, and each event would follow one more pointer")]
 enum State {
     Live(Live),
-    /// `ready` is the last of what came before a stream's failure.
-    Broken(Failure, Box<Events>),
+    /// `ready` is the last of what came before a stream's failure. The charge is for its draft.
+    Broken(Failure, Box<Events>, Charge),
     Mending(Failure, Mending),
     Replay(Box<dyn Replay>),
     /// Nothing follows `ready`.
@@ -162,7 +163,7 @@ impl ReplyBody {
     pub fn is_resumable(&self) -> bool {
         match &self.0.state {
             State::Live(live) => live.events.as_ref().is_some_and(|events| events.draft.is_some()),
-            State::Broken(_, events) => events.draft.is_some(),
+            State::Broken(_, events, _) => events.draft.is_some(),
             _ => false,
         }
     }
@@ -195,7 +196,9 @@ impl Inner {
                 live.feed.source.finish();
                 State::Settled(Ok(()))
             }
-            (State::Live(Live { events: Some(events), .. }), Err(failure)) => State::Broken(failure, Box::new(events)),
+            (State::Live(Live { events: Some(events), feed, .. }), Err(failure)) => {
+                State::Broken(failure, Box::new(events), feed.charge)
+            }
             (_, result) => State::Settled(result.map_err(|failure| failure.error)),
         };
     }
@@ -235,14 +238,14 @@ impl Inner {
     }
 
     fn begin_mending(&mut self) {
-        let State::Broken(failure, events) = mem::replace(&mut self.state, State::Over) else { return };
+        let State::Broken(failure, events, charge) = mem::replace(&mut self.state, State::Over) else { return };
         let Some((route, resume)) = self.resume.take() else { return self.give_up(failure) };
         let (end, progress) = (End::Failed(failure.error.clone()), mem::take(&mut self.progress));
         let outcome = Outcome { end, at: Instant::now(), progress };
         self.hooks.drain(..mem::take(&mut self.attempts_hooks)).for_each(|hook| hook(&outcome));
         self.first_token = None;
-        let splice = self.splice.get_or_insert_with(|| Box::new(Splice::new(route)));
-        let mending = resume.resume(splice.broke(&failure.error, outcome.progress, *events));
+        let splice = self.splice.get_or_insert_with(|| Box::new(Splice::new(route, charge.another())));
+        let mending = resume.resume(splice.broke(&failure.error, outcome.progress, *events, &charge));
         self.state = State::Mending(failure, mending);
     }
 
@@ -277,7 +280,7 @@ impl Inner {
         // slot goes to another.
         let end = match mem::replace(&mut self.state, State::Over) {
             State::Over => return None,
-            State::Settled(Err(error)) | State::Broken(Failure { error, .. }, _) => End::Failed(error),
+            State::Settled(Err(error)) | State::Broken(Failure { error, .. }, ..) => End::Failed(error),
             State::Settled(Ok(())) if self.ready.is_empty() => End::Complete,
             State::Settled(Ok(())) | State::Live(_) | State::Mending(..) | State::Replay(_) => End::ClientGone,
         };

@@ -10,13 +10,13 @@ use tokio::time::Instant;
 
 use super::{
     alarm::Waiting,
-    events::{Events, Step},
+    events::{Events, Step, broken},
     feed::Feed,
     outcome::Progress,
 };
 use crate::{
     buffers::Charge,
-    error::{Code, Error},
+    error::{Code, Error, Fault},
 };
 
 /// Any stream may keep this much of its text, to be resumed from.
@@ -64,7 +64,10 @@ impl Live {
                 // hyper does not poll a body again once its declared length is sent.
                 Step { bytes, end: (self.feed.source.remaining() == Some(0)).then_some(Ok(())) }
             }
-            (Ok(None), Some(events)) => events.close(progress, now),
+            (Ok(None), Some(events)) => {
+                let step = events.close(progress, now);
+                self.charge_for(step, 0)
+            }
             (Ok(None), None) => Step { bytes: Bytes::new(), end: Some(Ok(())) },
             (Err(error), _) => self.fail(Bytes::new(), error),
         };
@@ -78,23 +81,18 @@ impl Live {
     }
 
     fn charge_for(&mut self, step: Step, waiting: usize) -> Step {
+        let charge = &self.feed.charge;
         if waiting <= SMALL_EVENT {
             self.large_event = None;
-        } else if !self.large_event.get_or_insert_with(|| self.feed.charge.another()).insist(waiting) {
+        } else if !charge.could_fit(waiting) {
+            // Another attempt would end the same way.
+            let error = broken("sent an event larger than `server.max_buffered`").blaming(Fault::Caller);
+            return self.fail(step.bytes, error);
+        } else if !self.large_event.get_or_insert_with(|| charge.another()).insist(waiting) {
             let message = "the gateway has no room for an event this large (`server.max_buffered`); try again shortly";
             return self.fail(step.bytes, Error::new(Code::Overloaded, message).retry_soon());
         }
-        Step { bytes: self.charged(step.bytes), ..step }
-    }
-
-    /// If `events` are large, they count against the buffers for as long as they last.
-    pub fn charged(&self, events: Bytes) -> Bytes {
-        if events.len() <= SMALL_EVENT {
-            return events;
-        }
-        let mut charge = self.feed.charge.another();
-        charge.add(events.len());
-        charge.attach(events)
+        Step { bytes: charged(step.bytes, &self.feed.charge), ..step }
     }
 
     fn fail(&mut self, bytes: Bytes, error: Error) -> Step {
@@ -103,4 +101,14 @@ impl Live {
             None => Step { bytes: Bytes::new(), end: Some(Err(error.into())) },
         }
     }
+}
+
+/// If `events` are large, they count against the buffers of `beside` for as long as they last.
+pub(super) fn charged(events: Bytes, beside: &Charge) -> Bytes {
+    if events.len() <= SMALL_EVENT {
+        return events;
+    }
+    let mut charge = beside.another();
+    charge.add(events.len());
+    charge.attach(events)
 }

@@ -13,7 +13,7 @@ use super::{
     body::ReplyBody,
     events::{Events, Expected, Step, broken, join},
     feed::Feed,
-    live::Live,
+    live::{Live, charged},
     outcome::Progress,
 };
 use crate::{
@@ -102,7 +102,8 @@ async fn first_event(mut feed: Feed, expected: Expected) -> Result<ReplyBody, Er
             None if !begun && prelude.len() > MAX_PRELUDE => {}
             None if !begun => prelude = join(prelude, step.bytes),
             end => {
-                let bytes = if prelude.is_empty() { step.bytes } else { live.charged(join(prelude, step.bytes)) };
+                let bytes =
+                    if prelude.is_empty() { step.bytes } else { charged(join(prelude, step.bytes), &live.feed.charge) };
                 return Ok(ReplyBody::live(live, Step { bytes, end }, progress));
             }
         }

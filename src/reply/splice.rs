@@ -4,9 +4,11 @@ use bytes::Bytes;
 
 use super::{
     events::Events,
+    live::charged,
     outcome::{Progress, Tokens},
 };
 use crate::{
+    buffers::Charge,
     error::Error,
     wire::{
         reply::{Draft, Summary, Usage},
@@ -37,16 +39,19 @@ pub struct Splice {
     /// Of the attempts that broke, together.
     earlier: Option<Progress>,
     draft: Draft,
+    /// For the draft.
+    charge: Charge,
     block: Block,
     has_shown_usage: bool,
 }
 
 impl Splice {
-    pub fn new(route: Route) -> Self {
-        Self { route, earlier: None, draft: Draft::default(), block: Block::Aligned, has_shown_usage: false }
+    pub fn new(route: Route, charge: Charge) -> Self {
+        Self { route, earlier: None, draft: Draft::default(), charge, block: Block::Aligned, has_shown_usage: false }
     }
 
-    pub fn broke(&mut self, error: &Error, progress: Progress, events: Events) -> Break {
+    pub fn broke(&mut self, error: &Error, progress: Progress, events: Events, charge: &Charge) -> Break {
+        self.charge.add(charge.bytes());
         let (tokens, latest) = (progress.tokens, events.draft.unwrap_or(Draft { is_mixed: true, ..Draft::default() }));
         let so_far = self.whole(progress);
         self.draft.text += &latest.text;
@@ -69,7 +74,7 @@ impl Splice {
         let (Some(seam), mut block) = (self.seam(), self.block) else { return events };
         let stitched = seam.stitch(&events, &mut block);
         self.block = block;
-        stitched
+        charged(stitched, &self.charge)
     }
 
     pub fn ending(&mut self, input: u64, shows_usage: bool) -> Bytes {

@@ -7,12 +7,12 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use crate::{
-    call::Attempt,
+    call::{Attempt, Call},
     wire::{headers, http1::Outgoing},
 };
 
-pub fn request(attempt: &Attempt, now: Instant) -> Outgoing {
-    let (Attempt { call, backend }, own) = (attempt, own_headers(attempt, now));
+pub fn request(Attempt { call, backend }: &Attempt, now: Instant) -> Outgoing {
+    let own = own_headers(call, now);
     let is_passed_on = |name: &HeaderName| {
         // A gateway behind this one would take a continuation for another request under the same key.
         name != headers::IDEMPOTENCY_KEY
@@ -22,13 +22,12 @@ pub fn request(attempt: &Attempt, now: Instant) -> Outgoing {
     };
     let own = own.iter().map(|(name, value)| (name, value));
     let sent = own.chain(call.headers.iter().filter(|(name, _)| is_passed_on(name)));
-    Outgoing::new(&call.method, (backend.endpoint.base(), call.uri.path_and_query()), sent, call.outgoing_body())
+    Outgoing::new(&call.method, (&backend.host, backend.endpoint.base(), &call.uri), sent, call.outgoing_body())
 }
 
 /// They replace the caller's of the same names.
-fn own_headers(Attempt { call, backend }: &Attempt, now: Instant) -> SmallVec<[(HeaderName, HeaderValue); 6]> {
+fn own_headers(call: &Call, now: Instant) -> SmallVec<[(HeaderName, HeaderValue); 4]> {
     let mut own = SmallVec::from_iter([
-        (header::HOST, backend.host.clone()),
         (headers::ATTEMPTS, call.attempts_left.into()),
         (headers::TIMEOUT, headers::millis((call.deadline.at - now).max(Duration::from_millis(1)))),
     ]);

@@ -3,10 +3,10 @@
 mod decoder;
 
 use bytes::{Buf, Bytes};
-use http::{HeaderName, HeaderValue, Method, Request, header, uri::PathAndQuery};
+use http::{HeaderName, HeaderValue, Method, Request, Uri, header};
 
-pub use self::decoder::{Decoder, Piece};
-use super::edit::Spliced;
+pub use self::decoder::{Decoder, Piece, is_malformed};
+use super::{edit::Spliced, headers};
 
 /// Enough for the head of a request from an SDK.
 const USUAL_HEAD: usize = 1024;
@@ -18,19 +18,22 @@ pub struct Outgoing {
 }
 
 impl Outgoing {
-    /// `base` goes before `path`, and must be the path of a URL. The framing is that of `body`, whatever `headers` say.
+    /// `base` goes before the path of `uri`, and must be a path too. The framing is that of `body`, whatever `headers` say.
     pub fn new<'a>(
         method: &Method,
-        (base, path): (&str, Option<&PathAndQuery>),
+        (host, base, uri): (&HeaderValue, &str, &Uri),
         headers: impl IntoIterator<Item = (&'a HeaderName, &'a HeaderValue)>,
         mut body: Spliced,
     ) -> Self {
         let mut head = Vec::with_capacity(USUAL_HEAD);
         let mut write = |parts: &[&[u8]]| parts.iter().for_each(|part| head.extend_from_slice(part));
-        let path = path.map_or("/", PathAndQuery::as_str);
-        write(&[method.as_str().as_bytes(), b" ", base.as_bytes(), path.as_bytes(), b" HTTP/1.1\r\n"]);
+        write(&[method.as_str().as_bytes(), b" ", base.as_bytes(), uri.path().as_bytes()]);
+        if let Some(query) = uri.query() {
+            write(&[b"?", query.as_bytes()]);
+        }
+        write(&[b" HTTP/1.1\r\nhost: ", host.as_bytes(), b"\r\n"]);
         for (name, value) in headers {
-            if name != header::CONTENT_LENGTH && name != header::TRANSFER_ENCODING {
+            if !matches!(*name, header::HOST | header::CONTENT_LENGTH | header::TRANSFER_ENCODING) {
                 write(&[name.as_ref(), b": ", value.as_bytes(), b"\r\n"]);
             }
         }
@@ -41,12 +44,11 @@ impl Outgoing {
         body.prepend(head.into());
         Self { bytes: body, decoder: Decoder::after(method) }
     }
-}
 
-impl From<Request<Bytes>> for Outgoing {
-    fn from(request: Request<Bytes>) -> Self {
-        let (target, body) = (("", request.uri().path_and_query()), Spliced::new(request.body(), []));
-        Self::new(request.method(), target, request.headers(), body)
+    /// One of the gateway's own requests.
+    pub fn to(host: &str, request: &Request<Bytes>) -> Self {
+        let (host, body) = (headers::joined(&[host.as_bytes()]), Spliced::new(request.body(), []));
+        Self::new(request.method(), (&host, "", request.uri()), request.headers(), body)
     }
 }
 
@@ -55,14 +57,17 @@ mod tests {
     use super::*;
 
     fn sent(request: http::request::Builder, body: &'static str) -> String {
-        String::from_utf8(Outgoing::from(request.body(Bytes::from(body)).unwrap()).bytes.into_vec()).unwrap()
+        String::from_utf8(Outgoing::to("h", &request.body(Bytes::from(body)).unwrap()).bytes.into_vec()).unwrap()
     }
 
     #[test]
-    fn a_request_is_framed_by_its_body_alone() {
+    fn a_request_has_one_host_and_is_framed_by_its_body_alone() {
         let lying = Request::post("/a?b").header("content-length", 9).header("transfer-encoding", "chunked");
-        assert_eq!(sent(lying.header("x", "y"), "hi"), "POST /a?b HTTP/1.1\r\nx: y\r\ncontent-length: 2\r\n\r\nhi");
-        assert_eq!(sent(Request::post("/"), ""), "POST / HTTP/1.1\r\ncontent-length: 0\r\n\r\n");
-        assert_eq!(sent(Request::get("/"), ""), "GET / HTTP/1.1\r\n\r\n");
+        assert_eq!(
+            sent(lying.header("x", "y"), "hi"),
+            "POST /a?b HTTP/1.1\r\nhost: h\r\nx: y\r\ncontent-length: 2\r\n\r\nhi"
+        );
+        assert_eq!(sent(Request::post("/"), ""), "POST / HTTP/1.1\r\nhost: h\r\ncontent-length: 0\r\n\r\n");
+        assert_eq!(sent(Request::get("http://a?b").header("host", "a"), ""), "GET /?b HTTP/1.1\r\nhost: h\r\n\r\n");
     }
 }

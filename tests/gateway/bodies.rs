@@ -226,3 +226,37 @@ async fn a_large_event_counts_against_the_buffers_until_it_is_read() {
     assert_eq!(gate.stream().await.content().len(), 3 << 20);
     gate.assert_idle().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_event_that_could_never_fit_is_not_tried_again() {
+    let (gate, mock) =
+        under("server: {max_buffered: 1MiB}", [Script::events().send(delta(&"x".repeat(2 << 20)))]).await;
+    gate.stream().await.assert_error(502, "backend_failed", "larger than `server.max_buffered`");
+    assert_eq!(mock.calls(), 1);
+    gate.assert_idle().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_large_event_counts_in_a_resumed_stream_too() {
+    let rest = Script::events().send(delta(&"x".repeat(3 << 20))).send(STOP).send(DONE);
+    let (gate, _mock) = one("engine: vllm", [Script::events().send(delta("a")).reset(), rest]).await;
+    let unread = gate.stream().open().await;
+    sleep(secs(2)).await;
+    assert!(gate.status().await["buffered_bytes"].as_u64() > Some(3 << 20));
+    assert_eq!(unread.finish().await.content().len(), 1 + (3 << 20));
+    gate.assert_idle().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_relayed_reply_that_breaks_at_once_still_has_its_head() {
+    let net = Net::default();
+    net.host("a", |mut stream| async move {
+        let mut request = [0; 4096];
+        let read = stream.read(&mut request).await.unwrap();
+        let length = if request[..read].starts_with(b"POST") { 9 } else { 4 };
+        stream.write_all(format!("HTTP/1.1 200 OK\r\ncontent-length: {length}\r\n\r\nRIFF").as_bytes()).await.unwrap();
+    });
+    let gate = net.gate("{pools: {p: {backends: a}}}").await;
+    let cut = gate.post("/v1/audio/speech", &chat("hi")).await;
+    assert_eq!((cut.status.as_u16(), cut.text(), cut.intact), (200, "RIFF", false));
+}

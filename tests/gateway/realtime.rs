@@ -92,3 +92,9 @@ async fn a_socket_ends_with_its_engine_its_deadline_or_the_drain() {
         gate.assert_idle().await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_engine_that_switches_unasked_has_failed() {
+    let (gate, _mock) = one("", [Script::bare(101)]).await;
+    gate.chat().await.assert_error(502, "backend_failed", "switched protocols");
+}

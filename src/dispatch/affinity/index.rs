@@ -14,7 +14,7 @@ use smallvec::SmallVec;
 use super::memory::{Memory, Stamp};
 use crate::{dispatch::seat::Slot, wire::prefix::Piece};
 
-/// The holdings that are kept for each backend, and the bounds on them all. They just fill a table.
+/// The holdings that are kept for each backend, and the bounds on them all. With an entry each, they just fill a table.
 const HOLDINGS_EACH: usize = 14 << 10;
 const HOLDINGS: (usize, usize) = (28 << 10, 448 << 10);
 /// Prompts must have parted this often after a piece for it to be more than one conversation's.

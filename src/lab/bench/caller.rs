@@ -21,6 +21,7 @@ use crate::{
     policy::{ClientTls, Endpoint, units::Time},
     wire::{
         envelope, headers,
+        http1::Outgoing,
         reply::{Meaning, Summary},
         route::Dialect,
         sse,
@@ -136,7 +137,7 @@ impl Caller {
         let request = || {
             let mut request = net::post(&self.endpoint, "/v1/chat/completions", self.key.as_ref(), body.clone());
             request.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
-            request.into()
+            Outgoing::to(self.endpoint.authority(), &request)
         };
         let kept =
             std::iter::from_fn(|| self.state.idle.lock().pop()).find_map(|mut kept| kept.is_ready().then_some(kept));

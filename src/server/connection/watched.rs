@@ -131,25 +131,35 @@ impl<I: Io> AsyncWrite for Watched<I> {
 }
 
 /// A response's body, which keeps its connection from counting as idle.
-pub struct Served<B> {
+pub struct Served<B: Body> {
     body: Option<B>,
+    /// It waits for one turn, in which hyper sends what came before. At an error, hyper drops what it has not sent.
+    failure: Option<B::Error>,
     _connection: Serving,
     /// Of HTTP/2. Its caller has stopped reading if a frame is taken, and no more is asked for.
     stream: Option<Serving>,
 }
 
-impl<B> Served<B> {
+impl<B: Body> Served<B> {
     pub fn new(body: Option<B>, connection: Serving, stream: Option<Serving>) -> Self {
-        Self { body, _connection: connection, stream }
+        Self { body, failure: None, _connection: connection, stream }
     }
 }
 
-impl<B: Body + Unpin> Body for Served<B> {
+impl<B: Body<Error: Unpin> + Unpin> Body for Served<B> {
     type Data = B::Data;
     type Error = B::Error;
 
     fn poll_frame(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<Option<Result<Frame<B::Data>, B::Error>>> {
+        if let Some(error) = self.failure.take() {
+            return Poll::Ready(Some(Err(error)));
+        }
         let frame = self.body.as_mut().map_or(Poll::Ready(None), |body| Pin::new(body).poll_frame(cx));
+        if let Poll::Ready(Some(Err(error))) = frame {
+            self.failure = Some(error);
+            cx.waker().wake_by_ref();
+            return Poll::Pending;
+        }
         if let Some(stream) = &self.stream {
             stream.client().wrote(false);
             stream.client().wrote(frame.is_ready());
@@ -158,7 +168,7 @@ impl<B: Body + Unpin> Body for Served<B> {
     }
 
     fn is_end_stream(&self) -> bool {
-        self.body.as_ref().is_none_or(Body::is_end_stream)
+        self.failure.is_none() && self.body.as_ref().is_none_or(Body::is_end_stream)
     }
 
     fn size_hint(&self) -> SizeHint {

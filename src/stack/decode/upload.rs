@@ -64,7 +64,7 @@ fn check(server: &Server, this_body: usize, all_bodies: usize) -> Result<(), Err
         ));
     }
     if all_bodies > max_buffered {
-        let message = "the gateway holds as many request bodies as it may (`server.max_buffered`); try again shortly";
+        let message = "the gateway holds as much in bodies as it may (`server.max_buffered`); try again shortly";
         return Err(Error::new(Code::Overloaded, message).retry_soon());
     }
     Ok(())

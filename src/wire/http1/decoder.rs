@@ -1,8 +1,9 @@
-//! Reads one response, by the rules of RFC 9112, section 6.3. httparse has the grammar.
+//! Reads one response, and finds where it ends (RFC 9112, section 6.3). httparse has the grammar.
 //!
 //! It keeps only the bytes that it has not yet handed on, so a stream holds no buffer between its events.
 
 use std::{
+    fmt,
     io::{self, ErrorKind},
     mem::{self, MaybeUninit},
 };
@@ -14,10 +15,11 @@ use httparse::{ParserConfig, Status};
 /// For a head, a chunk's line, and trailers.
 const MAX_LINES: usize = 64 << 10;
 const MAX_HEADERS: usize = 100;
+/// Heads with a status of 1xx, before the final one.
+const MAX_INTERIM: u8 = 16;
 /// The headers that the gateway may add to a response.
 const ADDED_HEADERS: usize = 12;
 
-/// Errors of the kind `InvalidData` say that the peer does not speak HTTP.
 pub struct Decoder {
     unread: Bytes,
     state: State,
@@ -28,6 +30,7 @@ pub struct Decoder {
 enum State {
     Head {
         may_have_body: bool,
+        interim: u8,
     },
     /// This much of the body is still to come. Every body that ends well ends here, with none.
     Length(u64),
@@ -49,7 +52,9 @@ impl Decoder {
     pub const IDLE: Self = Self { unread: Bytes::new(), state: State::Length(0), keeps_alive: true };
 
     pub fn after(method: &Method) -> Self {
-        Self { state: State::Head { may_have_body: method != Method::HEAD }, ..Self::IDLE }
+        let state = State::Head { may_have_body: method != Method::HEAD, interim: 0 };
+        // After CONNECT, the peer may take the connection for a tunnel.
+        Self { state, keeps_alive: method != Method::CONNECT, ..Self::IDLE }
     }
 
     /// Takes the next read, once `head` or `piece` has returned `None`. An empty one is the end of the connection.
@@ -67,18 +72,23 @@ impl Decoder {
 
     /// The final head, once it has all arrived.
     pub fn head(&mut self) -> io::Result<Option<Parts>> {
-        while let State::Head { may_have_body } = self.state {
-            let Some((head, is_modern)) = self.lines(parse_head)? else { break };
+        while let State::Head { may_have_body, interim } = self.state {
+            let Some((mut head, is_modern)) = self.lines(parse_head)? else { break };
             let is_switch = head.status == StatusCode::SWITCHING_PROTOCOLS;
             if head.status.is_informational() && !is_switch {
+                if interim == MAX_INTERIM {
+                    return Err(invalid("endless interim responses"));
+                }
+                self.state = State::Head { may_have_body, interim: interim + 1 };
                 continue;
             }
             let has_body = may_have_body && !is_switch && !matches!(head.status.as_u16(), 204 | 304);
             self.state = if has_body { framing(&head.headers, is_modern)? } else { State::Length(0) };
+            let is_ambiguous = head.headers.contains_key(header::TRANSFER_ENCODING)
+                && head.headers.remove(header::CONTENT_LENGTH).is_some();
             let says = |word: &[u8]| list(&head.headers, &header::CONNECTION).any(|it| it.eq_ignore_ascii_case(word));
-            let is_ambiguous = self.state == State::ChunkSize && head.headers.contains_key(header::CONTENT_LENGTH);
             let is_last = is_switch || is_ambiguous || self.state == State::UntilClose || says(b"close");
-            self.keeps_alive = !is_last && (is_modern || says(b"keep-alive"));
+            self.keeps_alive &= !is_last && (is_modern || says(b"keep-alive"));
             return Ok(Some(head));
         }
         Ok(None)
@@ -161,9 +171,13 @@ fn parse_head(bytes: &Bytes) -> Parsed<(Parts, bool)> {
 }
 
 fn parse_chunk_size(bytes: &Bytes) -> Parsed<u64> {
-    // httparse would take a line with no digits for the last chunk.
-    let size = httparse::parse_chunk_size(bytes).ok().filter(|_| bytes.first().is_some_and(u8::is_ascii_hexdigit));
-    size.ok_or_else(|| invalid("an invalid size of a chunk"))
+    // httparse would take a line with no digits for the last chunk, and a bare LF for part of an extension.
+    let is_sound = |line: &[u8]| line[0].is_ascii_hexdigit() && !line[..line.len() - 1].contains(&b'\n');
+    match httparse::parse_chunk_size(bytes) {
+        Ok(Status::Partial) => Ok(Status::Partial),
+        Ok(Status::Complete((length, size))) if is_sound(&bytes[..length]) => Ok(Status::Complete((length, size))),
+        _ => Err(invalid("an invalid size of a chunk")),
+    }
 }
 
 fn parse_line_break(bytes: &Bytes) -> Parsed<()> {
@@ -206,8 +220,24 @@ fn list<'a>(headers: &'a HeaderMap, name: &HeaderName) -> impl Iterator<Item = &
         .map(<[u8]>::trim_ascii)
 }
 
-fn invalid(problem: impl std::fmt::Display) -> io::Error {
-    io::Error::new(ErrorKind::InvalidData, format!("its response is not valid HTTP/1.1: {problem}"))
+#[derive(Debug)]
+struct Malformed(String);
+
+impl fmt::Display for Malformed {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "its response is not valid HTTP/1.1: {}", self.0)
+    }
+}
+
+impl std::error::Error for Malformed {}
+
+fn invalid(problem: impl fmt::Display) -> io::Error {
+    io::Error::new(ErrorKind::InvalidData, Malformed(problem.to_string()))
+}
+
+/// Whether the peer did answer, but not in HTTP.
+pub fn is_malformed(error: &io::Error) -> bool {
+    error.get_ref().is_some_and(<dyn std::error::Error + Send + Sync>::is::<Malformed>)
 }
 
 #[cfg(test)]
@@ -271,6 +301,8 @@ mod tests {
         }
         let head = ["HTTP/1.1 200 OK\r\ncontent-length: 9\r\n\r\n"];
         assert_eq!(decode(&Method::HEAD, head.iter()).unwrap(), (200, String::new(), true));
+        let tunnel = ["HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n"];
+        assert_eq!(decode(&Method::CONNECT, tunnel.iter()).unwrap(), (200, String::new(), false));
     }
 
     #[test]
@@ -282,6 +314,7 @@ mod tests {
             ("HTTP/1.1 200 OK\ncontent-length: +2\n\nhi".to_owned(), "Content-Length"),
             ("HTTP/1.1 200 OK\ncontent-length: 1\ncontent-length: 2\n\nhi".to_owned(), "Content-Length"),
             ("HTTP/1.0 200 OK\ntransfer-encoding: chunked\n\n0\n\n".to_owned(), "HTTP/1.0"),
+            ("HTTP/1.1 100 Continue\n\n".repeat(17), "interim"),
             (chunked("2\nhi\n"), "closed before"),
             (chunked("2\nhi\n0\n"), "closed before"),
             (chunked("1\nhi\n0\n\n"), "longer than its size"),
@@ -290,6 +323,7 @@ mod tests {
         ] {
             assert!(wherever_split(&text).unwrap_err().contains(problem), "{text}");
         }
+        assert!(is_malformed(&parse_chunk_size(&"2;a\nhi\r\n".into()).unwrap_err()));
     }
 
     #[test]

@@ -226,6 +226,7 @@ impl Mock {
         connection: usize,
     ) -> io::Result<Response<UnsyncBoxBody<Bytes, io::Error>>> {
         let (head, body) = request.into_parts();
+        assert_eq!(head.headers.get_all("host").iter().count(), 1, "most servers insist on one Host");
         let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
         let (script, working) = {
             let mut state = self.state.lock();

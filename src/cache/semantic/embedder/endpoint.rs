@@ -45,7 +45,7 @@ impl Remote {
             Some(kept) => kept,
             None => Connection::open(&*self.network, &self.endpoint, None).await.map_err(unreachable)?,
         };
-        let response = connection.fetch(request).await.map_err(unreachable)?;
+        let response = connection.fetch(&self.endpoint, request).await.map_err(unreachable)?;
         self.idle.lock().push((connection, Instant::now()));
         if !response.status().is_success() {
             // Its words may quote the prompt.
