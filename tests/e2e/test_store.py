@@ -74,19 +74,21 @@ def fleet(stack, tmp_path, engine, valkey):
 
 
 def flood(gateways, seconds, **request):
-    """The answers that succeeded, and the time from the first request to the last."""
+    """The answers that succeeded, and the time from the first answer to the last request.
+
+    A full bucket gains nothing before the first admission, and nobody spends what it gains after the last request.
+    """
 
     def caller(gateway):
-        answers = []
-        while time.monotonic() < began + seconds:
-            answers.append(ask(gateway, **request))
-        return answers, time.monotonic()
+        calls = []
+        while (sent := time.monotonic()) < until:
+            calls.append((sent, ask(gateway, **request), time.monotonic()))
+        return calls
 
-    began = time.monotonic()
-    results = together(caller, gateways * 2)
-    answers = [answer for answers, _ in results for answer in answers]
+    until = time.monotonic() + seconds
+    sent, answers, answered = zip(*(call for calls in together(caller, gateways * 2) for call in calls), strict=True)
     assert {answer.status for answer in answers} == {200, 429}
-    return [answer for answer in answers if answer.status == 200], max(ended for _, ended in results) - began
+    return [answer for answer in answers if answer.status == 200], max(sent) - min(answered)
 
 
 def test_a_budget_of_requests_holds_for_the_fleet(fleet):
