@@ -70,7 +70,7 @@ pub async fn serve<S: Stack>(
         } else {
             let mut builder = http1::Builder::new();
             builder.header_read_timeout(None).max_header_size(MAX_HEAD_BYTES as usize);
-            // An event is small, so copying it behind its chunk's size costs less than gathering the two.
+            // Events are small, so each is copied behind its chunk's size, and the two leave in one plain write.
             builder.max_buf_size(MAX_BUFFER).writev(false);
             let connection = pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
             drive(connection, http1::UpgradeableConnection::graceful_shutdown, notice, &client).await;
