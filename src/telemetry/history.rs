@@ -25,6 +25,8 @@ const LEAST_SAMPLES: usize = 8;
 const MOST_SERIES: usize = 100;
 /// A series keeps one slow request for each this many samples that it has room for, and one at least.
 const SAMPLES_FOR_A_WATERFALL: usize = 128;
+/// A view shows this many of the slowest requests, and as many of the latest failures.
+const LISTED: usize = 5;
 
 pub struct History {
     began: Instant,
@@ -71,6 +73,7 @@ impl History {
             slices.retain(|slice| slice.number + SLICES > number);
             let mut places = slices.back_mut().map(|last| std::mem::take(&mut last.places)).unwrap_or_default();
             places.clear();
+            compact(&mut slices);
             slices.push_back(Slice { number, series: Vec::new(), places });
         }
         let (record, mut latest) = (&finished.record, slices.iter_mut().rev());
@@ -83,6 +86,31 @@ impl History {
 
     fn slice_at(&self, time: Instant) -> u64 {
         (time - self.began).as_secs() / SLICE.as_secs()
+    }
+}
+
+/// Frees the room that finished slices will not use, and the waterfalls that no view can show any more.
+///
+/// Every view ends now, so one that has a request also has all later ones of its series.
+fn compact(slices: &mut VecDeque<Slice>) {
+    if let Some(last) = slices.back_mut() {
+        last.series.shrink_to_fit();
+        last.series.iter_mut().filter_map(|series| Arc::get_mut(&mut series.samples)).for_each(Vec::shrink_to_fit);
+    }
+    let mut later: HashMap<(&str, &str), (Vec<Duration>, usize)> = HashMap::default();
+    for Series { pool, tenant, slowest, failed, .. } in slices.iter_mut().rev().flat_map(|slice| &mut slice.series) {
+        if slowest.is_empty() && failed.is_empty() {
+            continue;
+        }
+        let (totals, failures) = later.entry((pool, tenant)).or_default();
+        slowest.retain(|request| {
+            let rank = totals.partition_point(|total| *total >= request.total);
+            totals.insert(rank, request.total);
+            totals.truncate(LISTED);
+            rank < LISTED
+        });
+        failed.drain(..failed.len().saturating_sub(LISTED - *failures));
+        *failures += failed.len();
     }
 }
 

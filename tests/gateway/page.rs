@@ -66,6 +66,34 @@ async fn under_heavy_traffic_counts_are_exact_and_times_are_sampled() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn each_view_lists_its_own_slowest_requests_and_latest_failures() {
+    let (gate, mock) = under("identity: {}, tenants: {a: {}, b: {}}", [answer(0)]).await;
+    let (mut random, mut totals) = (fastrand::Rng::with_seed(1), Vec::new());
+    // A request and a failure every 20 s, which leaves the last three within a minute.
+    let began = tokio::time::Instant::now();
+    for number in 0..40 {
+        tokio::time::sleep_until(began + secs(20 * number + 1)).await;
+        let (tenant, prefill) = if number < 20 { ("a", random.u64(..500)) } else { ("b", random.u64(500..900)) };
+        mock.answer([answer(prefill)]);
+        gate.post(CHAT, &streamed("hello")).tenant(tenant).await;
+        gate.post(CHAT, &json!([])).tenant(tenant).await;
+        totals.push(prefill as f64 + 10.0);
+    }
+    for (query, numbers) in [("window=900", 0..40), ("window=900&tenant=a", 0..20), ("window=60", 37..40)] {
+        let view = live(&gate, query).await;
+        let listed = |list: &str, key: &str| {
+            view[list].as_array().unwrap().iter().map(|it| it[key].as_f64().unwrap()).collect::<Vec<_>>()
+        };
+        let mut slowest = totals[numbers.clone()].to_vec();
+        slowest.sort_by(|a, b| b.total_cmp(a));
+        slowest.truncate(5);
+        assert_eq!(listed("slowest", "total_ms"), slowest, "{query}");
+        let rounds_ago: Vec<_> = listed("failed", "age_s").iter().map(|age| (age / 20.0).round()).collect();
+        assert_eq!(rounds_ago, numbers.rev().take(5).map(|it| (39 - it) as f64).collect::<Vec<_>>(), "{query}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn retries_are_blamed_for_the_time_that_failed_attempts_take() {
     let (gate, _mock) = one("", [Script::error(500).after(secs(2)), answer(100)]).await;
     gate.stream().await;

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use self::blame::Bottleneck;
 use super::{
-    History, SLICE, SLICES, Series, Slice,
+    History, LISTED, SLICE, SLICES, Series, Slice,
     sample::{CAUSES, Sample, Waterfall},
 };
 use crate::{
@@ -21,7 +21,6 @@ use crate::{
 };
 
 const MOST_POINTS: u64 = 60;
-const LISTED: usize = 5;
 
 /// Which requests to look at.
 #[derive(Debug, Default)]
