@@ -37,14 +37,19 @@ class Mix:
         self.idle: list[Connection] = []
 
     async def fill(self) -> Counter[str]:
-        """Brings the prefix index, the caches and the tenants to their bounds, which would otherwise take minutes."""
+        """Brings the prefix indexes, the caches and the tenants to their bounds, which would otherwise take minutes.
+
+        Each pool has an index, where a prompt takes its full room only once it has been seen twice.
+        """
 
         async def attempt(number: int) -> str:
-            headers = {"x-tenant": f"early-{number}", "idempotency-key": "key"}
-            request = ask(self.random.randbytes(50_000).hex(), 1, headers=headers, temperature=0)
+            prompt = random.Random(number // 2).randbytes(50_000).hex()
+            headers = {"x-tenant": f"early-{number // 2}", "idempotency-key": str(number)}
+            model = ("simulated", "small")[number // 2 % 2]
+            request = ask(prompt, 1 + number % 2, headers=headers, model=model, temperature=0)
             return judge(request, await self._exchange(request))
 
-        outcomes = await crowd(1000, 2, attempt)
+        outcomes = await crowd(4000, 2, attempt)
         self._close_idle()
         return outcomes
 
