@@ -9,7 +9,7 @@ use xxhash_rust::xxh3::xxh3_64;
 
 pub use crate::wire::gauges::{Gauges, ModelId, Workload};
 use crate::{
-    policy::{self, Endpoint, Engine},
+    policy::{self, ClientTls, Endpoint, Engine},
     wire::{catalog::Entry, headers, prefix::Prefix},
 };
 
@@ -17,10 +17,23 @@ use crate::{
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct BackendId(pub u64);
 
+/// Identifies a backend's address together with the TLS identity that it is reached under. Only connections with the
+/// same key may stand in for each other.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ConnectionKey([u8; 32]);
+
+/// An engine's address, with the credential and TLS settings that the policy gave for it.
+///
+/// They are one immutable value, so no request, health check or listing can pair one policy's address with another's
+/// key. A reload that changes either replaces the whole `Backend`.
 #[derive(Debug)]
 pub struct Backend {
     pub id: BackendId,
     pub endpoint: Endpoint,
+    /// The `Authorization` header that replaces the caller's.
+    pub credential: Option<HeaderValue>,
+    pub tls: Option<ClientTls>,
+    pub connection_key: ConnectionKey,
     pub url: String,
     /// `url` and the `Host` header, ready to send.
     pub label: HeaderValue,
@@ -31,17 +44,32 @@ pub struct Backend {
 }
 
 impl Backend {
-    pub fn new(endpoint: Endpoint, engine: Engine) -> Self {
+    pub fn new(endpoint: Endpoint, pool: &policy::Pool) -> Self {
         let url = endpoint.to_string();
         Self {
             id: BackendId(xxh3_64(url.as_bytes())),
+            credential: pool.api_key.as_ref().map(|key| key.0.clone()),
+            tls: pool.tls.clone(),
+            connection_key: ConnectionKey(
+                blake3::keyed_hash(&pool.tls.as_ref().map_or([0; 32], |tls| tls.fingerprint), url.as_bytes()).into(),
+            ),
             label: headers::value(url.clone()),
             host: headers::value(endpoint.authority().to_owned()),
-            engine: Mutex::new(engine),
+            engine: Mutex::new(pool.engine),
             adapters: Mutex::default(),
             url,
             endpoint,
         }
+    }
+
+    /// The same engine under the credential and TLS settings of `pool`, or `None` if it has those already.
+    pub fn reconfigured(&self, pool: &policy::Pool) -> Option<Self> {
+        let new = Self::new(self.endpoint.clone(), pool);
+        (new.credential != self.credential || new.connection_key != self.connection_key).then(|| Self {
+            engine: Mutex::new(self.engine()),
+            adapters: Mutex::new(self.adapters.lock().clone()),
+            ..new
+        })
     }
 
     /// `Auto` until it has been detected.
@@ -100,6 +128,9 @@ pub struct Primer {
 /// The pool on whose behalf backends are checked.
 pub trait Watcher: Send + Sync {
     fn policy(&self) -> Arc<policy::Pool>;
+    /// Whether the backend passed its last health check.
+    fn is_up(&self, backend: BackendId) -> bool;
+
     /// `None` if the backend's gauges are of no use at present.
     fn interest(&self, backend: BackendId) -> Option<Interest>;
     /// What a backend that has come up should be sent before any caller's request, hottest first.

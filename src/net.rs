@@ -16,6 +16,7 @@ use tokio_rustls::TlsConnector;
 
 pub use self::connection::Connection;
 use crate::{
+    backend::Backend,
     descriptors,
     policy::{ClientTls, Endpoint, Pool},
     tls,
@@ -93,12 +94,17 @@ pub async fn fetch(
     Connection::open(network, endpoint, tls).await?.fetch(endpoint, request).await
 }
 
+/// A `GET` of `path` on a backend, under its own credential and TLS identity. The caller bounds the time.
+pub async fn get_from(network: &dyn Network, backend: &Backend, path: &str) -> io::Result<Response<Bytes>> {
+    let request = get(&backend.endpoint, path, backend.credential.as_ref());
+    fetch(network, &backend.endpoint, backend.tls.as_ref(), request).await
+}
+
 /// Whether an engine that has just failed a request is no longer there at all.
-pub async fn is_dead(network: &dyn Network, endpoint: &Endpoint, pool: &Pool) -> bool {
+pub async fn is_dead(network: &dyn Network, backend: &Backend, pool: &Pool) -> bool {
     /// A dead process's port refuses at once. Anything slower is not known to be dead.
     const POST_MORTEM: Duration = Duration::from_millis(250);
-    let request = get(endpoint, pool.health.path.0.as_str(), pool.api_key.as_ref().map(|key| &key.0));
-    match timeout(POST_MORTEM, fetch(network, endpoint, pool.tls.as_ref(), request)).await {
+    match timeout(POST_MORTEM, get_from(network, backend, pool.health.path.0.as_str())).await {
         // It has restarted and is loading, or it is a gateway that has lost its own engine.
         Ok(Ok(response)) => response.status() == StatusCode::SERVICE_UNAVAILABLE,
         Ok(Err(error)) => !descriptors::ran_out(&error),

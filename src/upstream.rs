@@ -64,12 +64,8 @@ impl Service<Attempt> for Upstream {
                 // every request would have them all retried outside the budget.
                 Err(error)
                     if error.is_disconnect
-                        && Box::pin(net::is_dead(
-                            connections.network(),
-                            &attempt.backend.endpoint,
-                            &attempt.call.pool,
-                        ))
-                        .await =>
+                        && Box::pin(net::is_dead(connections.network(), &attempt.backend, &attempt.call.pool))
+                            .await =>
                 {
                     Err(error.blaming(Fault::Gone))
                 }
@@ -83,7 +79,7 @@ async fn exchange(connections: &Arc<Connections>, attempt: &Attempt) -> Result<R
     let Attempt { call, backend } = attempt;
     let started = Instant::now();
     let mut alarm = Alarm::new(call.pool.timeouts, call.deadline, started);
-    let mut kept = connections.take(backend.id, started);
+    let mut kept = connections.take(backend.connection_key, started);
     let (connection, head) = loop {
         let is_kept = kept.is_some();
         let mut connection = match kept.take() {
@@ -102,7 +98,11 @@ async fn exchange(connections: &Arc<Connections>, attempt: &Attempt) -> Result<R
         let source = Box::new(Tunnel::new(caller, connection));
         return Ok(reply::switch(head, Feed { source, alarm, charge: call.allowance.charge() }));
     }
-    let feed = Feed { source: connections.reading(backend.id, connection), alarm, charge: call.allowance.charge() };
+    let feed = Feed {
+        source: connections.reading(backend.connection_key, connection),
+        alarm,
+        charge: call.allowance.charge(),
+    };
     let expected = call.route.is_understood().then(|| Expected {
         dialect: Dialect::of(call.uri.path()),
         hide_usage: call.scan.include_usage.is_some(),
@@ -124,7 +124,7 @@ async fn dial(network: &dyn Network, attempt: &Attempt, alarm: &mut Alarm) -> Re
     timeline.attempt(|attempt| attempt.dialed = true);
     alarm.wait_for(Waiting::Connection, Instant::now());
     let connection = alarm
-        .bound(Connection::open(network, &attempt.backend.endpoint, attempt.call.pool.tls.as_ref()))
+        .bound(Connection::open(network, &attempt.backend.endpoint, attempt.backend.tls.as_ref()))
         .await?
         .map_err(|error| unreachable(&error))?;
     timeline.attempt(|attempt| attempt.connected = Some(Instant::now()));

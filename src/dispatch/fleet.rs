@@ -83,14 +83,20 @@ impl Fleet {
         members.extend(
             found.filter(|url| policy.backends.iter().all(|listed| listed.url != **url)).cloned().map(Member::from),
         );
-        for member in &members {
-            let seat = if let Some(known) = before.iter().position(|seat| seat.backend.endpoint == member.url) {
+        // What an outdated source of discovery found keeps its old credential, since the new one is not meant for it.
+        let is_outdated = self.discovered.as_ref().is_some_and(|discovered| discovered.is_outdated);
+        let current = if is_outdated { policy.backends.len() } else { members.len() };
+        for (index, member) in members.iter().enumerate() {
+            let mut seat = if let Some(known) = before.iter().position(|seat| seat.backend.endpoint == member.url) {
                 before.swap_remove(known)
             } else {
                 let slot = free.next().unwrap_or_default();
                 self.affinity.forget(slot);
-                Seat::new(Arc::new(Backend::new(member.url.clone(), policy.engine)), slot, now)
+                Seat::new(Arc::new(Backend::new(member.url.clone(), &policy)), slot, now)
             };
+            if let Some(backend) = seat.backend.reconfigured(&policy).filter(|_| index < current) {
+                seat.backend = Arc::new(backend);
+            }
             self.seats.push(Seat { weight: member.weight.0, is_leaving: false, ..seat });
         }
         // A newcomer has the benefit of the doubt only if there is no better choice.

@@ -181,6 +181,10 @@ impl Watcher for Arc<Pool> {
         self.scheduler.lock().fleet.policy.clone()
     }
 
+    fn is_up(&self, backend: BackendId) -> bool {
+        self.scheduler.lock().fleet.seat(backend).is_some_and(|seat| seat.health == Health::Up)
+    }
+
     fn interest(&self, backend: BackendId) -> Option<Interest> {
         let fleet = &self.scheduler.lock().fleet;
         fleet.interest(fleet.seats().iter().find(|seat| seat.backend.id == backend)?, Instant::now())

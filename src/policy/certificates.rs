@@ -41,6 +41,10 @@ pub struct ClientTls {
     pub server_name: Option<String>,
     #[serde(skip)]
     pub config: Loaded<ClientConfig>,
+    /// A digest of the authorities, the client certificate and the server name. Two sections with the same one make
+    /// interchangeable connections.
+    #[serde(skip)]
+    pub fingerprint: [u8; 32],
 }
 
 /// `None` until its files have been read.
@@ -104,6 +108,7 @@ impl Keyring<'_> {
             pair.map(|(cert, key)| self.identity(cert, key)).transpose()?,
             self.authorities("ca", section.ca.as_deref())?,
         );
+        section.fingerprint = fingerprint(ca.as_ref(), identity.as_ref(), section.server_name.as_deref());
         section.config.0 = Some(tls::client(ca, identity).map_err(|problem| ("key", problem))?);
         Ok(())
     }
@@ -141,6 +146,18 @@ impl Keyring<'_> {
             .and_then(|text| parse(&text))
             .map_err(|problem| (name, format!("cannot use {}: {problem}", path.display())))
     }
+}
+
+fn fingerprint(ca: Option<&Chain>, identity: Option<&Identity>, server_name: Option<&str>) -> [u8; 32] {
+    let mut digest = blake3::Hasher::new();
+    for chain in [ca, identity.map(|(chain, _)| chain)] {
+        let certificates = chain.map_or(&[][..], Vec::as_slice);
+        digest.update(&certificates.len().to_le_bytes());
+        for certificate in certificates {
+            digest.update(blake3::hash(certificate).as_bytes());
+        }
+    }
+    digest.update(server_name.unwrap_or_default().as_bytes()).finalize().into()
 }
 
 /// Then it may be a private key, which no message may repeat.

@@ -75,7 +75,7 @@ where
 impl<S: Service<Call, Response = Reply, Error = Error>> Resumer<S> {
     async fn find(&mut self, call: &mut Call, mut error: Error, backend: &Backend) -> Option<Reply> {
         error.origin = Some(Origin { backend: backend.id, has_alternative: true });
-        if net::is_dead(&*self.retry.network, &backend.endpoint, &call.pool).await {
+        if net::is_dead(&*self.retry.network, backend, &call.pool).await {
             error.fault = Fault::Gone;
         }
         let until = (Instant::now() + PATIENCE.max(call.pool.queue.cold_start_wait.0)).min(call.deadline.at);

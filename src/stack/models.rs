@@ -125,13 +125,12 @@ impl Lister {
     }
 
     async fn ask(&self, name: &str, pool: &policy::Pool, credential: Option<&HeaderValue>) -> Result<Catalog, Error> {
-        let credential = pool.api_key.as_ref().map(|key| &key.0).or(credential);
         let backends = self.pools.get(name)?.usable();
         for backend in backends.iter().take(MAX_ASKED) {
-            let request = net::get(&backend.endpoint, "/v1/models", credential);
+            let request = net::get(&backend.endpoint, "/v1/models", backend.credential.as_ref().or(credential));
             let Ok(Ok(response)) = timeout(
                 pool.health.timeout.0,
-                net::fetch(&*self.network, &backend.endpoint, pool.tls.as_ref(), request),
+                net::fetch(&*self.network, &backend.endpoint, backend.tls.as_ref(), request),
             )
             .await
             else {

@@ -23,8 +23,6 @@ impl Checker {
     }
 
     pub(super) async fn get(&self, path: &str) -> io::Result<Response<Bytes>> {
-        let (endpoint, policy) = (&self.backend.endpoint, self.pool.policy());
-        let request = net::get(endpoint, path, policy.api_key.as_ref().map(|key| &key.0));
-        net::fetch(&*self.network, endpoint, policy.tls.as_ref(), request).await
+        net::get_from(&*self.network, &self.backend, path).await
     }
 }

@@ -12,7 +12,7 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep, timeout};
 
 use crate::{
-    backend::BackendId,
+    backend::ConnectionKey,
     error::Error,
     net::{Connection, Network},
     reply::Source,
@@ -26,7 +26,7 @@ const TRAILING: Duration = Duration::from_secs(1);
 pub struct Connections {
     network: Arc<dyn Network>,
     /// Newest last. There are never more than were once in use together.
-    idle: Mutex<HashMap<BackendId, Vec<(Connection, Instant)>>>,
+    idle: Mutex<HashMap<ConnectionKey, Vec<(Connection, Instant)>>>,
 }
 
 impl Connections {
@@ -40,9 +40,9 @@ impl Connections {
         &*self.network
     }
 
-    pub fn take(&self, backend: BackendId, now: Instant) -> Option<Connection> {
+    pub fn take(&self, key: ConnectionKey, now: Instant) -> Option<Connection> {
         loop {
-            let (mut connection, since) = self.idle.lock().get_mut(&backend)?.pop()?;
+            let (mut connection, since) = self.idle.lock().get_mut(&key)?.pop()?;
             if now < since + MAX_IDLE && connection.is_ready() {
                 return Some(connection);
             }
@@ -50,8 +50,8 @@ impl Connections {
     }
 
     /// The source of a response's bytes. It gives the connection back if the response ends well.
-    pub fn reading(self: &Arc<Self>, backend: BackendId, connection: Connection) -> Box<dyn Source> {
-        Box::new(Reading { home: self.clone(), backend, connection })
+    pub fn reading(self: &Arc<Self>, key: ConnectionKey, connection: Connection) -> Box<dyn Source> {
+        Box::new(Reading { home: self.clone(), key, connection })
     }
 
     async fn sweep(connections: Weak<Self>) {
@@ -68,14 +68,14 @@ impl Connections {
 
 struct Reading {
     home: Arc<Connections>,
-    backend: BackendId,
+    key: ConnectionKey,
     connection: Connection,
 }
 
 impl Reading {
     fn give_back(mut self) {
         if self.connection.is_ready() {
-            self.home.idle.lock().entry(self.backend).or_default().push((self.connection, Instant::now()));
+            self.home.idle.lock().entry(self.key).or_default().push((self.connection, Instant::now()));
         }
     }
 }

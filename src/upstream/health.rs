@@ -28,7 +28,8 @@ pub async fn watch(checker: Checker) {
 }
 
 async fn watch_health(checker: &Checker) {
-    let (mut known, mut late) = (Health::Unknown, 0);
+    // A reload that replaces a backend's credential starts its checks afresh.
+    let (mut known, mut late) = (if checker.pool.is_up(checker.backend.id) { Health::Up } else { Health::Unknown }, 0);
     let (mut detected, mut has_route) = (None::<(Engine, Instant)>, true);
     loop {
         let pool = checker.pool.policy();

@@ -7,17 +7,18 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use crate::{
+    backend::Backend,
     call::{Attempt, Call},
     wire::{headers, http1::Outgoing},
 };
 
 pub fn request(Attempt { call, backend }: &Attempt, now: Instant) -> Outgoing {
-    let own = own_headers(call, now);
+    let own = own_headers(call, backend, now);
     let is_passed_on = |name: &HeaderName| {
         // A gateway behind this one would take a continuation for another request under the same key.
         name != headers::IDEMPOTENCY_KEY
             && (call.pool.trust_callers || !headers::ENGINE_CONTROLS.contains(name))
-            && (call.pool.api_key.is_none() || name != headers::API_KEY)
+            && (backend.credential.is_none() || name != headers::API_KEY)
             && own.iter().all(|(own, _)| own != name)
     };
     let own = own.iter().map(|(name, value)| (name, value));
@@ -26,13 +27,13 @@ pub fn request(Attempt { call, backend }: &Attempt, now: Instant) -> Outgoing {
 }
 
 /// They replace the caller's of the same names.
-fn own_headers(call: &Call, now: Instant) -> SmallVec<[(HeaderName, HeaderValue); 4]> {
+fn own_headers(call: &Call, backend: &Backend, now: Instant) -> SmallVec<[(HeaderName, HeaderValue); 4]> {
     let mut own = SmallVec::from_iter([
         (headers::ATTEMPTS, call.attempts_left.into()),
         (headers::TIMEOUT, headers::millis((call.deadline.at - now).max(Duration::from_millis(1)))),
     ]);
-    if let Some(key) = &call.pool.api_key {
-        own.push((header::AUTHORIZATION, key.0.clone()));
+    if let Some(credential) = &backend.credential {
+        own.push((header::AUTHORIZATION, credential.clone()));
     }
     if call.upgrade.is_some() {
         own.extend(headers::WEBSOCKET);

@@ -5,20 +5,20 @@ use std::time::Duration;
 use tokio::time::timeout;
 
 use super::checker::Checker;
-use crate::{backend::Finding, net};
+use crate::{
+    backend::{Backend, Finding},
+    net,
+};
 
 /// Its capacity is worth more than the rest of the prefixes.
 const LONGEST: Duration = Duration::from_secs(15);
 
 pub async fn prime(checker: &Checker) {
-    let (endpoint, policy) = (&checker.backend.endpoint, checker.pool.policy());
+    let Backend { endpoint, credential, tls, .. } = &*checker.backend;
     let all = async {
         for primer in checker.pool.primers(checker.backend.id) {
-            let request =
-                net::post(endpoint, &primer.path, policy.api_key.as_ref().map(|key| &key.0), primer.body.clone());
-            match net::fetch(&*checker.network, endpoint, policy.tls.as_ref(), request)
-                .await
-                .map(|response| response.status())
+            let request = net::post(endpoint, &primer.path, credential.as_ref(), primer.body.clone());
+            match net::fetch(&*checker.network, endpoint, tls.as_ref(), request).await.map(|response| response.status())
             {
                 Ok(status) if status.is_success() => checker.tell(Finding::Primed(primer)),
                 Ok(status) => {

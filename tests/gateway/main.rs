@@ -18,6 +18,7 @@ mod chaos;
 mod coalescing;
 mod commands;
 mod concurrency;
+mod credentials;
 mod discovery;
 mod docs;
 mod draining;

@@ -159,6 +159,7 @@ struct State {
     /// What the gateway asks on its own account. These are not counted as calls.
     pages: HashMap<&'static str, Script>,
     seen: Vec<Seen>,
+    credentials: Vec<String>,
     connections: usize,
 }
 
@@ -180,8 +181,13 @@ impl Mock {
             ("/metrics", Script::bare(404)),
             ("/props", Script::bare(404)),
         ];
-        let state =
-            State { scripts: scripts.into_iter().collect(), pages: pages.into(), seen: Vec::new(), connections: 0 };
+        let state = State {
+            scripts: scripts.into_iter().collect(),
+            pages: pages.into(),
+            seen: Vec::new(),
+            credentials: Vec::new(),
+            connections: 0,
+        };
         Self { state: Arc::new(Mutex::new(state)), working: Arc::default() }
     }
 
@@ -195,6 +201,11 @@ impl Mock {
 
     pub fn seen(&self) -> Vec<Seen> {
         self.state.lock().seen.clone()
+    }
+
+    /// The `Authorization` headers that it was sent, in calls and in the gateway's own requests.
+    pub fn credentials(&self) -> Vec<String> {
+        self.state.lock().credentials.clone()
     }
 
     pub fn last(&self) -> Seen {
@@ -230,6 +241,7 @@ impl Mock {
         let body = body.collect().await.map_err(io::Error::other)?.to_bytes();
         let (script, working) = {
             let mut state = self.state.lock();
+            state.credentials.extend(head.headers.get("authorization").map(|key| key.to_str().unwrap().to_owned()));
             if let Some((_, page)) = state.pages.iter().find(|(path, _)| head.uri.path().ends_with(**path)) {
                 (page.clone(), None)
             } else {

@@ -55,6 +55,11 @@ impl Net {
         self.1.lock().insert(name.to_owned(), addresses.iter().map(|address| address.parse().unwrap()).collect());
     }
 
+    /// Looking it up never ends.
+    pub fn stall_lookups(&self, name: &str) {
+        self.name(name, &["0.0.0.0"]);
+    }
+
     pub fn unname(&self, name: &str) {
         self.1.lock().remove(name);
     }
@@ -73,6 +78,7 @@ impl Network for Net {
         let found = match self.1.lock().get(name) {
             None => Err(io::Error::other("Name or service not known")),
             Some(addresses) if addresses.is_empty() => Err(io::ErrorKind::TimedOut.into()),
+            Some(addresses) if addresses[0].is_unspecified() => return Box::pin(std::future::pending()),
             Some(addresses) => Ok(addresses.iter().map(|ip| (*ip, port).into()).collect()),
         };
         Box::pin(async { found })
