@@ -1,5 +1,7 @@
 //! A request at each stage of its way down the stack.
 
+mod attempts;
+
 use std::{ops::Deref, sync::Arc};
 
 use bytes::Bytes;
@@ -8,6 +10,7 @@ use http::{HeaderMap, Method, Uri, request::Parts};
 use hyper::upgrade::OnUpgrade;
 use tokio::time::Instant;
 
+pub use self::attempts::{Attempts, FailedAttempt, SentAttempt};
 use crate::{
     backend::{Backend, BackendId, ModelId},
     buffers::Allowance,
@@ -51,10 +54,7 @@ pub struct Call {
     pub request: Arc<Request>,
     /// Zero until its tokens have been reserved.
     pub estimate: Estimate,
-    /// The attempts that failed, oldest first.
-    pub tried: Vec<Tried>,
-    /// How many more attempts may be made, this one included.
-    pub attempts_left: u32,
+    pub attempts: Attempts,
     pub purpose: Purpose,
     pub timeline: Timeline,
 }
@@ -142,14 +142,6 @@ pub struct Hints {
     pub holder: Option<BackendId>,
     /// It continues an answer on this route, which not every engine can.
     pub continues: Option<Route>,
-}
-
-/// A backend that has failed a request.
-#[derive(Debug, Clone, Copy)]
-pub struct Tried {
-    pub backend: BackendId,
-    /// It asked not to be sent the request again before this.
-    pub not_before: Instant,
 }
 
 /// A call with a slot on a backend.

@@ -40,7 +40,7 @@ pub use self::{
 };
 use crate::{
     backend::{BackendId, Finding, Primer, Watcher},
-    call::{Answer, Attempt, Call},
+    call::{Answer, Attempt, Call, SentAttempt},
     error::{Error, Fault, Origin},
     policy::units::whole,
     reply::{Deadline, End, Reply},
@@ -114,8 +114,9 @@ where
     }
 
     let (hints, is_chained) = (call.hints.clone(), call.chained);
+    call.attempts.record_sent(SentAttempt { backend: backend.id, at: Instant::now() });
     let (id, tried, estimate, is_understood) =
-        (backend.id, call.tried.clone(), call.estimate, call.route.is_understood());
+        (backend.id, call.attempts.failed(), call.estimate, call.route.is_understood());
     let blame = Blame {
         deadline: call.deadline,
         had_the_time: call.deadline.at - lease.grant.flight.sent >= call.pool.timeouts.total.0.mul_f64(0.9),

@@ -111,7 +111,7 @@ async fn exchange(connections: &Arc<Connections>, attempt: &Attempt) -> Result<R
         keep_draft: call.pool.retry.resume
             && call.allowance.can_spare(0)
             && !call.chained
-            && (call.attempts_left > 1 || call.purpose == Purpose::Hedge)
+            && (call.attempts.remaining() > 1 || call.purpose == Purpose::Hedge)
             && !head.headers.contains_key(headers::FALLBACK)
             && call.scan.choices == 1
             && continuation::is_supported(backend.engine(), call.route),

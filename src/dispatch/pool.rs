@@ -18,7 +18,7 @@ use super::{
 };
 use crate::{
     backend::{Backend, BackendId, Finding, Health, Interest, Primer, Watcher, Workload},
-    call::{Hints, Tried},
+    call::{FailedAttempt, Hints},
     error::{Code, Error},
     policy::{self, Endpoint, Settings},
 };
@@ -130,7 +130,7 @@ impl Pool {
         decision.map_err(|refusal| refusal.explain(&self.name, fastrand::f64()))
     }
 
-    pub(super) fn has_alternative(&self, hints: &Hints, failed: BackendId, tried: &[Tried]) -> bool {
+    pub(super) fn has_alternative(&self, hints: &Hints, failed: BackendId, tried: &[FailedAttempt]) -> bool {
         let is_fresh = |id| id != failed && tried.iter().all(|tried| tried.backend != id);
         self.scheduler.lock().fleet.able(hints, Instant::now()).any(|(_, seat)| is_fresh(seat.backend.id))
     }

@@ -6,7 +6,7 @@ use tokio::time::Instant;
 
 use super::{queue::Claim, suspects::Source};
 use crate::{
-    call::{Call, Hints, Tried},
+    call::{Call, FailedAttempt, Hints},
     timeline::Purpose,
     wire::route::Route,
 };
@@ -29,7 +29,7 @@ pub struct Want {
     pub prompt_tokens: f64,
     pub output_tokens: f64,
     pub is_stream: bool,
-    pub tried: Vec<Tried>,
+    pub tried: Vec<FailedAttempt>,
     pub purpose: Purpose,
     pub source: Source,
     pub started: Instant,
@@ -53,7 +53,7 @@ impl Want {
             prompt_tokens: estimate.input,
             output_tokens: estimate.output,
             is_stream: call.scan.stream,
-            tried: call.tried.clone(),
+            tried: call.attempts.failed(),
             purpose: call.purpose,
             source: Source::of(caller.owner, call.scan.hash),
             started: call.started,

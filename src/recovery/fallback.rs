@@ -90,6 +90,6 @@ fn redirected(call: &Call, fallback: &Fallback, policy: &Settings) -> Option<Cal
     let mut request =
         Request { pool_name: fallback.pool.clone(), pool: pool.clone(), model, hints, ..(*call.request).clone() };
     request.aim(call::salt(pool, call.caller.owner, &call.scan).as_deref());
-    let attempts_left = if call.chained { 1 } else { pool.retry.attempts.0 };
-    Some(Call { request: Arc::new(request), attempts_left, purpose: Purpose::Fallback, ..call.clone() })
+    call.attempts.restart(if call.chained { 1 } else { pool.retry.attempts.0 });
+    Some(Call { request: Arc::new(request), purpose: Purpose::Fallback, ..call.clone() })
 }

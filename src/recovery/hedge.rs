@@ -12,7 +12,7 @@ use tower::{Service, ServiceExt};
 
 use super::Budgets;
 use crate::{
-    call::{Answer, Call, Tried},
+    call::{Answer, Attempts, Call, FailedAttempt},
     error::Error,
     policy::Lateness,
     reply::Reply,
@@ -50,7 +50,7 @@ where
     fn call(&mut self, call: Call) -> Answer {
         // A whole generation that is late may only be long.
         let shows_lateness = call.scan.stream || call.route == Route::Embeddings;
-        let is_first = call.purpose == Purpose::First && call.attempts_left > 1;
+        let is_first = call.purpose == Purpose::First && call.attempts.remaining() > 1;
         let Some(lateness) = call.pool.retry.hedge_after.filter(|_| shows_lateness && is_first) else {
             return self.inner.call(call);
         };
@@ -83,9 +83,9 @@ where
         if let Ok(answer) = timeout_at(due, &mut first).await {
             return answer;
         }
-        match call.timeline.record().grants().next() {
-            Some(grant) if grant.at + delay <= due => break grant.backend.id,
-            Some(grant) => due = grant.at + delay,
+        match call.attempts.last_sent() {
+            Some(sent) if sent.at + delay <= due => break sent.backend,
+            Some(sent) => due = sent.at + delay,
             None => due = Instant::now() + delay.max(Duration::from_millis(20)),
         }
     };
@@ -93,25 +93,49 @@ where
         return first.await;
     }
     let mut side = Side { main: &call.timeline, own: call.timeline.fork(), has_won: false };
-    let tried = vec![Tried { backend, not_before: call.deadline.at }];
-    let second = Call { purpose: Purpose::Hedge, timeline: side.own.clone(), tried, attempts_left: 1, ..call.clone() };
+    let own = Attempts::avoiding(1, vec![FailedAttempt { backend, not_before: call.deadline.at }]);
+    let second = Call { purpose: Purpose::Hedge, timeline: side.own.clone(), attempts: own.clone(), ..call.clone() };
     let second: Answer = Box::pin(inner.oneshot(second));
+    // The layers above see the race as one attempt, and count that one. The other is counted here.
     match select(first, second).await {
-        Either::Left((Ok(reply), _)) => Ok(reply),
-        Either::Left((Err(error), second)) => second.await.inspect(|_| side.has_won = true).map_err(|_| error),
+        Either::Left((Ok(reply), _)) => {
+            own.last_sent().inspect(|_| call.attempts.record_cancelled());
+            Ok(reply)
+        }
+        Either::Left((Err(error), second)) => match second.await {
+            Ok(reply) => {
+                call.attempts.record_failure(&error, Instant::now());
+                side.has_won = true;
+                Ok(reply)
+            }
+            Err(hedge_error) => {
+                call.attempts.record_failure(&hedge_error, Instant::now());
+                Err(both_failed(error, &hedge_error))
+            }
+        },
         Either::Right((Ok(reply), _)) => {
+            call.attempts.record_cancelled();
             call.timeline.attempt(|attempt| attempt.cancelled = Some(Instant::now()));
             side.has_won = true;
             Ok(reply)
         }
-        Either::Right((Err(error), first)) => {
-            if error.origin.is_none() {
+        Either::Right((Err(hedge_error), first)) => {
+            if hedge_error.origin.is_none() {
                 budgets.refund(&call.pool_name, Instant::now());
             }
+            call.attempts.record_failure(&hedge_error, Instant::now());
             drop(side);
-            first.await
+            first.await.map_err(|error| both_failed(error, &hedge_error))
         }
     }
+}
+
+/// The first attempt's error. Only the hedge's knows whether a backend is left that neither of them tried.
+fn both_failed(mut error: Error, hedge_error: &Error) -> Error {
+    if let Some((origin, hedge)) = error.origin.as_mut().zip(hedge_error.origin) {
+        origin.has_alternative = hedge.has_alternative;
+    }
+    error
 }
 
 /// A hedge's own timeline, which joins the request's however the race ends.

@@ -5,10 +5,9 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use crate::{
-    call::{Call, Tried},
+    call::Call,
     error::{Error, Fault},
     timeline::Purpose,
-    wire::headers,
 };
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(25);
@@ -26,21 +25,19 @@ pub enum Next {
 }
 
 /// Notes the failure in `call`, and says what follows. `jitter` is from 0 to 1.
-pub fn next(call: &mut Call, error: &Error, now: Instant, jitter: f64) -> Next {
+pub fn next(call: &Call, error: &Error, now: Instant, jitter: f64) -> Next {
     let (Some(origin), Fault::Busy | Fault::Backend | Fault::Gone) = (error.origin, error.fault) else {
         return Next::Report;
     };
-    // A gateway that serves as a backend says how many attempts it made, and they all count.
-    let made = headers::text(&error.headers, &headers::ATTEMPTS).and_then(|made| made.parse().ok()).unwrap_or(1u32);
-    call.attempts_left = call.attempts_left.saturating_sub(made.max(1));
-    call.tried.push(Tried { backend: origin.backend, not_before: now + error.retry_after.unwrap_or_default() });
+    call.attempts.record_failure(error, now);
     if call.pool.retry.attempts.0 == 1 || call.chained && !origin.has_alternative {
         return Next::Report;
     }
 
-    let doublings = u32::try_from(call.tried.len() - 1).unwrap_or(u32::MAX);
+    let failed = call.attempts.failed();
+    let doublings = u32::try_from(failed.len() - 1).unwrap_or(u32::MAX);
     let backoff = FIRST_BACKOFF.saturating_mul(2u32.saturating_pow(doublings)).min(MAX_BACKOFF).mul_f64(0.5 + jitter);
-    let asked = call.tried.iter().map(|tried| tried.not_before - now).max().unwrap_or_default();
+    let asked = failed.iter().map(|failed| failed.not_before - now).max().unwrap_or_default();
     let pause = match (origin.has_alternative, error.fault) {
         (true, Fault::Gone) => Duration::ZERO,
         (true, _) => backoff,
@@ -50,5 +47,5 @@ pub fn next(call: &mut Call, error: &Error, now: Instant, jitter: f64) -> Next {
         (false, _) if asked > MAX_HOLD || !asked.is_zero() && now + asked >= call.deadline.at => return Next::Report,
         (false, _) => asked + backoff,
     };
-    if call.attempts_left == 0 || now + pause >= call.deadline.at { Next::Spent } else { Next::Retry(pause) }
+    if call.attempts.remaining() == 0 || now + pause >= call.deadline.at { Next::Spent } else { Next::Retry(pause) }
 }

@@ -66,7 +66,7 @@ where
             let Some(reply) = self.find(&mut rest, error, &backend).await else { return Sequel::None };
             let first_token = reply.body().progress().tokens.map_or_else(Instant::now, |tokens| tokens.first);
             rest.timeline.attempt(|attempt| attempt.first_token = Some(first_token));
-            (self.call.tried, self.call.attempts_left) = (rest.tried, rest.attempts_left);
+
             Sequel::Rest(reply.into_body(), self)
         })
     }

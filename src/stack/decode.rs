@@ -17,7 +17,7 @@ use tower::{Service, ServiceExt};
 use crate::{
     backend::ModelId,
     buffers::{Allowance, Buffers},
-    call::{self, Answer, Call, Identified, Inbound, Request},
+    call::{self, Answer, Attempts, Call, Identified, Inbound, Request},
     custody::Custody,
     error::{Code, Error},
     offload,
@@ -155,8 +155,7 @@ async fn decode(
     Ok(Call {
         request: Arc::new(request),
         estimate: Estimate::default(),
-        tried: Vec::new(),
-        attempts_left,
+        attempts: Attempts::new(attempts_left),
         purpose: Purpose::First,
         timeline,
     })

@@ -29,7 +29,7 @@ pub fn request(Attempt { call, backend }: &Attempt, now: Instant) -> Outgoing {
 /// They replace the caller's of the same names.
 fn own_headers(call: &Call, backend: &Backend, now: Instant) -> SmallVec<[(HeaderName, HeaderValue); 4]> {
     let mut own = SmallVec::from_iter([
-        (headers::ATTEMPTS, call.attempts_left.into()),
+        (headers::ATTEMPTS, call.attempts.remaining().into()),
         (headers::TIMEOUT, headers::millis((call.deadline.at - now).max(Duration::from_millis(1)))),
     ]);
     if let Some(credential) = &backend.credential {
@@ -45,7 +45,7 @@ fn own_headers(call: &Call, backend: &Backend, now: Instant) -> SmallVec<[(Heade
         own.push((headers::TRACEPARENT, headers::value(traceparent)));
     }
     // vLLM takes this for its own id of the request, which must be new each time.
-    if let retries @ 1.. = call.tried.len()
+    if let retries @ 1.. = call.attempts.failed().len()
         && let Some(id) = headers::text(&call.headers, &headers::REQUEST_ID)
     {
         own.push((headers::REQUEST_ID, headers::value(format!("{id}-{}", retries + 1))));

@@ -74,3 +74,40 @@ async fn a_hedge_that_won_is_resumed_and_an_engine_that_always_loses_is_ejected(
     }
     assert_eq!(gate.backend(0).await["attempts"], before + 1);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_hedge_counts_among_the_attempts() {
+    let failing = |millis| Script::error(500).after(ms(millis));
+    let broken = || Script::events().sleep(ms(300)).send(delta("a")).reset();
+    for (first, second) in [
+        (failing(500), failing(0)),
+        (failing(250), failing(500)),
+        (broken(), after(5000, "b")),
+        (after(5000, "a"), broken()),
+    ] {
+        let (gate, a, b) = two("engine: vllm, retry: {hedge_after: 200ms, attempts: 2}", first, second).await;
+        assert!(!gate.stream().await.text().ends_with(DONE));
+        assert_eq!((a.calls(), b.calls(), &gate.last_record()["attempts"]), (1, 1, &json!(2)));
+        gate.assert_idle().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_avoids_the_backend_that_failed_the_hedge() {
+    for (first, hedge) in [(500, 0), (250, 500)] {
+        let net = Net::default();
+        let failing = [("a", first), ("b", hedge)].map(|(name, at)| net.mock(name, [Script::error(500).after(ms(at))]));
+        net.mock("c", [after(0, "c")]);
+        let backends = "[{url: a, weight: 100}, {url: b, weight: 50}, c]";
+        let gate = net.gate(&format!("pools: {{p: {{backends: {backends}, routing: round_robin, {HEDGE}}}}}")).await;
+        assert_eq!(gate.stream().await.content(), "c");
+        assert_eq!(failing.map(|mock| mock.calls()), [1, 1]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hedge_that_finds_no_room_spends_no_attempt() {
+    let (gate, mock) =
+        one("retry: {hedge_after: 200ms, attempts: 2}", [Script::error(500).after(ms(500)), after(0, "a")]).await;
+    assert_eq!((gate.stream().await.content().as_str(), mock.calls()), ("a", 2));
+}
