@@ -1,7 +1,7 @@
 //! The state that all workers share.
 
+mod background;
 mod reload;
-mod tend;
 
 use std::{
     io::Write,
@@ -19,25 +19,24 @@ use tokio::{
 
 pub use self::reload::Reloads;
 use crate::{
-    admission::Roll,
-    buffers::Buffers,
-    cache::Caches,
-    custody::Custody,
-    dispatch::Pools,
-    drain::{Drain, Stage},
-    idempotency::Ledger,
-    net::Network,
+    balance::{Pools, retry_budget::RetryBudgets},
+    call::{
+        buffers::Buffers,
+        drain::{Drain, Stage},
+        response_owners::ResponseOwners,
+    },
+    layers::{auth::registry::TenantRegistry, cache::Caches, idempotency::Ledger},
     policy::{Policy, Ready, Settings},
-    recovery::Budgets,
     store::Store,
     telemetry::Telemetry,
+    upstream::net::Network,
 };
 
 pub struct App {
     pub network: Arc<dyn Network>,
     pub telemetry: Arc<Telemetry>,
     pub buffers: Arc<Buffers>,
-    pub custody: Arc<Custody>,
+    pub custody: Arc<ResponseOwners>,
     pub ledger: Arc<Ledger>,
     pub drain: Arc<Drain>,
     pub reloads: Mutex<Reloads>,
@@ -45,21 +44,21 @@ pub struct App {
     pub reload_now: Arc<Notify>,
     /// The policy that it started with.
     first: Policy,
-    current: watch::Sender<Arc<Generation>>,
+    current: watch::Sender<Arc<Snapshot>>,
     has_started: AtomicBool,
 }
 
 /// One policy, with the state that goes with each of its names.
-pub struct Generation {
+pub struct Snapshot {
     pub policy: Arc<Settings>,
-    pub roll: Arc<Roll>,
-    pub retries: Arc<Budgets>,
+    pub roll: Arc<TenantRegistry>,
+    pub retries: Arc<RetryBudgets>,
     pub pools: Arc<Pools>,
     pub caches: Option<Arc<Caches>>,
     pub store: Option<Arc<Store>>,
 }
 
-impl Generation {
+impl Snapshot {
     /// Nothing here can fail, so state is touched only for a policy that will be in force.
     fn new(policy: Arc<Settings>, before: Option<&Self>, network: &Arc<dyn Network>) -> Arc<Self> {
         policy.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
@@ -68,8 +67,8 @@ impl Generation {
             .as_ref()
             .map(|store| Store::new(store, before.and_then(|before| before.store.as_deref()), network));
         Arc::new(Self {
-            roll: Arc::new(Roll::new(policy.clone(), before.map(|before| &*before.roll), Instant::now())),
-            retries: Arc::new(Budgets::new(&policy, before.map(|before| &*before.retries))),
+            roll: Arc::new(TenantRegistry::new(policy.clone(), before.map(|before| &*before.roll), Instant::now())),
+            retries: Arc::new(RetryBudgets::new(&policy, before.map(|before| &*before.retries))),
             pools: Arc::new(Pools::new(&policy, before.map(|before| &*before.pools))),
             caches: Caches::new(&policy, before.and_then(|before| before.caches.as_deref()), network, store.as_ref()),
             store,
@@ -87,7 +86,7 @@ impl App {
             ledger: Arc::default(),
             reloads: Mutex::default(),
             reload_now: Arc::default(),
-            current: watch::Sender::new(Generation::new(policy.settings.clone(), None, &network)),
+            current: watch::Sender::new(Snapshot::new(policy.settings.clone(), None, &network)),
             first: policy,
             has_started: AtomicBool::new(false),
             drain: Arc::default(),
@@ -95,7 +94,7 @@ impl App {
         })
     }
 
-    pub fn current(&self) -> Arc<Generation> {
+    pub fn current(&self) -> Arc<Snapshot> {
         self.current.borrow().clone()
     }
 

@@ -1,6 +1,15 @@
 //! A request at each stage of its way down the stack.
 
 mod attempts;
+pub mod backend;
+pub mod buffers;
+pub mod drain;
+pub mod error;
+pub mod offload;
+pub mod reply;
+pub mod response_owners;
+pub mod tenant;
+pub mod timeline;
 
 use std::{ops::Deref, sync::Arc};
 
@@ -11,16 +20,18 @@ use hyper::upgrade::OnUpgrade;
 use tokio::time::Instant;
 
 pub use self::attempts::{Attempts, FailedAttempt, SentAttempt};
-use crate::{
+use self::{
     backend::{Backend, BackendId, ModelId},
     buffers::Allowance,
-    client::Upload,
     error::Error,
-    policy::{self, Settings},
     reply::{Deadline, Reply},
     tenant::{Caller, Estimate, Owner},
     timeline::{Purpose, Timeline},
-    wire::{
+};
+use crate::{
+    policy,
+    policy::Settings,
+    protocol::{
         edit::{Edit, Spliced},
         headers,
         prefix::Prefix,
@@ -28,6 +39,7 @@ use crate::{
         request::Scan,
         route::{REALTIME, Route},
     },
+    server::connection::state::RequestBody,
 };
 
 /// What every layer below `Respond` returns.
@@ -36,7 +48,7 @@ pub type Answer = BoxFuture<'static, Result<Reply, Error>>;
 /// A request whose head has arrived.
 pub struct Inbound {
     pub head: Parts,
-    pub upload: Upload,
+    pub upload: RequestBody,
     pub route: Route,
     pub timeline: Timeline,
 }
@@ -84,7 +96,7 @@ pub struct Request {
     pub model: Option<String>,
     /// What is changed in the body on its way upstream.
     pub edits: Vec<Edit>,
-    pub hints: Arc<Hints>,
+    pub hints: Arc<RoutingHints>,
     pub pool_name: Arc<str>,
     pub pool: Arc<policy::Pool>,
     /// When its first byte arrived.
@@ -133,13 +145,13 @@ pub fn salt(pool: &policy::Pool, owner: Owner, scan: &Scan) -> Option<String> {
 
 /// What says where a request is best sent.
 #[derive(Debug, Clone, Default)]
-pub struct Hints {
+pub struct RoutingHints {
     pub prefix: Prefix,
     pub model: ModelId,
     /// The hash of the name that the caller gave its conversation.
     pub session: Option<u64>,
     /// The only backend that can serve it, since it holds the response that this one follows.
-    pub holder: Option<BackendId>,
+    pub pinned_backend: Option<BackendId>,
     /// It continues an answer on this route, which not every engine can.
     pub continues: Option<Route>,
 }

@@ -18,7 +18,7 @@ use std::{
 use clap::{Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{descriptors, drain::Stage, policy, telemetry::Sink};
+use crate::{call::drain::Stage, policy, runtime::descriptors, telemetry::Sink};
 
 type Outcome = Result<(), Box<dyn Error>>;
 

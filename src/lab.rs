@@ -4,5 +4,8 @@ pub mod bench;
 mod clock;
 pub mod engine;
 pub mod simulate;
+#[cfg(feature = "testing")]
+#[doc(hidden)]
+pub mod testing;
 pub mod traffic;
 pub mod workload;

@@ -3,50 +3,27 @@
 //! Most people run the `sluicegate` binary. To embed the gateway, read a [`Policy`] and run a
 //! [`Gateway`]. Diagnostics go to whichever `tracing` subscriber the program has installed.
 
-mod admission;
 mod app;
-mod backend;
-mod bottleneck;
-mod buffers;
-mod cache;
+mod balance;
 mod call;
 #[doc(hidden)]
 pub mod cli;
-mod client;
-mod cord;
-mod custody;
-mod descriptors;
-mod discovery;
-mod dispatch;
-mod drain;
-mod error;
-mod figures;
-mod idempotency;
 mod lab;
-mod listener;
-mod measured;
-mod net;
-mod offload;
-mod plan;
+mod layers;
+mod planner;
 mod policy;
-mod recent;
-mod recovery;
-mod reply;
+mod protocol;
+mod runtime;
 mod server;
 mod stack;
+mod stats;
 mod store;
 mod telemetry;
-mod tenant;
+mod upstream;
+
 #[cfg(feature = "testing")]
 #[doc(hidden)]
-pub mod testing;
-mod timeline;
-mod timer;
-mod tls;
-mod upstream;
-mod window;
-mod wire;
-
+pub use self::lab::testing;
 pub use self::{
     policy::{Policy, PolicyError},
     server::Gateway,

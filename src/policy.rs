@@ -18,6 +18,7 @@ mod pattern;
 mod recovery;
 mod schema;
 mod store;
+pub mod tls;
 pub mod tree;
 pub mod units;
 pub mod validate;

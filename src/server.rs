@@ -5,6 +5,7 @@ pub mod connection;
 pub mod crowd;
 mod gauges;
 mod handshake;
+pub mod listener;
 mod status;
 mod workers;
 
@@ -13,8 +14,8 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 use futures_util::FutureExt;
 use tokio::{sync::Notify, time::timeout};
 
-use self::{crowd::Doorman, workers::Workers};
-use crate::{app::App, descriptors, drain::Stage, listener::Listener, net::Tcp, policy::Policy};
+use self::{crowd::Acceptor, listener::Listener, workers::Workers};
+use crate::{app::App, call::drain::Stage, policy::Policy, runtime::descriptors, upstream::net::Tcp};
 
 const ADMIN_CONNECTIONS: usize = 256;
 const ADMIN_IS_FULL: &str = "the admin port has as many busy connections as it may; try again shortly";
@@ -92,9 +93,9 @@ impl Gateway {
     /// `stop` gives the stage at which draining begins.
     pub(crate) async fn run_until(self, stop: impl Future<Output = Stage>) -> io::Result<()> {
         let Self { app, listener, admin } = self;
-        let mut tasks = app.tend();
+        let mut tasks = app.spawn_background();
         let admin_app = app.clone();
-        let doorman = |reason| Doorman::new(app.telemetry.metrics.refused_connections.clone(), reason);
+        let doorman = |reason| Acceptor::new(app.telemetry.metrics.refused_connections.clone(), reason);
         let serve = move |stream, peer, place| drop(tokio::spawn(admin::serve(stream, peer, place, admin_app.clone())));
         tasks.spawn(doorman(ADMIN_IS_FULL).accept(admin, || ADMIN_CONNECTIONS, serve));
         let workers = Workers::start(&app, listener, doorman(IS_FULL))?;

@@ -1,11 +1,5 @@
 //! The tower stack that every request passes through.
 
-mod decode;
-mod edge;
-mod health;
-mod models;
-mod respond;
-
 use std::{convert::Infallible, sync::Arc};
 
 use bytes::Bytes;
@@ -18,26 +12,23 @@ use tower_http::{
     sensitive_headers::SetSensitiveRequestHeadersLayer,
 };
 
-use self::{decode::Decode, health::AnswerHealth, models::ListModels, respond::Respond};
 use crate::{
-    admission::{Identify, LimitRequests, ReserveTokens},
-    app::{App, Generation},
-    cache::ConsultCaches,
-    client::Upload,
-    custody::NoteResponses,
-    dispatch::Dispatch,
-    drain::HeedDrain,
-    idempotency::Deduplicate,
+    app::{App, Snapshot},
+    call::{drain::DrainGate, response_owners::RecordOwner},
+    layers::{
+        auth::Authenticate, budget::ReserveTokens, cache::ResponseCache, decode::Decode, dispatch::Dispatch,
+        fallback::PoolFallback, health::HealthCheck, hedge::Hedge, idempotency::Deduplicate, models::ListModels,
+        observe::Observe, rate_limit::RateLimit, request_id, respond, respond::Respond, retry::Retry,
+    },
     policy::Shared,
-    recovery::{FallBack, Hedge, Retry},
-    telemetry::Observe,
+    protocol::headers,
+    server::connection::state::RequestBody,
     upstream::Upstream,
-    wire::headers,
 };
 
 /// A whole stack, as a listener sees it.
 pub trait Stack:
-    Service<Request<Upload>, Response = Response<Self::Body>, Error = Infallible, Future: Send>
+    Service<Request<RequestBody>, Response = Response<Self::Body>, Error = Infallible, Future: Send>
     + Clone
     + Send
     + Sync
@@ -48,7 +39,7 @@ pub trait Stack:
 
 impl<S, B> Stack for S
 where
-    S: Service<Request<Upload>, Response = Response<B>, Error = Infallible, Future: Send>
+    S: Service<Request<RequestBody>, Response = Response<B>, Error = Infallible, Future: Send>
         + Clone
         + Send
         + Sync
@@ -70,29 +61,29 @@ pub fn build(app: &Arc<App>) -> impl Stack + use<> {
 /// Outermost first.
 fn layers(
     app: &App,
-    Generation { policy, roll, retries, pools, caches, store }: &Generation,
+    Snapshot { policy, roll, retries, pools, caches, store }: &Snapshot,
     upstream: Upstream,
 ) -> impl Stack + use<> {
     let sharing = |what| store.as_ref().filter(|store| store.shares(what)).cloned();
     ServiceBuilder::new()
         // Every response has an id, even one to a request that panicked.
-        .map_request(edge::drop_unfit_id)
-        .layer(SetRequestIdLayer::x_request_id(edge::NewRequestId))
+        .map_request(request_id::drop_unfit_id)
+        .layer(SetRequestIdLayer::x_request_id(request_id::NewRequestId))
         .layer(PropagateRequestIdLayer::x_request_id())
         .layer(SetSensitiveRequestHeadersLayer::new([header::AUTHORIZATION, headers::API_KEY]))
         .layer(CatchPanicLayer::custom(respond::after_panic))
         // Another gateway's health checks are not traffic: they are not counted, limited or logged.
-        .layer_fn(|inner| AnswerHealth::new(inner, pools.clone(), app.drain.clone()))
+        .layer_fn(|inner| HealthCheck::new(inner, pools.clone(), app.drain.clone()))
         // Outside all that can refuse, so that refusals are counted too.
         .layer_fn(|inner| Observe::new(inner, app.telemetry.clone(), policy))
         // The only place where an error becomes a status, a body and advice on retrying.
         .layer_fn(Respond::new)
         // Outside all that can wait, so that the end of a drain reaches every request.
-        .layer_fn(|inner| HeedDrain::new(inner, app.drain.clone()))
+        .layer_fn(|inner| DrainGate::new(inner, app.drain.clone()))
         // A stranger gets no further, and learns nothing.
-        .layer_fn(|inner| Identify::new(inner, roll.clone()))
+        .layer_fn(|inner| Authenticate::new(inner, roll.clone()))
         // Before the body is read, so that a refusal is cheap.
-        .layer_fn(|inner| LimitRequests::new(inner, roll.overall.clone(), sharing(Shared::Budgets)))
+        .layer_fn(|inner| RateLimit::new(inner, roll.overall.clone(), sharing(Shared::Budgets)))
         // The list spans pools and takes no slot, so it leaves the stack here.
         .layer_fn(|inner| ListModels::new(inner, pools.clone(), app.network.clone()))
         // The body is read and parsed once. Every layer below is given a `Call`.
@@ -100,13 +91,13 @@ fn layers(
         // Outside the budget of tokens, so that a repeat is not charged.
         .layer_fn(|inner| Deduplicate::new(inner, app.ledger.clone(), policy.idempotency, sharing(Shared::Idempotency)))
         // A hit needs neither tokens nor a slot, and requests that share a generation are charged once.
-        .layer_fn(|inner| ConsultCaches::new(inner, caches.clone()))
+        .layer_fn(|inner| ResponseCache::new(inner, caches.clone()))
         // Outside retries, so that it learns which engine answered in the end.
-        .layer_fn(|inner| NoteResponses::new(inner, app.custody.clone()))
+        .layer_fn(|inner| RecordOwner::new(inner, app.custody.clone()))
         // Once for a request, however many attempts it takes.
         .layer_fn(|inner| ReserveTokens::new(inner, roll.overall.clone(), sharing(Shared::Budgets)))
         // Each pool has its own retries, and is given up on only when they are spent.
-        .layer_fn(|inner| FallBack::new(inner, policy.clone()))
+        .layer_fn(|inner| PoolFallback::new(inner, policy.clone()))
         // Outside the queue, so that each attempt chooses its backend afresh.
         .layer_fn(|inner| Retry::new(inner, retries.clone(), app.network.clone()))
         // Inside retries, which see a race as one attempt.

@@ -8,6 +8,7 @@ mod budgets;
 mod claims;
 mod link;
 mod node;
+pub mod prepaid;
 mod record;
 
 use std::{sync::Arc, time::Duration};
@@ -22,9 +23,10 @@ pub use self::{
     link::{Link, StoreStatus},
 };
 use crate::{
-    error::{Code, Error},
-    net::Network,
-    policy::{self, OnFailure, Shared},
+    call::error::{Code, Error},
+    policy,
+    policy::{OnFailure, Shared},
+    upstream::net::Network,
 };
 
 const FORMAT: &str = "v1";

@@ -5,10 +5,9 @@
 
 mod access;
 mod export;
-mod finished;
+pub mod finished;
 mod history;
 mod metrics;
-mod observe;
 mod sink;
 mod spans;
 
@@ -22,11 +21,12 @@ use std::{
 
 use tokio::time::Instant;
 
-pub use self::{export::Exporter, history::View, metrics::Metrics, observe::Observe, sink::Sink};
+pub use self::{export::Exporter, history::View, metrics::Metrics, sink::Sink};
 use self::{export::Tracing, finished::Finished, history::History};
 use crate::{
-    net::Network,
-    policy::{self, Settings, Slo},
+    policy,
+    policy::{Settings, Slo},
+    upstream::net::Network,
 };
 
 pub struct Telemetry {
@@ -61,7 +61,7 @@ impl Telemetry {
         self.exporter.as_ref().map(|exporter| policy.sample.map_or(exporter.sample, |share| share.0))
     }
 
-    fn emit(&self, finished: &Finished<'_>, slo: Slo) {
+    pub fn emit(&self, finished: &Finished<'_>, slo: Slo) {
         self.metrics.record(finished, slo);
         self.history.record(finished);
         if self.logs_access.load(Relaxed) {

@@ -1,10 +1,12 @@
 //! Talking to engines.
 
 pub mod checker;
-mod connections;
 mod detect;
+pub mod discovery;
 pub mod health;
+mod idle;
 mod load;
+pub mod net;
 mod outgoing;
 mod prime;
 mod tunnel;
@@ -20,15 +22,21 @@ use http::{StatusCode, response::Parts};
 use tokio::time::Instant;
 use tower::Service;
 
-use self::{connections::Connections, tunnel::Tunnel};
+use self::{
+    idle::Connections,
+    net::{Connection, Network},
+    tunnel::Tunnel,
+};
 use crate::{
-    call::{Answer, Attempt},
-    descriptors,
-    error::{Code, Error, Fault},
-    net::{self, Connection, Network},
-    reply::{self, Alarm, Expected, Feed, Reply, Waiting},
-    timeline::Purpose,
-    wire::{continuation, headers, http1, route::Dialect},
+    call::{
+        Answer, Attempt,
+        error::{Code, Error, Fault},
+        reply,
+        reply::{AttemptTimeouts, Expected, Reply, UpstreamBody, Waiting},
+        timeline::Purpose,
+    },
+    protocol::{continuation, headers, http1, route::Dialect},
+    runtime::descriptors,
 };
 
 /// A kept connection that breaks this soon was closing as the request arrived. One that breaks later
@@ -78,7 +86,7 @@ impl Service<Attempt> for Upstream {
 async fn exchange(connections: &Arc<Connections>, attempt: &Attempt) -> Result<Reply, Error> {
     let Attempt { call, backend } = attempt;
     let started = Instant::now();
-    let mut alarm = Alarm::new(call.pool.timeouts, call.deadline, started);
+    let mut alarm = AttemptTimeouts::new(call.pool.timeouts, call.deadline, started);
     let mut kept = connections.take(backend.connection_key, started);
     let (connection, head) = loop {
         let is_kept = kept.is_some();
@@ -96,9 +104,9 @@ async fn exchange(connections: &Arc<Connections>, attempt: &Attempt) -> Result<R
         let unasked = || Error::new(Code::BackendFailed, "the engine switched protocols unasked");
         let caller = call.upgrade.clone().ok_or_else(unasked)?;
         let source = Box::new(Tunnel::new(caller, connection));
-        return Ok(reply::switch(head, Feed { source, alarm, charge: call.allowance.charge() }));
+        return Ok(reply::switch(head, UpstreamBody { source, alarm, charge: call.allowance.charge() }));
     }
-    let feed = Feed {
+    let feed = UpstreamBody {
         source: connections.reading(backend.connection_key, connection),
         alarm,
         charge: call.allowance.charge(),
@@ -119,7 +127,7 @@ async fn exchange(connections: &Arc<Connections>, attempt: &Attempt) -> Result<R
     reply::open(head, feed, expected).await
 }
 
-async fn dial(network: &dyn Network, attempt: &Attempt, alarm: &mut Alarm) -> Result<Connection, Error> {
+async fn dial(network: &dyn Network, attempt: &Attempt, alarm: &mut AttemptTimeouts) -> Result<Connection, Error> {
     let timeline = &attempt.call.timeline;
     timeline.attempt(|attempt| attempt.dialed = true);
     alarm.wait_for(Waiting::Connection, Instant::now());
@@ -131,7 +139,11 @@ async fn dial(network: &dyn Network, attempt: &Attempt, alarm: &mut Alarm) -> Re
     Ok(connection)
 }
 
-async fn send(connection: &mut Connection, attempt: &Attempt, alarm: &mut Alarm) -> Result<io::Result<Parts>, Error> {
+async fn send(
+    connection: &mut Connection,
+    attempt: &Attempt,
+    alarm: &mut AttemptTimeouts,
+) -> Result<io::Result<Parts>, Error> {
     let now = Instant::now();
     alarm.wait_for(if attempt.call.scan.stream { Waiting::FirstToken } else { Waiting::WholeReply }, now);
     alarm.bound(connection.send(outgoing::request(attempt, now))).await

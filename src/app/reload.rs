@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use serde::Serialize;
 use tokio::{task::spawn_blocking, time::timeout};
 
-use super::{App, Generation};
+use super::{App, Snapshot};
 use crate::policy::{Missing, PolicyError, Settings};
 
 /// A change is read once it has stood for one interval. Half a file can be a valid policy with no tenants.
@@ -40,7 +40,7 @@ impl App {
             tracing::warn!("the policy no longer has `tenants`, so anyone may call");
         }
         self.telemetry.reconfigure(&policy.telemetry);
-        self.current.send_replace(Generation::new(policy, Some(&self.current()), &self.network));
+        self.current.send_replace(Snapshot::new(policy, Some(&self.current()), &self.network));
         tracing::info!("the policy was reloaded");
         for key in &needs_restart {
             tracing::warn!(key, "this change needs a restart");

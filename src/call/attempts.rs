@@ -5,7 +5,10 @@ use std::sync::Arc;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-use crate::{backend::BackendId, error::Error, wire::headers};
+use crate::{
+    call::{backend::BackendId, error::Error},
+    protocol::headers,
+};
 
 /// A handle on a request's attempts. Retries, hedges and resumed streams share one, so that together they stay within
 /// `retry.attempts`.

@@ -4,13 +4,13 @@ use std::{fs, path::PathBuf, sync::Arc};
 
 use super::{Outcome, print, show_progress, stop_signal};
 use crate::{
-    figures::{Format, Render},
     lab::bench::{Caller, Load, Prompts, State, Trial},
-    net::Tcp,
     policy::{
         ClientTls, Credential, Endpoint, Slo,
         units::{Count, Rate, Time},
     },
+    stats::figures::{Format, Render},
+    upstream::net::Tcp,
 };
 
 const MOST_USERS: u32 = 10_000;

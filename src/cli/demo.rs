@@ -8,7 +8,7 @@ use serde_json::json;
 use super::{Outcome, engine, print, serve::Ports, stop_signal};
 use crate::{
     Gateway,
-    drain::Stage,
+    call::drain::Stage,
     lab::{engine::Config, traffic::User},
     policy::Listen,
 };

@@ -6,8 +6,8 @@ use http::Method;
 
 use super::Outcome;
 use crate::{
-    net::{self, Tcp},
     policy::{Credential, Endpoint, Listen},
+    upstream::{net, net::Tcp},
 };
 
 #[derive(clap::Args)]

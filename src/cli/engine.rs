@@ -4,9 +4,12 @@ use std::{io, net::SocketAddr};
 
 use super::{Outcome, stop_signal};
 use crate::{
-    lab::engine::{self, Config, Machine},
-    listener::Listener,
+    lab::{
+        engine,
+        engine::{Config, Machine},
+    },
     policy::Listen,
+    server::listener::Listener,
 };
 
 #[derive(clap::Args)]

@@ -11,11 +11,10 @@ use tokio::time::timeout;
 
 use super::{Outcome, print};
 use crate::{
-    figures::{Format, Render},
-    measured::Measured,
-    net::{self, Tcp},
-    plan::{Draft, Field},
+    planner::{Draft, Field, measured::Measured},
     policy::{Endpoint, read_text},
+    stats::figures::{Format, Render},
+    upstream::{net, net::Tcp},
 };
 
 #[derive(clap::Args)]

@@ -5,9 +5,10 @@ use std::path::PathBuf;
 use super::{Outcome, print, show_progress};
 use crate::{
     Policy,
-    figures::{Format, Render},
     lab::{engine::Capacity, simulate::Simulation, workload::Source},
-    policy::{self, Endpoint, Flags, Member, Missing, Settings, units::Count},
+    policy,
+    policy::{Endpoint, Flags, Member, Missing, Settings, units::Count},
+    stats::figures::{Format, Render},
 };
 
 const USUAL_ENGINES: u32 = 8;

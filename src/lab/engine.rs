@@ -35,8 +35,8 @@ pub use self::{
     machine::Machine,
 };
 use crate::{
-    net::Io,
-    wire::{headers, route::Route},
+    protocol::{headers, route::Route},
+    upstream::net::Io,
 };
 
 const MAX_BODY: usize = 64 << 20;

@@ -12,13 +12,16 @@ pub use self::report::Report;
 use self::run::Run;
 use super::{engine::Capacity, workload::Workload};
 use crate::{
-    backend::{Finding, Health},
-    call::Hints,
-    dispatch::{Claim, Scheduler, Source, Want},
-    policy::{self, Priority, Routing, Slo},
-    tenant::{Spent, TenantId},
-    timeline::Purpose,
-    wire::{request, route::Route},
+    balance::{Claim, PickRequest, Scheduler, Source},
+    call::{
+        RoutingHints,
+        backend::{Finding, Health},
+        tenant::{Spent, TenantId},
+        timeline::Purpose,
+    },
+    policy,
+    policy::{Priority, Routing, Slo},
+    protocol::{request, route::Route},
 };
 
 /// A fleet, and the sidecars in front of it.
@@ -52,9 +55,9 @@ impl Simulation {
 }
 
 /// As the gateway would read the request.
-pub fn hints(path: &str, body: &str) -> Result<Arc<Hints>, String> {
+pub fn hints(path: &str, body: &str) -> Result<Arc<RoutingHints>, String> {
     let scan = request::scan(Route::of(&http::Method::POST, path), "", body.as_bytes())?;
-    Ok(Arc::new(Hints { prefix: scan.prefix.chained(0), ..Hints::default() }))
+    Ok(Arc::new(RoutingHints { prefix: scan.prefix.chained(0), ..RoutingHints::default() }))
 }
 
 /// One whose backends are all up.
@@ -67,9 +70,9 @@ pub fn scheduler(pool: Arc<policy::Pool>, slo: Slo, now: Instant) -> Scheduler<u
 }
 
 /// A stream, from the only tenant.
-pub fn want(hints: Arc<Hints>, tokens: Spent, pool: &policy::Pool, now: Instant) -> Want {
+pub fn want(hints: Arc<RoutingHints>, tokens: Spent, pool: &policy::Pool, now: Instant) -> PickRequest {
     let bytes = hints.prefix.bytes_in(hints.prefix.pieces.len());
-    Want {
+    PickRequest {
         claim: Claim { tenant: TenantId(0), class: Priority::Standard, weight: 1.0, tokens: tokens.total(), bytes },
         route: Route::Chat,
         hints,

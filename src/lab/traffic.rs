@@ -8,9 +8,9 @@ use serde_json::{Value, json};
 use tokio::time::sleep;
 
 use crate::{
-    net::{self, Tcp},
     policy::Endpoint,
-    wire::headers,
+    protocol::headers,
+    upstream::{net, net::Tcp},
 };
 
 const TURNS: usize = 6;

@@ -11,7 +11,10 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{expand::Missing, files::Files};
-use crate::tls::{self, Chain, Identity};
+use crate::policy::{
+    tls,
+    tls::{Chain, Identity},
+};
 
 /// TLS for callers.
 #[derive(Debug, Deserialize, JsonSchema)]

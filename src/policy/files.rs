@@ -12,7 +12,7 @@ use std::{
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::descriptors;
+use crate::runtime::descriptors;
 
 const MAX_POLICY_MIB: usize = 16;
 

@@ -12,7 +12,7 @@ use http_body_util::Full;
 use tokio::time::timeout;
 
 use super::{connection, crowd::Place, gauges, status::Status};
-use crate::{app::App, client::Upload, drain::Stage, net::Io};
+use crate::{app::App, call::drain::Stage, server::connection::state::RequestBody, upstream::net::Io};
 
 /// The hooks of a Pod's containers start together, but in no order.
 const DRAIN_EXPECTED: Duration = Duration::from_secs(5);
@@ -44,7 +44,7 @@ pub async fn serve(stream: impl Io + 'static, peer: IpAddr, place: Place, app: A
     connection::serve(stream, peer, place, service, None).await;
 }
 
-async fn answer(app: &App, request: Request<Upload>) -> Result<Page, Refusal> {
+async fn answer(app: &App, request: Request<RequestBody>) -> Result<Page, Refusal> {
     let method = if request.method() == Method::HEAD { "GET" } else { request.method().as_str() };
     let (kind, body) = match (method, request.uri().path()) {
         ("GET", path) if path == "/" || path.starts_with("/page/") => page::get(app, &request.uri().clone()).await?,

@@ -1,5 +1,6 @@
 //! Serves one caller's connection, in HTTP/1.1 or HTTP/2, under a watchdog that no state of it can outlast.
 
+pub mod state;
 mod watched;
 
 use std::{
@@ -25,16 +26,17 @@ use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
 use tower::ServiceExt;
 
-use self::watched::{Served, Watched};
+use self::{
+    state::{DownstreamConnection, RequestBody},
+    watched::{Served, Watched},
+};
 use super::crowd::Place;
 use crate::{
-    client::{Client, Upload},
-    cord::Cord,
-    drain::Drain,
-    net::Io,
+    call::drain::Drain,
+    protocol::headers,
+    runtime::{cancellation::CancellationToken, timer::poll_until},
     stack::Stack,
-    timer::poll_until,
-    wire::headers,
+    upstream::net::Io,
 };
 
 /// What hyper may buffer for one connection, each way. A caller that stops reading makes it keep that much.
@@ -82,8 +84,8 @@ pub async fn serve<S: Stack>(
 async fn drive<C: Future>(
     mut connection: Pin<&mut C>,
     close: fn(Pin<&mut C>),
-    mut notice: Option<Cord>,
-    client: &Client,
+    mut notice: Option<CancellationToken>,
+    client: &DownstreamConnection,
 ) {
     let mut close = Some(close);
     poll_fn(|cx| {
@@ -101,7 +103,7 @@ async fn drive<C: Future>(
 fn exchange<S: Stack>(
     request: Request<Incoming>,
     peer: IpAddr,
-    connection: &Arc<Client>,
+    connection: &Arc<DownstreamConnection>,
     streams: &Streams,
     stack: S,
 ) -> impl Future<Output = Result<Response<Served<S::Body>>, Infallible>> + use<S> {
@@ -111,7 +113,7 @@ fn exchange<S: Stack>(
 
     let serving = own.as_ref().unwrap_or(&visit).clone();
     let awaits_continue = request.headers().contains_key(header::EXPECT);
-    let response = stack.oneshot(request.map(|body| Upload::new(body, serving, awaits_continue, peer)));
+    let response = stack.oneshot(request.map(|body| RequestBody::new(body, serving, awaits_continue, peer)));
     async move {
         let Ok(mut response) = response.await;
         if own.is_some() && response.headers_mut().remove(header::CONNECTION).is_some() {
@@ -135,7 +137,7 @@ fn exchange<S: Stack>(
 }
 
 /// Runs `serving` until it ends, or `client` has been in one state for too long.
-pub async fn guard<T>(mut serving: Pin<&mut impl Future<Output = T>>, client: &Client) -> Option<T> {
+pub async fn guard<T>(mut serving: Pin<&mut impl Future<Output = T>>, client: &DownstreamConnection) -> Option<T> {
     let mut timer = pin!(sleep(Duration::from_secs(5)));
     poll_fn(|cx| match serving.as_mut().poll(cx) {
         Poll::Pending => {
@@ -148,17 +150,17 @@ pub async fn guard<T>(mut serving: Pin<&mut impl Future<Output = T>>, client: &C
 
 /// Runs the streams of HTTP/2. hyper calls the service for a stream, and straight after that hands over its task.
 #[derive(Clone, Default)]
-struct Streams(Arc<Mutex<Option<Arc<Client>>>>);
+struct Streams(Arc<Mutex<Option<Arc<DownstreamConnection>>>>);
 
 impl Streams {
-    fn open(&self) -> Arc<Client> {
-        self.0.lock().insert(Client::new(Instant::now())).clone()
+    fn open(&self) -> Arc<DownstreamConnection> {
+        self.0.lock().insert(DownstreamConnection::new(Instant::now())).clone()
     }
 }
 
 impl<F: Future<Output = ()> + Send + 'static> Executor<F> for Streams {
     fn execute(&self, stream: F) {
-        let client = self.0.lock().take().unwrap_or_else(|| Client::new(Instant::now()));
+        let client = self.0.lock().take().unwrap_or_else(|| DownstreamConnection::new(Instant::now()));
         tokio::spawn(async move { guard(pin!(stream), &client).await });
     }
 }

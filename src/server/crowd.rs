@@ -17,10 +17,9 @@ use tokio::{
 };
 
 use crate::{
-    client::Client,
-    error::Code,
-    listener::Listener,
-    wire::{envelope::Envelope, route::Dialect},
+    call::error::Code,
+    protocol::{envelope::Envelope, route::Dialect},
+    server::{connection::state::DownstreamConnection, listener::Listener},
 };
 
 /// A connection that has been idle for less may well have a request on its way.
@@ -34,8 +33,8 @@ const REFUSALS: (usize, Duration) = (4096, Duration::from_secs(5));
 const QUIET: Duration = Duration::from_millis(500);
 
 #[derive(Default)]
-struct Crowd {
-    clients: HashMap<u64, Arc<Client>>,
+struct ConnectionTable {
+    clients: HashMap<u64, Arc<DownstreamConnection>>,
     /// Those that were evicted, and have not yet closed.
     leaving: usize,
     serial: u64,
@@ -44,21 +43,21 @@ struct Crowd {
 
 /// A connection's place, which is given up when this is dropped.
 pub struct Place {
-    pub client: Arc<Client>,
-    crowd: Arc<Mutex<Crowd>>,
+    pub client: Arc<DownstreamConnection>,
+    crowd: Arc<Mutex<ConnectionTable>>,
     serial: u64,
 }
 
 /// Turns away connections for which there is no place.
 #[derive(Clone)]
-pub struct Doorman {
+pub struct Acceptor {
     permits: Arc<Semaphore>,
     refused: IntCounter,
     /// What callers are told.
     reason: &'static str,
 }
 
-impl Doorman {
+impl Acceptor {
     pub fn new(refused: IntCounter, reason: &'static str) -> Self {
         Self { permits: Arc::new(Semaphore::new(REFUSALS.0)), refused, reason }
     }
@@ -88,7 +87,7 @@ impl Doorman {
 }
 
 impl Place {
-    fn among(crowd: &Arc<Mutex<Crowd>>, most: usize) -> Option<Self> {
+    fn among(crowd: &Arc<Mutex<ConnectionTable>>, most: usize) -> Option<Self> {
         let (serial, client) = crowd.lock().admit(most, Instant::now())?;
         Some(Self { client, crowd: crowd.clone(), serial })
     }
@@ -100,15 +99,15 @@ impl Place {
     }
 }
 
-impl Crowd {
-    fn admit(&mut self, most: usize, now: Instant) -> Option<(u64, Arc<Client>)> {
+impl ConnectionTable {
+    fn admit(&mut self, most: usize, now: Instant) -> Option<(u64, Arc<DownstreamConnection>)> {
         if self.clients.len() >= most && self.leaving < most && self.searched_in_vain.is_none_or(|at| at + REST <= now)
         {
             self.make_room(self.clients.len() - most + most.div_ceil(FRACTION), now);
         }
         (self.clients.len() < most).then(|| {
             self.serial += 1;
-            (self.serial, self.clients.entry(self.serial).or_insert(Client::new(now)).clone())
+            (self.serial, self.clients.entry(self.serial).or_insert(DownstreamConnection::new(now)).clone())
         })
     }
 

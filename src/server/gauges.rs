@@ -4,7 +4,7 @@
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, Result, TextEncoder};
 
 use super::status::Status;
-use crate::{app::App, cache::CacheStatus, drain::Stage};
+use crate::{app::App, call::drain::Stage, layers::cache::CacheStatus};
 
 pub fn render(app: &App) -> Result<String> {
     let (status, scrape) = (Status::without_tenants(app), Scrape(Registry::new()));

@@ -11,7 +11,7 @@ use tokio::{
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
 
-use crate::net;
+use crate::upstream::net;
 
 const PATIENCE: Duration = Duration::from_secs(10);
 /// Anyone can fail a handshake, so after a failure is logged, others go unlogged for this long.

@@ -8,13 +8,14 @@ use tokio::time::Instant;
 
 use crate::{
     app::{App, Reloads},
-    cache::CacheStatus,
-    dispatch::PoolStatus,
-    drain::Stage,
-    idempotency::LedgerStatus,
+    balance::PoolStatus,
+    call::{
+        drain::Stage,
+        tenant::{Account, Level},
+    },
+    layers::{cache::CacheStatus, idempotency::LedgerStatus},
     store::StoreStatus,
     telemetry::Exporter,
-    tenant::{Account, Level},
 };
 
 #[derive(Debug, Serialize)]

@@ -13,8 +13,8 @@ use std::{
 
 use tokio::{net::TcpStream, runtime, sync::oneshot};
 
-use super::{connection, crowd::Doorman, handshake};
-use crate::{app::App, listener::Listener, net::Io, stack};
+use super::{connection, crowd::Acceptor, handshake};
+use crate::{app::App, server::listener::Listener, stack, upstream::net::Io};
 
 /// Dropping this ends the threads, and with them every connection.
 pub struct Workers {
@@ -22,7 +22,7 @@ pub struct Workers {
 }
 
 impl Workers {
-    pub fn start(app: &Arc<App>, listener: Listener, doorman: Doorman) -> io::Result<Self> {
+    pub fn start(app: &Arc<App>, listener: Listener, doorman: Acceptor) -> io::Result<Self> {
         let (mut threads, mut hands) = (Vec::new(), Vec::new());
         for index in 0..app.current().policy.server.workers.count() {
             // Name lookups use the blocking threads too, and a few slow ones must not hold up the rest.

@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use super::{PERSISTENCE, Script, Store, Unavailable, in_background, unique};
-use crate::{policy::Bucket, tenant::Level};
+use crate::{call::tenant::Level, policy::Bucket};
 
 /// The lease of a gateway that has died ends after this long.
 const LEASE: Duration = Duration::from_secs(10);
@@ -66,9 +66,9 @@ impl Store {
 
     /// `None` if `limit` are under way.
     pub async fn lease(self: &Arc<Self>, account: &str, limit: u32) -> Result<Option<Lease>, Unavailable> {
-        let (store, key, holder) = (self.clone(), self.key("concurrent", account), unique());
+        let (store, key, pinned_backend) = (self.clone(), self.key("concurrent", account), unique());
         let (was_up, length) = (self.link.is_up(), LEASE.as_secs() * 1000);
-        let take = || self.run::<bool>(&HOLD, &key, |command| command.arg(&holder).arg(length).arg(limit));
+        let take = || self.run::<bool>(&HOLD, &key, |command| command.arg(&pinned_backend).arg(length).arg(limit));
         let mut taken = take().await;
         if matches!(taken, Ok(false)) {
             sleep(RELEASE_LAG).await;
@@ -81,9 +81,9 @@ impl Store {
         let (keeper, mut released) = oneshot::channel();
         in_background(async move {
             while timeout(LEASE / 3, &mut released).await.is_err() {
-                drop(store.run::<()>(&HOLD, &key, |command| command.arg(&holder).arg(length)).await);
+                drop(store.run::<()>(&HOLD, &key, |command| command.arg(&pinned_backend).arg(length)).await);
             }
-            store.insist(&HOLD, &key, |command| command.arg(&holder).arg(0)).await;
+            store.insist(&HOLD, &key, |command| command.arg(&pinned_backend).arg(0)).await;
         });
         taken.map(|_| Some(Lease { _held: keeper }))
     }

@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 use super::{Script, Store, Unavailable, in_background, record, unique};
-use crate::reply::Recording;
+use crate::call::reply::Recording;
 
 /// The claim of a gateway that has died ends after this long.
 const LEASE_MS: u64 = 8000;

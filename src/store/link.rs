@@ -13,10 +13,10 @@ use tokio::{
 };
 
 use super::{
-    Unavailable,
-    node::{self, Node, RETRY},
+    Unavailable, node,
+    node::{Node, RETRY},
 };
-use crate::{net::Network, policy};
+use crate::{policy, upstream::net::Network};
 
 /// A pause makes many answers late at once, so it takes this long with none on time to give the store up.
 const SILENCE: Duration = Duration::from_millis(500);

@@ -10,8 +10,9 @@ use tokio::{
 };
 
 use crate::{
-    net::{self, Network},
-    policy::{self, Endpoint},
+    policy,
+    policy::Endpoint,
+    upstream::{net, net::Network},
 };
 
 pub const RETRY: Duration = Duration::from_millis(500);

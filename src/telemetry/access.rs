@@ -5,7 +5,7 @@ use std::{ops::Not, time::SystemTime};
 use serde::{Serialize, Serializer};
 
 use super::finished::Finished;
-use crate::{figures::millis, timeline::Cached};
+use crate::{call::timeline::Cached, stats::figures::millis};
 
 #[derive(Serialize)]
 struct Line<'a> {

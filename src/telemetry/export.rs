@@ -24,8 +24,9 @@ use tokio::time::{sleep, timeout};
 
 use super::{finished::Finished, spans::SpanMaker};
 use crate::{
-    net::{self, Network},
-    policy::{self, ClientTls, Collector, units::Share},
+    policy,
+    policy::{ClientTls, Collector, units::Share},
+    upstream::{net, net::Network},
 };
 
 /// In requests, each of which makes about eight spans.

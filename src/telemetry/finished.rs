@@ -5,7 +5,7 @@ use std::{borrow::Cow, time::Duration};
 use http::{Method, StatusCode};
 use tokio::time::Instant;
 
-use crate::{
+use crate::call::{
     reply::Progress,
     timeline::{Failure, Record},
 };

@@ -11,9 +11,9 @@ use tokio::time::Instant;
 
 use super::finished::{Ending, Finished};
 use crate::{
-    figures::millis,
+    call::timeline::{Attempt, Cached, Failure, Kind, Phase, new_span_id},
     policy::Engine,
-    timeline::{Attempt, Cached, Failure, Kind, Phase, new_span_id},
+    stats::figures::millis,
 };
 
 /// Makes spans, with one reading of both clocks to turn instants into times of day.

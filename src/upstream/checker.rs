@@ -6,8 +6,8 @@ use bytes::Bytes;
 use http::Response;
 
 use crate::{
-    backend::{Backend, Finding, Watcher},
-    net::{self, Network},
+    call::backend::{Backend, Finding, Watcher},
+    upstream::{net, net::Network},
 };
 
 /// Asks by whatever policy the pool has at the time.

@@ -4,9 +4,9 @@ use std::io;
 
 use super::checker::Checker;
 use crate::{
-    backend::{Finding, ModelId},
+    call::backend::{Finding, ModelId},
     policy::Engine,
-    wire::catalog::Catalog,
+    protocol::catalog::Catalog,
 };
 
 pub const MODELS: &str = "/v1/models";

@@ -7,10 +7,11 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::{checker::Checker, detect, load, prime::prime};
 use crate::{
-    backend::{Finding, Health},
-    descriptors, net,
+    call::backend::{Finding, Health},
     policy::Engine,
-    wire::headers,
+    protocol::headers,
+    runtime::descriptors,
+    upstream::net,
 };
 
 /// A backend that is down is checked at least this often, so that it is used soon after it starts.

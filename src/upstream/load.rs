@@ -6,9 +6,9 @@ use tokio::time::{Instant, sleep, timeout};
 
 use super::checker::Checker;
 use crate::{
-    backend::{Finding, Interest},
+    call::backend::{Finding, Interest},
     policy::Engine,
-    wire::gauges,
+    protocol::gauges,
 };
 
 /// llama.cpp does not cancel abandoned requests if it is asked more often than every second or so.

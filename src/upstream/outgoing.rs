@@ -7,9 +7,8 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use crate::{
-    backend::Backend,
-    call::{Attempt, Call},
-    wire::{headers, http1::Outgoing},
+    call::{Attempt, Call, backend::Backend},
+    protocol::{headers, http1::Outgoing},
 };
 
 pub fn request(Attempt { call, backend }: &Attempt, now: Instant) -> Outgoing {

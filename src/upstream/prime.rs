@@ -6,8 +6,8 @@ use tokio::time::timeout;
 
 use super::checker::Checker;
 use crate::{
-    backend::{Backend, Finding},
-    net,
+    call::backend::{Backend, Finding},
+    upstream::net,
 };
 
 /// Its capacity is worth more than the rest of the prefixes.

@@ -8,7 +8,10 @@ use hyper::upgrade::OnUpgrade;
 use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, copy, split};
 
-use crate::{error::Error, net::Connection, reply::Source};
+use crate::{
+    call::{error::Error, reply::Source},
+    upstream::net::Connection,
+};
 
 pub struct Tunnel(BoxFuture<'static, Option<()>>);
 

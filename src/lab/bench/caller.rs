@@ -16,15 +16,18 @@ use tokio::time::{Instant, timeout};
 
 use super::prompts::Prompts;
 use crate::{
-    figures::{millis, printable},
-    net::{self, Connection, Network},
     policy::{ClientTls, Endpoint, units::Time},
-    wire::{
+    protocol::{
         envelope, headers,
         http1::Outgoing,
         reply::{Meaning, Summary},
         route::Dialect,
         sse,
+    },
+    stats::figures::{millis, printable},
+    upstream::{
+        net,
+        net::{Connection, Network},
     },
 };
 

@@ -4,7 +4,7 @@ use super::{
     report::{Level, Report},
     text::HEADINGS,
 };
-use crate::figures::{Percentiles, STYLE, tidy};
+use crate::stats::figures::{Percentiles, STYLE, tidy};
 
 const LEFT: f64 = 52.0;
 const WIDTH: f64 = 460.0;

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use tokio::{task::JoinSet, time::Instant};
 
 use super::caller::{Answer, Caller};
-use crate::{figures::tidy, lab::clock::wait_until, policy::units::whole};
+use crate::{lab::clock::wait_until, policy::units::whole, stats::figures::tidy};
 
 const MOST_AT_ONCE: usize = 10_000;
 

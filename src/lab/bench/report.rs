@@ -10,9 +10,9 @@ use super::{
     load::Load,
 };
 use crate::{
-    figures::{Percentiles, mean, printable, tidy},
-    measured::Measured,
+    planner::measured::Measured,
     policy::{Slo, units::whole},
+    stats::figures::{Percentiles, mean, printable, tidy},
 };
 
 /// A level meets its targets only if no more than this share of its requests fail.

@@ -8,9 +8,12 @@ use serde_json::{Value, json};
 
 use super::*;
 use crate::{
-    lab::engine::{self, Config, Machine},
-    net::{Io, Network},
+    lab::{
+        engine,
+        engine::{Config, Machine},
+    },
     policy::units::Time,
+    upstream::net::{Io, Network},
 };
 
 struct Piped(Arc<Machine>);

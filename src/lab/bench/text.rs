@@ -1,7 +1,10 @@
 //! A trial's report in words and tables.
 
 use super::report::{Findings, Level, Report};
-use crate::figures::{self, Render, grouped};
+use crate::stats::{
+    figures,
+    figures::{Render, grouped},
+};
 
 pub const HEADINGS: [&str; 14] = [
     "Times in ms",

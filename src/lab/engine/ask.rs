@@ -4,7 +4,7 @@ use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::config::Config;
-use crate::wire::route::Route;
+use crate::protocol::route::Route;
 
 /// The simulated tokenizer.
 pub const TOKEN_BYTES: usize = 4;

@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{ask::Ask, machine::Generation};
-use crate::wire::route::Route;
+use crate::protocol::route::Route;
 
 const DIMENSIONS: u64 = 16;
 

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use crate::{backend::Gauges, lab::engine::PrefixCache};
+use crate::{call::backend::Gauges, lab::engine::PrefixCache};
 
 /// Requests are known by their rows.
 pub struct Engine {

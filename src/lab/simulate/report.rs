@@ -4,9 +4,9 @@ use serde::Serialize;
 
 use super::{Simulation, run::Fate};
 use crate::{
-    figures::{Percentiles, Render, mean, rounded},
     lab::workload::Workload,
     policy::Routing,
+    stats::figures::{Percentiles, Render, mean, rounded},
 };
 
 #[derive(Debug, Serialize)]

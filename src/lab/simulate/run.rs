@@ -10,13 +10,16 @@ use tokio::time::Instant;
 
 use super::{Simulation, engine::Engine, scheduler, want};
 use crate::{
-    backend::{BackendId, Finding, Interest},
-    call::Hints,
-    dispatch::{Arrival, Decision, Ending, Grant, Scheduler},
+    balance::{Arrival, Decision, Ending, Grant, Scheduler},
+    call::{
+        RoutingHints,
+        backend::{BackendId, Finding, Interest},
+        tenant::Spent,
+    },
     lab::workload::Workload,
-    policy::{self, Routing, units::whole},
-    tenant::Spent,
-    wire::reply::Usage,
+    policy,
+    policy::{Routing, units::whole},
+    protocol::reply::Usage,
 };
 
 /// A decode is played in this many steps, each at the speed that the batch then allows.
@@ -53,7 +56,7 @@ struct Sidecar {
 pub struct Run<'a> {
     simulation: &'a Simulation,
     workload: &'a Workload,
-    hints: &'a [Arc<Hints>],
+    hints: &'a [Arc<RoutingHints>],
     start: Instant,
     now: Instant,
     events: BTreeMap<(Instant, u64), Event>,
@@ -67,7 +70,12 @@ pub struct Run<'a> {
 }
 
 impl<'a> Run<'a> {
-    pub fn new(simulation: &'a Simulation, routing: Routing, workload: &'a Workload, hints: &'a [Arc<Hints>]) -> Self {
+    pub fn new(
+        simulation: &'a Simulation,
+        routing: Routing,
+        workload: &'a Workload,
+        hints: &'a [Arc<RoutingHints>],
+    ) -> Self {
         let (pool, now) = (Arc::new(policy::Pool { routing, ..simulation.pool.clone() }), Instant::now());
         let first = now + Duration::from_secs_f64(workload.rows[0].at);
         let (capacity, mut ids) = (&simulation.capacity, Vec::new());

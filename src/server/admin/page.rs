@@ -9,9 +9,9 @@ use tokio::{sync::Mutex, task::spawn_blocking, time::Instant};
 use super::{JSON, Refusal};
 use crate::{
     app::App,
-    figures::{STYLE, mean},
-    plan::{Draft, Field},
+    planner::{Draft, Field},
     policy::units::whole,
+    stats::figures::{STYLE, mean},
     telemetry::View,
 };
 

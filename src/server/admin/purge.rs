@@ -8,12 +8,12 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use super::Refusal;
-use crate::{app::App, cache::Purge, client::Upload, tenant::Owner};
+use crate::{app::App, call::tenant::Owner, layers::cache::Purge, server::connection::state::RequestBody};
 
 const MAX_BODY: usize = 4096;
 const PATIENCE: Duration = Duration::from_secs(10);
 
-pub async fn run(app: &App, request: Request<Upload>) -> Result<String, Refusal> {
+pub async fn run(app: &App, request: Request<RequestBody>) -> Result<String, Refusal> {
     let (current, invalid) = (app.current(), |why: String| (StatusCode::BAD_REQUEST, why));
     let mut purge = Purge::default();
     // A slip must not widen a purge to everything.
@@ -32,7 +32,7 @@ pub async fn run(app: &App, request: Request<Upload>) -> Result<String, Refusal>
 }
 
 /// From the query, and from a body in JSON or as a form.
-async fn parameters(request: Request<Upload>) -> Result<Vec<(String, String)>, String> {
+async fn parameters(request: Request<RequestBody>) -> Result<Vec<(String, String)>, String> {
     let ((head, mut upload), mut body) = (request.into_parts(), Vec::new());
     let read = async {
         while let Some(chunk) = upload.next().await.ok()? {
@@ -43,7 +43,7 @@ async fn parameters(request: Request<Upload>) -> Result<Vec<(String, String)>, S
     timeout(PATIENCE, read).await.ok().flatten().ok_or("the body is cut short, or larger than 4 KiB")?;
     let mut found: Vec<_> =
         form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
-    let body = crate::wire::json::unmarked(&body).trim_ascii();
+    let body = crate::protocol::json::unmarked(&body).trim_ascii();
     if body.starts_with(b"{") {
         found.extend(
             serde_json::from_slice::<IndexMap<String, String>>(body).map_err(|error| format!("the body: {error}"))?,

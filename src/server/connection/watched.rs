@@ -17,10 +17,12 @@ use tokio::{
 };
 
 use crate::{
-    client::{Client, Serving},
-    drain::Presence,
-    net::Io,
-    server::crowd::Place,
+    call::drain::Presence,
+    server::{
+        connection::state::{DownstreamConnection, Serving},
+        crowd::Place,
+    },
+    upstream::net::Io,
 };
 
 /// Closing a socket with unread data resets it, which can destroy a refusal before the caller reads
@@ -30,7 +32,7 @@ const LINGER: Duration = Duration::from_secs(5);
 pub struct Watched<I: Io + 'static> {
     /// Taken only when this is dropped.
     stream: Option<(I, Place)>,
-    client: Arc<Client>,
+    client: Arc<DownstreamConnection>,
     /// Its first bytes, which are still to be passed on.
     peeked: Bytes,
     pub presence: Option<Presence>,

@@ -14,10 +14,9 @@ use super::{
     sample::{CAUSES, Sample, Waterfall},
 };
 use crate::{
-    bottleneck::Cause,
-    figures::{Percentiles, tidy},
-    measured::Measured,
+    planner::{bottleneck::Cause, measured::Measured},
     policy::Slo,
+    stats::figures::{Percentiles, tidy},
 };
 
 const MOST_POINTS: u64 = 60;

@@ -6,10 +6,10 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use crate::{
-    bottleneck::Cause,
-    figures::{millis, printable},
+    call::timeline::{Kind, Phase, Record},
+    planner::bottleneck::Cause,
+    stats::figures::{millis, printable},
     telemetry::finished::Finished,
-    timeline::{Kind, Phase, Record},
 };
 
 /// What a live request's time is put down to.

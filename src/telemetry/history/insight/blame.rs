@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::{CAUSES, Sample, Summary, Weighted, sum};
-use crate::{bottleneck::Cause, error::Code, policy::Slo};
+use crate::{call::error::Code, planner::bottleneck::Cause, policy::Slo};
 
 /// A target is met, and a pool has room, while no more than this share of requests say otherwise.
 const TOLERATED: f64 = 0.05;

@@ -1,0 +1,73 @@
+//! What the fleet wants to know from the checks of its backends, and what it does with their findings.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use super::Fleet;
+use crate::{
+    balance::seat::Seat,
+    call::backend::{BackendId, Finding, Health, Interest, Primer, Workload},
+    policy::{Concurrency, Routing},
+};
+
+/// How often the gauges of a backend that has some of our load are read.
+const LOADED: Duration = Duration::from_secs(1);
+/// For routing, a pool reads about one backend's in this time, so that many sidecars do not swamp a large fleet.
+const ROUND: Duration = Duration::from_millis(125);
+/// A pool that has sent nothing for this long reads none.
+const IDLE: Duration = Duration::from_secs(10);
+
+impl Fleet {
+    pub fn interest(&self, seat: &Seat, now: Instant) -> Option<Interest> {
+        let (in_flight, policy) = (seat.in_flight(), &self.policy);
+        let for_limit = match policy.concurrency {
+            Concurrency::Auto if 2 * in_flight >= seat.limit.value(Concurrency::Auto) => Some(Interest::KEENEST),
+            Concurrency::Auto if in_flight > 0 => Some(LOADED),
+            _ => None,
+        };
+        let is_choosing = self.seats.len() > 1
+            && policy.routing != Routing::RoundRobin
+            && self.last_sent.is_some_and(|sent| now - sent < IDLE);
+        let for_routing = is_choosing.then(|| ROUND.mul_f64(self.seats.len() as f64).max(LOADED));
+        Some(Interest { in_flight, interval: for_limit.or(for_routing).filter(|_| seat.is_up())? })
+    }
+
+    /// None for a backend that is the pool's only hope, since callers are waiting for it.
+    pub fn primers(&mut self, backend: BackendId, now: Instant) -> Vec<Arc<Primer>> {
+        let has_company = self.usable(now).any(|seat| seat.backend.id != backend);
+        if has_company { self.affinity.primers(self.policy.warmup.prefixes.0 as usize) } else { Vec::new() }
+    }
+
+    pub fn tell(&mut self, backend: BackendId, finding: Finding, now: Instant) {
+        let typical = self.typical_work();
+        let Some(seat) = self.seats.iter_mut().find(|seat| seat.backend.id == backend) else { return };
+        match finding {
+            Finding::Health(health) => {
+                // What comes back will have an empty cache, if it has restarted.
+                if matches!(health, Health::Down(_)) {
+                    self.affinity.forget(seat.slot);
+                    seat.adapters.active.clear();
+                }
+                seat.set_health(health, now);
+            }
+            Finding::Slots(slots) => seat.limit.set_slots(slots),
+            Finding::Adapters(listed) => seat.adapters.listed = listed,
+            Finding::Gauges(gauges, active, had) => {
+                seat.adapters.active = active;
+                seat.limit.gauges(gauges, had, now);
+                let all = f64::from(gauges.running) + f64::from(gauges.waiting);
+                let requests = (all - f64::from(seat.in_flight().max(had))).max(0.0);
+                let prefill = typical * f64::from(gauges.waiting) * requests / all.max(1.0);
+                seat.burden.hear(Workload { requests, prefill }, now);
+            }
+            Finding::Workload(all) => {
+                let requests = (all.requests - f64::from(seat.in_flight())).max(0.0);
+                let prefill = (all.prefill - seat.burden.prefill(self.prefill_rate.get(), now)).max(0.0);
+                seat.burden
+                    .hear(if requests > 0.0 { Workload { requests, prefill } } else { Workload::default() }, now);
+            }
+            Finding::Primed(primer) => self.affinity.primed(seat.slot, &primer),
+        }
+    }
+}

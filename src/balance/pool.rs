@@ -1,0 +1,253 @@
+//! The shell around a scheduler: its lock, its clock, and the leases that free their own slots.
+
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use parking_lot::Mutex;
+use tokio::{
+    sync::{Notify, oneshot},
+    time::{Instant, timeout_at},
+};
+
+use super::{
+    grant::{Decision, Ending, Grant},
+    refusal::Refusal,
+    scheduler::{Arrival, Scheduler, Ticket},
+    status::PoolStatus,
+    want::PickRequest,
+};
+use crate::{
+    call::{
+        FailedAttempt, RoutingHints,
+        backend::{Backend, BackendId, Finding, Health, Interest, Primer, Watcher, Workload},
+        error::{Code, Error},
+    },
+    policy,
+    policy::{Endpoint, Settings},
+};
+
+type Waiter = oneshot::Sender<Result<Lease, Refusal>>;
+
+/// The pools of one policy, by name.
+pub struct Pools(IndexMap<Arc<str>, Arc<Pool>>);
+
+impl Pools {
+    /// A pool that `before` has too is the same pool, with its waiters and its counts.
+    pub fn new(policy: &Settings, before: Option<&Self>) -> Self {
+        let pools = policy.pools.iter().map(|(name, settings)| {
+            let pool = if let Some(pool) = before.and_then(|pools| pools.0.get(name)) {
+                pool.update(|scheduler, now, _| scheduler.reconfigure(settings.clone(), policy.slo, now));
+                pool.clone()
+            } else {
+                let scheduler = Mutex::new(Scheduler::new(settings.clone(), policy.slo, Instant::now()));
+                Arc::new(Pool { name: name.clone(), scheduler, clock: Arc::default() })
+            };
+            (name.clone(), pool)
+        });
+        Self(pools.collect())
+    }
+
+    pub fn get(&self, name: &str) -> Result<Arc<Pool>, Error> {
+        self.0.get(name).cloned().ok_or_else(|| Error::new(Code::NoBackend, format!("there is no pool `{name}`")))
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Pool>> {
+        self.0.values()
+    }
+
+    pub fn workload(&self) -> Workload {
+        self.iter().map(|pool| pool.workload()).fold(Workload::default(), |sum, load| Workload {
+            requests: sum.requests + load.requests,
+            prefill: sum.prefill + load.prefill,
+        })
+    }
+
+    pub fn any_usable(&self) -> bool {
+        self.iter().any(|pool| !pool.usable().is_empty())
+    }
+}
+
+pub struct Pool {
+    pub name: Arc<str>,
+    scheduler: Mutex<Scheduler<Waiter>>,
+    /// Tells the clock that it is needed sooner than it thought, or no longer.
+    clock: Arc<Notify>,
+}
+
+impl Pool {
+    pub fn backends(&self) -> Vec<Arc<Backend>> {
+        let scheduler = self.scheduler.lock();
+        scheduler.fleet.seats().iter().filter(|seat| !seat.is_leaving).map(|seat| seat.backend.clone()).collect()
+    }
+
+    pub fn usable(&self) -> Vec<Arc<Backend>> {
+        self.scheduler.lock().fleet.usable(Instant::now()).map(|seat| seat.backend.clone()).collect()
+    }
+
+    /// Whether discovery has been tried, and every backend has had its first health check.
+    pub fn is_checked(&self) -> bool {
+        let fleet = &self.scheduler.lock().fleet;
+        fleet.policy.discover.is_some() == fleet.discovered.is_some()
+            && fleet.seats().iter().all(|seat| seat.health != Health::Unknown)
+    }
+
+    pub fn is_cold(&self) -> bool {
+        self.scheduler.lock().fleet.is_cold()
+    }
+
+    pub fn discovered(self: &Arc<Self>, found: Result<Vec<Endpoint>, String>) {
+        self.update(|scheduler, now, _| scheduler.fleet.discover(found, now));
+    }
+
+    pub fn status(&self) -> PoolStatus {
+        PoolStatus::of(&mut self.scheduler.lock(), Instant::now())
+    }
+
+    /// The pool's clock, which must run for waits to end. It stops once the pool is no longer used.
+    pub fn keep_time(self: &Arc<Self>) -> impl Future<Output = ()> + use<> {
+        let (pool, clock) = (Arc::downgrade(self), self.clock.clone());
+        async move {
+            while let Some(wake) = pool.upgrade().map(|pool| pool.update(Scheduler::tick)) {
+                match wake {
+                    Some(wake) => drop(timeout_at(wake, clock.notified()).await),
+                    None => clock.notified().await,
+                }
+            }
+        }
+    }
+
+    pub async fn acquire(self: &Arc<Self>, want: PickRequest) -> Result<Lease, Error> {
+        let (sender, granted) = oneshot::channel();
+        let arrival = self.update(|scheduler, now, decided| {
+            // A breaker may have cooled down since the clock last looked, and waiters come first.
+            scheduler.settle(now, decided);
+            scheduler.arrive(want, sender, now, decided)
+        });
+        let decision = match arrival {
+            Arrival::Decided(decision) => self.lease(decision),
+            Arrival::Queued(ticket) => {
+                let _place = Place { pool: self, ticket };
+                granted.await.map_err(|_| Error::new(Code::Internal, "a place in the queue was lost"))?
+            }
+        };
+        decision.map_err(|refusal| refusal.explain(&self.name, fastrand::f64()))
+    }
+
+    pub fn has_alternative(&self, hints: &RoutingHints, failed: BackendId, tried: &[FailedAttempt]) -> bool {
+        let is_fresh = |id| id != failed && tried.iter().all(|tried| tried.backend != id);
+        self.scheduler.lock().fleet.able(hints, Instant::now()).any(|(_, seat)| is_fresh(seat.backend.id))
+    }
+
+    pub fn workload(&self) -> Workload {
+        self.scheduler.lock().workload(Instant::now())
+    }
+
+    pub fn keep(&self, primer: Primer) {
+        self.scheduler.lock().fleet.affinity.keep(primer);
+    }
+
+    /// Changes the scheduler, and delivers what follows once the lock is free. The message is the
+    /// lease itself, so one whose waiter has just left frees its own slot.
+    fn update<T>(
+        self: &Arc<Self>,
+        change: impl FnOnce(&mut Scheduler<Waiter>, Instant, &mut Vec<(Waiter, Decision)>) -> T,
+    ) -> T {
+        let mut decided = Vec::new();
+        let mut scheduler = self.scheduler.lock();
+        let now = Instant::now();
+        let result = change(&mut scheduler, now, &mut decided);
+        scheduler.settle(now, &mut decided);
+        let wants_tick = scheduler.wants_tick();
+        drop(scheduler);
+        if wants_tick {
+            self.clock.notify_one();
+        }
+        for (waiter, decision) in decided {
+            drop(waiter.send(self.lease(decision)));
+        }
+        result
+    }
+
+    fn lease(self: &Arc<Self>, decision: Decision) -> Result<Lease, Refusal> {
+        decision.map(|grant| Lease { pool: self.clone(), grant, ending: Ending::ABANDONED })
+    }
+}
+
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.clock.notify_one();
+    }
+}
+
+impl Watcher for Arc<Pool> {
+    fn policy(&self) -> Arc<policy::Pool> {
+        self.scheduler.lock().fleet.policy.clone()
+    }
+
+    fn is_up(&self, backend: BackendId) -> bool {
+        self.scheduler.lock().fleet.seat(backend).is_some_and(|seat| seat.health == Health::Up)
+    }
+
+    fn interest(&self, backend: BackendId) -> Option<Interest> {
+        let fleet = &self.scheduler.lock().fleet;
+        fleet.interest(fleet.seats().iter().find(|seat| seat.backend.id == backend)?, Instant::now())
+    }
+
+    fn primers(&self, backend: BackendId) -> Vec<Arc<Primer>> {
+        self.scheduler.lock().fleet.primers(backend, Instant::now())
+    }
+
+    fn tell(&self, backend: BackendId, finding: Finding) {
+        self.update(|scheduler, now, _| scheduler.fleet.tell(backend, finding, now));
+    }
+}
+
+/// A place in the queue, given up when dropped.
+struct Place<'a> {
+    pool: &'a Pool,
+    ticket: Ticket,
+}
+
+impl Drop for Place<'_> {
+    fn drop(&mut self) {
+        self.pool.scheduler.lock().cancel(self.ticket, Instant::now());
+    }
+}
+
+/// A slot on a backend. Dropping it frees the slot, and says nothing for or against the backend.
+pub struct Lease {
+    pool: Arc<Pool>,
+    pub grant: Grant,
+    ending: Ending,
+}
+
+impl Lease {
+    /// The engine has begun to answer.
+    pub fn answered(&mut self) {
+        if self.grant.permit.is_probe {
+            let Grant { backend, permit, .. } = &mut self.grant;
+            self.pool.update(|scheduler, now, _| {
+                scheduler.fleet.seat(backend.id).map(|seat| seat.breaker.answered(permit, now))
+            });
+            tracing::info!(pool = &*self.pool.name, backend = backend.url, "circuit breaker closed");
+        }
+    }
+
+    /// What to call at a stream's first token.
+    pub fn first_token(&self) -> impl FnOnce() + use<> {
+        let (pool, backend, flight) = (self.pool.clone(), self.grant.backend.id, self.grant.flight);
+        move || pool.update(|scheduler, now, _| scheduler.fleet.first_token(backend, flight, now))
+    }
+
+    pub fn release(mut self, ending: Ending) {
+        self.ending = ending;
+    }
+}
+
+impl Drop for Lease {
+    fn drop(&mut self) {
+        if self.pool.update(|scheduler, now, _| scheduler.release(&self.grant, self.ending, now)) {
+            tracing::warn!(pool = &*self.pool.name, backend = self.grant.backend.url, "circuit breaker opened");
+        }
+    }
+}

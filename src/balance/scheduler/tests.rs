@@ -1,0 +1,116 @@
+use proptest::prelude::*;
+
+use super::*;
+use crate::{
+    Policy,
+    balance::{Claim, Source},
+    call::{
+        RoutingHints,
+        backend::Health,
+        error::Fault,
+        tenant::{Spent, TenantId},
+        timeline::Purpose,
+    },
+    protocol::{reply::Usage, route::Route},
+};
+
+fn pool(backends: &str) -> Arc<policy::Pool> {
+    let settings = "concurrency: 2, queue: {max_requests: 4, max_wait: 3s}, breaker: {failures: 2}";
+    let policy: Policy = format!("pools: {{p: {{backends: {backends}, {settings}}}}}").parse().unwrap();
+    policy.settings.pools[0].clone()
+}
+
+fn want(pick: usize, now: Instant) -> PickRequest {
+    let claim = Claim {
+        tenant: TenantId(pick as u64 % 4),
+        class: Priority::ALL[pick % 3],
+        weight: 1.0,
+        tokens: 10.0,
+        bytes: 1,
+    };
+    let deadline = now + Duration::from_mins(1);
+    PickRequest {
+        claim,
+        hints: Arc::new(RoutingHints {
+            session: pick.is_multiple_of(2).then_some(pick as u64),
+            ..RoutingHints::default()
+        }),
+        output_tokens: 5.0,
+        route: Route::Chat,
+        prompt_tokens: 5.0,
+        is_stream: pick > 30,
+        tried: Vec::new(),
+        purpose: Purpose::First,
+        source: Source::default(),
+        started: now,
+        deadline,
+    }
+}
+
+#[test]
+fn absurd_counts_from_an_engine_do_not_overflow_its_tally() {
+    let now = Instant::now();
+    let mut scheduler = Scheduler::new(pool("a:1"), Slo::default(), now);
+    for _ in 0..2 {
+        let Arrival::Decided(Ok(mut grant)) = scheduler.arrive(want(0, now), (), now, &mut Vec::new()) else {
+            panic!("there was room");
+        };
+        grant.prediction.share = 1.0;
+        let usage = Usage { input: Some(u64::MAX), output: None, cached: Some(1) };
+        scheduler.release(&grant, Ending::complete(Spent::default(), usage), now);
+    }
+    assert_eq!(scheduler.fleet.seats()[0].tally.predicted, u64::MAX);
+}
+
+proptest! {
+    #![proptest_config(crate::seeded(200))]
+
+    #[test]
+    fn slots_are_conserved_and_nobody_waits_long_beside_a_free_one(steps in prop::collection::vec((0..10u8, 0..64usize), 1..200)) {
+        let pools = [pool("[a:1, b:1, c:1]"), pool("[c:1, d:1]")];
+        let (mut now, slo) = (Instant::now(), Slo { ttft: Some(policy::units::Time::secs(2)), ..Slo::default() });
+        let mut scheduler = Scheduler::new(pools[0].clone(), slo, now);
+        let (mut grants, mut waiting) = (Vec::new(), BTreeMap::new());
+
+        for (id, (action, pick)) in steps.into_iter().enumerate() {
+            let mut decided = Vec::new();
+            match action {
+                0..=3 => match scheduler.arrive(want(pick, now), id, now, &mut decided) {
+                    Arrival::Decided(decision) => grants.extend(decision),
+                    Arrival::Queued(ticket) => drop(waiting.insert(id, ticket)),
+                },
+                4 | 5 if !grants.is_empty() => {
+                    let ending = [Ending::complete(Spent::default(), Usage::default()), Ending::failed(Fault::Backend), Ending::ABANDONED][pick % 3];
+                    scheduler.release(&grants.swap_remove(pick % grants.len()), ending, now);
+                }
+                6 => waiting.pop_last().into_iter().for_each(|(_, ticket)| scheduler.cancel(ticket, now)),
+                7 => {
+                    let health = if pick % 2 == 0 { Health::Up } else { Health::Down(String::new()) };
+                    let backend = scheduler.fleet.seats()[pick / 2 % 2].backend.id;
+                    scheduler.fleet.seat(backend).unwrap().set_health(health, now);
+                }
+                8 => scheduler.reconfigure(pools[pick % 2].clone(), slo, now),
+                _ => {
+                    now += Duration::from_secs(2);
+                    scheduler.tick(now, &mut decided);
+                }
+            }
+            scheduler.settle(now, &mut decided);
+            for (id, decision) in decided {
+                prop_assert!(waiting.remove(&id).is_some(), "decided twice");
+                grants.extend(decision);
+            }
+
+            prop_assert_eq!(scheduler.queued(), waiting.len());
+            prop_assert!(waiting.len() <= 4);
+            prop_assert_eq!(scheduler.fleet.in_flight() as usize, grants.len());
+            for seat in scheduler.fleet.seats() {
+                let held = grants.iter().filter(|grant| grant.backend.id == seat.backend.id).count();
+                prop_assert_eq!(seat.in_flight() as usize, held);
+                prop_assert!(held <= 2);
+                let all_patient = scheduler.waiters().all(|(_, waiter)| now < waiter.patient_until);
+                prop_assert!(all_patient || held == 2 || !seat.is_usable(now));
+            }
+        }
+    }
+}

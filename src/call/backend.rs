@@ -1,0 +1,140 @@
+//! One engine: who it is, and what has been learned of it.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use http::HeaderValue;
+use parking_lot::Mutex;
+use xxhash_rust::xxh3::xxh3_64;
+
+pub use crate::protocol::gauges::{Gauges, ModelId, Workload};
+use crate::{
+    policy,
+    policy::{ClientTls, Endpoint, Engine},
+    protocol::{catalog::Entry, headers, prefix::Prefix},
+};
+
+/// The hash of a backend's address. Every gateway computes the same one, so they agree on homes.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct BackendId(pub u64);
+
+/// Identifies a backend's address together with the TLS identity that it is reached under. Only connections with the
+/// same key may stand in for each other.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+pub struct ConnectionKey([u8; 32]);
+
+/// An engine's address, with the credential and TLS settings that the policy gave for it.
+///
+/// They are one immutable value, so no request, health check or listing can pair one policy's address with another's
+/// key. A reload that changes either replaces the whole `Backend`.
+#[derive(Debug)]
+pub struct Backend {
+    pub id: BackendId,
+    pub endpoint: Endpoint,
+    /// The `Authorization` header that replaces the caller's.
+    pub credential: Option<HeaderValue>,
+    pub tls: Option<ClientTls>,
+    pub connection_key: ConnectionKey,
+    pub url: String,
+    /// `url` and the `Host` header, ready to send.
+    pub label: HeaderValue,
+    pub host: HeaderValue,
+    engine: Mutex<Engine>,
+    /// The adapters among its models, which its peers may lack.
+    pub adapters: Mutex<Vec<Entry>>,
+}
+
+impl Backend {
+    pub fn new(endpoint: Endpoint, pool: &policy::Pool) -> Self {
+        let url = endpoint.to_string();
+        Self {
+            id: BackendId(xxh3_64(url.as_bytes())),
+            credential: pool.api_key.as_ref().map(|key| key.0.clone()),
+            tls: pool.tls.clone(),
+            connection_key: ConnectionKey(
+                blake3::keyed_hash(&pool.tls.as_ref().map_or([0; 32], |tls| tls.fingerprint), url.as_bytes()).into(),
+            ),
+            label: headers::value(url.clone()),
+            host: headers::value(endpoint.authority().to_owned()),
+            engine: Mutex::new(pool.engine),
+            adapters: Mutex::default(),
+            url,
+            endpoint,
+        }
+    }
+
+    /// The same engine under the credential and TLS settings of `pool`, or `None` if it has those already.
+    pub fn reconfigured(&self, pool: &policy::Pool) -> Option<Self> {
+        let new = Self::new(self.endpoint.clone(), pool);
+        (new.credential != self.credential || new.connection_key != self.connection_key).then(|| Self {
+            engine: Mutex::new(self.engine()),
+            adapters: Mutex::new(self.adapters.lock().clone()),
+            ..new
+        })
+    }
+
+    /// `Auto` until it has been detected.
+    pub fn engine(&self) -> Engine {
+        *self.engine.lock()
+    }
+
+    pub fn set_engine(&self, engine: Engine) {
+        *self.engine.lock() = engine;
+    }
+}
+
+/// What the health checks say of a backend.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Health {
+    /// Not checked yet, and given the benefit of the doubt.
+    Unknown,
+    Up,
+    Down(String),
+}
+
+/// Why a backend's gauges are wanted now.
+#[derive(Debug, Clone, Copy)]
+pub struct Interest {
+    /// What this gateway has on it.
+    pub in_flight: u32,
+    /// How old a reading may be.
+    pub interval: Duration,
+}
+
+impl Interest {
+    pub const KEENEST: Duration = Duration::from_millis(200);
+}
+
+/// What a check has found out.
+pub enum Finding {
+    Health(Health),
+    Slots(Option<u32>),
+    /// The adapters that it lists among its models.
+    Adapters(Vec<ModelId>),
+    /// With the adapters that are on its GPU, and how many requests it had been sent when it was asked.
+    Gauges(Gauges, Vec<ModelId>, u32),
+    /// From a gateway that serves as a backend.
+    Workload(Workload),
+    Primed(Arc<Primer>),
+}
+
+/// A request that has an engine cache a prefix which many prompts share.
+#[derive(Debug)]
+pub struct Primer {
+    pub path: String,
+    pub body: Bytes,
+    pub prefix: Prefix,
+}
+
+/// The pool on whose behalf backends are checked.
+pub trait Watcher: Send + Sync {
+    fn policy(&self) -> Arc<policy::Pool>;
+    /// Whether the backend passed its last health check.
+    fn is_up(&self, backend: BackendId) -> bool;
+
+    /// `None` if the backend's gauges are of no use at present.
+    fn interest(&self, backend: BackendId) -> Option<Interest>;
+    /// What a backend that has come up should be sent before any caller's request, hottest first.
+    fn primers(&self, backend: BackendId) -> Vec<Arc<Primer>>;
+    fn tell(&self, backend: BackendId, finding: Finding);
+}

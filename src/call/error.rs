@@ -1,0 +1,189 @@
+//! Why a request failed, and whose fault it was. The fault decides retries and breakers.
+
+use std::{borrow::Cow, fmt, time::Duration};
+
+use bytes::Bytes;
+use http::{HeaderMap, StatusCode};
+
+use crate::call::backend::BackendId;
+
+/// The stable name of a failure.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Code {
+    InvalidRequest,
+    InvalidApiKey,
+    ModelNotAllowed,
+    UnknownRoute,
+    ModelNotFound,
+    ResponseNotFound,
+    UploadTimeout,
+    BodyTooLarge,
+    KeyInUse,
+    KeyReused,
+    RateLimited,
+    TokenLimited,
+    TooManyConcurrent,
+    Internal,
+    BackendFailed,
+    Overloaded,
+    QueueTimeout,
+    NoBackend,
+    CircuitOpen,
+    Draining,
+    StoreUnavailable,
+    BackendTimeout,
+    /// An engine found fault with the request. Its own reply goes to the caller.
+    EngineRefused,
+    /// An engine had no room. Its own reply goes to the caller.
+    EngineBusy,
+}
+
+impl Code {
+    pub fn name(self) -> &'static str {
+        self.row().0
+    }
+
+    fn row(self) -> (&'static str, StatusCode, Fault) {
+        use Fault as F;
+        use StatusCode as S;
+        match self {
+            Self::InvalidRequest => ("invalid_request", S::BAD_REQUEST, F::Caller),
+            Self::InvalidApiKey => ("invalid_api_key", S::UNAUTHORIZED, F::Caller),
+            Self::ModelNotAllowed => ("model_not_allowed", S::FORBIDDEN, F::Caller),
+            Self::UnknownRoute => ("unknown_route", S::NOT_FOUND, F::Caller),
+            Self::ModelNotFound => ("model_not_found", S::NOT_FOUND, F::Caller),
+            Self::ResponseNotFound => ("response_not_found", S::NOT_FOUND, F::Caller),
+            Self::UploadTimeout => ("upload_timeout", S::REQUEST_TIMEOUT, F::Caller),
+            Self::BodyTooLarge => ("body_too_large", S::PAYLOAD_TOO_LARGE, F::Caller),
+            Self::KeyInUse => ("idempotency_key_in_use", S::CONFLICT, F::Refusal),
+            Self::KeyReused => ("idempotency_key_reused", S::UNPROCESSABLE_ENTITY, F::Caller),
+            Self::RateLimited => ("rate_limited", S::TOO_MANY_REQUESTS, F::Refusal),
+            Self::TokenLimited => ("token_limited", S::TOO_MANY_REQUESTS, F::Refusal),
+            Self::TooManyConcurrent => ("too_many_concurrent", S::TOO_MANY_REQUESTS, F::Refusal),
+            Self::Internal => ("internal_error", S::INTERNAL_SERVER_ERROR, F::Refusal),
+            Self::BackendFailed => ("backend_failed", S::BAD_GATEWAY, F::Backend),
+            Self::Overloaded => ("overloaded", S::SERVICE_UNAVAILABLE, F::Refusal),
+            Self::QueueTimeout => ("queue_timeout", S::SERVICE_UNAVAILABLE, F::Refusal),
+            Self::NoBackend => ("no_backend", S::SERVICE_UNAVAILABLE, F::Refusal),
+            Self::CircuitOpen => ("circuit_open", S::SERVICE_UNAVAILABLE, F::Refusal),
+            Self::Draining => ("draining", S::SERVICE_UNAVAILABLE, F::Refusal),
+            Self::StoreUnavailable => ("store_unavailable", S::SERVICE_UNAVAILABLE, F::Refusal),
+            Self::BackendTimeout => ("backend_timeout", S::GATEWAY_TIMEOUT, F::Backend),
+            Self::EngineRefused => ("engine_refused", S::BAD_REQUEST, F::Caller),
+            Self::EngineBusy => ("engine_busy", S::SERVICE_UNAVAILABLE, F::Busy),
+        }
+    }
+}
+
+/// Whose fault a failure was.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Fault {
+    /// Another attempt would end the same way.
+    Caller,
+    /// The gateway said no, through no fault of an engine's.
+    Refusal,
+    /// The engine is sound, but has no room.
+    Busy,
+    /// The engine failed, perhaps after doing some of the work.
+    Backend,
+    /// The engine was never reached, or has died, so another attempt repeats no work.
+    Gone,
+}
+
+/// A failed request. It is boxed so that results stay small on the path where nothing fails.
+#[derive(Debug, Clone)]
+pub struct Error(Box<Details>);
+
+#[derive(Debug, Clone)]
+pub struct Details {
+    pub code: Code,
+    pub status: StatusCode,
+    pub fault: Fault,
+    /// The gateway's own words, safe for logs. An engine's words may quote the prompt, and stay in `engine_body`.
+    pub message: Cow<'static, str>,
+    pub engine_body: Option<Bytes>,
+    pub headers: HeaderMap,
+    pub retry_after: Option<Duration>,
+    /// The gateway has retried as far as it should, so the caller should not start over.
+    pub retries_spent: bool,
+    /// The connection to the engine broke.
+    pub is_disconnect: bool,
+    pub origin: Option<Origin>,
+}
+
+/// Where an attempt failed.
+#[derive(Debug, Clone, Copy)]
+pub struct Origin {
+    pub backend: BackendId,
+    /// Whether a usable backend is left that this request has not tried.
+    pub has_alternative: bool,
+}
+
+impl Error {
+    pub fn new(code: Code, message: impl Into<Cow<'static, str>>) -> Self {
+        let (_, status, fault) = code.row();
+        Self(Box::new(Details {
+            code,
+            status,
+            fault,
+            message: message.into(),
+            engine_body: None,
+            headers: HeaderMap::new(),
+            retry_after: None,
+            retries_spent: false,
+            is_disconnect: false,
+            origin: None,
+        }))
+    }
+
+    /// An engine's own error, which keeps its status and body.
+    pub fn from_engine(status: StatusCode, body: Option<Bytes>) -> Self {
+        let code = match status.as_u16() {
+            429 | 503 | 529 => Code::EngineBusy,
+            // 424 is how TGI reports a failed generation. 501 is llama.cpp's "not with this model".
+            408 | 424 | 500 | 502.. => Code::BackendFailed,
+            _ => Code::EngineRefused,
+        };
+        let mut error = Self::new(code, format!("the engine reported an error with status {}", status.as_u16()));
+        error.status = status;
+        error.engine_body = body;
+        error
+    }
+
+    pub fn blaming(mut self, fault: Fault) -> Self {
+        self.fault = fault;
+        self
+    }
+
+    pub fn retry_in(mut self, wait: Duration) -> Self {
+        self.retry_after = Some(wait);
+        self
+    }
+
+    /// In a second or two, so that callers who were refused together do not return together.
+    pub fn retry_soon(self) -> Self {
+        self.retry_in(Duration::from_secs_f64(1.0 + fastrand::f64()))
+    }
+}
+
+impl std::ops::Deref for Error {
+    type Target = Details;
+
+    fn deref(&self) -> &Details {
+        &self.0
+    }
+}
+
+impl std::ops::DerefMut for Error {
+    fn deref_mut(&mut self) -> &mut Details {
+        &mut self.0
+    }
+}
+
+impl fmt::Display for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {}", self.code.name(), self.message)
+    }
+}
+
+impl std::error::Error for Error {}

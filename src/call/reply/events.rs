@@ -1,0 +1,203 @@
+//! Follows an event stream as it is relayed.
+//!
+//! Only whole events pass, so an error event can always follow, and the caller receives the same
+//! bytes however the reads fall. A read that holds whole events passes without being copied.
+
+use std::mem;
+
+use bytes::{Bytes, BytesMut};
+use tokio::time::Instant;
+
+use super::outcome::Progress;
+use crate::{
+    call::error::{Code, Error},
+    protocol::{
+        envelope,
+        envelope::Envelope,
+        mould::Mould,
+        reply::{Draft, Meaning},
+        route::Dialect,
+        sse,
+        sse::Event,
+    },
+};
+
+/// The last event of a response repeats the whole answer, so this is generous.
+const MAX_EVENT: usize = 8 << 20;
+
+/// What the request leads the gateway to expect of an answer that it reads.
+#[derive(Debug, Clone, Copy)]
+pub struct Expected {
+    pub dialect: Dialect,
+    pub hide_usage: bool,
+    pub choices: u32,
+    pub keep_draft: bool,
+}
+
+pub struct Events {
+    dialect: Dialect,
+    /// The usage chunk was the gateway's idea, not the caller's.
+    hide_usage: bool,
+    choices: u32,
+    unfinished: BytesMut,
+    mould: Mould,
+    /// How many events have shown that the engine is at work.
+    pub count: u64,
+    /// `None` if the stream will not be resumed.
+    pub draft: Option<Draft>,
+    /// Whether the usage chunk has passed.
+    pub has_shown_usage: bool,
+}
+
+/// What to send on, and whether the reply is over.
+#[derive(Default)]
+pub struct Step {
+    pub bytes: Bytes,
+    pub end: Option<Result<(), Failure>>,
+}
+
+pub struct Failure {
+    pub error: Error,
+    /// The event that tells the caller, unless the stream is resumed.
+    pub event: Bytes,
+}
+
+impl Failure {
+    /// With an event for it, if the reply has a `dialect` of events.
+    pub fn told(error: Error, dialect: Option<Dialect>) -> Self {
+        let envelope =
+            |dialect| Envelope { dialect, status: error.status, code: error.code.name(), message: &error.message };
+        Self { event: dialect.map(|dialect| envelope(dialect).event()).unwrap_or_default(), error }
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { error, event: Bytes::new() }
+    }
+}
+
+impl Events {
+    pub fn new(Expected { dialect, hide_usage, choices, keep_draft }: Expected) -> Self {
+        Self {
+            dialect,
+            hide_usage,
+            choices,
+            unfinished: BytesMut::new(),
+            mould: Mould::default(),
+            count: 0,
+            draft: keep_draft.then(Draft::default),
+            has_shown_usage: false,
+        }
+    }
+
+    /// How much has arrived of an event that has not ended.
+    pub fn waiting(&self) -> usize {
+        self.unfinished.len()
+    }
+
+    pub fn push(&mut self, chunk: Bytes, progress: &mut Progress, now: Instant) -> Step {
+        let bytes = if self.unfinished.is_empty() {
+            if let Some(text) = self.mould.fit(&chunk) {
+                self.draft.iter_mut().for_each(|draft| draft.say(text));
+                progress.token(now);
+                self.count += 1;
+                return Step { bytes: chunk, end: None };
+            }
+            chunk
+        } else {
+            let from = sse::resume_at(self.unfinished.len());
+            self.unfinished.extend_from_slice(&chunk);
+            match sse::unit_len(&self.unfinished, from) {
+                Some(_) => mem::take(&mut self.unfinished).freeze(),
+                None if self.unfinished.len() > MAX_EVENT => {
+                    return self.fail(Bytes::new(), broken("sent an event larger than 8 MiB"));
+                }
+                None => return Step::default(),
+            }
+        };
+
+        // What passes is `kept`, followed by `bytes[start..at]`.
+        let (mut kept, mut start, mut at) = (Bytes::new(), 0, 0);
+        while let Some(len) = sse::unit_len(&bytes[at..], 0) {
+            let unit = at..at + len;
+            at = unit.end;
+            let Some(event) = Event::parse(&bytes[unit.clone()]) else { continue };
+            let through = |end: usize| join(kept.clone(), bytes.slice(start..end));
+            match progress.summary.read_event(self.dialect, &event, self.draft.as_mut()) {
+                Meaning::Heartbeat | Meaning::Foreign => continue,
+                Meaning::Token(text) => {
+                    progress.token(now);
+                    if let Some((data, (from, to))) = event.at.zip(text).filter(|_| unit.len() == bytes.len()) {
+                        self.mould.take(&bytes, data + from..data + to);
+                    }
+                }
+                Meaning::UsageOnly if self.hide_usage => {
+                    (kept, start) = (through(unit.start), at);
+                    progress.withheld = Some(Bytes::copy_from_slice(&bytes[unit]));
+                    continue;
+                }
+                Meaning::UsageOnly => self.has_shown_usage = true,
+                Meaning::Data => {}
+                Meaning::Done if self.count == 0 && self.dialect == Dialect::OpenAi => {
+                    return self.fail(through(unit.start), broken("ended its stream without an answer"));
+                }
+                Meaning::Done => return Step { bytes: through(at), end: Some(Ok(())) },
+                Meaning::Aborted => return self.fail(through(unit.start), broken("aborted the answer")),
+                Meaning::Error { status, raises } => {
+                    let error = Error::from_engine(status, Some(Bytes::copy_from_slice(&event.data)));
+                    return if raises {
+                        Step { bytes: through(unit.start), end: Some(Err(Failure { error, event: bytes.slice(unit) })) }
+                    } else {
+                        self.fail(through(unit.start), error)
+                    };
+                }
+            }
+            self.count += 1;
+        }
+        self.unfinished.extend_from_slice(&bytes[at..]);
+        Step { bytes: join(kept, bytes.slice(start..at)), end: None }
+    }
+
+    /// The engine has ended its reply in good order, but the dialect's last event has not been seen.
+    pub fn close(&mut self, progress: &mut Progress, now: Instant) -> Step {
+        // That event may lack only its blank line. Any other fragment is no event at all.
+        let mut last = Bytes::new();
+        if !self.unfinished.is_empty() {
+            let (before, finished) = (self.count, progress.summary.finished_choices);
+            let step = self.push(Bytes::from_static(b"\n\n"), progress, now);
+            match step.end {
+                Some(_) => return step,
+                None if self.count > before => last = step.bytes,
+                None => progress.summary.finished_choices = finished,
+            }
+        }
+        // Some servers never send `[DONE]`. With every choice finished, nothing is missing.
+        if self.dialect == Dialect::OpenAi && progress.summary.finished_choices >= self.choices.max(1) {
+            return Step { bytes: last, end: Some(Ok(())) };
+        }
+        self.fail(last, broken("ended its stream before the answer was complete"))
+    }
+
+    /// Ends the stream with `before` and then an error event.
+    pub fn fail(&mut self, before: Bytes, error: Error) -> Step {
+        self.unfinished = BytesMut::new();
+        let engines_words = error.engine_body.as_deref().and_then(envelope::message_of);
+        let message = engines_words.as_deref().unwrap_or(&error.message);
+        let event = Envelope { dialect: self.dialect, status: error.status, code: error.code.name(), message }.event();
+        Step { bytes: before, end: Some(Err(Failure { error, event })) }
+    }
+}
+
+pub fn broken(what: &str) -> Error {
+    Error::new(Code::BackendFailed, format!("the engine {what}"))
+}
+
+/// Copies only if both have something in them.
+pub fn join(first: Bytes, second: Bytes) -> Bytes {
+    match (first.is_empty(), second.is_empty()) {
+        (true, _) => second,
+        (_, true) => first,
+        _ => [first, second].concat().into(),
+    }
+}

@@ -1,0 +1,76 @@
+//! How far a reply got, and how it ended.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use tokio::time::Instant;
+
+use crate::{call::error::Error, protocol::reply::Summary};
+
+/// What has been observed of a reply.
+#[derive(Debug, Default, Clone)]
+pub struct Progress {
+    /// Only a stream shows when its tokens were made.
+    pub tokens: Option<Tokens>,
+    /// When a reply that is not streamed had wholly arrived.
+    pub arrived: Option<Instant>,
+    /// It is a whole answer, but one that was too large to read.
+    pub is_unread: bool,
+    pub summary: Summary,
+    /// The usage chunk, if the caller did not ask for it.
+    pub withheld: Option<Bytes>,
+}
+
+/// The events that carried some of the answer. One may hold several tokens.
+#[derive(Debug, Clone, Copy)]
+pub struct Tokens {
+    pub first: Instant,
+    pub last: Instant,
+    pub events: u64,
+    pub longest_gap: Duration,
+}
+
+impl Progress {
+    pub(super) fn token(&mut self, now: Instant) {
+        let tokens =
+            self.tokens.get_or_insert(Tokens { first: now, last: now, events: 0, longest_gap: Duration::ZERO });
+        tokens.longest_gap = tokens.longest_gap.max(now - tokens.last);
+        tokens.last = now;
+        tokens.events += 1;
+    }
+
+    /// By the engine's count, or else one for each event. A running count may lag behind the events.
+    pub fn output_tokens(&self) -> Option<u64> {
+        let reported = self.summary.usage.output;
+        if self.summary.finished_choices > 0 && reported.is_some() {
+            return reported;
+        }
+        reported.max(self.tokens.map(|tokens| tokens.events))
+    }
+
+    pub fn total_tokens(&self) -> u64 {
+        self.summary.usage.input.unwrap_or(0).saturating_add(self.output_tokens().unwrap_or(0))
+    }
+
+    /// The mean time from one token to the next.
+    pub fn time_per_token(&self) -> Option<Duration> {
+        let decoding = self.tokens.map(|tokens| tokens.last - tokens.first).or(self.summary.timings.decode)?;
+        decoding.checked_div(u32::try_from(self.output_tokens()?.checked_sub(1)?).ok()?)
+    }
+}
+
+#[derive(Debug, Clone)]
+pub enum End {
+    Complete,
+    Failed(Error),
+    /// The caller hung up, or stopped reading.
+    ClientGone,
+}
+
+/// What the end hooks are told.
+#[derive(Debug)]
+pub struct Outcome {
+    pub end: End,
+    pub at: Instant,
+    pub progress: Progress,
+}

@@ -1,0 +1,122 @@
+//! What a reply remembers of the attempts that broke, so that it reads and counts as one.
+
+use bytes::Bytes;
+
+use super::{
+    events::Events,
+    live::charged,
+    outcome::{Progress, Tokens},
+};
+use crate::{
+    call::{buffers::Charge, error::Error},
+    protocol::{
+        reply::{Draft, Summary, Usage},
+        route::Route,
+        stitch::{Block, Seam},
+    },
+};
+
+pub struct Break {
+    pub error: Error,
+    /// The broken attempt's own.
+    pub tokens: Option<Tokens>,
+    pub sent: Sent,
+}
+
+/// What the caller has of the answer, from all attempts.
+pub enum Sent {
+    /// As the inside of a JSON string, with its tokens.
+    Text(String, u64),
+    /// All of it, but not the events that follow.
+    Everything,
+    /// Something that no engine could go on from.
+    Mixed,
+}
+
+pub struct Splice {
+    pub route: Route,
+    /// Of the attempts that broke, together.
+    earlier: Option<Progress>,
+    draft: Draft,
+    /// For the draft.
+    charge: Charge,
+    block: Block,
+    has_shown_usage: bool,
+}
+
+impl Splice {
+    pub fn new(route: Route, charge: Charge) -> Self {
+        Self { route, earlier: None, draft: Draft::default(), charge, block: Block::Aligned, has_shown_usage: false }
+    }
+
+    pub fn broke(&mut self, error: &Error, progress: Progress, events: Events, charge: &Charge) -> Break {
+        self.charge.add(charge.bytes());
+        let (tokens, latest) = (progress.tokens, events.draft.unwrap_or(Draft { is_mixed: true, ..Draft::default() }));
+        let so_far = self.whole(progress);
+        self.draft.text += &latest.text;
+        self.draft.is_mixed |= latest.is_mixed;
+        self.draft.is_opened |= latest.is_opened;
+        (self.draft.is_closed, self.has_shown_usage) = (latest.is_closed, events.has_shown_usage);
+        let sent = match () {
+            () if so_far.summary.finished_choices > 0 && (self.route != Route::Messages || self.draft.is_closed) => {
+                Sent::Everything
+            }
+            () if self.draft.is_mixed || self.draft.is_closed => Sent::Mixed,
+            () => Sent::Text(self.draft.text.clone(), so_far.output_tokens().unwrap_or(0)),
+        };
+        self.earlier = Some(so_far);
+        self.block = if self.draft.is_opened { Block::Open } else { Block::Aligned };
+        Break { error: error.clone(), tokens, sent }
+    }
+
+    pub fn stitch(&mut self, events: Bytes) -> Bytes {
+        let (Some(seam), mut block) = (self.seam(), self.block) else { return events };
+        let stitched = seam.stitch(&events, &mut block);
+        self.block = block;
+        charged(stitched, &self.charge)
+    }
+
+    pub fn ending(&mut self, input: u64, shows_usage: bool) -> Bytes {
+        let Some(earlier) = &mut self.earlier else { return Bytes::new() };
+        let usage = earlier.summary.usage;
+        let usage = Usage { input: usage.input.or(Some(input)), output: earlier.output_tokens(), ..usage };
+        earlier.summary.usage = usage;
+        let shown = (shows_usage && !self.has_shown_usage).then_some(usage);
+        self.seam().map(|seam| seam.ending(shown)).unwrap_or_default()
+    }
+
+    /// The progress of the whole reply, given that of its last attempt.
+    pub fn whole(&self, last: Progress) -> Progress {
+        let Some(earlier) = &self.earlier else { return last };
+        let (before, first) = (earlier.output_tokens().unwrap_or(0), &earlier.summary);
+        let input = first.usage.input.or(last.summary.usage.input.map(|input| input.saturating_sub(before)));
+        let usage = Usage {
+            input,
+            output: Some(before.saturating_add(last.output_tokens().unwrap_or(0))),
+            cached: first.usage.cached.or(last.summary.usage.cached.min(input)),
+        };
+        let tokens = match (earlier.tokens, last.tokens) {
+            (Some(a), Some(b)) => Some(Tokens {
+                first: a.first,
+                last: b.last,
+                events: a.events + b.events,
+                longest_gap: a.longest_gap.max(b.longest_gap).max(b.first - a.last),
+            }),
+            (a, b) => a.or(b),
+        };
+        let ended = if first.finished_choices > 0 { first.clone() } else { last.summary };
+        let summary =
+            Summary { id: first.id.clone(), model: first.model.clone(), created: first.created, usage, ..ended };
+        Progress { tokens, summary, ..Progress::default() }
+    }
+
+    fn seam(&self) -> Option<Seam<'_>> {
+        let earlier = self.earlier.as_ref()?;
+        Some(Seam {
+            route: self.route,
+            summary: &earlier.summary,
+            draft: &self.draft,
+            tokens: earlier.output_tokens().unwrap_or(0),
+        })
+    }
+}

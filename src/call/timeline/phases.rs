@@ -1,0 +1,177 @@
+//! Cuts a request's time into phases. Each starts where the last one ended, so they leave no gaps.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use super::{Attempt, Receipt, Record};
+use crate::call::reply::Progress;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Kind {
+    Receive,
+    Admit,
+    Cache,
+    Queue,
+    Backoff,
+    /// Holds the kinds below.
+    Attempt,
+    Connect,
+    EngineQueue,
+    Prefill,
+    Decode,
+    Generate,
+}
+
+impl Kind {
+    pub const ALL: [Self; 11] = [
+        Self::Receive,
+        Self::Admit,
+        Self::Cache,
+        Self::Queue,
+        Self::Backoff,
+        Self::Attempt,
+        Self::Connect,
+        Self::EngineQueue,
+        Self::Prefill,
+        Self::Decode,
+        Self::Generate,
+    ];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Receive => "receive",
+            Self::Admit => "admit",
+            Self::Cache => "cache",
+            Self::Queue => "queue",
+            Self::Backoff => "backoff",
+            Self::Attempt => "attempt",
+            Self::Connect => "connect",
+            Self::EngineQueue => "engine_queue",
+            Self::Prefill => "prefill",
+            Self::Decode => "decode",
+            Self::Generate => "generate",
+        }
+    }
+
+    pub fn is_within_attempt(self) -> bool {
+        self as u8 > Self::Attempt as u8
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Phase {
+    pub kind: Kind,
+    pub start: Instant,
+    pub end: Instant,
+    /// The index of the attempt that it belongs to.
+    pub attempt: usize,
+}
+
+/// The time spent in each kind of phase, over all attempts.
+pub struct Totals([Option<Duration>; Kind::ALL.len()]);
+
+impl Totals {
+    pub fn get(&self, kind: Kind) -> Option<Duration> {
+        self.0[kind as usize]
+    }
+
+    /// The phases that took place, less the attempts that only hold others.
+    pub fn iter(&self) -> impl Iterator<Item = (Kind, Duration)> {
+        Kind::ALL.into_iter().filter(|kind| *kind != Kind::Attempt).filter_map(|kind| Some((kind, self.get(kind)?)))
+    }
+}
+
+struct Cutter<F> {
+    visit: F,
+    at: Instant,
+    attempt: usize,
+}
+
+impl<F: FnMut(Phase)> Cutter<F> {
+    fn cut(&mut self, kind: Kind, end: Instant) {
+        let (start, end) = (self.at, end.max(self.at));
+        (self.visit)(Phase { kind, start, end, attempt: self.attempt });
+        if kind != Kind::Attempt {
+            self.at = end;
+        }
+    }
+
+    /// Cuts the time up to a first token, using the engine's own figure for the prefill if it gave one.
+    fn prefill(&mut self, first_token: Instant, reported: Option<Duration>) {
+        if let Some(reported) = reported {
+            self.cut(Kind::EngineQueue, self.before(first_token, reported));
+        }
+        self.cut(Kind::Prefill, first_token);
+    }
+
+    fn before(&self, end: Instant, length: Duration) -> Instant {
+        end - length.min(end - self.at)
+    }
+}
+
+impl Record {
+    /// Visits the phases up to `end`, in order. `progress` is that of the last attempt.
+    pub fn phases(&self, progress: &Progress, end: Instant, visit: impl FnMut(Phase)) {
+        let mut cutter = Cutter { visit, at: self.started, attempt: 0 };
+        match self.receipt {
+            Receipt::Skipped => {}
+            Receipt::Reading => return cutter.cut(Kind::Receive, end),
+            Receipt::Done(at) => cutter.cut(Kind::Receive, at),
+        }
+        let start_of = |index: usize| self.attempts.get(index).map_or(end, |attempt| attempt.queued);
+        cutter.cut(Kind::Admit, self.consulted.unwrap_or(start_of(0)));
+        if self.consulted.is_some() {
+            cutter.cut(Kind::Cache, start_of(0));
+        }
+        for (index, attempt) in self.attempts.iter().enumerate() {
+            cutter.attempt = index;
+            let next = start_of(index + 1);
+            cutter.cut(Kind::Queue, attempt.grant.as_ref().map_or(next, |grant| grant.at));
+            if attempt.grant.is_some() {
+                let progress = (index + 1 == self.attempts.len()).then_some(progress);
+                self.cut_attempt(&mut cutter, attempt, progress, attempt.backoff.unwrap_or(next));
+            }
+            if attempt.backoff.is_some() {
+                cutter.cut(Kind::Backoff, next);
+            }
+        }
+    }
+
+    pub fn totals(&self, progress: &Progress, end: Instant) -> Totals {
+        let mut totals = [None; Kind::ALL.len()];
+        self.phases(progress, end, |phase| {
+            *totals[phase.kind as usize].get_or_insert_default() += phase.end - phase.start;
+        });
+        Totals(totals)
+    }
+
+    fn cut_attempt(
+        &self,
+        cutter: &mut Cutter<impl FnMut(Phase)>,
+        attempt: &Attempt,
+        progress: Option<&Progress>,
+        end: Instant,
+    ) {
+        cutter.cut(Kind::Attempt, end);
+        if attempt.dialed {
+            cutter.cut(Kind::Connect, attempt.connected.unwrap_or(end));
+            if attempt.connected.is_none() {
+                return;
+            }
+        }
+        let first_token = progress.and_then(|progress| {
+            let timings = progress.summary.timings;
+            let reported = || Some(cutter.before(progress.arrived?, timings.prefill.and(timings.decode)?));
+            Some((progress.tokens.map(|tokens| tokens.first).or_else(reported)?, timings.prefill))
+        });
+        match attempt.first_token.map(|at| (at, None)).or(first_token) {
+            Some((first_token, prefill)) => {
+                cutter.prefill(first_token, prefill);
+                cutter.cut(Kind::Decode, end);
+            }
+            None if self.asked.as_ref().is_some_and(|asked| asked.stream) => cutter.cut(Kind::Prefill, end),
+            None => cutter.cut(Kind::Generate, end),
+        }
+    }
+}

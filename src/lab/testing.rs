@@ -1,0 +1,117 @@
+//! The whole gateway without its threads and sockets, for this package's own tests and benchmarks.
+
+pub mod fuzz;
+
+use std::{
+    io::Write,
+    net::{IpAddr, Ipv4Addr},
+    sync::Arc,
+};
+
+use futures_util::future::BoxFuture;
+use tokio::{task::JoinSet, time::Instant};
+
+use crate::{
+    Policy,
+    app::App,
+    balance::{Arrival, Scheduler},
+    call::{RoutingHints, tenant::Spent},
+    lab::simulate,
+    server::{admin, connection, crowd::Place},
+    stack,
+};
+pub use crate::{
+    lab::{
+        engine::{Capacity, Config as EngineConfig, Machine, serve as serve_engine},
+        workload::{Row, Source, Workload},
+    },
+    layers::cache::Trial,
+    upstream::net::{Io, Network},
+};
+
+type Serve = dyn Fn(Box<dyn Io>, IpAddr) -> BoxFuture<'static, ()> + Send + Sync;
+
+/// A gateway on the current runtime, which may be in paused time.
+pub struct Core {
+    app: Arc<App>,
+    serve: Box<Serve>,
+    _tasks: JoinSet<()>,
+}
+
+impl Core {
+    /// # Errors
+    ///
+    /// If telemetry cannot be set up.
+    pub fn start(policy: Policy, network: Arc<dyn Network>, log: Box<dyn Write + Send>) -> Result<Self, String> {
+        let app = Arc::new(App::new(policy, network, log)?);
+        let (stack, drain) = (stack::build(&app), app.drain.clone());
+        Ok(Self {
+            serve: Box::new(move |stream, peer| {
+                Box::pin(connection::serve(stream, peer, Place::apart(), stack.clone(), Some(drain.clone())))
+            }),
+            _tasks: app.spawn_background(),
+            app,
+        })
+    }
+
+    /// Serves one caller's connection.
+    #[must_use]
+    pub fn serve(&self, stream: Box<dyn Io>) -> BoxFuture<'static, ()> {
+        self.serve_from(stream, Ipv4Addr::LOCALHOST.into())
+    }
+
+    /// Serves a connection that comes from `peer`.
+    #[must_use]
+    pub fn serve_from(&self, stream: Box<dyn Io>, peer: IpAddr) -> BoxFuture<'static, ()> {
+        (self.serve)(stream, peer)
+    }
+
+    /// Acts as if the policy's file now held `text`.
+    pub fn reload(&self, text: &str) {
+        self.app.reload(text.parse().map(|policy: Policy| policy.settings));
+    }
+
+    /// Serves one connection to the admin port.
+    #[must_use]
+    pub fn serve_admin(&self, stream: Box<dyn Io>, peer: IpAddr) -> BoxFuture<'static, ()> {
+        Box::pin(admin::serve(stream, peer, Place::apart(), self.app.clone()))
+    }
+
+    /// Blocks until the access log is written.
+    pub fn drain_log(&self) {
+        self.app.telemetry.access_log.drain();
+    }
+}
+
+/// A pool's scheduler alone, for timing its decisions.
+pub struct Router(Scheduler<usize>);
+
+/// A request that has been read.
+pub struct Prompt(Arc<RoutingHints>);
+
+impl Prompt {
+    /// # Errors
+    ///
+    /// If the body is not a request.
+    pub fn read(path: &str, body: &str) -> Result<Self, String> {
+        simulate::hints(path, body).map(Self)
+    }
+}
+
+impl Router {
+    /// For the policy's first pool.
+    #[must_use]
+    pub fn new(policy: &Policy) -> Self {
+        Self(simulate::scheduler(policy.settings.pools[0].clone(), policy.settings.slo, Instant::now()))
+    }
+
+    /// Takes a slot for a request and keeps it. Returns the backend's address, unless the request has to wait.
+    pub fn route(&mut self, prompt: &Prompt, tokens: f64) -> Option<String> {
+        let now = Instant::now();
+        let want = simulate::want(prompt.0.clone(), Spent { input: tokens, output: 100.0 }, &self.0.fleet.policy, now);
+        match self.0.arrive(want, 0, now, &mut Vec::new()) {
+            Arrival::Decided(decision) => decision.ok().map(|grant| grant.backend.url.clone()),
+            Arrival::Queued(_) => None,
+        }
+    }
+}

@@ -1,0 +1,124 @@
+//! An engine's reply: where the reads fall makes no difference, and the events that we write hold JSON.
+
+use std::iter;
+
+use bytes::Bytes;
+use serde_json::Value;
+use tokio::time::Instant;
+
+use super::{assert_json, is_json};
+use crate::{
+    call::reply::{Events, Expected, Progress},
+    protocol::{
+        recast,
+        reply::{Draft, Summary},
+        route::{Dialect, Route},
+        sse,
+        sse::Event,
+        stitch::{Block, Seam},
+    },
+};
+
+pub fn check(reply: &[u8]) {
+    Summary::default().read_whole(reply);
+    assert!(reply.get(recast::usage_chunk(reply)).is_some());
+    for (route, dialect, hide_usage) in [
+        (Route::Chat, Dialect::OpenAi, true),
+        (Route::Completions, Dialect::OpenAi, false),
+        (Route::Messages, Dialect::Anthropic, false),
+        (Route::Responses, Dialect::Responses, false),
+    ] {
+        let expected = Expected { dialect, hide_usage, choices: 1, keep_draft: true };
+        let at_once = relay(expected, iter::once(reply));
+        let mut rest = reply;
+        let units = iter::from_fn(|| rest.split_off(..sse::unit_len(rest, 0).unwrap_or(rest.len().max(1))));
+        assert_eq!(relay(expected, units), at_once, "an event at a time");
+        // A byte at a time is slow, and only the hidden chunk makes one dialect's framing differ from another's.
+        for size in iter::once(2 + reply.len() % 97).chain(hide_usage.then_some(1)) {
+            assert_eq!(relay(expected, reply.chunks(size)), at_once, "in reads of {size}");
+        }
+        assert!(hide_usage || [reply, b"\n\n"].concat().starts_with(&at_once.passed));
+        assert_json(format!(r#""{}""#, at_once.draft.text).as_bytes());
+        if route != Route::Responses {
+            stitch(route, &at_once);
+        }
+        recast(route, reply);
+    }
+}
+
+/// What the caller is sent, and what the gateway has learned.
+#[derive(Debug)]
+struct Relayed {
+    passed: Bytes,
+    error_event: Option<Bytes>,
+    withheld: Option<Bytes>,
+    tokens: u64,
+    summary: Summary,
+    draft: Draft,
+}
+
+impl PartialEq for Relayed {
+    fn eq(&self, other: &Self) -> bool {
+        let learned = |relayed: &Self| format!("{} {:?} {:?}", relayed.tokens, relayed.summary, relayed.draft);
+        (&self.passed, &self.error_event, &self.withheld) == (&other.passed, &other.error_event, &other.withheld)
+            && learned(self) == learned(other)
+    }
+}
+
+fn relay<'a>(expected: Expected, mut reads: impl Iterator<Item = &'a [u8]>) -> Relayed {
+    let (mut events, mut progress, now) = (Events::new(expected), Progress::default(), Instant::now());
+    let mut passed = Vec::new();
+    let end = loop {
+        let step = match reads.next() {
+            Some(read) => events.push(Bytes::copy_from_slice(read), &mut progress, now),
+            None => events.close(&mut progress, now),
+        };
+        passed.extend_from_slice(&step.bytes);
+        if let Some(end) = step.end {
+            break end;
+        }
+    };
+    Relayed {
+        passed: passed.into(),
+        error_event: end.err().map(|failure| failure.event),
+        tokens: progress.output_tokens().unwrap_or(0),
+        withheld: progress.withheld,
+        summary: progress.summary,
+        draft: events.draft.unwrap_or_default(),
+    }
+}
+
+/// Takes a stream for the continuation of itself.
+fn stitch(route: Route, Relayed { passed, tokens, summary, draft, .. }: &Relayed) {
+    let seam = Seam { route, summary, draft, tokens: *tokens };
+    let mut block = if draft.is_opened { Block::Open } else { Block::Aligned };
+    assert_eq!(foreign(&seam.stitch(passed, &mut block)), foreign(passed));
+    assert_eq!(foreign(&seam.ending(Some(summary.usage))), [""; 0]);
+}
+
+fn recast(route: Route, reply: &[u8]) {
+    let unfold = |whole: &Value| {
+        recast::unfold(route, whole).inspect(|stream| assert_eq!(foreign(stream.as_bytes()), [""; 0], "{stream}"))
+    };
+    if let Ok(whole) = serde_json::from_slice(reply) {
+        recast::text(&whole);
+        unfold(&whole).and_then(|stream| recast::fold(route, stream.as_bytes()));
+    }
+    if let Some(whole) = recast::fold(route, reply)
+        && let Some(again) = unfold(&whole).and_then(|stream| recast::fold(route, stream.as_bytes()))
+    {
+        assert_eq!(recast::text(&again), recast::text(&whole));
+    }
+}
+
+/// The data of each event that is neither JSON nor `[DONE]`. The stream must be of whole events.
+fn foreign(stream: &[u8]) -> Vec<String> {
+    // A last CR is known to end a line only once something follows it.
+    let mut stream = &*[stream, if stream.ends_with(b"\r") { b"\n" } else { b"" }].concat();
+    let units = iter::from_fn(|| stream.split_off(..sse::unit_len(stream, 0)?));
+    let data = units.filter_map(Event::parse).map(|event| event.data);
+    let found = data.filter(|data| !is_json(data) && **data != *b"[DONE]");
+    let found = found.map(|data| data.escape_ascii().to_string()).collect();
+    assert!(stream.is_empty(), "an unfinished event: {}", stream.escape_ascii());
+    found
+}

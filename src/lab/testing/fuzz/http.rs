@@ -1,0 +1,79 @@
+//! Responses: how they are split into reads changes nothing, and what is read is what hyper's client reads.
+
+use std::{
+    io,
+    pin::pin,
+    task::{Context, Poll, Waker},
+};
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use http::{HeaderMap, Method, Request, StatusCode};
+use http_body_util::{BodyExt, Empty};
+use hyper::client::conn::http1;
+use hyper_util::rt::TokioIo;
+use tokio::io::AsyncWriteExt;
+
+use crate::protocol::http1::{Decoder, Piece};
+
+type Whole = (StatusCode, HeaderMap, Vec<u8>);
+
+pub fn check(input: &[u8]) {
+    let whole = ours(input, usize::MAX).ok();
+    for size in [1, 7] {
+        assert_eq!(ours(input, size).ok(), whole, "in reads of {size}");
+    }
+    // Each is stricter than the other about some malformed lines, but they may not find different messages.
+    if let Some((ours, hypers)) = whole.zip(hypers(input)) {
+        assert_eq!(ours, hypers);
+    }
+}
+
+fn ours(input: &[u8], size: usize) -> io::Result<Whole> {
+    let (mut decoder, mut reads, mut body) = (Decoder::after(&Method::GET), input.chunks(size), Vec::new());
+    let head = loop {
+        match decoder.head()? {
+            Some(head) => break head,
+            None => decoder.feed(reads.next().unwrap_or_default())?,
+        }
+    };
+    loop {
+        match decoder.piece()? {
+            Some(Piece::Data(data)) => body.extend_from_slice(&data),
+            Some(Piece::End) => return Ok((head.status, head.headers, body)),
+            None => decoder.feed(reads.next().unwrap_or_default())?,
+        }
+    }
+}
+
+/// Nothing here waits on anything outside, so polling in turn runs it to its end.
+fn hypers(input: &[u8]) -> Option<Whole> {
+    let (near, mut far) = tokio::io::duplex(input.len() + 1024);
+    let (mut sender, connection) = http1::handshake(TokioIo::new(near)).now_or_never()?.ok()?;
+    let (response, cx) =
+        (sender.send_request(Request::new(Empty::<Bytes>::new())), &mut Context::from_waker(Waker::noop()));
+    let mut connection = pin!(connection.map(drop).fuse());
+    let mut whole = pin!(async {
+        far.write_all(input).await.and(far.shutdown().await).ok()?;
+        let (head, body) = response.await.ok()?.into_parts();
+        Some((head.status, head.headers, body.collect().await.ok()?.to_bytes().into()))
+    });
+    (0..input.len() + 8).find_map(|_| match (connection.as_mut().poll(cx), whole.as_mut().poll(cx)) {
+        (_, Poll::Ready(whole)) => Some(whole),
+        (_, Poll::Pending) => None,
+    })?
+}
+
+#[cfg(test)]
+mod tests {
+    use std::fs;
+
+    use super::*;
+
+    #[test]
+    fn both_read_every_seed() {
+        for seed in fs::read_dir("fuzz/seeds/http").unwrap().map(|entry| fs::read(entry.unwrap().path()).unwrap()) {
+            assert_eq!(Some(ours(&seed, 1).unwrap()), hypers(&seed));
+        }
+    }
+}

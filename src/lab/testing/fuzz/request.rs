@@ -1,0 +1,194 @@
+//! A request's body: we read it as `serde_json` does, and what we make of it is JSON too.
+
+use bytes::Bytes;
+use serde_json::{Map, Value};
+
+use super::{assert_json, is_json};
+use crate::{
+    policy::Engine,
+    protocol::{
+        canonical, continuation,
+        continuation::Continuation,
+        edit::{Edit, Spliced},
+        form, json,
+        json::{Reader, unmarked},
+        primer, question, request,
+        request::{MAX_MODEL_BYTES, Scan},
+        route::Route,
+    },
+};
+
+const ROUTES: [Route; 6] =
+    [Route::Chat, Route::Completions, Route::Embeddings, Route::Responses, Route::Messages, Route::Relayed];
+
+pub fn check(body: &[u8]) {
+    as_form(body);
+    let document = Document::read(body);
+    for route in ROUTES {
+        let scan = request::scan(route, "application/json", body);
+        assert!(scan.is_err() || body.is_empty() || is_json(unmarked(body)));
+        if let Some(document) = &document {
+            compare(route, document, scan.as_ref());
+        }
+        let Ok(scan) = scan else { continue };
+        derive(route, body, &scan);
+        if let Some(document) = &document {
+            edit(route, body, &scan, document.value.clone());
+            respell(route, body, document);
+        }
+    }
+}
+
+/// A body on which both readers agree.
+#[derive(Default)]
+struct Document {
+    value: Value,
+    /// Each name that an object repeats, with that object's depth.
+    repeats: Vec<(u32, String)>,
+    /// Whether `serde_json` would write one of its numbers otherwise.
+    has_odd_numbers: bool,
+}
+
+impl Document {
+    /// `None` also for lone surrogates, huge numbers and the deepest nesting, which no `Value` holds.
+    fn read(body: &[u8]) -> Option<Self> {
+        match json::read(body, |_| Ok(())) {
+            Ok(()) => assert_json(unmarked(body)),
+            Err(error) => assert!(!is_json(unmarked(body)) || error.to_string().starts_with("nesting"), "{error}"),
+        }
+        let theirs: Value = serde_json::from_slice(unmarked(body)).ok()?;
+        // `serde_json` takes an object with this name in it for one of its own.
+        if memchr::memmem::find(body, b"$serde_json::private").is_some() {
+            return None;
+        }
+        let mut ours = Self::default();
+        assert_eq!(json::read(body, |reader| ours.build(reader, 0).map(|value| ours.value = value)), Ok(()));
+        assert_eq!(ours.value, theirs);
+        Some(ours)
+    }
+
+    fn build(&mut self, reader: &mut Reader<'_>, depth: u32) -> json::Result<Value> {
+        if reader.at_object() {
+            let mut members = Map::new();
+            reader.members(|reader, name| {
+                if members.insert(name.to_owned(), self.build(reader, depth + 1)?).is_some() {
+                    self.repeats.push((depth, name.to_owned()));
+                }
+                Ok(())
+            })?;
+            return Ok(members.into());
+        }
+        if reader.at_array() {
+            let mut elements = Vec::new();
+            reader.elements(|reader| self.build(reader, depth + 1).map(|element| elements.push(element)))?;
+            return Ok(elements.into());
+        }
+        let scalar = reader.value()?;
+        let value: Value = scalar.text().map_or_else(|| scalar.raw.parse().expect("a scalar"), Value::from);
+        self.has_odd_numbers |= value.as_number().is_some_and(|number| number.to_string() != scalar.raw);
+        Ok(value)
+    }
+}
+
+fn compare(route: Route, Document { value, repeats, .. }: &Document, scan: Result<&Scan, &String>) {
+    let (model, stream) = (&value["model"], &value["stream"]);
+    let is_acceptable = (model.is_null() || model.as_str().is_some_and(|name| name.len() <= MAX_MODEL_BYTES))
+        && (!route.is_understood() || value.is_object() && (stream.is_null() || stream.is_boolean()));
+    let scan = match scan {
+        Ok(scan) => scan,
+        Err(error) => {
+            let is_repeat = repeats.iter().any(|(_, name)| error.starts_with(&format!("`{name}` appears more")));
+            return assert!(is_repeat || !is_acceptable, "{error}");
+        }
+    };
+    assert!(is_acceptable);
+    assert!(!repeats.iter().any(|(depth, name)| *depth == 0 && ["model", "stream", "max_tokens"].contains(&&**name)));
+    assert_eq!(scan.model.as_ref().map(|model| &*model.name), model.as_str());
+    if !route.is_understood() {
+        return;
+    }
+    assert_eq!(scan.stream, stream == true);
+    assert_eq!(scan.temperature, value["temperature"].as_f64());
+    assert_eq!(scan.prompt_cache_key.as_deref(), value["prompt_cache_key"].as_str());
+
+    let count = |name: &str| {
+        let number = value[name].as_f64().or_else(|| value[name].as_str()?.trim().parse().ok())?;
+        (number >= 0.0).then(|| number.round().min(u32::MAX.into()))
+    };
+    let max_tokens = match route {
+        Route::Chat => count("max_completion_tokens").or(count("max_tokens")),
+        Route::Responses => count("max_output_tokens"),
+        _ => count("max_tokens"),
+    };
+    assert_eq!(scan.max_tokens.map(f64::from), max_tokens);
+    if route != Route::Completions {
+        assert_eq!(Some(f64::from(scan.choices)), count("n").or(Some(1.0)));
+    }
+}
+
+/// All the edits together change their own members and nothing else.
+fn edit(route: Route, body: &[u8], scan: &Scan, mut expected: Value) {
+    const NAME: &str = "a \"new\" name";
+    let rename = scan.model.as_ref().map(|model| model.renamed(NAME));
+    if rename.is_some() {
+        expected["model"] = NAME.into();
+    }
+    if route.is_understood() {
+        expected["cache_salt"] = "salt".into();
+    }
+    let options = &expected["stream_options"];
+    let may_ask = options.is_null()
+        || options.is_object() && matches!(options["include_usage"], Value::Null | Value::Bool(false));
+    if scan.stream && may_ask && matches!(route, Route::Chat | Route::Completions) {
+        expected["stream_options"]["include_usage"] = true.into();
+    }
+    let edited =
+        spliced(body, [rename, scan.salt.as_ref().map(|salt| salt.replaced("salt")), scan.include_usage.clone()]);
+    assert_eq!(serde_json::from_slice(unmarked(&edited)).ok(), Some(expected));
+    assert_eq!(request::scan(route, "application/json", &edited).err(), None);
+}
+
+/// Spacing and escapes make no difference to the digest.
+fn respell(route: Route, body: &[u8], document: &Document) {
+    if route == Route::Chat && document.repeats.is_empty() && !document.has_odd_numbers {
+        let respelled = document.value.to_string();
+        assert_eq!(canonical::digest(route, body, None), canonical::digest(route, respelled.as_bytes(), None));
+    }
+}
+
+/// What the caches, a primer and a continuation make of a body that was accepted.
+fn derive(route: Route, body: &[u8], scan: &Scan) {
+    let question = question::find(route, body);
+    if let Some(question) = question {
+        assert_json(&body[question.range()]);
+    }
+    canonical::digest(route, body, question.map(|question| question.range().start));
+
+    let prompt_bytes = scan.prefix.bytes_in(scan.prefix.pieces.len());
+    for primer in [prompt_bytes / 2, prompt_bytes].into_iter().filter_map(|bytes| primer::cut(route, body, bytes)) {
+        assert_json(&primer);
+    }
+    for engine in [Engine::Vllm, Engine::LlamaCpp] {
+        if continuation::is_supported(engine, route)
+            && let Some(Continuation::Body(rest)) = continuation::of(route, engine, body, r#"so \"far\""#, 3)
+        {
+            assert_json(&rest);
+        }
+    }
+}
+
+/// As a form whose boundary is `b`, and as one whose first line is its content type.
+fn as_form(body: &[u8]) {
+    let model = |body: &[u8]| request::scan(Route::Relayed, "multipart/form-data; boundary=b", body).ok()?.model;
+    if let Some(found) = model(body) {
+        assert_eq!(model(&spliced(body, [Some(found.renamed("new"))])).map(|model| model.name).as_deref(), Some("new"));
+    }
+    let (content_type, rest) = body.split_at(memchr::memchr(b'\n', body).unwrap_or(0));
+    if let Ok(Some(field)) = form::field(&String::from_utf8_lossy(content_type), rest, "model") {
+        assert!(rest[field].len() < rest.len());
+    }
+}
+
+fn spliced(body: &[u8], edits: impl IntoIterator<Item = Option<Edit>>) -> Vec<u8> {
+    Spliced::new(&Bytes::copy_from_slice(body), edits.into_iter().flatten()).into_vec()
+}

@@ -1,0 +1,203 @@
+//! The semantic cache. A stored answer serves a rewording only if the verifier and the embeddings both say so.
+//!
+//! The cheap tests come first, so a request waits for the model only when it is about to be a hit.
+
+mod audit;
+mod embedder;
+#[cfg(feature = "testing")]
+pub mod trial;
+mod verifier;
+
+use std::sync::{Arc, OnceLock};
+
+use parking_lot::Mutex;
+use serde::Serialize;
+use tokio::time::Instant;
+
+use self::{
+    audit::{AuditStatus, Auditor},
+    embedder::{Embedder, Embedding, State, Urgency, similarity},
+    verifier::Gist,
+};
+use super::{
+    index::{Index, Place},
+    key::Key,
+    shelf::{Entry, Question, Shelf},
+};
+use crate::{
+    call::{Request, offload::MAX_INLINE},
+    policy,
+    policy::{Match, Mode},
+    protocol::{headers, question},
+    upstream::net::Network,
+};
+
+/// A longer question is not looked up. Few are asked twice, and each byte is work for the verifier.
+const MAX_QUESTION: usize = 1536;
+/// A task is set this early in a conversation.
+const TASK_BYTES: usize = 4096;
+/// What a question takes in the index, and beside its text.
+const LISTING_BYTES: usize = 640;
+
+#[derive(Clone)]
+pub struct Semantic {
+    policy: Arc<policy::Semantic>,
+    embedder: Arc<Embedder>,
+    index: Arc<Index>,
+    auditor: Arc<Auditor>,
+}
+
+/// A request's question.
+pub struct Inquiry {
+    text: Box<str>,
+    gist: Gist,
+    place: Place,
+    request_id: Box<str>,
+    asked: Instant,
+    embedding: OnceLock<Embedding>,
+}
+
+/// A stored answer whose question the verifier has passed.
+pub struct Candidate {
+    key: Key,
+    pub entry: Arc<Entry>,
+    least_similarity: f32,
+    /// Its question, less the manners.
+    core: Box<str>,
+}
+
+#[derive(Debug, Serialize)]
+pub struct SemanticStatus {
+    pub mode: Mode,
+    #[serde(rename = "match")]
+    pub level: Match,
+    pub model: String,
+    pub state: State,
+    /// Why requests go on uncached, or why the last one did.
+    pub problem: Option<String>,
+    /// Embeddings that were wanted for a lookup, and did not come in time.
+    pub skipped: u64,
+    #[serde(flatten)]
+    pub audits: AuditStatus,
+}
+
+impl Semantic {
+    pub fn new(policy: &policy::Semantic, before: Option<&Self>, network: &Arc<dyn Network>) -> Self {
+        // Reads the word lists, which the first request would otherwise wait for.
+        Gist::of("", policy.level);
+        Self {
+            embedder: Embedder::for_policy(policy, before.map(|before| &before.embedder), network),
+            index: before.map(|before| before.index.clone()).unwrap_or_default(),
+            auditor: before.map(|before| before.auditor.clone()).unwrap_or_default(),
+            policy: Arc::new(policy.clone()),
+        }
+    }
+
+    pub fn is_loading(&self) -> bool {
+        self.embedder.is_awaited()
+    }
+
+    pub fn status(&self) -> SemanticStatus {
+        let (state, problem, skipped) = self.embedder.status();
+        let (mode, level, model) = (self.policy.mode, self.policy.level, self.embedder.to_string());
+        SemanticStatus { mode, level, model, state, problem, skipped, audits: self.auditor.status() }
+    }
+
+    /// `None` for a request that the semantic cache leaves alone.
+    pub fn inquiry(&self, request: &Request) -> Option<Inquiry> {
+        if request.body.len() > MAX_INLINE || self.embedder.vocabulary().is_none() {
+            return None;
+        }
+        let question = question::find(request.route, &request.body)?;
+        let text = question.text().filter(|text| text.len() <= MAX_QUESTION)?;
+        let around = [&request.body[..question.range().start], &request.body[question.range().end..]];
+        if around.iter().any(|part| verifier::sets_a_task(&part[..part.len().min(TASK_BYTES)], self.policy.level)) {
+            return None;
+        }
+        let request_id = headers::text(&request.headers, &headers::REQUEST_ID).unwrap_or_default();
+        Some(self.inquire(Key::of(request, Some(question.range().start))?, &text, request_id))
+    }
+
+    fn inquire(&self, context: Key, text: &str, request_id: &str) -> Inquiry {
+        let gist = Gist::of(text, self.policy.level);
+        let place = Place { partition: (context, gist.anchor(), self.embedder.id), sketch: gist.sketch() };
+        Inquiry {
+            text: text.into(),
+            gist,
+            place,
+            request_id: request_id.into(),
+            asked: Instant::now(),
+            embedding: OnceLock::new(),
+        }
+    }
+
+    /// The answer to serve, among those that `suits` accepts.
+    pub async fn look_up(
+        &self,
+        inquiry: &Inquiry,
+        answers: &Shelf,
+        suits: impl Fn(&Entry) -> bool,
+    ) -> Option<Candidate> {
+        let candidate = (self.policy.mode == Mode::Serve).then(|| self.candidate(inquiry, answers, suits))??;
+        let urgency = Urgency::Within(self.policy.timeout);
+        self.confirms(inquiry, &candidate, urgency).await?.then_some(candidate)
+    }
+
+    fn candidate(&self, inquiry: &Inquiry, answers: &Shelf, suits: impl Fn(&Entry) -> bool) -> Option<Candidate> {
+        let vocabulary = self.embedder.vocabulary()?;
+        let verified = self.index.shortlist(inquiry.place, Gist::NEAR).into_iter().filter_map(|key| {
+            let entry = answers.get(&key).filter(|entry| suits(entry))?;
+            let text = &entry.question.as_ref()?.text;
+            let gist = Gist::of(text, self.policy.level);
+            let (least_similarity, core) =
+                (verifier::verify(&inquiry.gist, &gist, vocabulary)?, text[gist.core].into());
+            Some(Candidate { key, entry, least_similarity, core })
+        });
+        verified.min_by(|a, b| a.least_similarity.total_cmp(&b.least_similarity))
+    }
+
+    /// `None` if the embeddings could not be had.
+    async fn confirms(&self, inquiry: &Inquiry, candidate: &Candidate, urgency: Urgency) -> Option<bool> {
+        let stored = &candidate.entry.question.as_ref()?.embedding;
+        let (ours, theirs) = tokio::join!(
+            self.embedder.embed_once(&inquiry.embedding, &inquiry.text[inquiry.gist.core.clone()], urgency),
+            self.embedder.embed_once(stored, &candidate.core, urgency),
+        );
+        Some(similarity(ours?, theirs?) >= candidate.least_similarity)
+    }
+
+    /// In shadow mode, what the request would have been served.
+    pub fn foreshadow(&self, inquiry: &Inquiry, answers: &Shelf) -> Option<Candidate> {
+        (self.policy.mode == Mode::Shadow)
+            .then(|| self.candidate(inquiry, answers, |entry| entry.stored <= inquiry.asked))?
+    }
+
+    /// Puts a question in the index, for as long as what is returned lives.
+    pub fn list(&self, inquiry: &Inquiry, key: Key) -> Box<Question> {
+        Box::new(Question {
+            text: inquiry.text.clone(),
+            request_id: inquiry.request_id.clone(),
+            embedding: inquiry.embedding.clone(),
+            reserved: LISTING_BYTES + self.embedder.dimensions(),
+            listing: Mutex::new(Some(self.index.list(inquiry.place, key))),
+        })
+    }
+
+    /// Embeds a stored question if the model has the time, and compares its answer with the `earlier` one.
+    pub fn follow_up(&self, inquiry: Inquiry, entry: Arc<Entry>, earlier: Option<Candidate>) {
+        let semantic = self.clone();
+        tokio::spawn(async move {
+            if let Some(earlier) = earlier
+                && semantic.confirms(&inquiry, &earlier, Urgency::Patient).await?
+            {
+                semantic.auditor.would_have_hit(earlier.entry.answer.tokens);
+                semantic.compare(&earlier.entry, &entry.answer, &inquiry.request_id).await;
+            }
+            let (stored, core) = (&entry.question.as_ref()?.embedding, &inquiry.text[inquiry.gist.core.clone()]);
+            match inquiry.embedding.get() {
+                Some(known) => stored.set(known.clone()).ok(),
+                None => semantic.embedder.embed_once(stored, core, Urgency::IfIdle).await.map(drop),
+            }
+        });
+    }
+}

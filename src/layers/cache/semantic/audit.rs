@@ -1,0 +1,141 @@
+//! Checks semantic hits against what the engine would have said.
+
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
+};
+
+use http::{HeaderValue, header};
+use http_body_util::{BodyExt, Limited};
+use serde::Serialize;
+use tokio::{
+    sync::{Semaphore, oneshot},
+    time::Instant,
+};
+use tower::{Service, ServiceExt};
+
+use super::{
+    Candidate, Semantic,
+    embedder::{Urgency, similarity},
+    verifier,
+};
+use crate::{
+    call,
+    call::{
+        Call, Request,
+        error::Error,
+        reply::{Deadline, End, Recording, Reply},
+        timeline::Purpose,
+    },
+    layers::cache::{
+        answer::Answer,
+        shelf::{Entry, Shelf},
+    },
+    policy::Priority,
+    protocol::headers,
+};
+
+/// A hit that comes while this many are being checked is not checked.
+const AT_ONCE: usize = 16;
+const MAX_ANSWER: usize = 16 << 20;
+/// Answers are compared by their beginnings, which fit any model's window.
+const COMPARED_BYTES: usize = 500;
+const LEAST_SIMILARITY: f32 = 0.75;
+
+pub struct Auditor {
+    permits: Arc<Semaphore>,
+    shadow_hits: AtomicU64,
+    shadow_tokens: AtomicU64,
+    agreed: AtomicU64,
+    disagreed: AtomicU64,
+}
+
+#[derive(Debug, Serialize)]
+pub struct AuditStatus {
+    /// In shadow mode, the requests that would have hit, and the tokens that they would have saved.
+    pub shadow_hits: u64,
+    pub shadow_tokens: u64,
+    pub agreed: u64,
+    pub disagreed: u64,
+    pub disagreement_rate: Option<f64>,
+}
+
+impl Default for Auditor {
+    fn default() -> Self {
+        let [shadow_hits, shadow_tokens, agreed, disagreed] = <[AtomicU64; 4]>::default();
+        Self { permits: Arc::new(Semaphore::new(AT_ONCE)), shadow_hits, shadow_tokens, agreed, disagreed }
+    }
+}
+
+impl Auditor {
+    pub fn would_have_hit(&self, tokens: u64) {
+        self.shadow_hits.fetch_add(1, Relaxed);
+        self.shadow_tokens.fetch_add(tokens, Relaxed);
+    }
+
+    pub fn status(&self) -> AuditStatus {
+        let [shadow_hits, shadow_tokens, agreed, disagreed] =
+            [&self.shadow_hits, &self.shadow_tokens, &self.agreed, &self.disagreed].map(|count| count.load(Relaxed));
+        let disagreement_rate = (agreed + disagreed > 0).then(|| disagreed as f64 / (agreed + disagreed) as f64);
+        AuditStatus { shadow_hits, shadow_tokens, agreed, disagreed, disagreement_rate }
+    }
+}
+
+impl Semantic {
+    /// For the policy's share of hits, has `inner` answer the call after all, and evicts the hit if they disagree.
+    pub fn audit<S>(&self, hit: Candidate, answers: &Arc<Shelf>, call: &Call, inner: S)
+    where
+        S: Service<Call, Response = Reply, Error = Error, Future = call::Answer> + Send + 'static,
+    {
+        if fastrand::f64() >= self.policy.audit.0 {
+            return;
+        }
+        let Ok(permit) = self.auditor.permits.clone().try_acquire_owned() else { return };
+        let (semantic, answers, call) = (self.clone(), answers.clone(), at_leisure(call));
+        let (route, choices) = (call.route, call.scan.choices);
+        let request_id = headers::text(&call.headers, &headers::REQUEST_ID).unwrap_or_default().to_owned();
+        tokio::spawn(async move {
+            let _permit = permit;
+            let fresh = Answer::of(route, choices, &record(inner.oneshot(call).await.ok()?).await?)?;
+            (!semantic.compare(&hit.entry, &fresh, &request_id).await?).then(|| answers.evict(&hit.key, &hit.entry))
+        });
+    }
+
+    /// Whether a stored answer agrees with a fresh one. `None` if that cannot be told.
+    pub(super) async fn compare(&self, stored: &Entry, fresh: &Answer, request_id: &str) -> Option<bool> {
+        let (ours, theirs) = (stored.answer.text()?, fresh.text()?);
+        let [ours, theirs] = [&ours, &theirs].map(|text| text[..text.floor_char_boundary(COMPARED_BYTES)].trim());
+        let agrees = ours == theirs
+            || verifier::may_agree(ours, theirs) && {
+                let (a, b) = tokio::join!(
+                    self.embedder.embed(ours, Urgency::Patient),
+                    self.embedder.embed(theirs, Urgency::Patient)
+                );
+                similarity(&a?, &b?) >= LEAST_SIMILARITY
+            };
+        if !agrees {
+            let stored_request_id = stored.question.as_ref().map(|question| &*question.request_id);
+            tracing::warn!(request_id, stored_request_id, "a semantic hit disagrees with a fresh answer");
+        }
+        if agrees { &self.auditor.agreed } else { &self.auditor.disagreed }.fetch_add(1, Relaxed);
+        Some(agrees)
+    }
+}
+
+/// The same call, as the gateway's own: last in the queue, and past any cache behind this one.
+fn at_leisure(call: &Call) -> Call {
+    let started = Instant::now();
+    let deadline = Deadline { at: started + call.pool.timeouts.total.0, by_caller: false };
+    let mut request = Request { started, deadline, ..(*call.request).clone() };
+    request.caller.priority = Priority::Batch;
+    request.headers.insert(headers::PRIORITY, HeaderValue::from_static(Priority::Batch.name()));
+    request.headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
+    Call { request: Arc::new(request), purpose: Purpose::Audit, timeline: call.timeline.fork(), ..call.clone() }
+}
+
+async fn record(reply: Reply) -> Option<Recording> {
+    let ((head, mut body), (tell, ended)) = (reply.into_parts(), oneshot::channel());
+    body.on_end(|outcome| drop(tell.send(matches!(outcome.end, End::Complete).then(|| outcome.progress.clone()))));
+    let chunks = vec![Limited::new(body, MAX_ANSWER).collect().await.ok()?.to_bytes()];
+    Some(Recording { status: head.status, headers: head.headers, chunks, progress: ended.await.ok()?? })
+}

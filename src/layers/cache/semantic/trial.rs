@@ -1,0 +1,80 @@
+//! The semantic cache without a gateway, for measuring it.
+
+use std::{sync::Arc, time::Duration};
+
+use bytes::Bytes;
+use sha2::{Digest, Sha256};
+use tokio::time::{Instant, sleep};
+
+use super::{
+    MAX_QUESTION, Semantic,
+    embedder::{State, Urgency, similarity},
+};
+use crate::{
+    Policy,
+    call::tenant::Owner,
+    layers::cache::{
+        answer::Answer,
+        key::Key,
+        shelf::{Entry, Shelf},
+    },
+    upstream::net::{Network, Tcp},
+};
+
+/// A semantic cache and its shelf.
+pub struct Trial {
+    semantic: Semantic,
+    shelf: Shelf,
+}
+
+impl Trial {
+    /// # Errors
+    ///
+    /// If the policy has no semantic cache, or its model cannot be loaded.
+    pub async fn start(policy: &Policy) -> Result<Self, String> {
+        let (cache, network) = (&policy.settings.cache, Arc::new(Tcp) as Arc<dyn Network>);
+        let semantic = cache.semantic.as_ref().ok_or("no semantic cache")?;
+        let semantic = Semantic::new(semantic, None, &network);
+        while semantic.status().state == State::Loading {
+            sleep(Duration::from_millis(10)).await;
+        }
+        semantic.status().problem.map_or(Ok(Self { semantic, shelf: Shelf::new(cache.exact.unwrap_or_default()) }), Err)
+    }
+
+    /// Stores an answer to a question, in the partition of `context`. It is embedded when it is first needed.
+    pub fn store(&self, context: u64, question: &str) {
+        let key = Key(Sha256::new().chain_update(context.to_le_bytes()).chain_update(question).finalize().into());
+        let entry = Entry {
+            answer: Answer { whole: Some(Bytes::new()), stream: None, tokens: 0 },
+            owner: Owner::tenant(""),
+            model: None,
+            begun: Instant::now(),
+            stored: Instant::now(),
+            age_on_arrival: Duration::ZERO,
+            question: Some(self.semantic.list(&self.semantic.inquire(partition(context), question, ""), key)),
+        };
+        self.shelf.put(key, Arc::new(entry), self.shelf.epoch(Owner::tenant(""), None));
+    }
+
+    /// Whether a question would be served from the cache.
+    pub async fn hits(&self, context: u64, question: &str) -> bool {
+        let inquiry = self.semantic.inquire(partition(context), question, "");
+        question.len() <= MAX_QUESTION && self.semantic.look_up(&inquiry, &self.shelf, |_| true).await.is_some()
+    }
+
+    /// `None` if either is past the model's window.
+    pub async fn similarity(&self, a: &str, b: &str) -> Option<f32> {
+        let embed = |text| self.semantic.embedder.embed(text, Urgency::Patient);
+        Some(similarity(&embed(a).await?, &embed(b).await?))
+    }
+
+    /// How many answers are stored.
+    #[must_use]
+    pub fn entries(&self) -> u64 {
+        self.shelf.size().0
+    }
+}
+
+fn partition(context: u64) -> Key {
+    Key(Sha256::digest(context.to_le_bytes()).into())
+}

@@ -1,0 +1,77 @@
+//! Reads request bodies within the bounds on their size, their pace, and the memory of all together.
+
+use std::time::Duration;
+
+use bytes::Bytes;
+use futures_util::FutureExt;
+use tokio::time::{Instant, timeout_at};
+
+use crate::{
+    call::{
+        buffers,
+        buffers::Allowance,
+        error::{Code, Error},
+    },
+    policy::Server,
+    server::connection::state::RequestBody,
+};
+
+/// An upload may fall silent for this long. Each byte earns time at the least rate, up to this much ahead.
+const PATIENCE: Duration = Duration::from_secs(10);
+const MIN_BYTES_PER_SECOND: f64 = 16.0 * 1024.0;
+
+/// The body counts against `max_buffered` until the last slice of it is dropped.
+pub async fn read(upload: &mut RequestBody, allowance: &Allowance, server: &Server) -> Result<Bytes, Error> {
+    let declared = upload.remaining().map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
+    // A mere promise is not charged, or it could take the whole budget.
+    check(server, declared.unwrap_or(0), allowance.held().saturating_add(declared.unwrap_or(0)))?;
+    let (mut charge, mut body, mut due) = (allowance.charge(), Vec::new(), Instant::now() + PATIENCE);
+    while let Some(chunk) = next(upload, due).await? {
+        let arrived = body.len() + chunk.len();
+        let room = buffers::room(arrived, declared);
+        if room > charge.bytes() {
+            check(server, arrived, charge.add(room - charge.bytes()))?;
+        }
+        if declared == Some(chunk.len()) {
+            return Ok(charge.attach(chunk));
+        }
+        buffers::append(&mut body, &chunk, declared);
+        due = (due + Duration::from_secs_f64(chunk.len() as f64 / MIN_BYTES_PER_SECOND)).min(Instant::now() + PATIENCE);
+    }
+    Ok(charge.attach(body.into()))
+}
+
+async fn next(upload: &mut RequestBody, due: Instant) -> Result<Option<Bytes>, Error> {
+    let chunk = match upload.next().now_or_never() {
+        Some(chunk) => chunk,
+        None => timeout_at(due, upload.next()).await.map_err(|_| {
+            upload.abandon();
+            Error::new(
+                Code::UploadTimeout,
+                "the request body stalled, or came slower than 16 KiB/s; check its Content-Length",
+            )
+        })?,
+    };
+    chunk.map_err(|error| {
+        Error::new(
+            Code::InvalidRequest,
+            format!("the request body was cut short: {}", crate::upstream::net::cause(&error)),
+        )
+    })
+}
+
+fn check(server: &Server, this_body: usize, all_bodies: usize) -> Result<(), Error> {
+    let (max_body, max_buffered) = (server.max_body.0, server.max_buffered.0);
+    if this_body > max_body.min(max_buffered) {
+        let (limit, key) = (max_body, "max_body").min((max_buffered, "max_buffered"));
+        return Err(Error::new(
+            Code::BodyTooLarge,
+            format!("the request body is larger than {limit} bytes (`server.{key}`)"),
+        ));
+    }
+    if all_bodies > max_buffered {
+        let message = "the gateway holds as much in bodies as it may (`server.max_buffered`); try again shortly";
+        return Err(Error::new(Code::Overloaded, message).retry_soon());
+    }
+    Ok(())
+}

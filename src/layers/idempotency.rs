@@ -1,0 +1,136 @@
+//! `Idempotency-Key`: one generation, however often it is asked for.
+
+mod ledger;
+mod shared;
+
+use std::{
+    future::ready,
+    sync::Arc,
+    task::{Context, Poll},
+};
+
+use futures_util::FutureExt;
+use http::{HeaderValue, Method, header};
+use tokio::time::Instant;
+use tower::Service;
+
+use self::ledger::{Claim, Found, Keep};
+pub use self::ledger::{Ledger, LedgerStatus};
+use crate::{
+    call::{
+        Answer, Call, Request,
+        error::{Code, Error},
+        offload,
+        reply::{Reply, Ticket},
+    },
+    policy::Idempotency,
+    protocol::{form, headers, route::Dialect},
+    store::Store,
+};
+
+const MAX_KEY_BYTES: usize = 255;
+
+#[derive(Clone)]
+pub struct Deduplicate<S> {
+    inner: S,
+    ledger: Arc<Ledger>,
+    policy: Idempotency,
+    store: Option<Arc<Store>>,
+}
+
+impl<S> Deduplicate<S> {
+    pub fn new(inner: S, ledger: Arc<Ledger>, policy: Idempotency, store: Option<Arc<Store>>) -> Self {
+        Self { inner, ledger, policy, store }
+    }
+}
+
+impl<S> Service<Call> for Deduplicate<S>
+where
+    S: Service<Call, Response = Reply, Error = Error, Future = Answer> + Clone + Send + 'static,
+{
+    type Response = Reply;
+    type Error = Error;
+    type Future = Answer;
+
+    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
+        self.inner.poll_ready(cx)
+    }
+
+    fn call(&mut self, call: Call) -> Answer {
+        match key(&call) {
+            Ok(Some(key)) => Box::pin(self.clone().deduplicate(key, call)),
+            Ok(None) => self.inner.call(call),
+            Err(error) => Box::pin(ready(Err(error))),
+        }
+    }
+}
+
+impl<S> Deduplicate<S>
+where
+    S: Service<Call, Response = Reply, Error = Error, Future = Answer> + Clone + Send + 'static,
+{
+    async fn deduplicate(mut self, key: [u8; 32], call: Call) -> Result<Reply, Error> {
+        let request = call.request.clone();
+        let fingerprint = offload::if_large(call.body.len(), move || fingerprint(&request)).await?;
+        let reply =
+            match self.ledger.find(key, fingerprint, Dialect::of(call.uri.path()), self.policy, Instant::now())? {
+                Found::New(claim, ticket) => {
+                    match &self.store {
+                        Some(store) => {
+                            tokio::spawn(shared::generate(claim, store.claim(key, fingerprint), self.inner, call))
+                        }
+                        None => tokio::spawn(generate(claim, self.inner.call(call))),
+                    };
+                    ticket.reply().left_future()
+                }
+                Found::Known(ticket) => {
+                    call.timeline.record().is_replay = true;
+                    let deadline = call.deadline.at;
+                    drop(call);
+                    repeat(ticket, deadline).right_future()
+                }
+            };
+        reply.await
+    }
+}
+
+/// Runs apart from any caller, until the reply is over or nobody has wanted it for `linger`.
+async fn generate(claim: Claim, answer: Answer) {
+    tokio::select! {
+        () = async { claim.record(answer.await, Keep::Here).await } => {}
+        () = claim.unwanted(None) => {}
+    }
+}
+
+async fn repeat(ticket: Ticket, deadline: Instant) -> Result<Reply, Error> {
+    let mut reply = ticket.follow(deadline).await?;
+    reply.headers_mut().insert(headers::REPLAYED, HeaderValue::from_static("true"));
+    Ok(reply)
+}
+
+/// The digest of the key and its owner.
+fn key(call: &Call) -> Result<Option<[u8; 32]>, Error> {
+    let mut values = call.headers.get_all(headers::IDEMPOTENCY_KEY).iter().map(HeaderValue::as_bytes);
+    let Some(key) = values.next().filter(|_| call.method == Method::POST) else { return Ok(None) };
+    let key = key.strip_prefix(b"\"").and_then(|key| key.strip_suffix(b"\"")).unwrap_or(key);
+    if !(1..=MAX_KEY_BYTES).contains(&key.len()) || values.next().is_some() {
+        let message = format!("`Idempotency-Key` must be sent once, with 1 to {MAX_KEY_BYTES} bytes");
+        return Err(Error::new(Code::InvalidRequest, message));
+    }
+    Ok(Some(blake3::keyed_hash(&call.caller.owner.0, key).into()))
+}
+
+/// A form's boundary is left out, since the SDKs choose a new one for each try.
+fn fingerprint(request: &Request) -> [u8; 32] {
+    let target = request.uri.path_and_query().map_or("", |target| target.as_str());
+    let (mut digest, mut at) = (blake3::Hasher::new(), 0);
+    digest.update(target.as_bytes()).update(b" ");
+    if let Some(boundary) = headers::text(&request.headers, &header::CONTENT_TYPE).and_then(form::boundary) {
+        let delimiter = format!("--{boundary}");
+        for found in memchr::memmem::find_iter(&request.body, &delimiter) {
+            digest.update(&request.body[at..found]).update(&((found - at) as u64).to_le_bytes());
+            at = found + delimiter.len();
+        }
+    }
+    digest.update(&request.body[at..]).finalize().into()
+}

@@ -1,0 +1,72 @@
+//! A key that is new to this gateway, but that another may have.
+
+use std::time::Duration;
+
+use http::HeaderValue;
+use tokio::time::{sleep, timeout_at};
+use tower::{Service, ServiceExt};
+
+use super::{
+    ledger,
+    ledger::{Claim, Keep},
+};
+use crate::{
+    call::{
+        Call,
+        error::{Code, Error, Fault},
+        reply::{Progress, Reply, ReplyBody},
+    },
+    protocol::headers,
+    store::{Claimed, SharedClaim},
+};
+
+const FIRST_LOOK: Duration = Duration::from_millis(10);
+const LONGEST_LOOK: Duration = Duration::from_millis(250);
+
+pub async fn generate<S>(claim: Claim, shared: SharedClaim, inner: S, call: Call)
+where
+    S: Service<Call, Response = Reply, Error = Error>,
+{
+    let late = |_| {
+        Error::new(Code::BackendTimeout, "the request that this one repeats was not answered in time")
+            .blaming(Fault::Caller)
+    };
+    let found = tokio::select! {
+        found = timeout_at(call.deadline.at, wait(&shared)) => found.map_err(late).flatten().transpose(),
+        () = claim.unwanted(None) => return,
+    };
+    if let Some(answer) = found {
+        call.timeline.record().is_replay = answer.is_ok();
+        // The store has it, and knows when it expires.
+        return claim.record(answer, Keep::Nowhere).await;
+    }
+    let recording = async { claim.record(inner.oneshot(call).await, Keep::Shared(&shared)).await };
+    tokio::select! {
+        () = recording => {}
+        () = shared.keep() => {}
+        () = claim.unwanted(Some(&shared)) => {}
+    }
+}
+
+/// Another gateway's answer, once it has one. `None` if the generation falls to this one.
+async fn wait(shared: &SharedClaim) -> Result<Option<Reply>, Error> {
+    let (mut pause, mut misses) = (FIRST_LOOK, None);
+    loop {
+        match shared.take().await {
+            Ok(Claimed::Ours) => return Ok(None),
+            Ok(Claimed::Reused) => return Err(ledger::reused()),
+            Ok(Claimed::Running) => misses = Some(0),
+            Ok(Claimed::Answered(answer)) => {
+                let mut reply = answer.map(|body| ReplyBody::whole(body, Progress::default()));
+                headers::strip_stale(reply.headers_mut());
+                reply.headers_mut().insert(headers::REPLAYED, HeaderValue::from_static("true"));
+                return Ok(Some(reply));
+            }
+            // A generation is known to be running, so a moment's silence is no reason to pay for another.
+            Err(_) if misses.is_some_and(|misses| misses < 8) => misses = misses.map(|misses: u8| misses + 1),
+            Err(away) => return shared.store().or_local(Err(away)),
+        }
+        sleep(pause).await;
+        pause = LONGEST_LOOK.min(2 * pause);
+    }
+}

@@ -1,0 +1,58 @@
+//! An analytical estimate of latency, memory, cost and replicas. It measures nothing.
+
+pub mod bottleneck;
+mod hardware;
+mod inputs;
+pub mod measured;
+mod phases;
+mod queue;
+mod replica;
+mod report;
+mod values;
+
+use std::path::Path;
+
+pub use self::{inputs::Field, report::Plan};
+use self::{inputs::Inputs, measured::Measured};
+use crate::{
+    policy::{PolicyError, decode, read_text, tree, tree::Node},
+    stats::figures,
+};
+
+/// Inputs from several places. What is set later beats what was set before.
+#[derive(Default)]
+pub struct Draft(Node);
+
+impl Draft {
+    pub fn set(&mut self, name: &str, value: &str) {
+        self.0.set(&[name], Node::text(value));
+    }
+
+    pub fn calibrate(&mut self, measured: &Measured) {
+        let measured = serde_json::json!(measured);
+        for (name, value) in measured.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+            self.set(name, &figures::cell(value));
+        }
+    }
+
+    /// A file of YAML, whose keys may also be spelled as flags are.
+    pub fn read(&mut self, path: &Path) -> Result<(), String> {
+        let text = read_text(path, 16).map_err(|problem| format!("cannot read {}: {problem}", path.display()))?;
+        let read = tree::parse(&text).and_then(|mut root| {
+            if let tree::Value::Map(entries) = &mut root.value {
+                for entry in entries {
+                    entry.key = entry.key.replace('-', "_");
+                }
+            }
+            decode::<Inputs>(&root).map(|_| root)
+        });
+        let root = read.map_err(|mistake| PolicyError::new(Some(path), mistake).to_string())?;
+        root.entries().iter().for_each(|entry| self.0.set(&[&entry.key], entry.node.clone()));
+        Ok(())
+    }
+
+    /// An error begins with the name of the input that is at fault, and a colon.
+    pub fn estimate(&self) -> Result<Plan, String> {
+        Plan::of(&decode::<Inputs>(&self.0).map_err(|mistake| mistake.to_string())?)
+    }
+}

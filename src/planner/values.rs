@@ -1,0 +1,184 @@
+//! The planner's own kinds of value, as people type them.
+
+use std::{str::FromStr, time::Duration};
+
+use schemars::JsonSchema;
+use serde::Deserialize;
+
+use crate::{
+    policy::{
+        units::{Rate, Size, Wait, amount},
+        written::{Either, invalid, written},
+    },
+    stats::figures::millis,
+};
+
+/// Products of inputs within this stay finite.
+const LARGEST: f64 = 1e15;
+const MOST_SAMPLES: usize = 100_000;
+
+/// A number from 0 up.
+#[derive(Debug, Clone, Copy)]
+pub struct Amount(pub f64);
+written!(Amount, "a number from 0 up", "1024", ["number", "string"]);
+
+impl FromStr for Amount {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let number = text.parse().ok().or_else(|| amount(text));
+        let is_in_range = |number: &f64| *number == 0.0 || (1.0 / LARGEST..=LARGEST).contains(number);
+        number.filter(is_in_range).map(|number| Self(number.abs())).ok_or_else(|| invalid::<Self>(text))
+    }
+}
+
+#[derive(Debug, Clone, Copy)]
+pub struct Positive(pub f64);
+written!(Positive, "a number above 0", "85", ["number", "string"]);
+
+impl FromStr for Positive {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse()
+            .ok()
+            .map(|Amount(number)| Self(number))
+            .filter(|it| it.0 > 0.0)
+            .ok_or_else(|| invalid::<Self>(text))
+    }
+}
+
+/// So many a second, unless it names another period.
+#[derive(Debug, Clone, Copy)]
+pub struct PerSecond(pub f64);
+written!(PerSecond, "a rate", "85/s", ["number", "string"]);
+
+impl FromStr for PerSecond {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let bare = text.strip_suffix("/s").unwrap_or(text).parse().map(|Amount(rate)| rate);
+        bare.or_else(|_| text.parse().map(Rate::per_second)).map(Self).map_err(|_| invalid::<Self>(text))
+    }
+}
+
+/// Bytes a second.
+#[derive(Debug, Clone, Copy)]
+pub struct Bandwidth(pub f64);
+written!(Bandwidth, "a bandwidth in bytes a second, or in bits as in `1Gbps`", "100MB/s", "string");
+
+impl FromStr for Bandwidth {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let bits = text.strip_suffix("bps").or(text.strip_suffix("bit/s")).or(text.strip_suffix("b/s"));
+        let size =
+            bits.or(text.strip_suffix("/s").filter(|size| size.ends_with('B'))).and_then(|size| size.parse().ok());
+        let bytes = size.map(|Size(size)| size as f64 / if bits.is_some() { 8.0 } else { 1.0 });
+        bytes.map(Self).ok_or_else(|| invalid::<Self>(text))
+    }
+}
+
+/// Milliseconds unless they or their heading say otherwise, with spaces, line breaks, commas or semicolons between them.
+#[derive(Debug, Clone)]
+pub struct Samples(pub Vec<f64>);
+written!(Samples, "a list of times in milliseconds", "120, 135.5, 180", "string");
+
+impl FromStr for Samples {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let words: Vec<_> =
+            text.split(|c: char| c.is_whitespace() || ";[]\"".contains(c)).map(|word| word.trim_matches(',')).collect();
+        let words: Vec<_> = words.into_iter().filter(|word| !matches!(*word, "" | "ms")).collect();
+        if let Some(word) = words.iter().find(|word| word.contains(',') && (words.len() > 1 || is_grouped(word))) {
+            return Err(format!(
+                "`{:.40}` could be one number or two; write decimals with a point, thousands with no comma, and only one column",
+                word.escape_debug().to_string()
+            ));
+        }
+        // A column that is copied has its heading.
+        let heading = words.iter().take_while(|word| word.starts_with(|c: char| c.is_alphabetic() || c == '(')).count();
+        let is_in_seconds = words[..heading]
+            .iter()
+            .flat_map(|word| word.split(|c: char| !c.is_alphabetic()))
+            .any(|word| matches!(&*word.to_lowercase(), "s" | "sec" | "secs" | "seconds"));
+        let time = |word: &str| {
+            let bare = word
+                .parse()
+                .map(|Amount(time)| if is_in_seconds { 1e3 * time } else { time })
+                .ok()
+                .filter(|_| !word.ends_with(char::is_alphabetic));
+            bare.or_else(|| word.parse().ok().map(|Wait(time)| millis(time))).ok_or_else(|| invalid::<Self>(word))
+        };
+        let times =
+            words[heading..].iter().flat_map(|word| word.split(',')).map(time).collect::<Result<Vec<_>, _>>()?;
+        match times.len() {
+            0 => Err(invalid::<Self>(text)),
+            _ if times.iter().all(|time| *time == 0.0) => Err("they are all 0".to_owned()),
+            1..=MOST_SAMPLES => Ok(Self(times)),
+            _ => Err(format!("there may be at most {MOST_SAMPLES}")),
+        }
+    }
+}
+
+/// As `1,200` is.
+fn is_grouped(word: &str) -> bool {
+    word.split_once(',').is_some_and(|(head, tail)| head.len() < 3 && tail.len() == 3)
+}
+
+/// A step of a pipeline: it has a time, or it is a group whose members run side by side.
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct Stage {
+    pub name: Option<String>,
+    pub time: Option<Wait>,
+    pub parallel: Vec<Member>,
+    #[serde(skip)]
+    pub in_turn: Vec<Member>,
+}
+
+pub type Member = Either<Line, Stage>;
+
+/// Stages on one line. Commas part those that follow each other, and bars those that run side by side.
+#[derive(Debug, Clone)]
+pub struct Line(Vec<Member>);
+written!(Line, "a list of stages", "search=40ms | lookup=25ms, answer=2s", "string");
+
+impl FromStr for Line {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let stage = |text: &str| {
+            let (name, time) = text.rsplit_once('=').ok_or_else(|| invalid::<Self>(text.trim()))?;
+            Ok(Stage { name: Some(name.trim().to_owned()), time: Some(time.trim().parse()?), ..Stage::default() }
+                .into())
+        };
+        let group = |text: &str| {
+            Ok(Stage { parallel: text.split('|').map(stage).collect::<Result<_, String>>()?, ..Stage::default() }
+                .into())
+        };
+        text.split([',', '\n']).filter(|text| !text.trim().is_empty()).map(group).collect::<Result<_, _>>().map(Self)
+    }
+}
+
+impl From<Line> for Stage {
+    fn from(line: Line) -> Self {
+        Self { in_turn: line.0, ..Self::default() }
+    }
+}
+
+impl Stage {
+    /// The names and times that add up. A group counts as its slowest member.
+    pub fn steps(&self) -> Result<Vec<(String, Duration)>, String> {
+        let each = |stages: &[Member]| stages.iter().map(|stage| stage.steps()).collect::<Result<Vec<_>, _>>();
+        let total = |steps: &Vec<(String, Duration)>| steps.iter().map(|(_, time)| *time).sum::<Duration>();
+        match (self.time, each(&self.parallel)?.into_iter().max_by_key(total), self.name.clone()) {
+            (Some(time), None, name) => Ok(vec![(name.unwrap_or_else(|| "stage".to_owned()), time.0)]),
+            (None, Some(slowest), Some(name)) => Ok(vec![(name, total(&slowest))]),
+            (None, Some(slowest), None) => Ok(slowest),
+            (None, None, _) if !self.in_turn.is_empty() => Ok(each(&self.in_turn)?.concat()),
+            _ => Err("stages: each takes either a `time` or a `parallel` group".to_owned()),
+        }
+    }
+}

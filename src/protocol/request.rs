@@ -1,0 +1,386 @@
+//! One pass over a request body: what the gateway needs to know of it, and where it may edit it.
+//!
+//! A member that the gateway acts on may appear only once. Parsers disagree on which of two copies
+//! counts, so a caller could otherwise show the gateway one model and the engine another.
+
+use std::{borrow::Cow, ops::Range};
+
+use bytes::Bytes;
+use xxhash_rust::xxh3::xxh3_64;
+
+use super::{
+    edit::Edit,
+    form, json,
+    json::{Reader, Value},
+    prefix::Prefix,
+    prompt::{Prompt, Size},
+    route::Route,
+};
+use crate::policy::units::whole;
+
+pub const MAX_MODEL_BYTES: usize = 256;
+
+/// What a request body says.
+#[derive(Debug, Clone, Default)]
+pub struct Scan {
+    pub model: Option<Model>,
+    pub stream: bool,
+    pub max_tokens: Option<u32>,
+    pub temperature: Option<f64>,
+    /// How many choices a complete answer has.
+    pub choices: u32,
+    /// Not yet chained.
+    pub prefix: Prefix,
+    pub size: Size,
+    /// Of the whole body. It is no proof of identity.
+    pub hash: u64,
+    /// The ids of what an engine has stored, and this request continues from.
+    pub previous_response: Option<String>,
+    pub conversation: Option<String>,
+    pub prompt_cache_key: Option<String>,
+    /// `None` on a route that has no prompt.
+    pub salt: Option<Salt>,
+    /// The first member that only a trusted caller may send.
+    pub engine_control: Option<String>,
+    /// Asks for usage on a stream whose caller did not.
+    pub include_usage: Option<Edit>,
+}
+
+impl Scan {
+    pub fn is_follow_up(&self) -> bool {
+        self.previous_response.is_some() || self.conversation.is_some()
+    }
+}
+
+/// A body's `cache_salt`, or the place for one.
+#[derive(Debug, Clone)]
+pub struct Salt {
+    /// As it was written.
+    pub given: Option<String>,
+    range: Range<usize>,
+    is_alone: bool,
+}
+
+impl Salt {
+    /// `salt` must need no escapes.
+    pub fn replaced(&self, salt: &str) -> Edit {
+        let text = match (&self.given, self.is_alone) {
+            (Some(_), _) => format!(r#""{salt}""#),
+            (None, true) => format!(r#""cache_salt":"{salt}""#),
+            (None, false) => format!(r#""cache_salt":"{salt}","#),
+        };
+        Edit { range: self.range.clone(), text: text.into() }
+    }
+}
+
+/// The model that a body names, and where.
+#[derive(Debug, Clone)]
+pub struct Model {
+    pub name: String,
+    range: Range<usize>,
+    quoted: bool,
+}
+
+impl Model {
+    pub fn renamed(&self, name: &str) -> Edit {
+        let text = if self.quoted { serde_json::Value::from(name).to_string() } else { name.to_owned() };
+        Edit { range: self.range.clone(), text: text.into() }
+    }
+}
+
+/// Reads `body`. The error is a sentence for the caller.
+pub fn scan(route: Route, content_type: &str, body: &[u8]) -> Result<Scan, String> {
+    // Engines differ in whether they heed the content type, so whatever might be taken for JSON is
+    // checked as JSON.
+    let start = json::unmarked(body).trim_ascii_start();
+    let is_json = route.is_understood()
+        || start.starts_with(b"{")
+        || !body.is_empty() && (content_type.is_empty() || names_json(content_type));
+    let scan = if is_json {
+        scan_json(route, body)?
+    } else {
+        let model = form::field(content_type, body, "model")?.map(|range| Model {
+            name: String::from_utf8_lossy(&body[range.clone()]).into_owned(),
+            range,
+            quoted: false,
+        });
+        Scan { model, hash: xxh3_64(body), ..Scan::default() }
+    };
+    match &scan.model {
+        Some(model) if model.name.len() > MAX_MODEL_BYTES => {
+            Err(format!("`model` is longer than {MAX_MODEL_BYTES} bytes"))
+        }
+        _ => Ok(scan),
+    }
+}
+
+fn names_json(content_type: &str) -> bool {
+    let essence = content_type.split(';').next().unwrap_or_default();
+    essence.trim().to_ascii_lowercase().ends_with("json")
+}
+
+fn scan_json(route: Route, body: &[u8]) -> Result<Scan, String> {
+    let mut found = Members::default();
+    let mut object_at = None;
+    json::read(body, |reader| {
+        object_at = reader.at_object().then(|| reader.offset());
+        reader.members(|reader, name| found.take(route, reader, name))
+    })
+    .map_err(|error| format!("the request body is not valid JSON: {error}"))?;
+
+    if let Some(name) = found.repeated {
+        return Err(format!("`{name}` appears more than once in the request body; send it once"));
+    }
+    if object_at.is_none() && route.is_understood() {
+        return Err("the request body must be a JSON object".to_owned());
+    }
+    let model = found.model.filter(|model| !model.is_null()).map(|model| {
+        let name = model.text().ok_or("`model` must be a string")?.into_owned();
+        Ok::<_, &str>(Model { name, range: model.range(), quoted: true })
+    });
+    let stream = match found.stream.map(|stream| stream.raw) {
+        Some("true") => true,
+        None | Some("false" | "null") => false,
+        Some(_) => return Err("`stream` must be true or false".to_owned()),
+    };
+    let asks_for_usage = stream && matches!(route, Route::Chat | Route::Completions);
+    let (size, (prefix, hash)) = (found.prompt.size, std::mem::take(&mut found.prompt).finish(body));
+    Ok(Scan {
+        model: model.transpose()?,
+        stream,
+        max_tokens: found.max_completion_tokens.or(found.max_tokens),
+        temperature: found.temperature,
+        choices: found.n.unwrap_or(1).saturating_mul(found.prompts.max(1)),
+        size,
+        hash,
+        salt: object_at.filter(|_| route.is_understood()).map(|at| Salt {
+            given: found.cache_salt.map(|salt| salt.raw.to_owned()),
+            range: found.cache_salt.map_or(at + 1..at + 1, Value::range),
+            is_alone: body[at + 1..].trim_ascii_start().starts_with(b"}"),
+        }),
+        include_usage: object_at.filter(|_| asks_for_usage).and_then(|at| found.usage_edit(at)),
+        engine_control: found.engine_control,
+        previous_response: found.previous_response,
+        conversation: found.conversation,
+        prompt_cache_key: found.prompt_cache_key,
+        prefix: if route == Route::Embeddings { Prefix::default() } else { prefix },
+    })
+}
+
+/// Members that have the engine dial another host, or store a response under an id of the caller's choosing.
+fn is_engine_control(route: Route, name: &str) -> bool {
+    name == "kv_transfer_params" || name.starts_with("bootstrap_") || route == Route::Responses && name == "request_id"
+}
+
+/// Engines take `100.0` and `"100"` for 100, so a budget must too.
+fn count(value: Value<'_>) -> Option<u32> {
+    let number = value.escaped().unwrap_or(value.raw).trim().parse::<f64>().ok().filter(|number| *number >= 0.0)?;
+    Some(u32::try_from(whole(number)).unwrap_or(u32::MAX))
+}
+
+/// The top-level members of interest, as they are met.
+#[derive(Default)]
+struct Members<'a> {
+    model: Option<Value<'a>>,
+    stream: Option<Value<'a>>,
+    stream_options: Option<Value<'a>>,
+    include_usage: Option<Value<'a>>,
+    max_tokens: Option<u32>,
+    max_completion_tokens: Option<u32>,
+    temperature: Option<f64>,
+    n: Option<u32>,
+    prompts: u32,
+    prompt: Prompt,
+    previous_response: Option<String>,
+    conversation: Option<String>,
+    prompt_cache_key: Option<String>,
+    cache_salt: Option<Value<'a>>,
+    engine_control: Option<String>,
+    seen: u16,
+    repeated: Option<&'static str>,
+}
+
+impl<'a> Members<'a> {
+    fn take(&mut self, route: Route, reader: &mut Reader<'a>, name: &str) -> json::Result {
+        self.note(name);
+        match name {
+            "model" => self.model = Some(reader.value()?),
+            _ if is_engine_control(route, name) => {
+                let control = (!reader.value()?.is_null()).then(|| name.chars().take(64).collect());
+                self.engine_control = self.engine_control.take().or(control);
+            }
+            "previous_response_id" if matches!(route, Route::Responses | Route::Relayed) => {
+                self.previous_response = self.id(reader)?;
+            }
+            _ if !route.is_understood() => {}
+            "stream" => self.stream = Some(reader.value()?),
+            "stream_options" => self.stream_options(reader)?,
+            // Only the names that the engine will heed on this route.
+            "max_tokens" if route != Route::Responses => self.max_tokens = count(reader.value()?),
+            "max_output_tokens" if route == Route::Responses => self.max_tokens = count(reader.value()?),
+            "max_completion_tokens" if route == Route::Chat => self.max_completion_tokens = count(reader.value()?),
+            "temperature" => self.temperature = reader.value()?.number(),
+            "n" => self.n = count(reader.value()?),
+            "system" | "instructions" => self.prompt.system(reader)?,
+            "messages" => self.prompt.messages(reader)?,
+            "input" if route == Route::Responses => self.prompt.messages(reader)?,
+            "input" if route == Route::Embeddings => drop(self.prompt.bare(reader)?),
+            "tools" | "functions" => self.prompt.tools(reader.value()?),
+            "conversation" if route == Route::Responses => self.conversation = self.id(reader)?,
+            "prompt_cache_key" => self.prompt_cache_key = reader.value()?.text().map(Cow::into_owned),
+            "cache_salt" => self.cache_salt = Some(reader.value()?),
+            "prompt" if route == Route::Completions => self.prompts = self.prompt.bare(reader)?,
+            _ => {}
+        }
+        Ok(())
+    }
+
+    fn note(&mut self, name: &str) {
+        const ONCE: [&str; 13] = [
+            "model",
+            "stream",
+            "stream_options",
+            "messages",
+            "prompt",
+            "input",
+            "n",
+            "max_tokens",
+            "max_completion_tokens",
+            "max_output_tokens",
+            "previous_response_id",
+            "conversation",
+            "cache_salt",
+        ];
+        if let Some(index) = ONCE.iter().position(|once| *once == name) {
+            if self.seen & (1 << index) != 0 {
+                self.repeated = Some(ONCE[index]);
+            }
+            self.seen |= 1 << index;
+        }
+    }
+
+    /// An id is a string, or an object that has one as its `id`.
+    fn id(&mut self, reader: &mut Reader<'a>) -> json::Result<Option<String>> {
+        let mut inner = None;
+        let outer = reader.spanning(|object| {
+            object.members(|reader, name| {
+                if name == "id" && inner.replace(reader.value()?).is_some() {
+                    self.repeated = Some("id");
+                }
+                Ok(())
+            })
+        })?;
+        Ok(inner.unwrap_or(outer).text().filter(|id| !id.is_empty()).map(Cow::into_owned))
+    }
+
+    fn stream_options(&mut self, reader: &mut Reader<'a>) -> json::Result {
+        let options = reader.spanning(|options| {
+            options.members(|reader, name| {
+                if name == "include_usage" && self.include_usage.replace(reader.value()?).is_some() {
+                    self.repeated = Some("include_usage");
+                }
+                Ok(())
+            })
+        })?;
+        self.stream_options = Some(options);
+        Ok(())
+    }
+
+    fn usage_edit(&self, object_at: usize) -> Option<Edit> {
+        let after = |brace: usize| brace + 1..brace + 1;
+        let (range, text) = match (self.stream_options, self.include_usage) {
+            (_, Some(flag)) if matches!(flag.raw, "false" | "null") => (flag.range(), "true"),
+            (_, Some(_)) => return None,
+            (None, None) => (after(object_at), r#""stream_options":{"include_usage":true},"#),
+            (Some(options), None) => match options.raw.strip_prefix('{').map(str::trim_start) {
+                Some("}") => (after(options.range().start), r#""include_usage":true"#),
+                Some(_) => (after(options.range().start), r#""include_usage":true,"#),
+                None if options.is_null() => (options.range(), r#"{"include_usage":true}"#),
+                // Not an object: the engine will say so.
+                None => return None,
+            },
+        };
+        Some(Edit { range, text: Bytes::from_static(text.as_bytes()) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::protocol::edit::Spliced;
+
+    fn hashes(route: Route, body: &str) -> Vec<u64> {
+        scan(route, "", body.as_bytes()).unwrap().prefix.chained(0).pieces.iter().map(|piece| piece.hash).collect()
+    }
+
+    #[test]
+    fn edits_change_only_their_members() {
+        let body = r#" { "z":1, "stream_options" : { "x":1 }, "model" :"a", "stream":true}"#;
+        let scan = scan(Route::Chat, "", body.as_bytes()).unwrap();
+        let edits = [scan.model.unwrap().renamed("b\"c"), scan.include_usage.unwrap()];
+        assert_eq!(
+            String::from_utf8(Spliced::new(&Bytes::from(body), edits).into_vec()).unwrap(),
+            r#" { "z":1, "stream_options" : {"include_usage":true, "x":1 }, "model" :"b\"c", "stream":true}"#
+        );
+    }
+
+    #[test]
+    fn an_escaped_name_is_the_same_member() {
+        let error = scan(Route::Chat, "", br#"{"model":"a","\u006dodel":"b"}"#).unwrap_err();
+        assert!(error.contains("`model` appears more than once"), "{error}");
+    }
+
+    #[test]
+    fn an_earlier_turn_is_a_prefix_of_a_later_one_however_they_are_written() {
+        let first = hashes(Route::Messages, r#"{"system":"s","messages":[{"role":"user","content":"hi"}]}"#);
+        let later = r#"{"messages": [
+            {"content": [{"type":"text","text":"hi","cache_control":{"type":"ephemeral"}}], "role": "user"},
+            {"role":"assistant","content":"yes"}, {"role":"user","content":"more"}], "system": "s"}"#;
+        assert!(first.len() == 2 && hashes(Route::Messages, later).starts_with(&first));
+        assert_eq!(first, hashes(Route::Responses, r#"{"instructions":"s","input":"hi"}"#));
+        let with_tools = hashes(Route::Responses, r#"{"instructions":"s","input":"hi","tools":[{}]}"#);
+        assert!(with_tools.iter().all(|hash| !first.contains(hash)));
+    }
+
+    #[test]
+    fn prompts_share_pieces_to_within_a_sixteenth_of_where_they_part() {
+        for (item, is_text) in [("text", true), ("1234,", false)] {
+            for shared in [100, 3000, 100_000] {
+                let prefix = |end: &str| {
+                    let prompt = item.repeat(shared) + &end.repeat(50);
+                    let body = if is_text {
+                        format!(r#"{{"prompt":"{prompt}"}}"#)
+                    } else {
+                        format!(r#"{{"prompt":[{prompt}0]}}"#)
+                    };
+                    scan(Route::Completions, "", body.as_bytes()).unwrap().prefix.chained(0)
+                };
+                let (a, b) = (prefix("1,"), prefix("2,"));
+                let matched = a.bytes_in(a.pieces.iter().zip(&b.pieces).take_while(|(a, b)| a == b).count());
+                assert!(
+                    matched <= 4 * shared && 4 * shared - matched <= (shared / 4).max(256),
+                    "{matched} of {shared}"
+                );
+                assert!(a.pieces.len() < 120);
+            }
+        }
+    }
+
+    #[test]
+    fn a_batch_of_prompts_multiplies_the_choices() {
+        let choices = |body: &str| scan(Route::Completions, "", body.as_bytes()).unwrap().choices;
+        assert_eq!(choices(r#"{"prompt":[1,2,3]}"#), 1);
+        assert_eq!(choices(r#"{"prompt":["a","b","c"],"n":2}"#), 6);
+    }
+
+    #[test]
+    fn a_change_anywhere_changes_the_hash() {
+        let body = format!(r#"{{"user":"aaa","messages":[{{"content":"{}"}}],"stop":"aaa"}}"#, "a".repeat(3000));
+        let hash = |body: &[u8]| scan(Route::Chat, "", body).unwrap().hash;
+        for at in memchr::memmem::find_iter(body.as_bytes(), b"aa") {
+            let mut changed = body.clone().into_bytes();
+            changed[at] = b'b';
+            assert_ne!(hash(&changed), hash(body.as_bytes()), "at byte {at}");
+        }
+    }
+}

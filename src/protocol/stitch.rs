@@ -1,0 +1,139 @@
+//! Makes the events of a continuation read as the rest of the stream that it continues.
+
+use bytes::Bytes;
+use serde_json::{Value, json};
+
+use super::{
+    reply::{Draft, Summary, Usage},
+    route::Route,
+    sse,
+    sse::Event,
+};
+
+/// What the caller has been sent so far.
+pub struct Seam<'a> {
+    pub route: Route,
+    pub summary: &'a Summary,
+    pub draft: &'a Draft,
+    pub tokens: u64,
+}
+
+/// What has become of the block of text that was open when an Anthropic stream broke.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Block {
+    Open,
+    /// The continuation's blocks are numbered as the caller's are.
+    Aligned,
+    /// The continuation began with something else, so its blocks come after.
+    Passed,
+}
+
+impl Seam<'_> {
+    /// `events` are whole.
+    pub fn stitch(&self, mut events: &[u8], block: &mut Block) -> Bytes {
+        let mut stitched = Vec::with_capacity(events.len());
+        while !events.is_empty() {
+            // Only the byte after it showed that an event which ends in LF CR is whole, and that byte may not be here.
+            let unit;
+            (unit, events) = events.split_at(sse::unit_len(events, 0).unwrap_or(events.len()));
+            let data = Event::parse(unit).and_then(|event| serde_json::from_slice::<Value>(&event.data).ok());
+            match data.filter(Value::is_object) {
+                Some(data) => {
+                    let events = renumber(data, block).into_iter().flatten().filter_map(|data| self.rewrite(data));
+                    stitched.extend(events.flat_map(|data| self.event(&data).into_bytes()));
+                }
+                None => stitched.extend_from_slice(unit),
+            }
+        }
+        stitched.into()
+    }
+
+    /// The events that end an answer which is whole, but whose engine did not say so. `usage` is to be shown.
+    pub fn ending(&self, usage: Option<Usage>) -> Bytes {
+        let is_finished = self.summary.finished_choices > 0;
+        if self.route == Route::Messages {
+            let stop = json!({"type": "message_delta", "delta": {"stop_reason": "max_tokens", "stop_sequence": null}, "usage": {"output_tokens": self.tokens}});
+            let closing = (!self.draft.is_closed).then(|| json!({"type": "content_block_stop", "index": 0}));
+            let events = [closing, (!is_finished).then_some(stop), Some(json!({"type": "message_stop"}))];
+            return events.iter().flatten().map(|data| self.event(data)).collect::<String>().into();
+        }
+        let (object, choice) = match self.route {
+            Route::Chat => ("chat.completion.chunk", json!({"index": 0, "delta": {}, "finish_reason": "length"})),
+            _ => ("text_completion", json!({"index": 0, "text": "", "finish_reason": "length"})),
+        };
+        let Summary { id, created, model, .. } = self.summary;
+        let chunk = |choices: Value| json!({"id": id, "object": object, "created": created, "model": model, "choices": choices});
+        let usage = usage.map(|usage| {
+            let (input, output, mut chunk) = (usage.input.unwrap_or(0), usage.output.unwrap_or(0), chunk(json!([])));
+            chunk["usage"] = json!({"prompt_tokens": input, "completion_tokens": output, "total_tokens": input.saturating_add(output)});
+            chunk
+        });
+        let events = [(!is_finished).then(|| chunk(json!([choice]))), usage];
+        (events.iter().flatten().map(|data| self.event(data)).collect::<String>() + "data: [DONE]\n\n").into()
+    }
+
+    /// `None` for an event that would only repeat the stream's opening.
+    fn rewrite(&self, mut data: Value) -> Option<Value> {
+        let Summary { id, created, model, .. } = self.summary;
+        for (name, first) in [("id", json!(id)), ("created", json!(created)), ("model", json!(model))] {
+            if let Some(value) = data.get_mut(name).filter(|_| !first.is_null()) {
+                *value = first;
+            }
+        }
+        if let Some(usage) = data.get_mut("usage").filter(|usage| usage.is_object()) {
+            self.recount(usage);
+        }
+        let had_role =
+            data.pointer_mut("/choices/0/delta").and_then(|delta| delta.as_object_mut()?.shift_remove("role"));
+        let (choice, is_blank) = (&data["choices"][0], |value: &Value| value.is_null() || value == "");
+        let says_nothing = choice["delta"].as_object().is_some_and(|delta| delta.values().all(is_blank));
+        (had_role.is_none() || !says_nothing || !choice["finish_reason"].is_null()).then_some(data)
+    }
+
+    /// What the continuation took for the end of its prompt was output.
+    fn recount(&self, usage: &mut Value) {
+        let count = |usage: &Value, pointer| usage.pointer(pointer).and_then(Value::as_u64);
+        let fresh = count(usage, "/input_tokens").unwrap_or(0);
+        let input = count(usage, "/prompt_tokens").map(|input| input.saturating_sub(self.tokens));
+        let changes: [(&str, &dyn Fn(u64) -> u64); 6] = [
+            ("/prompt_tokens", &|count| count.saturating_sub(self.tokens)),
+            ("/prompt_tokens_details/cached_tokens", &|count| count.min(input.unwrap_or(count))),
+            ("/completion_tokens", &|count| count.saturating_add(self.tokens)),
+            ("/input_tokens", &|count| count.saturating_sub(self.tokens)),
+            ("/cache_read_input_tokens", &|count| count.saturating_sub(self.tokens.saturating_sub(fresh))),
+            ("/output_tokens", &|count| count.saturating_add(self.tokens)),
+        ];
+        for (pointer, change) in changes {
+            if let Some((count, place)) = count(usage, pointer).zip(usage.pointer_mut(pointer)) {
+                *place = change(count).into();
+            }
+        }
+    }
+
+    fn event(&self, data: &Value) -> String {
+        match data["type"].as_str().filter(|name| self.route == Route::Messages && !name.contains(['\n', '\r'])) {
+            Some(name) => format!("event: {name}\ndata: {data}\n\n"),
+            None => format!("data: {data}\n\n"),
+        }
+    }
+}
+
+/// What stands for one of a continuation's events, given the block that the caller has open.
+fn renumber(mut data: Value, block: &mut Block) -> [Option<Value>; 2] {
+    let mut closing = None;
+    match (data["type"].as_str(), *block) {
+        (Some("message_start"), _) => return [None, None],
+        (Some("content_block_start"), Block::Open) if data["content_block"]["type"] == "text" => {
+            *block = Block::Aligned;
+            return [None, None];
+        }
+        (Some("content_block_start" | "message_delta"), Block::Open) => {
+            (*block, closing) = (Block::Passed, Some(json!({"type": "content_block_stop", "index": 0})));
+        }
+        _ => {}
+    }
+    if let (Block::Passed, Some(index)) = (*block, data["index"].as_u64()) {
+        data["index"] = index.saturating_add(1).into();
+    }
+    [closing, Some(data)]
+}

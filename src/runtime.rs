@@ -1,0 +1,5 @@
+//! Small additions to tokio and the operating system, which know nothing of the gateway.
+
+pub mod cancellation;
+pub mod descriptors;
+pub mod timer;

@@ -1,0 +1,121 @@
+//! Reaching other servers, and the gateway's own small requests to them.
+
+mod connection;
+
+use std::{fmt::Debug, io, net::SocketAddr, time::Duration};
+
+use bytes::Bytes;
+use futures_util::future::BoxFuture;
+use http::{HeaderValue, Method, Request, Response, StatusCode, header};
+use tokio::{
+    io::{AsyncRead, AsyncWrite},
+    net::{TcpStream, lookup_host},
+    time::timeout,
+};
+use tokio_rustls::TlsConnector;
+
+pub use self::connection::Connection;
+use crate::{
+    call::backend::Backend,
+    policy::{ClientTls, Endpoint, Pool, tls},
+    protocol::headers,
+    runtime::descriptors,
+};
+
+/// A byte stream in both directions.
+pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
+impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
+
+/// Opens streams. Tests put in-memory pipes here, to run the whole gateway in virtual time.
+pub trait Network: Debug + Send + Sync {
+    /// Connects to a host by name or address.
+    fn connect<'a>(&'a self, host: &'a str, port: u16) -> BoxFuture<'a, io::Result<Box<dyn Io>>>;
+
+    /// Every address of a name.
+    fn resolve<'a>(&'a self, host: &'a str, port: u16) -> BoxFuture<'a, io::Result<Vec<SocketAddr>>> {
+        Box::pin(async move { Ok(lookup_host((host, port)).await?.collect()) })
+    }
+}
+
+/// The real network.
+#[derive(Debug)]
+pub struct Tcp;
+
+impl Network for Tcp {
+    fn connect<'a>(&'a self, host: &'a str, port: u16) -> BoxFuture<'a, io::Result<Box<dyn Io>>> {
+        Box::pin(async move {
+            let stream = TcpStream::connect((host, port)).await?;
+            stream.set_nodelay(true)?;
+            Ok(Box::new(stream) as Box<dyn Io>)
+        })
+    }
+}
+
+/// A stream to `endpoint`, under TLS if it asks for that. Without `tls`, the system's roots are trusted.
+pub async fn dial(network: &dyn Network, endpoint: &Endpoint, tls: Option<&ClientTls>) -> io::Result<Box<dyn Io>> {
+    let stream = network.connect(endpoint.host(), endpoint.port()).await?;
+    if !endpoint.is_tls() {
+        return Ok(stream);
+    }
+    let config = tls
+        .and_then(|tls| tls.config.0.clone())
+        .map_or_else(|| tls::client(None, None), Ok)
+        .map_err(io::Error::other)?;
+    let name = tls.and_then(|tls| tls.server_name.as_deref()).unwrap_or(endpoint.host()).to_owned();
+    Ok(Box::new(
+        Box::pin(TlsConnector::from(config).connect(name.try_into().map_err(io::Error::other)?, stream)).await?,
+    ))
+}
+
+/// A `GET` of `path` on `endpoint`.
+pub fn get(endpoint: &Endpoint, path: &str, credential: Option<&HeaderValue>) -> Request<Bytes> {
+    let mut request = Request::new(Bytes::new());
+    *request.uri_mut() = format!("{}{path}", endpoint.base()).parse().unwrap_or_default();
+    request.headers_mut().extend(credential.map(|value| (header::AUTHORIZATION, value.clone())));
+    request
+}
+
+/// A `POST` of `json`.
+pub fn post(endpoint: &Endpoint, path: &str, credential: Option<&HeaderValue>, json: Bytes) -> Request<Bytes> {
+    let mut request = get(endpoint, path, credential);
+    (*request.method_mut(), *request.body_mut()) = (Method::POST, json);
+    request.headers_mut().insert(header::CONTENT_TYPE, headers::JSON);
+    request
+}
+
+/// One exchange on a connection of its own, for the gateway's own small requests. The caller bounds the time.
+pub async fn fetch(
+    network: &dyn Network,
+    endpoint: &Endpoint,
+    tls: Option<&ClientTls>,
+    request: Request<Bytes>,
+) -> io::Result<Response<Bytes>> {
+    Connection::open(network, endpoint, tls).await?.fetch(endpoint, request).await
+}
+
+/// A `GET` of `path` on a backend, under its own credential and TLS identity. The caller bounds the time.
+pub async fn get_from(network: &dyn Network, backend: &Backend, path: &str) -> io::Result<Response<Bytes>> {
+    let request = get(&backend.endpoint, path, backend.credential.as_ref());
+    fetch(network, &backend.endpoint, backend.tls.as_ref(), request).await
+}
+
+/// Whether an engine that has just failed a request is no longer there at all.
+pub async fn is_dead(network: &dyn Network, backend: &Backend, pool: &Pool) -> bool {
+    /// A dead process's port refuses at once. Anything slower is not known to be dead.
+    const POST_MORTEM: Duration = Duration::from_millis(250);
+    match timeout(POST_MORTEM, get_from(network, backend, pool.health.path.0.as_str())).await {
+        // It has restarted and is loading, or it is a gateway that has lost its own engine.
+        Ok(Ok(response)) => response.status() == StatusCode::SERVICE_UNAVAILABLE,
+        Ok(Err(error)) => !descriptors::ran_out(&error),
+        Err(_) => false,
+    }
+}
+
+/// The innermost cause of an error, which is the one that tells an operator what happened.
+pub fn cause(mut error: &(dyn std::error::Error + 'static)) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    let inner = error.downcast_ref::<io::Error>().and_then(|error| error.get_ref()?.downcast_ref());
+    inner.map_or_else(|| error.to_string(), tls::explain)
+}
