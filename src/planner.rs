@@ -16,7 +16,7 @@ pub use self::{inputs::Field, report::Plan};
 use self::{inputs::Inputs, measured::Measured};
 use crate::{
     policy::{PolicyError, decode, read_text, tree, tree::Node},
-    stats::figures,
+    stats::output,
 };
 
 /// Inputs from several places. What is set later beats what was set before.
@@ -31,7 +31,7 @@ impl Draft {
     pub fn calibrate(&mut self, measured: &Measured) {
         let measured = serde_json::json!(measured);
         for (name, value) in measured.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
-            self.set(name, &figures::cell(value));
+            self.set(name, &output::cell(value));
         }
     }
 

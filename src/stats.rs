@@ -1,5 +1,18 @@
-//! Moving averages, sliding windows and percentiles, and how their figures are printed.
+//! Statistics that several modules share, and the formatting of reports.
 
-pub mod figures;
-pub mod moving;
-pub mod window;
+mod ewma;
+mod format;
+pub mod output;
+mod peak;
+mod percentiles;
+mod regression;
+mod sliding_window;
+
+pub use self::{
+    ewma::Ewma,
+    format::{millis, printable, round_significant, rounded, with_commas},
+    peak::Peak,
+    percentiles::{Percentiles, mean},
+    regression::{LinearFit, LinearRegression},
+    sliding_window::SlidingWindow,
+};

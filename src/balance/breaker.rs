@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use crate::{policy, stats::window::Window};
+use crate::{policy, stats::SlidingWindow};
 
 const RATE_WINDOW: Duration = Duration::from_secs(30);
 const RATE_MIN_OUTCOMES: f64 = 20.0;
@@ -57,13 +57,13 @@ enum State {
 #[derive(Debug)]
 struct Tally {
     streak: u32,
-    outcomes: Window,
-    failures: Window,
+    outcomes: SlidingWindow,
+    failures: SlidingWindow,
 }
 
 impl State {
     fn closed(now: Instant) -> Self {
-        let window = Window::new(RATE_WINDOW, now);
+        let window = SlidingWindow::new(RATE_WINDOW, now);
         Self::Closed(Box::new(Tally { streak: 0, outcomes: window.clone(), failures: window }))
     }
 }

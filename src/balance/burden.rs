@@ -5,7 +5,7 @@ use std::{collections::VecDeque, time::Duration};
 use tokio::time::Instant;
 
 use super::limit::Flight;
-use crate::{call::backend::Workload, stats::moving::Ewma};
+use crate::{call::backend::Workload, stats::Ewma};
 
 /// What was heard of others' requests fades over this time.
 const FADE: Duration = Duration::from_secs(10);

@@ -25,7 +25,7 @@ use crate::{
     },
     policy,
     policy::{Endpoint, Member},
-    stats::moving::Ewma,
+    stats::Ewma,
 };
 
 #[derive(Debug, Default)]

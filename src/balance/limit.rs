@@ -23,7 +23,7 @@ use self::{
 use crate::{
     call::{backend::Gauges, tenant::Spent},
     policy::Concurrency,
-    stats::moving::Ewma,
+    stats::Ewma,
 };
 
 /// Gauges that are older than this have vanished.

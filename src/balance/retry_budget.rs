@@ -14,7 +14,7 @@ use crate::{
         Settings,
         units::{Share, whole},
     },
-    stats::window::Window,
+    stats::SlidingWindow,
 };
 
 const RESERVE: f64 = 10.0;
@@ -81,16 +81,16 @@ impl RetryBudgets {
 
 struct RetryBudget {
     reserve: f64,
-    earned: Window,
-    requests: Window,
-    repeats: Window,
+    earned: SlidingWindow,
+    requests: SlidingWindow,
+    repeats: SlidingWindow,
     /// The newest first, in a pool that hedges.
     first_tokens: VecDeque<Duration>,
 }
 
 impl RetryBudget {
     fn new(now: Instant) -> Self {
-        let window = || Window::new(MEMORY, now);
+        let window = || SlidingWindow::new(MEMORY, now);
         Self {
             reserve: RESERVE,
             earned: window(),

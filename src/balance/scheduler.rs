@@ -19,7 +19,7 @@ use crate::{
     call::{backend::Workload, timeline::Purpose},
     policy,
     policy::{Priority, Routing, Slo},
-    stats::{moving::Ewma, window::Window},
+    stats::{Ewma, SlidingWindow},
 };
 
 /// While requests wait, the backends' limits are looked at this often.
@@ -68,7 +68,7 @@ pub struct Scheduler<W> {
     warm_since: Option<Instant>,
     /// The tokens that requests were expected to take.
     tokens: Ewma,
-    refused: Window,
+    refused: SlidingWindow,
     /// When the owner has been told to call [`tick`](Self::tick).
     wake: Option<Instant>,
     is_wake_late: bool,
@@ -86,7 +86,7 @@ impl<W> Scheduler<W> {
             was_overloaded: false,
             warm_since: Some(now),
             tokens: Ewma::default(),
-            refused: Window::new(DEMAND_MEMORY, now),
+            refused: SlidingWindow::new(DEMAND_MEMORY, now),
             wake: None,
             is_wake_late: false,
         }

@@ -9,7 +9,7 @@ use crate::{
         ClientTls, Credential, Endpoint, Slo,
         units::{Count, Rate, Time},
     },
-    stats::figures::{Format, Render},
+    stats::output::{OutputFormat, Render},
     upstream::net::Tcp,
 };
 
@@ -69,7 +69,7 @@ pub struct Args {
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
     #[arg(long, default_value = "text", ignore_case = true)]
-    format: Format,
+    format: OutputFormat,
 }
 
 fn within(text: &str, most: u32) -> Result<u32, String> {

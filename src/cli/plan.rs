@@ -13,7 +13,7 @@ use super::{Outcome, print};
 use crate::{
     planner::{Draft, Field, measured::Measured},
     policy::{Endpoint, read_text},
-    stats::figures::{Format, Render},
+    stats::output::{OutputFormat, Render},
     upstream::{net, net::Tcp},
 };
 
@@ -28,7 +28,7 @@ pub struct Args {
     #[arg(long, value_name = "NAME", requires = "from")]
     pool: Option<String>,
     #[arg(long, default_value = "text", ignore_case = true)]
-    format: Format,
+    format: OutputFormat,
     #[command(flatten)]
     given: Given,
 }

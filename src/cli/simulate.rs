@@ -8,7 +8,7 @@ use crate::{
     lab::{engine::Capacity, simulate::Simulation, workload::Source},
     policy,
     policy::{Endpoint, Flags, Member, Missing, Settings, units::Count},
-    stats::figures::{Format, Render},
+    stats::output::{OutputFormat, Render},
 };
 
 const USUAL_ENGINES: u32 = 8;
@@ -30,7 +30,7 @@ pub struct Args {
     #[arg(long, value_name = "N", default_value = "1")]
     sidecars: Count,
     #[arg(long, default_value = "text", ignore_case = true)]
-    format: Format,
+    format: OutputFormat,
     #[command(flatten, next_help_heading = "Traffic")]
     source: Source,
     #[command(flatten, next_help_heading = "Each engine")]

@@ -8,7 +8,7 @@ use super::{
 use crate::{
     planner::bottleneck::Cause,
     policy::units::Share,
-    stats::figures::{mean, millis, printable},
+    stats::{mean, millis, printable},
 };
 
 const MOST_STAGES: usize = 1000;

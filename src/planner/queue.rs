@@ -1,6 +1,6 @@
 //! The wait for one of many slots, when requests arrive at random: Erlang C.
 
-use crate::stats::figures::mean;
+use crate::stats::mean;
 
 /// Those who wait at all wait for an exponential time.
 #[derive(Debug, Clone, Copy)]
@@ -61,7 +61,7 @@ fn erlang_c(slots: f64, load: f64) -> f64 {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::stats::figures::Percentiles;
+    use crate::stats::Percentiles;
 
     #[test]
     fn it_matches_the_tables() {

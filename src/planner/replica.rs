@@ -3,7 +3,7 @@
 use serde::Serialize;
 
 use super::{hardware::bytes, inputs::Inputs};
-use crate::stats::figures::tidy;
+use crate::stats::round_significant;
 
 /// Of one replica, in units of 10⁹ bytes.
 #[derive(Debug, Serialize)]
@@ -95,7 +95,7 @@ impl<'a> Replica<'a> {
         let (weights, kv) = (self.parameters * bytes(inputs.precision), slot.map(|slot| slot * self.slots()));
         let (fixed, available) =
             (weights + activations + overhead, self.all_gpus(inputs.memory.map(|it| it.0 as f64), 0));
-        let (total, gb) = (fixed + kv.unwrap_or(0.0), |bytes: f64| tidy(bytes / 1e9));
+        let (total, gb) = (fixed + kv.unwrap_or(0.0), |bytes: f64| round_significant(bytes / 1e9));
         Memory {
             weights_gb: gb(weights),
             kv_cache_gb: kv.map(gb),

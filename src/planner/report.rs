@@ -14,7 +14,7 @@ use super::{
 use crate::{
     planner::bottleneck::Cause,
     policy::units::Time,
-    stats::figures::{Percentiles, millis, rounded, tidy},
+    stats::{Percentiles, millis, round_significant, rounded},
 };
 
 const MOST_SLOTS: f64 = 1e8;
@@ -104,17 +104,17 @@ impl Plan {
         ];
         let phases = || waits.iter().chain(&work.phases).filter(|phase| phase.ms > 0.0);
         let slowest = phases().max_by(|a, b| a.ms.total_cmp(&b.ms)).unwrap_or(&waits[1]);
-        let after_waits = |ms: f64| queue.map(|queue| tidy(ms + cold + queue.mean_ms));
-        let shown = phases().filter(|phase| phase.ms.is_finite() && tidy(phase.ms) > 0.0);
+        let after_waits = |ms: f64| queue.map(|queue| round_significant(ms + cold + queue.mean_ms));
+        let shown = phases().filter(|phase| phase.ms.is_finite() && round_significant(phase.ms) > 0.0);
         Ok(Self {
             estimated: true,
             mode: inputs.mode.unwrap_or_default(),
-            prefill_ms: tidy(work.sum(|phase| phase.cause == Cause::Prefill)),
-            decode_ms: tidy(model.decode_ms()),
-            queue_ms: queue.map(|queue| rounded(tidy(queue.mean_ms), 6)),
+            prefill_ms: round_significant(work.sum(|phase| phase.cause == Cause::Prefill)),
+            decode_ms: round_significant(model.decode_ms()),
+            queue_ms: queue.map(|queue| rounded(round_significant(queue.mean_ms), 6)),
             ttft_ms: after_waits(model.first_token_ms()),
             total_ms: after_waits(work.sum(|_| true)),
-            itl_ms: model.itl_ms().map(tidy),
+            itl_ms: model.itl_ms().map(round_significant),
             utilization: rounded(rate / capacity, 6),
             prefill_utilization: rate * work.sum(|phase| phase.cause == Cause::Prefill) / 1e3 / replicas as f64,
             wait_probability: queue.map_or(1.0, |queue| rounded(queue.probability, 6)),
@@ -126,13 +126,13 @@ impl Plan {
                 peak_rate,
                 replicas,
                 slots: model.slots(1),
-                slot_ms: tidy(work.service_ms()),
+                slot_ms: round_significant(work.service_ms()),
             },
-            prefill_rate: work.input.1.map(tidy),
-            decode_rate: work.output.1.map(tidy),
-            capacity: tidy(capacity),
+            prefill_rate: work.input.1.map(round_significant),
+            decode_rate: work.output.1.map(round_significant),
+            capacity: round_significant(capacity),
             phases: shown
-                .map(|phase| Part { name: phase.name.clone(), cause: phase.cause, ms: tidy(phase.ms) })
+                .map(|phase| Part { name: phase.name.clone(), cause: phase.cause, ms: round_significant(phase.ms) })
                 .collect(),
             percentiles: queue.map(|queue| model.percentiles(queue)).unwrap_or_default(),
             slo: model.targets(queue),
@@ -142,8 +142,8 @@ impl Plan {
                 let per_hour = price.0 * replicas as f64 * f64::from(inputs.gpus.map_or(1, |it| it.0));
                 let per_request = per_hour / 3600.0 / if rate > 0.0 { rate.min(capacity) } else { capacity };
                 let tokens = Some(work.input.0 + work.output.0).filter(|tokens| *tokens > 0.0);
-                let per_million_tokens = tokens.map(|tokens| tidy(1e6 * per_request / tokens));
-                Cost { per_hour: rounded(per_hour, 4), per_request: tidy(per_request), per_million_tokens }
+                let per_million_tokens = tokens.map(|tokens| round_significant(1e6 * per_request / tokens));
+                Cost { per_hour: rounded(per_hour, 4), per_request: round_significant(per_request), per_million_tokens }
             }),
         })
     }
@@ -199,7 +199,7 @@ impl Queueing<'_> {
         let p95 = |name| percentiles.get(name).map(|percentiles| percentiles.p95);
         let all = [
             ("ttft", self.inputs.slo_ttft, p95("ttft_ms")),
-            ("itl", self.inputs.slo_itl.filter(|_| self.itl_ms().is_some()), self.itl_ms().map(tidy)),
+            ("itl", self.inputs.slo_itl.filter(|_| self.itl_ms().is_some()), self.itl_ms().map(round_significant)),
             ("total", self.inputs.slo_total, p95("total_ms")),
         ];
         let judged = |(name, target, expected_ms): (_, Option<Time>, Option<f64>)| {

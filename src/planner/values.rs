@@ -10,7 +10,7 @@ use crate::{
         units::{Rate, Size, Wait, amount},
         written::{Either, invalid, written},
     },
-    stats::figures::millis,
+    stats::millis,
 };
 
 /// Products of inputs within this stay finite.

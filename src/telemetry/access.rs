@@ -5,7 +5,7 @@ use std::{ops::Not, time::SystemTime};
 use serde::{Serialize, Serializer};
 
 use super::finished::Finished;
-use crate::{call::timeline::Cached, stats::figures::millis};
+use crate::{call::timeline::Cached, stats::millis};
 
 #[derive(Serialize)]
 struct Line<'a> {

@@ -7,7 +7,7 @@ use prometheus::{
 };
 
 use super::finished::Finished;
-use crate::{call::timeline::Kind, policy::Slo, stats::figures::millis};
+use crate::{call::timeline::Kind, policy::Slo, stats::millis};
 
 const SECONDS: &[f64] = &[
     0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1.0, 1.5, 2.5, 5.0, 10.0, 20.0, 30.0, 60.0, 120.0, 300.0,

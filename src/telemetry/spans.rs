@@ -13,7 +13,7 @@ use super::finished::{Ending, Finished};
 use crate::{
     call::timeline::{Attempt, Cached, Failure, Kind, Phase, new_span_id},
     policy::Engine,
-    stats::figures::millis,
+    stats::millis,
 };
 
 /// Makes spans, with one reading of both clocks to turn instants into times of day.

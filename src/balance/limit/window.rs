@@ -7,7 +7,7 @@ use std::{collections::VecDeque, time::Duration};
 
 use tokio::time::Instant;
 
-use crate::stats::moving::{Ewma, Line, Peak, Trend};
+use crate::stats::{Ewma, LinearFit, LinearRegression, Peak};
 
 const FIRST: f64 = 16.0;
 const MOST: f64 = 65_536.0;
@@ -52,8 +52,8 @@ pub struct Window {
     pending: VecDeque<Pending>,
     pending_tokens: f64,
     /// The seconds to a first token with nothing ahead of it, against the prompt's tokens.
-    samples: Trend,
-    alone: Option<Line>,
+    samples: LinearRegression,
+    alone: Option<LinearFit>,
     late_run: f64,
     has_narrowed: bool,
     running: Peak,
@@ -73,7 +73,7 @@ impl Window {
             size: FIRST,
             pending: VecDeque::new(),
             pending_tokens: 0.0,
-            samples: Trend::default(),
+            samples: LinearRegression::default(),
             alone: None,
             late_run: 0.0,
             has_narrowed: false,
@@ -140,10 +140,10 @@ impl Window {
         (self.spare, self.dare_at, self.silences) = (0, None, 0);
 
         let (seconds, running) = ((now - stream.sent).as_secs_f64(), in_flight - self.pending());
-        let alone = self.alone.unwrap_or(Line { base: seconds, slope: 0.0 });
+        let alone = self.alone.unwrap_or(LinearFit { intercept: seconds, slope: 0.0 });
         let tolerated = tolerate(alone.at(stream.tokens));
         // Even with all that were ahead of it prefilled one by one, it should have come sooner.
-        let waited_for_seat = seconds > tolerate(alone.base * stream.rank + alone.slope * stream.queued_tokens)
+        let waited_for_seat = seconds > tolerate(alone.intercept * stream.rank + alone.slope * stream.queued_tokens)
             && last_end.is_some_and(|end| end > stream.sent)
             && !stream.had_seat
             && running <= self.running.get();
@@ -157,7 +157,7 @@ impl Window {
         self.rank.add(stream.rank, now);
         if stream.rank < 2.0 || self.alone.is_none() || seconds < alone.at(stream.tokens) {
             self.samples.add(stream.tokens, seconds);
-            self.alone = self.samples.line(0.0);
+            self.alone = self.samples.fit(0.0);
         }
         self.resize(stream.rank, tolerated / seconds);
         Some(if seconds <= tolerated { Start::Prompt } else { Start::Late { running } })

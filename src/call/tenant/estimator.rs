@@ -5,7 +5,7 @@
 use crate::{
     call::reply::Progress,
     protocol::{prompt::MEDIA_TOKENS, request::Scan, route::Route},
-    stats::moving::Trend,
+    stats::LinearRegression,
 };
 
 /// Assumed until an answer has been seen.
@@ -20,7 +20,7 @@ const PULL: f64 = 0.125;
 #[derive(Debug, Default)]
 pub struct TokenEstimator {
     /// Counted tokens against the guess from a prompt's size.
-    prompts: Trend,
+    prompts: LinearRegression,
     length: Option<f64>,
 }
 
@@ -73,11 +73,8 @@ impl TokenEstimator {
             return Estimate::default();
         }
         let guess = scan.size.guess();
-        let text = self
-            .prompts
-            .line(1.0)
-            .filter(|_| guess > 0.0)
-            .map_or(guess, |line| line.at(guess).max(LEAST_SHARE * guess));
+        let text =
+            self.prompts.fit(1.0).filter(|_| guess > 0.0).map_or(guess, |line| line.at(guess).max(LEAST_SHARE * guess));
         let choices = if route == Route::Embeddings { 0.0 } else { f64::from(scan.choices.max(1)) };
         let (typical, most) = (self.length.unwrap_or(FIRST_LENGTH), scan.max_tokens.map(f64::from));
         Estimate {

@@ -24,7 +24,7 @@ use crate::{
         route::Dialect,
         sse,
     },
-    stats::figures::{millis, printable},
+    stats::{millis, printable},
     upstream::{
         net,
         net::{Connection, Network},

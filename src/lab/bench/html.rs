@@ -4,7 +4,7 @@ use super::{
     report::{Level, Report},
     text::HEADINGS,
 };
-use crate::stats::figures::{Percentiles, STYLE, tidy};
+use crate::stats::{Percentiles, output::STYLE, round_significant};
 
 const LEFT: f64 = 52.0;
 const WIDTH: f64 = 460.0;
@@ -71,7 +71,7 @@ impl Report {
         );
         let rule = |class: &str, value: f64| format!(r#"<path class="{class}" d="M{LEFT} {:.1}h{WIDTH}"/>"#, y(value));
 
-        let grid = all((0..=4).map(|line| tidy(f64::from(line) * step)), |value| {
+        let grid = all((0..=4).map(|line| round_significant(f64::from(line) * step)), |value| {
             rule("grid", value)
                 + &format!(r#"<text x="{}" y="{:.1}" text-anchor="end">{value}</text>"#, LEFT - 6.0, y(value) + 4.0)
         });

@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use tokio::{task::JoinSet, time::Instant};
 
 use super::caller::{Answer, Caller};
-use crate::{lab::clock::wait_until, policy::units::whole, stats::figures::tidy};
+use crate::{lab::clock::wait_until, policy::units::whole, stats::round_significant};
 
 const MOST_AT_ONCE: usize = 10_000;
 
@@ -71,7 +71,7 @@ impl fmt::Display for Load {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Concurrency(users) => write!(f, "concurrency {users}"),
-            Self::Rate(rate) => write!(f, "{}/s", tidy(*rate)),
+            Self::Rate(rate) => write!(f, "{}/s", round_significant(*rate)),
         }
     }
 }

@@ -4,7 +4,7 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
-use crate::{policy::read_text, stats::figures::printable};
+use crate::{policy::read_text, stats::printable};
 
 const MOST_MIB: usize = 256;
 /// A prompt is looked for under these names, in this order.

@@ -12,7 +12,7 @@ use super::{
 use crate::{
     planner::measured::Measured,
     policy::{Slo, units::whole},
-    stats::figures::{Percentiles, mean, printable, tidy},
+    stats::{Percentiles, mean, printable, round_significant},
 };
 
 /// A level meets its targets only if no more than this share of its requests fail.
@@ -92,7 +92,7 @@ impl Level {
         let (concurrency, rate) = match load {
             Load::Concurrency(users) => (users.into(), None),
             Load::Rate(rate) => {
-                (tidy(answers().map(|it| it.total).sum::<f64>().abs() / 1e3 / seconds).into(), Some(rate))
+                (round_significant(answers().map(|it| it.total).sum::<f64>().abs() / 1e3 / seconds).into(), Some(rate))
             }
         };
         Self {
@@ -102,15 +102,17 @@ impl Level {
             requests: results.len(),
             errors,
             error_reasons,
-            seconds: tidy(seconds),
+            seconds: round_significant(seconds),
             ttft_ms,
             itl_ms: Percentiles::weighted(gaps),
             tpot_ms,
             total_ms,
-            requests_per_s: tidy(answers().count() as f64 / seconds),
-            output_tokens_per_s: tidy(answers().fold(0.0, |sum, it| sum + it.output_tokens as f64) / seconds),
-            input_tokens: mean(answers().filter_map(|it| Some(it.input_tokens? as f64))).map(tidy),
-            output_tokens: mean(answers().map(|it| it.output_tokens as f64)).map(tidy),
+            requests_per_s: round_significant(answers().count() as f64 / seconds),
+            output_tokens_per_s: round_significant(
+                answers().fold(0.0, |sum, it| sum + it.output_tokens as f64) / seconds,
+            ),
+            input_tokens: mean(answers().filter_map(|it| Some(it.input_tokens? as f64))).map(round_significant),
+            output_tokens: mean(answers().map(|it| it.output_tokens as f64)).map(round_significant),
             meets_slo: slo
                 .targets()
                 .iter()
@@ -171,8 +173,8 @@ impl Findings {
         Some(Measured {
             input_tokens: busiest.input_tokens,
             output_tokens: Some(output),
-            prefill_rate: self.baseline.input_tokens.map(|tokens| tidy(1e3 * tokens / prefill_ms)),
-            decode_rate: Some(tidy(1e3 / per_token)),
+            prefill_rate: self.baseline.input_tokens.map(|tokens| round_significant(1e3 * tokens / prefill_ms)),
+            decode_rate: Some(round_significant(1e3 / per_token)),
             slots: Some(whole(busiest.requests_per_s * (prefill_ms + per_token * output) / 1e3).max(1)),
             ..Measured::under(slo)
         })

@@ -1,10 +1,7 @@
 //! A trial's report in words and tables.
 
 use super::report::{Findings, Level, Report};
-use crate::stats::{
-    figures,
-    figures::{Render, grouped},
-};
+use crate::stats::{output, output::Render, with_commas};
 
 pub const HEADINGS: [&str; 14] = [
     "Times in ms",
@@ -27,13 +24,13 @@ impl Level {
     /// Under [`HEADINGS`].
     fn cells(&self, name: String) -> Vec<String> {
         let times = [self.ttft_ms, self.itl_ms, self.total_ms].into_iter().flat_map(|times| match times {
-            Some(times) => times.values().map(|ms| grouped(ms, usize::from(ms < 1000.0))),
+            Some(times) => times.values().map(|ms| with_commas(ms, usize::from(ms < 1000.0))),
             None => ["-"; 3].map(str::to_owned),
         });
         let verdict = self.meets_slo.map_or("", |is_met| if is_met { "met" } else { "missed" });
         let rest = [
-            grouped(self.output_tokens_per_s, 1),
-            grouped(self.requests_per_s, 2),
+            with_commas(self.output_tokens_per_s, 1),
+            with_commas(self.requests_per_s, 2),
             format!("{}/{}", self.errors, self.requests),
             verdict.to_owned(),
         ];
@@ -43,7 +40,7 @@ impl Level {
 
 impl Findings {
     pub fn title(&self) -> String {
-        let tokens = |count: Option<f64>| count.map_or("?".to_owned(), |count| grouped(count, 0));
+        let tokens = |count: Option<f64>| count.map_or("?".to_owned(), |count| with_commas(count, 0));
         let (input, output) = (tokens(self.baseline.input_tokens), tokens(self.baseline.output_tokens));
         format!(
             "{} at {}{}: {input} tokens in, {output} out",
@@ -153,11 +150,11 @@ impl Render for Report {
                 .as_array()
                 .into_iter()
                 .flatten()
-                .map(figures::cell)
+                .map(output::cell)
                 .chain(times.into_iter().flat_map(Option::unwrap_or_default))
                 .collect()
         };
         let rows = self.endpoints().flat_map(|findings| findings.levels.iter().map(|level| row(findings, level)));
-        figures::csv(std::iter::once(names.split(' ').map(str::to_owned).chain(times).collect()).chain(rows))
+        output::csv(std::iter::once(names.split(' ').map(str::to_owned).chain(times).collect()).chain(rows))
     }
 }

@@ -6,7 +6,7 @@ use super::{Simulation, run::Fate};
 use crate::{
     lab::workload::Workload,
     policy::Routing,
-    stats::figures::{Percentiles, Render, mean, rounded},
+    stats::{Percentiles, mean, output::Render, rounded},
 };
 
 #[derive(Debug, Serialize)]

@@ -3,15 +3,12 @@
 use serde_json::{Value, json};
 
 use super::{Assumed, Plan};
-use crate::stats::{
-    figures,
-    figures::{Render, grouped, tidy},
-};
+use crate::stats::{output, output::Render, round_significant, with_commas};
 
 impl Render for Plan {
     fn text(&self) -> String {
         let row = |name: &str, cells: &[f64]| {
-            cells.iter().fold(format!("  {name:16}"), |row, ms| format!("{row} {:>11}", grouped(*ms, 1)))
+            cells.iter().fold(format!("  {name:16}"), |row, ms| format!("{row} {:>11}", with_commas(*ms, 1)))
         };
         let mut lines = vec!["An analytical estimate, not a measurement. Times are in ms.\n".to_owned()];
         lines.extend(self.phases.iter().map(|phase| row(&phase.name, &[phase.ms])));
@@ -36,19 +33,19 @@ impl Render for Plan {
                 Value::Array(items) => {
                     items.iter().enumerate().for_each(|(at, value)| flatten(within(&at), value, columns));
                 }
-                _ => columns.extend([(name, figures::cell(value))]),
+                _ => columns.extend([(name, output::cell(value))]),
             }
         }
         let mut columns = Default::default();
         flatten(String::new(), &json!(self), &mut columns);
-        figures::csv(<[_; 2]>::from(columns))
+        output::csv(<[_; 2]>::from(columns))
     }
 }
 
 impl Plan {
     /// Sentences, each with its topic.
     pub fn findings(&self) -> Vec<(&'static str, String)> {
-        let (used, capacity) = (grouped(100.0 * self.utilization, 1), self.capacity);
+        let (used, capacity) = (with_commas(100.0 * self.utilization, 1), self.capacity);
         let load = if self.stable {
             format!(
                 "{used}% of a capacity of {capacity} requests/s. {:.1}% of requests wait.",
@@ -60,8 +57,8 @@ impl Plan {
         let Assumed { arrival_rate, peak_rate, replicas, slots, slot_ms } = self.assumed;
         let assumed = format!(
             "{} requests/s on {replicas} × {slots} slots, each held for {} ms.",
-            tidy(arrival_rate),
-            grouped(slot_ms, 1)
+            round_significant(arrival_rate),
+            with_commas(slot_ms, 1)
         );
         let mut found =
             vec![("Bottleneck", format!("{}. {}", self.bottleneck, self.advice)), ("Assumed", assumed), ("Load", load)];
@@ -72,7 +69,7 @@ impl Plan {
         if let Some((prefill, decode)) = self.prefill_rate.zip(self.decode_rate) {
             found.push((
                 "Rates",
-                format!("Prefill at {} tokens/s, and decode at {}.", grouped(prefill, 0), grouped(decode, 1)),
+                format!("Prefill at {} tokens/s, and decode at {}.", with_commas(prefill, 0), with_commas(decode, 1)),
             ));
         }
         if self.stable && self.prefill_utilization > 1.0 && self.decode_ms > 0.0 {
@@ -80,9 +77,9 @@ impl Plan {
             found.push(("Caution", format!("{caution} {:.1} times these replicas.", self.prefill_utilization)));
         }
         found.extend(self.slo.iter().map(|(name, target)| {
-            let expected = target.expected_ms.map_or("no bound".to_owned(), |ms| grouped(ms, 1) + " ms");
+            let expected = target.expected_ms.map_or("no bound".to_owned(), |ms| with_commas(ms, 1) + " ms");
             let verdict = if target.met { "met" } else { "missed" };
-            ("Target", format!("{name} of {} ms is {verdict}, with {expected}.", grouped(target.limit_ms, 0)))
+            ("Target", format!("{name} of {} ms is {verdict}, with {expected}.", with_commas(target.limit_ms, 0)))
         }));
         found.push(match self.replicas_needed {
             Some(_) if peak_rate == 0.0 => ("Replicas", "Give an `arrival_rate` to count them.".to_owned()),
@@ -96,7 +93,7 @@ impl Plan {
             let fit = memory.available_gb.map(|gb| {
                 format!(" It {} in {gb} GB.", if memory.fits == Some(true) { "fits" } else { "does not fit" })
             });
-            let room = memory.most_slots.map(|slots| format!(" There is room for {} slots.", grouped(slots, 0)));
+            let room = memory.most_slots.map(|slots| format!(" There is room for {} slots.", with_commas(slots, 0)));
             let parts = format!(
                 "weights {}, KV cache {kv}, activations {}, overhead {}",
                 memory.weights_gb, memory.activations_gb, memory.overhead_gb

@@ -11,7 +11,7 @@ use crate::{
     app::App,
     planner::{Draft, Field},
     policy::units::whole,
-    stats::figures::{STYLE, mean},
+    stats::{mean, output::STYLE},
     telemetry::View,
 };
 

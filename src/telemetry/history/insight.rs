@@ -16,7 +16,7 @@ use super::{
 use crate::{
     planner::{bottleneck::Cause, measured::Measured},
     policy::Slo,
-    stats::figures::{Percentiles, tidy},
+    stats::{Percentiles, round_significant},
 };
 
 const MOST_POINTS: u64 = 60;
@@ -111,7 +111,8 @@ impl History {
             let length = age(start.max(first)) - age(start + step);
             let summary = Summary::of(&within.flat_map(|slice| &slice.series).collect::<Vec<_>>(), length, slo);
             // The rates of a point that has only just begun would be wild.
-            (length >= SLICE.as_secs_f64() / 2.0).then(|| Point { age_s: tidy(age(start + step)), summary })
+            (length >= SLICE.as_secs_f64() / 2.0)
+                .then(|| Point { age_s: round_significant(age(start + step)), summary })
         };
         let mut groups: BTreeMap<_, Vec<&Series>> = BTreeMap::new();
         for series in &all {
@@ -168,8 +169,8 @@ impl Summary {
         Self {
             requests,
             failures,
-            requests_per_s: tidy(requests as f64 / seconds),
-            output_tokens_per_s: tidy(
+            requests_per_s: round_significant(requests as f64 / seconds),
+            output_tokens_per_s: round_significant(
                 series.iter().fold(0.0, |sum, series| sum + series.output_tokens as f64) / seconds,
             ),
             times_ms: slo.targets().into_iter().enumerate().map(|(at, (name, _))| (name, times(at))).collect(),
@@ -201,7 +202,7 @@ fn phases_at(samples: &[Weighted<'_>], share: f64) -> IndexMap<&'static str, f64
     let scale = ranked[at(share)].0.total() / sum(near, Sample::total).max(f64::MIN_POSITIVE);
     CAUSES
         .into_iter()
-        .map(|cause| (cause.name(), tidy(scale * sum(near, |sample| sample.time_in(cause)))))
+        .map(|cause| (cause.name(), round_significant(scale * sum(near, |sample| sample.time_in(cause)))))
         .filter(|(_, ms)| *ms > 0.0)
         .collect()
 }
@@ -223,15 +224,15 @@ fn measure(series: &[&Series], seconds: f64, slo: Slo) -> Option<Measured> {
     let tokens = |at: usize| move |sample: &Sample| sample.tokens.map_or(0.0, |tokens| tokens[at].into());
     let split: Vec<_> = made.iter().copied().filter(|(sample, _)| sample.time_in(Cause::Generate) == 0.0).collect();
     let rate = |at, cause| {
-        Some(tidy(1e3 * sum(&split, tokens(at)) / sum(&split, |sample| sample.time_in(cause))))
+        Some(round_significant(1e3 * sum(&split, tokens(at)) / sum(&split, |sample| sample.time_in(cause))))
             .filter(|rate| rate.is_normal())
     };
     Some(Measured {
-        input_tokens: Some(tidy(sum(&made, tokens(0)) / count)),
-        output_tokens: Some(tidy(sum(&made, tokens(1)) / count)),
+        input_tokens: Some(round_significant(sum(&made, tokens(0)) / count)),
+        output_tokens: Some(round_significant(sum(&made, tokens(1)) / count)),
         prefill_rate: rate(0, Cause::Prefill),
         decode_rate: rate(1, Cause::Decode),
-        arrival_rate: Some(tidy(
+        arrival_rate: Some(round_significant(
             (count + series.iter().map(|series| blame::turned_away(series.failures.iter().copied())).sum::<f64>())
                 / seconds,
         )),

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 use crate::{
     call::timeline::{Kind, Phase, Record},
     planner::bottleneck::Cause,
-    stats::figures::{millis, printable},
+    stats::{millis, printable},
     telemetry::finished::Finished,
 };
 
