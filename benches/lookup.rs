@@ -6,7 +6,7 @@ mod rig;
 
 use std::time::{Duration, Instant};
 
-use sluicegate::testing::Trial;
+use sluicegate::testing::SemanticHarness;
 use tokio::time::sleep;
 
 use self::rig::{Result, Server, quantile};
@@ -36,9 +36,9 @@ fn subject(mut number: usize) -> String {
 async fn main() -> Result<()> {
     let policy =
         format!("{{{POOLS}, cache: {{exact: {{max_size: 256MiB}}, semantic: {{mode: serve, timeout: 10s}}}}}}");
-    let trial = Trial::start(&policy.parse()?).await?;
-    (0..ENTRIES).for_each(|number| trial.store(0, &format!("How do I {}?", subject(number))));
-    println!("{} entries; {LOOKUPS} lookups of each kind, in ms\n{:48} hits  median     p99", trial.entries(), "");
+    let harness = SemanticHarness::start(&policy.parse()?).await?;
+    (0..ENTRIES).for_each(|number| harness.store(0, &format!("How do I {}?", subject(number))));
+    println!("{} entries; {LOOKUPS} lookups of each kind, in ms\n{:48} hits  median     p99", harness.entries(), "");
 
     for (name, ending) in
         [("a hit whose stored question was never embedded", "?"), ("a hit", ", please?"), ("a near miss", " at night?")]
@@ -46,7 +46,7 @@ async fn main() -> Result<()> {
         let (mut times, mut hits) = (Vec::new(), 0);
         for number in (0..ENTRIES).step_by(ENTRIES / LOOKUPS - 1).take(LOOKUPS) {
             let (question, started) = (format!("How can I {}{ending}", subject(number)), Instant::now());
-            hits += usize::from(trial.hits(0, &question).await);
+            hits += usize::from(harness.hits(0, &question).await);
             times.push(started.elapsed().as_secs_f64() * 1e3);
         }
         println!("{name:48} {hits:4} {:7.2} {:7.2}", quantile(times.clone(), 0.5), quantile(times, 0.99));

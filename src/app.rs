@@ -27,7 +27,7 @@ use crate::{
     },
     layers::{auth::registry::TenantRegistry, cache::Caches, idempotency::Ledger},
     policy::{Policy, Ready, Settings},
-    store::Store,
+    store::SharedStore,
     telemetry::Telemetry,
     upstream::net::Network,
 };
@@ -55,7 +55,7 @@ pub struct Snapshot {
     pub retries: Arc<RetryBudgets>,
     pub pools: Arc<Pools>,
     pub caches: Option<Arc<Caches>>,
-    pub store: Option<Arc<Store>>,
+    pub store: Option<Arc<SharedStore>>,
 }
 
 impl Snapshot {
@@ -65,7 +65,7 @@ impl Snapshot {
         let store = policy
             .store
             .as_ref()
-            .map(|store| Store::new(store, before.and_then(|before| before.store.as_deref()), network));
+            .map(|store| SharedStore::new(store, before.and_then(|before| before.store.as_deref()), network));
         Arc::new(Self {
             roll: Arc::new(TenantRegistry::new(policy.clone(), before.map(|before| &*before.roll), Instant::now())),
             retries: Arc::new(RetryBudgets::new(&policy, before.map(|before| &*before.retries))),
@@ -103,8 +103,8 @@ impl App {
         let current = self.current();
         // A backend or a model that a reload adds does not take the gateway out of service.
         let is_loading = current.caches.as_ref().is_some_and(|caches| caches.is_loading());
-        let is_checked =
-            current.pools.iter().all(|pool| pool.is_checked()) && current.store.iter().all(|store| store.is_checked());
+        let is_checked = current.pools.iter().all(|pool| pool.is_checked())
+            && current.store.iter().all(|store| store.has_been_probed());
         self.has_started.fetch_or(!is_loading && is_checked, Relaxed);
         match current.policy.server.ready {
             _ if self.drain.stage() > Stage::Serving => Err("draining"),

@@ -6,7 +6,7 @@
 mod answers;
 mod budgets;
 mod claims;
-mod link;
+mod client;
 mod node;
 pub mod prepaid;
 mod record;
@@ -17,10 +17,10 @@ use redis::{Cmd, FromRedisValue};
 use tokio::time::{sleep, timeout};
 
 pub use self::{
-    answers::{Scope, SharedAnswer},
-    budgets::{Lease, SharedBucket},
-    claims::{Claimed, SharedClaim},
-    link::{Link, StoreStatus},
+    answers::{PurgeScope, SharedAnswer},
+    budgets::{ConcurrencyLease, SharedBucket},
+    claims::{ClaimResult, SharedClaim},
+    client::{StoreClient, StoreStatus},
 };
 use crate::{
     call::error::{Code, Error},
@@ -36,14 +36,14 @@ const MAX_VALUE: usize = 4 << 20;
 const PERSISTENCE: Duration = Duration::from_secs(10);
 
 /// The store, under one policy.
-pub struct Store {
+pub struct SharedStore {
     policy: policy::Store,
-    pub link: Arc<Link>,
+    pub client: Arc<StoreClient>,
 }
 
-/// The store was slow or away. [`Link::status`] says why.
+/// The store was slow or away. [`StoreClient::status`] says why.
 #[derive(Debug)]
-pub struct Unavailable;
+pub struct StoreUnavailable;
 
 /// Lua, which finds the store's time in milliseconds in `now`.
 struct Script {
@@ -58,25 +58,25 @@ impl Script {
     }
 }
 
-impl Store {
+impl SharedStore {
     /// The connection of `before` is kept, if it is to the same place.
     pub fn new(policy: &policy::Store, before: Option<&Self>, network: &Arc<dyn Network>) -> Arc<Self> {
-        let kept = before.filter(|before| before.policy.url == policy.url).map(|before| before.link.clone());
-        let link = kept.unwrap_or_else(|| Arc::new(Link::new(policy, network.clone())));
-        link.reconfigure(policy);
-        Arc::new(Self { policy: policy.clone(), link })
+        let kept = before.filter(|before| before.policy.url == policy.url).map(|before| before.client.clone());
+        let client = kept.unwrap_or_else(|| Arc::new(StoreClient::new(policy, network.clone())));
+        client.reconfigure(policy);
+        Arc::new(Self { policy: policy.clone(), client })
     }
 
     pub fn shares(&self, what: Shared) -> bool {
         self.policy.share.contains(&what)
     }
 
-    pub fn is_checked(&self) -> bool {
-        self.link.is_checked()
+    pub fn has_been_probed(&self) -> bool {
+        self.client.has_been_probed()
     }
 
     /// `None` if the request is to go on by what this process knows.
-    pub fn or_local<T>(&self, result: Result<T, Unavailable>) -> Result<Option<T>, Error> {
+    pub fn or_local<T>(&self, result: Result<T, StoreUnavailable>) -> Result<Option<T>, Error> {
         if result.is_err() && self.policy.on_failure == OnFailure::Refuse {
             let message =
                 "the store that gateways share cannot be used (`store.on_failure`); the admin port's /status says why";
@@ -94,8 +94,8 @@ impl Store {
         script: &Script,
         key: &str,
         arguments: impl Fn(&mut Cmd) -> &mut Cmd,
-    ) -> Result<T, Unavailable> {
-        self.link.within(self.policy.timeout.0, self.send(script, key, arguments)).await
+    ) -> Result<T, StoreUnavailable> {
+        self.client.within(self.policy.timeout.0, self.send(script, key, arguments)).await
     }
 
     /// Tries until the store has answered, or what was to be undone has expired. It must be safe to run twice.
@@ -114,13 +114,13 @@ impl Store {
         script: &Script,
         key: &str,
         arguments: impl Fn(&mut Cmd) -> &mut Cmd,
-    ) -> Result<T, Unavailable> {
+    ) -> Result<T, StoreUnavailable> {
         let command = |name: &str, script: &str| {
             let mut command = redis::cmd(name);
             arguments(command.arg(script).arg(1).arg(key));
             command
         };
-        self.link.query(key, command("EVALSHA", &script.digest), || command("EVAL", &script.source)).await
+        self.client.query(key, command("EVALSHA", &script.digest), || command("EVAL", &script.source)).await
     }
 }
 

@@ -10,7 +10,7 @@ use std::{error::Error, fs};
 
 use indexmap::IndexMap;
 use serde::Deserialize;
-use sluicegate::testing::Trial;
+use sluicegate::testing::SemanticHarness;
 
 const LEVELS: [&str; 2] = ["strict", "relaxed"];
 const THRESHOLDS: [f32; 2] = [0.8, 0.95];
@@ -29,12 +29,14 @@ async fn main() -> Result<(), Box<dyn Error>> {
     let (flags, files): (Vec<_>, Vec<_>) = std::env::args().skip(1).partition(|argument| argument.starts_with("--"));
     let has = |flag: &str| flags.iter().any(|given| given == flag);
     let model = flags.iter().find_map(|flag| flag.strip_prefix("--model=")).unwrap_or_default();
-    let mut trials = Vec::new();
+    let mut harnesses = Vec::new();
     for level in LEVELS {
         let semantic = format!("{{mode: serve, match: {level}, timeout: 10s, model: '{model}'}}");
-        trials.push(
-            Trial::start(&format!("{{pools: {{p: {{backends: a}}}}, cache: {{semantic: {semantic}}}}}").parse()?)
-                .await?,
+        harnesses.push(
+            SemanticHarness::start(
+                &format!("{{pools: {{p: {{backends: a}}}}, cache: {{semantic: {semantic}}}}}").parse()?,
+            )
+            .await?,
         );
     }
 
@@ -44,15 +46,15 @@ async fn main() -> Result<(), Box<dyn Error>> {
         for pair in read(&file)? {
             context += 1;
             let mut hits = Vec::new();
-            for trial in &trials {
-                trial.store(context, &pair.a);
-                hits.push(trial.hits(context, &pair.b).await);
+            for harness in &harnesses {
+                harness.store(context, &pair.a);
+                hits.push(harness.hits(context, &pair.b).await);
             }
             if has("--errors") && hits != [pair.same; 2] {
                 println!("{} {hits:?}: {:?} | {:?}", if pair.same { "missed" } else { "FALSE HIT" }, pair.a, pair.b);
             }
             if !has("--no-thresholds") {
-                let similarity = trials[0].similarity(&pair.a, &pair.b).await;
+                let similarity = harnesses[0].similarity(&pair.a, &pair.b).await;
                 hits.extend(THRESHOLDS.map(|least| similarity >= Some(least)));
             }
             let (pairs, counts) = sets.entry((pair.set, pair.same)).or_default();

@@ -93,8 +93,8 @@ impl App {
                 });
             }
         }
-        if let Some(link) = current.store.as_ref().map(|store| &store.link) {
-            want((Arc::as_ptr(link).addr(), String::new()), &|| Box::pin(link.clone().keep_up()));
+        if let Some(client) = current.store.as_ref().map(|store| &store.client) {
+            want((Arc::as_ptr(client).addr(), String::new()), &|| Box::pin(client.clone().maintain_connection()));
         }
         unwanted.values().for_each(AbortHandle::abort);
         while roster.tasks.try_join_next().is_some() {}

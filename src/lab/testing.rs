@@ -25,7 +25,7 @@ pub use crate::{
         engine::{Capacity, Config as EngineConfig, Machine, serve as serve_engine},
         workload::{Row, Source, Workload},
     },
-    layers::cache::Trial,
+    layers::cache::SemanticHarness,
     upstream::net::{Io, Network},
 };
 

@@ -18,7 +18,7 @@ use crate::{
         timeline::{Purpose, Timeline},
     },
     store::{
-        Store,
+        SharedStore,
         prepaid::{Payer, Prepaid},
     },
 };
@@ -27,11 +27,11 @@ use crate::{
 pub struct ReserveTokens<S> {
     inner: S,
     overall: Arc<Account>,
-    store: Option<Arc<Store>>,
+    store: Option<Arc<SharedStore>>,
 }
 
 impl<S> ReserveTokens<S> {
-    pub fn new(inner: S, overall: Arc<Account>, store: Option<Arc<Store>>) -> Self {
+    pub fn new(inner: S, overall: Arc<Account>, store: Option<Arc<SharedStore>>) -> Self {
         Self { inner, overall, store }
     }
 }

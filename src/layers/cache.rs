@@ -8,7 +8,6 @@ mod commons;
 mod consult;
 mod fill;
 mod flights;
-mod index;
 mod key;
 mod semantic;
 mod shelf;
@@ -19,18 +18,18 @@ use std::sync::Arc;
 use serde::Serialize;
 
 #[cfg(feature = "testing")]
-pub use self::semantic::trial::Trial;
+pub use self::semantic::harness::SemanticHarness;
 use self::{
     commons::Commons,
     flights::Flights,
-    semantic::{Semantic, SemanticStatus},
+    semantic::{SemanticCache, SemanticStatus},
     shelf::Shelf,
     tally::{Counts, Tally},
 };
 pub use self::{consult::ResponseCache, shelf::Purge};
 use crate::{
     policy::{Exact, Settings, Shared},
-    store::{Store, Unavailable},
+    store::{SharedStore, StoreUnavailable},
     upstream::net::Network,
 };
 
@@ -42,7 +41,7 @@ pub struct Caches {
     shelf: Arc<Shelf>,
     flights: Arc<Flights>,
     tally: Arc<Tally>,
-    semantic: Option<Semantic>,
+    semantic: Option<SemanticCache>,
     commons: Option<Commons>,
 }
 
@@ -63,14 +62,13 @@ impl Caches {
         policy: &Settings,
         before: Option<&Self>,
         network: &Arc<dyn Network>,
-        store: Option<&Arc<Store>>,
+        store: Option<&Arc<SharedStore>>,
     ) -> Option<Arc<Self>> {
         let rules = policy.cache.exact.or(policy.cache.semantic.as_ref().map(|_| Exact::default()))?;
-        let semantic = policy
-            .cache
-            .semantic
-            .as_ref()
-            .map(|semantic| Semantic::new(semantic, before.and_then(|before| before.semantic.as_ref()), network));
+        let semantic =
+            policy.cache.semantic.as_ref().map(|semantic| {
+                SemanticCache::new(semantic, before.and_then(|before| before.semantic.as_ref()), network)
+            });
         let (shelf, flights, tally) = match before {
             Some(before) => (before.shelf.clone(), before.flights.clone(), before.tally.clone()),
             None => (Arc::new(Shelf::new(rules)), Arc::default(), Arc::default()),
@@ -84,11 +82,11 @@ impl Caches {
 
     /// Whether readiness should wait for the embedding model.
     pub fn is_loading(&self) -> bool {
-        self.semantic.as_ref().is_some_and(Semantic::is_loading)
+        self.semantic.as_ref().is_some_and(SemanticCache::is_loading)
     }
 
     /// Returns how many answers went from this process's memory, which is purged even if the store cannot be.
-    pub async fn purge(&self, purge: Purge) -> Result<u64, Unavailable> {
+    pub async fn purge(&self, purge: Purge) -> Result<u64, StoreUnavailable> {
         let (answers, named) = (self.shelf.clone(), purge.clone());
         let count = tokio::task::spawn_blocking(move || answers.purge(&named)).await.unwrap_or(0);
         if let Some(commons) = &self.commons {
@@ -103,7 +101,7 @@ impl Caches {
     }
 
     pub fn status(&self) -> CacheStatus {
-        let ((entries, bytes), semantic) = (self.shelf.size(), self.semantic.as_ref().map(Semantic::status));
+        let ((entries, bytes), semantic) = (self.shelf.size(), self.semantic.as_ref().map(SemanticCache::status));
         CacheStatus { entries, bytes, in_flight: self.flights.len(), counts: self.tally.counts(), semantic }
     }
 }

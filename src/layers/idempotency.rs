@@ -25,7 +25,7 @@ use crate::{
     },
     policy::Idempotency,
     protocol::{form, headers, route::Dialect},
-    store::Store,
+    store::SharedStore,
 };
 
 const MAX_KEY_BYTES: usize = 255;
@@ -35,11 +35,11 @@ pub struct Deduplicate<S> {
     inner: S,
     ledger: Arc<Ledger>,
     policy: Idempotency,
-    store: Option<Arc<Store>>,
+    store: Option<Arc<SharedStore>>,
 }
 
 impl<S> Deduplicate<S> {
-    pub fn new(inner: S, ledger: Arc<Ledger>, policy: Idempotency, store: Option<Arc<Store>>) -> Self {
+    pub fn new(inner: S, ledger: Arc<Ledger>, policy: Idempotency, store: Option<Arc<SharedStore>>) -> Self {
         Self { inner, ledger, policy, store }
     }
 }

@@ -17,7 +17,7 @@ use crate::{
         tenant::{Account, Level, Tenant, ratelimit_headers},
     },
     store::{
-        Store,
+        SharedStore,
         prepaid::{Payer, Prepaid},
     },
 };
@@ -26,11 +26,11 @@ use crate::{
 pub struct RateLimit<S> {
     inner: S,
     overall: Arc<Account>,
-    store: Option<Arc<Store>>,
+    store: Option<Arc<SharedStore>>,
 }
 
 impl<S> RateLimit<S> {
-    pub fn new(inner: S, overall: Arc<Account>, store: Option<Arc<Store>>) -> Self {
+    pub fn new(inner: S, overall: Arc<Account>, store: Option<Arc<SharedStore>>) -> Self {
         Self { inner, overall, store }
     }
 }

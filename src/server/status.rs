@@ -84,7 +84,7 @@ impl Status {
             ready: app.readiness().is_ok(),
             stage: app.drain.stage(),
             warnings: current.policy.warnings.clone(),
-            store: current.store.as_ref().map(|store| store.link.status()),
+            store: current.store.as_ref().map(|store| store.client.status()),
             in_flight: app.telemetry.metrics.in_flight.get(),
             buffered_bytes: app.buffers.held(),
             reloads: app.reloads.lock().clone(),

@@ -8,7 +8,7 @@ use std::{sync::LazyLock, time::Duration};
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Script, Store, Unavailable, record};
+use super::{Script, SharedStore, StoreUnavailable, record};
 
 /// A purge is remembered for this long beyond the life of an answer, for those that were under way.
 const PURGE_MARGIN: Duration = Duration::from_hours(24);
@@ -38,7 +38,7 @@ static PURGES: LazyLock<Script> = LazyLock::new(|| {
 
 /// Whose answers, and which model's. `None` stands for all.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Scope {
+pub struct PurgeScope {
     /// In hexadecimal.
     pub owner: Option<String>,
     pub model: Option<String>,
@@ -61,7 +61,7 @@ pub struct Purges {
     pub now: f64,
     /// The last that applies to the request.
     pub last: f64,
-    pub new: Vec<(Scope, f64)>,
+    pub new: Vec<(PurgeScope, f64)>,
 }
 
 impl SharedAnswer {
@@ -76,14 +76,14 @@ impl SharedAnswer {
     }
 }
 
-impl Scope {
+impl PurgeScope {
     fn name(&self) -> String {
         serde_json::to_string(self).unwrap_or_default()
     }
 }
 
-impl Store {
-    pub async fn answer(&self, key: &[u8]) -> Result<Option<SharedAnswer>, Unavailable> {
+impl SharedStore {
+    pub async fn get_answer(&self, key: &[u8]) -> Result<Option<SharedAnswer>, StoreUnavailable> {
         let (record,): (Option<Vec<u8>>,) =
             self.run(&GET, &self.key("answer", &hex::encode(key)), |command| command).await?;
         Ok(record.and_then(SharedAnswer::decode))
@@ -95,17 +95,17 @@ impl Store {
         drop(self.run::<()>(&PUT, &key, |command| command.arg(&ttl).arg(&record)).await);
     }
 
-    pub async fn purge(&self, scope: &Scope, ttl: Duration) -> Result<(), Unavailable> {
+    pub async fn purge(&self, scope: &PurgeScope, ttl: Duration) -> Result<(), StoreUnavailable> {
         let memory = (ttl + PURGE_MARGIN).as_millis().to_string();
         self.run(&PURGE, &self.key("purges", "all"), |command| command.arg(scope.name()).arg(&memory)).await
     }
 
     /// For a request with this `owner` and `model`, at a gateway that has heard of all purges up to `since`.
-    pub async fn purges(&self, owner: &[u8], model: Option<&str>, since: f64) -> Result<Purges, Unavailable> {
+    pub async fn get_purges(&self, owner: &[u8], model: Option<&str>, since: f64) -> Result<Purges, StoreUnavailable> {
         let (owners, models) = ([None, Some(hex::encode(owner))], [None, model.map(str::to_owned)]);
-        let scopes = owners
-            .iter()
-            .flat_map(|owner| models.iter().map(|model| Scope { owner: owner.clone(), model: model.clone() }.name()));
+        let scopes = owners.iter().flat_map(|owner| {
+            models.iter().map(|model| PurgeScope { owner: owner.clone(), model: model.clone() }.name())
+        });
         let scopes: Vec<_> = scopes.collect();
         let (now, last, new): (f64, f64, Vec<(String, f64)>) =
             self.run(&PURGES, &self.key("purges", "all"), |command| command.arg(since).arg(&scopes)).await?;

@@ -11,7 +11,7 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{PERSISTENCE, Script, Store, Unavailable, in_background, unique};
+use super::{PERSISTENCE, Script, SharedStore, StoreUnavailable, in_background, unique};
 use crate::{call::tenant::Level, policy::Bucket};
 
 /// The lease of a gateway that has died ends after this long.
@@ -48,27 +48,31 @@ static HOLD: LazyLock<Script> = LazyLock::new(|| {
 
 #[derive(Clone)]
 pub struct SharedBucket {
-    store: Arc<Store>,
+    store: Arc<SharedStore>,
     key: String,
     bucket: Bucket,
 }
 
 /// A request that counts as under way until this is dropped.
-pub struct Lease {
+pub struct ConcurrencyLease {
     _held: oneshot::Sender<()>,
 }
 
-impl Store {
+impl SharedStore {
     /// `kind` is `requests` or `tokens`.
     pub fn bucket(self: &Arc<Self>, kind: &str, account: &str, bucket: Bucket) -> SharedBucket {
         SharedBucket { store: self.clone(), key: self.key(kind, account), bucket }
     }
 
     /// `None` if `limit` are under way.
-    pub async fn lease(self: &Arc<Self>, account: &str, limit: u32) -> Result<Option<Lease>, Unavailable> {
-        let (store, key, pinned_backend) = (self.clone(), self.key("concurrent", account), unique());
-        let (was_up, length) = (self.link.is_up(), LEASE.as_secs() * 1000);
-        let take = || self.run::<bool>(&HOLD, &key, |command| command.arg(&pinned_backend).arg(length).arg(limit));
+    pub async fn acquire_lease(
+        self: &Arc<Self>,
+        account: &str,
+        limit: u32,
+    ) -> Result<Option<ConcurrencyLease>, StoreUnavailable> {
+        let (store, key, holder) = (self.clone(), self.key("concurrent", account), unique());
+        let (was_up, length) = (self.client.is_up(), LEASE.as_secs() * 1000);
+        let take = || self.run::<bool>(&HOLD, &key, |command| command.arg(&holder).arg(length).arg(limit));
         let mut taken = take().await;
         if matches!(taken, Ok(false)) {
             sleep(RELEASE_LAG).await;
@@ -81,26 +85,26 @@ impl Store {
         let (keeper, mut released) = oneshot::channel();
         in_background(async move {
             while timeout(LEASE / 3, &mut released).await.is_err() {
-                drop(store.run::<()>(&HOLD, &key, |command| command.arg(&pinned_backend).arg(length)).await);
+                drop(store.run::<()>(&HOLD, &key, |command| command.arg(&holder).arg(length)).await);
             }
-            store.insist(&HOLD, &key, |command| command.arg(&pinned_backend).arg(0)).await;
+            store.insist(&HOLD, &key, |command| command.arg(&holder).arg(0)).await;
         });
-        taken.map(|_| Some(Lease { _held: keeper }))
+        taken.map(|_| Some(ConcurrencyLease { _held: keeper }))
     }
 }
 
 impl SharedBucket {
     /// The level that is left, and the wait if there was too little. More than it holds passes when it is full, into debt.
-    pub async fn take(&self, cost: f64) -> Result<(Level, Option<Duration>), Unavailable> {
+    pub async fn take(&self, cost: f64) -> Result<(Level, Option<Duration>), StoreUnavailable> {
         let (capacity, rate) = (self.bucket.capacity(), self.bucket.rate.per_second());
         let mut spending = Box::pin(self.clone().spend(cost, Some(cost.min(capacity))).fuse());
-        let answer = self.store.link.within(self.store.policy.timeout.0, &mut spending).await;
+        let answer = self.store.client.within(self.store.policy.timeout.0, &mut spending).await;
         if !spending.is_terminated() {
             // The request goes on without it, so what it takes is nobody's.
             let bucket = self.clone();
             in_background(async move {
                 if let Ok(Ok((true, _))) = timeout(PERSISTENCE, spending).await {
-                    bucket.give_back(cost);
+                    bucket.refund(cost);
                 }
             });
         }
@@ -113,13 +117,13 @@ impl SharedBucket {
     }
 
     /// Takes more, if the amount is negative.
-    pub fn give_back(self, amount: f64) {
+    pub fn refund(self, amount: f64) {
         if amount != 0.0 {
             in_background(async move { drop(timeout(PERSISTENCE, self.spend(-amount, None)).await) });
         }
     }
 
-    async fn spend(self, cost: f64, least: Option<f64>) -> Result<(bool, f64), Unavailable> {
+    async fn spend(self, cost: f64, least: Option<f64>) -> Result<(bool, f64), StoreUnavailable> {
         let numbers = [self.bucket.capacity(), self.bucket.rate.per_second(), cost];
         self.store.send(&SPEND, &self.key, |command| command.arg(&numbers).arg(least)).await
     }

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
-use super::{Script, Store, Unavailable, in_background, record, unique};
+use super::{Script, SharedStore, StoreUnavailable, in_background, record, unique};
 use crate::call::reply::Recording;
 
 /// The claim of a gateway that has died ends after this long.
@@ -60,12 +60,12 @@ static SETTLE: LazyLock<Script> = LazyLock::new(|| {
     )
 });
 
-pub enum Claimed {
-    Ours,
-    Running,
-    Answered(Response<Bytes>),
+pub enum ClaimResult {
+    Acquired,
+    InProgress,
+    Completed(Response<Bytes>),
     /// For another request.
-    Reused,
+    KeyReused,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -88,13 +88,13 @@ struct Settlement {
 }
 
 struct Terms {
-    store: Arc<Store>,
+    store: Arc<SharedStore>,
     key: String,
     /// The request's fingerprint, and this claim's own name.
     names: [String; 2],
 }
 
-impl Store {
+impl SharedStore {
     pub fn claim(self: &Arc<Self>, key: [u8; 32], fingerprint: [u8; 32]) -> SharedClaim {
         let (key, names) = (self.key("idempotency", &hex::encode(key)), [hex::encode(fingerprint), unique()]);
         SharedClaim { terms: Arc::new(Terms { store: self.clone(), key, names }), owed: Mutex::default() }
@@ -102,11 +102,11 @@ impl Store {
 }
 
 impl SharedClaim {
-    pub fn store(&self) -> &Store {
+    pub fn store(&self) -> &SharedStore {
         &self.terms.store
     }
 
-    pub async fn take(&self) -> Result<Claimed, Unavailable> {
+    pub async fn try_acquire(&self) -> Result<ClaimResult, StoreUnavailable> {
         let Terms { store, key, names } = &*self.terms;
         self.may_hold();
         let (state, answer): (String, Vec<u8>) =
@@ -115,23 +115,23 @@ impl SharedClaim {
             *self.owed.lock() = None;
         }
         Ok(match state.as_str() {
-            "ours" => Claimed::Ours,
-            "running" => Claimed::Running,
-            "reused" => Claimed::Reused,
-            _ => Claimed::Answered(decode(answer).ok_or(Unavailable)?),
+            "ours" => ClaimResult::Acquired,
+            "running" => ClaimResult::InProgress,
+            "reused" => ClaimResult::KeyReused,
+            _ => ClaimResult::Completed(decode(answer).ok_or(StoreUnavailable)?),
         })
     }
 
     /// It never returns.
-    pub async fn keep(&self) {
+    pub async fn keep_renewing(&self) {
         loop {
             sleep(Duration::from_millis(LEASE_MS / 4)).await;
-            self.is_awaited().await;
+            self.has_waiters().await;
         }
     }
 
     /// Whether a caller at another gateway is waiting for the answer. Only the claim's holder may ask.
-    pub async fn is_awaited(&self) -> bool {
+    pub async fn has_waiters(&self) -> bool {
         let Terms { store, key, names } = &*self.terms;
         self.may_hold();
         store.run(&RENEW, key, |command| command.arg(names).arg(&[LEASE_MS, WANTED_WITHIN_MS])).await.unwrap_or(false)
@@ -153,7 +153,7 @@ impl SharedClaim {
 
     /// Called before the claim is asked for, since the store may grant it and the answer be lost.
     fn may_hold(&self) {
-        if self.terms.store.link.is_up() {
+        if self.terms.store.client.is_up() {
             self.owed.lock().get_or_insert_with(|| Settlement::new(None, Duration::ZERO));
         }
     }

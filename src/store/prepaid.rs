@@ -10,7 +10,7 @@ use crate::{
         tenant::{Account, Level, Owner, Shortfall, Tenant, ratelimit_headers},
     },
     store,
-    store::{Lease, SharedBucket, Store},
+    store::{ConcurrencyLease, SharedBucket, SharedStore},
 };
 
 /// What has been taken from the tenant's budget and from everyone's. Dropping it gives that back.
@@ -18,7 +18,7 @@ use crate::{
 pub struct Prepaid {
     buckets: [Option<(SharedBucket, Level)>; 2],
     amount: f64,
-    leases: Vec<Lease>,
+    leases: Vec<ConcurrencyLease>,
 }
 
 impl Prepaid {
@@ -35,13 +35,13 @@ impl Prepaid {
 
 impl Drop for Prepaid {
     fn drop(&mut self) {
-        self.buckets.iter_mut().filter_map(Option::take).for_each(|(bucket, _)| bucket.give_back(self.amount));
+        self.buckets.iter_mut().filter_map(Option::take).for_each(|(bucket, _)| bucket.refund(self.amount));
     }
 }
 
 /// The budgets that a request answers to.
 pub struct Payer {
-    pub store: Arc<Store>,
+    pub store: Arc<SharedStore>,
     pub tenant: Arc<Tenant>,
     pub overall: Arc<Account>,
 }
@@ -54,7 +54,7 @@ impl Payer {
             for (at, (name, account, tenant)) in self.accounts().into_iter().enumerate() {
                 let limits = account.limits();
                 if let Some(limit) = limits.concurrent.map(|count| count.0)
-                    && let Some(lease) = self.store.or_local(self.store.lease(&name, limit).await)?
+                    && let Some(lease) = self.store.or_local(self.store.acquire_lease(&name, limit).await)?
                 {
                     paid.leases.push(
                         lease.ok_or_else(|| ratelimit_headers::refusal(Shortfall::Concurrent { limit }, tenant))?,

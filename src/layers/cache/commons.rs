@@ -12,11 +12,11 @@ use super::{
 };
 use crate::{
     call::{Request, tenant::Owner},
-    store::{Scope, SharedAnswer, Store, Unavailable},
+    store::{PurgeScope, SharedAnswer, SharedStore, StoreUnavailable},
 };
 
 pub struct Commons {
-    store: Arc<Store>,
+    store: Arc<SharedStore>,
     shelf: Arc<Shelf>,
     /// The store's time of the last purge that has been applied to the shelf.
     heard: Arc<Mutex<f64>>,
@@ -30,7 +30,7 @@ pub struct Stamp {
 }
 
 impl Commons {
-    pub fn new(store: Arc<Store>, shelf: Arc<Shelf>, before: Option<&Self>) -> Self {
+    pub fn new(store: Arc<SharedStore>, shelf: Arc<Shelf>, before: Option<&Self>) -> Self {
         Self { store, shelf, heard: before.map(|before| before.heard.clone()).unwrap_or_default() }
     }
 
@@ -40,8 +40,8 @@ impl Commons {
         let (epoch, purges, found) = loop {
             // Read first, so that an answer is not shelved if a purge overtakes it.
             let (epoch, since) = (self.shelf.epoch(owner, model), *self.heard.lock());
-            let fetch = async { if wants_answer { self.store.answer(&key.0).await.ok()? } else { None } };
-            let (purges, found) = tokio::join!(self.store.purges(&owner.0, model, since), fetch);
+            let fetch = async { if wants_answer { self.store.get_answer(&key.0).await.ok()? } else { None } };
+            let (purges, found) = tokio::join!(self.store.get_purges(&owner.0, model, since), fetch);
             let purges = purges.ok()?;
             if purges.new.is_empty() {
                 break (epoch, purges, found);
@@ -70,15 +70,18 @@ impl Commons {
         self.store.put_answer(&key.0, &answer, ttl.saturating_sub(entry.age())).await;
     }
 
-    pub async fn purge(&self, purge: &Purge, ttl: Duration) -> Result<(), Unavailable> {
+    pub async fn purge(&self, purge: &Purge, ttl: Duration) -> Result<(), StoreUnavailable> {
         self.store
-            .purge(&Scope { owner: purge.owner.map(|owner| hex::encode(owner.0)), model: purge.model.clone() }, ttl)
+            .purge(
+                &PurgeScope { owner: purge.owner.map(|owner| hex::encode(owner.0)), model: purge.model.clone() },
+                ttl,
+            )
             .await
     }
 }
 
-fn apply(shelf: &Shelf, heard: &Mutex<f64>, purges: Vec<(Scope, f64)>) {
-    for (Scope { owner, model }, at) in purges {
+fn apply(shelf: &Shelf, heard: &Mutex<f64>, purges: Vec<(PurgeScope, f64)>) {
+    for (PurgeScope { owner, model }, at) in purges {
         if at > *heard.lock() {
             let owner = owner.and_then(|owner| hex::decode(owner).ok()?.try_into().ok()).map(Owner);
             shelf.purge(&Purge { owner, model });

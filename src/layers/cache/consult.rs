@@ -95,7 +95,7 @@ impl Caches {
             return Ok(reply);
         }
 
-        let inquiry = self.semantic.as_ref().and_then(|semantic| semantic.inquiry(&call));
+        let inquiry = self.semantic.as_ref().and_then(|semantic| semantic.query(&call));
         if !self.is_exact && inquiry.is_none() {
             self.note(&timeline, Cached::Bypass);
             return inner.oneshot(call).await;

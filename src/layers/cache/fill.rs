@@ -12,7 +12,7 @@ use super::{
     commons::Stamp,
     flights::Flight,
     key::Key,
-    semantic::Inquiry,
+    semantic::SemanticQuery,
     shelf::{Entry, Epoch},
 };
 use crate::{
@@ -35,7 +35,7 @@ pub struct Fill {
     key: Key,
     epoch: Epoch,
     stamp: Option<Stamp>,
-    inquiry: Option<Inquiry>,
+    inquiry: Option<SemanticQuery>,
     may_reuse: bool,
     route: Route,
     choices: u32,
@@ -50,7 +50,7 @@ impl Fill {
         call: &Call,
         key: Key,
         (epoch, stamp): (Epoch, Option<Stamp>),
-        inquiry: Option<Inquiry>,
+        inquiry: Option<SemanticQuery>,
         may_reuse: bool,
     ) -> Self {
         let (owner, model, timeline) = (call.caller.owner, call.model.clone(), call.timeline.clone());
@@ -120,8 +120,8 @@ impl Fill {
             Entry { answer, owner: self.owner, model: self.model, begun, stored, age_on_arrival, question: None };
         let entry = match caches.semantic.as_ref().zip(self.inquiry) {
             Some((semantic, inquiry)) => {
-                let earlier = semantic.foreshadow(&inquiry, &caches.shelf).filter(|_| self.may_reuse);
-                entry.question = Some(semantic.list(&inquiry, key));
+                let earlier = semantic.shadow_candidate(&inquiry, &caches.shelf).filter(|_| self.may_reuse);
+                entry.question = Some(semantic.index_question(&inquiry, key));
                 let entry = Arc::new(entry);
                 semantic.follow_up(inquiry, entry.clone(), earlier);
                 entry

@@ -5,7 +5,8 @@
 mod audit;
 mod embedder;
 #[cfg(feature = "testing")]
-pub mod trial;
+pub mod harness;
+mod index;
 mod verifier;
 
 use std::sync::{Arc, OnceLock};
@@ -14,13 +15,14 @@ use parking_lot::Mutex;
 use serde::Serialize;
 use tokio::time::Instant;
 
+pub use self::index::IndexGuard;
 use self::{
     audit::{AuditStatus, Auditor},
     embedder::{Embedder, Embedding, State, Urgency, similarity},
+    index::{IndexPosition, QuestionIndex},
     verifier::Gist,
 };
 use super::{
-    index::{Index, Place},
     key::Key,
     shelf::{Entry, Question, Shelf},
 };
@@ -40,25 +42,25 @@ const TASK_BYTES: usize = 4096;
 const LISTING_BYTES: usize = 640;
 
 #[derive(Clone)]
-pub struct Semantic {
+pub struct SemanticCache {
     policy: Arc<policy::Semantic>,
     embedder: Arc<Embedder>,
-    index: Arc<Index>,
+    index: Arc<QuestionIndex>,
     auditor: Arc<Auditor>,
 }
 
 /// A request's question.
-pub struct Inquiry {
+pub struct SemanticQuery {
     text: Box<str>,
     gist: Gist,
-    place: Place,
+    place: IndexPosition,
     request_id: Box<str>,
     asked: Instant,
     embedding: OnceLock<Embedding>,
 }
 
 /// A stored answer whose question the verifier has passed.
-pub struct Candidate {
+pub struct SemanticCandidate {
     key: Key,
     pub entry: Arc<Entry>,
     least_similarity: f32,
@@ -81,7 +83,7 @@ pub struct SemanticStatus {
     pub audits: AuditStatus,
 }
 
-impl Semantic {
+impl SemanticCache {
     pub fn new(policy: &policy::Semantic, before: Option<&Self>, network: &Arc<dyn Network>) -> Self {
         // Reads the word lists, which the first request would otherwise wait for.
         Gist::of("", policy.level);
@@ -104,7 +106,7 @@ impl Semantic {
     }
 
     /// `None` for a request that the semantic cache leaves alone.
-    pub fn inquiry(&self, request: &Request) -> Option<Inquiry> {
+    pub fn query(&self, request: &Request) -> Option<SemanticQuery> {
         if request.body.len() > MAX_INLINE || self.embedder.vocabulary().is_none() {
             return None;
         }
@@ -115,13 +117,13 @@ impl Semantic {
             return None;
         }
         let request_id = headers::text(&request.headers, &headers::REQUEST_ID).unwrap_or_default();
-        Some(self.inquire(Key::of(request, Some(question.range().start))?, &text, request_id))
+        Some(self.build_query(Key::of(request, Some(question.range().start))?, &text, request_id))
     }
 
-    fn inquire(&self, context: Key, text: &str, request_id: &str) -> Inquiry {
+    fn build_query(&self, context: Key, text: &str, request_id: &str) -> SemanticQuery {
         let gist = Gist::of(text, self.policy.level);
-        let place = Place { partition: (context, gist.anchor(), self.embedder.id), sketch: gist.sketch() };
-        Inquiry {
+        let place = IndexPosition { partition: (context, gist.anchor(), self.embedder.id), sketch: gist.sketch() };
+        SemanticQuery {
             text: text.into(),
             gist,
             place,
@@ -134,67 +136,71 @@ impl Semantic {
     /// The answer to serve, among those that `suits` accepts.
     pub async fn look_up(
         &self,
-        inquiry: &Inquiry,
+        query: &SemanticQuery,
         answers: &Shelf,
         suits: impl Fn(&Entry) -> bool,
-    ) -> Option<Candidate> {
-        let candidate = (self.policy.mode == Mode::Serve).then(|| self.candidate(inquiry, answers, suits))??;
+    ) -> Option<SemanticCandidate> {
+        let candidate = (self.policy.mode == Mode::Serve).then(|| self.candidate(query, answers, suits))??;
         let urgency = Urgency::Within(self.policy.timeout);
-        self.confirms(inquiry, &candidate, urgency).await?.then_some(candidate)
+        self.confirms(query, &candidate, urgency).await?.then_some(candidate)
     }
 
-    fn candidate(&self, inquiry: &Inquiry, answers: &Shelf, suits: impl Fn(&Entry) -> bool) -> Option<Candidate> {
+    fn candidate(
+        &self,
+        query: &SemanticQuery,
+        answers: &Shelf,
+        suits: impl Fn(&Entry) -> bool,
+    ) -> Option<SemanticCandidate> {
         let vocabulary = self.embedder.vocabulary()?;
-        let verified = self.index.shortlist(inquiry.place, Gist::NEAR).into_iter().filter_map(|key| {
+        let verified = self.index.shortlist(query.place, Gist::NEAR).into_iter().filter_map(|key| {
             let entry = answers.get(&key).filter(|entry| suits(entry))?;
             let text = &entry.question.as_ref()?.text;
             let gist = Gist::of(text, self.policy.level);
-            let (least_similarity, core) =
-                (verifier::verify(&inquiry.gist, &gist, vocabulary)?, text[gist.core].into());
-            Some(Candidate { key, entry, least_similarity, core })
+            let (least_similarity, core) = (verifier::verify(&query.gist, &gist, vocabulary)?, text[gist.core].into());
+            Some(SemanticCandidate { key, entry, least_similarity, core })
         });
         verified.min_by(|a, b| a.least_similarity.total_cmp(&b.least_similarity))
     }
 
     /// `None` if the embeddings could not be had.
-    async fn confirms(&self, inquiry: &Inquiry, candidate: &Candidate, urgency: Urgency) -> Option<bool> {
+    async fn confirms(&self, query: &SemanticQuery, candidate: &SemanticCandidate, urgency: Urgency) -> Option<bool> {
         let stored = &candidate.entry.question.as_ref()?.embedding;
         let (ours, theirs) = tokio::join!(
-            self.embedder.embed_once(&inquiry.embedding, &inquiry.text[inquiry.gist.core.clone()], urgency),
+            self.embedder.embed_once(&query.embedding, &query.text[query.gist.core.clone()], urgency),
             self.embedder.embed_once(stored, &candidate.core, urgency),
         );
         Some(similarity(ours?, theirs?) >= candidate.least_similarity)
     }
 
     /// In shadow mode, what the request would have been served.
-    pub fn foreshadow(&self, inquiry: &Inquiry, answers: &Shelf) -> Option<Candidate> {
+    pub fn shadow_candidate(&self, query: &SemanticQuery, answers: &Shelf) -> Option<SemanticCandidate> {
         (self.policy.mode == Mode::Shadow)
-            .then(|| self.candidate(inquiry, answers, |entry| entry.stored <= inquiry.asked))?
+            .then(|| self.candidate(query, answers, |entry| entry.stored <= query.asked))?
     }
 
     /// Puts a question in the index, for as long as what is returned lives.
-    pub fn list(&self, inquiry: &Inquiry, key: Key) -> Box<Question> {
+    pub fn index_question(&self, query: &SemanticQuery, key: Key) -> Box<Question> {
         Box::new(Question {
-            text: inquiry.text.clone(),
-            request_id: inquiry.request_id.clone(),
-            embedding: inquiry.embedding.clone(),
+            text: query.text.clone(),
+            request_id: query.request_id.clone(),
+            embedding: query.embedding.clone(),
             reserved: LISTING_BYTES + self.embedder.dimensions(),
-            listing: Mutex::new(Some(self.index.list(inquiry.place, key))),
+            listing: Mutex::new(Some(self.index.insert(query.place, key))),
         })
     }
 
     /// Embeds a stored question if the model has the time, and compares its answer with the `earlier` one.
-    pub fn follow_up(&self, inquiry: Inquiry, entry: Arc<Entry>, earlier: Option<Candidate>) {
+    pub fn follow_up(&self, query: SemanticQuery, entry: Arc<Entry>, earlier: Option<SemanticCandidate>) {
         let semantic = self.clone();
         tokio::spawn(async move {
             if let Some(earlier) = earlier
-                && semantic.confirms(&inquiry, &earlier, Urgency::Patient).await?
+                && semantic.confirms(&query, &earlier, Urgency::Patient).await?
             {
                 semantic.auditor.would_have_hit(earlier.entry.answer.tokens);
-                semantic.compare(&earlier.entry, &entry.answer, &inquiry.request_id).await;
+                semantic.compare(&earlier.entry, &entry.answer, &query.request_id).await;
             }
-            let (stored, core) = (&entry.question.as_ref()?.embedding, &inquiry.text[inquiry.gist.core.clone()]);
-            match inquiry.embedding.get() {
+            let (stored, core) = (&entry.question.as_ref()?.embedding, &query.text[query.gist.core.clone()]);
+            match query.embedding.get() {
                 Some(known) => stored.set(known.clone()).ok(),
                 None => semantic.embedder.embed_once(stored, core, Urgency::IfIdle).await.map(drop),
             }

@@ -10,7 +10,7 @@ use moka::{policy::EvictionPolicy, sync::Cache};
 use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
 
-use super::{answer::Answer, index::Listing, key::Key};
+use super::{answer::Answer, key::Key, semantic::IndexGuard};
 use crate::{call::tenant::Owner, policy::Exact};
 
 /// What an entry takes beyond its answer and its question.
@@ -38,7 +38,7 @@ pub struct Question {
     pub embedding: OnceLock<Box<[i8]>>,
     /// Room for that, and for the listing.
     pub reserved: usize,
-    pub listing: Mutex<Option<Listing>>,
+    pub listing: Mutex<Option<IndexGuard>>,
 }
 
 impl Entry {

@@ -177,7 +177,7 @@ impl Claim {
             let joins = self.joins();
             sleep(self.policy.linger.0).await;
             if let Some(shared) = shared
-                && shared.is_awaited().await
+                && shared.has_waiters().await
             {
                 sleep(Duration::from_millis(100)).await;
             } else if self.give_up_unless_joined(joins) {

@@ -17,7 +17,7 @@ use crate::{
         reply::{Progress, Reply, ReplyBody},
     },
     protocol::headers,
-    store::{Claimed, SharedClaim},
+    store::{ClaimResult, SharedClaim},
 };
 
 const FIRST_LOOK: Duration = Duration::from_millis(10);
@@ -43,7 +43,7 @@ where
     let recording = async { claim.record(inner.oneshot(call).await, Keep::Shared(&shared)).await };
     tokio::select! {
         () = recording => {}
-        () = shared.keep() => {}
+        () = shared.keep_renewing() => {}
         () = claim.unwanted(Some(&shared)) => {}
     }
 }
@@ -52,11 +52,11 @@ where
 async fn wait(shared: &SharedClaim) -> Result<Option<Reply>, Error> {
     let (mut pause, mut misses) = (FIRST_LOOK, None);
     loop {
-        match shared.take().await {
-            Ok(Claimed::Ours) => return Ok(None),
-            Ok(Claimed::Reused) => return Err(ledger::reused()),
-            Ok(Claimed::Running) => misses = Some(0),
-            Ok(Claimed::Answered(answer)) => {
+        match shared.try_acquire().await {
+            Ok(ClaimResult::Acquired) => return Ok(None),
+            Ok(ClaimResult::KeyReused) => return Err(ledger::reused()),
+            Ok(ClaimResult::InProgress) => misses = Some(0),
+            Ok(ClaimResult::Completed(answer)) => {
                 let mut reply = answer.map(|body| ReplyBody::whole(body, Progress::default()));
                 headers::strip_stale(reply.headers_mut());
                 reply.headers_mut().insert(headers::REPLAYED, HeaderValue::from_static("true"));

@@ -15,7 +15,7 @@ use tokio::{
 use tower::{Service, ServiceExt};
 
 use super::{
-    Candidate, Semantic,
+    SemanticCache, SemanticCandidate,
     embedder::{Urgency, similarity},
     verifier,
 };
@@ -81,9 +81,9 @@ impl Auditor {
     }
 }
 
-impl Semantic {
+impl SemanticCache {
     /// For the policy's share of hits, has `inner` answer the call after all, and evicts the hit if they disagree.
-    pub fn audit<S>(&self, hit: Candidate, answers: &Arc<Shelf>, call: &Call, inner: S)
+    pub fn audit<S>(&self, hit: SemanticCandidate, answers: &Arc<Shelf>, call: &Call, inner: S)
     where
         S: Service<Call, Response = Reply, Error = Error, Future = call::Answer> + Send + 'static,
     {

@@ -13,7 +13,7 @@ use tokio::{
 };
 
 use super::{
-    Unavailable, node,
+    StoreUnavailable, node,
     node::{Node, RETRY},
 };
 use crate::{policy, upstream::net::Network};
@@ -25,7 +25,7 @@ const MEMORY: Duration = Duration::from_secs(10);
 const MOST_REDIRECTS: usize = 3;
 const MOST_NODES: usize = 256;
 
-pub struct Link {
+pub struct StoreClient {
     network: Arc<dyn Network>,
     state: Mutex<State>,
     given_up: Notify,
@@ -57,7 +57,7 @@ pub struct StoreStatus {
     pub failures: u64,
 }
 
-impl Link {
+impl StoreClient {
     pub(super) fn new(policy: &policy::Store, network: Arc<dyn Network>) -> Self {
         let state = State { policy: policy.clone(), nodes: None, last_failure: None, failures: 0 };
         Self { network, state: Mutex::new(state), given_up: Notify::new() }
@@ -67,7 +67,7 @@ impl Link {
         self.state.lock().policy.clone_from(policy);
     }
 
-    pub(super) fn is_checked(&self) -> bool {
+    pub(super) fn has_been_probed(&self) -> bool {
         self.state.lock().nodes.is_some()
     }
 
@@ -87,7 +87,7 @@ impl Link {
     }
 
     /// Connects, and again whenever the connection is given up. It never returns.
-    pub async fn keep_up(self: Arc<Self>) {
+    pub async fn maintain_connection(self: Arc<Self>) {
         loop {
             let policy = self.state.lock().policy.clone();
             let (server, given_up) = (policy.url.server.clone(), self.given_up.notified());
@@ -119,8 +119,8 @@ impl Link {
     pub(super) async fn within<T>(
         &self,
         limit: Duration,
-        query: impl Future<Output = Result<T, Unavailable>>,
-    ) -> Result<T, Unavailable> {
+        query: impl Future<Output = Result<T, StoreUnavailable>>,
+    ) -> Result<T, StoreUnavailable> {
         let (answer, state) = (timeout(limit, query).await, &mut *self.state.lock());
         let is_news = state.last_failure.as_ref().is_none_or(|(at, _)| at.elapsed() > SILENCE + limit);
         let late_since = state.up().and_then(|nodes| {
@@ -133,7 +133,7 @@ impl Link {
             Some(_) => state.note(node::late(limit)),
             None => {}
         }
-        answer.map_err(|_| Unavailable).flatten().inspect_err(|_| state.failures += 1)
+        answer.map_err(|_| StoreUnavailable).flatten().inspect_err(|_| state.failures += 1)
     }
 
     /// `full` is the command with its script spelled out, for a node that does not know it.
@@ -142,12 +142,12 @@ impl Link {
         key: &str,
         command: Cmd,
         full: impl Fn() -> Cmd,
-    ) -> Result<T, Unavailable> {
+    ) -> Result<T, StoreUnavailable> {
         let node =
             self.state.lock().up().map(|nodes| {
                 nodes.slots.get(&slot(key)).filter(|node| !node.is_spent()).unwrap_or(&nodes.first).clone()
             });
-        let (answer, state) = (self.ask(node.ok_or(Unavailable)?, command, full).await, &mut *self.state.lock());
+        let (answer, state) = (self.ask(node.ok_or(StoreUnavailable)?, command, full).await, &mut *self.state.lock());
         match answer {
             Ok(Ok(value)) => return Ok(value),
             // After a failover, a new connection may reach the new primary.
@@ -155,7 +155,7 @@ impl Link {
             Ok(Err(error)) => state.note(node::explain(&error)),
             Err(problem) => state.note(problem),
         }
-        Err(Unavailable)
+        Err(StoreUnavailable)
     }
 
     /// The outer error is why there was no connection.

@@ -13,14 +13,14 @@ use std::{
 use indexmap::IndexMap;
 use parking_lot::RwLock;
 
-use super::key::Key;
+use crate::layers::cache::key::Key;
 
 /// How many are worth a closer look.
 const SHORTLIST: usize = 8;
 
 /// Where a question belongs. Only those of one partition are ever compared.
 #[derive(Debug, Clone, Copy)]
-pub struct Place {
+pub struct IndexPosition {
     pub partition: PartitionId,
     pub sketch: u128,
 }
@@ -29,7 +29,7 @@ pub struct Place {
 pub type PartitionId = (Key, u64, u64);
 
 #[derive(Default)]
-pub struct Index {
+pub struct QuestionIndex {
     partitions: RwLock<HashMap<PartitionId, Partition>>,
     serial: AtomicU64,
 }
@@ -42,23 +42,23 @@ struct Partition {
 }
 
 /// A question stays in the index until this is dropped.
-pub struct Listing {
-    index: Arc<Index>,
+pub struct IndexGuard {
+    index: Arc<QuestionIndex>,
     partition: PartitionId,
     serial: u64,
 }
 
-impl Index {
-    pub fn list(self: &Arc<Self>, Place { partition, sketch }: Place, key: Key) -> Listing {
+impl QuestionIndex {
+    pub fn insert(self: &Arc<Self>, IndexPosition { partition, sketch }: IndexPosition, key: Key) -> IndexGuard {
         let (serial, mut partitions) = (self.serial.fetch_add(1, Relaxed), self.partitions.write());
         let listed = partitions.entry(partition).or_default();
         listed.sketches.push(sketch);
         listed.keys.insert(serial, key);
-        Listing { index: self.clone(), partition, serial }
+        IndexGuard { index: self.clone(), partition, serial }
     }
 
     /// Those whose sketches differ in at most `near` bits: the closest first, and among equals the newest.
-    pub fn shortlist(&self, place: Place, mut near: u32) -> Vec<Key> {
+    pub fn shortlist(&self, place: IndexPosition, mut near: u32) -> Vec<Key> {
         let partitions = self.partitions.read();
         let Some(Partition { sketches, keys }) = partitions.get(&place.partition) else { return Vec::new() };
         let mut best: Vec<(u32, Key)> = Vec::new();
@@ -74,7 +74,7 @@ impl Index {
     }
 }
 
-impl Drop for Listing {
+impl Drop for IndexGuard {
     fn drop(&mut self) {
         let mut partitions = self.index.partitions.write();
         let Some(Partition { sketches, keys }) = partitions.get_mut(&self.partition) else { return };

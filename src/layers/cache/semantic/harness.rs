@@ -7,7 +7,7 @@ use sha2::{Digest, Sha256};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    MAX_QUESTION, Semantic,
+    MAX_QUESTION, SemanticCache,
     embedder::{State, Urgency, similarity},
 };
 use crate::{
@@ -22,19 +22,19 @@ use crate::{
 };
 
 /// A semantic cache and its shelf.
-pub struct Trial {
-    semantic: Semantic,
+pub struct SemanticHarness {
+    semantic: SemanticCache,
     shelf: Shelf,
 }
 
-impl Trial {
+impl SemanticHarness {
     /// # Errors
     ///
     /// If the policy has no semantic cache, or its model cannot be loaded.
     pub async fn start(policy: &Policy) -> Result<Self, String> {
         let (cache, network) = (&policy.settings.cache, Arc::new(Tcp) as Arc<dyn Network>);
         let semantic = cache.semantic.as_ref().ok_or("no semantic cache")?;
-        let semantic = Semantic::new(semantic, None, &network);
+        let semantic = SemanticCache::new(semantic, None, &network);
         while semantic.status().state == State::Loading {
             sleep(Duration::from_millis(10)).await;
         }
@@ -51,15 +51,17 @@ impl Trial {
             begun: Instant::now(),
             stored: Instant::now(),
             age_on_arrival: Duration::ZERO,
-            question: Some(self.semantic.list(&self.semantic.inquire(partition(context), question, ""), key)),
+            question: Some(
+                self.semantic.index_question(&self.semantic.build_query(partition(context), question, ""), key),
+            ),
         };
         self.shelf.put(key, Arc::new(entry), self.shelf.epoch(Owner::tenant(""), None));
     }
 
     /// Whether a question would be served from the cache.
     pub async fn hits(&self, context: u64, question: &str) -> bool {
-        let inquiry = self.semantic.inquire(partition(context), question, "");
-        question.len() <= MAX_QUESTION && self.semantic.look_up(&inquiry, &self.shelf, |_| true).await.is_some()
+        let query = self.semantic.build_query(partition(context), question, "");
+        question.len() <= MAX_QUESTION && self.semantic.look_up(&query, &self.shelf, |_| true).await.is_some()
     }
 
     /// `None` if either is past the model's window.
