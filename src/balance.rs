@@ -11,6 +11,8 @@ mod outliers;
 mod pool;
 mod queue;
 mod refusal;
+mod report;
+mod request;
 pub mod retry_budget;
 pub mod retry_policy;
 mod routing;
@@ -18,15 +20,15 @@ mod scheduler;
 mod seat;
 mod status;
 mod suspects;
-mod want;
 
 pub use self::{
-    breaker::Verdict,
-    grant::{Decision, Ending, Grant},
+    breaker::BreakerVerdict,
+    grant::{Decision, Grant, LeaseOutcome},
     pool::{Pool, Pools},
-    queue::Claim,
+    queue::QueueClaim,
+    report::{BackendHealth, BackendReport, ScrapePlan, WarmupRequest},
+    request::PickRequest,
     scheduler::{Arrival, Scheduler},
     status::PoolStatus,
-    suspects::Source,
-    want::PickRequest,
+    suspects::RequestFingerprint,
 };

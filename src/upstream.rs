@@ -1,15 +1,15 @@
 //! Talking to engines.
 
-pub mod checker;
 mod detect;
 pub mod discovery;
-pub mod health;
+mod health;
 mod idle;
-mod load;
+pub mod monitor;
 pub mod net;
 mod outgoing;
-mod prime;
+mod scrape;
 mod tunnel;
+mod warmup;
 
 use std::{
     io,

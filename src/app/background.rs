@@ -12,8 +12,7 @@ use tokio::{
 use super::{App, Snapshot};
 use crate::{
     balance::Pool,
-    call::backend::Watcher,
-    upstream::{checker::Checker, discovery, health},
+    upstream::{discovery, monitor::BackendMonitor},
 };
 
 impl App {
@@ -55,7 +54,7 @@ impl App {
             let before = std::mem::replace(&mut pools, current.pools.iter().cloned().collect());
             // A clock outlives its place in the policy, for the requests that still wait on it.
             for pool in pools.iter().filter(|pool| !before.iter().any(|known| Arc::ptr_eq(known, pool))) {
-                roster.tasks.spawn(pool.keep_time());
+                roster.tasks.spawn(pool.run_timer());
             }
             self.assign(&mut roster, &current, &fleet_changed);
             drop((before, current));
@@ -74,12 +73,9 @@ impl App {
         };
         for pool in current.pools.iter() {
             for backend in pool.backends() {
-                let checker = || Checker {
-                    network: self.network.clone(),
-                    backend: backend.clone(),
-                    pool: Box::new(pool.clone()),
-                };
-                want((Arc::as_ptr(&backend).addr(), String::new()), &|| Box::pin(health::watch(checker())));
+                let monitor =
+                    || BackendMonitor { network: self.network.clone(), backend: backend.clone(), pool: pool.clone() };
+                want((Arc::as_ptr(&backend).addr(), String::new()), &|| Box::pin(monitor().run()));
             }
             let policy = pool.policy();
             if let Some(source) = &policy.discover {
@@ -87,7 +83,7 @@ impl App {
                 want((Arc::as_ptr(pool).addr(), format!("{source:?} {is_tls}")), &|| {
                     let (pool, changed) = (pool.clone(), fleet_changed.clone());
                     Box::pin(discovery::follow(source.clone(), is_tls, self.network.clone(), move |found| {
-                        pool.discovered(found);
+                        pool.set_discovered(found);
                         changed.notify_one();
                     }))
                 });

@@ -20,12 +20,12 @@ use self::{
     memory::{Stamp, Test},
 };
 use super::{
+    request::PickRequest,
     routing::{Candidate, Choice, Reason, best},
     seat::{Seat, Slot},
-    want::PickRequest,
 };
 use crate::{
-    call::backend::Primer,
+    balance::WarmupRequest,
     protocol::{prefix::Prefix, reply::Usage, route::Route},
 };
 
@@ -64,7 +64,7 @@ pub struct Prediction {
     test: Option<Test>,
     stamp: Stamp,
     /// A primer is wanted for this many of the prompt's pieces.
-    pub to_keep: Option<usize>,
+    pub warmup_chunks: Option<usize>,
 }
 
 impl Affinity {
@@ -90,28 +90,28 @@ impl Affinity {
     /// `None` if the request has nothing to go by. The choice may have no room.
     pub fn choose(
         &mut self,
-        want: &PickRequest,
-        seats: &[Seat],
+        request: &PickRequest,
+        states: &[Seat],
         candidates: &[Candidate],
         is_patient: bool,
     ) -> Option<Choice> {
-        let (hints, prefix) = (&want.hints, &want.hints.prefix);
-        self.weigh(prefix, want.prompt_tokens);
+        let (hints, prefix) = (&request.hints, &request.hints.prefix);
+        self.weigh(prefix, request.prompt_tokens);
         let key = hints.session.or_else(|| home_key(prefix, self.common))?;
         let home =
-            best(candidates, |candidate| rendezvous(key, seats[candidate.seat].backend.id.0, candidate.weight))?.seat;
+            best(candidates, |candidate| rendezvous(key, states[candidate.seat].backend.id.0, candidate.weight))?.seat;
 
-        let has_adapter = |candidate: &Candidate| seats[candidate.seat].adapters.is_active(hints.model);
+        let has_adapter = |candidate: &Candidate| states[candidate.seat].adapters.is_active(hints.model);
         let adapter = if candidates.iter().any(has_adapter) { ADAPTER } else { 0.0 };
         let pull = self.kinship.pull(candidates.iter().any(|candidate| candidate.is_shared));
-        let held = |candidate: &Candidate| self.survey.matches[seats[candidate.seat].slot].held;
+        let held = |candidate: &Candidate| self.survey.matches[states[candidate.seat].slot].held;
         let cost = |candidate: &Candidate| {
             let bonus = match hints.session {
                 _ if candidate.seat != home => 0.0,
-                Some(_) => self.misses[held(candidate)] + SESSION.0 + SESSION.1 * want.interference(),
+                Some(_) => self.misses[held(candidate)] + SESSION.0 + SESSION.1 * request.interference(),
                 None => pull * self.misses[held(candidate).max(self.common)] + f64::from(f32::EPSILON),
             };
-            candidate.load(want.interference()) + self.misses[held(candidate)] - bonus
+            candidate.load(request.interference()) + self.misses[held(candidate)] - bonus
                 + if has_adapter(candidate) { 0.0 } else { adapter }
         };
         let open = candidates.iter().filter(|candidate| is_patient || candidate.has_room);
@@ -135,17 +135,18 @@ impl Affinity {
             seat: chosen.seat,
             has_room: chosen.has_room,
             reason,
-            work: want.prompt_tokens * (1.0 - share - surprise),
+            work: request.prompt_tokens * (1.0 - share - surprise),
             is_home: chosen.seat == home,
         })
     }
 
     /// Notes that the request which was last weighed goes to `slot`.
-    pub fn commit(&mut self, want: &PickRequest, slot: Slot, is_home: bool, prefixes: usize) -> Prediction {
-        let (prefix, found) = (&want.hints.prefix, self.survey.matches[slot]);
+    pub fn commit(&mut self, request: &PickRequest, slot: Slot, is_home: bool, prefixes: usize) -> Prediction {
+        let (prefix, found) = (&request.hints.prefix, self.survey.matches[slot]);
         let deepest = self.survey.matches.iter().map(|found| found.sent).fold(self.common, usize::max);
         let private = 1.0 - prefix.share_in(self.common);
-        self.kinship.saw(want.prompt_tokens * (prefix.share_in(deepest) + private - 1.0), want.prompt_tokens * private);
+        self.kinship
+            .saw(request.prompt_tokens * (prefix.share_in(deepest) + private - 1.0), request.prompt_tokens * private);
         let test = self.index.memories[slot].test(prefix.share_in(found.sent), found.stamp);
         let stamp = self.index.record(
             &prefix.pieces,
@@ -158,7 +159,7 @@ impl Affinity {
             known: (is_home && !prefix.pieces.is_empty()).then(|| prefix.share_in(found.sent.max(self.common))),
             test,
             stamp,
-            to_keep: shared
+            warmup_chunks: shared
                 .is_some_and(|last| self.hottest.wants(last.hash, prefixes, &self.index))
                 .then_some(self.common),
         }
@@ -184,15 +185,15 @@ impl Affinity {
         self.index.memories[slot].doubt(prediction.stamp);
     }
 
-    pub fn keep(&mut self, primer: Primer) {
+    pub fn keep(&mut self, primer: WarmupRequest) {
         self.hottest.keep(primer);
     }
 
-    pub fn primers(&mut self, most: usize) -> Vec<Arc<Primer>> {
+    pub fn warmup_requests(&mut self, most: usize) -> Vec<Arc<WarmupRequest>> {
         self.hottest.ranked(most, &self.index)
     }
 
-    pub fn primed(&mut self, slot: Slot, primer: &Primer) {
+    pub fn primed(&mut self, slot: Slot, primer: &WarmupRequest) {
         self.index.prime(&primer.prefix.pieces, slot);
     }
 

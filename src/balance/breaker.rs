@@ -19,7 +19,7 @@ const RELAPSE: Duration = Duration::from_mins(1);
 const SLOW_DOUBLINGS: u32 = 2;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Verdict {
+pub enum BreakerVerdict {
     Success,
     Failure,
     Neutral,
@@ -117,14 +117,14 @@ impl Breaker {
     }
 
     /// Returns whether this verdict opened the breaker.
-    pub fn record(&mut self, permit: Permit, verdict: Verdict, policy: policy::Breaker, now: Instant) -> bool {
+    pub fn record(&mut self, permit: Permit, verdict: BreakerVerdict, policy: policy::Breaker, now: Instant) -> bool {
         if permit.generation != self.generation {
             return false;
         }
         let opens = match (&mut self.state, verdict) {
-            (State::Closed(_), Verdict::Neutral) => false,
-            (State::Closed(tally), _) => tally.trips(verdict == Verdict::Failure, policy, now),
-            (State::Probing { .. } | State::Open { .. }, Verdict::Failure) => true,
+            (State::Closed(_), BreakerVerdict::Neutral) => false,
+            (State::Closed(tally), _) => tally.trips(verdict == BreakerVerdict::Failure, policy, now),
+            (State::Probing { .. } | State::Open { .. }, BreakerVerdict::Failure) => true,
             // A probe that succeeds has answered first, so this one showed nothing.
             _ => {
                 self.state = State::Open { until: now };
@@ -178,9 +178,9 @@ impl Tally {
 
 #[cfg(test)]
 mod tests {
-    use super::{Verdict::*, *};
+    use super::{BreakerVerdict::*, *};
 
-    fn after(verdicts: impl IntoIterator<Item = Verdict>, now: Instant) -> Breaker {
+    fn after(verdicts: impl IntoIterator<Item = BreakerVerdict>, now: Instant) -> Breaker {
         let mut breaker = Breaker::new(now);
         for verdict in verdicts {
             let permit = breaker.permit(policy::Breaker::default(), now);

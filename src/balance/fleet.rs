@@ -19,9 +19,10 @@ use super::{
     suspects::Suspects,
 };
 use crate::{
+    balance::BackendHealth,
     call::{
         RoutingHints,
-        backend::{Backend, BackendId, Health, Workload},
+        backend::{Backend, BackendId, Workload},
     },
     policy,
     policy::{Endpoint, Member},
@@ -37,13 +38,13 @@ pub struct Discovered {
     is_outdated: bool,
 }
 
-pub struct Fleet {
+pub struct BackendSet {
     pub policy: Arc<policy::Pool>,
     /// `None` until discovery has first been heard from.
     pub discovered: Option<Discovered>,
     pub affinity: Affinity,
     pub suspects: Suspects,
-    seats: Vec<Seat>,
+    states: Vec<Seat>,
     /// Kept to spare an allocation for each decision.
     candidates: Vec<Candidate>,
     /// From the prefills that had none ahead of them.
@@ -53,27 +54,27 @@ pub struct Fleet {
     last_sent: Option<Instant>,
 }
 
-impl Fleet {
+impl BackendSet {
     pub fn new(policy: Arc<policy::Pool>, now: Instant) -> Self {
-        let mut fleet = Self {
+        let mut backends = Self {
             policy: policy.clone(),
             discovered: None,
             affinity: Affinity::new(),
             suspects: Suspects::new(),
-            seats: Vec::new(),
+            states: Vec::new(),
             candidates: Vec::new(),
             prefill_rate: PrefillRate::default(),
             work: Ewma::default(),
             last_sent: None,
         };
-        fleet.reconfigure(policy, now);
-        fleet.seats.iter_mut().for_each(|seat| seat.is_founder = true);
-        fleet
+        backends.reconfigure(policy, now);
+        backends.states.iter_mut().for_each(|seat| seat.is_founder = true);
+        backends
     }
 
     /// A backend that stays keeps its counts, its breaker and all that has been learned of it.
     pub fn reconfigure(&mut self, policy: Arc<policy::Pool>, now: Instant) {
-        let mut before = std::mem::take(&mut self.seats);
+        let mut before = std::mem::take(&mut self.states);
         let taken: HashSet<_> = before.iter().map(|seat| seat.slot).collect();
         let mut free = (0..).filter(|slot| !taken.contains(slot));
         self.discovered.take_if(|_| policy.discover.is_none());
@@ -100,15 +101,15 @@ impl Fleet {
             if let Some(backend) = seat.backend.reconfigured(&policy).filter(|_| index < current) {
                 seat.backend = Arc::new(backend);
             }
-            self.seats.push(Seat { weight: member.weight.0, is_leaving: false, ..seat });
+            self.states.push(Seat { weight: member.weight.0, is_leaving: false, ..seat });
         }
         // A newcomer has the benefit of the doubt only if there is no better choice.
-        if self.seats.iter().any(|seat| seat.health == Health::Up) {
-            let unchecked = self.seats.iter_mut().filter(|seat| seat.health == Health::Unknown);
-            unchecked.for_each(|seat| seat.health = Health::Down("it has not been checked yet".to_owned()));
+        if self.states.iter().any(|seat| seat.health == BackendHealth::Up) {
+            let unchecked = self.states.iter_mut().filter(|seat| seat.health == BackendHealth::Unknown);
+            unchecked.for_each(|seat| seat.health = BackendHealth::Down("it has not been checked yet".to_owned()));
         }
         let leaving = before.into_iter().filter(|seat| seat.in_flight() > 0);
-        self.seats.extend(leaving.map(|seat| Seat { is_leaving: true, ..seat }));
+        self.states.extend(leaving.map(|seat| Seat { is_leaving: true, ..seat }));
         self.affinity.reconfigure(members.len(), policy.warmup.prefixes.0 as usize);
         self.policy = policy;
     }
@@ -125,26 +126,26 @@ impl Fleet {
             Err(problem) => discovered.problem = Some(problem),
         }
         self.reconfigure(self.policy.clone(), now);
-        self.seats
+        self.states
             .iter_mut()
-            .filter(|seat| is_first && seat.health != Health::Up)
+            .filter(|seat| is_first && seat.health != BackendHealth::Up)
             .for_each(|seat| seat.is_founder = true);
     }
 
-    pub fn seats(&self) -> &[Seat] {
-        &self.seats
+    pub fn states(&self) -> &[Seat] {
+        &self.states
     }
 
     pub fn seat(&mut self, backend: BackendId) -> Option<&mut Seat> {
-        self.seats.iter_mut().find(|seat| seat.backend.id == backend)
+        self.states.iter_mut().find(|seat| seat.backend.id == backend)
     }
 
     pub fn usable(&self, now: Instant) -> impl Iterator<Item = &Seat> {
-        self.seats.iter().filter(move |seat| seat.is_usable(now))
+        self.states.iter().filter(move |seat| seat.is_usable(now))
     }
 
     pub fn in_flight(&self) -> u32 {
-        self.seats.iter().map(Seat::in_flight).sum()
+        self.states.iter().map(Seat::in_flight).sum()
     }
 
     /// Whether it has usable backends, and none of them has room.
@@ -157,14 +158,14 @@ impl Fleet {
         self.are_full(self.able(hints, now).map(|(_, seat)| seat), now)
     }
 
-    fn are_full<'a>(&self, seats: impl Iterator<Item = &'a Seat>, now: Instant) -> bool {
-        let mut seats = seats.peekable();
-        seats.peek().is_some() && seats.all(|seat| !seat.limit.has_room(self.policy.concurrency, now))
+    fn are_full<'a>(&self, states: impl Iterator<Item = &'a Seat>, now: Instant) -> bool {
+        let mut states = states.peekable();
+        states.peek().is_some() && states.all(|seat| !seat.limit.has_room(self.policy.concurrency, now))
     }
 
     /// Whether it is waiting for a backend to start.
     pub fn is_cold(&self) -> bool {
-        !self.policy.queue.cold_start_wait.0.is_zero() && !self.seats.iter().any(Seat::is_up)
+        !self.policy.queue.cold_start_wait.0.is_zero() && !self.states.iter().any(Seat::is_up)
     }
 
     /// How fast a fleet that has no room will take requests, if that is known of every backend.
@@ -183,12 +184,12 @@ impl Fleet {
     }
 
     pub fn press(&mut self, now: Instant) {
-        self.seats.iter_mut().for_each(|seat| seat.limit.press(now));
+        self.states.iter_mut().for_each(|seat| seat.limit.press(now));
     }
 
     /// Ours, on all the backends together.
     pub fn workload(&self, now: Instant) -> Workload {
-        let prefill = self.seats.iter().map(|seat| seat.burden.prefill(self.prefill_rate.get(), now)).sum();
+        let prefill = self.states.iter().map(|seat| seat.burden.prefill(self.prefill_rate.get(), now)).sum();
         Workload { requests: self.in_flight().into(), prefill }
     }
 
@@ -196,11 +197,11 @@ impl Fleet {
         self.work.get().unwrap_or(0.0)
     }
 
-    pub fn first_token(&mut self, backend: BackendId, flight: Flight, now: Instant) {
+    pub fn first_token(&mut self, backend: BackendId, in_flight: Flight, now: Instant) {
         if let Some(seat) = self.seat(backend) {
-            seat.limit.first_token(flight, seat.burden.is_shared(now), now);
+            seat.limit.first_token(in_flight, seat.burden.is_shared(now), now);
             seat.slowness.lost_races = 0;
-            seat.burden.first_token(flight, now);
+            seat.burden.first_token(in_flight, now);
         }
     }
 }

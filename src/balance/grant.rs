@@ -6,12 +6,12 @@ use tokio::time::Instant;
 
 use super::{
     affinity::Prediction,
-    breaker::{Permit, Verdict},
+    breaker::{BreakerVerdict, Permit},
     limit::{Flight, Landing},
-    queue::Claim,
+    queue::QueueClaim,
     refusal::Refusal,
     routing::Reason,
-    suspects::Source,
+    suspects::RequestFingerprint,
 };
 use crate::{
     call::{
@@ -28,23 +28,29 @@ pub struct Grant {
     pub backend: Arc<Backend>,
     pub reason: Reason,
     pub permit: Permit,
-    pub flight: Flight,
+    pub sent_request: Flight,
     /// The tokens that it is expected to prefill, and whether none of ours were ahead of them.
     pub work: f64,
     pub was_alone: bool,
-    pub source: Source,
+    pub fingerprint: RequestFingerprint,
     /// For a hedge, the backend that it races.
     pub rival: Option<BackendId>,
     pub route: Route,
     pub prediction: Prediction,
     /// What its tenant was charged in the queue, if it waited there.
-    pub turn: Option<Claim>,
+    pub turn: Option<QueueClaim>,
+}
+
+impl Grant {
+    pub fn sent_at(&self) -> Instant {
+        self.sent_request.sent
+    }
 }
 
 /// How an attempt ended.
 #[derive(Debug, Clone, Copy)]
-pub struct Ending {
-    pub verdict: Verdict,
+pub struct LeaseOutcome {
+    pub verdict: BreakerVerdict,
     pub landing: Landing,
     /// It counts among the backend's failures, even if its breaker is not told.
     pub is_failure: bool,
@@ -57,10 +63,10 @@ pub struct Ending {
     pub first_token: Option<Instant>,
 }
 
-impl Ending {
+impl LeaseOutcome {
     /// The caller left, which says nothing for or against the backend.
     pub const ABANDONED: Self = Self {
-        verdict: Verdict::Neutral,
+        verdict: BreakerVerdict::Neutral,
         landing: Landing::Cut,
         is_failure: false,
         is_gone: false,
@@ -70,13 +76,18 @@ impl Ending {
     };
 
     pub fn complete(spent: Spent, usage: Usage) -> Self {
-        Self { verdict: Verdict::Success, landing: Landing::Complete(spent), usage: Some(usage), ..Self::ABANDONED }
+        Self {
+            verdict: BreakerVerdict::Success,
+            landing: Landing::Complete(spent),
+            usage: Some(usage),
+            ..Self::ABANDONED
+        }
     }
 
     pub fn failed(fault: Fault) -> Self {
         let is_failure = matches!(fault, Fault::Backend | Fault::Gone);
         Self {
-            verdict: if is_failure { Verdict::Failure } else { Verdict::Neutral },
+            verdict: if is_failure { BreakerVerdict::Failure } else { BreakerVerdict::Neutral },
             landing: if fault == Fault::Busy { Landing::Busy } else { Landing::Failed },
             is_failure,
             is_gone: fault == Fault::Gone,

@@ -10,16 +10,17 @@ use tokio::{
 };
 
 use super::{
-    grant::{Decision, Ending, Grant},
+    grant::{Decision, Grant, LeaseOutcome},
     refusal::Refusal,
+    request::PickRequest,
     scheduler::{Arrival, Scheduler, Ticket},
     status::PoolStatus,
-    want::PickRequest,
 };
 use crate::{
+    balance::{BackendHealth, BackendReport, ScrapePlan, WarmupRequest},
     call::{
         FailedAttempt, RoutingHints,
-        backend::{Backend, BackendId, Finding, Health, Interest, Primer, Watcher, Workload},
+        backend::{Backend, BackendId, Workload},
         error::{Code, Error},
     },
     policy,
@@ -47,8 +48,8 @@ impl Pools {
         Self(pools.collect())
     }
 
-    pub fn get(&self, name: &str) -> Result<Arc<Pool>, Error> {
-        self.0.get(name).cloned().ok_or_else(|| Error::new(Code::NoBackend, format!("there is no pool `{name}`")))
+    pub fn get(&self, name: &str) -> Result<&Arc<Pool>, Error> {
+        self.0.get(name).ok_or_else(|| Error::new(Code::NoBackend, format!("there is no pool `{name}`")))
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &Arc<Pool>> {
@@ -77,26 +78,26 @@ pub struct Pool {
 impl Pool {
     pub fn backends(&self) -> Vec<Arc<Backend>> {
         let scheduler = self.scheduler.lock();
-        scheduler.fleet.seats().iter().filter(|seat| !seat.is_leaving).map(|seat| seat.backend.clone()).collect()
+        scheduler.backends.states().iter().filter(|seat| !seat.is_leaving).map(|seat| seat.backend.clone()).collect()
     }
 
     pub fn usable(&self) -> Vec<Arc<Backend>> {
-        self.scheduler.lock().fleet.usable(Instant::now()).map(|seat| seat.backend.clone()).collect()
+        self.scheduler.lock().backends.usable(Instant::now()).map(|seat| seat.backend.clone()).collect()
     }
 
     /// Whether discovery has been tried, and every backend has had its first health check.
     pub fn is_checked(&self) -> bool {
-        let fleet = &self.scheduler.lock().fleet;
-        fleet.policy.discover.is_some() == fleet.discovered.is_some()
-            && fleet.seats().iter().all(|seat| seat.health != Health::Unknown)
+        let backends = &self.scheduler.lock().backends;
+        backends.policy.discover.is_some() == backends.discovered.is_some()
+            && backends.states().iter().all(|seat| seat.health != BackendHealth::Unknown)
     }
 
     pub fn is_cold(&self) -> bool {
-        self.scheduler.lock().fleet.is_cold()
+        self.scheduler.lock().backends.is_cold()
     }
 
-    pub fn discovered(self: &Arc<Self>, found: Result<Vec<Endpoint>, String>) {
-        self.update(|scheduler, now, _| scheduler.fleet.discover(found, now));
+    pub fn set_discovered(self: &Arc<Self>, found: Result<Vec<Endpoint>, String>) {
+        self.update(|scheduler, now, _| scheduler.backends.discover(found, now));
     }
 
     pub fn status(&self) -> PoolStatus {
@@ -104,7 +105,7 @@ impl Pool {
     }
 
     /// The pool's clock, which must run for waits to end. It stops once the pool is no longer used.
-    pub fn keep_time(self: &Arc<Self>) -> impl Future<Output = ()> + use<> {
+    pub fn run_timer(self: &Arc<Self>) -> impl Future<Output = ()> + use<> {
         let (pool, clock) = (Arc::downgrade(self), self.clock.clone());
         async move {
             while let Some(wake) = pool.upgrade().map(|pool| pool.update(Scheduler::tick)) {
@@ -116,12 +117,12 @@ impl Pool {
         }
     }
 
-    pub async fn acquire(self: &Arc<Self>, want: PickRequest) -> Result<Lease, Error> {
+    pub async fn acquire(self: &Arc<Self>, request: PickRequest) -> Result<Lease, Error> {
         let (sender, granted) = oneshot::channel();
         let arrival = self.update(|scheduler, now, decided| {
             // A breaker may have cooled down since the clock last looked, and waiters come first.
             scheduler.settle(now, decided);
-            scheduler.arrive(want, sender, now, decided)
+            scheduler.arrive(request, sender, now, decided)
         });
         let decision = match arrival {
             Arrival::Decided(decision) => self.lease(decision),
@@ -135,15 +136,15 @@ impl Pool {
 
     pub fn has_alternative(&self, hints: &RoutingHints, failed: BackendId, tried: &[FailedAttempt]) -> bool {
         let is_fresh = |id| id != failed && tried.iter().all(|tried| tried.backend != id);
-        self.scheduler.lock().fleet.able(hints, Instant::now()).any(|(_, seat)| is_fresh(seat.backend.id))
+        self.scheduler.lock().backends.able(hints, Instant::now()).any(|(_, seat)| is_fresh(seat.backend.id))
     }
 
     pub fn workload(&self) -> Workload {
         self.scheduler.lock().workload(Instant::now())
     }
 
-    pub fn keep(&self, primer: Primer) {
-        self.scheduler.lock().fleet.affinity.keep(primer);
+    pub fn store_warmup_request(&self, primer: WarmupRequest) {
+        self.scheduler.lock().backends.affinity.keep(primer);
     }
 
     /// Changes the scheduler, and delivers what follows once the lock is free. The message is the
@@ -169,7 +170,7 @@ impl Pool {
     }
 
     fn lease(self: &Arc<Self>, decision: Decision) -> Result<Lease, Refusal> {
-        decision.map(|grant| Lease { pool: self.clone(), grant, ending: Ending::ABANDONED })
+        decision.map(|grant| Lease { pool: self.clone(), grant, ending: LeaseOutcome::ABANDONED })
     }
 }
 
@@ -179,26 +180,26 @@ impl Drop for Pool {
     }
 }
 
-impl Watcher for Arc<Pool> {
-    fn policy(&self) -> Arc<policy::Pool> {
-        self.scheduler.lock().fleet.policy.clone()
+impl Pool {
+    pub fn policy(&self) -> Arc<policy::Pool> {
+        self.scheduler.lock().backends.policy.clone()
     }
 
-    fn is_up(&self, backend: BackendId) -> bool {
-        self.scheduler.lock().fleet.seat(backend).is_some_and(|seat| seat.health == Health::Up)
+    pub fn is_up(&self, backend: BackendId) -> bool {
+        self.scheduler.lock().backends.seat(backend).is_some_and(|seat| seat.health == BackendHealth::Up)
     }
 
-    fn interest(&self, backend: BackendId) -> Option<Interest> {
-        let fleet = &self.scheduler.lock().fleet;
-        fleet.interest(fleet.seats().iter().find(|seat| seat.backend.id == backend)?, Instant::now())
+    pub fn scrape_plan(&self, backend: BackendId) -> Option<ScrapePlan> {
+        let backends = &self.scheduler.lock().backends;
+        backends.scrape_plan(backends.states().iter().find(|seat| seat.backend.id == backend)?, Instant::now())
     }
 
-    fn primers(&self, backend: BackendId) -> Vec<Arc<Primer>> {
-        self.scheduler.lock().fleet.primers(backend, Instant::now())
+    pub fn warmup_requests(&self, backend: BackendId) -> Vec<Arc<WarmupRequest>> {
+        self.scheduler.lock().backends.warmup_requests(backend, Instant::now())
     }
 
-    fn tell(&self, backend: BackendId, finding: Finding) {
-        self.update(|scheduler, now, _| scheduler.fleet.tell(backend, finding, now));
+    pub fn report(self: &Arc<Self>, backend: BackendId, report: BackendReport) {
+        self.update(|scheduler, now, _| scheduler.backends.report(backend, report, now));
     }
 }
 
@@ -218,28 +219,28 @@ impl Drop for Place<'_> {
 pub struct Lease {
     pool: Arc<Pool>,
     pub grant: Grant,
-    ending: Ending,
+    ending: LeaseOutcome,
 }
 
 impl Lease {
     /// The engine has begun to answer.
-    pub fn answered(&mut self) {
+    pub fn record_response(&mut self) {
         if self.grant.permit.is_probe {
             let Grant { backend, permit, .. } = &mut self.grant;
             self.pool.update(|scheduler, now, _| {
-                scheduler.fleet.seat(backend.id).map(|seat| seat.breaker.answered(permit, now))
+                scheduler.backends.seat(backend.id).map(|seat| seat.breaker.answered(permit, now))
             });
             tracing::info!(pool = &*self.pool.name, backend = backend.url, "circuit breaker closed");
         }
     }
 
     /// What to call at a stream's first token.
-    pub fn first_token(&self) -> impl FnOnce() + use<> {
-        let (pool, backend, flight) = (self.pool.clone(), self.grant.backend.id, self.grant.flight);
-        move || pool.update(|scheduler, now, _| scheduler.fleet.first_token(backend, flight, now))
+    pub fn first_token_hook(&self) -> impl FnOnce() + use<> {
+        let (pool, backend, in_flight) = (self.pool.clone(), self.grant.backend.id, self.grant.sent_request);
+        move || pool.update(|scheduler, now, _| scheduler.backends.first_token(backend, in_flight, now))
     }
 
-    pub fn release(mut self, ending: Ending) {
+    pub fn release(mut self, ending: LeaseOutcome) {
         self.ending = ending;
     }
 }

@@ -25,7 +25,7 @@ const MAX_RESTING: NonZeroUsize = NonZeroUsize::new(256).unwrap();
 
 /// A request's call on the queue.
 #[derive(Debug, Clone, Copy)]
-pub struct Claim {
+pub struct QueueClaim {
     pub tenant: TenantId,
     pub class: Priority,
     pub weight: f64,
@@ -53,7 +53,7 @@ type Rank = (Instant, u64);
 
 struct Entry<T> {
     rank: Rank,
-    claim: Claim,
+    claim: QueueClaim,
     item: T,
 }
 
@@ -116,7 +116,7 @@ impl<T> Queue<T> {
         flows.flat_map(|flow| &flow.entries).map(|entry| (entry.place(), &entry.item))
     }
 
-    pub fn push(&mut self, claim: Claim, rank: Instant, item: T) -> Place {
+    pub fn push(&mut self, claim: QueueClaim, rank: Instant, item: T) -> Place {
         let class = &mut self.classes[claim.class as usize];
         let flow = class.flows.entry(claim.tenant).or_insert_with(|| Flow {
             entries: VecDeque::new(),
@@ -167,7 +167,7 @@ impl<T> Queue<T> {
     }
 
     /// Corrects a tenant's charge to the tokens that its turn really took.
-    pub fn settle(&mut self, claim: Claim, tokens: f64) {
+    pub fn settle(&mut self, claim: QueueClaim, tokens: f64) {
         let Some((class, lower)) = self.classes[claim.class as usize..].split_first_mut() else { return };
         for class in lower {
             class.earn(tokens - claim.tokens);
@@ -187,7 +187,7 @@ impl<T> Queue<T> {
     }
 
     /// How many turns are likely to come before a newcomer's.
-    pub fn turns_ahead(&self, claim: Claim) -> f64 {
+    pub fn turns_ahead(&self, claim: QueueClaim) -> f64 {
         let class = &self.classes[claim.class as usize];
         let own = class.flows.get(&claim.tenant);
         let (queued, tag) = own.map_or((0, class.clock), |flow| (flow.entries.len(), flow.tag.max(class.clock)));
@@ -299,12 +299,12 @@ mod tests {
 
     use super::*;
 
-    fn claim(tenant: u64, class: Priority, weight: f64, tokens: f64) -> Claim {
-        Claim { tenant: TenantId(tenant), class, weight, tokens, bytes: 10 }
+    fn claim(tenant: u64, class: Priority, weight: f64, tokens: f64) -> QueueClaim {
+        QueueClaim { tenant: TenantId(tenant), class, weight, tokens, bytes: 10 }
     }
 
     /// The share of tokens that each is served, while all keep waiting. Each really takes `error` times its claim.
-    fn shares(claims: &[(Claim, f64)]) -> Vec<f64> {
+    fn shares(claims: &[(QueueClaim, f64)]) -> Vec<f64> {
         let (mut queue, mut served) = (Queue::new(), vec![0.0; claims.len()]);
         for (index, (claim, _)) in claims.iter().enumerate() {
             queue.push(*claim, Instant::now(), index);

@@ -8,12 +8,12 @@ use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc, time::Duration}
 use tokio::time::Instant;
 
 use super::{
-    fleet::{Fleet, Placement},
+    fleet::{BackendSet, Placement},
     forecast::{Due, Forecast, Pressure},
-    grant::{Decision, Ending, Grant},
+    grant::{Decision, Grant, LeaseOutcome},
     queue::{Fullness, Place, Queue},
     refusal::{Bound, Refusal},
-    want::PickRequest,
+    request::PickRequest,
 };
 use crate::{
     call::{backend::Workload, timeline::Purpose},
@@ -45,7 +45,7 @@ pub enum Ticket {
 }
 
 struct Waiter<W> {
-    want: PickRequest,
+    request: PickRequest,
     arrived: Instant,
     /// From then on it takes any backend that has room.
     patient_until: Instant,
@@ -56,7 +56,7 @@ struct Waiter<W> {
 
 /// `W` is whatever the owner needs to reach a waiter.
 pub struct Scheduler<W> {
-    pub fleet: Fleet,
+    pub backends: BackendSet,
     target: Option<Duration>,
     /// They go first, having waited their turn once.
     retries: BTreeMap<u64, Waiter<W>>,
@@ -77,7 +77,7 @@ pub struct Scheduler<W> {
 impl<W> Scheduler<W> {
     pub fn new(policy: Arc<policy::Pool>, slo: Slo, now: Instant) -> Self {
         Self {
-            fleet: Fleet::new(policy, now),
+            backends: BackendSet::new(policy, now),
             target: slo.ttft.map(|ttft| ttft.0),
             retries: BTreeMap::new(),
             serial: 0,
@@ -93,7 +93,7 @@ impl<W> Scheduler<W> {
     }
 
     pub fn reconfigure(&mut self, policy: Arc<policy::Pool>, slo: Slo, now: Instant) {
-        self.fleet.reconfigure(policy, now);
+        self.backends.reconfigure(policy, now);
         self.target = slo.ttft.map(|ttft| ttft.0);
     }
 
@@ -102,20 +102,20 @@ impl<W> Scheduler<W> {
     }
 
     pub fn queued_in(&self, class: Priority) -> usize {
-        self.queue.len_of(class) + self.retries.values().filter(|retry| retry.want.claim.class == class).count()
+        self.queue.len_of(class) + self.retries.values().filter(|retry| retry.request.claim.class == class).count()
     }
 
     /// The requests that would be under way if the fleet had room for all that were lately offered.
     pub fn demand(&mut self, now: Instant) -> f64 {
-        let held = Some(self.fleet.mean(now, |seat| seat.limit.held_seconds())).filter(|held| *held > 0.0);
+        let held = Some(self.backends.mean(now, |seat| seat.limit.held_seconds())).filter(|held| *held > 0.0);
         let refused = self.refused.sum(now) / DEMAND_MEMORY.as_secs_f64() * held.unwrap_or(1.0);
-        self.queued() as f64 + f64::from(self.fleet.in_flight()) + refused.ceil()
+        self.queued() as f64 + f64::from(self.backends.in_flight()) + refused.ceil()
     }
 
     /// All that this gateway has taken on.
     pub fn workload(&self, now: Instant) -> Workload {
-        let (sent, queued) = (self.fleet.workload(now), self.queued() as f64);
-        Workload { requests: sent.requests + queued, prefill: sent.prefill + queued * self.fleet.typical_work() }
+        let (sent, queued) = (self.backends.workload(now), self.queued() as f64);
+        Workload { requests: sent.requests + queued, prefill: sent.prefill + queued * self.backends.typical_work() }
     }
 
     pub fn is_overloaded(&self, now: Instant) -> bool {
@@ -123,37 +123,43 @@ impl<W> Scheduler<W> {
     }
 
     /// If the request has to wait, a full queue may shed another for it, or shed it at once.
-    pub fn arrive(&mut self, want: PickRequest, token: W, now: Instant, decided: &mut Vec<(W, Decision)>) -> Arrival {
-        self.tokens.add(want.claim.tokens, now);
-        if want.deadline <= now {
+    pub fn arrive(
+        &mut self,
+        request: PickRequest,
+        token: W,
+        now: Instant,
+        decided: &mut Vec<(W, Decision)>,
+    ) -> Arrival {
+        self.tokens.add(request.claim.tokens, now);
+        if request.deadline <= now {
             return Arrival::Decided(Err(Refusal::Missed(Bound::Deadline)));
         }
-        if self.fleet.suspects.is_barred(want.source, now) {
+        if self.backends.suspects.is_barred(request.fingerprint, now) {
             return Arrival::Decided(Err(Refusal::Poisonous));
         }
         if self.queued() == 0 {
-            self.fleet.erase_pencil();
+            self.backends.erase_pencil();
         }
-        if want.purpose == Purpose::Hedge {
+        if request.purpose == Purpose::Hedge {
             // Capacity is spare only if nobody is waiting for it.
-            return Arrival::Decided(match (self.queued() == 0).then(|| self.fleet.decide(&want, false, now)) {
+            return Arrival::Decided(match (self.queued() == 0).then(|| self.backends.decide(&request, false, now)) {
                 Some(Placement::Decided(decision)) => decision,
                 _ => Err(Refusal::QueueFull),
             });
         }
-        let (patience, bounds) = (self.patience(&want, now), self.fleet.policy.queue);
+        let (patience, bounds) = (self.patience(&request, now), self.backends.policy.queue);
         let has_place = self.queued() < bounds.max_requests.0 as usize
-            && self.queue.bytes() + want.claim.bytes <= bounds.max_bytes.0;
-        let (due, work) = match self.fleet.decide(&want, has_place && !patience.is_zero(), now) {
+            && self.queue.bytes() + request.claim.bytes <= bounds.max_bytes.0;
+        let (due, work) = match self.backends.decide(&request, has_place && !patience.is_zero(), now) {
             Placement::Decided(Ok(grant)) => return Arrival::Decided(Ok(grant)),
             Placement::Decided(Err(refusal)) => (Err(refusal), 0.0),
             Placement::Wait { work, by_choice: true } => {
-                (Ok(self.target_for(&want).map(|target| Due::lenient(want.started, target))), work)
+                (Ok(self.target_for(&request).map(|target| Due::lenient(request.started, target))), work)
             }
-            Placement::Wait { work, by_choice: false } => (self.judge(&want, work, now), work),
+            Placement::Wait { work, by_choice: false } => (self.judge(&request, work, now), work),
         };
         let waiter = match due {
-            Ok(due) => Waiter { want, arrived: now, patient_until: now + patience, due, token },
+            Ok(due) => Waiter { request, arrived: now, patient_until: now + patience, due, token },
             Err(refusal) => {
                 self.refused.add(1.0, now);
                 return Arrival::Decided(Err(refusal));
@@ -161,11 +167,11 @@ impl<W> Scheduler<W> {
         };
         let wake = self.next_change(&waiter, now).min(now + TICK);
         self.is_wake_late |= self.wake.is_none_or(|planned| wake < planned);
-        let ticket = if waiter.want.tried.is_empty() {
-            let is_by_prefix = self.fleet.policy.routing == Routing::PrefixAffinity;
-            let seconds = if is_by_prefix { HANDICAP.0 * work / self.fleet.prefill_rate.get() } else { 0.0 };
+        let ticket = if waiter.request.tried.is_empty() {
+            let is_by_prefix = self.backends.policy.routing == Routing::PrefixAffinity;
+            let seconds = if is_by_prefix { HANDICAP.0 * work / self.backends.prefill_rate.get() } else { 0.0 };
             let handicap = Duration::try_from_secs_f64(seconds).unwrap_or(HANDICAP.1).min(HANDICAP.1).min(patience / 2);
-            Ticket::First(self.queue.push(waiter.want.claim, now + handicap, waiter))
+            Ticket::First(self.queue.push(waiter.request.claim, now + handicap, waiter))
         } else {
             self.serial += 1;
             self.retries.insert(self.serial, waiter);
@@ -177,22 +183,22 @@ impl<W> Scheduler<W> {
 
     /// A caller that gives up on a cold pool still wanted it.
     pub fn cancel(&mut self, ticket: Ticket, now: Instant) {
-        if self.remove(ticket).is_some() && self.fleet.is_cold() {
+        if self.remove(ticket).is_some() && self.backends.is_cold() {
             self.refused.add(1.0, now);
         }
     }
 
     /// Returns whether this opened the backend's breaker.
-    pub fn release(&mut self, grant: &Grant, ending: Ending, now: Instant) -> bool {
+    pub fn release(&mut self, grant: &Grant, ending: LeaseOutcome, now: Instant) -> bool {
         if let Some(claim) = grant.turn {
             self.queue.settle(claim, ending.tokens.unwrap_or(claim.tokens));
         }
-        self.fleet.release(grant, ending, now)
+        self.backends.release(grant, ending, now)
     }
 
     /// Decides for every waiter that can be decided for.
     pub fn settle(&mut self, now: Instant, decided: &mut Vec<(W, Decision)>) {
-        self.warm_since = (!self.fleet.is_cold()).then(|| self.warm_since.unwrap_or(now));
+        self.warm_since = (!self.backends.is_cold()).then(|| self.warm_since.unwrap_or(now));
         if self.queued() == 0 {
             return;
         }
@@ -201,11 +207,11 @@ impl<W> Scheduler<W> {
             self.expire(now, decided);
         }
         for serial in self.retries.keys().copied().collect::<Vec<_>>() {
-            if self.fleet.is_full(now) {
+            if self.backends.is_full(now) {
                 break;
             }
-            self.fleet.erase_pencil();
-            if let Placement::Decided(decision) = self.fleet.decide(&self.retries[&serial].want, false, now) {
+            self.backends.erase_pencil();
+            if let Placement::Decided(decision) = self.backends.decide(&self.retries[&serial].request, false, now) {
                 decided.extend(self.retries.remove(&serial).map(|retry| (retry.token, decision)));
             }
         }
@@ -223,9 +229,9 @@ impl<W> Scheduler<W> {
     pub fn tick(&mut self, now: Instant, decided: &mut Vec<(W, Decision)>) -> Option<Instant> {
         self.expire(now, decided);
         if self.queued() > 0 {
-            self.fleet.press(now);
+            self.backends.press(now);
         }
-        let reopenings = self.fleet.seats().iter().filter_map(|seat| seat.breaker.reopens(now));
+        let reopenings = self.backends.states().iter().filter_map(|seat| seat.breaker.reopens(now));
         let expiry = self.waiters().map(|(_, waiter)| self.next_change(waiter, now)).min();
         self.wake = expiry.map(|expiry| reopenings.fold(expiry.min(now + TICK), Instant::min));
         self.wake
@@ -238,11 +244,11 @@ impl<W> Scheduler<W> {
 
     /// The first waiter, in the order of their turns, that is not going to wait any longer.
     fn next_decision(&mut self, now: Instant) -> Option<(Place, Decision)> {
-        if self.fleet.is_cold() || self.fleet.is_full(now) {
+        if self.backends.is_cold() || self.backends.is_full(now) {
             return None;
         }
-        self.fleet.erase_pencil();
-        let lookahead = (LOOKAHEAD.0 * self.fleet.seats().len()).clamp(*LOOKAHEAD.1.start(), *LOOKAHEAD.1.end());
+        self.backends.erase_pencil();
+        let lookahead = (LOOKAHEAD.0 * self.backends.states().len()).clamp(*LOOKAHEAD.1.start(), *LOOKAHEAD.1.end());
         let (mut passed, mut blocked) = (0, None);
         for (place, waiter) in self.queue.in_order() {
             if let (expiry, bound) = self.expiry(waiter, now)
@@ -251,14 +257,14 @@ impl<W> Scheduler<W> {
                 return Some((place, Err(Refusal::Missed(bound))));
             }
             // One that needs a certain backend or adapter holds up nobody, and is not weighed in vain.
-            let needs = Some((waiter.want.hints.model, waiter.want.hints.pinned_backend));
-            if needs == blocked || self.fleet.is_full_for(&waiter.want.hints, now) {
+            let needs = Some((waiter.request.hints.model, waiter.request.hints.pinned_backend));
+            if needs == blocked || self.backends.is_full_for(&waiter.request.hints, now) {
                 blocked = needs;
                 continue;
             }
-            match self.fleet.decide(&waiter.want, passed < lookahead && now < waiter.patient_until, now) {
+            match self.backends.decide(&waiter.request, passed < lookahead && now < waiter.patient_until, now) {
                 Placement::Decided(Ok(grant)) => {
-                    return Some((place, Ok(Grant { turn: Some(waiter.want.claim), ..grant })));
+                    return Some((place, Ok(Grant { turn: Some(waiter.request.claim), ..grant })));
                 }
                 Placement::Decided(refusal) => return Some((place, refusal)),
                 Placement::Wait { by_choice, .. } => passed += usize::from(by_choice),
@@ -268,14 +274,14 @@ impl<W> Scheduler<W> {
     }
 
     /// How long a request may wait for a backend that it prefers: half the time that it has.
-    fn patience(&self, want: &PickRequest, now: Instant) -> Duration {
-        let target = self.target_for(want).unwrap_or(Duration::MAX);
-        let allowed = (want.deadline - now).min(self.fleet.policy.queue.max_wait.0).min(target);
-        if want.tried.is_empty() { allowed / 2 } else { Duration::ZERO }
+    fn patience(&self, request: &PickRequest, now: Instant) -> Duration {
+        let target = self.target_for(request).unwrap_or(Duration::MAX);
+        let allowed = (request.deadline - now).min(self.backends.policy.queue.max_wait.0).min(target);
+        if request.tried.is_empty() { allowed / 2 } else { Duration::ZERO }
     }
 
-    fn target_for(&self, want: &PickRequest) -> Option<Duration> {
-        self.target.filter(|_| want.claim.class != Priority::Batch)
+    fn target_for(&self, request: &PickRequest) -> Option<Duration> {
+        self.target.filter(|_| request.claim.class != Priority::Batch)
     }
 
     fn next_change(&self, waiter: &Waiter<W>, now: Instant) -> Instant {
@@ -284,27 +290,28 @@ impl<W> Scheduler<W> {
     }
 
     /// Whether a request that found no room may wait, and until when.
-    fn judge(&mut self, want: &PickRequest, work: f64, now: Instant) -> Result<Option<Due>, Refusal> {
-        let (max_wait, max_bytes) = (self.fleet.policy.queue.max_wait.0, self.fleet.policy.queue.max_bytes.0);
-        if max_wait.is_zero() && !self.fleet.is_cold() || want.claim.bytes > max_bytes {
+    fn judge(&mut self, request: &PickRequest, work: f64, now: Instant) -> Result<Option<Due>, Refusal> {
+        let (max_wait, max_bytes) = (self.backends.policy.queue.max_wait.0, self.backends.policy.queue.max_bytes.0);
+        if max_wait.is_zero() && !self.backends.is_cold() || request.claim.bytes > max_bytes {
             return Err(Refusal::QueueFull);
         }
-        let can_be_turned_away = want.claim.class != Priority::Batch && want.tried.is_empty();
-        let Some(pace) = self.fleet.pace(now).filter(|_| can_be_turned_away) else { return Ok(None) };
-        let size = (want.claim.tokens / self.tokens.get().unwrap_or(1.0)).min(1.0);
+        let can_be_turned_away = request.claim.class != Priority::Batch && request.tried.is_empty();
+        let Some(pace) = self.backends.pace(now).filter(|_| can_be_turned_away) else { return Ok(None) };
+        let size = (request.claim.tokens / self.tokens.get().unwrap_or(1.0)).min(1.0);
         let forecast = Forecast {
-            turns_ahead: self.retries.len() as f64 + self.queue.turns_ahead(want.claim),
+            turns_ahead: self.retries.len() as f64 + self.queue.turns_ahead(request.claim),
             pace,
-            first_token: self.fleet.mean(now, |seat| Some(seat.limit.first_token_seconds(work))),
-            service: size * self.fleet.mean(now, |seat| seat.limit.held_seconds()),
+            first_token: self.backends.mean(now, |seat| Some(seat.limit.first_token_seconds(work))),
+            service: size * self.backends.mean(now, |seat| seat.limit.held_seconds()),
         };
         let foreseen = Duration::try_from_secs_f64(forecast.wait()).unwrap_or(Duration::MAX);
-        let due =
-            self.target.map(|target| self.pressure.admit(want.claim.tenant, &forecast, target, want.started, now));
+        let due = self
+            .target
+            .map(|target| self.pressure.admit(request.claim.tenant, &forecast, target, request.started, now));
         let bound = match due {
             Some(None) => Bound::Target,
             _ if foreseen > max_wait => Bound::MaxWait,
-            _ if forecast.wait() + forecast.service > (want.deadline - now).as_secs_f64() => Bound::Deadline,
+            _ if forecast.wait() + forecast.service > (request.deadline - now).as_secs_f64() => Bound::Deadline,
             _ => return Ok(due.flatten()),
         };
         Err(Refusal::WouldMiss(bound, foreseen))
@@ -312,7 +319,7 @@ impl<W> Scheduler<W> {
 
     /// When a waiter's time is up, as things stand. A cold start's wait is not counted against the others.
     fn expiry(&self, waiter: &Waiter<W>, now: Instant) -> (Instant, Bound) {
-        let queue = self.fleet.policy.queue;
+        let queue = self.backends.policy.queue;
         let wait = match self.warm_since {
             None => (waiter.arrived + queue.cold_start_wait.0, Bound::ColdStart),
             // Even with no wait allowed, those that were held get the slots that have just come.
@@ -324,7 +331,7 @@ impl<W> Scheduler<W> {
             true => (due.strictly, Bound::Target),
             false => (due.at_all, Bound::Target),
         });
-        [(waiter.want.deadline, Bound::Deadline), wait]
+        [(waiter.request.deadline, Bound::Deadline), wait]
             .into_iter()
             .chain(target)
             .min_by_key(|(at, _)| *at)
@@ -340,7 +347,7 @@ impl<W> Scheduler<W> {
 
     /// Brings the queue back within its bounds, which `newcomer` may have broken.
     fn shed(&mut self, newcomer: Ticket, now: Instant, decided: &mut Vec<(W, Decision)>) {
-        let bounds = self.fleet.policy.queue;
+        let bounds = self.backends.policy.queue;
         let places = bounds.max_requests.0 as usize;
         loop {
             let is_too_long = self.queued() > places;

@@ -5,7 +5,10 @@ use std::{collections::BTreeMap, sync::Arc, time::Duration};
 use tokio::time::Instant;
 
 use super::{breaker::Breaker, burden::Burden, limit::Limit, outliers::Slowness, routing::Reason};
-use crate::call::backend::{Backend, Health, ModelId};
+use crate::{
+    balance::BackendHealth,
+    call::backend::{Backend, ModelId},
+};
 
 /// The share of its weight with which a ramp begins.
 const RAMP_FROM: f64 = 0.1;
@@ -18,7 +21,7 @@ pub struct Seat {
     pub backend: Arc<Backend>,
     pub slot: Slot,
     pub weight: f64,
-    pub health: Health,
+    pub health: BackendHealth,
     /// The policy no longer lists it. It stays until its requests have ended, so that its count is
     /// right if it is listed again.
     pub is_leaving: bool,
@@ -66,7 +69,7 @@ impl Seat {
             backend,
             slot,
             weight: 1.0,
-            health: Health::Unknown,
+            health: BackendHealth::Unknown,
             is_leaving: false,
             is_founder: false,
             joined: None,
@@ -85,7 +88,7 @@ impl Seat {
     }
 
     pub fn is_up(&self) -> bool {
-        !self.is_leaving && !matches!(self.health, Health::Down(_))
+        !self.is_leaving && !matches!(self.health, BackendHealth::Down(_))
     }
 
     /// Whether it would be sent a request if it had room.
@@ -99,11 +102,11 @@ impl Seat {
         RAMP_FROM + (1.0 - RAMP_FROM) * age.div_duration_f64(length)
     }
 
-    pub fn set_health(&mut self, health: Health, now: Instant) {
-        if self.health != Health::Up && health == Health::Up {
+    pub fn set_health(&mut self, health: BackendHealth, now: Instant) {
+        if self.health != BackendHealth::Up && health == BackendHealth::Up {
             self.joined = (!std::mem::take(&mut self.is_founder)).then_some(now);
             // What failed while it was away is not held against what has come back.
-            if self.health != Health::Unknown {
+            if self.health != BackendHealth::Unknown {
                 self.breaker.reset(now);
             }
         }

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{routing::Reason, scheduler::Scheduler};
 use crate::{
-    call::backend::Health,
+    balance::BackendHealth,
     policy::{Engine, Priority, Routing},
 };
 
@@ -62,13 +62,13 @@ pub struct BackendStatus {
 
 impl PoolStatus {
     pub(super) fn of<W>(scheduler: &mut Scheduler<W>, now: Instant) -> Self {
-        let (demand, fleet) = (scheduler.demand(now), &scheduler.fleet);
-        let backends = fleet.seats().iter().map(|seat| {
+        let (demand, backends) = (scheduler.demand(now), &scheduler.backends);
+        let statuses = backends.states().iter().map(|seat| {
             let (health, problem) = match &seat.health {
                 _ if seat.is_leaving => ("leaving", None),
-                Health::Unknown => ("unknown", None),
-                Health::Up => ("up", None),
-                Health::Down(problem) => ("down", Some(problem.clone())),
+                BackendHealth::Unknown => ("unknown", None),
+                BackendHealth::Up => ("up", None),
+                BackendHealth::Down(problem) => ("down", Some(problem.clone())),
             };
             BackendStatus {
                 url: seat.backend.url.clone(),
@@ -77,13 +77,13 @@ impl PoolStatus {
                 problem,
                 breaker: seat.breaker.state(now),
                 weight: seat.weight,
-                ramp: seat.ramp(fleet.policy.warmup.ramp.0, now),
-                limit: seat.limit.value(fleet.policy.concurrency),
+                ramp: seat.ramp(backends.policy.warmup.ramp.0, now),
+                limit: seat.limit.value(backends.policy.concurrency),
                 in_flight: seat.in_flight(),
                 awaiting_first_token: seat.limit.awaiting_first_token(),
                 attempts: seat.tally.chosen.values().sum(),
                 failures: seat.tally.failures,
-                others_in_flight: seat.burden.others(fleet.prefill_rate.get(), now).requests.round(),
+                others_in_flight: seat.burden.others(backends.prefill_rate.get(), now).requests.round(),
                 chosen_for: seat.tally.chosen.clone(),
                 prompt_tokens: seat.tally.prompted,
                 predicted_cached_tokens: seat.tally.predicted,
@@ -91,18 +91,18 @@ impl PoolStatus {
             }
         });
         Self {
-            routing: fleet.policy.routing,
+            routing: backends.policy.routing,
             queued: scheduler.queued(),
             queued_by_priority: Priority::ALL.map(|class| (class.name(), scheduler.queued_in(class))).into(),
-            in_flight: fleet.in_flight(),
+            in_flight: backends.in_flight(),
             demand,
             overloaded: scheduler.is_overloaded(now),
-            indexed_pieces: fleet.affinity.indexed(),
-            discovery: fleet
+            indexed_pieces: backends.affinity.indexed(),
+            discovery: backends
                 .discovered
                 .as_ref()
                 .map(|it| DiscoveryStatus { found: it.endpoints.len(), problem: it.problem.clone() }),
-            backends: backends.collect(),
+            backends: statuses.collect(),
         }
     }
 }

@@ -18,12 +18,12 @@ const MEMORY: Duration = Duration::from_secs(30);
 
 /// The hashes of who sent a request, and of the request itself.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Source {
+pub struct RequestFingerprint {
     caller: u64,
     request: u64,
 }
 
-impl Source {
+impl RequestFingerprint {
     pub fn of(owner: Owner, body: u64) -> Self {
         let caller = xxh3_64(&owner.0);
         Self { caller, request: xxh3_64_with_seed(&body.to_le_bytes(), caller) }
@@ -50,30 +50,36 @@ impl Suspects {
         Self { runs: LruCache::sparse(REMEMBERED), successes: [None; 2] }
     }
 
-    pub fn is_barred(&self, source: Source, now: Instant) -> bool {
-        self.runs.peek(&source.request).is_some_and(|run| run.barred_until > Some(now))
+    pub fn is_barred(&self, fingerprint: RequestFingerprint, now: Instant) -> bool {
+        self.runs.peek(&fingerprint.request).is_some_and(|run| run.barred_until > Some(now))
     }
 
-    pub fn succeeded(&mut self, source: Source, now: Instant) {
-        if self.successes[0].is_some_and(|(caller, _)| caller != source.caller) {
+    pub fn succeeded(&mut self, fingerprint: RequestFingerprint, now: Instant) {
+        if self.successes[0].is_some_and(|(caller, _)| caller != fingerprint.caller) {
             self.successes[1] = self.successes[0];
         }
-        self.successes[0] = Some((source.caller, now));
+        self.successes[0] = Some((fingerprint.caller, now));
         if !self.runs.is_empty() {
-            self.runs.pop(&source.request);
-            self.runs.pop(&source.caller);
+            self.runs.pop(&fingerprint.request);
+            self.runs.pop(&fingerprint.caller);
         }
     }
 
     /// Returns whether the failure is to be put down to its source, and not to the backend.
-    pub fn failed(&mut self, source: Source, backend: BackendId, policy: policy::Breaker, now: Instant) -> bool {
+    pub fn failed(
+        &mut self,
+        fingerprint: RequestFingerprint,
+        backend: BackendId,
+        policy: policy::Breaker,
+        now: Instant,
+    ) -> bool {
         let others_succeed = self
             .successes
             .iter()
             .flatten()
-            .any(|(caller, at)| *caller != source.caller && now - *at < MEMORY && !self.runs.contains(caller));
-        let is_bad_caller = self.note(source.caller, backend, now).is_widespread && others_succeed;
-        let request = self.note(source.request, backend, now);
+            .any(|(caller, at)| *caller != fingerprint.caller && now - *at < MEMORY && !self.runs.contains(caller));
+        let is_bad_caller = self.note(fingerprint.caller, backend, now).is_widespread && others_succeed;
+        let request = self.note(fingerprint.request, backend, now);
         // It is refused once it has failed as often as would have opened two breakers.
         if request.is_widespread && request.failures / 2 >= policy.failures.0 {
             request.barred_until = Some(now + policy.cooldown.0);

@@ -1,8 +1,5 @@
-//! One engine: who it is, and what has been learned of it.
+//! A backend's identity: its address, credential and TLS settings, and the kind of engine that was detected there.
 
-use std::{sync::Arc, time::Duration};
-
-use bytes::Bytes;
 use http::HeaderValue;
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
@@ -11,10 +8,10 @@ pub use crate::protocol::gauges::{Gauges, ModelId, Workload};
 use crate::{
     policy,
     policy::{ClientTls, Endpoint, Engine},
-    protocol::{catalog::Entry, headers, prefix::Prefix},
+    protocol::{catalog::Entry, headers},
 };
 
-/// The hash of a backend's address. Every gateway computes the same one, so they agree on homes.
+/// The hash of a backend's address. Every gateway computes the same one, so their rendezvous hashing agrees.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct BackendId(pub u64);
 
@@ -40,7 +37,7 @@ pub struct Backend {
     pub label: HeaderValue,
     pub host: HeaderValue,
     engine: Mutex<Engine>,
-    /// The adapters among its models, which its peers may lack.
+    /// The LoRA adapters among the models that it lists. Other backends of the pool may lack them.
     pub adapters: Mutex<Vec<Entry>>,
 }
 
@@ -73,7 +70,7 @@ impl Backend {
         })
     }
 
-    /// `Auto` until it has been detected.
+    /// The kind of engine: `Auto` until it has been detected.
     pub fn engine(&self) -> Engine {
         *self.engine.lock()
     }
@@ -81,60 +78,4 @@ impl Backend {
     pub fn set_engine(&self, engine: Engine) {
         *self.engine.lock() = engine;
     }
-}
-
-/// What the health checks say of a backend.
-#[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Health {
-    /// Not checked yet, and given the benefit of the doubt.
-    Unknown,
-    Up,
-    Down(String),
-}
-
-/// Why a backend's gauges are wanted now.
-#[derive(Debug, Clone, Copy)]
-pub struct Interest {
-    /// What this gateway has on it.
-    pub in_flight: u32,
-    /// How old a reading may be.
-    pub interval: Duration,
-}
-
-impl Interest {
-    pub const KEENEST: Duration = Duration::from_millis(200);
-}
-
-/// What a check has found out.
-pub enum Finding {
-    Health(Health),
-    Slots(Option<u32>),
-    /// The adapters that it lists among its models.
-    Adapters(Vec<ModelId>),
-    /// With the adapters that are on its GPU, and how many requests it had been sent when it was asked.
-    Gauges(Gauges, Vec<ModelId>, u32),
-    /// From a gateway that serves as a backend.
-    Workload(Workload),
-    Primed(Arc<Primer>),
-}
-
-/// A request that has an engine cache a prefix which many prompts share.
-#[derive(Debug)]
-pub struct Primer {
-    pub path: String,
-    pub body: Bytes,
-    pub prefix: Prefix,
-}
-
-/// The pool on whose behalf backends are checked.
-pub trait Watcher: Send + Sync {
-    fn policy(&self) -> Arc<policy::Pool>;
-    /// Whether the backend passed its last health check.
-    fn is_up(&self, backend: BackendId) -> bool;
-
-    /// `None` if the backend's gauges are of no use at present.
-    fn interest(&self, backend: BackendId) -> Option<Interest>;
-    /// What a backend that has come up should be sent before any caller's request, hottest first.
-    fn primers(&self, backend: BackendId) -> Vec<Arc<Primer>>;
-    fn tell(&self, backend: BackendId, finding: Finding);
 }

@@ -12,10 +12,9 @@ pub use self::report::Report;
 use self::run::Run;
 use super::{engine::Capacity, workload::Workload};
 use crate::{
-    balance::{Claim, PickRequest, Scheduler, Source},
+    balance::{BackendHealth, BackendReport, PickRequest, QueueClaim, RequestFingerprint, Scheduler},
     call::{
         RoutingHints,
-        backend::{Finding, Health},
         tenant::{Spent, TenantId},
         timeline::Purpose,
     },
@@ -63,8 +62,8 @@ pub fn hints(path: &str, body: &str) -> Result<Arc<RoutingHints>, String> {
 /// One whose backends are all up.
 pub fn scheduler(pool: Arc<policy::Pool>, slo: Slo, now: Instant) -> Scheduler<usize> {
     let mut scheduler = Scheduler::new(pool, slo, now);
-    for id in scheduler.fleet.seats().iter().map(|seat| seat.backend.id).collect::<Vec<_>>() {
-        scheduler.fleet.tell(id, Finding::Health(Health::Up), now);
+    for id in scheduler.backends.states().iter().map(|seat| seat.backend.id).collect::<Vec<_>>() {
+        scheduler.backends.report(id, BackendReport::Health(BackendHealth::Up), now);
     }
     scheduler
 }
@@ -73,7 +72,13 @@ pub fn scheduler(pool: Arc<policy::Pool>, slo: Slo, now: Instant) -> Scheduler<u
 pub fn want(hints: Arc<RoutingHints>, tokens: Spent, pool: &policy::Pool, now: Instant) -> PickRequest {
     let bytes = hints.prefix.bytes_in(hints.prefix.pieces.len());
     PickRequest {
-        claim: Claim { tenant: TenantId(0), class: Priority::Standard, weight: 1.0, tokens: tokens.total(), bytes },
+        claim: QueueClaim {
+            tenant: TenantId(0),
+            class: Priority::Standard,
+            weight: 1.0,
+            tokens: tokens.total(),
+            bytes,
+        },
         route: Route::Chat,
         hints,
         prompt_tokens: tokens.input,
@@ -81,7 +86,7 @@ pub fn want(hints: Arc<RoutingHints>, tokens: Spent, pool: &policy::Pool, now: I
         is_stream: true,
         tried: Vec::new(),
         purpose: Purpose::First,
-        source: Source::default(),
+        fingerprint: RequestFingerprint::default(),
         started: now,
         deadline: now + pool.timeouts.total.0,
     }

@@ -11,10 +11,10 @@ use tokio::time::Instant;
 use tower::{Service, ServiceExt};
 
 use crate::{
-    balance::{Ending, PickRequest, Pool, Pools, Verdict},
+    balance::{BackendReport, BreakerVerdict, LeaseOutcome, PickRequest, Pool, Pools, WarmupRequest},
     call::{
         Answer, Attempt, Call, SentAttempt,
-        backend::{BackendId, Finding, Primer, Watcher},
+        backend::BackendId,
         error::{Error, Fault, Origin},
         reply::{Deadline, End, Reply},
         timeline,
@@ -58,7 +58,7 @@ where
     }
 
     fn call(&mut self, call: Call) -> Answer {
-        let (inner, pool) = (self.inner.clone(), self.pools.get(&call.pool_name));
+        let (inner, pool) = (self.inner.clone(), self.pools.get(&call.pool_name).cloned());
         Box::pin(async move {
             let timeline = call.timeline.clone();
             timeline.queued(call.purpose, Instant::now());
@@ -86,8 +86,8 @@ where
     };
     call.timeline.attempt(|attempt| attempt.grant = Some(grant));
 
-    if let Some(primer) = lease.grant.prediction.to_keep.and_then(|pieces| primer(&call, pieces)) {
-        pool.keep(primer);
+    if let Some(primer) = lease.grant.prediction.warmup_chunks.and_then(|pieces| primer(&call, pieces)) {
+        pool.store_warmup_request(primer);
     }
 
     let (hints, is_chained) = (call.hints.clone(), call.chained);
@@ -96,13 +96,13 @@ where
         (backend.id, call.attempts.failed(), call.estimate, call.route.is_understood());
     let blame = Blame {
         deadline: call.deadline,
-        had_the_time: call.deadline.at - lease.grant.flight.sent >= call.pool.timeouts.total.0.mul_f64(0.9),
+        had_the_time: call.deadline.at - lease.grant.sent_at() >= call.pool.timeouts.total.0.mul_f64(0.9),
         is_repeat: !lease.grant.permit.is_probe && tried.iter().any(|tried| tried.backend == id),
     };
-    let first_token = call.scan.stream.then(|| lease.first_token());
+    let first_token = call.scan.stream.then(|| lease.first_token_hook());
     match inner.oneshot(Attempt { call, backend }).await {
         Ok(mut reply) => {
-            lease.answered();
+            lease.record_response();
             exchange_load(&pool, id, is_chained, reply.headers_mut());
             if let Some(first_token) = first_token {
                 reply.body_mut().on_first_token(first_token);
@@ -110,13 +110,13 @@ where
             reply.body_mut().on_end(move |outcome| {
                 let spent = estimate.spent(&outcome.progress);
                 let ending = match &outcome.end {
-                    End::Complete => Ending::complete(spent, outcome.progress.summary.usage),
+                    End::Complete => LeaseOutcome::complete(spent, outcome.progress.summary.usage),
                     End::Failed(error) => blame.of(error, outcome.at),
-                    End::ClientGone => Ending::ABANDONED,
+                    End::ClientGone => LeaseOutcome::ABANDONED,
                 };
-                let by_engine = || lease.grant.flight.sent.checked_add(outcome.progress.summary.timings.prefill?);
+                let by_engine = || lease.grant.sent_at().checked_add(outcome.progress.summary.timings.prefill?);
                 let first_token = outcome.progress.tokens.map(|tokens| tokens.first).or_else(by_engine);
-                lease.release(Ending { tokens: is_understood.then(|| spent.total()), first_token, ..ending });
+                lease.release(LeaseOutcome { tokens: is_understood.then(|| spent.total()), first_token, ..ending });
             });
             Ok(reply)
         }
@@ -132,7 +132,7 @@ where
 fn exchange_load(pool: &Arc<Pool>, backend: BackendId, is_chained: bool, reply: &mut HeaderMap) {
     if let Some(load) = headers::load(reply) {
         reply.remove(headers::LOAD);
-        pool.tell(backend, Finding::Workload(load));
+        pool.report(backend, BackendReport::Workload(load));
     }
     if is_chained {
         reply.insert(headers::LOAD, headers::load_value(pool.workload()));
@@ -140,10 +140,10 @@ fn exchange_load(pool: &Arc<Pool>, backend: BackendId, is_chained: bool, reply: 
 }
 
 /// The request that has an engine cache this many pieces of a call's prompt.
-fn primer(call: &Call, pieces: usize) -> Option<Primer> {
+fn primer(call: &Call, pieces: usize) -> Option<WarmupRequest> {
     let prefix = &call.hints.prefix;
     let body = (call.body.len() <= MAX_PRIMER).then(|| call.outgoing_body().into_vec())?;
-    Some(Primer {
+    Some(WarmupRequest {
         path: call.uri.path().to_owned(),
         body: protocol::primer::cut(call.route, &body, prefix.bytes_in(pieces))?.into(),
         prefix: Prefix { pieces: prefix.pieces[..pieces].to_vec(), question: None },
@@ -161,16 +161,20 @@ struct Blame {
 }
 
 impl Blame {
-    fn of(self, error: &Error, now: Instant) -> Ending {
+    fn of(self, error: &Error, now: Instant) -> LeaseOutcome {
         let ran_out = now + DEADLINE_SKEW >= self.deadline.at;
         match error.fault {
             Fault::Backend | Fault::Caller if ran_out && (self.deadline.by_caller || !self.had_the_time) => {
-                Ending::ABANDONED
+                LeaseOutcome::ABANDONED
             }
-            Fault::Backend if self.is_repeat => Ending { verdict: Verdict::Neutral, ..Ending::failed(Fault::Backend) },
+            Fault::Backend if self.is_repeat => {
+                LeaseOutcome { verdict: BreakerVerdict::Neutral, ..LeaseOutcome::failed(Fault::Backend) }
+            }
             // One caller's spent budget says nothing of the backend's room.
-            Fault::Busy if headers::is_about_a_budget(error.status, &error.headers) => Ending::failed(Fault::Caller),
-            fault => Ending::failed(fault),
+            Fault::Busy if headers::is_about_a_budget(error.status, &error.headers) => {
+                LeaseOutcome::failed(Fault::Caller)
+            }
+            fault => LeaseOutcome::failed(fault),
         }
     }
 }

@@ -2,12 +2,8 @@
 
 use std::io;
 
-use super::checker::Checker;
-use crate::{
-    call::backend::{Finding, ModelId},
-    policy::Engine,
-    protocol::catalog::Catalog,
-};
+use super::monitor::BackendMonitor;
+use crate::{balance::BackendReport, call::backend::ModelId, policy::Engine, protocol::catalog::Catalog};
 
 pub const MODELS: &str = "/v1/models";
 
@@ -15,31 +11,31 @@ pub const MODELS: &str = "/v1/models";
 const NAMES: [(&str, Engine); 3] = [("vllm", Engine::Vllm), ("sglang", Engine::Sglang), ("llamacpp", Engine::LlamaCpp)];
 
 /// Finds its engine, unless that is `stated`, its adapters and its slots. `None` if the backend could not be asked.
-pub async fn all(checker: &Checker, stated: Engine) -> Option<()> {
+pub async fn all(monitor: &BackendMonitor, stated: Engine) -> Option<()> {
     if stated != Engine::Auto {
-        checker.backend.set_engine(stated);
+        monitor.backend.set_engine(stated);
     }
-    let catalog = catalog(checker).await?;
+    let catalog = catalog(monitor).await?;
     if stated == Engine::Auto {
-        checker.backend.set_engine(engine(checker, &catalog).await?);
+        monitor.backend.set_engine(engine(monitor, &catalog).await?);
     }
-    *checker.backend.adapters.lock() = catalog.adapters().cloned().collect();
-    checker.tell(Finding::Adapters(catalog.adapters().map(|entry| ModelId::of(&entry.id)).collect()));
-    checker.tell(Finding::Slots(slots(checker).await.ok()?));
+    *monitor.backend.adapters.lock() = catalog.adapters().cloned().collect();
+    monitor.report(BackendReport::Adapters(catalog.adapters().map(|entry| ModelId::of(&entry.id)).collect()));
+    monitor.report(BackendReport::Slots(slots(monitor).await.ok()?));
     Some(())
 }
 
-async fn catalog(checker: &Checker) -> Option<Catalog> {
-    let models = checker.get(MODELS).await.ok().filter(|response| !response.status().is_server_error())?;
+async fn catalog(monitor: &BackendMonitor) -> Option<Catalog> {
+    let models = monitor.get(MODELS).await.ok().filter(|response| !response.status().is_server_error())?;
     Some(serde_json::from_slice(models.body()).unwrap_or_default())
 }
 
-async fn engine(checker: &Checker, catalog: &Catalog) -> Option<Engine> {
+async fn engine(monitor: &BackendMonitor, catalog: &Catalog) -> Option<Engine> {
     if let Some(engine) = catalog.owner().and_then(named) {
         return Some(engine);
     }
     // The list may need a key that only callers have. Metrics seldom do.
-    let metrics = checker.get("/metrics").await.ok()?;
+    let metrics = monitor.get("/metrics").await.ok()?;
     let by_prefix = String::from_utf8_lossy(metrics.body()).lines().find_map(|line| named(line.split_once(':')?.0));
     Some(by_prefix.unwrap_or(Engine::OpenAi))
 }
@@ -49,10 +45,10 @@ fn named(name: &str) -> Option<Engine> {
 }
 
 /// How many requests llama.cpp runs at once. The other engines do not say.
-async fn slots(checker: &Checker) -> io::Result<Option<u32>> {
-    if checker.backend.engine() != Engine::LlamaCpp {
+async fn slots(monitor: &BackendMonitor) -> io::Result<Option<u32>> {
+    if monitor.backend.engine() != Engine::LlamaCpp {
         return Ok(None);
     }
-    let props: serde_json::Value = serde_json::from_slice(checker.get("/props").await?.body()).unwrap_or_default();
+    let props: serde_json::Value = serde_json::from_slice(monitor.get("/props").await?.body()).unwrap_or_default();
     Ok(props["total_slots"].as_u64().and_then(|slots| u32::try_from(slots).ok()).filter(|slots| *slots > 0))
 }

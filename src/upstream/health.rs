@@ -1,13 +1,13 @@
-//! Health checks. They use connections of their own, so they prove that a new one can be made.
+//! Active health checks. Each opens its own connection, which proves that the backend still accepts new ones.
 
 use std::{pin::pin, time::Duration};
 
 use http::StatusCode;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{checker::Checker, detect, load, prime::prime};
+use super::{detect, monitor::BackendMonitor, warmup::warm_up};
 use crate::{
-    call::backend::{Finding, Health},
+    balance::{BackendHealth, BackendReport},
     policy::Engine,
     protocol::headers,
     runtime::descriptors,
@@ -15,84 +15,90 @@ use crate::{
 };
 
 /// A backend that is down is checked at least this often, so that it is used soon after it starts.
-const RECHECK: Duration = Duration::from_millis(500);
-/// A busy engine can be slow to answer, so one late check is forgiven.
-const LATE_CHECKS: u32 = 2;
-/// How long a backend that has come up is kept waiting while it is asked what it is.
-const BRIEFLY: Duration = Duration::from_millis(50);
-/// An engine may gain adapters, or be restarted with other flags between two checks, so it is asked again this often.
-const REDETECT: Duration = Duration::from_secs(20);
+const MAX_INTERVAL_WHILE_DOWN: Duration = Duration::from_millis(500);
+/// A backend is down after this many checks in a row time out. One is tolerated, since a busy engine can be slow.
+const MAX_CONSECUTIVE_TIMEOUTS: u32 = 2;
+/// How long engine detection may delay the report that a backend is up.
+const MAX_DETECTION_DELAY: Duration = Duration::from_millis(50);
+/// How often detection is repeated: an engine may gain adapters, or restart with other flags between two checks.
+const DETECTION_INTERVAL: Duration = Duration::from_secs(20);
 
-/// It never returns.
-pub async fn watch(checker: Checker) {
-    tokio::join!(watch_health(&checker), load::watch(&checker));
-}
-
-async fn watch_health(checker: &Checker) {
+/// Checks the backend's health for ever. One that comes up is warmed up, and its engine is detected.
+pub async fn run(monitor: &BackendMonitor) {
     // A reload that replaces a backend's credential starts its checks afresh.
-    let (mut known, mut late) = (if checker.pool.is_up(checker.backend.id) { Health::Up } else { Health::Unknown }, 0);
-    let (mut detected, mut has_route) = (None::<(Engine, Instant)>, true);
+    let (mut current, mut timeouts) =
+        (if monitor.pool.is_up(monitor.backend.id) { BackendHealth::Up } else { BackendHealth::Unknown }, 0);
+    let (mut detected, mut has_health_route) = (None::<(Engine, Instant)>, true);
     loop {
-        let pool = checker.pool.policy();
+        let pool = monitor.pool.policy();
         let policy = &pool.health;
-        let mut path = if has_route { policy.path.0.as_str() } else { detect::MODELS };
-        let outcome = timeout(policy.timeout.0, check(checker, &mut path)).await;
-        late = if outcome.is_ok() { 0 } else { late + 1 };
+        let mut path = if has_health_route { policy.path.0.as_str() } else { detect::MODELS };
+        let outcome = timeout(policy.timeout.0, check(monitor, &mut path)).await;
+        timeouts = if outcome.is_ok() { 0 } else { timeouts + 1 };
         let health = match outcome {
             Ok(Some(health)) => health,
-            Err(_) if known != Health::Up || late >= LATE_CHECKS => {
-                Health::Down(format!("{path} did not answer within {}", policy.timeout))
+            Err(_) if current != BackendHealth::Up || timeouts >= MAX_CONSECUTIVE_TIMEOUTS => {
+                BackendHealth::Down(format!("{path} did not answer within {}", policy.timeout))
             }
-            Ok(None) | Err(_) => known.clone(),
+            Ok(None) | Err(_) => current.clone(),
         };
         match &health {
-            _ if health == known => {}
-            Health::Down(problem) => tracing::warn!(backend = checker.backend.url, problem, "backend is down"),
-            _ => tracing::info!(backend = checker.backend.url, "backend is up"),
+            _ if health == current => {}
+            BackendHealth::Down(problem) => tracing::warn!(backend = monitor.backend.url, problem, "backend is down"),
+            _ => tracing::info!(backend = monitor.backend.url, "backend is up"),
         }
-        if health == Health::Up && known != Health::Up {
-            prime(checker).await;
+        if health == BackendHealth::Up && current != BackendHealth::Up {
+            warm_up(monitor).await;
         }
-        known = health;
-        has_route = path != detect::MODELS;
-        if known != Health::Up {
+        current = health;
+        has_health_route = path != detect::MODELS;
+        if current != BackendHealth::Up {
             // What comes back at this address may be another program.
-            (detected, has_route) = (None, true);
-        } else if detected.is_none_or(|(asked, at)| asked != pool.engine || at.elapsed() >= REDETECT) {
-            // First, so that the requests which were held for it find its limit in place.
-            let mut detecting = pin!(timeout(policy.timeout.0, detect::all(checker, pool.engine)));
-            let found = if let Ok(found) = timeout(BRIEFLY, &mut detecting).await {
+            (detected, has_health_route) = (None, true);
+        } else if detected
+            .is_none_or(|(configured, at)| configured != pool.engine || at.elapsed() >= DETECTION_INTERVAL)
+        {
+            // Detection comes before the report, so that requests held in a cold start find the engine's limit set.
+            let mut detecting = pin!(timeout(policy.timeout.0, detect::all(monitor, pool.engine)));
+            let found = if let Ok(found) = timeout(MAX_DETECTION_DELAY, &mut detecting).await {
                 found
             } else {
-                checker.tell(Finding::Health(Health::Up));
+                monitor.report(BackendReport::Health(BackendHealth::Up));
                 detecting.await
             };
             detected = found.ok().flatten().map(|()| (pool.engine, Instant::now()));
         }
-        checker.tell(Finding::Health(known.clone()));
-        sleep(if known == Health::Up { policy.interval.0 } else { policy.interval.0.min(RECHECK) }).await;
+        monitor.report(BackendReport::Health(current.clone()));
+        sleep(if current == BackendHealth::Up {
+            policy.interval.0
+        } else {
+            policy.interval.0.min(MAX_INTERVAL_WHILE_DOWN)
+        })
+        .await;
     }
 }
 
-/// `None` if the gateway itself was unable to ask.
-async fn check(checker: &Checker, path: &mut &str) -> Option<Health> {
-    let mut response = checker.get(path).await;
+/// Makes one check. If the engine has no such route, `path` is changed to its list of models.
+///
+/// Returns `None` if the gateway ran out of file descriptors, which says nothing about the backend.
+async fn check(monitor: &BackendMonitor, path: &mut &str) -> Option<BackendHealth> {
+    let mut response = monitor.get(path).await;
     let is_absent = |status| matches!(status, StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED);
     if response.as_ref().is_ok_and(|response| is_absent(response.status())) {
         *path = detect::MODELS;
-        response = checker.get(path).await;
+        response = monitor.get(path).await;
     }
     if let Some(load) = response.as_ref().ok().and_then(|response| headers::load(response.headers())) {
-        checker.tell(Finding::Workload(load));
+        monitor.report(BackendReport::Workload(load));
     }
     let asks_for_tls =
         response.as_ref().is_ok_and(|it| String::from_utf8_lossy(it.body()).to_lowercase().contains("https"));
     Some(match response.map(|response| response.status()) {
         // An engine that wants a key is alive, and callers may hold one.
-        Ok(status) if status.is_success() || matches!(status.as_u16(), 401 | 403 | 429) => Health::Up,
-        Ok(StatusCode::BAD_REQUEST) if asks_for_tls => Health::Down("it speaks TLS; use `https://`".to_owned()),
-        Ok(status) => Health::Down(format!("{path} answered {status}")),
+        Ok(status) if status.is_success() || matches!(status.as_u16(), 401 | 403 | 429) => BackendHealth::Up,
+        Ok(StatusCode::BAD_REQUEST) if asks_for_tls => BackendHealth::Down("it speaks TLS; use `https://`".to_owned()),
+        Ok(status) => BackendHealth::Down(format!("{path} answered {status}")),
         Err(error) if descriptors::ran_out(&error) => return None,
-        Err(error) => Health::Down(net::cause(&error)),
+        Err(error) => BackendHealth::Down(net::cause(&error)),
     })
 }

@@ -3,14 +3,14 @@
 use std::sync::Arc;
 
 use super::index::Index;
-use crate::call::backend::Primer;
+use crate::balance::WarmupRequest;
 
 /// A prefix must be this much hotter than one that is kept, to take its place.
 const HYSTERESIS: f64 = 1.5;
 
 /// By the hash of each one's last piece. One that has no primer is being made, or could not be.
 #[derive(Default)]
-pub struct Hottest(Vec<(u64, Option<Arc<Primer>>)>);
+pub struct Hottest(Vec<(u64, Option<Arc<WarmupRequest>>)>);
 
 impl Hottest {
     /// Whether a primer is wanted for this prefix. It says so once.
@@ -30,7 +30,7 @@ impl Hottest {
         true
     }
 
-    pub fn keep(&mut self, primer: Primer) {
+    pub fn keep(&mut self, primer: WarmupRequest) {
         let key = primer.prefix.pieces.last().map(|piece| piece.hash);
         if let Some((_, place)) = self.0.iter_mut().find(|(kept, _)| Some(*kept) == key) {
             *place = Some(Arc::new(primer));
@@ -38,7 +38,7 @@ impl Hottest {
     }
 
     /// Hottest first. Those beyond `most` are dropped.
-    pub fn ranked(&mut self, most: usize, index: &Index) -> Vec<Arc<Primer>> {
+    pub fn ranked(&mut self, most: usize, index: &Index) -> Vec<Arc<WarmupRequest>> {
         self.0.sort_by(|a, b| index.popularity(b.0).backends.total_cmp(&index.popularity(a.0).backends));
         self.0.truncate(most);
         self.0.iter().filter_map(|(_, primer)| primer.clone()).collect()

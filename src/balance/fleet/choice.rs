@@ -5,15 +5,15 @@ use std::time::Duration;
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::{Fleet, turns};
+use super::{BackendSet, turns};
 use crate::{
     balance::{
         affinity::Prediction,
         grant::{Decision, Grant},
         refusal::Refusal,
+        request::PickRequest,
         routing::{Candidate, Choice, Reason},
         seat::Seat,
-        want::PickRequest,
     },
     call::{RoutingHints, backend::Workload, timeline::Purpose},
     policy::Routing,
@@ -38,36 +38,36 @@ pub enum Placement {
     },
 }
 
-impl Fleet {
+impl BackendSet {
     /// A request that `is_patient` waits for a full backend if that costs less than a free one. It is
     /// pencilled in there, so that those behind it count it.
-    pub fn decide(&mut self, want: &PickRequest, is_patient: bool, now: Instant) -> Placement {
-        self.find_candidates(want, now);
+    pub fn decide(&mut self, request: &PickRequest, is_patient: bool, now: Instant) -> Placement {
+        self.find_candidates(request, now);
         let any_room = self.candidates.iter().any(|candidate| candidate.has_room);
         if self.candidates.is_empty() && !self.is_cold() {
-            return Placement::Decided(Err(self.why_none(want, now)));
+            return Placement::Decided(Err(self.why_none(request, now)));
         }
         let by_prefix = match self.policy.routing {
-            Routing::PrefixAffinity => self.affinity.choose(want, &self.seats, &self.candidates, is_patient),
+            Routing::PrefixAffinity => self.affinity.choose(request, &self.states, &self.candidates, is_patient),
             Routing::LeastLoaded | Routing::RoundRobin => None,
         };
-        match by_prefix.or_else(|| self.by_load(want)) {
+        match by_prefix.or_else(|| self.by_load(request)) {
             Some(choice) if choice.has_room => {
-                let (slot, kept) = (self.seats[choice.seat].slot, self.policy.warmup.prefixes.0 as usize);
-                let prediction = by_prefix.map(|_| self.affinity.commit(want, slot, choice.is_home, kept));
-                Placement::Decided(Ok(self.grant(want, choice, prediction.unwrap_or_default(), now)))
+                let (slot, kept) = (self.states[choice.seat].slot, self.policy.warmup.prefixes.0 as usize);
+                let prediction = by_prefix.map(|_| self.affinity.commit(request, slot, choice.is_home, kept));
+                Placement::Decided(Ok(self.grant(request, choice, prediction.unwrap_or_default(), now)))
             }
             Some(Choice { seat, work, .. }) => {
-                let pencilled = &mut self.seats[seat].burden.pencilled;
+                let pencilled = &mut self.states[seat].burden.pencilled;
                 *pencilled = Workload { requests: pencilled.requests + 1.0, prefill: pencilled.prefill + work };
                 Placement::Wait { work, by_choice: any_room }
             }
-            None => Placement::Wait { work: want.prompt_tokens, by_choice: false },
+            None => Placement::Wait { work: request.prompt_tokens, by_choice: false },
         }
     }
 
     pub fn erase_pencil(&mut self) {
-        self.seats.iter_mut().for_each(|seat| seat.burden.pencilled = Workload::default());
+        self.states.iter_mut().for_each(|seat| seat.burden.pencilled = Workload::default());
     }
 
     /// The backends that could serve it, whatever has become of its earlier attempts.
@@ -77,8 +77,8 @@ impl Fleet {
         now: Instant,
     ) -> impl Iterator<Item = (usize, &'a Seat)> + Clone {
         let has_adapter = |seat: &Seat| seat.adapters.listed.contains(&hints.model);
-        let is_adapter = self.seats.iter().any(|seat| !seat.is_leaving && has_adapter(seat));
-        self.seats.iter().enumerate().filter(move |(_, seat)| {
+        let is_adapter = self.states.iter().any(|seat| !seat.is_leaving && has_adapter(seat));
+        self.states.iter().enumerate().filter(move |(_, seat)| {
             seat.is_usable(now)
                 && hints.continues.is_none_or(|route| continuation::is_supported(seat.backend.engine(), route))
                 && hints
@@ -87,11 +87,11 @@ impl Fleet {
         })
     }
 
-    fn find_candidates(&mut self, want: &PickRequest, now: Instant) {
+    fn find_candidates(&mut self, request: &PickRequest, now: Instant) {
         let mut candidates = std::mem::take(&mut self.candidates);
         // A backend that has failed this request is used again only if there is no other.
-        let tried = |seat: &Seat| want.tried.iter().rfind(|tried| tried.backend == seat.backend.id);
-        let able = self.able(&want.hints, now);
+        let tried = |seat: &Seat| request.tried.iter().rfind(|tried| tried.backend == seat.backend.id);
+        let able = self.able(&request.hints, now);
         let any_fresh = able.clone().any(|(_, seat)| tried(seat).is_none());
         let eligible = able.filter(|(_, seat)| tried(seat).is_none_or(|tried| !any_fresh && tried.not_before <= now));
         candidates.clear();
@@ -103,7 +103,7 @@ impl Fleet {
         for candidate in &mut candidates {
             candidate.prefill /= congestion;
             // An idle backend would otherwise draw every request, whatever its weight.
-            let ramp = self.seats[candidate.seat].ramp(self.policy.warmup.ramp.0, now);
+            let ramp = self.states[candidate.seat].ramp(self.policy.warmup.ramp.0, now);
             candidate.requests += (1.0 - ramp) * requests.min(1.0);
             candidate.weight *= ramp / weight;
         }
@@ -135,49 +135,49 @@ impl Fleet {
         }
     }
 
-    fn by_load(&mut self, want: &PickRequest) -> Option<Choice> {
+    fn by_load(&mut self, request: &PickRequest) -> Option<Choice> {
         let (seat, reason) = match self.policy.routing {
-            Routing::RoundRobin => (turns::round_robin(&mut self.seats, &self.candidates)?, Reason::RoundRobin),
-            _ => (turns::least_loaded(&mut self.seats, &self.candidates)?, Reason::LeastLoaded),
+            Routing::RoundRobin => (turns::round_robin(&mut self.states, &self.candidates)?, Reason::RoundRobin),
+            _ => (turns::least_loaded(&mut self.states, &self.candidates)?, Reason::LeastLoaded),
         };
-        Some(Choice { seat, has_room: true, reason, work: want.prompt_tokens, is_home: false })
+        Some(Choice { seat, has_room: true, reason, work: request.prompt_tokens, is_home: false })
     }
 
-    fn grant(&mut self, want: &PickRequest, choice: Choice, prediction: Prediction, now: Instant) -> Grant {
+    fn grant(&mut self, request: &PickRequest, choice: Choice, prediction: Prediction, now: Instant) -> Grant {
         self.work.add(choice.work, now);
         self.last_sent = Some(now);
-        let seat = &mut self.seats[choice.seat];
+        let seat = &mut self.states[choice.seat];
         let permit = seat.breaker.permit(self.policy.breaker, now);
-        let reason = match want.hints.pinned_backend {
+        let reason = match request.hints.pinned_backend {
             _ if permit.is_probe => Reason::Probe,
             Some(_) => Reason::Response,
             None => choice.reason,
         };
         *seat.tally.chosen.entry(reason).or_default() += 1;
         let was_alone = seat.burden.prefill(self.prefill_rate.get(), now) == 0.0;
-        let flight = seat.limit.send(want.is_stream, choice.work, now);
-        seat.burden.send(flight.serial, choice.work, want.is_stream, self.prefill_rate.get(), now);
+        let in_flight = seat.limit.send(request.is_stream, choice.work, now);
+        seat.burden.send(in_flight.serial, choice.work, request.is_stream, self.prefill_rate.get(), now);
         Grant {
             backend: seat.backend.clone(),
             reason,
             permit,
-            flight,
+            sent_request: in_flight,
             work: choice.work,
             was_alone,
-            source: want.source,
-            rival: want.tried.first().filter(|_| want.purpose == Purpose::Hedge).map(|tried| tried.backend),
-            route: want.route,
+            fingerprint: request.fingerprint,
+            rival: request.tried.first().filter(|_| request.purpose == Purpose::Hedge).map(|tried| tried.backend),
+            route: request.route,
             prediction,
             turn: None,
         }
     }
 
-    fn why_none(&self, want: &PickRequest, now: Instant) -> Refusal {
-        if let Some(pinned_backend) = want.hints.pinned_backend {
-            let is_listed = self.seats.iter().any(|seat| seat.backend.id == pinned_backend && !seat.is_leaving);
+    fn why_none(&self, request: &PickRequest, now: Instant) -> Refusal {
+        if let Some(pinned_backend) = request.hints.pinned_backend {
+            let is_listed = self.states.iter().any(|seat| seat.backend.id == pinned_backend && !seat.is_leaving);
             return if is_listed { Refusal::HolderAway } else { Refusal::HolderGone };
         }
-        let up = self.seats.iter().filter(|seat| seat.is_up() && !seat.is_usable(now));
+        let up = self.states.iter().filter(|seat| seat.is_up() && !seat.is_usable(now));
         let waits = up.map(|seat| seat.breaker.reopens(now).map_or(Duration::ZERO, |at| at - now));
         waits.min().map_or(Refusal::AllDown, Refusal::AllOpen)
     }

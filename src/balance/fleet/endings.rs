@@ -2,14 +2,14 @@
 
 use tokio::time::Instant;
 
-use super::Fleet;
+use super::BackendSet;
 use crate::{
     balance::{
-        breaker::Verdict,
-        grant::{Ending, Grant},
+        BackendHealth,
+        breaker::BreakerVerdict,
+        grant::{Grant, LeaseOutcome},
         outliers::{Sample, Slowness},
     },
-    call::backend::Health,
     policy::units::whole,
     protocol::reply::Usage,
 };
@@ -17,19 +17,19 @@ use crate::{
 /// A shorter answer says little of the time for each token.
 const FEW_TOKENS: u64 = 8;
 
-impl Fleet {
+impl BackendSet {
     /// Returns whether this was the failure that opened the backend's breaker.
-    pub fn release(&mut self, grant: &Grant, ending: Ending, now: Instant) -> bool {
-        let Some(index) = self.seats.iter().position(|seat| seat.backend.id == grant.backend.id) else { return false };
-        let seat = &mut self.seats[index];
-        seat.limit.land(grant.flight, ending.landing, now);
-        seat.burden.land(grant.flight.serial, now);
+    pub fn release(&mut self, grant: &Grant, ending: LeaseOutcome, now: Instant) -> bool {
+        let Some(index) = self.states.iter().position(|seat| seat.backend.id == grant.backend.id) else { return false };
+        let seat = &mut self.states[index];
+        seat.limit.land(grant.sent_request, ending.landing, now);
+        seat.burden.land(grant.sent_request.serial, now);
         seat.tally.failures += u64::from(ending.is_failure);
         if ending.is_gone {
             self.affinity.forget(seat.slot);
             // Until its next check, so that requests are held and do not use up their attempts on it.
             if !self.policy.queue.cold_start_wait.0.is_zero() {
-                seat.health = Health::Down("it could not be reached".to_owned());
+                seat.health = BackendHealth::Down("it could not be reached".to_owned());
             }
         }
         match ending.usage {
@@ -38,15 +38,15 @@ impl Fleet {
             None => {}
         }
         let opened = self.judge(index, grant, ending, now);
-        if self.seats[index].is_leaving {
-            self.seats.retain(|seat| !seat.is_leaving || seat.in_flight() > 0);
+        if self.states[index].is_leaving {
+            self.states.retain(|seat| !seat.is_leaving || seat.in_flight() > 0);
         }
         opened
     }
 
     /// Takes in the counts and the times of a complete reply.
     fn measure(&mut self, index: usize, grant: &Grant, usage: Usage, first_token: Option<Instant>, now: Instant) {
-        let (seat, rate) = (&mut self.seats[index], self.prefill_rate.get());
+        let (seat, rate) = (&mut self.states[index], self.prefill_rate.get());
         let (input, cached) =
             (usage.input.unwrap_or(0) as f64, self.affinity.check(seat.slot, grant.prediction, grant.route, usage));
         seat.tally.prompted = seat.tally.prompted.saturating_add(cached.and(usage.input).unwrap_or(0));
@@ -55,8 +55,8 @@ impl Fleet {
         seat.tally.delivered = seat.tally.delivered.saturating_add(cached.unwrap_or(0));
 
         let work = cached.map_or(grant.work, |cached| (input - cached as f64).max(0.0));
-        let prefill = first_token.map(|at| (at - grant.flight.sent).as_secs_f64());
-        let decoding = ((now - grant.flight.sent).as_secs_f64() - prefill.unwrap_or(work / rate)).max(0.0);
+        let prefill = first_token.map(|at| (at - grant.sent_request.sent).as_secs_f64());
+        let decoding = ((now - grant.sent_request.sent).as_secs_f64() - prefill.unwrap_or(work / rate)).max(0.0);
         seat.burden.decoding.add(decoding, now);
         if let Some(seconds) = prefill.filter(|_| grant.was_alone) {
             self.prefill_rate.add(work, seconds, now);
@@ -70,49 +70,49 @@ impl Fleet {
         }
     }
 
-    fn judge(&mut self, index: usize, grant: &Grant, ending: Ending, now: Instant) -> bool {
+    fn judge(&mut self, index: usize, grant: &Grant, ending: LeaseOutcome, now: Instant) -> bool {
         let (policy, mut verdict) = (self.policy.breaker, ending.verdict);
-        if verdict == Verdict::Success {
-            self.suspects.succeeded(grant.source, now);
+        if verdict == BreakerVerdict::Success {
+            self.suspects.succeeded(grant.fingerprint, now);
         } else if ending.is_failure
             && !ending.is_gone
-            && self.suspects.failed(grant.source, grant.backend.id, policy, now)
+            && self.suspects.failed(grant.fingerprint, grant.backend.id, policy, now)
         {
-            verdict = Verdict::Neutral;
+            verdict = BreakerVerdict::Neutral;
         }
-        let rival = grant.rival.and_then(|rival| self.seats.iter().position(|seat| seat.backend.id == rival));
-        if let Some(rival) = rival.filter(|_| verdict == Verdict::Success) {
-            self.seats[rival].slowness.lost_races += 1;
+        let rival = grant.rival.and_then(|rival| self.states.iter().position(|seat| seat.backend.id == rival));
+        if let Some(rival) = rival.filter(|_| verdict == BreakerVerdict::Success) {
+            self.states[rival].slowness.lost_races += 1;
             // A probe that loses its race has failed, or it would be probed for ever.
-            if self.seats[rival].breaker.is_half_open(now) {
-                self.seats[rival].breaker.open_for_slowness(policy, now);
+            if self.states[rival].breaker.is_half_open(now) {
+                self.states[rival].breaker.open_for_slowness(policy, now);
             }
             self.eject_if_slow(rival, now);
         }
-        if verdict == Verdict::Success {
-            self.seats[index].slowness.lost_races = 0;
+        if verdict == BreakerVerdict::Success {
+            self.states[index].slowness.lost_races = 0;
             self.eject_if_slow(index, now);
         }
-        self.seats[index].breaker.record(grant.permit, verdict, policy, now)
+        self.states[index].breaker.record(grant.permit, verdict, policy, now)
     }
 
     /// Only if half of the pool would be left.
     fn eject_if_slow(&mut self, index: usize, now: Instant) {
-        let (seat, policy) = (&self.seats[index], self.policy.breaker);
+        let (seat, policy) = (&self.states[index], self.policy.breaker);
         let factor = f64::from(policy.slow_factor.0);
-        let peers = self.seats.iter().filter(|peer| peer.is_usable(now) && peer.slot != seat.slot);
+        let peers = self.states.iter().filter(|peer| peer.is_usable(now) && peer.slot != seat.slot);
         let peers = peers.map(|peer| (&peer.slowness, peer.weight / seat.weight));
         if factor > 0.0
             && seat.breaker.is_closed()
             && seat.slowness.is_outlier(&peers, factor)
-            && 2 * peers.count() >= self.seats.iter().filter(|seat| !seat.is_leaving).count()
+            && 2 * peers.count() >= self.states.iter().filter(|seat| !seat.is_leaving).count()
         {
             tracing::warn!(
                 backend = seat.backend.url,
                 "circuit breaker opened, for a backend much slower than its peers"
             );
-            self.seats[index].breaker.open_for_slowness(policy, now);
-            self.seats[index].slowness = Slowness::default();
+            self.states[index].breaker.open_for_slowness(policy, now);
+            self.states[index].slowness = Slowness::default();
         }
     }
 }

@@ -6,24 +6,24 @@ use crate::balance::{
 };
 
 /// Equals take turns, so that a light load still reaches every backend.
-pub fn least_loaded(seats: &mut [Seat], candidates: &[Candidate]) -> Option<usize> {
+pub fn least_loaded(states: &mut [Seat], candidates: &[Candidate]) -> Option<usize> {
     let (free, load) = (candidates.iter().filter(|it| it.has_room), |it: &Candidate| it.requests.floor() / it.weight);
     let least = free.clone().map(load).min_by(f64::total_cmp)?;
-    take_turn(seats, &free.filter(|candidate| load(candidate) <= least))
+    take_turn(states, &free.filter(|candidate| load(candidate) <= least))
 }
 
-pub fn round_robin(seats: &mut [Seat], candidates: &[Candidate]) -> Option<usize> {
-    take_turn(seats, &candidates.iter().filter(|candidate| candidate.has_room))
+pub fn round_robin(states: &mut [Seat], candidates: &[Candidate]) -> Option<usize> {
+    take_turn(states, &candidates.iter().filter(|candidate| candidate.has_room))
 }
 
 /// Smooth weighted round robin: each earns its weight, and the richest pays for the round.
-fn take_turn<'a>(seats: &mut [Seat], among: &(impl Iterator<Item = &'a Candidate> + Clone)) -> Option<usize> {
+fn take_turn<'a>(states: &mut [Seat], among: &(impl Iterator<Item = &'a Candidate> + Clone)) -> Option<usize> {
     let mut round = 0.0;
     for candidate in among.clone() {
-        seats[candidate.seat].credit += candidate.weight;
+        states[candidate.seat].credit += candidate.weight;
         round += candidate.weight;
     }
-    let chosen = best(among.clone(), |candidate| seats[candidate.seat].credit)?.seat;
-    seats[chosen].credit -= round;
+    let chosen = best(among.clone(), |candidate| states[candidate.seat].credit)?.seat;
+    states[chosen].credit -= round;
     Some(chosen)
 }

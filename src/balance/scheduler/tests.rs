@@ -3,10 +3,9 @@ use proptest::prelude::*;
 use super::*;
 use crate::{
     Policy,
-    balance::{Claim, Source},
+    balance::{BackendHealth, QueueClaim, RequestFingerprint},
     call::{
         RoutingHints,
-        backend::Health,
         error::Fault,
         tenant::{Spent, TenantId},
         timeline::Purpose,
@@ -20,8 +19,8 @@ fn pool(backends: &str) -> Arc<policy::Pool> {
     policy.settings.pools[0].clone()
 }
 
-fn want(pick: usize, now: Instant) -> PickRequest {
-    let claim = Claim {
+fn request(pick: usize, now: Instant) -> PickRequest {
+    let claim = QueueClaim {
         tenant: TenantId(pick as u64 % 4),
         class: Priority::ALL[pick % 3],
         weight: 1.0,
@@ -41,7 +40,7 @@ fn want(pick: usize, now: Instant) -> PickRequest {
         is_stream: pick > 30,
         tried: Vec::new(),
         purpose: Purpose::First,
-        source: Source::default(),
+        fingerprint: RequestFingerprint::default(),
         started: now,
         deadline,
     }
@@ -52,14 +51,14 @@ fn absurd_counts_from_an_engine_do_not_overflow_its_tally() {
     let now = Instant::now();
     let mut scheduler = Scheduler::new(pool("a:1"), Slo::default(), now);
     for _ in 0..2 {
-        let Arrival::Decided(Ok(mut grant)) = scheduler.arrive(want(0, now), (), now, &mut Vec::new()) else {
+        let Arrival::Decided(Ok(mut grant)) = scheduler.arrive(request(0, now), (), now, &mut Vec::new()) else {
             panic!("there was room");
         };
         grant.prediction.share = 1.0;
         let usage = Usage { input: Some(u64::MAX), output: None, cached: Some(1) };
-        scheduler.release(&grant, Ending::complete(Spent::default(), usage), now);
+        scheduler.release(&grant, LeaseOutcome::complete(Spent::default(), usage), now);
     }
-    assert_eq!(scheduler.fleet.seats()[0].tally.predicted, u64::MAX);
+    assert_eq!(scheduler.backends.states()[0].tally.predicted, u64::MAX);
 }
 
 proptest! {
@@ -75,19 +74,19 @@ proptest! {
         for (id, (action, pick)) in steps.into_iter().enumerate() {
             let mut decided = Vec::new();
             match action {
-                0..=3 => match scheduler.arrive(want(pick, now), id, now, &mut decided) {
+                0..=3 => match scheduler.arrive(request(pick, now), id, now, &mut decided) {
                     Arrival::Decided(decision) => grants.extend(decision),
                     Arrival::Queued(ticket) => drop(waiting.insert(id, ticket)),
                 },
                 4 | 5 if !grants.is_empty() => {
-                    let ending = [Ending::complete(Spent::default(), Usage::default()), Ending::failed(Fault::Backend), Ending::ABANDONED][pick % 3];
+                    let ending = [LeaseOutcome::complete(Spent::default(), Usage::default()), LeaseOutcome::failed(Fault::Backend), LeaseOutcome::ABANDONED][pick % 3];
                     scheduler.release(&grants.swap_remove(pick % grants.len()), ending, now);
                 }
                 6 => waiting.pop_last().into_iter().for_each(|(_, ticket)| scheduler.cancel(ticket, now)),
                 7 => {
-                    let health = if pick % 2 == 0 { Health::Up } else { Health::Down(String::new()) };
-                    let backend = scheduler.fleet.seats()[pick / 2 % 2].backend.id;
-                    scheduler.fleet.seat(backend).unwrap().set_health(health, now);
+                    let health = if pick % 2 == 0 { BackendHealth::Up } else { BackendHealth::Down(String::new()) };
+                    let backend = scheduler.backends.states()[pick / 2 % 2].backend.id;
+                    scheduler.backends.seat(backend).unwrap().set_health(health, now);
                 }
                 8 => scheduler.reconfigure(pools[pick % 2].clone(), slo, now),
                 _ => {
@@ -103,8 +102,8 @@ proptest! {
 
             prop_assert_eq!(scheduler.queued(), waiting.len());
             prop_assert!(waiting.len() <= 4);
-            prop_assert_eq!(scheduler.fleet.in_flight() as usize, grants.len());
-            for seat in scheduler.fleet.seats() {
+            prop_assert_eq!(scheduler.backends.in_flight() as usize, grants.len());
+            for seat in scheduler.backends.states() {
                 let held = grants.iter().filter(|grant| grant.backend.id == seat.backend.id).count();
                 prop_assert_eq!(seat.in_flight() as usize, held);
                 prop_assert!(held <= 2);

@@ -10,12 +10,8 @@ use tokio::time::Instant;
 
 use super::{Simulation, engine::Engine, scheduler, want};
 use crate::{
-    balance::{Arrival, Decision, Ending, Grant, Scheduler},
-    call::{
-        RoutingHints,
-        backend::{BackendId, Finding, Interest},
-        tenant::Spent,
-    },
+    balance::{Arrival, BackendReport, Decision, Grant, LeaseOutcome, Scheduler, ScrapePlan},
+    call::{RoutingHints, backend::BackendId, tenant::Spent},
     lab::workload::Workload,
     policy,
     policy::{Routing, units::whole},
@@ -81,7 +77,7 @@ impl<'a> Run<'a> {
         let (capacity, mut ids) = (&simulation.capacity, Vec::new());
         let sidecar = |_| {
             let scheduler = scheduler(pool.clone(), simulation.slo, now);
-            ids = scheduler.fleet.seats().iter().map(|seat| seat.backend.id).collect();
+            ids = scheduler.backends.states().iter().map(|seat| seat.backend.id).collect();
             Sidecar { scheduler, tick: None, active: None, gauged: vec![None; ids.len()] }
         };
         Self {
@@ -124,7 +120,7 @@ impl<'a> Run<'a> {
             self.schedule(self.start + Duration::from_secs_f64(next.at), Event::Arrive(request + 1));
         }
         if self.sidecars[sidecar].active.replace(now).is_none() {
-            self.schedule(now + Interest::KEENEST, Event::ReadGauges(sidecar));
+            self.schedule(now + ScrapePlan::MIN_INTERVAL, Event::ReadGauges(sidecar));
         }
         let tokens = Spent { input: self.workload.input_tokens(row), output: row.output_tokens.into() };
         let want = want(self.hints[request].clone(), tokens, &self.simulation.pool, now);
@@ -138,11 +134,11 @@ impl<'a> Run<'a> {
 
     fn first_token(&mut self, request: usize) {
         let (grant, engine) = &self.grants[&request];
-        let (backend, flight, engine, now) = (grant.backend.id, grant.flight, *engine, self.now);
+        let (backend, in_flight, engine, now) = (grant.backend.id, grant.sent_request, *engine, self.now);
         self.fates[request].first_token = Some(self.age(request));
         self.engines[engine].prefilled();
         self.begin(engine);
-        self.update(self.sidecar_of(request), |scheduler, _| scheduler.fleet.first_token(backend, flight, now));
+        self.update(self.sidecar_of(request), |scheduler, _| scheduler.backends.first_token(backend, in_flight, now));
         self.decode(request, self.workload.rows[request].output_tokens - 1);
     }
 
@@ -165,7 +161,7 @@ impl<'a> Run<'a> {
         let spent = Spent { input: self.workload.input_tokens(row), output: row.output_tokens.into() };
         let [input, output, cached] = [spent.input, spent.output, fate.cached_tokens].map(|count| Some(whole(count)));
         let first_token = fate.first_token.map(|seconds| now - Duration::from_secs_f64(total - seconds));
-        let ending = Ending { first_token, ..Ending::complete(spent, Usage { input, output, cached }) };
+        let ending = LeaseOutcome { first_token, ..LeaseOutcome::complete(spent, Usage { input, output, cached }) };
         self.update(self.sidecar_of(request), |scheduler, _| _ = scheduler.release(&grant, ending, now));
     }
 
@@ -177,17 +173,25 @@ impl<'a> Run<'a> {
 
     fn read_gauges(&mut self, index: usize) {
         let (sidecar, now) = (&mut self.sidecars[index], self.now);
-        let fleet = &mut sidecar.scheduler.fleet;
+        let fleet = &mut sidecar.scheduler.backends;
         for (seat, (engine, gauged)) in self.engines.iter().zip(&mut sidecar.gauged).enumerate() {
-            if let Some(interest) = fleet.interest(&fleet.seats()[seat], now)
+            if let Some(interest) = fleet.scrape_plan(&fleet.states()[seat], now)
                 && gauged.is_none_or(|at| now - at >= interest.interval)
             {
                 *gauged = Some(now);
-                fleet.tell(self.ids[seat], Finding::Gauges(engine.gauges(), Vec::new(), interest.in_flight), now);
+                fleet.report(
+                    self.ids[seat],
+                    BackendReport::Metrics {
+                        gauges: engine.gauges(),
+                        loaded_adapters: Vec::new(),
+                        in_flight: interest.in_flight,
+                    },
+                    now,
+                );
             }
         }
         if sidecar.active.take_if(|at| now - *at > QUIET && fleet.in_flight() == 0).is_none() {
-            self.schedule(now + Interest::KEENEST, Event::ReadGauges(index));
+            self.schedule(now + ScrapePlan::MIN_INTERVAL, Event::ReadGauges(index));
         }
         self.update(index, |_, _| {});
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::{queue::Claim, suspects::Source};
+use super::{queue::QueueClaim, suspects::RequestFingerprint};
 use crate::{
     call::{Call, FailedAttempt, RoutingHints, timeline::Purpose},
     protocol::route::Route,
@@ -22,7 +22,7 @@ const INTERFERENCE: f64 = 2.0;
 /// What a request needs of a backend.
 #[derive(Debug)]
 pub struct PickRequest {
-    pub claim: Claim,
+    pub claim: QueueClaim,
     pub route: Route,
     pub hints: Arc<RoutingHints>,
     pub prompt_tokens: f64,
@@ -30,7 +30,7 @@ pub struct PickRequest {
     pub is_stream: bool,
     pub tried: Vec<FailedAttempt>,
     pub purpose: Purpose,
-    pub source: Source,
+    pub fingerprint: RequestFingerprint,
     pub started: Instant,
     pub deadline: Instant,
 }
@@ -40,7 +40,7 @@ impl PickRequest {
         let (caller, estimate) = (&call.caller, call.estimate);
         let tokens = if call.route.is_understood() { estimate.input + estimate.output } else { RELAYED_TOKENS };
         Self {
-            claim: Claim {
+            claim: QueueClaim {
                 tenant: caller.tenant.id,
                 class: caller.priority,
                 weight: caller.terms.weight.0,
@@ -54,7 +54,7 @@ impl PickRequest {
             is_stream: call.scan.stream,
             tried: call.attempts.failed(),
             purpose: call.purpose,
-            source: Source::of(caller.owner, call.scan.hash),
+            fingerprint: RequestFingerprint::of(caller.owner, call.scan.hash),
             started: call.started,
             deadline: call.deadline.at,
         }
