@@ -26,7 +26,7 @@ use crate::{
         response_owners::ResponseOwners,
     },
     layers::{auth::registry::TenantRegistry, cache::Caches, idempotency::Ledger},
-    policy::{Policy, Ready, Settings},
+    policy::{Policy, ReadyCondition, Settings},
     store::SharedStore,
     telemetry::Telemetry,
     upstream::net::Network,
@@ -110,8 +110,8 @@ impl App {
             _ if self.drain.stage() > Stage::Serving => Err("draining"),
             _ if !self.has_started.load(Relaxed) && is_loading => Err("the embedding model is being loaded"),
             _ if !self.has_started.load(Relaxed) => Err("the first health checks are not done"),
-            Ready::Backend if !current.pools.any_usable() => Err("no backend is usable"),
-            Ready::Backend | Ready::Started => Ok(()),
+            ReadyCondition::Backend if !current.pools.any_usable() => Err("no backend is usable"),
+            ReadyCondition::Backend | ReadyCondition::Started => Ok(()),
         }
     }
 }

@@ -98,7 +98,7 @@ pub struct Request {
     pub edits: Vec<Edit>,
     pub hints: Arc<RoutingHints>,
     pub pool_name: Arc<str>,
-    pub pool: Arc<policy::Pool>,
+    pub pool: Arc<policy::PoolConfig>,
     /// When its first byte arrived.
     pub started: Instant,
     pub deadline: Deadline,
@@ -137,7 +137,7 @@ impl Request {
 }
 
 /// The `cache_salt` to send in place of the caller's own, which can only divide its cache further.
-pub fn salt(pool: &policy::Pool, owner: Owner, scan: &Scan) -> Option<String> {
+pub fn salt(pool: &policy::PoolConfig, owner: Owner, scan: &Scan) -> Option<String> {
     let (isolation, given) = (pool.isolate_tenants.as_ref()?, &scan.salt.as_ref()?.given);
     let given = given.as_deref().filter(|given| *given != "null").unwrap_or_default();
     Some(isolation.secret.derive(&[&owner.0, given.as_bytes()]))

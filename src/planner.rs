@@ -15,17 +15,17 @@ use std::path::Path;
 pub use self::{inputs::Field, report::Plan};
 use self::{inputs::Inputs, measured::Measured};
 use crate::{
-    policy::{PolicyError, decode, read_text, tree, tree::Node},
+    policy::{PolicyError, decode, read_text, yaml, yaml::YamlNode},
     stats::output,
 };
 
 /// Inputs from several places. What is set later beats what was set before.
 #[derive(Default)]
-pub struct Draft(Node);
+pub struct Draft(YamlNode);
 
 impl Draft {
     pub fn set(&mut self, name: &str, value: &str) {
-        self.0.set(&[name], Node::text(value));
+        self.0.set(&[name], YamlNode::text(value));
     }
 
     pub fn calibrate(&mut self, measured: &Measured) {
@@ -38,8 +38,8 @@ impl Draft {
     /// A file of YAML, whose keys may also be spelled as flags are.
     pub fn read(&mut self, path: &Path) -> Result<(), String> {
         let text = read_text(path, 16).map_err(|problem| format!("cannot read {}: {problem}", path.display()))?;
-        let read = tree::parse(&text).and_then(|mut root| {
-            if let tree::Value::Map(entries) = &mut root.value {
+        let read = yaml::parse(&text).and_then(|mut root| {
+            if let yaml::YamlValue::Map(entries) = &mut root.value {
                 for entry in entries {
                     entry.key = entry.key.replace('-', "_");
                 }

@@ -10,20 +10,20 @@ mod callers;
 mod certificates;
 mod decode;
 mod discover;
+mod error;
 mod expand;
 mod files;
 mod key;
-mod mistake;
 mod pattern;
 mod recovery;
 mod schema;
 mod store;
+pub mod text_value;
 pub mod tls;
-pub mod tree;
 pub mod units;
 pub mod validate;
 mod values;
-pub mod written;
+pub mod yaml;
 
 use std::{
     fmt,
@@ -38,18 +38,18 @@ pub use self::{
     callers::*,
     certificates::ClientTls,
     decode::decode,
-    discover::{Discover, Service},
-    expand::Missing,
-    files::{Files, read_text},
+    discover::{DiscoveryConfig, KubernetesService},
+    error::PolicyError,
+    expand::OnMissing,
+    files::{WatchedFiles, read_text},
     key::ApiKey,
-    mistake::PolicyError,
     pattern::Pattern,
     recovery::*,
     schema::*,
-    store::{OnFailure, Shared, Store},
+    store::{OnFailure, SharedFeature, StoreConfig},
     values::{Concurrency, Credential},
 };
-use self::{certificates::Keyring, mistake::Mistake, tree::Node};
+use self::{certificates::Keyring, error::ConfigError, yaml::YamlNode};
 
 /// A checked policy. See `docs/policy.md` for the keys.
 ///
@@ -62,7 +62,7 @@ use self::{certificates::Keyring, mistake::Mistake, tree::Node};
 #[derive(Clone)]
 pub struct Policy {
     pub(crate) settings: Arc<Settings>,
-    pub(crate) source: Option<Source>,
+    pub(crate) source: Option<PolicySource>,
 }
 
 /// Shows what it says, and not where it came from.
@@ -74,20 +74,20 @@ impl fmt::Debug for Policy {
 
 /// Where a policy came from, so that it can be read again.
 #[derive(Debug, Clone)]
-pub struct Source {
+pub struct PolicySource {
     path: PathBuf,
-    flags: Flags,
+    flags: CliOverrides,
     /// As they were at the last reading, good or bad.
-    pub files: Files,
+    pub files: WatchedFiles,
 }
 
-impl Source {
-    pub fn read(&mut self, missing: Missing) -> Result<Arc<Settings>, PolicyError> {
+impl PolicySource {
+    pub fn read(&mut self, missing: OnMissing) -> Result<Arc<Settings>, PolicyError> {
         let Self { path, flags, files } = self;
-        *files = Files::default();
+        *files = WatchedFiles::default();
         files
             .read(path)
-            .map_err(|problem| Mistake::new(format!("cannot be read: {problem}")))
+            .map_err(|problem| ConfigError::new(format!("cannot be read: {problem}")))
             .and_then(|text| parse(&text, path.parent().unwrap_or(Path::new("")), flags, missing, files))
             .map_err(|mistake| PolicyError::new(Some(path), mistake))
     }
@@ -95,7 +95,7 @@ impl Source {
 
 /// What the command line says, which beats the file.
 #[derive(Debug, Clone, Default)]
-pub struct Flags {
+pub struct CliOverrides {
     pub backends: Vec<Endpoint>,
     pub listen: Option<Listen>,
     pub admin: Option<Listen>,
@@ -109,16 +109,16 @@ impl Policy {
     ///
     /// If the file cannot be read or is not a valid policy. The error names the line and the key.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self, PolicyError> {
-        Self::load(path.as_ref(), Flags::default(), Missing::Refuse)
+        Self::load(path.as_ref(), CliOverrides::default(), OnMissing::Reject)
     }
 
-    pub(crate) fn load(path: &Path, flags: Flags, missing: Missing) -> Result<Self, PolicyError> {
-        let mut source = Source { path: path.to_owned(), flags, files: Files::default() };
+    pub(crate) fn load(path: &Path, flags: CliOverrides, missing: OnMissing) -> Result<Self, PolicyError> {
+        let mut source = PolicySource { path: path.to_owned(), flags, files: WatchedFiles::default() };
         Ok(Self { settings: source.read(missing)?, source: Some(source) })
     }
 
-    pub(crate) fn from_text(text: &str, flags: &Flags) -> Result<Self, PolicyError> {
-        let settings = parse(text, Path::new(""), flags, Missing::Refuse, &mut Files::default());
+    pub(crate) fn from_text(text: &str, flags: &CliOverrides) -> Result<Self, PolicyError> {
+        let settings = parse(text, Path::new(""), flags, OnMissing::Reject, &mut WatchedFiles::default());
         Ok(Self { settings: settings.map_err(|mistake| PolicyError::new(None, mistake))?, source: None })
     }
 }
@@ -128,18 +128,18 @@ impl FromStr for Policy {
 
     /// Reads a policy from YAML text. Relative paths start at the working directory.
     fn from_str(text: &str) -> Result<Self, PolicyError> {
-        Self::from_text(text, &Flags::default())
+        Self::from_text(text, &CliOverrides::default())
     }
 }
 
 fn parse(
     text: &str,
     folder: &Path,
-    flags: &Flags,
-    missing: Missing,
-    files: &mut Files,
-) -> Result<Arc<Settings>, Mistake> {
-    let mut root = tree::parse(text)?;
+    flags: &CliOverrides,
+    missing: OnMissing,
+    files: &mut WatchedFiles,
+) -> Result<Arc<Settings>, ConfigError> {
+    let mut root = yaml::parse(text)?;
     apply(flags, &mut root)?;
     expand::expand(&mut root, folder, missing, files)?;
     let mut settings: Settings = decode::decode(&root)?;
@@ -148,24 +148,24 @@ fn parse(
     Ok(Arc::new(settings))
 }
 
-fn apply(flags: &Flags, root: &mut Node) -> Result<(), Mistake> {
+fn apply(flags: &CliOverrides, root: &mut YamlNode) -> Result<(), ConfigError> {
     for (key, address) in [("listen", &flags.listen), ("admin", &flags.admin)] {
         if let Some(address) = address {
-            root.set(&["server", key], Node::text(address.0));
+            root.set(&["server", key], YamlNode::text(address.0));
         }
     }
     if !flags.backends.is_empty() {
-        let pool = match root.get(&["pools"]).map(Node::entries).unwrap_or_default() {
+        let pool = match root.get(&["pools"]).map(YamlNode::entries).unwrap_or_default() {
             [] => "default".to_owned(),
             [only] => only.key.clone(),
             _ => {
-                return Err(Mistake::new(
+                return Err(ConfigError::new(
                     "has several pools, so `--backend` is ambiguous; list the backends in the file",
                 ));
             }
         };
-        root.set(&["pools", &pool, "discover"], Node::default());
-        root.set(&["pools", &pool, "backends"], Node::list(flags.backends.iter().map(Node::text)));
+        root.set(&["pools", &pool, "discover"], YamlNode::default());
+        root.set(&["pools", &pool, "backends"], YamlNode::list(flags.backends.iter().map(YamlNode::text)));
     }
     Ok(())
 }

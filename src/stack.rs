@@ -20,7 +20,7 @@ use crate::{
         fallback::PoolFallback, health::HealthCheck, hedge::Hedge, idempotency::Deduplicate, models::ListModels,
         observe::Observe, rate_limit::RateLimit, request_id, respond, respond::Respond, retry::Retry,
     },
-    policy::Shared,
+    policy::SharedFeature,
     protocol::headers,
     server::connection::state::RequestBody,
     upstream::Upstream,
@@ -83,19 +83,21 @@ fn layers(
         // A stranger gets no further, and learns nothing.
         .layer_fn(|inner| Authenticate::new(inner, roll.clone()))
         // Before the body is read, so that a refusal is cheap.
-        .layer_fn(|inner| RateLimit::new(inner, roll.overall.clone(), sharing(Shared::Budgets)))
+        .layer_fn(|inner| RateLimit::new(inner, roll.overall.clone(), sharing(SharedFeature::Budgets)))
         // The list spans pools and takes no slot, so it leaves the stack here.
         .layer_fn(|inner| ListModels::new(inner, pools.clone(), app.network.clone()))
         // The body is read and parsed once. Every layer below is given a `Call`.
         .layer_fn(|inner| Decode::new(inner, app.buffers.clone(), app.custody.clone()))
         // Outside the budget of tokens, so that a repeat is not charged.
-        .layer_fn(|inner| Deduplicate::new(inner, app.ledger.clone(), policy.idempotency, sharing(Shared::Idempotency)))
+        .layer_fn(|inner| {
+            Deduplicate::new(inner, app.ledger.clone(), policy.idempotency, sharing(SharedFeature::Idempotency))
+        })
         // A hit needs neither tokens nor a slot, and requests that share a generation are charged once.
         .layer_fn(|inner| ResponseCache::new(inner, caches.clone()))
         // Outside retries, so that it learns which engine answered in the end.
         .layer_fn(|inner| RecordOwner::new(inner, app.custody.clone()))
         // Once for a request, however many attempts it takes.
-        .layer_fn(|inner| ReserveTokens::new(inner, roll.overall.clone(), sharing(Shared::Budgets)))
+        .layer_fn(|inner| ReserveTokens::new(inner, roll.overall.clone(), sharing(SharedFeature::Budgets)))
         // Each pool has its own retries, and is given up on only when they are spent.
         .layer_fn(|inner| PoolFallback::new(inner, policy.clone()))
         // Outside the queue, so that each attempt chooses its backend afresh.

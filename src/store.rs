@@ -25,7 +25,7 @@ pub use self::{
 use crate::{
     call::error::{Code, Error},
     policy,
-    policy::{OnFailure, Shared},
+    policy::{OnFailure, SharedFeature},
     upstream::net::Network,
 };
 
@@ -37,7 +37,7 @@ const PERSISTENCE: Duration = Duration::from_secs(10);
 
 /// The store, under one policy.
 pub struct SharedStore {
-    policy: policy::Store,
+    policy: policy::StoreConfig,
     pub client: Arc<StoreClient>,
 }
 
@@ -60,14 +60,14 @@ impl Script {
 
 impl SharedStore {
     /// The connection of `before` is kept, if it is to the same place.
-    pub fn new(policy: &policy::Store, before: Option<&Self>, network: &Arc<dyn Network>) -> Arc<Self> {
+    pub fn new(policy: &policy::StoreConfig, before: Option<&Self>, network: &Arc<dyn Network>) -> Arc<Self> {
         let kept = before.filter(|before| before.policy.url == policy.url).map(|before| before.client.clone());
         let client = kept.unwrap_or_else(|| Arc::new(StoreClient::new(policy, network.clone())));
         client.reconfigure(policy);
         Arc::new(Self { policy: policy.clone(), client })
     }
 
-    pub fn shares(&self, what: Shared) -> bool {
+    pub fn shares(&self, what: SharedFeature) -> bool {
         self.policy.share.contains(&what)
     }
 

@@ -51,13 +51,13 @@ impl Telemetry {
         Ok(telemetry)
     }
 
-    pub fn reconfigure(&self, policy: &policy::Telemetry) {
+    pub fn reconfigure(&self, policy: &policy::TelemetryConfig) {
         self.logs_access.store(policy.access_log, Relaxed);
         self.exporter.iter().for_each(|exporter| exporter.reconfigure(policy));
     }
 
     /// The share of new traces to sample, if tracing is on.
-    pub fn sample(&self, policy: &policy::Telemetry) -> Option<f64> {
+    pub fn sample(&self, policy: &policy::TelemetryConfig) -> Option<f64> {
         self.exporter.as_ref().map(|exporter| policy.sample.map_or(exporter.sample, |share| share.0))
     }
 

@@ -154,13 +154,13 @@ fn unreachable(error: &io::Error) -> Error {
         return Error::new(Code::Overloaded, format!("the gateway cannot open another connection: {error}"))
             .retry_in(Duration::from_secs(1));
     }
-    Error::new(Code::BackendFailed, format!("could not connect to the engine: {}", net::cause(error)))
+    Error::new(Code::BackendFailed, format!("could not connect to the engine: {}", net::root_cause(error)))
         .blaming(Fault::Gone)
 }
 
 fn disconnected(cause: &io::Error) -> Error {
     let mut error =
-        Error::new(Code::BackendFailed, format!("the connection to the engine broke: {}", net::cause(cause)));
+        Error::new(Code::BackendFailed, format!("the connection to the engine broke: {}", net::root_cause(cause)));
     error.is_disconnect = true;
     error
 }

@@ -82,7 +82,7 @@ impl App {
                 let is_tls = policy.tls.is_some();
                 want((Arc::as_ptr(pool).addr(), format!("{source:?} {is_tls}")), &|| {
                     let (pool, changed) = (pool.clone(), fleet_changed.clone());
-                    Box::pin(discovery::follow(source.clone(), is_tls, self.network.clone(), move |found| {
+                    Box::pin(discovery::watch_backends(source.clone(), is_tls, self.network.clone(), move |found| {
                         pool.set_discovered(found);
                         changed.notify_one();
                     }))

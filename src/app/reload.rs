@@ -6,7 +6,7 @@ use serde::Serialize;
 use tokio::{task::spawn_blocking, time::timeout};
 
 use super::{App, Snapshot};
-use crate::policy::{Missing, PolicyError, Settings};
+use crate::policy::{OnMissing, PolicyError, Settings};
 
 /// A change is read once it has stood for one interval. Half a file can be a valid policy with no tenants.
 const INTERVAL: Duration = Duration::from_millis(400);
@@ -68,9 +68,9 @@ impl App {
                 }
             }
             let mut reading = source.clone();
-            let read = spawn_blocking(move || (reading.read(Missing::Refuse), reading));
+            let read = spawn_blocking(move || (reading.read(OnMissing::Reject), reading));
             if let Ok((policy, reading)) = read.await
-                && (is_asked || reading.files.agree_with(&seen))
+                && (is_asked || reading.files.is_consistent_with(&seen))
             {
                 source = reading;
                 self.reload(policy);

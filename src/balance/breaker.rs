@@ -97,7 +97,7 @@ impl Breaker {
     }
 
     /// Only for a breaker that [admits](Self::admits).
-    pub fn permit(&mut self, policy: policy::Breaker, now: Instant) -> Permit {
+    pub fn permit(&mut self, policy: policy::BreakerConfig, now: Instant) -> Permit {
         let is_probe = !matches!(self.state, State::Closed(_));
         if is_probe {
             self.state = State::Probing { until: now + policy.cooldown.0 };
@@ -117,7 +117,13 @@ impl Breaker {
     }
 
     /// Returns whether this verdict opened the breaker.
-    pub fn record(&mut self, permit: Permit, verdict: BreakerVerdict, policy: policy::Breaker, now: Instant) -> bool {
+    pub fn record(
+        &mut self,
+        permit: Permit,
+        verdict: BreakerVerdict,
+        policy: policy::BreakerConfig,
+        now: Instant,
+    ) -> bool {
         if permit.generation != self.generation {
             return false;
         }
@@ -149,11 +155,11 @@ impl Breaker {
         }
     }
 
-    pub fn open_for_slowness(&mut self, policy: policy::Breaker, now: Instant) {
+    pub fn open_for_slowness(&mut self, policy: policy::BreakerConfig, now: Instant) {
         self.open(SLOW_DOUBLINGS, policy, now);
     }
 
-    fn open(&mut self, least_doublings: u32, policy: policy::Breaker, now: Instant) {
+    fn open(&mut self, least_doublings: u32, policy: policy::BreakerConfig, now: Instant) {
         let is_relapse = !self.is_closed() || now - self.closed < RELAPSE;
         let doublings = if is_relapse { self.openings } else { 0 }.clamp(least_doublings, DOUBLINGS);
         self.state = State::Open { until: now + policy.cooldown.0 * (1 << doublings) };
@@ -162,7 +168,7 @@ impl Breaker {
 }
 
 impl Tally {
-    fn trips(&mut self, failed: bool, policy: policy::Breaker, now: Instant) -> bool {
+    fn trips(&mut self, failed: bool, policy: policy::BreakerConfig, now: Instant) -> bool {
         self.outcomes.add(1.0, now);
         if !failed {
             self.streak = 0;
@@ -183,8 +189,8 @@ mod tests {
     fn after(verdicts: impl IntoIterator<Item = BreakerVerdict>, now: Instant) -> Breaker {
         let mut breaker = Breaker::new(now);
         for verdict in verdicts {
-            let permit = breaker.permit(policy::Breaker::default(), now);
-            breaker.record(permit, verdict, policy::Breaker::default(), now);
+            let permit = breaker.permit(policy::BreakerConfig::default(), now);
+            breaker.record(permit, verdict, policy::BreakerConfig::default(), now);
         }
         breaker
     }
@@ -201,13 +207,15 @@ mod tests {
     fn an_attempt_from_before_the_opening_is_not_taken_for_the_probe() {
         let now = Instant::now();
         let mut breaker = after([Failure; 4], now);
-        let (old, last) =
-            (breaker.permit(policy::Breaker::default(), now), breaker.permit(policy::Breaker::default(), now));
-        assert!(breaker.record(last, Failure, policy::Breaker::default(), now));
+        let (old, last) = (
+            breaker.permit(policy::BreakerConfig::default(), now),
+            breaker.permit(policy::BreakerConfig::default(), now),
+        );
+        assert!(breaker.record(last, Failure, policy::BreakerConfig::default(), now));
 
         let later = now + Duration::from_secs(5);
-        assert!(breaker.admits(later) && breaker.permit(policy::Breaker::default(), later).is_probe);
-        breaker.record(old, Success, policy::Breaker::default(), later);
+        assert!(breaker.admits(later) && breaker.permit(policy::BreakerConfig::default(), later).is_probe);
+        breaker.record(old, Success, policy::BreakerConfig::default(), later);
         assert!(!breaker.admits(later));
     }
 }

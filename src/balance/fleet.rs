@@ -25,7 +25,7 @@ use crate::{
         backend::{Backend, BackendId, Workload},
     },
     policy,
-    policy::{Endpoint, Member},
+    policy::{BackendConfig, Endpoint},
     stats::Ewma,
 };
 
@@ -39,7 +39,7 @@ pub struct Discovered {
 }
 
 pub struct BackendSet {
-    pub policy: Arc<policy::Pool>,
+    pub policy: Arc<policy::PoolConfig>,
     /// `None` until discovery has first been heard from.
     pub discovered: Option<Discovered>,
     pub affinity: Affinity,
@@ -55,7 +55,7 @@ pub struct BackendSet {
 }
 
 impl BackendSet {
-    pub fn new(policy: Arc<policy::Pool>, now: Instant) -> Self {
+    pub fn new(policy: Arc<policy::PoolConfig>, now: Instant) -> Self {
         let mut backends = Self {
             policy: policy.clone(),
             discovered: None,
@@ -73,7 +73,7 @@ impl BackendSet {
     }
 
     /// A backend that stays keeps its counts, its breaker and all that has been learned of it.
-    pub fn reconfigure(&mut self, policy: Arc<policy::Pool>, now: Instant) {
+    pub fn reconfigure(&mut self, policy: Arc<policy::PoolConfig>, now: Instant) {
         let mut before = std::mem::take(&mut self.states);
         let taken: HashSet<_> = before.iter().map(|seat| seat.slot).collect();
         let mut free = (0..).filter(|slot| !taken.contains(slot));
@@ -82,10 +82,13 @@ impl BackendSet {
             discovered.is_outdated |=
                 policy.discover != self.policy.discover || policy.tls.is_some() != self.policy.tls.is_some();
         }
-        let mut members: Vec<_> = policy.backends.iter().map(|member| Member::clone(member)).collect();
+        let mut members: Vec<_> = policy.backends.iter().map(|member| BackendConfig::clone(member)).collect();
         let found = self.discovered.iter().flat_map(|discovered| &discovered.endpoints);
         members.extend(
-            found.filter(|url| policy.backends.iter().all(|listed| listed.url != **url)).cloned().map(Member::from),
+            found
+                .filter(|url| policy.backends.iter().all(|listed| listed.url != **url))
+                .cloned()
+                .map(BackendConfig::from),
         );
         // What an outdated source of discovery found keeps its old credential, since the new one is not meant for it.
         let is_outdated = self.discovered.as_ref().is_some_and(|discovered| discovered.is_outdated);

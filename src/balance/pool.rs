@@ -181,7 +181,7 @@ impl Drop for Pool {
 }
 
 impl Pool {
-    pub fn policy(&self) -> Arc<policy::Pool> {
+    pub fn policy(&self) -> Arc<policy::PoolConfig> {
         self.scheduler.lock().backends.policy.clone()
     }
 

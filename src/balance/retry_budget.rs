@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use crate::{
     policy::{
         Settings,
-        units::{Share, whole},
+        units::{Fraction, round_to_u64},
     },
     stats::SlidingWindow,
 };
@@ -35,7 +35,7 @@ impl RetryBudgets {
         Self(policy.pools.keys().map(|name| (name.clone(), kept(name).unwrap_or_else(new))).collect())
     }
 
-    pub fn deposit(&self, pool: &str, share: Share, now: Instant) {
+    pub fn deposit(&self, pool: &str, share: Fraction, now: Instant) {
         if let Some(budget) = self.0.get(pool) {
             let mut budget = budget.lock();
             budget.deposit(share.0, now);
@@ -74,7 +74,7 @@ impl RetryBudgets {
     /// The time within which this share of recent first tokens came. `None` while there are too few.
     pub fn first_token_within(&self, pool: &str, share: f64) -> Option<Duration> {
         let mut times: Vec<_> = self.0.get(pool)?.lock().first_tokens.iter().copied().collect();
-        let rank = usize::try_from(whole(share * times.len() as f64)).ok()?.min(times.len().checked_sub(1)?);
+        let rank = usize::try_from(round_to_u64(share * times.len() as f64)).ok()?.min(times.len().checked_sub(1)?);
         SAMPLES.contains(&times.len()).then(|| *times.select_nth_unstable(rank).1)
     }
 }

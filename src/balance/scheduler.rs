@@ -75,7 +75,7 @@ pub struct Scheduler<W> {
 }
 
 impl<W> Scheduler<W> {
-    pub fn new(policy: Arc<policy::Pool>, slo: Slo, now: Instant) -> Self {
+    pub fn new(policy: Arc<policy::PoolConfig>, slo: Slo, now: Instant) -> Self {
         Self {
             backends: BackendSet::new(policy, now),
             target: slo.ttft.map(|ttft| ttft.0),
@@ -92,7 +92,7 @@ impl<W> Scheduler<W> {
         }
     }
 
-    pub fn reconfigure(&mut self, policy: Arc<policy::Pool>, slo: Slo, now: Instant) {
+    pub fn reconfigure(&mut self, policy: Arc<policy::PoolConfig>, slo: Slo, now: Instant) {
         self.backends.reconfigure(policy, now);
         self.target = slo.ttft.map(|ttft| ttft.0);
     }

@@ -70,7 +70,7 @@ impl Suspects {
         &mut self,
         fingerprint: RequestFingerprint,
         backend: BackendId,
-        policy: policy::Breaker,
+        policy: policy::BreakerConfig,
         now: Instant,
     ) -> bool {
         let others_succeed = self

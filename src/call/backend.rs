@@ -42,7 +42,7 @@ pub struct Backend {
 }
 
 impl Backend {
-    pub fn new(endpoint: Endpoint, pool: &policy::Pool) -> Self {
+    pub fn new(endpoint: Endpoint, pool: &policy::PoolConfig) -> Self {
         let url = endpoint.to_string();
         Self {
             id: BackendId(xxh3_64(url.as_bytes())),
@@ -61,7 +61,7 @@ impl Backend {
     }
 
     /// The same engine under the credential and TLS settings of `pool`, or `None` if it has those already.
-    pub fn reconfigured(&self, pool: &policy::Pool) -> Option<Self> {
+    pub fn reconfigured(&self, pool: &policy::PoolConfig) -> Option<Self> {
         let new = Self::new(self.endpoint.clone(), pool);
         (new.credential != self.credential || new.connection_key != self.connection_key).then(|| Self {
             engine: Mutex::new(self.engine()),

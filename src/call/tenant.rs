@@ -55,7 +55,7 @@ impl Tenant {
 #[derive(Debug, Clone)]
 pub struct Caller {
     pub tenant: Arc<Tenant>,
-    pub terms: Arc<policy::Tenant>,
+    pub terms: Arc<policy::TenantConfig>,
     pub priority: Priority,
     pub owner: Owner,
 }

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use super::{Outcome, print};
 use crate::{
     Policy,
-    policy::{Flags, Missing},
+    policy::{CliOverrides, OnMissing},
 };
 
 #[derive(clap::Args)]
@@ -18,10 +18,10 @@ pub struct Args {
 }
 
 pub fn run(args: &Args) -> Outcome {
-    let missing = if args.no_env { Missing::Accept } else { Missing::Refuse };
+    let missing = if args.no_env { OnMissing::Accept } else { OnMissing::Reject };
     let mut problems = Vec::new();
     for file in &args.files {
-        match Policy::load(file, Flags::default(), missing) {
+        match Policy::load(file, CliOverrides::default(), missing) {
             Ok(Policy { settings: policy, .. }) => {
                 policy.warnings.iter().for_each(|warning| eprintln!("warning: {}: {warning}", file.display()));
                 let backends = policy.pools.values().map(|pool| pool.backends.len()).sum();

@@ -43,7 +43,7 @@ pub async fn run(args: Args) -> Outcome {
             Err(error) => {
                 return Err(format!(
                     "cannot reach the admin port at {admin}: {}; name it with --admin",
-                    net::cause(&error)
+                    net::root_cause(&error)
                 )
                 .into());
             }

@@ -102,7 +102,7 @@ async fn measured(source: &str, pool: Option<&str>) -> Result<Measured, String> 
         let admin: Endpoint = source.parse()?;
         let asked = net::fetch(&Tcp, &admin, None, net::get(&admin, &format!("/page/live?{query}"), None));
         let answer = timeout(Duration::from_secs(10), asked).await.map_err(|_| "it did not answer")?;
-        let answer = answer.map_err(|error| net::cause(&error))?;
+        let answer = answer.map_err(|error| net::root_cause(&error))?;
         answer.status().is_success().then(|| answer.into_body().to_vec()).ok_or("it is not a gateway's admin port")?
     } else {
         read_text(Path::new(source), 16)?.into_bytes()

@@ -7,7 +7,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use super::{Outcome, stop_signal};
 use crate::{
     Gateway, Policy,
-    policy::{Endpoint, Flags, Listen, Missing},
+    policy::{CliOverrides, Endpoint, Listen, OnMissing},
 };
 
 #[derive(clap::Args)]
@@ -34,9 +34,9 @@ pub struct Ports {
 }
 
 pub async fn run(args: Args) -> Outcome {
-    let flags = Flags { backends: args.backends, listen: args.ports.listen, admin: args.ports.admin };
+    let flags = CliOverrides { backends: args.backends, listen: args.ports.listen, admin: args.ports.admin };
     let policy = match &args.policy {
-        Some(path) => Policy::load(path, flags, Missing::Refuse)?,
+        Some(path) => Policy::load(path, flags, OnMissing::Reject)?,
         None => Policy::from_text("", &flags)?,
     };
     let stop = stop_signal()?;

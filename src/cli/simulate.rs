@@ -7,7 +7,7 @@ use crate::{
     Policy,
     lab::{engine::Capacity, simulate::Simulation, workload::Source},
     policy,
-    policy::{Endpoint, Flags, Member, Missing, Settings, units::Count},
+    policy::{BackendConfig, CliOverrides, Endpoint, OnMissing, Settings, units::Count},
     stats::output::{OutputFormat, Render},
 };
 
@@ -41,7 +41,8 @@ pub fn run(args: &Args) -> Outcome {
     if args.engines.is_some_and(|count| count.0 > MAX_ENGINES) || args.sidecars.0 > MAX_SIDECARS {
         return Err(format!("at most {MAX_ENGINES} --engines and {MAX_SIDECARS} --sidecars can be simulated").into());
     }
-    let policy = args.policy.as_ref().map(|path| Policy::load(path, Flags::default(), Missing::Accept)).transpose()?;
+    let policy =
+        args.policy.as_ref().map(|path| Policy::load(path, CliOverrides::default(), OnMissing::Accept)).transpose()?;
     let settings = policy.as_ref().map(|policy| &*policy.settings);
     let pool = pool(settings, args)?;
     let workload = args.source.workload(pool.backends.len(), &args.capacity)?;
@@ -54,7 +55,7 @@ pub fn run(args: &Args) -> Outcome {
 }
 
 /// Its backends are renamed, since those whose addresses come from unset variables would all be one.
-fn pool(settings: Option<&Settings>, args: &Args) -> Result<policy::Pool, String> {
+fn pool(settings: Option<&Settings>, args: &Args) -> Result<policy::PoolConfig, String> {
     let mut pools = settings.into_iter().flat_map(|settings| &settings.pools);
     let pool = match &args.pool {
         Some(wanted) => {
@@ -67,6 +68,10 @@ fn pool(settings: Option<&Settings>, args: &Args) -> Result<policy::Pool, String
         None if !pool.backends.is_empty() => pool.backends.iter().map(|member| member.weight).collect(),
         count => vec![policy::units::Weight::default(); count.map_or(USUAL_ENGINES, |count| count.0) as usize],
     };
-    let member = |(index, weight)| Ok(Member { url: format!("engine-{index}").parse::<Endpoint>()?, weight }.into());
-    Ok(policy::Pool { backends: weights.into_iter().enumerate().map(member).collect::<Result<_, String>>()?, ..pool })
+    let member =
+        |(index, weight)| Ok(BackendConfig { url: format!("engine-{index}").parse::<Endpoint>()?, weight }.into());
+    Ok(policy::PoolConfig {
+        backends: weights.into_iter().enumerate().map(member).collect::<Result<_, String>>()?,
+        ..pool
+    })
 }

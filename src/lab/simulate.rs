@@ -25,7 +25,7 @@ use crate::{
 
 /// A fleet, and the sidecars in front of it.
 pub struct Simulation {
-    pub pool: policy::Pool,
+    pub pool: policy::PoolConfig,
     pub slo: Slo,
     pub sidecars: usize,
     pub capacity: Capacity,
@@ -60,7 +60,7 @@ pub fn hints(path: &str, body: &str) -> Result<Arc<RoutingHints>, String> {
 }
 
 /// One whose backends are all up.
-pub fn scheduler(pool: Arc<policy::Pool>, slo: Slo, now: Instant) -> Scheduler<usize> {
+pub fn scheduler(pool: Arc<policy::PoolConfig>, slo: Slo, now: Instant) -> Scheduler<usize> {
     let mut scheduler = Scheduler::new(pool, slo, now);
     for id in scheduler.backends.states().iter().map(|seat| seat.backend.id).collect::<Vec<_>>() {
         scheduler.backends.report(id, BackendReport::Health(BackendHealth::Up), now);
@@ -69,7 +69,7 @@ pub fn scheduler(pool: Arc<policy::Pool>, slo: Slo, now: Instant) -> Scheduler<u
 }
 
 /// A stream, from the only tenant.
-pub fn want(hints: Arc<RoutingHints>, tokens: Spent, pool: &policy::Pool, now: Instant) -> PickRequest {
+pub fn want(hints: Arc<RoutingHints>, tokens: Spent, pool: &policy::PoolConfig, now: Instant) -> PickRequest {
     let bytes = hints.prefix.bytes_in(hints.prefix.pieces.len());
     PickRequest {
         claim: QueueClaim {

@@ -7,7 +7,7 @@ use std::{fmt::Write, path::PathBuf};
 
 use self::made_up::Kind;
 use super::engine::{Capacity, PrefixCache};
-use crate::policy::units::{Count, amount};
+use crate::policy::units::{Count, parse_amount};
 
 const MAX_REQUESTS: u32 = 2_000_000;
 const MAX_BLOCK_TOKENS: u32 = 4096;
@@ -50,7 +50,7 @@ pub struct Source {
 fn load(text: &str) -> Result<f64, String> {
     let share = text
         .strip_suffix('%')
-        .map_or_else(|| amount(text.trim_end_matches(['x', '×'])), |text| Some(amount(text)? / 100.0));
+        .map_or_else(|| parse_amount(text.trim_end_matches(['x', '×'])), |text| Some(parse_amount(text)? / 100.0));
     let share = share.filter(|share| (0.001..=20.0).contains(share));
     share.ok_or_else(|| "expected a share of the fleet's capacity from 0.001 to 20, as in 0.7 or 70%".to_owned())
 }

@@ -28,14 +28,14 @@ use self::{
 };
 pub use self::{consult::ResponseCache, shelf::Purge};
 use crate::{
-    policy::{Exact, Settings, Shared},
+    policy::{ExactCacheConfig, Settings, SharedFeature},
     store::{SharedStore, StoreUnavailable},
     upstream::net::Network,
 };
 
 /// The caches of one policy.
 pub struct Caches {
-    rules: Exact,
+    rules: ExactCacheConfig,
     /// Without it, only the semantic cache serves what is on the shelf.
     is_exact: bool,
     shelf: Arc<Shelf>,
@@ -64,7 +64,7 @@ impl Caches {
         network: &Arc<dyn Network>,
         store: Option<&Arc<SharedStore>>,
     ) -> Option<Arc<Self>> {
-        let rules = policy.cache.exact.or(policy.cache.semantic.as_ref().map(|_| Exact::default()))?;
+        let rules = policy.cache.exact.or(policy.cache.semantic.as_ref().map(|_| ExactCacheConfig::default()))?;
         let semantic =
             policy.cache.semantic.as_ref().map(|semantic| {
                 SemanticCache::new(semantic, before.and_then(|before| before.semantic.as_ref()), network)
@@ -74,7 +74,7 @@ impl Caches {
             None => (Arc::new(Shelf::new(rules)), Arc::default(), Arc::default()),
         };
         shelf.resize(rules);
-        let store = store.filter(|store| store.shares(Shared::Cache) && policy.cache.exact.is_some());
+        let store = store.filter(|store| store.shares(SharedFeature::Cache) && policy.cache.exact.is_some());
         let commons = store
             .map(|store| Commons::new(store.clone(), shelf.clone(), before.and_then(|before| before.commons.as_ref())));
         Some(Arc::new(Self { rules, is_exact: policy.cache.exact.is_some(), shelf, flights, tally, semantic, commons }))

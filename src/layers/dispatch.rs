@@ -20,7 +20,7 @@ use crate::{
         timeline,
         timeline::new_span_id,
     },
-    policy::units::whole,
+    policy::units::round_to_u64,
     protocol,
     protocol::{headers, prefix::Prefix},
 };
@@ -81,7 +81,7 @@ where
         at: Instant::now(),
         backend: backend.clone(),
         reason: lease.grant.reason.into(),
-        predicted_tokens: whole(lease.grant.prediction.share * call.estimate.input),
+        predicted_tokens: round_to_u64(lease.grant.prediction.share * call.estimate.input),
         span: new_span_id(),
     };
     call.timeline.attempt(|attempt| attempt.grant = Some(grant));

@@ -18,7 +18,7 @@ use crate::{
         reply::Reply,
         timeline::{Purpose, Timeline},
     },
-    policy::Lateness,
+    policy::HedgeAfter,
     protocol::route::Route,
 };
 
@@ -59,8 +59,10 @@ where
         let (first, Self { inner, budgets }) = (self.inner.call(call.clone()), self.clone());
         Box::pin(async move {
             let delay = match lateness {
-                Lateness::After(delay) => Some(delay),
-                Lateness::Beyond(share) => budgets.first_token_within(&call.pool_name, share).map(|usual| usual + TICK),
+                HedgeAfter::Delay(delay) => Some(delay),
+                HedgeAfter::Quantile(share) => {
+                    budgets.first_token_within(&call.pool_name, share).map(|usual| usual + TICK)
+                }
             };
             let answer = match delay {
                 Some(delay) => race(first, inner, &call, delay.max(TICK), &budgets).await,

@@ -23,7 +23,7 @@ use crate::{
         offload,
         reply::{Reply, Ticket},
     },
-    policy::Idempotency,
+    policy::IdempotencyConfig,
     protocol::{form, headers, route::Dialect},
     store::SharedStore,
 };
@@ -34,12 +34,12 @@ const MAX_KEY_BYTES: usize = 255;
 pub struct Deduplicate<S> {
     inner: S,
     ledger: Arc<Ledger>,
-    policy: Idempotency,
+    policy: IdempotencyConfig,
     store: Option<Arc<SharedStore>>,
 }
 
 impl<S> Deduplicate<S> {
-    pub fn new(inner: S, ledger: Arc<Ledger>, policy: Idempotency, store: Option<Arc<SharedStore>>) -> Self {
+    pub fn new(inner: S, ledger: Arc<Ledger>, policy: IdempotencyConfig, store: Option<Arc<SharedStore>>) -> Self {
         Self { inner, ledger, policy, store }
     }
 }

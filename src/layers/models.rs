@@ -94,7 +94,7 @@ impl Lister {
     async fn union(
         &self,
         policy: &Settings,
-        tenant: &policy::Tenant,
+        tenant: &policy::TenantConfig,
         only: Option<&str>,
         credential: Option<&HeaderValue>,
     ) -> Result<Catalog, Error> {
@@ -127,7 +127,12 @@ impl Lister {
         Ok(union)
     }
 
-    async fn ask(&self, name: &str, pool: &policy::Pool, credential: Option<&HeaderValue>) -> Result<Catalog, Error> {
+    async fn ask(
+        &self,
+        name: &str,
+        pool: &policy::PoolConfig,
+        credential: Option<&HeaderValue>,
+    ) -> Result<Catalog, Error> {
         let backends = self.pools.get(name)?.usable();
         for backend in backends.iter().take(MAX_ASKED) {
             let request = net::get(&backend.endpoint, "/v1/models", backend.credential.as_ref().or(credential));

@@ -14,7 +14,7 @@ use crate::{
         timeline::Purpose,
     },
     layers::retry::Retry,
-    policy::units::whole,
+    policy::units::round_to_u64,
     protocol::{continuation, continuation::Continuation},
     upstream::net,
 };
@@ -40,7 +40,7 @@ where
                 (attempt.failure, attempt.first_token) = (Some((&error).into()), tokens.map(|tokens| tokens.first));
             });
             let whole = Sequel::Whole {
-                input: whole(self.call.estimate.input),
+                input: round_to_u64(self.call.estimate.input),
                 shows_usage: self.call.scan.include_usage.is_none(),
             };
             let backend = self.call.timeline.record().grants().next_back().map(|grant| grant.backend.clone());

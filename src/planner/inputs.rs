@@ -7,7 +7,7 @@ use super::{
     hardware::{Gpu, Model, Precision},
     values::{Amount, Bandwidth, Member, PerSecond, Positive, Samples},
 };
-use crate::policy::units::{Count, CountOrZero, Share, Size, Time, Wait};
+use crate::policy::units::{ByteSize, Count, CountOrZero, Fraction, Time, TimeOrZero};
 
 /// A title begins a group.
 #[derive(Debug, Default, Deserialize, JsonSchema)]
@@ -34,7 +34,7 @@ pub struct Inputs {
     /// Requests that each runs at once [default: 1]
     pub slots: Option<Count>,
     /// The most of the slots to plan on using [default: 80%, or 100% with a target]
-    pub max_utilization: Option<Share>,
+    pub max_utilization: Option<Fraction>,
     /// The target for the first token, at p95, as in 1s
     #[schemars(title = "Targets")]
     pub slo_ttft: Option<Time>,
@@ -44,43 +44,43 @@ pub struct Inputs {
     pub slo_total: Option<Time>,
     /// The share of a prompt that the prefix cache holds
     #[schemars(title = "Generation")]
-    pub cached: Option<Share>,
+    pub cached: Option<Fraction>,
     /// The share of the output tokens that stopping early saves
-    pub early_stop: Option<Share>,
+    pub early_stop: Option<Fraction>,
     /// Beams [default: 1]
     pub beams: Option<Count>,
     /// What each further beam adds to decoding [default: 100%]
-    pub beam_cost: Option<Share>,
+    pub beam_cost: Option<Fraction>,
     /// What structured output adds to decoding
-    pub structured_cost: Option<Share>,
+    pub structured_cost: Option<Fraction>,
     /// Tokens that speculative decoding drafts for each step
     pub draft_length: Option<CountOrZero>,
     /// The chance that a drafted token is accepted
-    pub acceptance: Option<Share>,
+    pub acceptance: Option<Fraction>,
     /// What drafting one token takes, as a share of a step
-    pub draft_cost: Option<Share>,
+    pub draft_cost: Option<Fraction>,
     /// Images, seconds of audio, texts or jobs in a request [default: 1]
     #[schemars(title = "Other modes")]
     pub items: Option<Positive>,
     /// How many of those are computed in a second
     pub item_rate: Option<PerSecond>,
     /// The size of one, as in 2MB
-    pub item_size: Option<Size>,
+    pub item_size: Option<ByteSize>,
     /// The link that they cross, as in 100MB/s or 1Gbps
     pub bandwidth: Option<Bandwidth>,
     /// A pipeline, as in "search=40ms | lookup=25ms, answer=2s"
     pub stages: Vec<Member>,
     /// The round trip, as in 20ms
     #[schemars(title = "Waits")]
-    pub network: Option<Wait>,
+    pub network: Option<TimeOrZero>,
     /// The time to tokenize a prompt
-    pub tokenize: Option<Wait>,
+    pub tokenize: Option<TimeOrZero>,
     /// The wait for a batch to fill
-    pub batch_wait: Option<Wait>,
+    pub batch_wait: Option<TimeOrZero>,
     /// How long a cold start takes
-    pub cold_start: Option<Wait>,
+    pub cold_start: Option<TimeOrZero>,
     /// The share of requests that meet one
-    pub cold_start_probability: Option<Share>,
+    pub cold_start_probability: Option<Fraction>,
     /// A generic model
     #[schemars(title = "Model")]
     pub model: Option<Model>,
@@ -99,24 +99,24 @@ pub struct Inputs {
     /// The size of a head [default: 128]
     pub head_size: Option<Count>,
     /// A replica's memory for activations, as in 2GB
-    pub activations: Option<Size>,
+    pub activations: Option<ByteSize>,
     /// A replica's memory for all else
-    pub memory_overhead: Option<Size>,
+    pub memory_overhead: Option<ByteSize>,
     /// A generic GPU
     #[schemars(title = "Hardware")]
     pub hardware: Option<Gpu>,
     /// GPUs in a replica [default: 1]
     pub gpus: Option<Count>,
     /// Of one GPU, as in 80GB
-    pub memory: Option<Size>,
+    pub memory: Option<ByteSize>,
     /// Of one GPU, as in 2TB/s
     pub memory_bandwidth: Option<Bandwidth>,
     /// Of one GPU, dense, at 16 bits
     pub tflops: Option<Positive>,
     /// The share of those that is reached [default: 50%]
-    pub compute_efficiency: Option<Share>,
+    pub compute_efficiency: Option<Fraction>,
     /// The share of the memory's bandwidth that is reached [default: 70%]
-    pub bandwidth_efficiency: Option<Share>,
+    pub bandwidth_efficiency: Option<Fraction>,
     /// Of one GPU for an hour, in any currency
     pub price: Option<Amount>,
     /// Measured times of requests that did not queue, in milliseconds

@@ -7,7 +7,7 @@ use super::{
 };
 use crate::{
     planner::bottleneck::Cause,
-    policy::units::Share,
+    policy::units::Fraction,
     stats::{mean, millis, printable},
 };
 
@@ -126,7 +126,7 @@ impl Work {
     }
 }
 
-fn share(given: Option<Share>) -> f64 {
+fn share(given: Option<Fraction>) -> f64 {
     given.map_or(0.0, |share| share.0)
 }
 

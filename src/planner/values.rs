@@ -7,8 +7,8 @@ use serde::Deserialize;
 
 use crate::{
     policy::{
-        units::{Rate, Size, Wait, amount},
-        written::{Either, invalid, written},
+        text_value::{Shorthand, invalid, text_value},
+        units::{ByteSize, Rate, TimeOrZero, parse_amount},
     },
     stats::millis,
 };
@@ -20,13 +20,13 @@ const MOST_SAMPLES: usize = 100_000;
 /// A number from 0 up.
 #[derive(Debug, Clone, Copy)]
 pub struct Amount(pub f64);
-written!(Amount, "a number from 0 up", "1024", ["number", "string"]);
+text_value!(Amount, "a number from 0 up", "1024", ["number", "string"]);
 
 impl FromStr for Amount {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let number = text.parse().ok().or_else(|| amount(text));
+        let number = text.parse().ok().or_else(|| parse_amount(text));
         let is_in_range = |number: &f64| *number == 0.0 || (1.0 / LARGEST..=LARGEST).contains(number);
         number.filter(is_in_range).map(|number| Self(number.abs())).ok_or_else(|| invalid::<Self>(text))
     }
@@ -34,7 +34,7 @@ impl FromStr for Amount {
 
 #[derive(Debug, Clone, Copy)]
 pub struct Positive(pub f64);
-written!(Positive, "a number above 0", "85", ["number", "string"]);
+text_value!(Positive, "a number above 0", "85", ["number", "string"]);
 
 impl FromStr for Positive {
     type Err = String;
@@ -51,7 +51,7 @@ impl FromStr for Positive {
 /// So many a second, unless it names another period.
 #[derive(Debug, Clone, Copy)]
 pub struct PerSecond(pub f64);
-written!(PerSecond, "a rate", "85/s", ["number", "string"]);
+text_value!(PerSecond, "a rate", "85/s", ["number", "string"]);
 
 impl FromStr for PerSecond {
     type Err = String;
@@ -65,7 +65,7 @@ impl FromStr for PerSecond {
 /// Bytes a second.
 #[derive(Debug, Clone, Copy)]
 pub struct Bandwidth(pub f64);
-written!(Bandwidth, "a bandwidth in bytes a second, or in bits as in `1Gbps`", "100MB/s", "string");
+text_value!(Bandwidth, "a bandwidth in bytes a second, or in bits as in `1Gbps`", "100MB/s", "string");
 
 impl FromStr for Bandwidth {
     type Err = String;
@@ -74,7 +74,7 @@ impl FromStr for Bandwidth {
         let bits = text.strip_suffix("bps").or(text.strip_suffix("bit/s")).or(text.strip_suffix("b/s"));
         let size =
             bits.or(text.strip_suffix("/s").filter(|size| size.ends_with('B'))).and_then(|size| size.parse().ok());
-        let bytes = size.map(|Size(size)| size as f64 / if bits.is_some() { 8.0 } else { 1.0 });
+        let bytes = size.map(|ByteSize(size)| size as f64 / if bits.is_some() { 8.0 } else { 1.0 });
         bytes.map(Self).ok_or_else(|| invalid::<Self>(text))
     }
 }
@@ -82,7 +82,7 @@ impl FromStr for Bandwidth {
 /// Milliseconds unless they or their heading say otherwise, with spaces, line breaks, commas or semicolons between them.
 #[derive(Debug, Clone)]
 pub struct Samples(pub Vec<f64>);
-written!(Samples, "a list of times in milliseconds", "120, 135.5, 180", "string");
+text_value!(Samples, "a list of times in milliseconds", "120, 135.5, 180", "string");
 
 impl FromStr for Samples {
     type Err = String;
@@ -109,7 +109,7 @@ impl FromStr for Samples {
                 .map(|Amount(time)| if is_in_seconds { 1e3 * time } else { time })
                 .ok()
                 .filter(|_| !word.ends_with(char::is_alphabetic));
-            bare.or_else(|| word.parse().ok().map(|Wait(time)| millis(time))).ok_or_else(|| invalid::<Self>(word))
+            bare.or_else(|| word.parse().ok().map(|TimeOrZero(time)| millis(time))).ok_or_else(|| invalid::<Self>(word))
         };
         let times =
             words[heading..].iter().flat_map(|word| word.split(',')).map(time).collect::<Result<Vec<_>, _>>()?;
@@ -132,18 +132,18 @@ fn is_grouped(word: &str) -> bool {
 #[serde(deny_unknown_fields, default)]
 pub struct Stage {
     pub name: Option<String>,
-    pub time: Option<Wait>,
+    pub time: Option<TimeOrZero>,
     pub parallel: Vec<Member>,
     #[serde(skip)]
     pub in_turn: Vec<Member>,
 }
 
-pub type Member = Either<Line, Stage>;
+pub type Member = Shorthand<Line, Stage>;
 
 /// Stages on one line. Commas part those that follow each other, and bars those that run side by side.
 #[derive(Debug, Clone)]
 pub struct Line(Vec<Member>);
-written!(Line, "a list of stages", "search=40ms | lookup=25ms, answer=2s", "string");
+text_value!(Line, "a list of stages", "search=40ms | lookup=25ms, answer=2s", "string");
 
 impl FromStr for Line {
     type Err = String;

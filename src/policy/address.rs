@@ -9,12 +9,12 @@ use std::{
 use http::{Uri, uri::Authority};
 use ipnet::IpNet;
 
-use super::written::{invalid, written};
+use super::text_value::{invalid, text_value};
 
 /// Where to listen: `127.0.0.1:8080`, `localhost:8080`, `8080` for loopback, or `:8080` for all.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Listen(pub SocketAddr);
-written!(Listen, "an address to listen on", "127.0.0.1:8080", ["string", "integer"]);
+text_value!(Listen, "an address to listen on", "127.0.0.1:8080", ["string", "integer"]);
 
 impl Listen {
     pub fn loopback(port: u16) -> Self {
@@ -49,7 +49,7 @@ impl FromStr for Listen {
 /// A range of addresses, or a single one.
 #[derive(Debug, Clone, Copy)]
 pub struct Subnet(pub IpNet);
-written!(Subnet, "an IP address or a range", "10.0.0.0/8", "string");
+text_value!(Subnet, "an IP address or a range", "10.0.0.0/8", "string");
 
 impl FromStr for Subnet {
     type Err = String;
@@ -68,7 +68,7 @@ pub struct Endpoint {
     /// Empty, or starts with a slash and does not end in one.
     base: String,
 }
-written!(Endpoint, "a server's address", "http://127.0.0.1:8000", "string");
+text_value!(Endpoint, "a server's address", "http://127.0.0.1:8000", "string");
 
 impl Endpoint {
     pub fn at(address: SocketAddr, is_tls: bool) -> Option<Self> {
@@ -153,7 +153,7 @@ impl fmt::Display for Endpoint {
 /// The URL that takes spans as OTLP over HTTP.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Collector(pub Endpoint);
-written!(Collector, "an OTLP/HTTP collector's address", "http://jaeger:4318", "string");
+text_value!(Collector, "an OTLP/HTTP collector's address", "http://jaeger:4318", "string");
 
 impl Collector {
     /// Takes `url` as it is, where parsing would add `/v1/traces`.

@@ -4,12 +4,12 @@ use std::sync::Arc;
 
 use super::{
     certificates::{Flaw, Keyring},
-    mistake::Mistake,
+    error::ConfigError,
     schema::Settings,
-    tree::Node,
+    yaml::YamlNode,
 };
 
-pub fn attach(settings: &mut Settings, root: &Node, mut keyring: Keyring<'_>) -> Result<(), Mistake> {
+pub fn attach(settings: &mut Settings, root: &YamlNode, mut keyring: Keyring<'_>) -> Result<(), ConfigError> {
     let placed = |section: &[&str], (key, problem): Flaw| root.mistake(&[section, &["tls", key]].concat(), problem);
     if let Some(tls) = &mut settings.server.tls {
         keyring.server(tls).map_err(|flaw| placed(&["server"], flaw))?;

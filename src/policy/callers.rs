@@ -12,15 +12,16 @@ use super::{
     decode::present,
     key::ApiKey,
     pattern::Pattern,
+    text_value::Shorthand,
     units::{AtLeast, Count, Rate, Weight},
-    values::Header,
-    written::Either,
+    values::TenantHeader,
 };
 
 /// A caller, or a group of callers that shares its limits.
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Tenant {
+#[schemars(rename = "Tenant")]
+pub struct TenantConfig {
     /// Its keys, plain or as `sha256:` and 64 hexadecimal digits.
     #[serde(deserialize_with = "present")]
     pub api_keys: Option<Vec<ApiKey>>,
@@ -34,10 +35,10 @@ pub struct Tenant {
     pub priority: Priority,
     /// Its share of a busy pool, relative to the other tenants of its class.
     pub weight: Weight,
-    pub limits: Limits,
+    pub limits: LimitsConfig,
 }
 
-impl Tenant {
+impl TenantConfig {
     pub fn keys(&self) -> &[ApiKey] {
         self.api_keys.as_deref().unwrap_or_default()
     }
@@ -82,26 +83,27 @@ impl Priority {
 
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Identity {
+#[schemars(rename = "Identity")]
+pub struct IdentityConfig {
     /// The header that holds the tenant's name.
-    pub header: Header,
+    pub header: TenantHeader,
     /// The addresses that may set it.
     pub trusted_from: Vec<Subnet>,
     /// How many names that are not listed get a copy of `tenants.default`. The rest share the original.
     pub max_tenants: Count,
 }
 
-impl Identity {
+impl IdentityConfig {
     pub fn trusts(&self, peer: IpAddr) -> bool {
         self.trusted_from.iter().any(|subnet| subnet.0.contains(&peer.to_canonical()))
     }
 }
 
-impl Default for Identity {
+impl Default for IdentityConfig {
     fn default() -> Self {
         let loopback = [IpNet::new_assert(Ipv4Addr::LOCALHOST.into(), 8), IpAddr::from(Ipv6Addr::LOCALHOST).into()];
         Self {
-            header: Header(HeaderName::from_static("x-tenant")),
+            header: TenantHeader(HeaderName::from_static("x-tenant")),
             trusted_from: loopback.map(Subnet).into(),
             max_tenants: AtLeast(10_000),
         }
@@ -111,11 +113,12 @@ impl Default for Identity {
 /// Budgets. A request that one of them refuses spends none of the others.
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Limits {
+#[schemars(rename = "Limits")]
+pub struct LimitsConfig {
     /// How fast requests are admitted.
-    pub requests: Option<Either<Rate, Bucket>>,
+    pub requests: Option<Shorthand<Rate, BucketConfig>>,
     /// How fast tokens, input and output together, may be spent.
-    pub tokens: Option<Either<Rate, Bucket>>,
+    pub tokens: Option<Shorthand<Rate, BucketConfig>>,
     /// Requests under way at once, those in the queue included.
     pub concurrent: Option<Count>,
 }
@@ -123,20 +126,21 @@ pub struct Limits {
 /// A token bucket.
 #[derive(Debug, Clone, Copy, PartialEq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Bucket {
+#[schemars(rename = "Bucket")]
+pub struct BucketConfig {
     /// How fast it fills.
     pub rate: Rate,
     /// How much it holds. One period's allowance by default.
     pub burst: Option<Count>,
 }
 
-impl Bucket {
+impl BucketConfig {
     pub fn capacity(self) -> f64 {
         self.burst.map_or(self.rate.amount.round().max(1.0), |burst| burst.0.into())
     }
 }
 
-impl From<Rate> for Bucket {
+impl From<Rate> for BucketConfig {
     fn from(rate: Rate) -> Self {
         Self { rate, burst: None }
     }

@@ -10,7 +10,7 @@ use rustls::{ClientConfig, ServerConfig, pki_types::ServerName};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{expand::Missing, files::Files};
+use super::{expand::OnMissing, files::WatchedFiles};
 use crate::policy::{
     tls,
     tls::{Chain, Identity},
@@ -76,8 +76,8 @@ pub type Flaw = (&'static str, String);
 
 pub struct Keyring<'a> {
     pub folder: &'a Path,
-    pub missing: Missing,
-    pub files: &'a mut Files,
+    pub missing: OnMissing,
+    pub files: &'a mut WatchedFiles,
     pub warnings: Vec<String>,
 }
 
@@ -117,7 +117,7 @@ impl Keyring<'_> {
     }
 
     fn may_skip(&self, paths: [Option<&PathBuf>; 3]) -> bool {
-        self.missing == Missing::Accept
+        self.missing == OnMissing::Accept
             && paths.into_iter().flatten().any(|path| !is_contents(path) && !self.folder.join(path).exists())
     }
 
@@ -174,8 +174,8 @@ impl ClientTls {
     pub fn loaded(mut self) -> Result<Self, String> {
         let mut keyring = Keyring {
             folder: Path::new(""),
-            missing: Missing::Refuse,
-            files: &mut Files::default(),
+            missing: OnMissing::Reject,
+            files: &mut WatchedFiles::default(),
             warnings: Vec::new(),
         };
         keyring.client(&mut self).map_err(|(name, problem)| format!("{name}: {problem}"))?;

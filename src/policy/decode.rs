@@ -13,11 +13,11 @@ use serde::{
 use serde_json::json;
 
 use super::{
-    mistake::Mistake,
-    tree::{Entry, Node, Value},
+    error::ConfigError,
+    yaml::{YamlEntry, YamlNode, YamlValue},
 };
 
-pub fn decode<T: DeserializeOwned>(root: &Node) -> Result<T, Mistake> {
+pub fn decode<T: DeserializeOwned>(root: &YamlNode) -> Result<T, ConfigError> {
     T::deserialize(root)
 }
 
@@ -26,77 +26,77 @@ pub fn present<'de, D: de::Deserializer<'de>, T: de::Deserialize<'de>>(value: D)
     T::deserialize(value).map(Some)
 }
 
-impl Node {
-    fn expected(&self, what: &str) -> Mistake {
+impl YamlNode {
+    fn expected(&self, what: &str) -> ConfigError {
         // The value itself is left out: a secret under the wrong key is still a secret.
         let found = match self.value {
-            Value::Null => "nothing",
-            Value::Text(_) | Value::Unresolved => "a single value",
-            Value::List(_) => "a list",
-            Value::Map(_) => "a section",
+            YamlValue::Null => "nothing",
+            YamlValue::Text(_) | YamlValue::Unresolved => "a single value",
+            YamlValue::List(_) => "a list",
+            YamlValue::Map(_) => "a section",
         };
-        Mistake::new(format!("expected {what}, found {found}"))
+        ConfigError::new(format!("expected {what}, found {found}"))
     }
 
     /// The text of a single value, or `stand_in` if that is not known yet.
-    fn scalar<'a>(&'a self, what: &str, stand_in: &'a str) -> Result<&'a str, Mistake> {
+    fn scalar<'a>(&'a self, what: &str, stand_in: &'a str) -> Result<&'a str, ConfigError> {
         match &self.value {
-            Value::Text(text) => Ok(text.trim()),
-            Value::Unresolved => Ok(stand_in),
+            YamlValue::Text(text) => Ok(text.trim()),
+            YamlValue::Unresolved => Ok(stand_in),
             _ => Err(self.expected(what)),
         }
     }
 }
 
-impl<'de> de::Deserializer<'de> for &'de Node {
-    type Error = Mistake;
+impl<'de> de::Deserializer<'de> for &'de YamlNode {
+    type Error = ConfigError;
 
-    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mistake> {
+    fn deserialize_any<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ConfigError> {
         match &self.value {
-            Value::Text(text) => visitor.visit_str(text.trim()),
-            Value::Unresolved => visitor.visit_none(),
-            Value::Map(_) => self.deserialize_map(visitor),
-            Value::Null | Value::List(_) => Err(self.expected(&(&visitor as &dyn de::Expected).to_string())),
+            YamlValue::Text(text) => visitor.visit_str(text.trim()),
+            YamlValue::Unresolved => visitor.visit_none(),
+            YamlValue::Map(_) => self.deserialize_map(visitor),
+            YamlValue::Null | YamlValue::List(_) => Err(self.expected(&(&visitor as &dyn de::Expected).to_string())),
         }
     }
 
-    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mistake> {
+    fn deserialize_string<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ConfigError> {
         visitor.visit_str(self.scalar("text", "unresolved")?)
     }
 
-    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mistake> {
+    fn deserialize_bool<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ConfigError> {
         match self.scalar("true or false", "true")?.to_lowercase().as_str() {
             "true" | "yes" | "on" | "1" => visitor.visit_bool(true),
             "false" | "no" | "off" | "0" => visitor.visit_bool(false),
-            other => Err(Mistake::unknown("value", other, &["true", "false"])),
+            other => Err(ConfigError::unknown("value", other, &["true", "false"])),
         }
     }
 
-    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mistake> {
+    fn deserialize_option<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ConfigError> {
         match &self.value {
-            Value::Null => visitor.visit_none(),
+            YamlValue::Null => visitor.visit_none(),
             // So that `${NAME:-}` leaves a setting off.
-            Value::Text(text) if text.trim().is_empty() => visitor.visit_none(),
+            YamlValue::Text(text) if text.trim().is_empty() => visitor.visit_none(),
             _ => visitor.visit_some(self),
         }
     }
 
-    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &'static str, visitor: V) -> Result<V::Value, Mistake> {
+    fn deserialize_newtype_struct<V: Visitor<'de>>(self, _: &'static str, visitor: V) -> Result<V::Value, ConfigError> {
         visitor.visit_newtype_struct(self)
     }
 
-    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mistake> {
+    fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ConfigError> {
         let items = match &self.value {
-            Value::List(items) => items,
-            Value::Null => &[][..],
+            YamlValue::List(items) => items,
+            YamlValue::Null => &[][..],
             _ => slice::from_ref(self),
         };
         visitor.visit_seq(Items(items.iter()))
     }
 
-    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, Mistake> {
+    fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ConfigError> {
         match self.value {
-            Value::Map(_) | Value::Null => visitor.visit_map(Entries(self.entries())),
+            YamlValue::Map(_) | YamlValue::Null => visitor.visit_map(Entries(self.entries())),
             _ => Err(self.expected("a section of `key: value` lines").at(self.line)),
         }
     }
@@ -106,9 +106,9 @@ impl<'de> de::Deserializer<'de> for &'de Node {
         _: &'static str,
         keys: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Mistake> {
+    ) -> Result<V::Value, ConfigError> {
         match self.value {
-            Value::Map(_) | Value::Null => self.deserialize_map(visitor),
+            YamlValue::Map(_) | YamlValue::Null => self.deserialize_map(visitor),
             _ => Err(self.expected(&format!("a section with any of: {}", keys.join(", "))).at(self.line)),
         }
     }
@@ -118,11 +118,11 @@ impl<'de> de::Deserializer<'de> for &'de Node {
         _: &'static str,
         choices: &'static [&'static str],
         visitor: V,
-    ) -> Result<V::Value, Mistake> {
+    ) -> Result<V::Value, ConfigError> {
         let letters = |name: &str| name.to_lowercase().replace(['_', '-', '.', ' '], "");
         let found = self.scalar(&format!("one of: {}", choices.join(", ")), choices[0])?;
         let choice = choices.iter().find(|choice| letters(choice) == letters(found));
-        visitor.visit_enum(choice.ok_or_else(|| Mistake::unknown("choice", found, choices))?.into_deserializer())
+        visitor.visit_enum(choice.ok_or_else(|| ConfigError::unknown("choice", found, choices))?.into_deserializer())
     }
 
     forward_to_deserialize_any! {
@@ -131,30 +131,31 @@ impl<'de> de::Deserializer<'de> for &'de Node {
     }
 }
 
-struct Items<'de>(slice::Iter<'de, Node>);
+struct Items<'de>(slice::Iter<'de, YamlNode>);
 
 impl<'de> de::SeqAccess<'de> for Items<'de> {
-    type Error = Mistake;
+    type Error = ConfigError;
 
-    fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Result<Option<T::Value>, Mistake> {
+    fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Result<Option<T::Value>, ConfigError> {
         self.0.next().map(|item| seed.deserialize(item).map_err(|mistake| mistake.at(item.line))).transpose()
     }
 }
 
-struct Entries<'de>(&'de [Entry]);
+struct Entries<'de>(&'de [YamlEntry]);
 
 impl<'de> de::MapAccess<'de> for Entries<'de> {
-    type Error = Mistake;
+    type Error = ConfigError;
 
-    fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Result<Option<K::Value>, Mistake> {
-        let key = |entry: &Entry| {
-            seed.deserialize(entry.key.as_str().into_deserializer()).map_err(|mistake: Mistake| mistake.at(entry.line))
+    fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Result<Option<K::Value>, ConfigError> {
+        let key = |entry: &YamlEntry| {
+            seed.deserialize(entry.key.as_str().into_deserializer())
+                .map_err(|mistake: ConfigError| mistake.at(entry.line))
         };
         self.0.first().map(key).transpose()
     }
 
-    fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value, Mistake> {
-        let entry = self.0.split_off_first().ok_or_else(|| Mistake::new("a value without a key"))?;
+    fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value, ConfigError> {
+        let entry = self.0.split_off_first().ok_or_else(|| ConfigError::new("a value without a key"))?;
         // What a flag set has no line, whatever the file had under that key.
         let line = entry.node.line.and(entry.line);
         seed.deserialize(&entry.node).map_err(|mistake| mistake.at(line).under(&entry.key))

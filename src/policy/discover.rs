@@ -7,33 +7,35 @@ use serde::Deserialize;
 
 use super::{
     address::Endpoint,
-    written::{invalid, written},
+    text_value::{invalid, text_value},
 };
 
 /// Where backends are found, beyond those that are listed. It takes one of the two.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Discover {
+#[schemars(rename = "Discover")]
+pub struct DiscoveryConfig {
     /// The endpoints of a Service.
-    pub kubernetes: Option<Service>,
+    pub kubernetes: Option<KubernetesService>,
     /// Every address of a name, with a port.
     pub dns: Option<Endpoint>,
 }
 
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Service {
+#[schemars(rename = "Service")]
+pub struct KubernetesService {
     #[serde(rename = "service")]
-    pub name: Label,
+    pub name: DnsLabel,
     /// The gateway's own by default.
-    pub namespace: Option<Label>,
+    pub namespace: Option<DnsLabel>,
     /// A port's name, or the Pods' port number. By default the only port, or the one named `http`.
-    pub port: Option<Label>,
+    pub port: Option<DnsLabel>,
 }
 
-impl Discover {
+impl DiscoveryConfig {
     pub(super) fn server_name(&self) -> Option<String> {
-        let of_service = |Service { name: service, namespace, .. }: &Service| {
+        let of_service = |KubernetesService { name: service, namespace, .. }: &KubernetesService| {
             namespace.as_ref().map_or_else(|| service.to_string(), |namespace| format!("{service}.{namespace}.svc"))
         };
         self.kubernetes.as_ref().map(of_service).or_else(|| Some(self.dns.as_ref()?.host().to_owned()))
@@ -42,10 +44,10 @@ impl Discover {
 
 /// A name in Kubernetes.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Label(pub String);
-written!(Label, "a name of lower-case letters, digits and hyphens", "engines", ["string", "integer"]);
+pub struct DnsLabel(pub String);
+text_value!(DnsLabel as "Label", "a name of lower-case letters, digits and hyphens", "engines", ["string", "integer"]);
 
-impl FromStr for Label {
+impl FromStr for DnsLabel {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -55,7 +57,7 @@ impl FromStr for Label {
     }
 }
 
-impl fmt::Display for Label {
+impl fmt::Display for DnsLabel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(&self.0)
     }

@@ -4,15 +4,15 @@
 use std::{env, path::Path};
 
 use super::{
-    files::Files,
-    mistake::Mistake,
-    tree::{Node, Value},
+    error::ConfigError,
+    files::WatchedFiles,
+    yaml::{YamlNode, YamlValue},
 };
 
 /// What to do about a variable or file that is absent.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Missing {
-    Refuse,
+pub enum OnMissing {
+    Reject,
     Accept,
 }
 
@@ -21,26 +21,31 @@ enum Problem {
     Malformed(&'static str),
 }
 
-pub fn expand(node: &mut Node, folder: &Path, missing: Missing, files: &mut Files) -> Result<(), Mistake> {
+pub fn expand(
+    node: &mut YamlNode,
+    folder: &Path,
+    missing: OnMissing,
+    files: &mut WatchedFiles,
+) -> Result<(), ConfigError> {
     match &mut node.value {
-        Value::Text(text) => match substitute(text, folder, files) {
+        YamlValue::Text(text) => match substitute(text, folder, files) {
             Ok(expanded) => *text = expanded,
-            Err(Problem::Absent(_)) if missing == Missing::Accept => node.value = Value::Unresolved,
-            Err(Problem::Absent(problem)) => return Err(Mistake::new(problem).at(node.line)),
-            Err(Problem::Malformed(problem)) => return Err(Mistake::new(problem).at(node.line)),
+            Err(Problem::Absent(_)) if missing == OnMissing::Accept => node.value = YamlValue::Unresolved,
+            Err(Problem::Absent(problem)) => return Err(ConfigError::new(problem).at(node.line)),
+            Err(Problem::Malformed(problem)) => return Err(ConfigError::new(problem).at(node.line)),
         },
-        Value::List(items) => items.iter_mut().try_for_each(|item| expand(item, folder, missing, files))?,
-        Value::Map(entries) => {
+        YamlValue::List(items) => items.iter_mut().try_for_each(|item| expand(item, folder, missing, files))?,
+        YamlValue::Map(entries) => {
             for entry in entries {
                 expand(&mut entry.node, folder, missing, files).map_err(|mistake| mistake.under(&entry.key))?;
             }
         }
-        Value::Null | Value::Unresolved => {}
+        YamlValue::Null | YamlValue::Unresolved => {}
     }
     Ok(())
 }
 
-fn substitute(mut text: &str, folder: &Path, files: &mut Files) -> Result<String, Problem> {
+fn substitute(mut text: &str, folder: &Path, files: &mut WatchedFiles) -> Result<String, Problem> {
     // Taken as it stands, `$KEY` would be a key that anyone could guess.
     let is_name = |name: &str| {
         name.starts_with(char::is_uppercase)
@@ -65,7 +70,7 @@ fn substitute(mut text: &str, folder: &Path, files: &mut Files) -> Result<String
     Ok(expanded + text)
 }
 
-fn resolve(reference: &str, folder: &Path, files: &mut Files) -> Result<String, Problem> {
+fn resolve(reference: &str, folder: &Path, files: &mut WatchedFiles) -> Result<String, Problem> {
     if reference.contains("${") {
         return Err(Problem::Malformed("`${…}` cannot be nested"));
     }

@@ -18,9 +18,9 @@ const MAX_POLICY_MIB: usize = 16;
 
 /// Each file that was asked for, with the hash of its bytes if it could be read.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Files(BTreeMap<PathBuf, Option<u64>>);
+pub struct WatchedFiles(BTreeMap<PathBuf, Option<u64>>);
 
-impl Files {
+impl WatchedFiles {
     pub(super) fn read(&mut self, path: &Path) -> Result<String, String> {
         decode(&self.note(path).map_err(|error| error.to_string())?)
     }
@@ -32,7 +32,7 @@ impl Files {
     }
 
     /// Whether the files that both know were the same.
-    pub fn agree_with(&self, other: &Self) -> bool {
+    pub fn is_consistent_with(&self, other: &Self) -> bool {
         self.0.iter().all(|(path, hash)| other.0.get(path).is_none_or(|other| other == hash))
     }
 

@@ -9,12 +9,12 @@ use std::{
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use super::written::written;
+use super::text_value::text_value;
 
 /// The SHA-256 of a key. It compares in constant time.
 #[derive(Clone, Copy)]
 pub struct ApiKey([u8; 32]);
-written!(ApiKey, "an API key", "${SEARCH_KEY}", ["string", "number"]);
+text_value!(ApiKey, "an API key", "${SEARCH_KEY}", ["string", "number"]);
 
 impl ApiKey {
     pub fn of(key: &[u8]) -> Self {

@@ -2,12 +2,12 @@
 
 use std::str::FromStr;
 
-use super::written::{invalid, written};
+use super::text_value::{invalid, text_value};
 
 /// A name in which `*` stands for any run of characters.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Pattern(String);
-written!(Pattern, "a name or a pattern with *", "llama-*", ["string", "number"]);
+text_value!(Pattern, "a name or a pattern with *", "llama-*", ["string", "number"]);
 
 impl Pattern {
     pub fn any() -> Self {
@@ -56,7 +56,7 @@ impl FromStr for Pattern {
 /// A path on a server. In `server.passthrough` it may hold `*`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct UrlPath(pub Pattern);
-written!(UrlPath, "a path", "/tokenize", "string");
+text_value!(UrlPath, "a path", "/tokenize", "string");
 
 impl UrlPath {
     pub fn health() -> Self {

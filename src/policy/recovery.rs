@@ -6,59 +6,61 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{
-    units::{AtLeast, Count, CountOrZero, Share, Size, Time, Wait},
-    written::{invalid, written},
+    text_value::{invalid, text_value},
+    units::{AtLeast, ByteSize, Count, CountOrZero, Fraction, Time, TimeOrZero},
 };
 
 /// When a failing backend is taken out of service.
 #[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Breaker {
+#[schemars(rename = "Breaker")]
+pub struct BreakerConfig {
     /// Opens after this many failures in a row.
     pub failures: Count,
     /// Opens at this share of failures, over at least 20 outcomes in 30 s. 1 turns the rule off.
-    pub failure_rate: Share,
+    pub failure_rate: Fraction,
     /// Opens for a backend that is this many times slower than its peers. 0 turns the rule off.
     pub slow_factor: CountOrZero,
     /// How long it first stays open before one request may try.
     pub cooldown: Time,
 }
 
-impl Default for Breaker {
+impl Default for BreakerConfig {
     fn default() -> Self {
-        Self { failures: AtLeast(5), failure_rate: Share(0.5), slow_factor: AtLeast(5), cooldown: Time::secs(5) }
+        Self { failures: AtLeast(5), failure_rate: Fraction(0.5), slow_factor: AtLeast(5), cooldown: Time::secs(5) }
     }
 }
 
 /// Trying again.
 #[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Retry {
+#[schemars(rename = "Retry")]
+pub struct RetryConfig {
     /// Attempts in all. 1 turns retries, resuming and hedging off.
     pub attempts: Count,
     /// Repeats of work, as a share of the last 10 s of requests, beyond a reserve of ten.
-    pub budget: Share,
+    pub budget: Fraction,
     /// Continue a stream that breaks from the text that has been sent.
     pub resume: bool,
     /// Make a second attempt when the first token is this late: a duration, or a percentile such as `p95`.
-    pub hedge_after: Option<Lateness>,
+    pub hedge_after: Option<HedgeAfter>,
 }
 
-impl Default for Retry {
+impl Default for RetryConfig {
     fn default() -> Self {
-        Self { attempts: AtLeast(3), budget: Share(0.2), resume: true, hedge_after: None }
+        Self { attempts: AtLeast(3), budget: Fraction(0.2), resume: true, hedge_after: None }
     }
 }
 
 #[derive(Debug, Clone, Copy)]
-pub enum Lateness {
-    After(Duration),
+pub enum HedgeAfter {
+    Delay(Duration),
     /// Later than this share of recent first tokens.
-    Beyond(f64),
+    Quantile(f64),
 }
-written!(Lateness, "a duration, or a percentile from `p50` to `p99.9`", "p95", "string");
+text_value!(HedgeAfter as "Lateness", "a duration, or a percentile from `p50` to `p99.9`", "p95", "string");
 
-impl FromStr for Lateness {
+impl FromStr for HedgeAfter {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -66,17 +68,18 @@ impl FromStr for Lateness {
             return Err(invalid::<Self>(text));
         }
         let Some(percent) = text.strip_prefix(['p', 'P']) else {
-            return text.parse().map(|time: Time| Self::After(time.0));
+            return text.parse().map(|time: Time| Self::Delay(time.0));
         };
         let percent = percent.parse().ok().filter(|percent| (50.0..=99.9).contains(percent));
-        percent.map(|percent: f64| Self::Beyond(percent / 100.0)).ok_or_else(|| invalid::<Self>(text))
+        percent.map(|percent: f64| Self::Quantile(percent / 100.0)).ok_or_else(|| invalid::<Self>(text))
     }
 }
 
 /// Another pool to try.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Fallback {
+#[schemars(rename = "Fallback")]
+pub struct FallbackConfig {
     pub pool: Arc<str>,
     /// The model to ask it for. The same one by default.
     pub model: Option<String>,
@@ -85,17 +88,18 @@ pub struct Fallback {
 /// What is kept for requests that have an `Idempotency-Key`.
 #[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Idempotency {
+#[schemars(rename = "Idempotency")]
+pub struct IdempotencyConfig {
     /// How long a finished answer can be replayed.
     pub ttl: Time,
     /// All answers that are kept, running or finished.
-    pub max_size: Size,
+    pub max_size: ByteSize,
     /// How long a generation goes on after its last caller has left.
-    pub linger: Wait,
+    pub linger: TimeOrZero,
 }
 
-impl Default for Idempotency {
+impl Default for IdempotencyConfig {
     fn default() -> Self {
-        Self { ttl: Time::secs(3600), max_size: Size(64 << 20), linger: Wait(Duration::from_secs(10)) }
+        Self { ttl: Time::secs(3600), max_size: ByteSize(64 << 20), linger: TimeOrZero(Duration::from_secs(10)) }
     }
 }

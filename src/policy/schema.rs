@@ -8,18 +8,18 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     address::{Collector, Endpoint, Listen},
-    cache::Cache,
-    callers::{Identity, Limits, Tenant},
+    cache::CacheConfig,
+    callers::{IdentityConfig, LimitsConfig, TenantConfig},
     certificates::{ClientTls, ServerTls},
     decode::present,
-    discover::Discover,
+    discover::DiscoveryConfig,
     key::ApiKey,
     pattern::{Pattern, UrlPath},
-    recovery::{Breaker, Fallback, Idempotency, Retry},
-    store::Store,
-    units::{AtLeast, Count, CountOrZero, Share, Size, Time, Wait, Weight},
-    values::{Concurrency, Credential, Secret, Version, Workers},
-    written::Either,
+    recovery::{BreakerConfig, FallbackConfig, IdempotencyConfig, RetryConfig},
+    store::StoreConfig,
+    text_value::Shorthand,
+    units::{AtLeast, ByteSize, Count, CountOrZero, Fraction, Time, TimeOrZero, Weight},
+    values::{Concurrency, Credential, PolicyVersion, Secret, WorkerCount},
 };
 
 /// A Sluicegate policy.
@@ -29,40 +29,40 @@ use super::{
 pub struct Settings {
     /// The version of the policy format.
     #[serde(default, rename = "version")]
-    _version: Version,
+    _version: PolicyVersion,
     #[serde(default)]
-    pub server: Server,
+    pub server: ServerConfig,
     /// Groups of engines that serve the same models, by name.
-    pub pools: IndexMap<Arc<str>, Arc<Pool>>,
+    pub pools: IndexMap<Arc<str>, Arc<PoolConfig>>,
     /// Other names for models. The engine is sent the real name.
     #[serde(default)]
     pub aliases: IndexMap<String, String>,
     /// Limits on all callers together.
     #[serde(default)]
-    pub limits: Limits,
+    pub limits: LimitsConfig,
     /// A header that names the tenant, from callers that are trusted to set it.
     #[serde(default, deserialize_with = "present")]
-    pub identity: Option<Identity>,
+    pub identity: Option<IdentityConfig>,
     /// Who may call, by name. Without this section, anyone may.
     #[serde(default, deserialize_with = "present")]
-    pub tenants: Option<IndexMap<Arc<str>, Arc<Tenant>>>,
+    pub tenants: Option<IndexMap<Arc<str>, Arc<TenantConfig>>>,
     #[serde(default)]
-    pub cache: Cache,
+    pub cache: CacheConfig,
     #[serde(default)]
-    pub idempotency: Idempotency,
+    pub idempotency: IdempotencyConfig,
     #[serde(default, deserialize_with = "present")]
-    pub store: Option<Store>,
+    pub store: Option<StoreConfig>,
     #[serde(default)]
     pub slo: Slo,
     #[serde(default)]
-    pub telemetry: Telemetry,
+    pub telemetry: TelemetryConfig,
     /// What is wrong, but is no reason to refuse the policy.
     #[serde(skip)]
     pub warnings: Vec<String>,
 }
 
 impl Settings {
-    pub fn listed_tenants(&self) -> impl Iterator<Item = (&Arc<str>, &Arc<Tenant>)> {
+    pub fn listed_tenants(&self) -> impl Iterator<Item = (&Arc<str>, &Arc<TenantConfig>)> {
         self.tenants.iter().flatten()
     }
 
@@ -72,7 +72,7 @@ impl Settings {
     }
 
     /// The pool with the closest pattern for `model`. Among equals, the first that `tenant` may use.
-    pub fn pool_for(&self, model: &str, tenant: &Tenant) -> Option<(&Arc<str>, &Arc<Pool>)> {
+    pub fn pool_for(&self, model: &str, tenant: &TenantConfig) -> Option<(&Arc<str>, &Arc<PoolConfig>)> {
         let fits = self.pools.iter().flat_map(|entry| entry.1.models.iter().map(move |pattern| (entry, pattern)));
         let best = fits
             .filter(|(_, pattern)| pattern.matches(model))
@@ -84,7 +84,8 @@ impl Settings {
 /// The gateway's own listeners and memory.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Server {
+#[schemars(rename = "Server")]
+pub struct ServerConfig {
     /// Where callers connect.
     pub listen: Listen,
     /// Where probes, metrics and status are served.
@@ -92,35 +93,35 @@ pub struct Server {
     /// What a POST to the admin port must have as its bearer token. Without one, it must come from loopback.
     pub admin_token: Option<ApiKey>,
     /// Threads that serve requests, or `auto` for the CPU allowance.
-    pub workers: Workers,
+    pub workers: WorkerCount,
     /// The largest request body.
-    pub max_body: Size,
+    pub max_body: ByteSize,
     /// All request bodies and large replies that are held at once.
-    pub max_buffered: Size,
+    pub max_buffered: ByteSize,
     /// Callers' connections. Idle ones make way for new ones.
     pub max_connections: Count,
     /// When `/readyz` passes: once the first health checks are done, or while a backend is usable.
-    pub ready: Ready,
+    pub ready: ReadyCondition,
     /// How long requests may go on once draining has begun.
-    pub drain_timeout: Wait,
+    pub drain_timeout: TimeOrZero,
     #[serde(deserialize_with = "present")]
     pub tls: Option<ServerTls>,
     /// More paths to relay to the engines.
     pub passthrough: Vec<UrlPath>,
 }
 
-impl Default for Server {
+impl Default for ServerConfig {
     fn default() -> Self {
         Self {
             listen: Listen::loopback(8080),
             admin: Listen::loopback(8081),
             admin_token: None,
-            workers: Workers::Fixed(1),
-            max_body: Size(32 << 20),
-            max_buffered: Size(256 << 20),
+            workers: WorkerCount::Fixed(1),
+            max_body: ByteSize(32 << 20),
+            max_buffered: ByteSize(256 << 20),
             max_connections: AtLeast(10_000),
-            ready: Ready::Started,
-            drain_timeout: Wait(Duration::from_mins(5)),
+            ready: ReadyCondition::Started,
+            drain_timeout: TimeOrZero(Duration::from_mins(5)),
             tls: None,
             passthrough: Vec::new(),
         }
@@ -129,7 +130,8 @@ impl Default for Server {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Ready {
+#[schemars(rename = "Ready")]
+pub enum ReadyCondition {
     Started,
     Backend,
 }
@@ -137,12 +139,13 @@ pub enum Ready {
 /// Engines that serve the same models.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Pool {
+#[schemars(rename = "Pool")]
+pub struct PoolConfig {
     /// The models served here. An exact name beats a glob, and a longer glob a shorter one.
     pub models: Vec<Pattern>,
     /// The engines' addresses.
-    pub backends: Vec<Either<Endpoint, Member>>,
-    pub discover: Option<Discover>,
+    pub backends: Vec<Shorthand<Endpoint, BackendConfig>>,
+    pub discover: Option<DiscoveryConfig>,
     #[serde(deserialize_with = "present")]
     pub tls: Option<ClientTls>,
     /// What the engines are. `openai` assumes nothing.
@@ -153,22 +156,22 @@ pub struct Pool {
     pub routing: Routing,
     /// Keeps each tenant's prompts apart in the engines' prefix caches.
     #[serde(deserialize_with = "present")]
-    pub isolate_tenants: Option<Isolation>,
+    pub isolate_tenants: Option<IsolationConfig>,
     /// Pass on the engine controls that are otherwise stripped or refused.
     pub trust_callers: bool,
     /// Requests in flight on each backend. `auto` keeps each engine full and its own queue nearly empty.
     pub concurrency: Concurrency,
-    pub queue: Queue,
-    pub timeouts: Timeouts,
-    pub health: Health,
-    pub breaker: Breaker,
-    pub retry: Retry,
-    pub warmup: Warmup,
+    pub queue: QueueConfig,
+    pub timeouts: TimeoutsConfig,
+    pub health: HealthConfig,
+    pub breaker: BreakerConfig,
+    pub retry: RetryConfig,
+    pub warmup: WarmupConfig,
     /// Where a request goes, in order, when this pool fails, is resting or is full.
-    pub fallback: Vec<Fallback>,
+    pub fallback: Vec<FallbackConfig>,
 }
 
-impl Default for Pool {
+impl Default for PoolConfig {
     fn default() -> Self {
         Self {
             models: vec![Pattern::any()],
@@ -181,12 +184,12 @@ impl Default for Pool {
             isolate_tenants: None,
             trust_callers: false,
             concurrency: Concurrency::Auto,
-            queue: Queue::default(),
-            timeouts: Timeouts::default(),
-            health: Health::default(),
-            breaker: Breaker::default(),
-            retry: Retry::default(),
-            warmup: Warmup::default(),
+            queue: QueueConfig::default(),
+            timeouts: TimeoutsConfig::default(),
+            health: HealthConfig::default(),
+            breaker: BreakerConfig::default(),
+            retry: RetryConfig::default(),
+            warmup: WarmupConfig::default(),
             fallback: Vec::new(),
         }
     }
@@ -195,14 +198,15 @@ impl Default for Pool {
 /// One engine of a pool.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Member {
+#[schemars(rename = "Member")]
+pub struct BackendConfig {
     pub url: Endpoint,
     /// Its share of the pool's traffic, relative to the others.
     #[serde(default)]
     pub weight: Weight,
 }
 
-impl From<Endpoint> for Member {
+impl From<Endpoint> for BackendConfig {
     fn from(url: Endpoint) -> Self {
         Self { url, weight: Weight::default() }
     }
@@ -240,24 +244,25 @@ impl Routing {
 /// Where requests wait while every backend is full.
 #[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Queue {
+#[schemars(rename = "Queue")]
+pub struct QueueConfig {
     /// How many may wait.
     pub max_requests: CountOrZero,
     /// How large their bodies may be, all together.
-    pub max_bytes: Size,
+    pub max_bytes: ByteSize,
     /// How long one may wait.
-    pub max_wait: Wait,
+    pub max_wait: TimeOrZero,
     /// How long one is held while no backend is up.
-    pub cold_start_wait: Wait,
+    pub cold_start_wait: TimeOrZero,
 }
 
-impl Default for Queue {
+impl Default for QueueConfig {
     fn default() -> Self {
         Self {
             max_requests: AtLeast(1024),
-            max_bytes: Size(128 << 20),
-            max_wait: Wait(Duration::from_secs(30)),
-            cold_start_wait: Wait::default(),
+            max_bytes: ByteSize(128 << 20),
+            max_wait: TimeOrZero(Duration::from_secs(30)),
+            cold_start_wait: TimeOrZero::default(),
         }
     }
 }
@@ -265,7 +270,8 @@ impl Default for Queue {
 /// How long to wait for an engine.
 #[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Timeouts {
+#[schemars(rename = "Timeouts")]
+pub struct TimeoutsConfig {
     /// For a new connection.
     pub connect: Time,
     /// For a stream's first token, on each attempt.
@@ -276,7 +282,7 @@ pub struct Timeouts {
     pub total: Time,
 }
 
-impl Default for Timeouts {
+impl Default for TimeoutsConfig {
     fn default() -> Self {
         Self { connect: Time::secs(2), first_token: Time::secs(120), idle: Time::secs(60), total: Time::secs(1800) }
     }
@@ -285,7 +291,8 @@ impl Default for Timeouts {
 /// How each backend is checked.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Health {
+#[schemars(rename = "Health")]
+pub struct HealthConfig {
     /// A backend without this route is checked by its `/v1/models`.
     pub path: UrlPath,
     /// The pause between checks.
@@ -294,7 +301,7 @@ pub struct Health {
     pub timeout: Time,
 }
 
-impl Default for Health {
+impl Default for HealthConfig {
     fn default() -> Self {
         Self { path: UrlPath::health(), interval: Time::secs(2), timeout: Time::secs(5) }
     }
@@ -303,22 +310,24 @@ impl Default for Health {
 /// How a backend that is new, or has recovered, is brought into service.
 #[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Warmup {
+#[schemars(rename = "Warmup")]
+pub struct WarmupConfig {
     /// Its weight rises from a tenth to the whole over this time.
-    pub ramp: Wait,
+    pub ramp: TimeOrZero,
     /// How many of the hottest shared prefixes it is sent first. Their text is kept in memory.
     pub prefixes: CountOrZero,
 }
 
-impl Default for Warmup {
+impl Default for WarmupConfig {
     fn default() -> Self {
-        Self { ramp: Wait(Duration::from_secs(30)), prefixes: AtLeast(0) }
+        Self { ramp: TimeOrZero(Duration::from_secs(30)), prefixes: AtLeast(0) }
     }
 }
 
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Isolation {
+#[schemars(rename = "Isolation")]
+pub struct IsolationConfig {
     /// Each tenant's `cache_salt` is derived from it. Give every gateway of a fleet the same one.
     pub secret: Secret,
 }
@@ -346,7 +355,8 @@ impl Slo {
 /// Spans and logs.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Telemetry {
+#[schemars(rename = "Telemetry")]
+pub struct TelemetryConfig {
     /// Where spans go. The standard `OTEL_*` variables work too.
     pub otlp_endpoint: Option<Collector>,
     /// For an `https://` collector.
@@ -355,12 +365,12 @@ pub struct Telemetry {
     /// Where a browser finds Jaeger, for the live page's links.
     pub jaeger_url: Option<Endpoint>,
     /// The share of requests that are traced. A caller's `traceparent` decides where there is one.
-    pub sample: Option<Share>,
+    pub sample: Option<Fraction>,
     /// Write a line of JSON to standard output for each request.
     pub access_log: bool,
 }
 
-impl Default for Telemetry {
+impl Default for TelemetryConfig {
     fn default() -> Self {
         Self { otlp_endpoint: None, tls: None, jaeger_url: None, sample: None, access_log: true }
     }

@@ -10,35 +10,36 @@ use super::{
     address::Endpoint,
     certificates::ClientTls,
     decode::present,
+    text_value::{TextValue, invalid, text_value},
     units::Time,
-    written::{Written, invalid, written},
 };
 
 /// A Valkey or Redis server, through which gateways share state.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
-pub struct Store {
+#[schemars(rename = "Store")]
+pub struct StoreConfig {
     pub url: StoreUrl,
     /// For a `rediss://` address.
     #[serde(default, deserialize_with = "present")]
     pub tls: Option<ClientTls>,
     /// Gateways with the same prefix are one fleet.
     #[serde(default)]
-    pub prefix: Prefix,
+    pub prefix: StoreKeyPrefix,
     /// What holds for the whole fleet. The rest holds for each process.
-    #[serde(default = "Store::everything")]
-    pub share: Vec<Shared>,
+    #[serde(default = "StoreConfig::everything")]
+    pub share: Vec<SharedFeature>,
     /// How long a request waits for one answer from the store.
-    #[serde(default = "Store::timeout")]
+    #[serde(default = "StoreConfig::timeout")]
     pub timeout: Time,
     /// What becomes of a request whose budget or idempotency key cannot be looked up.
     #[serde(default)]
     pub on_failure: OnFailure,
 }
 
-impl Store {
-    fn everything() -> Vec<Shared> {
-        vec![Shared::Budgets, Shared::Cache, Shared::Idempotency]
+impl StoreConfig {
+    fn everything() -> Vec<SharedFeature> {
+        vec![SharedFeature::Budgets, SharedFeature::Cache, SharedFeature::Idempotency]
     }
 
     fn timeout() -> Time {
@@ -48,7 +49,8 @@ impl Store {
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Shared {
+#[schemars(rename = "Shared")]
+pub enum SharedFeature {
     Budgets,
     Cache,
     Idempotency,
@@ -63,16 +65,16 @@ pub enum OnFailure {
 }
 
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Prefix(pub String);
-written!(Prefix, "a prefix for keys, with no braces", "sluicegate", ["string", "number"]);
+pub struct StoreKeyPrefix(pub String);
+text_value!(StoreKeyPrefix as "Prefix", "a prefix for keys, with no braces", "sluicegate", ["string", "number"]);
 
-impl Default for Prefix {
+impl Default for StoreKeyPrefix {
     fn default() -> Self {
         Self(Self::EXAMPLE.to_owned())
     }
 }
 
-impl FromStr for Prefix {
+impl FromStr for StoreKeyPrefix {
     type Err = String;
 
     /// Braces would send every key to one node of a cluster.
@@ -90,7 +92,7 @@ pub struct StoreUrl {
     pub password: Option<String>,
     pub database: u16,
 }
-written!(StoreUrl, "a Valkey or Redis address", "redis://valkey:6379", "string");
+text_value!(StoreUrl, "a Valkey or Redis address", "redis://valkey:6379", "string");
 
 impl FromStr for StoreUrl {
     type Err = String;

@@ -2,7 +2,7 @@
 
 use std::{fmt, str::FromStr, time::Duration};
 
-use super::written::{invalid, written};
+use super::text_value::{invalid, text_value};
 
 /// Splits `1_500.5 kB` into its number and its unit, in lower case.
 fn quantity(text: &str) -> Option<(f64, String)> {
@@ -13,7 +13,7 @@ fn quantity(text: &str) -> Option<(f64, String)> {
 }
 
 /// A number with an optional `k`, `M` or `B`.
-pub fn amount(text: &str) -> Option<f64> {
+pub fn parse_amount(text: &str) -> Option<f64> {
     let (number, unit) = quantity(text)?;
     let scale = match unit.as_str() {
         "" => 1.0,
@@ -27,16 +27,16 @@ pub fn amount(text: &str) -> Option<f64> {
 
 /// The nearest whole number, within what the type holds.
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
-pub fn whole(number: f64) -> u64 {
+pub fn round_to_u64(number: f64) -> u64 {
     number.round() as u64
 }
 
 /// A length of time that may be zero.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub struct Wait(pub Duration);
-written!(Wait, "a duration", "1m30s", "string");
+pub struct TimeOrZero(pub Duration);
+text_value!(TimeOrZero as "Wait", "a duration", "1m30s", "string");
 
-impl FromStr for Wait {
+impl FromStr for TimeOrZero {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -55,7 +55,7 @@ impl FromStr for Wait {
 /// A length of time above zero.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Time(pub Duration);
-written!(Time, "a duration", "1m30s", "string");
+text_value!(Time, "a duration", "1m30s", "string");
 
 impl Time {
     pub const fn secs(seconds: u64) -> Self {
@@ -68,10 +68,10 @@ impl FromStr for Time {
 
     fn from_str(text: &str) -> Result<Self, String> {
         match text.parse()? {
-            Wait(duration) if duration < Duration::from_millis(1) => {
+            TimeOrZero(duration) if duration < Duration::from_millis(1) => {
                 Err(format!("`{text}` is too short; the least is `1ms`"))
             }
-            Wait(duration) => Ok(Self(duration)),
+            TimeOrZero(duration) => Ok(Self(duration)),
         }
     }
 }
@@ -84,10 +84,10 @@ impl fmt::Display for Time {
 
 /// A number of bytes above zero.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Size(pub usize);
-written!(Size, "a size", "32MiB", ["string", "integer"]);
+pub struct ByteSize(pub usize);
+text_value!(ByteSize as "Size", "a size", "32MiB", ["string", "integer"]);
 
-impl FromStr for Size {
+impl FromStr for ByteSize {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -95,7 +95,7 @@ impl FromStr for Size {
             let unit = unit.strip_suffix("bytes").or(unit.strip_suffix('b')).unwrap_or(&unit);
             let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
             let (power, _) = (0..).zip(["", "k", "m", "g", "t"]).find(|(_, known)| *known == prefix)?;
-            usize::try_from(whole(number * base.powi(power))).ok()
+            usize::try_from(round_to_u64(number * base.powi(power))).ok()
         });
         let bytes = bytes.filter(|bytes| (1..usize::MAX / 2).contains(bytes)).ok_or_else(|| invalid::<Self>(text))?;
         if bytes < 1024 && text.trim().parse::<f64>().is_ok() {
@@ -112,15 +112,15 @@ impl FromStr for Size {
 pub struct AtLeast<const MIN: u32>(pub u32);
 pub type Count = AtLeast<1>;
 pub type CountOrZero = AtLeast<0>;
-written!(Count, "a whole number above 0", "8", ["integer", "string"]);
-written!(CountOrZero, "a whole number", "8", ["integer", "string"]);
+text_value!(Count, "a whole number above 0", "8", ["integer", "string"]);
+text_value!(CountOrZero, "a whole number", "8", ["integer", "string"]);
 
 impl<const MIN: u32> FromStr for AtLeast<MIN> {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let number = amount(text).filter(|number| (number - number.round()).abs() < 1e-6);
-        let count = number.and_then(|number| u32::try_from(whole(number)).ok());
+        let number = parse_amount(text).filter(|number| (number - number.round()).abs() < 1e-6);
+        let count = number.and_then(|number| u32::try_from(round_to_u64(number)).ok());
         count
             .filter(|count| *count >= MIN)
             .map(Self)
@@ -130,10 +130,10 @@ impl<const MIN: u32> FromStr for AtLeast<MIN> {
 
 /// A share of a whole, from 0 to 1.
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub struct Share(pub f64);
-written!(Share, "a share from 0 to 1 or a percentage", "20%", ["number", "string"]);
+pub struct Fraction(pub f64);
+text_value!(Fraction as "Share", "a share from 0 to 1 or a percentage", "20%", ["number", "string"]);
 
-impl FromStr for Share {
+impl FromStr for Fraction {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -146,7 +146,7 @@ impl FromStr for Share {
 /// A share relative to others.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Weight(pub f64);
-written!(Weight, "a weight from 0.001 to 1,000,000", "2", ["number", "string"]);
+text_value!(Weight, "a weight from 0.001 to 1,000,000", "2", ["number", "string"]);
 
 impl Default for Weight {
     fn default() -> Self {
@@ -158,7 +158,7 @@ impl FromStr for Weight {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        amount(text).filter(|weight| (1e-3..=1e6).contains(weight)).map(Self).ok_or_else(|| invalid::<Self>(text))
+        parse_amount(text).filter(|weight| (1e-3..=1e6).contains(weight)).map(Self).ok_or_else(|| invalid::<Self>(text))
     }
 }
 
@@ -168,7 +168,7 @@ pub struct Rate {
     pub amount: f64,
     pub period: Duration,
 }
-written!(Rate, "a rate", "100/s", "string");
+text_value!(Rate, "a rate", "100/s", "string");
 
 impl Rate {
     pub fn per_second(self) -> f64 {
@@ -184,7 +184,7 @@ impl FromStr for Rate {
             let period = period.trim();
             let implied = if period.starts_with(|c: char| c.is_ascii_digit()) { "" } else { "1" };
             let Time(period) = format!("{implied}{period}").parse().ok()?;
-            Some(Self { amount: amount(count)?, period })
+            Some(Self { amount: parse_amount(count)?, period })
         });
         rate.filter(|rate| (1e-8..=1e9).contains(&rate.per_second())).ok_or_else(|| invalid::<Self>(text))
     }
@@ -201,10 +201,10 @@ mod tests {
         for (text, millis) in
             [("1m30s", 90_000), ("500ms", 500), ("1.5s", 1500), ("2 minutes", 120_000), ("5M", 300_000), ("0s", 0)]
         {
-            assert_eq!(text.parse(), Ok(Wait(Duration::from_millis(millis))), "{text}");
+            assert_eq!(text.parse(), Ok(TimeOrZero(Duration::from_millis(millis))), "{text}");
         }
-        assert!("30".parse::<Wait>().unwrap_err().contains("needs a unit"));
-        assert!("0s".parse::<Time>().is_err() && "-1s".parse::<Wait>().is_err());
+        assert!("30".parse::<TimeOrZero>().unwrap_err().contains("needs a unit"));
+        assert!("0s".parse::<Time>().is_err() && "-1s".parse::<TimeOrZero>().is_err());
     }
 
     #[test]
@@ -217,10 +217,10 @@ mod tests {
             ("100B", 100),
             ("4096", 4096),
         ] {
-            assert_eq!(text.parse(), Ok(Size(bytes)), "{text}");
+            assert_eq!(text.parse(), Ok(ByteSize(bytes)), "{text}");
         }
-        assert!("1,5MB".parse::<Size>().is_err());
-        assert!("48".parse::<Size>().unwrap_err().contains("`48MiB`"));
+        assert!("1,5MB".parse::<ByteSize>().is_err());
+        assert!("48".parse::<ByteSize>().unwrap_err().contains("`48MiB`"));
     }
 
     #[test]
@@ -240,8 +240,8 @@ mod tests {
 
     #[test]
     fn shares_and_counts() {
-        assert_eq!("20%".parse(), Ok(Share(0.2)));
-        assert!("20".parse::<Share>().is_err() && "NaN".parse::<Share>().is_err());
+        assert_eq!("20%".parse(), Ok(Fraction(0.2)));
+        assert!("20".parse::<Fraction>().is_err() && "NaN".parse::<Fraction>().is_err());
         assert_eq!("1.5k".parse::<Count>(), Ok(AtLeast(1500)));
         assert!("0".parse::<Count>().is_err() && "1.5".parse::<Count>().is_err());
     }
@@ -252,9 +252,9 @@ mod tests {
         #[test]
         fn whatever_is_accepted_is_in_range(text in "[0-9._]{0,24} ?(ms|s|y|Mi|k|T|%|é)?(/[0-9.]{0,3}(s|day))?") {
             prop_assert!(text.parse::<Time>().ok().is_none_or(|time| !time.0.is_zero()));
-            prop_assert!(text.parse::<Size>().ok().is_none_or(|size| size.0 > 0));
+            prop_assert!(text.parse::<ByteSize>().ok().is_none_or(|size| size.0 > 0));
             prop_assert!(text.parse::<Rate>().ok().is_none_or(|rate| rate.per_second().is_normal()));
-            prop_assert!(text.parse::<Share>().ok().is_none_or(|share| share.0 <= 1.0));
+            prop_assert!(text.parse::<Fraction>().ok().is_none_or(|share| share.0 <= 1.0));
         }
     }
 }

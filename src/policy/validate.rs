@@ -3,16 +3,16 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{
-    callers::Tenant,
-    mistake::Mistake,
+    callers::TenantConfig,
+    error::ConfigError,
     pattern::Pattern,
     schema::{Routing, Settings},
-    tree::{Node, Value},
+    yaml::{YamlNode, YamlValue},
 };
 
 const MAX_WARM_PREFIXES: u32 = 64;
 
-pub fn validate(settings: &Settings, root: &Node) -> Result<(), Mistake> {
+pub fn validate(settings: &Settings, root: &YamlNode) -> Result<(), ConfigError> {
     let checker = Checker { settings, root };
     checker.server()?;
     checker.pools()?;
@@ -25,11 +25,11 @@ pub fn validate(settings: &Settings, root: &Node) -> Result<(), Mistake> {
 
 struct Checker<'a> {
     settings: &'a Settings,
-    root: &'a Node,
+    root: &'a YamlNode,
 }
 
 impl Checker<'_> {
-    fn server(&self) -> Result<(), Mistake> {
+    fn server(&self) -> Result<(), ConfigError> {
         let server = &self.settings.server;
         if server.listen == server.admin && server.listen.0.port() != 0 && self.is_known(&["server"]) {
             return self
@@ -38,7 +38,7 @@ impl Checker<'_> {
         Ok(())
     }
 
-    fn pools(&self) -> Result<(), Mistake> {
+    fn pools(&self) -> Result<(), ConfigError> {
         if self.settings.pools.is_empty() {
             return self.refuse(&["pools"], "needs at least one pool");
         }
@@ -90,7 +90,7 @@ impl Checker<'_> {
                 return self.refuse(&models, "needs at least one name, or \"*\" for all");
             }
             // A tenant's `pools` can lead to a pool that an earlier one would hide.
-            let is_named = |tenant: &Tenant| tenant.pools.is_some() && tenant.may_use_pool(name);
+            let is_named = |tenant: &TenantConfig| tenant.pools.is_some() && tenant.may_use_pool(name);
             let is_reachable = self.settings.listed_tenants().any(|(_, tenant)| is_named(tenant));
             for pattern in pool.models.iter().filter(|_| self.is_known(&models)).map(Pattern::as_str) {
                 if let Some(owner) = owners.insert(pattern, name).filter(|owner| *owner != name && !is_reachable) {
@@ -104,13 +104,13 @@ impl Checker<'_> {
         Ok(())
     }
 
-    fn fallbacks(&self) -> Result<(), Mistake> {
+    fn fallbacks(&self) -> Result<(), ConfigError> {
         let pools: Vec<&str> = self.settings.pools.keys().map(|name| &**name).collect();
         for (name, pool) in &self.settings.pools {
             let path = ["pools", name, "fallback"];
             for fallback in pool.fallback.iter().filter(|_| self.is_known(&path)) {
                 if !pools.contains(&&*fallback.pool) {
-                    return self.refuse(&path, Mistake::unknown("pool", &fallback.pool, &pools).to_string());
+                    return self.refuse(&path, ConfigError::unknown("pool", &fallback.pool, &pools).to_string());
                 }
                 let model = fallback.model.as_deref().map(|model| self.settings.resolve(model));
                 let is_served =
@@ -129,7 +129,7 @@ impl Checker<'_> {
         Ok(())
     }
 
-    fn aliases(&self) -> Result<(), Mistake> {
+    fn aliases(&self) -> Result<(), ConfigError> {
         let models_known = self.settings.pools.keys().all(|pool| self.is_known(&["pools", pool, "models"]));
         for (alias, model) in &self.settings.aliases {
             let path = ["aliases", alias];
@@ -139,7 +139,8 @@ impl Checker<'_> {
             if model != alias && self.settings.aliases.contains_key(model) {
                 return self.refuse(&path, format!("`{model}` is an alias too; name the model itself"));
             }
-            if self.settings.pool_for(model, &Tenant::default()).is_none() && models_known && self.is_known(&path) {
+            if self.settings.pool_for(model, &TenantConfig::default()).is_none() && models_known && self.is_known(&path)
+            {
                 return self.refuse(&path, format!("no pool serves `{model}`; add it to a pool's `models`"));
             }
         }
@@ -147,7 +148,7 @@ impl Checker<'_> {
     }
 
     /// A `tls` section beside a plain address would look safe and not be.
-    fn connections(&self) -> Result<(), Mistake> {
+    fn connections(&self) -> Result<(), ConfigError> {
         let Settings { pools, telemetry, store, .. } = self.settings;
         for (name, pool) in pools {
             if pool.discover.as_ref().is_some_and(|discover| discover.kubernetes.is_some() == discover.dns.is_some()) {
@@ -177,7 +178,7 @@ impl Checker<'_> {
         Ok(())
     }
 
-    fn cache(&self) -> Result<(), Mistake> {
+    fn cache(&self) -> Result<(), ConfigError> {
         match &self.settings.cache.semantic {
             Some(semantic) if semantic.api_key.is_some() && semantic.endpoint.is_none() => self
                 .refuse(&["cache", "semantic", "api_key"], "is for an `endpoint`; the hub's token goes in `HF_TOKEN`"),
@@ -194,7 +195,7 @@ impl Checker<'_> {
         }
     }
 
-    fn tenants(&self) -> Result<(), Mistake> {
+    fn tenants(&self) -> Result<(), ConfigError> {
         if self.settings.identity.is_some() && self.settings.tenants.is_none() {
             return self.refuse(&["identity"], "needs `tenants`; add `tenants: {default: {}}` to accept any name");
         }
@@ -212,7 +213,7 @@ impl Checker<'_> {
             if let Some(pool) = tenant.pools.iter().flatten().find(|pool| !pools.contains(&pool.as_str()))
                 && self.is_known(&allowed)
             {
-                return self.refuse(&allowed, Mistake::unknown("pool", pool, &pools).to_string());
+                return self.refuse(&allowed, ConfigError::unknown("pool", pool, &pools).to_string());
             }
         }
         Ok(())
@@ -220,10 +221,10 @@ impl Checker<'_> {
 
     /// Whether all at `path` was resolved. What was not cannot be compared with anything.
     fn is_known(&self, path: &[&str]) -> bool {
-        !self.root.get(path).is_some_and(|node| node.any(&|value| matches!(value, Value::Unresolved)))
+        !self.root.get(path).is_some_and(|node| node.any(&|value| matches!(value, YamlValue::Unresolved)))
     }
 
-    fn refuse(&self, path: &[&str], problem: impl Into<String>) -> Result<(), Mistake> {
+    fn refuse(&self, path: &[&str], problem: impl Into<String>) -> Result<(), ConfigError> {
         Err(self.root.mistake(path, problem))
     }
 }

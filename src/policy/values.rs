@@ -7,16 +7,16 @@ use http::{HeaderName, HeaderValue};
 use sha2::Sha256;
 
 use super::{
+    text_value::{invalid, text_value},
     units::Count,
-    written::{invalid, written},
 };
 
 /// The policy format. There is one so far.
 #[derive(Debug, Default)]
-pub struct Version;
-written!(Version, "a format version", "1", ["integer", "string"]);
+pub struct PolicyVersion;
+text_value!(PolicyVersion as "Version", "a format version", "1", ["integer", "string"]);
 
-impl FromStr for Version {
+impl FromStr for PolicyVersion {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -29,13 +29,13 @@ impl FromStr for Version {
 
 /// How many threads serve requests.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Workers {
+pub enum WorkerCount {
     Auto,
     Fixed(usize),
 }
-written!(Workers, "`auto` or a number from 1 to 256", "1", ["integer", "string"]);
+text_value!(WorkerCount as "Workers", "`auto` or a number from 1 to 256", "1", ["integer", "string"]);
 
-impl Workers {
+impl WorkerCount {
     pub fn count(self) -> usize {
         match self {
             // This heeds the container's CPU quota.
@@ -45,7 +45,7 @@ impl Workers {
     }
 }
 
-impl FromStr for Workers {
+impl FromStr for WorkerCount {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -63,7 +63,7 @@ pub enum Concurrency {
     Auto,
     Fixed(u32),
 }
-written!(Concurrency, "`auto` or a whole number above 0", "auto", ["integer", "string"]);
+text_value!(Concurrency, "`auto` or a whole number above 0", "auto", ["integer", "string"]);
 
 impl FromStr for Concurrency {
     type Err = String;
@@ -79,10 +79,10 @@ impl FromStr for Concurrency {
 
 /// The name of a header that may be logged.
 #[derive(Debug, Clone)]
-pub struct Header(pub HeaderName);
-written!(Header, "a header's name", "x-tenant", "string");
+pub struct TenantHeader(pub HeaderName);
+text_value!(TenantHeader as "Header", "a header's name", "x-tenant", "string");
 
-impl FromStr for Header {
+impl FromStr for TenantHeader {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -97,7 +97,7 @@ impl FromStr for Header {
 /// A key or a token, as an `Authorization` value. It is marked sensitive, so it never prints.
 #[derive(Debug, Clone)]
 pub struct Credential(pub HeaderValue);
-written!(Credential, "an API key", "${ENGINE_KEY}", ["string", "number"]);
+text_value!(Credential, "an API key", "${ENGINE_KEY}", ["string", "number"]);
 
 impl FromStr for Credential {
     type Err = String;
@@ -115,7 +115,7 @@ impl FromStr for Credential {
 /// A key from which others are derived. It never prints.
 #[derive(Clone)]
 pub struct Secret(Hmac<Sha256>);
-written!(Secret, "a secret", "${SALT}", ["string", "number"]);
+text_value!(Secret, "a secret", "${SALT}", ["string", "number"]);
 
 impl Secret {
     /// Text that nobody without the secret can foresee, and that is the same for the same `parts`.

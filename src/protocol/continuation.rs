@@ -4,7 +4,7 @@ use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
 use super::{members, members::Members, route::Route};
-use crate::policy::{Engine, units::whole};
+use crate::policy::{Engine, units::round_to_u64};
 
 /// With any of these, an engine would not go on from the text as it would have gone on unbroken.
 const UNSOUND: [&str; 12] = [
@@ -44,7 +44,8 @@ pub fn is_supported(engine: Engine, route: Route) -> bool {
 pub fn of(route: Route, engine: Engine, body: &[u8], text: &str, tokens: u64) -> Option<Continuation> {
     let body = members::of_request(body)?;
     let raw = |name: &str| body.get(name).map(|value| value.get()).filter(|value| *value != "null");
-    let count = |name: &str| raw(name)?.trim_matches('"').parse::<f64>().ok().filter(|count| *count >= 0.0).map(whole);
+    let count =
+        |name: &str| raw(name)?.trim_matches('"').parse::<f64>().ok().filter(|count| *count >= 0.0).map(round_to_u64);
     if !is_free_text(&body) || count("best_of").is_some_and(|count| count > 1) {
         return None;
     }

@@ -2,7 +2,7 @@
 
 use xxhash_rust::xxh3::xxh3_64;
 
-use crate::policy::units::whole;
+use crate::policy::units::round_to_u64;
 
 /// What an engine's metrics say of its load, from all its callers.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
@@ -85,7 +85,7 @@ impl Total {
     }
 
     fn get(&self) -> Option<u32> {
-        self.0.map(|total| u32::try_from(whole(total)).unwrap_or(u32::MAX))
+        self.0.map(|total| u32::try_from(round_to_u64(total)).unwrap_or(u32::MAX))
     }
 }
 

@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use smallvec::SmallVec;
 
 use super::gauges::Workload;
-use crate::policy::units::whole;
+use crate::policy::units::round_to_u64;
 
 pub const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 pub const ACCEL_BUFFERING: HeaderName = HeaderName::from_static("x-accel-buffering");
@@ -132,7 +132,7 @@ pub fn is_about_a_budget(status: StatusCode, headers: &HeaderMap) -> bool {
 
 /// What a gateway tells those in front of it, in `x-sluicegate-load`.
 pub fn load_value(load: Workload) -> HeaderValue {
-    value(format!("requests={}, prefill={}", whole(load.requests), whole(load.prefill)))
+    value(format!("requests={}, prefill={}", round_to_u64(load.requests), round_to_u64(load.prefill)))
 }
 
 pub fn load(headers: &HeaderMap) -> Option<Workload> {

@@ -16,7 +16,7 @@ use super::{
     prompt::{Prompt, Size},
     route::Route,
 };
-use crate::policy::units::whole;
+use crate::policy::units::round_to_u64;
 
 pub const MAX_MODEL_BYTES: usize = 256;
 
@@ -175,7 +175,7 @@ fn is_engine_control(route: Route, name: &str) -> bool {
 /// Engines take `100.0` and `"100"` for 100, so a budget must too.
 fn count(value: Value<'_>) -> Option<u32> {
     let number = value.escaped().unwrap_or(value.raw).trim().parse::<f64>().ok().filter(|number| *number >= 0.0)?;
-    Some(u32::try_from(whole(number)).unwrap_or(u32::MAX))
+    Some(u32::try_from(round_to_u64(number)).unwrap_or(u32::MAX))
 }
 
 /// The top-level members of interest, as they are met.

@@ -29,7 +29,7 @@ pub async fn accept(mut stream: TcpStream, peer: IpAddr, config: Arc<ServerConfi
             drop(tokio::io::copy(&mut (&mut stream).take(1 << 20), &mut tokio::io::sink()).await);
             return None;
         }
-        TlsAcceptor::from(config).accept(stream).await.inspect_err(|error| report(peer, &net::cause(error))).ok()
+        TlsAcceptor::from(config).accept(stream).await.inspect_err(|error| report(peer, &net::root_cause(error))).ok()
     };
     timeout(PATIENCE, handshake).await.ok()?
 }

@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use super::{PERSISTENCE, Script, SharedStore, StoreUnavailable, in_background, unique};
-use crate::{call::tenant::Level, policy::Bucket};
+use crate::{call::tenant::Level, policy::BucketConfig};
 
 /// The lease of a gateway that has died ends after this long.
 const LEASE: Duration = Duration::from_secs(10);
@@ -50,7 +50,7 @@ static HOLD: LazyLock<Script> = LazyLock::new(|| {
 pub struct SharedBucket {
     store: Arc<SharedStore>,
     key: String,
-    bucket: Bucket,
+    bucket: BucketConfig,
 }
 
 /// A request that counts as under way until this is dropped.
@@ -60,7 +60,7 @@ pub struct ConcurrencyLease {
 
 impl SharedStore {
     /// `kind` is `requests` or `tokens`.
-    pub fn bucket(self: &Arc<Self>, kind: &str, account: &str, bucket: Bucket) -> SharedBucket {
+    pub fn bucket(self: &Arc<Self>, kind: &str, account: &str, bucket: BucketConfig) -> SharedBucket {
         SharedBucket { store: self.clone(), key: self.key(kind, account), bucket }
     }
 

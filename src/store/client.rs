@@ -32,7 +32,7 @@ pub struct StoreClient {
 }
 
 struct State {
-    policy: policy::Store,
+    policy: policy::StoreConfig,
     /// `None` until it has been tried.
     nodes: Option<Result<Nodes, String>>,
     last_failure: Option<(Instant, String)>,
@@ -58,12 +58,12 @@ pub struct StoreStatus {
 }
 
 impl StoreClient {
-    pub(super) fn new(policy: &policy::Store, network: Arc<dyn Network>) -> Self {
+    pub(super) fn new(policy: &policy::StoreConfig, network: Arc<dyn Network>) -> Self {
         let state = State { policy: policy.clone(), nodes: None, last_failure: None, failures: 0 };
         Self { network, state: Mutex::new(state), given_up: Notify::new() }
     }
 
-    pub(super) fn reconfigure(&self, policy: &policy::Store) {
+    pub(super) fn reconfigure(&self, policy: &policy::StoreConfig) {
         self.state.lock().policy.clone_from(policy);
     }
 

@@ -27,7 +27,7 @@ type State = Option<Result<MultiplexedConnection, String>>;
 pub struct Node(watch::Receiver<State>);
 
 impl Node {
-    pub fn open(network: Arc<dyn Network>, server: Endpoint, policy: policy::Store) -> Self {
+    pub fn open(network: Arc<dyn Network>, server: Endpoint, policy: policy::StoreConfig) -> Self {
         let (tell, state) = watch::channel(None);
         tokio::spawn(async move {
             tokio::select! {
@@ -59,7 +59,7 @@ impl Node {
 async fn hold(
     network: &dyn Network,
     server: &Endpoint,
-    policy: &policy::Store,
+    policy: &policy::StoreConfig,
     tell: &watch::Sender<State>,
 ) -> Result<Infallible, String> {
     let mut driver = JoinSet::new();
@@ -83,13 +83,13 @@ async fn hold(
 async fn connect(
     network: &dyn Network,
     server: &Endpoint,
-    policy: &policy::Store,
+    policy: &policy::StoreConfig,
     drivers: &mut JoinSet<()>,
 ) -> Result<MultiplexedConnection, String> {
     let mut login = RedisConnectionInfo::default().set_db(policy.url.database.into()).set_skip_set_lib_name();
     login = policy.url.user.iter().fold(login, RedisConnectionInfo::set_username);
     login = policy.url.password.iter().fold(login, RedisConnectionInfo::set_password);
-    let stream = net::dial(network, server, policy.tls.as_ref()).await.map_err(|error| net::cause(&error))?;
+    let stream = net::dial(network, server, policy.tls.as_ref()).await.map_err(|error| net::root_cause(&error))?;
     let config = AsyncConnectionConfig::new().set_response_timeout(None).set_connection_timeout(None);
     let (connection, driver) =
         MultiplexedConnection::new_with_config(&login, stream, config).await.map_err(|error| explain(&error))?;
@@ -124,8 +124,8 @@ pub fn explain(error: &RedisError) -> String {
             format!("its user lacks a permission: {said}")
         }
         _ if error.kind() == redis::ErrorKind::Parse => "it does not answer as Valkey or Redis would".to_owned(),
-        _ if error.is_connection_dropped() => format!("{}; if it speaks TLS, use `rediss://`", net::cause(error)),
-        _ if error.is_io_error() => net::cause(error),
+        _ if error.is_connection_dropped() => format!("{}; if it speaks TLS, use `rediss://`", net::root_cause(error)),
+        _ if error.is_io_error() => net::root_cause(error),
         _ => said,
     }
 }

@@ -25,7 +25,7 @@ use tokio::time::{sleep, timeout};
 use super::{finished::Finished, spans::SpanMaker};
 use crate::{
     policy,
-    policy::{ClientTls, Collector, units::Share},
+    policy::{ClientTls, Collector, units::Fraction},
     upstream::{net, net::Network},
 };
 
@@ -47,7 +47,7 @@ pub struct Tracing {
 impl Tracing {
     /// The policy beats the `OTEL_*` variables. `None` if neither names a collector.
     pub fn configure(
-        policy: &policy::Telemetry,
+        policy: &policy::TelemetryConfig,
         variable: impl Fn(&str) -> Option<String>,
     ) -> Result<Option<Self>, String> {
         let variable =
@@ -78,11 +78,11 @@ impl Tracing {
         }
         let sampler = variable("OTEL_TRACES_SAMPLER").unwrap_or_default();
         let sample = match variable("OTEL_TRACES_SAMPLER_ARG") {
-            _ if sampler.ends_with("always_off") => Share(0.0),
+            _ if sampler.ends_with("always_off") => Fraction(0.0),
             Some(share) if sampler.ends_with("traceidratio") => {
                 share.parse().map_err(|problem| format!("OTEL_TRACES_SAMPLER_ARG: {problem}"))?
             }
-            _ => Share(1.0),
+            _ => Fraction(1.0),
         };
         let timeout =
             Duration::from_millis(otlp("TIMEOUT").and_then(|(millis, _)| millis.parse().ok()).unwrap_or(10_000));
@@ -135,7 +135,7 @@ impl Exporter {
         })
     }
 
-    pub(super) fn reconfigure(&self, policy: &policy::Telemetry) {
+    pub(super) fn reconfigure(&self, policy: &policy::TelemetryConfig) {
         self.link.by_policy.lock().clone_from(&policy.tls);
     }
 
@@ -218,7 +218,7 @@ impl HttpClient for Link {
             match timeout(self.timeout, net::fetch(&*self.network, &self.collector.0, tls.as_ref(), request)).await {
                 Ok(Ok(response)) if response.status().is_success() => Ok(response),
                 Ok(Ok(response)) => Err(format!("the collector answered {}", response.status())),
-                Ok(Err(error)) => Err(net::cause(&error)),
+                Ok(Err(error)) => Err(net::root_cause(&error)),
                 Err(_) => Err("the collector did not answer in time".to_owned()),
             };
         let problem = result.as_ref().err().cloned();
@@ -237,7 +237,7 @@ mod tests {
     fn configure(variables: &[(&str, &str)]) -> Result<Option<Tracing>, String> {
         let variable =
             |name: &str| variables.iter().find(|(known, _)| *known == name).map(|(_, value)| (*value).to_owned());
-        Tracing::configure(&policy::Telemetry::default(), variable)
+        Tracing::configure(&policy::TelemetryConfig::default(), variable)
     }
 
     #[test]

@@ -10,7 +10,7 @@ use tokio::time::{Instant, sleep, timeout};
 
 use self::{api::Api, slices::Slices};
 use crate::{
-    policy::{Discover, Endpoint, Service},
+    policy::{DiscoveryConfig, Endpoint, KubernetesService},
     upstream::net::Network,
 };
 
@@ -23,7 +23,12 @@ const LONGEST_PAUSE: Duration = Duration::from_secs(4);
 type Found = Result<Vec<Endpoint>, String>;
 
 /// Gives `tell` each change: the backends, or why they are not known. It never returns.
-pub async fn follow(source: Discover, is_tls: bool, network: Arc<dyn Network>, tell: impl Fn(Found) + Send) {
+pub async fn watch_backends(
+    source: DiscoveryConfig,
+    is_tls: bool,
+    network: Arc<dyn Network>,
+    tell: impl Fn(Found) + Send,
+) {
     let mut last = None;
     let mut report = move |found: Found| {
         let found = found.map(|mut endpoints| {
@@ -80,7 +85,7 @@ fn is_no_such_name(error: &std::io::Error) -> bool {
 
 /// Lists the Service's slices, and then follows them until the API server ends the watch.
 async fn watch(
-    service: &Service,
+    service: &KubernetesService,
     is_tls: bool,
     network: &dyn Network,
     report: &mut (impl FnMut(Found) + Send),

@@ -99,6 +99,6 @@ async fn check(monitor: &BackendMonitor, path: &mut &str) -> Option<BackendHealt
         Ok(StatusCode::BAD_REQUEST) if asks_for_tls => BackendHealth::Down("it speaks TLS; use `https://`".to_owned()),
         Ok(status) => BackendHealth::Down(format!("{path} answered {status}")),
         Err(error) if descriptors::ran_out(&error) => return None,
-        Err(error) => BackendHealth::Down(net::cause(&error)),
+        Err(error) => BackendHealth::Down(net::root_cause(&error)),
     })
 }

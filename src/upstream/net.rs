@@ -17,7 +17,7 @@ use tokio_rustls::TlsConnector;
 pub use self::connection::Connection;
 use crate::{
     call::backend::Backend,
-    policy::{ClientTls, Endpoint, Pool, tls},
+    policy::{ClientTls, Endpoint, PoolConfig, tls},
     protocol::headers,
     runtime::descriptors,
 };
@@ -100,7 +100,7 @@ pub async fn get_from(network: &dyn Network, backend: &Backend, path: &str) -> i
 }
 
 /// Whether an engine that has just failed a request is no longer there at all.
-pub async fn is_dead(network: &dyn Network, backend: &Backend, pool: &Pool) -> bool {
+pub async fn is_dead(network: &dyn Network, backend: &Backend, pool: &PoolConfig) -> bool {
     /// A dead process's port refuses at once. Anything slower is not known to be dead.
     const POST_MORTEM: Duration = Duration::from_millis(250);
     match timeout(POST_MORTEM, get_from(network, backend, pool.health.path.0.as_str())).await {
@@ -112,7 +112,7 @@ pub async fn is_dead(network: &dyn Network, backend: &Backend, pool: &Pool) -> b
 }
 
 /// The innermost cause of an error, which is the one that tells an operator what happened.
-pub fn cause(mut error: &(dyn std::error::Error + 'static)) -> String {
+pub fn root_cause(mut error: &(dyn std::error::Error + 'static)) -> String {
     while let Some(source) = error.source() {
         error = source;
     }

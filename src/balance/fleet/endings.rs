@@ -10,7 +10,7 @@ use crate::{
         grant::{Grant, LeaseOutcome},
         outliers::{Sample, Slowness},
     },
-    policy::units::whole,
+    policy::units::round_to_u64,
     protocol::reply::Usage,
 };
 
@@ -50,7 +50,7 @@ impl BackendSet {
         let (input, cached) =
             (usage.input.unwrap_or(0) as f64, self.affinity.check(seat.slot, grant.prediction, grant.route, usage));
         seat.tally.prompted = seat.tally.prompted.saturating_add(cached.and(usage.input).unwrap_or(0));
-        let predicted = cached.map_or(0, |_| whole(grant.prediction.share * input));
+        let predicted = cached.map_or(0, |_| round_to_u64(grant.prediction.share * input));
         seat.tally.predicted = seat.tally.predicted.saturating_add(predicted);
         seat.tally.delivered = seat.tally.delivered.saturating_add(cached.unwrap_or(0));
 

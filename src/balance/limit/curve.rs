@@ -7,7 +7,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{call::tenant::Spent, policy::units::whole};
+use crate::{call::tenant::Spent, policy::units::round_to_u64};
 
 /// Each band of the curve is this much wider than the last.
 const BAND: f64 = 1.25;
@@ -87,7 +87,7 @@ impl Curve {
         for band in self.bands.values_mut().filter(|band| band.replies > FAINTEST) {
             *band = Band::default().plus(band, 1.0 - (ROUNDS * level.max(8.0)).recip());
         }
-        let index = whole(level.log(BAND));
+        let index = round_to_u64(level.log(BAND));
         let band = self.bands.entry(index).or_default();
         *band = band.plus(&Band { replies: 1.0, levels: level, work, seconds }, 1.0);
         let here = *band;
@@ -108,5 +108,5 @@ impl Curve {
 }
 
 fn count(requests: f64) -> u32 {
-    u32::try_from(whole(requests)).unwrap_or(u32::MAX)
+    u32::try_from(round_to_u64(requests)).unwrap_or(u32::MAX)
 }

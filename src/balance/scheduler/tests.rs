@@ -13,7 +13,7 @@ use crate::{
     protocol::{reply::Usage, route::Route},
 };
 
-fn pool(backends: &str) -> Arc<policy::Pool> {
+fn pool(backends: &str) -> Arc<policy::PoolConfig> {
     let settings = "concurrency: 2, queue: {max_requests: 4, max_wait: 3s}, breaker: {failures: 2}";
     let policy: Policy = format!("pools: {{p: {{backends: {backends}, {settings}}}}}").parse().unwrap();
     policy.settings.pools[0].clone()

@@ -12,7 +12,7 @@ use tokio::time::{Instant, Sleep, sleep_until};
 
 use crate::{
     call::error::{Code, Error, Fault},
-    policy::{Timeouts, units::Time},
+    policy::{TimeoutsConfig, units::Time},
     runtime::timer::poll_until,
 };
 
@@ -35,7 +35,7 @@ pub enum Waiting {
 }
 
 pub struct AttemptTimeouts {
-    timeouts: Timeouts,
+    timeouts: TimeoutsConfig,
     deadline: Deadline,
     waiting: Waiting,
     since: Instant,
@@ -43,7 +43,7 @@ pub struct AttemptTimeouts {
 }
 
 impl AttemptTimeouts {
-    pub fn new(timeouts: Timeouts, deadline: Deadline, now: Instant) -> Self {
+    pub fn new(timeouts: TimeoutsConfig, deadline: Deadline, now: Instant) -> Self {
         Self { timeouts, deadline, waiting: Waiting::WholeReply, since: now, timer: Box::pin(sleep_until(deadline.at)) }
     }
 
@@ -92,7 +92,7 @@ impl AttemptTimeouts {
     }
 
     fn error(&self) -> Error {
-        let Timeouts { connect, first_token, idle, total } = self.timeouts;
+        let TimeoutsConfig { connect, first_token, idle, total } = self.timeouts;
         let at_deadline = self.due() == self.deadline.at;
         let (message, fault) = match self.waiting {
             _ if at_deadline && self.deadline.by_caller => {

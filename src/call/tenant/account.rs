@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use super::{Level, requests::RequestBucket, tokens::TokenBucket};
-use crate::policy::Limits;
+use crate::policy::LimitsConfig;
 
 #[derive(Debug, Default)]
 pub struct Account(Mutex<Budgets>);
@@ -15,7 +15,7 @@ pub struct Account(Mutex<Budgets>);
 struct Budgets {
     requests: Option<RequestBucket>,
     tokens: Option<TokenBucket>,
-    limits: Limits,
+    limits: LimitsConfig,
     /// Counted with no limit too, since a reload may bring one.
     concurrent: u32,
 }
@@ -38,7 +38,7 @@ pub enum Shortfall {
 
 impl Account {
     /// Balances carry over.
-    pub fn configure(&self, limits: &Limits, now: Instant) {
+    pub fn configure(&self, limits: &LimitsConfig, now: Instant) {
         let mut budgets = self.0.lock();
         let before = budgets.balance(now);
         budgets.requests = limits.requests.as_deref().map(|bucket| RequestBucket::new(*bucket, before.requests, now));
@@ -46,7 +46,7 @@ impl Account {
         budgets.limits = limits.clone();
     }
 
-    pub fn limits(&self) -> Limits {
+    pub fn limits(&self) -> LimitsConfig {
         self.0.lock().limits.clone()
     }
 

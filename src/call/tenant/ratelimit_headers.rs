@@ -11,7 +11,7 @@ use crate::{
         reply::Reply,
         tenant::{Account, Level, Shortfall, Tenant},
     },
-    policy::units::whole,
+    policy::units::round_to_u64,
     protocol::headers,
 };
 
@@ -34,8 +34,8 @@ impl Meter {
             return;
         };
         let [limit, remaining, full_in] = &self.0;
-        headers.insert(limit, whole(level.capacity).into());
-        headers.insert(remaining, whole(level.remaining.floor()).into());
+        headers.insert(limit, round_to_u64(level.capacity).into());
+        headers.insert(remaining, round_to_u64(level.remaining.floor()).into());
         headers.insert(full_in, headers::joined(&[reset(level.full_in).as_bytes()]));
     }
 }

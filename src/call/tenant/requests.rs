@@ -19,7 +19,7 @@ use governor::{
 use tokio::time::Instant;
 
 use super::Level;
-use crate::policy::{Bucket, units::whole};
+use crate::policy::{BucketConfig, units::round_to_u64};
 
 /// governor counts in 64 bits of nanoseconds, which a bucket must not take longer to fill.
 const MAX_FILL_SECONDS: f64 = 100.0 * 365.0 * 86_400.0;
@@ -35,9 +35,9 @@ pub struct RequestBucket {
 
 impl RequestBucket {
     /// `before` is the level of the bucket that this one replaces.
-    pub fn new(bucket: Bucket, before: Option<Level>, now: Instant) -> Self {
-        let burst =
-            NonZeroU32::new(u32::try_from(whole(bucket.capacity())).unwrap_or(u32::MAX)).unwrap_or(NonZeroU32::MIN);
+    pub fn new(bucket: BucketConfig, before: Option<Level>, now: Instant) -> Self {
+        let burst = NonZeroU32::new(u32::try_from(round_to_u64(bucket.capacity())).unwrap_or(u32::MAX))
+            .unwrap_or(NonZeroU32::MIN);
         let capacity = f64::from(burst.get());
         let interval = Duration::from_secs_f64(bucket.rate.per_second().recip().min(MAX_FILL_SECONDS / capacity));
         let quota = Quota::with_period(interval).unwrap_or(Quota::per_second(NonZeroU32::MAX)).allow_burst(burst);

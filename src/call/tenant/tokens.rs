@@ -5,7 +5,7 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::Level;
-use crate::policy::Bucket;
+use crate::policy::BucketConfig;
 
 /// Waits are cut to this, whatever the debt.
 const LONGEST_SECONDS: f64 = 1e9;
@@ -20,7 +20,7 @@ pub struct TokenBucket {
 
 impl TokenBucket {
     /// `before` is the level of the bucket that this one replaces.
-    pub fn new(bucket: Bucket, before: Option<Level>, now: Instant) -> Self {
+    pub fn new(bucket: BucketConfig, before: Option<Level>, now: Instant) -> Self {
         let capacity = bucket.capacity();
         let balance = before.map_or(capacity, |level| level.carried_to(capacity));
         Self { capacity, per_second: bucket.rate.per_second(), balance, at: now }

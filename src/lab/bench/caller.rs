@@ -82,7 +82,7 @@ impl Caller {
         let answer = timeout(Duration::from_secs(10), asked)
             .await
             .map_err(|_| format!("{} did not answer within 10 s", self.endpoint))?;
-        let answer = answer.map_err(|error| format!("cannot reach {}: {}", self.endpoint, net::cause(&error)))?;
+        let answer = answer.map_err(|error| format!("cannot reach {}: {}", self.endpoint, net::root_cause(&error)))?;
         let list: Value = serde_json::from_slice(answer.body()).unwrap_or_default();
         let mut models = list["data"].as_array().into_iter().flatten();
         let model =
@@ -153,8 +153,8 @@ impl Caller {
         }
         let mut fresh = Connection::open(&*self.network, &self.endpoint, self.tls.as_ref())
             .await
-            .map_err(|error| net::cause(&error))?;
-        let response = fresh.send(request()).await.map_err(|error| net::cause(&error))?;
+            .map_err(|error| net::root_cause(&error))?;
+        let response = fresh.send(request()).await.map_err(|error| net::root_cause(&error))?;
         Ok((fresh, response))
     }
 }

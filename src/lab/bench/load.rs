@@ -5,7 +5,7 @@ use std::{fmt, sync::Arc, time::Duration};
 use tokio::{task::JoinSet, time::Instant};
 
 use super::caller::{Answer, Caller};
-use crate::{lab::clock::wait_until, policy::units::whole, stats::round_significant};
+use crate::{lab::clock::wait_until, policy::units::round_to_u64, stats::round_significant};
 
 const MOST_AT_ONCE: usize = 10_000;
 
@@ -22,7 +22,7 @@ impl Load {
     pub(super) fn requests(self, asked: Option<usize>) -> usize {
         match self {
             Self::Concurrency(users) => asked.unwrap_or((5 * users as usize).max(10)).max(users as usize),
-            Self::Rate(rate) => asked.unwrap_or(whole(20.0 * rate).clamp(10, 100_000).try_into().unwrap_or(10)),
+            Self::Rate(rate) => asked.unwrap_or(round_to_u64(20.0 * rate).clamp(10, 100_000).try_into().unwrap_or(10)),
         }
     }
 

@@ -11,7 +11,7 @@ use super::{
 };
 use crate::{
     planner::measured::Measured,
-    policy::{Slo, units::whole},
+    policy::{Slo, units::round_to_u64},
     stats::{Percentiles, mean, printable, round_significant},
 };
 
@@ -175,7 +175,7 @@ impl Findings {
             output_tokens: Some(output),
             prefill_rate: self.baseline.input_tokens.map(|tokens| round_significant(1e3 * tokens / prefill_ms)),
             decode_rate: Some(round_significant(1e3 / per_token)),
-            slots: Some(whole(busiest.requests_per_s * (prefill_ms + per_token * output) / 1e3).max(1)),
+            slots: Some(round_to_u64(busiest.requests_per_s * (prefill_ms + per_token * output) / 1e3).max(1)),
             ..Measured::under(slo)
         })
     }

@@ -1,7 +1,7 @@
 //! The simulated engine's flags.
 
 use super::fault::Fault;
-use crate::policy::units::{Count, CountOrZero, Wait, amount};
+use crate::policy::units::{Count, CountOrZero, TimeOrZero, parse_amount};
 
 /// How the simulated engine behaves.
 #[derive(Debug, Clone, clap::Parser)]
@@ -23,7 +23,7 @@ pub struct Config {
     pub output_tokens: Count,
     /// Answer 503 for this long after starting
     #[arg(long, value_name = "DURATION", default_value = "0s")]
-    pub startup_delay: Wait,
+    pub startup_delay: TimeOrZero,
     /// Serve no /metrics
     #[arg(long)]
     pub no_metrics: bool,
@@ -63,6 +63,6 @@ impl Capacity {
 
 fn rate(text: &str) -> Result<f64, String> {
     let number = text.trim_end_matches("/s");
-    let rate = number.parse().ok().or_else(|| amount(number)).filter(|rate| *rate >= 0.01);
+    let rate = number.parse().ok().or_else(|| parse_amount(number)).filter(|rate| *rate >= 0.01);
     rate.ok_or_else(|| "expected tokens a second, from 0.01 up, or `inf` for no delay".to_owned())
 }

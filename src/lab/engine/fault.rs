@@ -4,7 +4,7 @@ use std::{str::FromStr, time::Duration};
 
 use http::StatusCode;
 
-use crate::policy::units::{Count, CountOrZero, Wait};
+use crate::policy::units::{Count, CountOrZero, TimeOrZero};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Mishap {
@@ -65,7 +65,7 @@ impl FromStr for Fault {
                 "after" => fault.after = value.parse::<CountOrZero>()?.0,
                 "every" => fault.every = value.parse::<Count>()?.0,
                 "first" => fault.first = Some(value.parse::<Count>()?.0),
-                "retry-after" => fault.retry_after = Some(value.parse::<Wait>()?.0),
+                "retry-after" => fault.retry_after = Some(value.parse::<TimeOrZero>()?.0),
                 _ => return Err(format!("unknown option `{key}`; expected after, every, first or retry-after")),
             }
         }

@@ -14,7 +14,7 @@ use crate::{
     call::{RoutingHints, backend::BackendId, tenant::Spent},
     lab::workload::Workload,
     policy,
-    policy::{Routing, units::whole},
+    policy::{Routing, units::round_to_u64},
     protocol::reply::Usage,
 };
 
@@ -72,7 +72,7 @@ impl<'a> Run<'a> {
         workload: &'a Workload,
         hints: &'a [Arc<RoutingHints>],
     ) -> Self {
-        let (pool, now) = (Arc::new(policy::Pool { routing, ..simulation.pool.clone() }), Instant::now());
+        let (pool, now) = (Arc::new(policy::PoolConfig { routing, ..simulation.pool.clone() }), Instant::now());
         let first = now + Duration::from_secs_f64(workload.rows[0].at);
         let (capacity, mut ids) = (&simulation.capacity, Vec::new());
         let sidecar = |_| {
@@ -159,7 +159,8 @@ impl<'a> Run<'a> {
         let fate = &mut self.fates[request];
         fate.total = Some(total);
         let spent = Spent { input: self.workload.input_tokens(row), output: row.output_tokens.into() };
-        let [input, output, cached] = [spent.input, spent.output, fate.cached_tokens].map(|count| Some(whole(count)));
+        let [input, output, cached] =
+            [spent.input, spent.output, fate.cached_tokens].map(|count| Some(round_to_u64(count)));
         let first_token = fate.first_token.map(|seconds| now - Duration::from_secs_f64(total - seconds));
         let ending = LeaseOutcome { first_token, ..LeaseOutcome::complete(spent, Usage { input, output, cached }) };
         self.update(self.sidecar_of(request), |scheduler, _| _ = scheduler.release(&grant, ending, now));

@@ -6,7 +6,7 @@ use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
 use super::{MAX_REQUESTS, Row};
-use crate::policy::{read_text, units::whole};
+use crate::policy::{read_text, units::round_to_u64};
 
 const MAX_MIB: usize = 512;
 const MAX_BLOCKS: usize = 16 << 10;
@@ -53,7 +53,7 @@ fn row(line: &str) -> Result<Row, String> {
     let blocks = ids.filter(|ids| (1..=MAX_BLOCKS).contains(&ids.len())).and_then(|ids| ids.iter().map(id).collect());
     Ok(Row {
         at: number("timestamp", 1e15)? / 1e3,
-        output_tokens: u32::try_from(whole(number("output_length", MAX_OUTPUT)?)).unwrap_or(u32::MAX).max(1),
+        output_tokens: u32::try_from(round_to_u64(number("output_length", MAX_OUTPUT)?)).unwrap_or(u32::MAX).max(1),
         blocks: blocks.ok_or(format!("`hash_ids` must be a list of 1 to {MAX_BLOCKS} numbers or strings"))?,
         ..Row::default()
     })

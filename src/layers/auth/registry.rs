@@ -14,7 +14,7 @@ use crate::{
         tenant::{Account, Caller, Name, Owner, Tenant},
     },
     policy,
-    policy::{ApiKey, Identity, Settings},
+    policy::{ApiKey, IdentityConfig, Settings},
     protocol::headers,
 };
 
@@ -48,7 +48,7 @@ struct Unlisted {
 struct Door {
     swept: Option<Instant>,
     /// Those of the newest policy, whichever one the request that adds a tenant began with.
-    terms: Arc<policy::Tenant>,
+    terms: Arc<policy::TenantConfig>,
 }
 
 impl TenantRegistry {
@@ -139,7 +139,7 @@ impl TenantRegistry {
 impl Unlisted {
     /// Only a tenant that has nothing to lose is forgotten, so new names cannot wash out a debt. While
     /// there is none, newcomers share the template's own account.
-    fn copy(&self, template: &Caller, name: &str, identity: &Identity, now: Instant) -> Caller {
+    fn copy(&self, template: &Caller, name: &str, identity: &IdentityConfig, now: Instant) -> Caller {
         let known = || self.tenants.get(name).map(|tenant| caller(tenant.clone(), &template.terms));
         if let Some(caller) = known() {
             return caller;
@@ -162,7 +162,7 @@ impl Unlisted {
     }
 }
 
-fn caller(tenant: Arc<Tenant>, terms: &Arc<policy::Tenant>) -> Caller {
+fn caller(tenant: Arc<Tenant>, terms: &Arc<policy::TenantConfig>) -> Caller {
     let owner = Owner::tenant(tenant.name.as_ref().map_or("", |name| &name.own));
     Caller { tenant, terms: terms.clone(), priority: terms.priority, owner }
 }
@@ -177,7 +177,7 @@ fn presented(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
 }
 
 /// A second value could be the caller's own, beside that of the proxy which vouches for it.
-fn name<'a>(identity: &Identity, headers: &'a HeaderMap) -> Result<Option<&'a str>, Error> {
+fn name<'a>(identity: &IdentityConfig, headers: &'a HeaderMap) -> Result<Option<&'a str>, Error> {
     let header = &identity.header.0;
     let mut values = headers.get_all(header).iter().map(|value| str::from_utf8(value.as_bytes()));
     match (values.next(), values.next()) {

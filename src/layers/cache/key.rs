@@ -4,7 +4,7 @@ use blake3::Hasher;
 
 use crate::{
     call::Request,
-    policy::When,
+    policy::CacheCondition,
     protocol::{canonical, route::Route},
 };
 
@@ -15,10 +15,12 @@ const VARIES_BY: [&str; 6] =
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Key(pub [u8; 32]);
 
-pub fn is_cacheable(request: &Request, when: When) -> bool {
+pub fn is_cacheable(request: &Request, when: CacheCondition) -> bool {
     // With no temperature, every engine samples.
     let is_deterministic = request.route == Route::Embeddings || request.scan.temperature == Some(0.0);
-    (is_deterministic || when == When::Always) && !request.scan.is_follow_up() && request.scan.engine_control.is_none()
+    (is_deterministic || when == CacheCondition::Always)
+        && !request.scan.is_follow_up()
+        && request.scan.engine_control.is_none()
 }
 
 impl Key {

@@ -29,7 +29,7 @@ use super::{
 use crate::{
     call::{Request, offload::MAX_INLINE},
     policy,
-    policy::{Match, Mode},
+    policy::{MatchLevel, SemanticMode},
     protocol::{headers, question},
     upstream::net::Network,
 };
@@ -43,7 +43,7 @@ const LISTING_BYTES: usize = 640;
 
 #[derive(Clone)]
 pub struct SemanticCache {
-    policy: Arc<policy::Semantic>,
+    policy: Arc<policy::SemanticCacheConfig>,
     embedder: Arc<Embedder>,
     index: Arc<QuestionIndex>,
     auditor: Arc<Auditor>,
@@ -70,9 +70,9 @@ pub struct SemanticCandidate {
 
 #[derive(Debug, Serialize)]
 pub struct SemanticStatus {
-    pub mode: Mode,
+    pub mode: SemanticMode,
     #[serde(rename = "match")]
-    pub level: Match,
+    pub level: MatchLevel,
     pub model: String,
     pub state: State,
     /// Why requests go on uncached, or why the last one did.
@@ -84,7 +84,7 @@ pub struct SemanticStatus {
 }
 
 impl SemanticCache {
-    pub fn new(policy: &policy::Semantic, before: Option<&Self>, network: &Arc<dyn Network>) -> Self {
+    pub fn new(policy: &policy::SemanticCacheConfig, before: Option<&Self>, network: &Arc<dyn Network>) -> Self {
         // Reads the word lists, which the first request would otherwise wait for.
         Gist::of("", policy.level);
         Self {
@@ -140,7 +140,7 @@ impl SemanticCache {
         answers: &Shelf,
         suits: impl Fn(&Entry) -> bool,
     ) -> Option<SemanticCandidate> {
-        let candidate = (self.policy.mode == Mode::Serve).then(|| self.candidate(query, answers, suits))??;
+        let candidate = (self.policy.mode == SemanticMode::Serve).then(|| self.candidate(query, answers, suits))??;
         let urgency = Urgency::Within(self.policy.timeout);
         self.confirms(query, &candidate, urgency).await?.then_some(candidate)
     }
@@ -174,7 +174,7 @@ impl SemanticCache {
 
     /// In shadow mode, what the request would have been served.
     pub fn shadow_candidate(&self, query: &SemanticQuery, answers: &Shelf) -> Option<SemanticCandidate> {
-        (self.policy.mode == Mode::Shadow)
+        (self.policy.mode == SemanticMode::Shadow)
             .then(|| self.candidate(query, answers, |entry| entry.stored <= query.asked))?
     }
 

@@ -11,7 +11,7 @@ use parking_lot::{Mutex, RwLock};
 use tokio::time::Instant;
 
 use super::{answer::Answer, key::Key, semantic::IndexGuard};
-use crate::{call::tenant::Owner, policy::Exact};
+use crate::{call::tenant::Owner, policy::ExactCacheConfig};
 
 /// What an entry takes beyond its answer and its question.
 const OVERHEAD: usize = 512;
@@ -77,7 +77,7 @@ pub struct Shelf {
 
 struct Stock {
     entries: Cache<Key, Arc<Entry>>,
-    rules: Exact,
+    rules: ExactCacheConfig,
     /// The last few, oldest first. Those that are forgotten are taken to have named everything.
     purges: VecDeque<Purge>,
     forgotten: usize,
@@ -90,7 +90,7 @@ impl Stock {
 }
 
 impl Shelf {
-    pub fn new(rules: Exact) -> Self {
+    pub fn new(rules: ExactCacheConfig) -> Self {
         Self {
             stock: RwLock::new(Stock { entries: build(rules), rules, purges: VecDeque::new(), forgotten: 0 }),
             sweeping: Mutex::default(),
@@ -98,7 +98,7 @@ impl Shelf {
     }
 
     /// moka's bounds are fixed, so the entries move to another cache.
-    pub fn resize(&self, rules: Exact) {
+    pub fn resize(&self, rules: ExactCacheConfig) {
         if self.stock.read().rules == rules {
             return;
         }
@@ -156,7 +156,7 @@ impl Shelf {
     }
 }
 
-fn build(rules: Exact) -> Cache<Key, Arc<Entry>> {
+fn build(rules: ExactCacheConfig) -> Cache<Key, Arc<Entry>> {
     Cache::builder()
         // The default policy would refuse newcomers once the cache is full.
         .eviction_policy(EvictionPolicy::lru())

@@ -12,10 +12,10 @@ use crate::{
 
 pub fn find<'a>(
     policy: &'a Settings,
-    tenant: &policy::Tenant,
+    tenant: &policy::TenantConfig,
     route: Route,
     model: Option<&str>,
-) -> Result<(&'a Arc<str>, &'a Arc<policy::Pool>), Error> {
+) -> Result<(&'a Arc<str>, &'a Arc<policy::PoolConfig>), Error> {
     let Some(model) = model else {
         // A relayed request may have no way to name a model.
         let mut allowed = policy.pools.iter().filter(|(name, _)| tenant.may_use_pool(name));
@@ -36,7 +36,7 @@ pub fn find<'a>(
 
 /// `model` is the name that was asked for, and the one that it stands for.
 pub fn permit(
-    tenant: &policy::Tenant,
+    tenant: &policy::TenantConfig,
     pool: &str,
     model: Option<(&str, &str)>,
     is_bodiless: bool,

@@ -12,7 +12,7 @@ use crate::{
         buffers::Allowance,
         error::{Code, Error},
     },
-    policy::Server,
+    policy::ServerConfig,
     server::connection::state::RequestBody,
 };
 
@@ -21,7 +21,7 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const MIN_BYTES_PER_SECOND: f64 = 16.0 * 1024.0;
 
 /// The body counts against `max_buffered` until the last slice of it is dropped.
-pub async fn read(upload: &mut RequestBody, allowance: &Allowance, server: &Server) -> Result<Bytes, Error> {
+pub async fn read(upload: &mut RequestBody, allowance: &Allowance, server: &ServerConfig) -> Result<Bytes, Error> {
     let declared = upload.remaining().map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
     // A mere promise is not charged, or it could take the whole budget.
     check(server, declared.unwrap_or(0), allowance.held().saturating_add(declared.unwrap_or(0)))?;
@@ -55,12 +55,12 @@ async fn next(upload: &mut RequestBody, due: Instant) -> Result<Option<Bytes>, E
     chunk.map_err(|error| {
         Error::new(
             Code::InvalidRequest,
-            format!("the request body was cut short: {}", crate::upstream::net::cause(&error)),
+            format!("the request body was cut short: {}", crate::upstream::net::root_cause(&error)),
         )
     })
 }
 
-fn check(server: &Server, this_body: usize, all_bodies: usize) -> Result<(), Error> {
+fn check(server: &ServerConfig, this_body: usize, all_bodies: usize) -> Result<(), Error> {
     let (max_body, max_buffered) = (server.max_body.0, server.max_buffered.0);
     if this_body > max_body.min(max_buffered) {
         let (limit, key) = (max_body, "max_body").min((max_buffered, "max_buffered"));

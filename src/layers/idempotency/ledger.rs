@@ -15,7 +15,7 @@ use crate::{
         error::{Code, Error},
         reply::{Recording, Reply, Ticket, Transcript},
     },
-    policy::Idempotency,
+    policy::IdempotencyConfig,
     protocol::route::Dialect,
     store::SharedClaim,
 };
@@ -82,7 +82,7 @@ impl Ledger {
         key: Digest,
         fingerprint: Digest,
         dialect: Dialect,
-        policy: Idempotency,
+        policy: IdempotencyConfig,
         now: Instant,
     ) -> Result<Found, Error> {
         let books = &mut *self.books.lock();
@@ -139,7 +139,7 @@ pub struct Claim {
     /// `None` once it is given up, after which the key may be another's.
     key: Mutex<Option<Digest>>,
     transcript: Transcript,
-    policy: Idempotency,
+    policy: IdempotencyConfig,
 }
 
 /// Where a whole answer is left for repeats.

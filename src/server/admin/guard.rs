@@ -6,14 +6,14 @@ use http::{HeaderName, Request, StatusCode, header, uri::Authority};
 
 use super::Refusal;
 use crate::{
-    policy::{ApiKey, Server},
+    policy::{ApiKey, ServerConfig},
     protocol::headers,
     server::connection::state::RequestBody,
 };
 
 const OWN: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];
 
-pub fn permit(request: &Request<RequestBody>, server: &Server) -> Result<(), Refusal> {
+pub fn permit(request: &Request<RequestBody>, server: &ServerConfig) -> Result<(), Refusal> {
     let text = |name| headers::text(request.headers(), &name);
     let is_foreign_page = text(HeaderName::from_static("sec-fetch-site"))
         .is_some_and(|site| !matches!(site, "same-origin" | "none"))

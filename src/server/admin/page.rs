@@ -10,7 +10,7 @@ use super::{JSON, Refusal};
 use crate::{
     app::App,
     planner::{Draft, Field},
-    policy::units::whole,
+    policy::units::round_to_u64,
     stats::{mean, output::STYLE},
     telemetry::View,
 };
@@ -66,7 +66,7 @@ async fn live(app: &App, query: &[(String, String)]) -> Result<String, Refusal> 
     if let Some((measured, pool)) = insight.measured.as_mut().zip(pool) {
         let limits: Vec<f64> =
             pool.status().backends.iter().filter(|it| it.health == "up").map(|it| it.limit.into()).collect();
-        measured.slots = mean(limits.iter().copied()).map(whole);
+        measured.slots = mean(limits.iter().copied()).map(round_to_u64);
         measured.replicas = measured.slots.map(|_| limits.len() as u64);
     }
     let mut data = json!(insight);

@@ -8,7 +8,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 
 use super::kubeconfig::Access;
 use crate::{
-    policy::Service,
+    policy::KubernetesService,
     protocol::{envelope, http1::Outgoing},
     upstream::{
         net,
@@ -29,7 +29,7 @@ pub struct Api {
 
 impl Api {
     /// Reads the credentials afresh, since tokens are rotated.
-    pub fn find(service: &Service) -> Result<Self, String> {
+    pub fn find(service: &KubernetesService) -> Result<Self, String> {
         let access = Access::find()?;
         let namespace = service.namespace.as_ref().map_or_else(|| access.namespace.clone(), ToString::to_string);
         let selector = format!("labelSelector=kubernetes.io%2Fservice-name%3D{}", service.name);
@@ -68,7 +68,9 @@ impl Api {
 
     async fn within<T>(&self, exchange: impl Future<Output = io::Result<T>>) -> Result<T, String> {
         let result = timeout(PATIENCE, exchange).await.unwrap_or_else(|_| Err(io::ErrorKind::TimedOut.into()));
-        result.map_err(|error| format!("cannot reach the API server at {}: {}", self.access.server, net::cause(&error)))
+        result.map_err(|error| {
+            format!("cannot reach the API server at {}: {}", self.access.server, net::root_cause(&error))
+        })
     }
 
     fn check(&self, status: StatusCode, verb: &str, body: &[u8]) -> Result<(), String> {

@@ -9,8 +9,8 @@ use base64::{Engine, prelude::BASE64_STANDARD};
 use http::HeaderValue;
 
 use crate::policy::{
-    ClientTls, Credential, Endpoint, read_text, tls, tree,
-    tree::{Node, Value},
+    ClientTls, Credential, Endpoint, read_text, tls, yaml,
+    yaml::{YamlNode, YamlValue},
 };
 
 const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
@@ -47,9 +47,9 @@ impl Access {
     }
 
     fn of_file(path: &Path) -> Result<Self, String> {
-        let root = tree::parse(&read(path)?).map_err(|mistake| mistake.to_string())?;
+        let root = yaml::parse(&read(path)?).map_err(|mistake| mistake.to_string())?;
         let entry = |kind: &str, name: Option<&str>| {
-            let Value::List(entries) = &root.get(&[&format!("{kind}s")])?.value else { return None };
+            let YamlValue::List(entries) = &root.get(&[&format!("{kind}s")])?.value else { return None };
             entries.iter().find(|entry| text(entry, "name") == name)?.get(&[kind])
         };
         let context = entry("context", text(&root, "current-context")).ok_or("it has no current context")?;
@@ -98,6 +98,6 @@ fn read(path: &Path) -> Result<String, String> {
     read_text(path, 4).map_err(|problem| format!("cannot read {}: {problem}", path.display()))
 }
 
-fn text<'a>(node: &'a Node, key: &str) -> Option<&'a str> {
-    if let Value::Text(text) = &node.get(&[key])?.value { Some(text) } else { None }
+fn text<'a>(node: &'a YamlNode, key: &str) -> Option<&'a str> {
+    if let YamlValue::Text(text) = &node.get(&[key])?.value { Some(text) } else { None }
 }

@@ -8,9 +8,10 @@ use std::{
 use crate::{
     policy,
     policy::{
-        ApiKey, Collector, Endpoint, Listen, Pattern, Settings, tree,
-        units::{Count, Rate, Share, Size, Time, Wait, Weight},
+        ApiKey, Collector, Endpoint, Listen, Pattern, Settings,
+        units::{ByteSize, Count, Fraction, Rate, Time, TimeOrZero, Weight},
         validate::validate,
+        yaml,
     },
 };
 
@@ -19,22 +20,22 @@ pub fn check(input: &[u8]) {
     text.lines().take(16).for_each(value);
 
     // Expanding `${…}` and loading certificates are left out, since they open whichever files the text names.
-    let read = tree::parse(text).and_then(|root| validate(&policy::decode::<Settings>(&root)?, &root));
+    let read = yaml::parse(text).and_then(|root| validate(&policy::decode::<Settings>(&root)?, &root));
     assert!(read.err().is_none_or(|mistake| !mistake.to_string().is_empty()));
 }
 
 fn value(text: &str) {
     if let Ok(time) = text.parse::<Time>() {
-        assert_eq!(text.parse(), Ok(Wait(time.0)));
+        assert_eq!(text.parse(), Ok(TimeOrZero(time.0)));
         reads_back(&time, time);
     }
-    if let Ok(size) = text.parse::<Size>() {
+    if let Ok(size) = text.parse::<ByteSize>() {
         reads_back(&size, size.0);
     }
     if let Ok(count) = text.parse::<Count>() {
         reads_back(&count, count.0);
     }
-    if let Ok(share) = text.parse::<Share>() {
+    if let Ok(share) = text.parse::<Fraction>() {
         reads_back(&share, share.0);
     }
     if let Ok(weight) = text.parse::<Weight>() {

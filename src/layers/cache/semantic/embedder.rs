@@ -94,8 +94,13 @@ pub struct Embedder {
 
 impl Embedder {
     /// `before`, if the policy still names it.
-    pub fn for_policy(policy: &policy::Semantic, before: Option<&Arc<Self>>, network: &Arc<dyn Network>) -> Arc<Self> {
-        let (name, folder) = (policy.model.as_deref().unwrap_or(policy::Semantic::MODEL), &policy.folder);
+    pub fn for_policy(
+        policy: &policy::SemanticCacheConfig,
+        before: Option<&Arc<Self>>,
+        network: &Arc<dyn Network>,
+    ) -> Arc<Self> {
+        let (name, folder) =
+            (policy.model.as_deref().unwrap_or(policy::SemanticCacheConfig::DEFAULT_MODEL), &policy.folder);
         let source = match &policy.endpoint {
             Some(endpoint) => {
                 Source::Endpoint(endpoint.clone(), policy.model.clone(), policy.api_key.clone().map(|key| key.0))

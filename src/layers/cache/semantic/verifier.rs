@@ -22,7 +22,7 @@ use self::{
     pairing::{Liberty, Pairing},
     tokens::{Gap, Kind},
 };
-use crate::policy::Match;
+use crate::policy::MatchLevel;
 
 /// The words that a model knows. Without them, no typo is forgiven.
 pub type Vocabulary = HashSet<Box<str>>;
@@ -62,7 +62,7 @@ pub fn verify(a: &Gist, b: &Gist, vocabulary: &Vocabulary) -> Option<f32> {
             let (longer, shorter) = (&gists[side], &gists[1 - side]);
             added += 1;
             // With a word dropped from the other prompt too, one would have been put in place of another.
-            let may_add = a.level == Match::Relaxed && added <= MOST_SPARE.1 && dropped[1 - side].is_empty();
+            let may_add = a.level == MatchLevel::Relaxed && added <= MOST_SPARE.1 && dropped[1 - side].is_empty();
             Some((
                 side,
                 spare(longer, shorter).next().filter(|at| may_add && is_harmless(&longer.terms, *at, lexicon))?,
@@ -77,7 +77,7 @@ pub fn verify(a: &Gist, b: &Gist, vocabulary: &Vocabulary) -> Option<f32> {
 }
 
 /// Whether a conversation sets a task, such as translation, that depends on the very words of its last message.
-pub fn sets_a_task(conversation: &[u8], level: Match) -> bool {
+pub fn sets_a_task(conversation: &[u8], level: MatchLevel) -> bool {
     let (lexicon, text) =
         (Lexicon::of(level), String::from_utf8_lossy(conversation).to_ascii_lowercase().replace("\\n", " "));
     text.split(|c: char| !c.is_ascii_alphabetic()).any(|word| lexicon.tasks.contains(word))
@@ -133,8 +133,8 @@ fn least_similarity(liberty: Liberty, has_additions: bool, prompt: &Gist) -> f32
         }
         (Liberty::Typo, _) => 0.5,
         (Liberty::Surface, _) => 0.7,
-        (Liberty::Wording, Match::Relaxed) => 0.76,
-        (Liberty::Wording, Match::Strict) => 0.8,
+        (Liberty::Wording, MatchLevel::Relaxed) => 0.76,
+        (Liberty::Wording, MatchLevel::Strict) => 0.8,
     }
 }
 
@@ -144,9 +144,9 @@ mod tests {
 
     use super::*;
 
-    const LEVELS: [Match; 2] = [Match::Strict, Match::Relaxed];
+    const LEVELS: [MatchLevel; 2] = [MatchLevel::Strict, MatchLevel::Relaxed];
 
-    fn passes(a: &str, b: &str, level: Match) -> bool {
+    fn passes(a: &str, b: &str, level: MatchLevel) -> bool {
         let vocabulary = ["address", "desert", "dessert", "sulfate", "form", "from"].map(Box::from).into();
         let (a, b) = (Gist::of(a, level), Gist::of(b, level));
         let is_near = a.anchor() == b.anchor() && (a.sketch() ^ b.sketch()).count_ones() <= Gist::NEAR;

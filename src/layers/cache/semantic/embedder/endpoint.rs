@@ -43,7 +43,7 @@ impl Remote {
         let request = net::post(&self.endpoint, "/v1/embeddings", self.key.as_ref(), body.to_string().into());
 
         let unreachable =
-            |error: std::io::Error| format!("the embeddings endpoint cannot be reached: {}", net::cause(&error));
+            |error: std::io::Error| format!("the embeddings endpoint cannot be reached: {}", net::root_cause(&error));
         let mut connection = match self.kept() {
             Some(kept) => kept,
             None => Connection::open(&*self.network, &self.endpoint, None).await.map_err(unreachable)?,

@@ -6,14 +6,14 @@ use super::{
     gist::Gist,
     tokens::{Gap, Kind},
 };
-use crate::policy::Match;
+use crate::policy::MatchLevel;
 
 /// Answers that have less than this share of the shorter one's words in common are about different things.
 const LEAST_OVERLAP: f64 = 0.4;
 
 /// An answer's first sentence usually holds its point, so that is where numbers, names and negation are compared.
 pub fn may_agree(a: &str, b: &str) -> bool {
-    let [a, b] = [a, b].map(|answer| Gist::of(&answer.replace([':', '\n', '*', '#'], " "), Match::Relaxed));
+    let [a, b] = [a, b].map(|answer| Gist::of(&answer.replace([':', '\n', '*', '#'], " "), MatchLevel::Relaxed));
     let (a, b) = (Claims::of(&a), Claims::of(&b));
     let shared = a.words.intersection(&b.words).count() as f64 / a.words.len().min(b.words.len()) as f64;
     let are_nested = a.facts.is_subset(&b.words) || b.facts.is_subset(&a.words);

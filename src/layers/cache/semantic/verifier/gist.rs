@@ -11,11 +11,11 @@ use super::{
     tokens,
     tokens::{Gap, Kind, Token},
 };
-use crate::policy::Match;
+use crate::policy::MatchLevel;
 
 #[derive(Debug, Clone)]
 pub struct Gist {
-    pub(super) level: Match,
+    pub(super) level: MatchLevel,
     pub(super) opening: Opening,
     /// The verb that makes it a question, which an indirect question has elsewhere.
     pub(super) auxiliary: Option<Auxiliary>,
@@ -82,7 +82,7 @@ impl Term {
 }
 
 impl Gist {
-    pub fn of(prompt: &str, level: Match) -> Self {
+    pub fn of(prompt: &str, level: MatchLevel) -> Self {
         let (lexicon, mut tokens) = (Lexicon::of(level), tokens::split(prompt));
         let is_careful = prompt.contains(char::is_lowercase)
             && tokens.iter().any(|token| token.text != "i" && prompt[token.range.clone()].contains(char::is_uppercase));
@@ -96,7 +96,8 @@ impl Gist {
             name_capitals(prompt, &mut tokens, lexicon);
         }
         let mut tokens = rewrite(&rewrite(&tokens, &lexicon.spelling), &lexicon.phrases);
-        if level == Match::Relaxed && matches!(&tokens[..], [can, i, _, ..] if can.text == "can" && i.text == "i") {
+        if level == MatchLevel::Relaxed && matches!(&tokens[..], [can, i, _, ..] if can.text == "can" && i.text == "i")
+        {
             tokens.remove(0);
             "howto".clone_into(&mut tokens[0].text);
         }
@@ -118,7 +119,7 @@ impl Gist {
     /// With two neighbours written as one word, if `other` has that word.
     pub(super) fn joined_as_in(&self, other: &Self) -> Option<Self> {
         let (at, word) = self.terms.windows(2).enumerate().find_map(|(at, pair)| {
-            let may_join = pair[1].gap == Gap::Hyphen || self.level == Match::Relaxed && pair[1].gap == Gap::Space;
+            let may_join = pair[1].gap == Gap::Hyphen || self.level == MatchLevel::Relaxed && pair[1].gap == Gap::Space;
             // "Re-sign" is not "resign", nor "any one" "anyone".
             let is_safe = pair[1].link.is_empty()
                 && pair[1].article == Article::None

@@ -5,7 +5,7 @@ use std::{
     sync::LazyLock,
 };
 
-use crate::policy::Match;
+use crate::policy::MatchLevel;
 
 type Entries = Vec<(&'static str, &'static str)>;
 pub type List = HashSet<&'static str>;
@@ -81,16 +81,16 @@ pub struct Lexicon {
 }
 
 impl Lexicon {
-    pub fn of(level: Match) -> &'static Self {
-        static STRICT: LazyLock<Lexicon> = LazyLock::new(|| Lexicon::read(Match::Strict));
-        static RELAXED: LazyLock<Lexicon> = LazyLock::new(|| Lexicon::read(Match::Relaxed));
+    pub fn of(level: MatchLevel) -> &'static Self {
+        static STRICT: LazyLock<Lexicon> = LazyLock::new(|| Lexicon::read(MatchLevel::Strict));
+        static RELAXED: LazyLock<Lexicon> = LazyLock::new(|| Lexicon::read(MatchLevel::Relaxed));
         match level {
-            Match::Strict => &STRICT,
-            Match::Relaxed => &RELAXED,
+            MatchLevel::Strict => &STRICT,
+            MatchLevel::Relaxed => &RELAXED,
         }
     }
 
-    fn read(level: Match) -> Self {
+    fn read(level: MatchLevel) -> Self {
         let sections = sections(level);
         let entries = |name: &str| sections[name].clone();
         let phrases = |name| Phrases::new(entries(name));
@@ -141,12 +141,12 @@ impl Lexicon {
 }
 
 /// Each section's words or phrases, with their forms.
-fn sections(level: Match) -> HashMap<&'static str, Entries> {
+fn sections(level: MatchLevel) -> HashMap<&'static str, Entries> {
     let (mut sections, mut name, mut form) = (HashMap::<_, Entries>::new(), "", "");
     for line in include_str!("english.txt").lines().filter(|line| !line.starts_with('#')) {
         if let Some(heading) = line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
             (name, form) =
-                (heading.strip_suffix(" relaxed").filter(|_| level == Match::Relaxed).unwrap_or(heading), "");
+                (heading.strip_suffix(" relaxed").filter(|_| level == MatchLevel::Relaxed).unwrap_or(heading), "");
             continue;
         }
         let list;

@@ -8,7 +8,7 @@ use super::{
     typo,
     typo::Slip,
 };
-use crate::policy::Match;
+use crate::policy::MatchLevel;
 
 /// The greatest liberty that was taken.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -31,7 +31,7 @@ pub struct Pairing<'a> {
 
 impl<'a> Pairing<'a> {
     pub fn new(a: &'a Gist, b: &'a Gist, vocabulary: &'a Vocabulary) -> Self {
-        Self { a, b, vocabulary, lexicon: Lexicon::of(a.level), is_relaxed: a.level == Match::Relaxed }
+        Self { a, b, vocabulary, lexicon: Lexicon::of(a.level), is_relaxed: a.level == MatchLevel::Relaxed }
     }
 
     pub fn whole(&self) -> Option<Liberty> {

@@ -9,11 +9,11 @@ use std::{
 #[derive(Debug, Clone)]
 pub struct PolicyError {
     file: Option<PathBuf>,
-    mistake: Mistake,
+    mistake: ConfigError,
 }
 
 impl PolicyError {
-    pub(crate) fn new(file: Option<&Path>, mistake: Mistake) -> Self {
+    pub(crate) fn new(file: Option<&Path>, mistake: ConfigError) -> Self {
         Self { file: file.map(Path::to_owned), mistake }
     }
 }
@@ -34,14 +34,14 @@ impl std::error::Error for PolicyError {}
 
 /// A problem, which gathers its place as it passes out through the tree.
 #[derive(Debug, Clone)]
-pub struct Mistake {
+pub struct ConfigError {
     problem: String,
     line: Option<usize>,
     /// Innermost first.
     keys: Vec<String>,
 }
 
-impl Mistake {
+impl ConfigError {
     pub fn new(problem: impl Into<String>) -> Self {
         Self { problem: problem.into(), line: None, keys: Vec::new() }
     }
@@ -70,7 +70,7 @@ impl Mistake {
     }
 }
 
-impl Display for Mistake {
+impl Display for ConfigError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for (depth, key) in self.keys.iter().enumerate().rev() {
             write!(f, "{key}{}", if depth == 0 { ": " } else { "." })?;
@@ -79,9 +79,9 @@ impl Display for Mistake {
     }
 }
 
-impl std::error::Error for Mistake {}
+impl std::error::Error for ConfigError {}
 
-impl serde::de::Error for Mistake {
+impl serde::de::Error for ConfigError {
     fn custom<T: Display>(problem: T) -> Self {
         Self::new(problem.to_string())
     }

@@ -6,29 +6,32 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor, value::MapAccessDeserializer};
 
 /// A value that is written as one piece of text.
-pub trait Written: FromStr<Err = String> {
+pub trait TextValue: FromStr<Err = String> {
     const EXPECTED: &'static str;
     /// A valid value. It also stands in for one that `check --no-env` cannot resolve.
     const EXAMPLE: &'static str;
 }
 
 /// Makes a type with `FromStr` readable from a policy, and describes it to editors.
-macro_rules! written {
-    ($name:ty, $expected:literal, $example:literal, $json_type:tt) => {
-        impl $crate::policy::written::Written for $name {
+macro_rules! text_value {
+    ($name:ident, $($rest:tt)*) => {
+        $crate::policy::text_value::text_value!($name as stringify!($name), $($rest)*);
+    };
+    ($name:ident as $schema_name:expr, $expected:literal, $example:literal, $json_type:tt) => {
+        impl $crate::policy::text_value::TextValue for $name {
             const EXPECTED: &'static str = $expected;
             const EXAMPLE: &'static str = $example;
         }
 
         impl<'de> serde::Deserialize<'de> for $name {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                deserializer.deserialize_any($crate::policy::written::FromText(std::marker::PhantomData))
+                deserializer.deserialize_any($crate::policy::text_value::FromText(std::marker::PhantomData))
             }
         }
 
         impl schemars::JsonSchema for $name {
             fn schema_name() -> std::borrow::Cow<'static, str> {
-                stringify!($name).into()
+                $schema_name.into()
             }
 
             fn json_schema(_: &mut schemars::SchemaGenerator) -> schemars::Schema {
@@ -37,11 +40,11 @@ macro_rules! written {
         }
     };
 }
-pub(crate) use written;
+pub(crate) use text_value;
 
 pub struct FromText<T>(pub PhantomData<T>);
 
-impl<T: Written> Visitor<'_> for FromText<T> {
+impl<T: TextValue> Visitor<'_> for FromText<T> {
     type Value = T;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -59,15 +62,15 @@ impl<T: Written> Visitor<'_> for FromText<T> {
 
 /// A setting that is either one value, or a section with that value and more. It reads as the section.
 #[derive(Debug, Clone)]
-pub struct Either<Short, Long>(Long, PhantomData<Short>);
+pub struct Shorthand<Short, Long>(Long, PhantomData<Short>);
 
-impl<Short, Long> From<Long> for Either<Short, Long> {
+impl<Short, Long> From<Long> for Shorthand<Short, Long> {
     fn from(long: Long) -> Self {
         Self(long, PhantomData)
     }
 }
 
-impl<Short, Long> Deref for Either<Short, Long> {
+impl<Short, Long> Deref for Shorthand<Short, Long> {
     type Target = Long;
 
     fn deref(&self) -> &Long {
@@ -75,14 +78,14 @@ impl<Short, Long> Deref for Either<Short, Long> {
     }
 }
 
-impl<'de, Short: Written, Long: Deserialize<'de> + From<Short>> Deserialize<'de> for Either<Short, Long> {
+impl<'de, Short: TextValue, Long: Deserialize<'de> + From<Short>> Deserialize<'de> for Shorthand<Short, Long> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
         let long = deserializer.deserialize_any(FromEither(FromText::<Short>(PhantomData), PhantomData))?;
         Ok(Self(long, PhantomData))
     }
 }
 
-impl<Short: JsonSchema, Long: JsonSchema> JsonSchema for Either<Short, Long> {
+impl<Short: JsonSchema, Long: JsonSchema> JsonSchema for Shorthand<Short, Long> {
     fn schema_name() -> Cow<'static, str> {
         format!("{}Or{}", Short::schema_name(), Long::schema_name()).into()
     }
@@ -94,7 +97,7 @@ impl<Short: JsonSchema, Long: JsonSchema> JsonSchema for Either<Short, Long> {
 
 struct FromEither<Short, Long>(FromText<Short>, PhantomData<Long>);
 
-impl<'de, Short: Written, Long: Deserialize<'de> + From<Short>> Visitor<'de> for FromEither<Short, Long> {
+impl<'de, Short: TextValue, Long: Deserialize<'de> + From<Short>> Visitor<'de> for FromEither<Short, Long> {
     type Value = Long;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -114,7 +117,7 @@ impl<'de, Short: Written, Long: Deserialize<'de> + From<Short>> Visitor<'de> for
     }
 }
 
-pub fn invalid<T: Written>(text: &str) -> String {
+pub fn invalid<T: TextValue>(text: &str) -> String {
     let text = text[..text.floor_char_boundary(80)].escape_debug();
     format!("`{text}` is not {}; write it like `{}`", T::EXPECTED, T::EXAMPLE)
 }

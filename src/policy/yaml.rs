@@ -7,49 +7,49 @@ use std::{collections::HashMap, fmt::Display};
 
 use saphyr_parser::{Event, Parser, ScalarStyle, ScanError, StrInput};
 
-use super::mistake::Mistake;
+use super::error::ConfigError;
 
 const MAX_DEPTH: usize = 32;
 /// Aliases of aliases grow a small file exponentially, so the copies have a bound.
 const MAX_COPIED_BYTES: usize = 64 << 20;
 
 #[derive(Debug, Clone, Default)]
-pub struct Node {
+pub struct YamlNode {
     /// `None` for what a flag set.
     pub line: Option<usize>,
-    pub value: Value,
+    pub value: YamlValue,
 }
 
 #[derive(Debug, Clone, Default)]
-pub enum Value {
+pub enum YamlValue {
     #[default]
     Null,
     Text(String),
     /// Text that needs a variable or file which is absent here, but may be there when it runs.
     Unresolved,
-    List(Vec<Node>),
-    Map(Vec<Entry>),
+    List(Vec<YamlNode>),
+    Map(Vec<YamlEntry>),
 }
 
 #[derive(Debug, Clone)]
-pub struct Entry {
+pub struct YamlEntry {
     pub key: String,
     pub line: Option<usize>,
-    pub node: Node,
+    pub node: YamlNode,
 }
 
-impl Node {
+impl YamlNode {
     pub fn text(value: impl Display) -> Self {
-        Self { line: None, value: Value::Text(value.to_string()) }
+        Self { line: None, value: YamlValue::Text(value.to_string()) }
     }
 
     pub fn list(items: impl Iterator<Item = Self>) -> Self {
-        Self { line: None, value: Value::List(items.collect()) }
+        Self { line: None, value: YamlValue::List(items.collect()) }
     }
 
-    pub fn entries(&self) -> &[Entry] {
+    pub fn entries(&self) -> &[YamlEntry] {
         match &self.value {
-            Value::Map(entries) => entries,
+            YamlValue::Map(entries) => entries,
             _ => &[],
         }
     }
@@ -59,12 +59,12 @@ impl Node {
     }
 
     /// A key that was left out is reported at the section that lacks it.
-    pub fn mistake(&self, path: &[&str], problem: impl Into<String>) -> Mistake {
+    pub fn mistake(&self, path: &[&str], problem: impl Into<String>) -> ConfigError {
         let line = (1..=path.len()).rev().find_map(|depth| {
             let section = self.get(&path[..depth - 1])?;
             section.entries().iter().find(|entry| entry.key == path[depth - 1])?.line
         });
-        path.iter().rfold(Mistake::new(problem).at(line), |mistake, key| mistake.under(key))
+        path.iter().rfold(ConfigError::new(problem).at(line), |mistake, key| mistake.under(key))
     }
 
     /// Puts `node` at `path`. Something other than a section in the way stays, to be reported.
@@ -73,12 +73,12 @@ impl Node {
             *self = node;
             return;
         };
-        if matches!(self.value, Value::Null) {
-            self.value = Value::Map(Vec::new());
+        if matches!(self.value, YamlValue::Null) {
+            self.value = YamlValue::Map(Vec::new());
         }
-        if let Value::Map(entries) = &mut self.value {
+        if let YamlValue::Map(entries) = &mut self.value {
             let index = entries.iter().position(|entry| entry.key == *key).unwrap_or_else(|| {
-                entries.push(Entry { key: (*key).to_owned(), line: None, node: Self::default() });
+                entries.push(YamlEntry { key: (*key).to_owned(), line: None, node: Self::default() });
                 entries.len() - 1
             });
             entries[index].node.set(rest, node);
@@ -86,10 +86,10 @@ impl Node {
     }
 
     /// Whether this node, or any below it, satisfies `test`.
-    pub fn any(&self, test: &impl Fn(&Value) -> bool) -> bool {
+    pub fn any(&self, test: &impl Fn(&YamlValue) -> bool) -> bool {
         test(&self.value)
             || match &self.value {
-                Value::List(items) => items.iter().any(|item| item.any(test)),
+                YamlValue::List(items) => items.iter().any(|item| item.any(test)),
                 _ => self.entries().iter().any(|entry| entry.node.any(test)),
             }
     }
@@ -97,10 +97,10 @@ impl Node {
     /// Its size in bytes, and how deep it nests.
     fn extent(&self) -> (usize, usize) {
         let add = |(bytes, depth): (usize, usize), (more, below): (usize, usize)| (bytes + more, depth.max(below + 1));
-        let own = (size_of::<Entry>(), 0);
+        let own = (size_of::<YamlEntry>(), 0);
         match &self.value {
-            Value::Text(text) => (own.0 + text.len(), 0),
-            Value::List(items) => items.iter().map(Self::extent).fold(own, add),
+            YamlValue::Text(text) => (own.0 + text.len(), 0),
+            YamlValue::List(items) => items.iter().map(Self::extent).fold(own, add),
             _ => {
                 self.entries().iter().fold(own, |sum, entry| add((sum.0 + entry.key.len(), sum.1), entry.node.extent()))
             }
@@ -108,23 +108,27 @@ impl Node {
     }
 }
 
-pub fn parse(text: &str) -> Result<Node, Mistake> {
+pub fn parse(text: &str) -> Result<YamlNode, ConfigError> {
     let text = text.strip_prefix('\u{feff}').unwrap_or(text);
     let mut builder = Builder { text, events: Parser::new_from_str(text), anchors: HashMap::new(), copied: 0 };
-    let mut root = Node::default();
+    let mut root = YamlNode::default();
     loop {
         match builder.next()? {
             (Event::StreamEnd, _) => break,
             (Event::StreamStart | Event::DocumentStart(_) | Event::DocumentEnd, _) => {}
             (event, line) => match builder.node(event, line, 0)? {
-                Node { value: Value::Null, .. } => {}
-                document if matches!(root.value, Value::Null) => root = document,
-                _ => return Err(Mistake::new("a second YAML document starts here; a policy is one document").at(line)),
+                YamlNode { value: YamlValue::Null, .. } => {}
+                document if matches!(root.value, YamlValue::Null) => root = document,
+                _ => {
+                    return Err(
+                        ConfigError::new("a second YAML document starts here; a policy is one document").at(line)
+                    );
+                }
             },
         }
     }
     // Editors read `$schema`, and `x-` keys are somewhere to put anchors, as in a Compose file.
-    if let Value::Map(entries) = &mut root.value {
+    if let YamlValue::Map(entries) = &mut root.value {
         entries.retain(|entry| entry.key != "$schema" && !entry.key.starts_with("x-"));
     }
     Ok(root)
@@ -133,12 +137,12 @@ pub fn parse(text: &str) -> Result<Node, Mistake> {
 struct Builder<'a> {
     text: &'a str,
     events: Parser<'a, StrInput<'a>>,
-    anchors: HashMap<usize, Node>,
+    anchors: HashMap<usize, YamlNode>,
     copied: usize,
 }
 
 impl<'a> Builder<'a> {
-    fn next(&mut self) -> Result<(Event<'a>, Option<usize>), Mistake> {
+    fn next(&mut self) -> Result<(Event<'a>, Option<usize>), ConfigError> {
         match self.events.next_event() {
             Some(Ok((event, span))) => Ok((event, Some(span.start.line()))),
             Some(Err(error)) => Err(self.syntax(&error)),
@@ -146,7 +150,7 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn syntax(&self, error: &ScanError) -> Mistake {
+    fn syntax(&self, error: &ScanError) -> ConfigError {
         let line = error.marker().line();
         let source = self.text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
         let hint = if source.trim_start_matches(' ').starts_with('\t') {
@@ -158,11 +162,11 @@ impl<'a> Builder<'a> {
         } else {
             ""
         };
-        Mistake::new(format!("not valid YAML: {}{hint}", error.info())).at(Some(line))
+        ConfigError::new(format!("not valid YAML: {}{hint}", error.info())).at(Some(line))
     }
 
-    fn node(&mut self, event: Event<'a>, line: Option<usize>, depth: usize) -> Result<Node, Mistake> {
-        let fail = |problem| Err(Mistake::new(problem).at(line));
+    fn node(&mut self, event: Event<'a>, line: Option<usize>, depth: usize) -> Result<YamlNode, ConfigError> {
+        let fail = |problem| Err(ConfigError::new(problem).at(line));
         if depth > MAX_DEPTH {
             return fail("nested too deep");
         }
@@ -170,11 +174,11 @@ impl<'a> Builder<'a> {
             Event::Scalar(text, ScalarStyle::Plain, anchor, _)
                 if matches!(&*text, "" | "~" | "null" | "Null" | "NULL") =>
             {
-                (Value::Null, anchor)
+                (YamlValue::Null, anchor)
             }
-            Event::Scalar(text, _, anchor, _) => (Value::Text(text.into_owned()), anchor),
-            Event::SequenceStart(anchor, _) => (Value::List(self.items(depth)?), anchor),
-            Event::MappingStart(anchor, _) => (Value::Map(self.entries(depth)?), anchor),
+            Event::Scalar(text, _, anchor, _) => (YamlValue::Text(text.into_owned()), anchor),
+            Event::SequenceStart(anchor, _) => (YamlValue::List(self.items(depth)?), anchor),
+            Event::MappingStart(anchor, _) => (YamlValue::Map(self.entries(depth)?), anchor),
             Event::Alias(anchor) => {
                 let Some(original) = self.anchors.get(&anchor) else {
                     return fail("an alias may not refer to the section that holds it");
@@ -188,14 +192,14 @@ impl<'a> Builder<'a> {
             }
             _ => return fail("not valid YAML: the text ends too soon"),
         };
-        let node = Node { line, value };
+        let node = YamlNode { line, value };
         if anchor != 0 {
             self.anchors.insert(anchor, node.clone());
         }
         Ok(node)
     }
 
-    fn items(&mut self, depth: usize) -> Result<Vec<Node>, Mistake> {
+    fn items(&mut self, depth: usize) -> Result<Vec<YamlNode>, ConfigError> {
         let mut items = Vec::new();
         loop {
             match self.next()? {
@@ -205,38 +209,40 @@ impl<'a> Builder<'a> {
         }
     }
 
-    fn entries(&mut self, depth: usize) -> Result<Vec<Entry>, Mistake> {
+    fn entries(&mut self, depth: usize) -> Result<Vec<YamlEntry>, ConfigError> {
         let (mut entries, mut merged) = (Vec::new(), Vec::new());
         let mut lines = HashMap::new();
         loop {
             let (key, line) = match self.next()? {
                 (Event::MappingEnd, _) => break,
                 (Event::Scalar(key, ..), line) => (key.into_owned(), line),
-                (_, line) => return Err(Mistake::new("a key must be plain text").at(line)),
+                (_, line) => return Err(ConfigError::new("a key must be plain text").at(line)),
             };
             let (event, value_line) = self.next()?;
             let mut node = self.node(event, value_line, depth + 1)?;
-            if matches!(node.value, Value::Null) {
+            if matches!(node.value, YamlValue::Null) {
                 node.line = line;
             }
             if key == "<<" {
                 merged.extend(merge_sources(node)?);
             } else if let Some(Some(first)) = lines.insert(key.clone(), line) {
-                return Err(Mistake::new(format!("`{}` is already set on line {first}", key.escape_debug())).at(line));
+                return Err(
+                    ConfigError::new(format!("`{}` is already set on line {first}", key.escape_debug())).at(line)
+                );
             } else {
-                entries.push(Entry { key, line, node });
+                entries.push(YamlEntry { key, line, node });
             }
         }
         // A section's own keys beat merged ones, and earlier merges beat later ones.
-        entries.extend(merged.into_iter().filter(|entry: &Entry| lines.insert(entry.key.clone(), None).is_none()));
+        entries.extend(merged.into_iter().filter(|entry: &YamlEntry| lines.insert(entry.key.clone(), None).is_none()));
         Ok(entries)
     }
 }
 
-fn merge_sources(node: Node) -> Result<Vec<Entry>, Mistake> {
+fn merge_sources(node: YamlNode) -> Result<Vec<YamlEntry>, ConfigError> {
     match node.value {
-        Value::Map(entries) => Ok(entries),
-        Value::List(items) => Ok(items.into_iter().map(merge_sources).collect::<Result<Vec<_>, _>>()?.concat()),
-        _ => Err(Mistake::new("`<<` merges a section, or a list of sections").at(node.line)),
+        YamlValue::Map(entries) => Ok(entries),
+        YamlValue::List(items) => Ok(items.into_iter().map(merge_sources).collect::<Result<Vec<_>, _>>()?.concat()),
+        _ => Err(ConfigError::new("`<<` merges a section, or a list of sections").at(node.line)),
     }
 }
