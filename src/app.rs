@@ -17,7 +17,7 @@ use tokio::{
     time::Instant,
 };
 
-pub use self::reload::Reloads;
+pub use self::reload::ReloadStatus;
 use crate::{
     balance::{Pools, retry_budget::RetryBudgets},
     call::{
@@ -36,10 +36,10 @@ pub struct App {
     pub network: Arc<dyn Network>,
     pub telemetry: Arc<Telemetry>,
     pub buffers: Arc<Buffers>,
-    pub custody: Arc<ResponseOwners>,
+    pub response_owners: Arc<ResponseOwners>,
     pub ledger: Arc<Ledger>,
     pub drain: Arc<Drain>,
-    pub reloads: Mutex<Reloads>,
+    pub reloads: Mutex<ReloadStatus>,
     /// Has the policy's file read again, whether or not it has changed.
     pub reload_now: Arc<Notify>,
     /// The policy that it started with.
@@ -51,7 +51,7 @@ pub struct App {
 /// One policy, with the state that goes with each of its names.
 pub struct Snapshot {
     pub policy: Arc<Settings>,
-    pub roll: Arc<TenantRegistry>,
+    pub tenants: Arc<TenantRegistry>,
     pub retries: Arc<RetryBudgets>,
     pub pools: Arc<Pools>,
     pub caches: Option<Arc<Caches>>,
@@ -67,7 +67,11 @@ impl Snapshot {
             .as_ref()
             .map(|store| SharedStore::new(store, before.and_then(|before| before.store.as_deref()), network));
         Arc::new(Self {
-            roll: Arc::new(TenantRegistry::new(policy.clone(), before.map(|before| &*before.roll), Instant::now())),
+            tenants: Arc::new(TenantRegistry::new(
+                policy.clone(),
+                before.map(|before| &*before.tenants),
+                Instant::now(),
+            )),
             retries: Arc::new(RetryBudgets::new(&policy, before.map(|before| &*before.retries))),
             pools: Arc::new(Pools::new(&policy, before.map(|before| &*before.pools))),
             caches: Caches::new(&policy, before.and_then(|before| before.caches.as_deref()), network, store.as_ref()),
@@ -82,7 +86,7 @@ impl App {
         Ok(Self {
             telemetry: Arc::new(Telemetry::new(&policy.settings, network.clone(), log)?),
             buffers: Arc::default(),
-            custody: Arc::default(),
+            response_owners: Arc::default(),
             ledger: Arc::default(),
             reloads: Mutex::default(),
             reload_now: Arc::default(),

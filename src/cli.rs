@@ -18,7 +18,7 @@ use std::{
 use clap::{Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{call::drain::Stage, policy, runtime::descriptors, telemetry::Sink};
+use crate::{call::drain::Stage, policy, runtime::descriptors, telemetry::LogWriter};
 
 type Outcome = Result<(), Box<dyn Error>>;
 
@@ -77,7 +77,7 @@ pub fn main() -> ExitCode {
 
 /// Gives a long-running command its runtime, its log and as many descriptors as it may have.
 fn run_server(command: impl Future<Output = Outcome>) -> Outcome {
-    let log = Sink::start(Box::new(io::stderr()))?;
+    let log = LogWriter::start(Box::new(io::stderr()))?;
     let writer = log.clone();
     tracing_subscriber::fmt().with_target(false).with_writer(move || writer.clone()).init();
     descriptors::raise_limit();
@@ -85,7 +85,7 @@ fn run_server(command: impl Future<Output = Outcome>) -> Outcome {
     let outcome = runtime.block_on(command);
     // A name lookup that hangs must not keep the process alive.
     runtime.shutdown_background();
-    log.drain();
+    log.wait_until_written();
     outcome
 }
 

@@ -1,8 +1,8 @@
 //! The running gateway: its listeners and its threads.
 
+pub mod acceptor;
 pub mod admin;
 pub mod connection;
-pub mod crowd;
 mod gauges;
 mod handshake;
 pub mod listener;
@@ -14,7 +14,7 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 use futures_util::FutureExt;
 use tokio::{sync::Notify, time::timeout};
 
-use self::{crowd::Acceptor, listener::Listener, workers::Workers};
+use self::{acceptor::Acceptor, listener::Listener, workers::Workers};
 use crate::{app::App, call::drain::Stage, policy::Policy, runtime::descriptors, upstream::net::Tcp};
 
 const ADMIN_CONNECTIONS: usize = 256;
@@ -106,6 +106,6 @@ impl Gateway {
             drop(timeout(FLUSH_TIMEOUT, exporter.flush()).await);
         }
         let log = app.telemetry.access_log.clone();
-        Ok(tokio::task::spawn_blocking(move || log.drain()).await?)
+        Ok(tokio::task::spawn_blocking(move || log.wait_until_written()).await?)
     }
 }

@@ -61,7 +61,7 @@ pub fn build(app: &Arc<App>) -> impl Stack + use<> {
 /// Outermost first.
 fn layers(
     app: &App,
-    Snapshot { policy, roll, retries, pools, caches, store }: &Snapshot,
+    Snapshot { policy, tenants, retries, pools, caches, store }: &Snapshot,
     upstream: Upstream,
 ) -> impl Stack + use<> {
     let sharing = |what| store.as_ref().filter(|store| store.shares(what)).cloned();
@@ -81,13 +81,13 @@ fn layers(
         // Outside all that can wait, so that the end of a drain reaches every request.
         .layer_fn(|inner| DrainGate::new(inner, app.drain.clone()))
         // A stranger gets no further, and learns nothing.
-        .layer_fn(|inner| Authenticate::new(inner, roll.clone()))
+        .layer_fn(|inner| Authenticate::new(inner, tenants.clone()))
         // Before the body is read, so that a refusal is cheap.
-        .layer_fn(|inner| RateLimit::new(inner, roll.overall.clone(), sharing(SharedFeature::Budgets)))
+        .layer_fn(|inner| RateLimit::new(inner, tenants.overall.clone(), sharing(SharedFeature::Budgets)))
         // The list spans pools and takes no slot, so it leaves the stack here.
         .layer_fn(|inner| ListModels::new(inner, pools.clone(), app.network.clone()))
         // The body is read and parsed once. Every layer below is given a `Call`.
-        .layer_fn(|inner| Decode::new(inner, app.buffers.clone(), app.custody.clone()))
+        .layer_fn(|inner| Decode::new(inner, app.buffers.clone(), app.response_owners.clone()))
         // Outside the budget of tokens, so that a repeat is not charged.
         .layer_fn(|inner| {
             Deduplicate::new(inner, app.ledger.clone(), policy.idempotency, sharing(SharedFeature::Idempotency))
@@ -95,9 +95,9 @@ fn layers(
         // A hit needs neither tokens nor a slot, and requests that share a generation are charged once.
         .layer_fn(|inner| ResponseCache::new(inner, caches.clone()))
         // Outside retries, so that it learns which engine answered in the end.
-        .layer_fn(|inner| RecordOwner::new(inner, app.custody.clone()))
+        .layer_fn(|inner| RecordOwner::new(inner, app.response_owners.clone()))
         // Once for a request, however many attempts it takes.
-        .layer_fn(|inner| ReserveTokens::new(inner, roll.overall.clone(), sharing(SharedFeature::Budgets)))
+        .layer_fn(|inner| ReserveTokens::new(inner, tenants.overall.clone(), sharing(SharedFeature::Budgets)))
         // Each pool has its own retries, and is given up on only when they are spent.
         .layer_fn(|inner| PoolFallback::new(inner, policy.clone()))
         // Outside the queue, so that each attempt chooses its backend afresh.

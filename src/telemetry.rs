@@ -7,8 +7,8 @@ mod access;
 mod export;
 pub mod finished;
 mod history;
+mod log_writer;
 mod metrics;
-mod sink;
 mod spans;
 
 use std::{
@@ -21,7 +21,7 @@ use std::{
 
 use tokio::time::Instant;
 
-pub use self::{export::Exporter, history::View, metrics::Metrics, sink::Sink};
+pub use self::{export::Exporter, history::View, log_writer::LogWriter, metrics::Metrics};
 use self::{export::Tracing, finished::Finished, history::History};
 use crate::{
     policy,
@@ -32,7 +32,7 @@ use crate::{
 pub struct Telemetry {
     pub metrics: Metrics,
     pub history: History,
-    pub access_log: Sink,
+    pub access_log: LogWriter,
     logs_access: AtomicBool,
     pub exporter: Option<Exporter>,
 }
@@ -43,7 +43,7 @@ impl Telemetry {
         let telemetry = Self {
             metrics: Metrics::new().map_err(|error| error.to_string())?,
             history: History::new(Instant::now()),
-            access_log: Sink::start(log).map_err(|error| error.to_string())?,
+            access_log: LogWriter::start(log).map_err(|error| error.to_string())?,
             logs_access: AtomicBool::default(),
             exporter: tracing.map(|tracing| Exporter::new(tracing, network)).transpose()?,
         };
@@ -57,7 +57,7 @@ impl Telemetry {
     }
 
     /// The share of new traces to sample, if tracing is on.
-    pub fn sample(&self, policy: &policy::TelemetryConfig) -> Option<f64> {
+    pub fn sample_ratio(&self, policy: &policy::TelemetryConfig) -> Option<f64> {
         self.exporter.as_ref().map(|exporter| policy.sample.map_or(exporter.sample, |share| share.0))
     }
 

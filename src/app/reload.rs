@@ -13,7 +13,7 @@ const INTERVAL: Duration = Duration::from_millis(400);
 
 /// How reloading has gone.
 #[derive(Debug, Clone, Default, Serialize)]
-pub struct Reloads {
+pub struct ReloadStatus {
     pub applied: u64,
     pub failed: u64,
     /// Why the file, as it now is, is not in force.
@@ -46,7 +46,7 @@ impl App {
             tracing::warn!(key, "this change needs a restart");
         }
         let mut reloads = self.reloads.lock();
-        *reloads = Reloads { applied: reloads.applied + 1, problem: None, needs_restart, ..*reloads };
+        *reloads = ReloadStatus { applied: reloads.applied + 1, problem: None, needs_restart, ..*reloads };
     }
 
     pub(super) async fn follow_file(self: Arc<Self>) {

@@ -17,7 +17,7 @@ use crate::{
     balance::{Arrival, Scheduler},
     call::{RoutingHints, tenant::Spent},
     lab::simulate,
-    server::{admin, connection, crowd::Place},
+    server::{acceptor::ConnectionSlot, admin, connection},
     stack,
 };
 pub use crate::{
@@ -47,7 +47,13 @@ impl Core {
         let (stack, drain) = (stack::build(&app), app.drain.clone());
         Ok(Self {
             serve: Box::new(move |stream, peer| {
-                Box::pin(connection::serve(stream, peer, Place::apart(), stack.clone(), Some(drain.clone())))
+                Box::pin(connection::serve(
+                    stream,
+                    peer,
+                    ConnectionSlot::detached(),
+                    stack.clone(),
+                    Some(drain.clone()),
+                ))
             }),
             _tasks: app.spawn_background(),
             app,
@@ -74,12 +80,12 @@ impl Core {
     /// Serves one connection to the admin port.
     #[must_use]
     pub fn serve_admin(&self, stream: Box<dyn Io>, peer: IpAddr) -> BoxFuture<'static, ()> {
-        Box::pin(admin::serve(stream, peer, Place::apart(), self.app.clone()))
+        Box::pin(admin::serve(stream, peer, ConnectionSlot::detached(), self.app.clone()))
     }
 
     /// Blocks until the access log is written.
     pub fn drain_log(&self) {
-        self.app.telemetry.access_log.drain();
+        self.app.telemetry.access_log.wait_until_written();
     }
 }
 

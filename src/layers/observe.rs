@@ -24,7 +24,7 @@ use crate::{
     server::connection::state::RequestBody,
     telemetry::{
         Telemetry,
-        finished::{Ending, Finished, Head},
+        finished::{Finished, RequestEnd, RequestInfo},
     },
 };
 
@@ -40,7 +40,7 @@ pub struct Observe<S> {
 
 impl<S> Observe<S> {
     pub fn new(inner: S, telemetry: Arc<Telemetry>, policy: &Settings) -> Self {
-        Self { inner, sample: telemetry.sample(&policy.telemetry), slo: policy.slo, telemetry }
+        Self { inner, sample: telemetry.sample_ratio(&policy.telemetry), slo: policy.slo, telemetry }
     }
 }
 
@@ -62,7 +62,7 @@ where
         let route = Route::of(&head.method, path);
         let trace = Trace::new(headers::text(&head.headers, &headers::TRACEPARENT), self.sample);
         let timeline = Timeline::new(route, trace, upload.started());
-        let seen = Head {
+        let seen = RequestInfo {
             id: headers::text(&head.headers, &headers::REQUEST_ID).unwrap_or_default().to_owned(),
             method: head.method.clone(),
             path: path[..path.floor_char_boundary(MAX_PATH_BYTES)].to_owned(),
@@ -83,13 +83,13 @@ struct Observation {
     telemetry: Arc<Telemetry>,
     timeline: Timeline,
     /// Taken when the record is emitted.
-    head: Option<Head>,
+    head: Option<RequestInfo>,
     status: Option<StatusCode>,
     slo: Slo,
 }
 
 impl Observation {
-    fn begin(telemetry: Arc<Telemetry>, timeline: Timeline, head: Head, slo: Slo) -> Self {
+    fn begin(telemetry: Arc<Telemetry>, timeline: Timeline, head: RequestInfo, slo: Slo) -> Self {
         telemetry.metrics.in_flight.inc();
         Self { telemetry, timeline, head: Some(head), status: None, slo }
     }
@@ -103,9 +103,9 @@ impl Observation {
                 progress: Cow::Borrowed(&outcome.progress),
                 status: self.status,
                 ending: match &outcome.end {
-                    End::Complete => Ending::Complete,
-                    End::Failed(error) => Ending::Failed(error.into()),
-                    End::ClientGone => Ending::ClientGone,
+                    End::Complete => RequestEnd::Complete,
+                    End::Failed(error) => RequestEnd::Failed(error.into()),
+                    End::ClientGone => RequestEnd::ClientGone,
                 },
                 at: outcome.at,
             },

@@ -11,7 +11,7 @@ use http::{HeaderValue, Method, Request, Response, StatusCode, header};
 use http_body_util::Full;
 use tokio::time::timeout;
 
-use super::{connection, crowd::Place, gauges, status::Status};
+use super::{acceptor::ConnectionSlot, connection, gauges, status::Status};
 use crate::{app::App, call::drain::Stage, server::connection::state::RequestBody, upstream::net::Io};
 
 /// The hooks of a Pod's containers start together, but in no order.
@@ -33,7 +33,7 @@ type Page = Response<Full<Bytes>>;
 /// With a sentence that says why.
 type Refusal = (StatusCode, String);
 
-pub async fn serve(stream: impl Io + 'static, peer: IpAddr, place: Place, app: Arc<App>) {
+pub async fn serve(stream: impl Io + 'static, peer: IpAddr, place: ConnectionSlot, app: Arc<App>) {
     let service = tower::service_fn(move |request| {
         let app = app.clone();
         async move {

@@ -30,7 +30,7 @@ use self::{
     state::{DownstreamConnection, RequestBody},
     watched::{Served, Watched},
 };
-use super::crowd::Place;
+use super::acceptor::ConnectionSlot;
 use crate::{
     call::drain::Drain,
     protocol::headers,
@@ -48,11 +48,11 @@ const MAX_STREAMS: u32 = 1024;
 pub async fn serve<S: Stack>(
     stream: impl Io + 'static,
     peer: IpAddr,
-    place: Place,
+    place: ConnectionSlot,
     stack: S,
     drain: Option<Arc<Drain>>,
 ) {
-    let (client, streams) = (place.client.clone(), Streams::default());
+    let (client, streams) = (place.connection.clone(), Streams::default());
     let service = service_fn(|request| exchange(request, peer, &client, &streams, stack.clone()));
     let mut stream = Watched::new(stream, place);
     let serving = async {

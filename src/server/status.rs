@@ -7,7 +7,7 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use crate::{
-    app::{App, Reloads},
+    app::{App, ReloadStatus},
     balance::PoolStatus,
     call::{
         drain::Stage,
@@ -27,7 +27,7 @@ pub struct Status {
     pub store: Option<StoreStatus>,
     pub in_flight: i64,
     pub buffered_bytes: usize,
-    pub reloads: Reloads,
+    pub reloads: ReloadStatus,
     pub pools: IndexMap<Arc<str>, PoolStatus>,
     /// Of all callers together.
     pub limits: AccountStatus,
@@ -72,7 +72,7 @@ pub struct TelemetryStatus {
 impl Status {
     pub fn of(app: &App) -> Self {
         let (current, now) = (app.current(), Instant::now());
-        let tenants = current.roll.listed().map(|(name, account)| (name.clone(), AccountStatus::of(account, now)));
+        let tenants = current.tenants.listed().map(|(name, account)| (name.clone(), AccountStatus::of(account, now)));
         Self { tenants: tenants.collect(), ..Self::without_tenants(app) }
     }
 
@@ -89,9 +89,9 @@ impl Status {
             buffered_bytes: app.buffers.held(),
             reloads: app.reloads.lock().clone(),
             pools: current.pools.iter().map(|pool| (pool.name.clone(), pool.status())).collect(),
-            limits: AccountStatus::of(&current.roll.overall, now),
+            limits: AccountStatus::of(&current.tenants.overall, now),
             tenants: IndexMap::new(),
-            unlisted_tenants: current.roll.unlisted(),
+            unlisted_tenants: current.tenants.unlisted(),
             cache: current.caches.as_ref().map(|caches| caches.status()),
             idempotency: app.ledger.status(now),
             retry_amplification: current

@@ -13,7 +13,7 @@ use std::{
 
 use tokio::{net::TcpStream, runtime, sync::oneshot};
 
-use super::{connection, crowd::Acceptor, handshake};
+use super::{acceptor::Acceptor, connection, handshake};
 use crate::{app::App, server::listener::Listener, stack, upstream::net::Io};
 
 /// Dropping this ends the threads, and with them every connection.
@@ -57,16 +57,16 @@ impl Workers {
             let (drain, doorman) = (app.drain.clone(), doorman.clone());
             worker.spawn(async move {
                 let stream = stream.and_then(TcpStream::from_std).ok()?;
-                connection::guard(pin!(stream.readable()), &place.client).await;
+                connection::guard(pin!(stream.readable()), &place.connection).await;
                 // A client expects a kept connection to be closed at any time, but not a new one.
-                if place.client.is_leaving() {
+                if place.connection.is_leaving() {
                     doorman.refuse(stream);
                     return None;
                 }
                 let stream: Box<dyn Io> = match tls {
                     Some(config) => {
                         let mut handshake = Box::pin(handshake::accept(stream, peer, config));
-                        Box::new(Box::pin(connection::guard(handshake.as_mut(), &place.client)).await??)
+                        Box::new(Box::pin(connection::guard(handshake.as_mut(), &place.connection)).await??)
                     }
                     None => Box::new(stream),
                 };

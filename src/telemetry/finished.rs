@@ -12,7 +12,7 @@ use crate::call::{
 
 /// What the request's head said.
 #[derive(Debug, Clone)]
-pub struct Head {
+pub struct RequestInfo {
     pub id: String,
     pub method: Method,
     /// Without the query, which may hold a key.
@@ -20,7 +20,7 @@ pub struct Head {
 }
 
 #[derive(Debug, Clone)]
-pub enum Ending {
+pub enum RequestEnd {
     Complete,
     Failed(Failure),
     ClientGone,
@@ -29,28 +29,28 @@ pub enum Ending {
 /// It borrows, and is copied only if it has to wait for export.
 #[derive(Debug)]
 pub struct Finished<'a> {
-    pub head: Cow<'a, Head>,
+    pub head: Cow<'a, RequestInfo>,
     pub record: Cow<'a, Record>,
     pub progress: Cow<'a, Progress>,
     /// `None` if the caller left before there was one.
     pub status: Option<StatusCode>,
-    pub ending: Ending,
+    pub ending: RequestEnd,
     pub at: Instant,
 }
 
 impl Finished<'_> {
     pub fn outcome(&self) -> &'static str {
         match &self.ending {
-            Ending::Complete => "ok",
-            Ending::Failed(failure) => failure.code.name(),
-            Ending::ClientGone => "client_gone",
+            RequestEnd::Complete => "ok",
+            RequestEnd::Failed(failure) => failure.code.name(),
+            RequestEnd::ClientGone => "client_gone",
         }
     }
 
     pub fn failure(&self) -> Option<&Failure> {
         match &self.ending {
-            Ending::Failed(failure) => Some(failure),
-            Ending::Complete | Ending::ClientGone => None,
+            RequestEnd::Failed(failure) => Some(failure),
+            RequestEnd::Complete | RequestEnd::ClientGone => None,
         }
     }
 
@@ -70,14 +70,14 @@ impl Finished<'_> {
 
     /// A caller who left shows how long it would wait, and a WebSocket how long it would talk. Neither is a latency.
     pub fn is_timed(&self) -> bool {
-        matches!(self.ending, Ending::Complete)
+        matches!(self.ending, RequestEnd::Complete)
             && self.record.asked.is_some()
             && self.status != Some(StatusCode::SWITCHING_PROTOCOLS)
     }
 
     /// Its caller left without having seen any of an answer.
     pub fn is_given_up(&self) -> bool {
-        matches!(self.ending, Ending::ClientGone)
+        matches!(self.ending, RequestEnd::ClientGone)
             && self.record.asked.is_some()
             && self.progress.tokens.is_none()
             && self.status.is_none()

@@ -9,7 +9,7 @@ use opentelemetry::{
 use opentelemetry_sdk::trace::{SpanData, SpanEvents, SpanLinks};
 use tokio::time::Instant;
 
-use super::finished::{Ending, Finished};
+use super::finished::{Finished, RequestEnd};
 use crate::{
     call::timeline::{Attempt, Cached, Failure, Kind, Phase, new_span_id},
     policy::Engine,
@@ -145,7 +145,7 @@ fn request_attributes(finished: &Finished<'_>) -> Attributes {
     attributes.maybe("http.response.status_code", finished.status.map(|status| i64::from(status.as_u16())));
     attributes.put("sluicegate.request_id", head.id.clone());
     attributes.put("sluicegate.outcome", finished.outcome());
-    if matches!(finished.ending, Ending::ClientGone) {
+    if matches!(finished.ending, RequestEnd::ClientGone) {
         attributes.put("error.type", finished.outcome());
     }
     attributes.maybe("sluicegate.tenant", record.tenant.as_ref().map(|name| name.own.clone()));

@@ -19,8 +19,8 @@ use tokio::{
 use crate::{
     call::drain::Presence,
     server::{
+        acceptor::ConnectionSlot,
         connection::state::{DownstreamConnection, Serving},
-        crowd::Place,
     },
     upstream::net::Io,
 };
@@ -31,7 +31,7 @@ const LINGER: Duration = Duration::from_secs(5);
 
 pub struct Watched<I: Io + 'static> {
     /// Taken only when this is dropped.
-    stream: Option<(I, Place)>,
+    stream: Option<(I, ConnectionSlot)>,
     client: Arc<DownstreamConnection>,
     /// Its first bytes, which are still to be passed on.
     peeked: Bytes,
@@ -41,9 +41,9 @@ pub struct Watched<I: Io + 'static> {
 }
 
 impl<I: Io> Watched<I> {
-    pub fn new(stream: I, place: Place) -> Self {
+    pub fn new(stream: I, place: ConnectionSlot) -> Self {
         Self {
-            client: place.client.clone(),
+            client: place.connection.clone(),
             stream: Some((stream, place)),
             peeked: Bytes::new(),
             presence: None,

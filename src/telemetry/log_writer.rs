@@ -16,7 +16,7 @@ const GATHER: Duration = Duration::from_millis(10);
 
 /// Takes whole lines, and has a thread write them. Lines that do not fit in its buffer are dropped.
 #[derive(Clone)]
-pub struct Sink(Arc<Shared>);
+pub struct LogWriter(Arc<Shared>);
 
 #[derive(Default)]
 struct Shared {
@@ -31,7 +31,7 @@ struct State {
     dropped: u64,
 }
 
-impl Sink {
+impl LogWriter {
     pub fn start(output: Box<dyn Write + Send>) -> io::Result<Self> {
         let shared = Arc::<Shared>::default();
         let weak = Arc::downgrade(&shared);
@@ -54,14 +54,14 @@ impl Sink {
     }
 
     /// Blocks until all is written, or for a second if the output is stuck.
-    pub fn drain(&self) {
+    pub fn wait_until_written(&self) {
         let busy = |state: &mut State| state.writing || !state.pending.is_empty();
         self.0.changed.wait_while_for(&mut self.0.state.lock(), busy, Duration::from_secs(1));
     }
 }
 
 /// `tracing` hands over each event in one write.
-impl Write for Sink {
+impl Write for LogWriter {
     fn write(&mut self, line: &[u8]) -> io::Result<usize> {
         self.push(line);
         Ok(line.len())

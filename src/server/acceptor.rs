@@ -42,8 +42,8 @@ struct ConnectionTable {
 }
 
 /// A connection's place, which is given up when this is dropped.
-pub struct Place {
-    pub client: Arc<DownstreamConnection>,
+pub struct ConnectionSlot {
+    pub connection: Arc<DownstreamConnection>,
     crowd: Arc<Mutex<ConnectionTable>>,
     serial: u64,
 }
@@ -67,10 +67,10 @@ impl Acceptor {
         self,
         listener: Listener,
         most: impl Fn() -> usize,
-        mut serve: impl FnMut(TcpStream, IpAddr, Place),
+        mut serve: impl FnMut(TcpStream, IpAddr, ConnectionSlot),
     ) {
         let crowd = Arc::default();
-        let admit = |stream, peer| match Place::among(&crowd, most()) {
+        let admit = |stream, peer| match ConnectionSlot::among(&crowd, most()) {
             Some(place) => serve(stream, peer, place),
             None => self.refuse(stream),
         };
@@ -86,15 +86,15 @@ impl Acceptor {
     }
 }
 
-impl Place {
+impl ConnectionSlot {
     fn among(crowd: &Arc<Mutex<ConnectionTable>>, most: usize) -> Option<Self> {
         let (serial, client) = crowd.lock().admit(most, Instant::now())?;
-        Some(Self { client, crowd: crowd.clone(), serial })
+        Some(Self { connection: client, crowd: crowd.clone(), serial })
     }
 
     /// For a connection that came through no listener.
     #[cfg(feature = "testing")]
-    pub fn apart() -> Self {
+    pub fn detached() -> Self {
         Self::among(&Arc::default(), 1).expect("an empty crowd has room")
     }
 }
@@ -123,7 +123,7 @@ impl ConnectionTable {
     }
 }
 
-impl Drop for Place {
+impl Drop for ConnectionSlot {
     fn drop(&mut self) {
         let crowd = &mut *self.crowd.lock();
         crowd.leaving -= usize::from(crowd.clients.remove(&self.serial).is_none());
