@@ -32,11 +32,11 @@ use crate::{
     policy,
     policy::Settings,
     protocol::{
-        edit::{Edit, Spliced},
+        edit::{Edit, EditedBody},
         headers,
-        prefix::Prefix,
+        prefix::PromptPrefix,
         query,
-        request::Scan,
+        request::ScannedRequest,
         route::{REALTIME, Route},
     },
     server::connection::state::RequestBody,
@@ -91,7 +91,7 @@ pub struct Request {
     pub body: Bytes,
     /// The caller's end of a WebSocket, once that is accepted.
     pub upgrade: Option<OnUpgrade>,
-    pub scan: Scan,
+    pub scan: ScannedRequest,
     /// The real name of its model.
     pub model: Option<String>,
     /// What is changed in the body on its way upstream.
@@ -122,7 +122,7 @@ impl Request {
     /// Readies it to be kept. Its head, and its body if that is small, are slices of a connection's buffer, and would pin all of it.
     pub fn detach(&mut self) {
         const SMALL: usize = 4 << 10;
-        self.headers = headers::detached(&self.headers);
+        self.headers = headers::deep_copy(&self.headers);
         self.uri = self.uri.to_string().parse().unwrap_or_else(|_| self.uri.clone());
         if self.body.len() <= SMALL {
             let mut charge = self.allowance.charge();
@@ -131,13 +131,13 @@ impl Request {
         }
     }
 
-    pub fn outgoing_body(&self) -> Spliced {
-        Spliced::new(&self.body, self.edits.iter().cloned())
+    pub fn outgoing_body(&self) -> EditedBody {
+        EditedBody::new(&self.body, self.edits.iter().cloned())
     }
 }
 
 /// The `cache_salt` to send in place of the caller's own, which can only divide its cache further.
-pub fn salt(pool: &policy::PoolConfig, owner: Owner, scan: &Scan) -> Option<String> {
+pub fn salt(pool: &policy::PoolConfig, owner: Owner, scan: &ScannedRequest) -> Option<String> {
     let (isolation, given) = (pool.isolate_tenants.as_ref()?, &scan.salt.as_ref()?.given);
     let given = given.as_deref().filter(|given| *given != "null").unwrap_or_default();
     Some(isolation.secret.derive(&[&owner.0, given.as_bytes()]))
@@ -146,7 +146,7 @@ pub fn salt(pool: &policy::PoolConfig, owner: Owner, scan: &Scan) -> Option<Stri
 /// What says where a request is best sent.
 #[derive(Debug, Clone, Default)]
 pub struct RoutingHints {
-    pub prefix: Prefix,
+    pub prefix: PromptPrefix,
     pub model: ModelId,
     /// The hash of the name that the caller gave its conversation.
     pub session: Option<u64>,

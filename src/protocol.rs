@@ -2,27 +2,27 @@
 //!
 //! Nothing here reads a clock or a socket, and nothing panics on any input.
 
+pub mod cache_control;
 pub mod canonical;
-pub mod catalog;
 pub mod continuation;
-pub mod directives;
+pub mod convert;
 pub mod edit;
 pub mod envelope;
-pub mod form;
-pub mod gauges;
+pub mod event_template;
 pub mod headers;
 pub mod http1;
 pub mod json;
-mod members;
-pub mod mould;
+pub mod metrics;
+pub mod model_list;
+pub mod multipart;
 pub mod prefix;
-pub mod primer;
 pub mod prompt;
 pub mod query;
 pub mod question;
-pub mod recast;
+mod raw_object;
 pub mod reply;
 pub mod request;
+pub mod resumed_stream;
 pub mod route;
 pub mod sse;
-pub mod stitch;
+pub mod warmup;

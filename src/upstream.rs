@@ -111,7 +111,7 @@ async fn exchange(connections: &Arc<Connections>, attempt: &Attempt) -> Result<R
         alarm,
         charge: call.allowance.charge(),
     };
-    let expected = call.route.is_understood().then(|| Expected {
+    let expected = call.route.is_parsed().then(|| Expected {
         dialect: Dialect::of(call.uri.path()),
         hide_usage: call.scan.include_usage.is_some(),
         choices: call.scan.choices,

@@ -26,7 +26,7 @@ use super::{
 };
 use crate::{
     balance::WarmupRequest,
-    protocol::{prefix::Prefix, reply::Usage, route::Route},
+    protocol::{prefix::PromptPrefix, reply::Usage, route::Route},
 };
 
 /// What a token that misses weighs.
@@ -149,14 +149,14 @@ impl Affinity {
             .saw(request.prompt_tokens * (prefix.share_in(deepest) + private - 1.0), request.prompt_tokens * private);
         let test = self.index.memories[slot].test(prefix.share_in(found.sent), found.stamp);
         let stamp = self.index.record(
-            &prefix.pieces,
+            &prefix.chunks,
             slot,
-            prefix.bytes_in(prefix.pieces.len()) - prefix.bytes_in(self.common),
+            prefix.bytes_in(prefix.chunks.len()) - prefix.bytes_in(self.common),
         );
-        let shared = prefix.pieces[..self.common].last();
+        let shared = prefix.chunks[..self.common].last();
         Prediction {
             share: prefix.share_in(found.held),
-            known: (is_home && !prefix.pieces.is_empty()).then(|| prefix.share_in(found.sent.max(self.common))),
+            known: (is_home && !prefix.chunks.is_empty()).then(|| prefix.share_in(found.sent.max(self.common))),
             test,
             stamp,
             warmup_chunks: shared
@@ -194,16 +194,16 @@ impl Affinity {
     }
 
     pub fn primed(&mut self, slot: Slot, primer: &WarmupRequest) {
-        self.index.prime(&primer.prefix.pieces, slot);
+        self.index.prime(&primer.prefix.chunks, slot);
     }
 
-    fn weigh(&mut self, prefix: &Prefix, tokens: f64) {
-        self.index.survey(&prefix.pieces, &mut self.survey);
+    fn weigh(&mut self, prefix: &PromptPrefix, tokens: f64) {
+        self.index.survey(&prefix.chunks, &mut self.survey);
         let popularity = &self.survey.popularity;
         self.common = popularity.iter().take_while(|popularity| popularity.backends >= COMMON).count();
         self.misses.clear();
-        self.misses.resize(prefix.pieces.len() + 1, 0.0);
-        for piece in (0..prefix.pieces.len()).rev() {
+        self.misses.resize(prefix.chunks.len() + 1, 0.0);
+        for piece in (0..prefix.chunks.len()).rev() {
             let weight = popularity.get(piece).map_or(MISS, |popularity| {
                 (POPULAR_MISS / popularity.backends).max(popularity.uses_each.recip()).min(MISS)
             });
@@ -214,11 +214,12 @@ impl Affinity {
 }
 
 /// The first piece that is this conversation's own, which all its later turns will have too.
-fn home_key(prefix: &Prefix, common: usize) -> Option<u64> {
+fn home_key(prefix: &PromptPrefix, common: usize) -> Option<u64> {
     let shared = prefix.bytes_in(common);
-    let reach = prefix.question.as_ref().map_or(0, |question| question.end.min(question.start.max(shared) + REACH));
-    let own = prefix.pieces[common..].iter().find(|piece| piece.end >= reach);
-    own.or(prefix.pieces.last()).map(|piece| piece.hash)
+    let reach =
+        prefix.first_user_message.as_ref().map_or(0, |question| question.end.min(question.start.max(shared) + REACH));
+    let own = prefix.chunks[common..].iter().find(|piece| piece.end >= reach);
+    own.or(prefix.chunks.last()).map(|piece| piece.hash)
 }
 
 /// Weighted rendezvous hashing: a backend's leaving or joining moves only the keys that are its own.

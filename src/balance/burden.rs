@@ -5,7 +5,7 @@ use std::{collections::VecDeque, time::Duration};
 use tokio::time::Instant;
 
 use super::limit::Flight;
-use crate::{call::backend::Workload, stats::Ewma};
+use crate::{call::backend::BackendLoad, stats::Ewma};
 
 /// What was heard of others' requests fades over this time.
 const FADE: Duration = Duration::from_secs(10);
@@ -20,14 +20,14 @@ pub struct Burden {
     since: Instant,
     /// The seconds for which a request keeps its seat after its prefill.
     pub decoding: Ewma,
-    others: Workload,
+    others: BackendLoad,
     heard: Instant,
     /// Until when others' requests that came while ours was there are likely to be prefilling.
     trailing: Instant,
     /// When others were last seen to use it.
     shared: Option<Instant>,
     /// What waiters ahead in the queue mean to add.
-    pub pencilled: Workload,
+    pub pencilled: BackendLoad,
 }
 
 #[derive(Debug)]
@@ -40,7 +40,7 @@ struct Prefill {
 
 impl Burden {
     pub fn new(now: Instant) -> Self {
-        let nothing = Workload::default();
+        let nothing = BackendLoad::default();
         Self {
             prefills: VecDeque::new(),
             since: now,
@@ -66,9 +66,9 @@ impl Burden {
         }
     }
 
-    pub fn others(&self, rate: f64, now: Instant) -> Workload {
+    pub fn others(&self, rate: f64, now: Instant) -> BackendLoad {
         let age = now - self.heard;
-        Workload {
+        BackendLoad {
             requests: self.others.requests / (1.0 + age.div_duration_f64(FADE).powi(2)),
             prefill: (self.others.prefill - rate * age.as_secs_f64())
                 .max(TRAILING * rate * (self.trailing - now).as_secs_f64()),
@@ -79,7 +79,7 @@ impl Burden {
         self.shared.is_some_and(|seen| now - seen < 3 * FADE)
     }
 
-    pub fn hear(&mut self, others: Workload, now: Instant) {
+    pub fn hear(&mut self, others: BackendLoad, now: Instant) {
         (self.others, self.heard) = (others, now);
         self.shared = (others.requests >= 1.0).then_some(now).or(self.shared);
     }

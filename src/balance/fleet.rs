@@ -22,7 +22,7 @@ use crate::{
     balance::BackendHealth,
     call::{
         RoutingHints,
-        backend::{Backend, BackendId, Workload},
+        backend::{Backend, BackendId, BackendLoad},
     },
     policy,
     policy::{BackendConfig, Endpoint},
@@ -191,9 +191,9 @@ impl BackendSet {
     }
 
     /// Ours, on all the backends together.
-    pub fn workload(&self, now: Instant) -> Workload {
+    pub fn workload(&self, now: Instant) -> BackendLoad {
         let prefill = self.states.iter().map(|seat| seat.burden.prefill(self.prefill_rate.get(), now)).sum();
-        Workload { requests: self.in_flight().into(), prefill }
+        BackendLoad { requests: self.in_flight().into(), prefill }
     }
 
     pub fn typical_work(&self) -> f64 {

@@ -21,7 +21,7 @@ use self::{
     window::{Start, Window},
 };
 use crate::{
-    call::{backend::Gauges, tenant::Spent},
+    call::{backend::EngineGauges, tenant::Spent},
     policy::Concurrency,
     stats::Ewma,
 };
@@ -67,7 +67,7 @@ pub struct Limit {
     ceiling: Ceiling,
     window: Window,
     curve: Curve,
-    gauged: Option<(Gauges, Instant)>,
+    gauged: Option<(EngineGauges, Instant)>,
     /// How long a request keeps its slot, in seconds.
     held: Ewma,
     /// The last time that a request ended, or that one was sent with none in flight.
@@ -193,7 +193,7 @@ impl Limit {
     }
 
     /// `had` is how many were in flight when the gauges were asked for.
-    pub fn gauges(&mut self, gauges: Gauges, had: u32, now: Instant) {
+    pub fn gauges(&mut self, gauges: EngineGauges, had: u32, now: Instant) {
         let before = self.gauged.replace((gauges, now));
         let ours = self.in_flight.min(had);
         // Streams that wait are the window's business, and their first tokens will say why they waited.

@@ -20,7 +20,7 @@ use crate::{
     balance::{BackendHealth, BackendReport, ScrapePlan, WarmupRequest},
     call::{
         FailedAttempt, RoutingHints,
-        backend::{Backend, BackendId, Workload},
+        backend::{Backend, BackendId, BackendLoad},
         error::{Code, Error},
     },
     policy,
@@ -56,8 +56,8 @@ impl Pools {
         self.0.values()
     }
 
-    pub fn workload(&self) -> Workload {
-        self.iter().map(|pool| pool.workload()).fold(Workload::default(), |sum, load| Workload {
+    pub fn workload(&self) -> BackendLoad {
+        self.iter().map(|pool| pool.workload()).fold(BackendLoad::default(), |sum, load| BackendLoad {
             requests: sum.requests + load.requests,
             prefill: sum.prefill + load.prefill,
         })
@@ -139,7 +139,7 @@ impl Pool {
         self.scheduler.lock().backends.able(hints, Instant::now()).any(|(_, seat)| is_fresh(seat.backend.id))
     }
 
-    pub fn workload(&self) -> Workload {
+    pub fn workload(&self) -> BackendLoad {
         self.scheduler.lock().workload(Instant::now())
     }
 

@@ -5,8 +5,8 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 
 use crate::{
-    call::backend::{Gauges, ModelId, Workload},
-    protocol::prefix::Prefix,
+    call::backend::{BackendLoad, EngineGauges, ModelId},
+    protocol::prefix::PromptPrefix,
 };
 
 /// A fact that has been learned about a backend, for its pool.
@@ -18,14 +18,14 @@ pub enum BackendReport {
     Adapters(Vec<ModelId>),
     /// A scrape of the engine's metrics.
     Metrics {
-        gauges: Gauges,
+        gauges: EngineGauges,
         /// The LoRA adapters that are on its GPU.
         loaded_adapters: Vec<ModelId>,
         /// The requests that this gateway had in flight there when the scrape began.
         in_flight: u32,
     },
     /// The load that a backend which is itself a gateway sends in `x-sluicegate-load`.
-    Workload(Workload),
+    Workload(BackendLoad),
     /// The engine has served a warm-up request, and so has cached its prefix.
     WarmedUp(Arc<WarmupRequest>),
 }
@@ -57,5 +57,5 @@ impl ScrapePlan {
 pub struct WarmupRequest {
     pub path: String,
     pub body: Bytes,
-    pub prefix: Prefix,
+    pub prefix: PromptPrefix,
 }

@@ -38,7 +38,7 @@ pub struct PickRequest {
 impl PickRequest {
     pub fn of(call: &Call) -> Self {
         let (caller, estimate) = (&call.caller, call.estimate);
-        let tokens = if call.route.is_understood() { estimate.input + estimate.output } else { RELAYED_TOKENS };
+        let tokens = if call.route.is_parsed() { estimate.input + estimate.output } else { RELAYED_TOKENS };
         Self {
             claim: QueueClaim {
                 tenant: caller.tenant.id,

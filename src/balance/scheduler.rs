@@ -16,7 +16,7 @@ use super::{
     request::PickRequest,
 };
 use crate::{
-    call::{backend::Workload, timeline::Purpose},
+    call::{backend::BackendLoad, timeline::Purpose},
     policy,
     policy::{Priority, Routing, Slo},
     stats::{Ewma, SlidingWindow},
@@ -113,9 +113,9 @@ impl<W> Scheduler<W> {
     }
 
     /// All that this gateway has taken on.
-    pub fn workload(&self, now: Instant) -> Workload {
+    pub fn workload(&self, now: Instant) -> BackendLoad {
         let (sent, queued) = (self.backends.workload(now), self.queued() as f64);
-        Workload { requests: sent.requests + queued, prefill: sent.prefill + queued * self.backends.typical_work() }
+        BackendLoad { requests: sent.requests + queued, prefill: sent.prefill + queued * self.backends.typical_work() }
     }
 
     pub fn is_overloaded(&self, now: Instant) -> bool {

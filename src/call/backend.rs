@@ -4,11 +4,11 @@ use http::HeaderValue;
 use parking_lot::Mutex;
 use xxhash_rust::xxh3::xxh3_64;
 
-pub use crate::protocol::gauges::{Gauges, ModelId, Workload};
+pub use crate::protocol::metrics::{BackendLoad, EngineGauges, ModelId};
 use crate::{
     policy,
     policy::{ClientTls, Endpoint, Engine},
-    protocol::{catalog::Entry, headers},
+    protocol::{headers, model_list::ModelEntry},
 };
 
 /// The hash of a backend's address. Every gateway computes the same one, so their rendezvous hashing agrees.
@@ -38,7 +38,7 @@ pub struct Backend {
     pub host: HeaderValue,
     engine: Mutex<Engine>,
     /// The LoRA adapters among the models that it lists. Other backends of the pool may lack them.
-    pub adapters: Mutex<Vec<Entry>>,
+    pub adapters: Mutex<Vec<ModelEntry>>,
 }
 
 impl Backend {

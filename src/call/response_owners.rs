@@ -21,7 +21,7 @@ use crate::{
         reply::Reply,
         tenant::{Caller, Owner},
     },
-    protocol::{request::Scan, route, route::Route},
+    protocol::{request::ScannedRequest, route, route::Route},
 };
 
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
@@ -50,7 +50,7 @@ impl ResponseOwners {
     ///
     /// Among tenants, a response that is not known might be another's, and is refused. A conversation is
     /// made out of the gateway's sight, so it belongs to whoever uses it first.
-    pub fn find(&self, caller: &Caller, path: &str, scan: &Scan) -> Result<Option<Held>, Error> {
+    pub fn find(&self, caller: &Caller, path: &str, scan: &ScannedRequest) -> Result<Option<Held>, Error> {
         let in_path = route::response_id(path);
         let responses = in_path.as_deref().into_iter().chain(scan.previous_response.as_deref());
         let may_be_unknown = caller.tenant.name.is_none();

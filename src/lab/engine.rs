@@ -75,7 +75,7 @@ async fn answer(machine: &Arc<Machine>, request: Request<Incoming>) -> io::Resul
                 json!({"id": config.model, "object": "model", "created": 0, "owned_by": "vllm", "simulated": true});
             json_reply(StatusCode::OK, &json!({"object": "list", "data": [model]}))
         }
-        _ if !route.is_understood() => error(StatusCode::NOT_FOUND, "the simulated engine has no such route"),
+        _ if !route.is_parsed() => error(StatusCode::NOT_FOUND, "the simulated engine has no such route"),
         _ => match Ask::parse(route, &body.to_bytes(), config) {
             Ok(ask) => generate(machine, ask).await?,
             Err(problem) => error(StatusCode::BAD_REQUEST, &problem),

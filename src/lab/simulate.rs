@@ -70,7 +70,7 @@ pub fn scheduler(pool: Arc<policy::PoolConfig>, slo: Slo, now: Instant) -> Sched
 
 /// A stream, from the only tenant.
 pub fn want(hints: Arc<RoutingHints>, tokens: Spent, pool: &policy::PoolConfig, now: Instant) -> PickRequest {
-    let bytes = hints.prefix.bytes_in(hints.prefix.pieces.len());
+    let bytes = hints.prefix.bytes_in(hints.prefix.chunks.len());
     PickRequest {
         claim: QueueClaim {
             tenant: TenantId(0),

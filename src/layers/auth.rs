@@ -68,7 +68,7 @@ fn identify(mut inbound: Inbound, roll: &TenantRegistry) -> Result<Identified, E
     if inbound.route == Route::Unknown {
         let path = inbound.head.uri.path();
         let mut allowed = policy.server.passthrough.iter().map(|allowed| &allowed.0);
-        if !allowed.any(|allowed| allowed.as_str() == path || allowed.matches(path) && route::is_literal(path)) {
+        if !allowed.any(|allowed| allowed.as_str() == path || allowed.matches(path) && route::is_normalized(path)) {
             return Err(unknown_route(&inbound.head.method, path));
         }
         (inbound.route, record.route) = (Route::Relayed, Route::Relayed);
@@ -88,7 +88,7 @@ fn priority(headers: &HeaderMap) -> Result<Option<Priority>, Error> {
 fn vouch(headers: &mut HeaderMap, caller: &Caller, policy: &Settings) {
     let Some(name) = &caller.tenant.name else { return };
     // First, or the caller could have what is added here stripped later, by naming it in `Connection`.
-    headers::strip_hop(headers, |name| name == header::AUTHORIZATION || name == headers::API_KEY);
+    headers::strip_hop_by_hop(headers, |name| name == header::AUTHORIZATION || name == headers::API_KEY);
     headers.insert(headers::PRIORITY, HeaderValue::from_static(caller.priority.name()));
     let header = policy.identity.as_ref().map_or(headers::TENANT, |identity| identity.header.0.clone());
     headers.insert(header, headers::value(name.own.to_string()));

@@ -30,7 +30,7 @@ use crate::{
     policy::units::{Count, Time},
     protocol::{
         headers, query, request,
-        request::Scan,
+        request::ScannedRequest,
         route::{REALTIME, Route},
     },
 };
@@ -109,7 +109,7 @@ async fn decode(
     let deadline = Deadline { at: upload.started() + allowed, by_caller: allowed < total };
     upload.expect_reading(pool.timeouts.idle.0, deadline.at);
     // The gateway has to be able to read an answer.
-    headers::strip_hop(&mut head.headers, |name| name == header::ACCEPT_ENCODING && route.is_understood());
+    headers::strip_hop_by_hop(&mut head.headers, |name| name == header::ACCEPT_ENCODING && route.is_parsed());
 
     // Room for those that each attempt adds.
     head.headers.reserve(5);
@@ -164,7 +164,7 @@ async fn decode(
     })
 }
 
-async fn scan(route: Route, headers: &HeaderMap, body: &Bytes) -> Result<Scan, Error> {
+async fn scan(route: Route, headers: &HeaderMap, body: &Bytes) -> Result<ScannedRequest, Error> {
     let (content_type, bytes) = (headers.get(header::CONTENT_TYPE).cloned(), body.clone());
     let scan = move || {
         request::scan(route, content_type.as_ref().and_then(|kind| kind.to_str().ok()).unwrap_or_default(), &bytes)

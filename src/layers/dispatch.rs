@@ -22,7 +22,7 @@ use crate::{
     },
     policy::units::round_to_u64,
     protocol,
-    protocol::{headers, prefix::Prefix},
+    protocol::{headers, prefix::PromptPrefix},
 };
 
 /// A gateway that serves as a backend has the same deadline, and may report it this much sooner.
@@ -92,8 +92,7 @@ where
 
     let (hints, is_chained) = (call.hints.clone(), call.chained);
     call.attempts.record_sent(SentAttempt { backend: backend.id, at: Instant::now() });
-    let (id, tried, estimate, is_understood) =
-        (backend.id, call.attempts.failed(), call.estimate, call.route.is_understood());
+    let (id, tried, estimate, is_parsed) = (backend.id, call.attempts.failed(), call.estimate, call.route.is_parsed());
     let blame = Blame {
         deadline: call.deadline,
         had_the_time: call.deadline.at - lease.grant.sent_at() >= call.pool.timeouts.total.0.mul_f64(0.9),
@@ -116,7 +115,7 @@ where
                 };
                 let by_engine = || lease.grant.sent_at().checked_add(outcome.progress.summary.timings.prefill?);
                 let first_token = outcome.progress.tokens.map(|tokens| tokens.first).or_else(by_engine);
-                lease.release(LeaseOutcome { tokens: is_understood.then(|| spent.total()), first_token, ..ending });
+                lease.release(LeaseOutcome { tokens: is_parsed.then(|| spent.total()), first_token, ..ending });
             });
             Ok(reply)
         }
@@ -130,7 +129,7 @@ where
 
 /// Hears the load of a backend that is a gateway, and tells our own to a caller that is one.
 fn exchange_load(pool: &Arc<Pool>, backend: BackendId, is_chained: bool, reply: &mut HeaderMap) {
-    if let Some(load) = headers::load(reply) {
+    if let Some(load) = headers::parse_load(reply) {
         reply.remove(headers::LOAD);
         pool.report(backend, BackendReport::Workload(load));
     }
@@ -145,8 +144,8 @@ fn primer(call: &Call, pieces: usize) -> Option<WarmupRequest> {
     let body = (call.body.len() <= MAX_PRIMER).then(|| call.outgoing_body().into_vec())?;
     Some(WarmupRequest {
         path: call.uri.path().to_owned(),
-        body: protocol::primer::cut(call.route, &body, prefix.bytes_in(pieces))?.into(),
-        prefix: Prefix { pieces: prefix.pieces[..pieces].to_vec(), question: None },
+        body: protocol::warmup::prefix_request(call.route, &body, prefix.bytes_in(pieces))?.into(),
+        prefix: PromptPrefix { chunks: prefix.chunks[..pieces].to_vec(), first_user_message: None },
     })
 }
 
@@ -171,7 +170,7 @@ impl Blame {
                 LeaseOutcome { verdict: BreakerVerdict::Neutral, ..LeaseOutcome::failed(Fault::Backend) }
             }
             // One caller's spent budget says nothing of the backend's room.
-            Fault::Busy if headers::is_about_a_budget(error.status, &error.headers) => {
+            Fault::Busy if headers::is_caller_rate_limit(error.status, &error.headers) => {
                 LeaseOutcome::failed(Fault::Caller)
             }
             fault => LeaseOutcome::failed(fault),

@@ -24,7 +24,7 @@ use crate::{
         reply::{Reply, Ticket},
     },
     policy::IdempotencyConfig,
-    protocol::{form, headers, route::Dialect},
+    protocol::{headers, multipart, route::Dialect},
     store::SharedStore,
 };
 
@@ -125,7 +125,7 @@ fn fingerprint(request: &Request) -> [u8; 32] {
     let target = request.uri.path_and_query().map_or("", |target| target.as_str());
     let (mut digest, mut at) = (blake3::Hasher::new(), 0);
     digest.update(target.as_bytes()).update(b" ");
-    if let Some(boundary) = headers::text(&request.headers, &header::CONTENT_TYPE).and_then(form::boundary) {
+    if let Some(boundary) = headers::text(&request.headers, &header::CONTENT_TYPE).and_then(multipart::boundary) {
         let delimiter = format!("--{boundary}");
         for found in memchr::memmem::find_iter(&request.body, &delimiter) {
             digest.update(&request.body[at..found]).update(&((found - at) as u64).to_le_bytes());

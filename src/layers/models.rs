@@ -23,8 +23,8 @@ use crate::{
     policy,
     policy::Settings,
     protocol::{
-        catalog::{Catalog, Entry},
         headers,
+        model_list::{ModelEntry, ModelList},
         route::Route,
     },
     upstream::{net, net::Network},
@@ -97,7 +97,7 @@ impl Lister {
         tenant: &policy::TenantConfig,
         only: Option<&str>,
         credential: Option<&HeaderValue>,
-    ) -> Result<Catalog, Error> {
+    ) -> Result<ModelList, Error> {
         let owner = only.map(|id| policy.pool_for(policy.resolve(id), tenant).map(|(name, _)| name));
         let pools = || {
             policy
@@ -109,7 +109,7 @@ impl Lister {
         if let Some(Err(error)) = lists.first().filter(|_| lists.iter().all(Result::is_err)) {
             return Err(error.clone());
         }
-        let mut union = Catalog::default();
+        let mut union = ModelList::default();
         for ((name, pool), list) in pools().zip(lists) {
             let Ok(list) = list else { continue };
             // An engine may answer to names that it does not list.
@@ -119,7 +119,7 @@ impl Lister {
                 let model = policy.resolve(id);
                 let is_here = policy.pool_for(model, tenant).is_some_and(|(owner, _)| owner == name);
                 if is_here && tenant.may_use_model(id, model) && union.find(id).is_none() {
-                    let unlisted = || Entry::new(id, list.owner().unwrap_or("sluicegate"));
+                    let unlisted = || ModelEntry::new(id, list.owner().unwrap_or("sluicegate"));
                     union.data.push(list.find(model).map_or_else(unlisted, |entry| entry.renamed(id)));
                 }
             }
@@ -132,7 +132,7 @@ impl Lister {
         name: &str,
         pool: &policy::PoolConfig,
         credential: Option<&HeaderValue>,
-    ) -> Result<Catalog, Error> {
+    ) -> Result<ModelList, Error> {
         let backends = self.pools.get(name)?.usable();
         for backend in backends.iter().take(MAX_ASKED) {
             let request = net::get(&backend.endpoint, "/v1/models", backend.credential.as_ref().or(credential));
@@ -149,7 +149,7 @@ impl Lister {
                     return Err(Error::from_engine(status, Some(response.into_body())));
                 }
                 StatusCode::OK | StatusCode::NOT_FOUND => {
-                    let mut catalog: Catalog = serde_json::from_slice(response.body()).unwrap_or_default();
+                    let mut catalog: ModelList = serde_json::from_slice(response.body()).unwrap_or_default();
                     catalog.data.extend(backends.iter().flat_map(|backend| backend.adapters.lock().clone()));
                     return Ok(catalog);
                 }

@@ -18,7 +18,7 @@ use crate::{
         error::{Code, Error, Fault},
         reply::{Reply, ReplyBody},
     },
-    protocol::{envelope::Envelope, headers, route::Dialect},
+    protocol::{envelope::ErrorEnvelope, headers, route::Dialect},
 };
 
 /// The official SDKs ignore a longer wait.
@@ -59,7 +59,7 @@ pub fn reply(mut error: Error, dialect: Dialect) -> Reply {
     let body = error.engine_body.take().unwrap_or_else(|| {
         headers.remove(header::CONTENT_TYPE);
         headers.remove(header::CONTENT_ENCODING);
-        Envelope { dialect, status, code: error.code.name(), message: &error.message }.body()
+        ErrorEnvelope { dialect, status, code: error.code.name(), message: &error.message }.body()
     });
     headers.entry(header::CONTENT_TYPE).or_insert(headers::JSON);
     let mut reply = Reply::new(ReplyBody::failed(body, error));

@@ -51,7 +51,8 @@ where
             };
             let mut rest = Call { purpose: Purpose::Resume, ..self.call.clone() };
             if !text.is_empty() {
-                match continuation::of(rest.route, backend.engine(), &rest.outgoing_body().into_vec(), &text, tokens) {
+                match continuation::build(rest.route, backend.engine(), &rest.outgoing_body().into_vec(), &text, tokens)
+                {
                     Some(Continuation::Body(body)) => {
                         let hints = Arc::new(RoutingHints { continues: Some(rest.route), ..(*rest.hints).clone() });
                         rest.request = Arc::new(Request {

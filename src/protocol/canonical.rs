@@ -6,7 +6,7 @@
 use blake3::Hasher;
 use smallvec::SmallVec;
 
-use super::{json, json::Reader, route::Route};
+use super::{json, json::JsonReader, route::Route};
 
 /// These do not change the answer. `model` is digested by the caller, once its alias is resolved.
 const IGNORED: [&str; 5] = ["stream", "stream_options", "user", "metadata", "model"];
@@ -46,7 +46,7 @@ pub fn digest(route: Route, body: &[u8], hole: Option<usize>) -> Option<[u8; 32]
     (read.is_ok() && !is_unfit && !is_ambiguous).then(|| whole.into())
 }
 
-fn write(reader: &mut Reader<'_>, hash: &mut Hasher, hole: Option<usize>) -> json::Result {
+fn write(reader: &mut JsonReader<'_>, hash: &mut Hasher, hole: Option<usize>) -> json::Result {
     if hole == Some(reader.offset()) {
         hash.update(b"?");
         return reader.value().map(drop);

@@ -3,7 +3,7 @@
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
-use super::{members, members::Members, route::Route};
+use super::{raw_object, raw_object::Members, route::Route};
 use crate::policy::{Engine, units::round_to_u64};
 
 /// With any of these, an engine would not go on from the text as it would have gone on unbroken.
@@ -41,8 +41,8 @@ pub fn is_supported(engine: Engine, route: Route) -> bool {
 }
 
 /// `text` is the inside of a JSON string, which `engine` made in `tokens` tokens. `None` if it cannot be done rightly.
-pub fn of(route: Route, engine: Engine, body: &[u8], text: &str, tokens: u64) -> Option<Continuation> {
-    let body = members::of_request(body)?;
+pub fn build(route: Route, engine: Engine, body: &[u8], text: &str, tokens: u64) -> Option<Continuation> {
+    let body = raw_object::of_request(body)?;
     let raw = |name: &str| body.get(name).map(|value| value.get()).filter(|value| *value != "null");
     let count =
         |name: &str| raw(name)?.trim_matches('"').parse::<f64>().ok().filter(|count| *count >= 0.0).map(round_to_u64);
@@ -126,7 +126,7 @@ mod tests {
     use super::*;
 
     fn after(route: Route, body: &str) -> Option<String> {
-        of(route, Engine::Vllm, body.as_bytes(), r"a\n", 3).map(|continuation| match continuation {
+        build(route, Engine::Vllm, body.as_bytes(), r"a\n", 3).map(|continuation| match continuation {
             Continuation::Body(body) => String::from_utf8(body).unwrap(),
             Continuation::AtLimit => "at limit".to_owned(),
         })

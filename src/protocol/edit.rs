@@ -13,9 +13,9 @@ pub struct Edit {
 
 /// A body made of slices of the original and the edits between them, so that nothing is copied.
 #[derive(Debug)]
-pub struct Spliced(VecDeque<Bytes>);
+pub struct EditedBody(VecDeque<Bytes>);
 
-impl Spliced {
+impl EditedBody {
     /// `edits` must not overlap.
     pub fn new(original: &Bytes, edits: impl IntoIterator<Item = Edit>) -> Self {
         let mut edits: Vec<Edit> = edits.into_iter().collect();
@@ -41,7 +41,7 @@ impl Spliced {
     }
 }
 
-impl Buf for Spliced {
+impl Buf for EditedBody {
     fn remaining(&self) -> usize {
         self.0.iter().map(Bytes::len).sum()
     }

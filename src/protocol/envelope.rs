@@ -8,14 +8,14 @@ use super::route::Dialect;
 
 /// An error as a caller sees it.
 #[derive(Clone, Copy)]
-pub struct Envelope<'a> {
+pub struct ErrorEnvelope<'a> {
     pub dialect: Dialect,
     pub status: StatusCode,
     pub code: &'a str,
     pub message: &'a str,
 }
 
-impl Envelope<'_> {
+impl ErrorEnvelope<'_> {
     pub fn body(self) -> Bytes {
         self.json().to_string().into()
     }
@@ -56,12 +56,12 @@ impl Envelope<'_> {
 }
 
 /// The words in an engine's error, whichever shape it has.
-pub fn message_of(data: &[u8]) -> Option<String> {
+pub fn error_message(data: &[u8]) -> Option<String> {
     let error: Value = serde_json::from_slice(data).ok()?;
     let places = ["/error/message", "/error", "/message"];
     places.iter().find_map(|place| error.pointer(place)?.as_str()).map(str::to_owned)
 }
 
-pub fn code_of(data: &[u8]) -> Option<String> {
+pub fn error_code(data: &[u8]) -> Option<String> {
     Some(serde_json::from_slice::<Value>(data).ok()?.pointer("/error/code")?.as_str()?.to_owned())
 }

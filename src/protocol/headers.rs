@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use smallvec::SmallVec;
 
-use super::gauges::Workload;
+use super::metrics::BackendLoad;
 use crate::policy::units::round_to_u64;
 
 pub const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
@@ -44,7 +44,7 @@ pub const ENGINE_CONTROLS: [HeaderName; 2] =
     [HeaderName::from_static("x-vllm-priority"), HeaderName::from_static("x-data-parallel-rank")];
 
 /// Removes the headers that describe one hop's connection or framing, and those that `also` picks.
-pub fn strip_hop(headers: &mut HeaderMap, also: impl Fn(&HeaderName) -> bool) {
+pub fn strip_hop_by_hop(headers: &mut HeaderMap, also: impl Fn(&HeaderName) -> bool) {
     let listed: SmallVec<[&str; 2]> = headers
         .get_all(header::CONNECTION)
         .iter()
@@ -76,13 +76,13 @@ pub fn strip_hop(headers: &mut HeaderMap, also: impl Fn(&HeaderName) -> bool) {
 }
 
 /// Removes what an earlier request was told of its budgets and of the load, from a reply that another now reads.
-pub fn strip_stale(headers: &mut HeaderMap) {
-    strip_hop(headers, |name| name.as_str().starts_with("x-ratelimit-") || name == LOAD);
+pub fn strip_per_request(headers: &mut HeaderMap) {
+    strip_hop_by_hop(headers, |name| name.as_str().starts_with("x-ratelimit-") || name == LOAD);
 }
 
 /// A copy to keep. Values that were received are slices of a connection's buffer, and would pin all of it.
-pub fn detached(headers: &HeaderMap) -> HeaderMap {
-    headers.iter().map(|(name, value)| (name.clone(), joined(&[value.as_bytes()]))).collect()
+pub fn deep_copy(headers: &HeaderMap) -> HeaderMap {
+    headers.iter().map(|(name, value)| (name.clone(), concat_value(&[value.as_bytes()]))).collect()
 }
 
 /// A header's value, if it is there and is text.
@@ -96,7 +96,7 @@ pub fn value(text: String) -> HeaderValue {
 }
 
 /// A value from parts that are known to be fit for one. It costs much less than formatting them.
-pub fn joined(parts: &[&[u8]]) -> HeaderValue {
+pub fn concat_value(parts: &[&[u8]]) -> HeaderValue {
     let mut text = SmallVec::<[u8; 64]>::new();
     for part in parts {
         text.extend_from_slice(part);
@@ -107,7 +107,7 @@ pub fn joined(parts: &[&[u8]]) -> HeaderValue {
 /// A time as `1500ms`, rounded down.
 pub fn millis(time: Duration) -> HeaderValue {
     let millis = time.as_secs().saturating_mul(1000).saturating_add(time.subsec_millis().into());
-    joined(&[itoa::Buffer::new().format(millis).as_bytes(), b"ms"])
+    concat_value(&[itoa::Buffer::new().format(millis).as_bytes(), b"ms"])
 }
 
 /// An id as 32 hexadecimal digits.
@@ -125,20 +125,20 @@ pub fn is_event_stream(headers: &HeaderMap) -> bool {
 }
 
 /// Whether a refusal is from a gateway's or a provider's limits on one caller. Engines send no such headers.
-pub fn is_about_a_budget(status: StatusCode, headers: &HeaderMap) -> bool {
+pub fn is_caller_rate_limit(status: StatusCode, headers: &HeaderMap) -> bool {
     status == StatusCode::TOO_MANY_REQUESTS
         && headers.keys().any(|name| name == SHOULD_RETRY || name.as_str().contains("ratelimit"))
 }
 
 /// What a gateway tells those in front of it, in `x-sluicegate-load`.
-pub fn load_value(load: Workload) -> HeaderValue {
+pub fn load_value(load: BackendLoad) -> HeaderValue {
     value(format!("requests={}, prefill={}", round_to_u64(load.requests), round_to_u64(load.prefill)))
 }
 
-pub fn load(headers: &HeaderMap) -> Option<Workload> {
+pub fn parse_load(headers: &HeaderMap) -> Option<BackendLoad> {
     let members = text(headers, &LOAD)?.split(',').filter_map(|member| member.trim().split_once('='));
     let count = |name| members.clone().find(|member| member.0 == name)?.1.parse::<u32>().ok().map(f64::from);
-    Some(Workload { requests: count("requests")?, prefill: count("prefill")? })
+    Some(BackendLoad { requests: count("requests")?, prefill: count("prefill")? })
 }
 
 /// How long an engine asks to be left alone, up to a day.

@@ -1,29 +1,29 @@
-//! HTTP/1.1 as a client speaks it, with no I/O: requests to bytes here, and bytes to responses in [`Decoder`].
+//! HTTP/1.1 as a client speaks it, with no I/O: requests to bytes here, and bytes to responses in [`ResponseDecoder`].
 
 mod decoder;
 
 use bytes::{Buf, Bytes};
 use http::{HeaderName, HeaderValue, Method, Request, Uri, header};
 
-pub use self::decoder::{Decoder, Piece, is_malformed};
-use super::{edit::Spliced, headers};
+pub use self::decoder::{BodyPart, ResponseDecoder, is_malformed};
+use super::{edit::EditedBody, headers};
 
 /// Enough for the head of a request from an SDK.
 const USUAL_HEAD: usize = 1024;
 
 /// A request as it is sent, and what reads the response to it.
-pub struct Outgoing {
-    pub bytes: Spliced,
-    pub decoder: Decoder,
+pub struct EncodedRequest {
+    pub bytes: EditedBody,
+    pub decoder: ResponseDecoder,
 }
 
-impl Outgoing {
+impl EncodedRequest {
     /// `base` goes before the path of `uri`, and must be a path too. The framing is that of `body`, whatever `headers` say.
     pub fn new<'a>(
         method: &Method,
         (host, base, uri): (&HeaderValue, &str, &Uri),
         headers: impl IntoIterator<Item = (&'a HeaderName, &'a HeaderValue)>,
-        mut body: Spliced,
+        mut body: EditedBody,
     ) -> Self {
         let mut head = Vec::with_capacity(USUAL_HEAD);
         let mut write = |parts: &[&[u8]]| parts.iter().for_each(|part| head.extend_from_slice(part));
@@ -42,12 +42,12 @@ impl Outgoing {
         }
         write(&[b"\r\n"]);
         body.prepend(head.into());
-        Self { bytes: body, decoder: Decoder::after(method) }
+        Self { bytes: body, decoder: ResponseDecoder::after(method) }
     }
 
     /// One of the gateway's own requests.
     pub fn to(host: &str, request: &Request<Bytes>) -> Self {
-        let (host, body) = (headers::joined(&[host.as_bytes()]), Spliced::new(request.body(), []));
+        let (host, body) = (headers::concat_value(&[host.as_bytes()]), EditedBody::new(request.body(), []));
         Self::new(request.method(), (&host, "", request.uri()), request.headers(), body)
     }
 }
@@ -57,7 +57,7 @@ mod tests {
     use super::*;
 
     fn sent(request: http::request::Builder, body: &'static str) -> String {
-        String::from_utf8(Outgoing::to("h", &request.body(Bytes::from(body)).unwrap()).bytes.into_vec()).unwrap()
+        String::from_utf8(EncodedRequest::to("h", &request.body(Bytes::from(body)).unwrap()).bytes.into_vec()).unwrap()
     }
 
     #[test]

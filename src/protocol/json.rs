@@ -30,12 +30,12 @@ pub type Result<T = ()> = std::result::Result<T, Malformed>;
 
 /// One value, exactly as it was written.
 #[derive(Debug, Clone, Copy)]
-pub struct Value<'a> {
+pub struct RawJson<'a> {
     pub raw: &'a str,
     at: usize,
 }
 
-impl<'a> Value<'a> {
+impl<'a> RawJson<'a> {
     pub fn range(self) -> Range<usize> {
         self.at..self.at + self.raw.len()
     }
@@ -45,7 +45,7 @@ impl<'a> Value<'a> {
     }
 
     /// Whether this is a string or an array with something in it.
-    pub fn is_filled(self) -> bool {
+    pub fn is_non_empty(self) -> bool {
         match self.raw.as_bytes() {
             [b'"', inside @ .., b'"'] => !inside.is_empty(),
             [b'[', inside @ .., b']'] => !inside.trim_ascii().is_empty(),
@@ -74,7 +74,7 @@ impl<'a> Value<'a> {
 }
 
 /// A position in a document, always at the start of a value when a visitor holds it.
-pub struct Reader<'a> {
+pub struct JsonReader<'a> {
     text: &'a str,
     at: usize,
     depth: u32,
@@ -82,15 +82,15 @@ pub struct Reader<'a> {
 }
 
 /// Engines accept a byte-order mark, and `curl -d @file` sends one if the file has it.
-pub fn unmarked(bytes: &[u8]) -> &[u8] {
+pub fn strip_bom(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
 }
 
 /// Checks that `bytes` hold exactly one JSON value, and lets `visit` look into it.
-pub fn read<'a>(bytes: &'a [u8], visit: impl FnOnce(&mut Reader<'a>) -> Result) -> Result {
+pub fn read<'a>(bytes: &'a [u8], visit: impl FnOnce(&mut JsonReader<'a>) -> Result) -> Result {
     let text = simdutf8::compat::from_utf8(bytes)
         .map_err(|error| Malformed { problem: "text that is not UTF-8", at: error.valid_up_to() })?;
-    let mut reader = Reader { text, at: bytes.len() - unmarked(bytes).len(), depth: 0, needless_escapes: 0 };
+    let mut reader = JsonReader { text, at: bytes.len() - strip_bom(bytes).len(), depth: 0, needless_escapes: 0 };
     reader.whitespace();
     let start = reader.at;
     visit(&mut reader)?;
@@ -105,12 +105,12 @@ pub fn read<'a>(bytes: &'a [u8], visit: impl FnOnce(&mut Reader<'a>) -> Result) 
 pub fn string(bytes: &[u8]) -> Option<&str> {
     let text = str::from_utf8(bytes).ok()?;
     let inside = text.strip_prefix('"')?.strip_suffix('"')?;
-    let mut reader = Reader { text, at: 0, depth: 0, needless_escapes: 0 };
+    let mut reader = JsonReader { text, at: 0, depth: 0, needless_escapes: 0 };
     let is_plain = || bytes.len() <= BLOCK && inside.bytes().all(|byte| !matches!(byte, ..b' ' | b'"' | b'\\'));
     (is_plain() || reader.string().is_ok() && reader.peek().is_none()).then_some(inside)
 }
 
-impl<'a> Reader<'a> {
+impl<'a> JsonReader<'a> {
     pub fn offset(&self) -> usize {
         self.at
     }
@@ -129,16 +129,16 @@ impl<'a> Reader<'a> {
     }
 
     /// Takes the value as a whole.
-    pub fn value(&mut self) -> Result<Value<'a>> {
+    pub fn value(&mut self) -> Result<RawJson<'a>> {
         self.spanning(Self::skip)
     }
 
     /// Runs `visit` on the value, and then returns it as a whole.
-    pub fn spanning(&mut self, visit: impl FnOnce(&mut Self) -> Result) -> Result<Value<'a>> {
+    pub fn spanning(&mut self, visit: impl FnOnce(&mut Self) -> Result) -> Result<RawJson<'a>> {
         let at = self.at;
         visit(self)?;
         let raw = &self.text[at..self.at];
-        Ok(Value { raw, at })
+        Ok(RawJson { raw, at })
     }
 
     /// Visits each member by its decoded name. Any other kind of value is passed over.

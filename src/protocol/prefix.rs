@@ -12,38 +12,42 @@ const SMALLEST_PIECE: usize = 256;
 const FRACTION: usize = 16;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Piece {
+pub struct PrefixChunk {
     pub hash: u64,
     /// In bytes from the start of the prompt.
     pub end: usize,
 }
 
 #[derive(Debug, Clone, Default)]
-pub struct Prefix {
-    pub pieces: Vec<Piece>,
+pub struct PromptPrefix {
+    pub chunks: Vec<PrefixChunk>,
     /// The user's first message, in a prompt that has turns.
-    pub question: Option<Range<usize>>,
+    pub first_user_message: Option<Range<usize>>,
 }
 
-impl Prefix {
+impl PromptPrefix {
     /// Joins the parts of a prompt. `question` is within the last.
-    pub(super) fn of(parts: [Cutter; 3], question: Option<Range<usize>>) -> Self {
-        let (mut pieces, mut start) = (Vec::<Piece>::new(), 0);
+    pub(super) fn of(parts: [Cutter; 3], first_user_message: Option<Range<usize>>) -> Self {
+        let (mut chunks, mut start) = (Vec::<PrefixChunk>::new(), 0);
         for mut part in parts {
             part.cut();
-            start = pieces.last().map_or(0, |piece| piece.end);
-            if pieces.is_empty() {
-                pieces = part.pieces;
+            start = chunks.last().map_or(0, |piece| piece.end);
+            if chunks.is_empty() {
+                chunks = part.chunks;
             } else {
-                pieces.extend(part.pieces.iter().map(|piece| Piece { end: start + piece.end, ..*piece }));
+                chunks.extend(part.chunks.iter().map(|piece| PrefixChunk { end: start + piece.end, ..*piece }));
             }
         }
-        Self { pieces, question: question.map(|question| start + question.start..start + question.end) }
+        Self {
+            chunks,
+            first_user_message: first_user_message
+                .map(|first_user_message| start + first_user_message.start..start + first_user_message.end),
+        }
     }
 
     /// Makes each hash depend on `seed` and on all before it. A body may name its model last, so this is a step apart.
     pub fn chained(mut self, mut seed: u64) -> Self {
-        for piece in &mut self.pieces {
+        for piece in &mut self.chunks {
             seed = xxh3_64_with_seed(&piece.hash.to_le_bytes(), seed);
             piece.hash = seed;
         }
@@ -51,20 +55,20 @@ impl Prefix {
     }
 
     /// The bytes in this many leading pieces.
-    pub fn bytes_in(&self, pieces: usize) -> usize {
-        pieces.checked_sub(1).map_or(0, |last| self.pieces[last].end)
+    pub fn bytes_in(&self, chunks: usize) -> usize {
+        chunks.checked_sub(1).map_or(0, |last| self.chunks[last].end)
     }
 
     /// The share of the prompt that is in this many leading pieces.
-    pub fn share_in(&self, pieces: usize) -> f64 {
-        self.bytes_in(pieces) as f64 / self.bytes_in(self.pieces.len()).max(1) as f64
+    pub fn share_in(&self, chunks: usize) -> f64 {
+        self.bytes_in(chunks) as f64 / self.bytes_in(self.chunks.len()).max(1) as f64
     }
 }
 
 /// Cuts one part of a prompt into pieces, as it is read.
 #[derive(Default)]
 pub(super) struct Cutter {
-    pieces: Vec<Piece>,
+    chunks: Vec<PrefixChunk>,
     hash: u64,
     pub at: usize,
     last_cut: usize,
@@ -73,7 +77,7 @@ pub(super) struct Cutter {
 impl Cutter {
     pub fn text(&mut self, mut text: &[u8]) {
         // A guess at its pieces, which spares the list most of its growing.
-        self.pieces.reserve((text.len() / SMALLEST_PIECE).min(128));
+        self.chunks.reserve((text.len() / SMALLEST_PIECE).min(128));
         while !text.is_empty() {
             let (head, tail) = text.split_at(text.len().min(self.last_cut + self.piece_size() - self.at));
             self.atom(head, head.len());
@@ -99,7 +103,7 @@ impl Cutter {
 
     pub fn cut(&mut self) {
         if self.at > self.last_cut {
-            self.pieces.push(Piece { hash: std::mem::take(&mut self.hash), end: self.at });
+            self.chunks.push(PrefixChunk { hash: std::mem::take(&mut self.hash), end: self.at });
             self.last_cut = self.at;
         }
     }

@@ -1,4 +1,4 @@
-//! Reads a prompt in any dialect, for its size and its [`Prefix`].
+//! Reads a prompt in any dialect, for its size and its [`PromptPrefix`].
 //!
 //! Only content is hashed, so the prefix is the same whether that is a string or a list of parts, and
 //! wherever a client moves its `cache_control` marks.
@@ -8,8 +8,8 @@ use std::ops::Range;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
-    json::{Reader, Result, Value},
-    prefix::{Cutter, Prefix},
+    json::{JsonReader, RawJson, Result},
+    prefix::{Cutter, PromptPrefix},
 };
 
 /// Content of this size is worth not hashing twice.
@@ -22,7 +22,7 @@ const TOKENS_PER_MESSAGE: f64 = 4.0;
 
 /// What a prompt is made of.
 #[derive(Debug, Default, Clone, Copy)]
-pub struct Size {
+pub struct PromptSize {
     text_bytes: usize,
     messages: u32,
     pub token_ids: u32,
@@ -30,9 +30,9 @@ pub struct Size {
     pub media: u32,
 }
 
-impl Size {
+impl PromptSize {
     /// The tokens of its text, for a typical tokenizer and template.
-    pub fn guess(self) -> f64 {
+    pub fn estimated_tokens(self) -> f64 {
         self.text_bytes as f64 / BYTES_PER_TOKEN as f64 + f64::from(self.messages) * TOKENS_PER_MESSAGE
     }
 }
@@ -40,21 +40,21 @@ impl Size {
 /// A prompt, as its members are met.
 #[derive(Default)]
 pub struct Prompt {
-    pub size: Size,
+    pub size: PromptSize,
     tools: Cutter,
     system: Cutter,
     turns: Cutter,
-    question: Option<Range<usize>>,
+    first_user_message: Option<Range<usize>>,
     /// Where its long content lies in the body, in order.
     long: Vec<Range<usize>>,
 }
 
 impl Prompt {
     /// With a hash of the whole `body`, in which the prefix stands in for the long content.
-    pub fn finish(self, body: &[u8]) -> (Prefix, u64) {
-        let prefix = Prefix::of([self.tools, self.system, self.turns], self.question);
+    pub fn finish(self, body: &[u8]) -> (PromptPrefix, u64) {
+        let prefix = PromptPrefix::of([self.tools, self.system, self.turns], self.first_user_message);
         let (mut hash, mut at) =
-            (prefix.pieces.iter().fold(0, |hash, piece| xxh3_64_with_seed(&piece.hash.to_le_bytes(), hash)), 0);
+            (prefix.chunks.iter().fold(0, |hash, piece| xxh3_64_with_seed(&piece.hash.to_le_bytes(), hash)), 0);
         for long in self.long {
             (hash, at) = (xxh3_64_with_seed(&body[at..long.start], hash), long.end);
         }
@@ -62,25 +62,25 @@ impl Prompt {
     }
 
     /// Reads `tools`, which a template renders as the JSON that they are.
-    pub fn tools(&mut self, tools: Value<'_>) {
-        if tools.is_filled() {
+    pub fn tools(&mut self, tools: RawJson<'_>) {
+        if tools.is_non_empty() {
             Content { size: &mut self.size, cutter: &mut self.tools, long: &mut self.long }.text(tools);
         }
     }
 
     /// Reads `system` or `instructions`.
-    pub fn system(&mut self, reader: &mut Reader<'_>) -> Result {
+    pub fn system(&mut self, reader: &mut JsonReader<'_>) -> Result {
         Content { size: &mut self.size, cutter: &mut self.system, long: &mut self.long }.read(reader)
     }
 
     /// Reads `messages`, or the `input` of a response, where a string is one user message.
-    pub fn messages(&mut self, reader: &mut Reader<'_>) -> Result {
+    pub fn messages(&mut self, reader: &mut JsonReader<'_>) -> Result {
         if reader.at_array() { reader.elements(|message| self.message(message)) } else { self.message(reader) }
     }
 
     /// Reads a completion's `prompt`, or the `input` to embed: text or token ids, one or many.
     /// Returns how many there are in a batch.
-    pub fn bare(&mut self, reader: &mut Reader<'_>) -> Result<u32> {
+    pub fn bare(&mut self, reader: &mut JsonReader<'_>) -> Result<u32> {
         let (mut content, mut batch) =
             (Content { size: &mut self.size, cutter: &mut self.turns, long: &mut self.long }, 0u32);
         if !reader.at_array() {
@@ -95,7 +95,7 @@ impl Prompt {
         Ok(batch)
     }
 
-    fn message(&mut self, reader: &mut Reader<'_>) -> Result {
+    fn message(&mut self, reader: &mut JsonReader<'_>) -> Result {
         self.size.messages = self.size.messages.saturating_add(1);
         let (start, mut is_users) = (self.turns.at, !reader.at_object());
         let mut content = Content { size: &mut self.size, cutter: &mut self.turns, long: &mut self.long };
@@ -107,8 +107,8 @@ impl Prompt {
         } else {
             content.read(reader)?;
         }
-        if is_users && self.question.is_none() {
-            self.question = Some(start..self.turns.at);
+        if is_users && self.first_user_message.is_none() {
+            self.first_user_message = Some(start..self.turns.at);
             self.turns.cut();
         } else {
             self.turns.pause();
@@ -119,13 +119,13 @@ impl Prompt {
 
 /// Where content goes as it is read.
 struct Content<'a> {
-    size: &'a mut Size,
+    size: &'a mut PromptSize,
     cutter: &'a mut Cutter,
     long: &'a mut Vec<Range<usize>>,
 }
 
 impl Content<'_> {
-    fn read(&mut self, reader: &mut Reader<'_>) -> Result {
+    fn read(&mut self, reader: &mut JsonReader<'_>) -> Result {
         if reader.at_array() {
             return reader.elements(|part| self.read(part));
         }
@@ -142,7 +142,7 @@ impl Content<'_> {
         Ok(())
     }
 
-    fn member(&mut self, reader: &mut Reader<'_>, name: &str) -> Result {
+    fn member(&mut self, reader: &mut JsonReader<'_>, name: &str) -> Result {
         match name {
             "type" | "cache_control" => {}
             "image_url" | "video_url" | "audio_url" | "input_audio" | "image_embeds" | "file_data" => {
@@ -163,18 +163,18 @@ impl Content<'_> {
         Ok(())
     }
 
-    fn text(&mut self, value: Value<'_>) {
+    fn text(&mut self, value: RawJson<'_>) {
         let text = value.escaped().unwrap_or(value.raw);
         self.note(value);
         self.size.text_bytes += text.len();
         self.cutter.text(text.as_bytes());
     }
 
-    fn note(&mut self, content: Value<'_>) {
+    fn note(&mut self, content: RawJson<'_>) {
         self.long.extend(Some(content.range()).filter(|range| range.len() >= LONG));
     }
 
-    fn media(&mut self, media: Value<'_>) {
+    fn media(&mut self, media: RawJson<'_>) {
         self.note(media);
         self.size.media = self.size.media.saturating_add(1);
         self.cutter.atom(media.raw.as_bytes(), usize::from(MEDIA_TOKENS) * BYTES_PER_TOKEN);

@@ -2,12 +2,12 @@
 
 use super::{
     json,
-    json::{Reader, Value},
+    json::{JsonReader, RawJson},
     route::Route,
 };
 
 /// The string that holds it. `None` if the request has tools, their calls or results, or parts that are not text.
-pub fn find(route: Route, body: &[u8]) -> Option<Value<'_>> {
+pub fn find(route: Route, body: &[u8]) -> Option<RawJson<'_>> {
     let turns = match route {
         Route::Chat | Route::Messages => "messages",
         Route::Responses => "input",
@@ -17,7 +17,7 @@ pub fn find(route: Route, body: &[u8]) -> Option<Value<'_>> {
     let read = json::read(body, |reader| {
         reader.members(|reader, name| {
             match name {
-                "tools" | "functions" => talk.is_plain &= !reader.value()?.is_filled(),
+                "tools" | "functions" => talk.is_plain &= !reader.value()?.is_non_empty(),
                 _ if name != turns => {}
                 _ if reader.at_array() => reader.elements(|turn| talk.turn(turn))?,
                 _ => talk.question = Some(reader.value()?),
@@ -30,16 +30,16 @@ pub fn find(route: Route, body: &[u8]) -> Option<Value<'_>> {
 
 struct Talk<'a> {
     is_plain: bool,
-    question: Option<Value<'a>>,
+    question: Option<RawJson<'a>>,
 }
 
 impl<'a> Talk<'a> {
-    fn turn(&mut self, reader: &mut Reader<'a>) -> json::Result {
+    fn turn(&mut self, reader: &mut JsonReader<'a>) -> json::Result {
         let (mut role, mut texts) = ("", Vec::new());
         reader.members(|reader, name| {
             match name {
                 "role" => role = reader.value()?.escaped().unwrap_or_default(),
-                "tool_calls" => self.is_plain &= !reader.value()?.is_filled(),
+                "tool_calls" => self.is_plain &= !reader.value()?.is_non_empty(),
                 "function_call" => self.is_plain &= reader.value()?.is_null(),
                 "content" if reader.at_array() => reader.elements(|part| self.part(part, &mut texts))?,
                 "content" => texts.push(reader.value()?),
@@ -52,7 +52,7 @@ impl<'a> Talk<'a> {
         Ok(())
     }
 
-    fn part(&mut self, reader: &mut Reader<'a>, texts: &mut Vec<Value<'a>>) -> json::Result {
+    fn part(&mut self, reader: &mut JsonReader<'a>, texts: &mut Vec<RawJson<'a>>) -> json::Result {
         let mut is_text = false;
         reader.members(|reader, name| {
             match name {

@@ -9,9 +9,9 @@ use http::StatusCode;
 
 use super::{
     json,
-    json::{Reader, Value},
+    json::{JsonReader, RawJson},
     route::Dialect,
-    sse::Event,
+    sse::SseEvent,
 };
 
 /// An engine cannot make a record grow past this many finish reasons, or labels past this length.
@@ -29,61 +29,61 @@ pub struct Usage {
 
 /// The engine's own clock.
 #[derive(Debug, Default, Clone, Copy)]
-pub struct Timings {
+pub struct EngineTimings {
     pub prefill: Option<Duration>,
     pub decode: Option<Duration>,
 }
 
 /// What a reply has said of itself so far. It holds none of the answer.
 #[derive(Debug, Default, Clone)]
-pub struct Summary {
+pub struct ReplySummary {
     pub id: Option<String>,
     pub model: Option<String>,
     pub created: Option<u64>,
     pub usage: Usage,
-    pub timings: Timings,
+    pub timings: EngineTimings,
     pub finish_reasons: Vec<String>,
     pub finished_choices: u32,
 }
 
 /// The answer so far, kept so that another engine can go on from it.
 #[derive(Debug, Default, Clone)]
-pub struct Draft {
+pub struct PartialAnswer {
     /// As the inside of a JSON string.
     pub text: String,
     /// It holds something other than one run of text, or too much of that.
-    pub is_mixed: bool,
+    pub is_unresumable: bool,
     /// Whether Anthropic's first block has been opened, and closed.
-    pub is_opened: bool,
-    pub is_closed: bool,
+    pub is_block_opened: bool,
+    pub is_block_closed: bool,
 }
 
-impl Draft {
+impl PartialAnswer {
     const MAX_BYTES: usize = 1 << 20;
 
-    pub fn give_up(&mut self) {
-        (self.is_mixed, self.text) = (true, String::new());
+    pub fn discard(&mut self) {
+        (self.is_unresumable, self.text) = (true, String::new());
     }
 
-    pub fn say(&mut self, text: &str) {
-        if self.is_mixed || self.text.len() + text.len() > Self::MAX_BYTES {
-            self.give_up();
+    pub fn push_text(&mut self, text: &str) {
+        if self.is_unresumable || self.text.len() + text.len() > Self::MAX_BYTES {
+            self.discard();
         } else {
             self.text.push_str(text);
         }
     }
 
     fn add(&mut self, kind: &[u8], seen: &Seen<'_>) {
-        self.is_mixed |= seen.other || kind == b"content_block_start" && self.is_opened;
-        self.is_opened |= kind == b"content_block_start";
-        self.is_closed |= kind == b"content_block_stop";
-        self.say(seen.text);
+        self.is_unresumable |= seen.other || kind == b"content_block_start" && self.is_block_opened;
+        self.is_block_opened |= kind == b"content_block_start";
+        self.is_block_closed |= kind == b"content_block_stop";
+        self.push_text(seen.text);
     }
 }
 
 /// What an event or a whole reply means for the request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Meaning {
+pub enum PayloadKind {
     /// A heartbeat: no proof of progress.
     Heartbeat,
     /// Some of the answer. If the only news is text, with the offsets in the event's data between which that lies.
@@ -96,63 +96,68 @@ pub enum Meaning {
     /// An error, with the status that it stands for.
     Error {
         status: StatusCode,
-        raises: bool,
+        sdk_raises: bool,
     },
     /// The engine gave up without reporting an error.
     Aborted,
     /// Not JSON, or nothing like an answer.
-    Foreign,
+    Unrecognized,
 }
 
-impl Summary {
-    pub fn read_event(&mut self, dialect: Dialect, event: &Event<'_>, draft: Option<&mut Draft>) -> Meaning {
+impl ReplySummary {
+    pub fn read_event(
+        &mut self,
+        dialect: Dialect,
+        event: &SseEvent<'_>,
+        draft: Option<&mut PartialAnswer>,
+    ) -> PayloadKind {
         if event.data.trim_ascii() == b"[DONE]" {
-            return Meaning::Done;
+            return PayloadKind::Done;
         }
         let seen = match self.read(&event.data) {
-            Err(_) if event.name != b"error" => return Meaning::Foreign,
+            Err(_) if event.name != b"error" => return PayloadKind::Unrecognized,
             seen => seen.unwrap_or_default(),
         };
         let kind = if event.name.is_empty() { seen.kind.as_bytes() } else { event.name };
         if seen.error || matches!(kind, b"error" | b"response.failed") {
             // Whether the official SDK will tell its caller: it skips errors in any other shape.
-            let raises = match dialect {
+            let sdk_raises = match dialect {
                 Dialect::Anthropic => event.name == b"error",
                 _ => seen.top_level_error || kind == b"response.failed",
             };
-            return Meaning::Error { status: seen.status(), raises };
+            return PayloadKind::Error { status: seen.status(), sdk_raises };
         }
         if seen.aborted {
             // The event is not passed on, so nothing has finished.
             self.finished_choices = self.finished_choices.saturating_sub(1);
-            return Meaning::Aborted;
+            return PayloadKind::Aborted;
         }
         if let Some(draft) = draft {
             draft.add(kind, &seen);
         }
         match kind {
-            b"message_stop" | b"response.completed" | b"response.incomplete" => Meaning::Done,
-            b"ping" | b"keepalive" => Meaning::Heartbeat,
-            b"" | b"content_block_delta" if seen.token => Meaning::Token(seen.only_text()),
-            _ if seen.token => Meaning::Token(None),
-            _ if seen.usage && seen.choices == 0 && dialect == Dialect::OpenAi => Meaning::UsageOnly,
-            _ => Meaning::Data,
+            b"message_stop" | b"response.completed" | b"response.incomplete" => PayloadKind::Done,
+            b"ping" | b"keepalive" => PayloadKind::Heartbeat,
+            b"" | b"content_block_delta" if seen.token => PayloadKind::Token(seen.only_text()),
+            _ if seen.token => PayloadKind::Token(None),
+            _ if seen.usage && seen.choices == 0 && dialect == Dialect::OpenAi => PayloadKind::UsageOnly,
+            _ => PayloadKind::Data,
         }
     }
 
     /// The id of a reply that is not read. Engines put it first, and a stored response is known by it.
-    pub fn of_start(start: &[u8]) -> Self {
+    pub fn from_body_start(start: &[u8]) -> Self {
         let mut read = Self::default();
         read.read_whole(start[..start.len().min(4096)].utf8_chunks().next().map_or("", |text| text.valid()).as_bytes());
         Self { id: read.id, ..Self::default() }
     }
 
-    pub fn read_whole(&mut self, body: &[u8]) -> Meaning {
+    pub fn read_whole(&mut self, body: &[u8]) -> PayloadKind {
         match self.read(body) {
-            Ok(seen) if seen.error => Meaning::Error { status: seen.status(), raises: true },
-            Ok(seen) if seen.aborted => Meaning::Aborted,
-            Ok(seen) if seen.answer => Meaning::Done,
-            _ => Meaning::Foreign,
+            Ok(seen) if seen.error => PayloadKind::Error { status: seen.status(), sdk_raises: true },
+            Ok(seen) if seen.aborted => PayloadKind::Aborted,
+            Ok(seen) if seen.answer => PayloadKind::Done,
+            _ => PayloadKind::Unrecognized,
         }
     }
 
@@ -163,7 +168,7 @@ impl Summary {
     }
 
     /// Reads a reply or chunk, or the `response` or `message` that an event wraps.
-    fn object<'a>(&mut self, reader: &mut Reader<'a>, seen: &mut Seen<'a>, top: bool) -> json::Result {
+    fn object<'a>(&mut self, reader: &mut JsonReader<'a>, seen: &mut Seen<'a>, top: bool) -> json::Result {
         reader.members(|reader, name| {
             match name {
                 "id" if self.id.is_none() => self.id = label(reader.value()?),
@@ -200,7 +205,7 @@ impl Summary {
         })
     }
 
-    fn choice<'a>(&mut self, reader: &mut Reader<'a>, seen: &mut Seen<'a>) -> json::Result {
+    fn choice<'a>(&mut self, reader: &mut JsonReader<'a>, seen: &mut Seen<'a>) -> json::Result {
         seen.choices += 1;
         reader.members(|reader, name| {
             match name {
@@ -213,9 +218,9 @@ impl Summary {
         })
     }
 
-    fn delta<'a>(&mut self, reader: &mut Reader<'a>, seen: &mut Seen<'a>) -> json::Result {
+    fn delta<'a>(&mut self, reader: &mut JsonReader<'a>, seen: &mut Seen<'a>) -> json::Result {
         if !reader.at_object() {
-            seen.token |= reader.value()?.is_filled();
+            seen.token |= reader.value()?.is_non_empty();
             return Ok(());
         }
         reader.members(|reader, name| {
@@ -226,15 +231,15 @@ impl Summary {
                 // Reasoning, a tool call, or whatever an engine invents next.
                 _ => {
                     let value = reader.value()?;
-                    seen.token |= value.is_filled();
-                    seen.other |= value.is_filled() || value.raw.starts_with('{');
+                    seen.token |= value.is_non_empty();
+                    seen.other |= value.is_non_empty() || value.raw.starts_with('{');
                 }
             }
             Ok(())
         })
     }
 
-    fn finish(&mut self, reason: Value<'_>, seen: &mut Seen<'_>) {
+    fn finish(&mut self, reason: RawJson<'_>, seen: &mut Seen<'_>) {
         let Some(reason) = label(reason) else { return };
         seen.finished = true;
         seen.aborted |= matches!(reason.as_str(), "abort" | "error");
@@ -245,7 +250,7 @@ impl Summary {
     }
 
     /// Counts are cumulative in every dialect, so a later one replaces an earlier one.
-    fn usage(&mut self, reader: &mut Reader<'_>) -> json::Result {
+    fn usage(&mut self, reader: &mut JsonReader<'_>) -> json::Result {
         let mut new = Usage::default();
         // Anthropic's `input_tokens` leaves out what was read from or written to the cache.
         let (mut read, mut written) = (None::<u64>, None::<u64>);
@@ -276,7 +281,7 @@ impl Summary {
     }
 
     /// Reads llama.cpp's `timings` or vLLM's `metrics`.
-    fn timings(&mut self, reader: &mut Reader<'_>) -> json::Result {
+    fn timings(&mut self, reader: &mut JsonReader<'_>) -> json::Result {
         reader.members(|reader, name| {
             let field = match name {
                 "prompt_ms" | "time_to_first_token_ms" => &mut self.timings.prefill,
@@ -308,13 +313,13 @@ struct Seen<'a> {
     aborted: bool,
     error: bool,
     top_level_error: bool,
-    code: Option<Value<'a>>,
+    code: Option<RawJson<'a>>,
     error_type: &'a str,
 }
 
 impl<'a> Seen<'a> {
-    fn say(&mut self, content: Value<'a>) {
-        if content.is_filled() {
+    fn say(&mut self, content: RawJson<'a>) {
+        if content.is_non_empty() {
             self.other |= !self.text.is_empty() || content.escaped().is_none();
             (self.token, self.text) = (true, content.escaped().unwrap_or_default());
             self.text_at = content.range().start + 1;
@@ -327,7 +332,7 @@ impl<'a> Seen<'a> {
         (!self.text.is_empty() && !has_other_news).then_some((self.text_at, self.text_at + self.text.len()))
     }
 
-    fn read_error(&mut self, reader: &mut Reader<'a>, top: bool) -> json::Result {
+    fn read_error(&mut self, reader: &mut JsonReader<'a>, top: bool) -> json::Result {
         let error = reader.spanning(|error| {
             error.members(|reader, name| {
                 match name {
@@ -338,7 +343,7 @@ impl<'a> Seen<'a> {
                 Ok(())
             })
         })?;
-        if error.is_filled() || error.raw.starts_with('{') {
+        if error.is_non_empty() || error.raw.starts_with('{') {
             self.error = true;
             self.top_level_error |= top;
         }
@@ -366,7 +371,7 @@ impl<'a> Seen<'a> {
     }
 }
 
-fn label(value: Value<'_>) -> Option<String> {
+fn label(value: RawJson<'_>) -> Option<String> {
     let text = value.text()?;
     (!text.is_empty()).then(|| text[..text.floor_char_boundary(MAX_LABEL)].to_owned())
 }
@@ -375,24 +380,24 @@ fn label(value: Value<'_>) -> Option<String> {
 mod tests {
     use super::*;
 
-    fn meaning(dialect: Dialect, unit: &str) -> Meaning {
-        Summary::default().read_event(dialect, &Event::parse(unit.as_bytes()).unwrap(), None)
+    fn meaning(dialect: Dialect, unit: &str) -> PayloadKind {
+        ReplySummary::default().read_event(dialect, &SseEvent::parse(unit.as_bytes()).unwrap(), None)
     }
 
     #[test]
     fn text_that_looks_like_protocol_is_only_text() {
         for text in ["[DONE]", "error", r#"\"usage\":{"#] {
             let unit = format!(r#"data: {{"choices":[{{"delta":{{"content":"{text}"}}}}],"error":null}}"#);
-            assert_eq!(meaning(Dialect::OpenAi, &unit), Meaning::Token(Some((33, 33 + text.len()))));
+            assert_eq!(meaning(Dialect::OpenAi, &unit), PayloadKind::Token(Some((33, 33 + text.len()))));
         }
     }
 
     #[test]
     fn a_role_is_no_token_but_reasoning_and_tool_calls_are() {
         let delta = |delta| meaning(Dialect::OpenAi, &format!(r#"data: {{"choices":[{{"delta":{delta}}}]}}"#));
-        assert_eq!(delta(r#"{"role":"assistant","content":"","tool_calls":[]}"#), Meaning::Data);
-        assert_eq!(delta(r#"{"reasoning":"x"}"#), Meaning::Token(None));
-        assert_eq!(delta(r#"{"tool_calls":[{"index":0}]}"#), Meaning::Token(None));
+        assert_eq!(delta(r#"{"role":"assistant","content":"","tool_calls":[]}"#), PayloadKind::Data);
+        assert_eq!(delta(r#"{"reasoning":"x"}"#), PayloadKind::Token(None));
+        assert_eq!(delta(r#"{"tool_calls":[{"index":0}]}"#), PayloadKind::Token(None));
     }
 
     #[test]
@@ -406,14 +411,14 @@ mod tests {
         ] {
             let status = StatusCode::from_u16(expected).unwrap();
             let unit = format!(r#"data: {{"error":{error}}}"#);
-            assert_eq!(meaning(Dialect::OpenAi, &unit), Meaning::Error { status, raises: true });
-            assert_eq!(meaning(Dialect::Anthropic, &unit), Meaning::Error { status, raises: false });
+            assert_eq!(meaning(Dialect::OpenAi, &unit), PayloadKind::Error { status, sdk_raises: true });
+            assert_eq!(meaning(Dialect::Anthropic, &unit), PayloadKind::Error { status, sdk_raises: false });
         }
     }
 
     #[test]
     fn anthropic_input_includes_both_cache_counts() {
-        let mut summary = Summary::default();
+        let mut summary = ReplySummary::default();
         summary.read_whole(br#"{"content":[],"usage":{"input_tokens":3,"cache_read_input_tokens":20,"cache_creation_input_tokens":7,"output_tokens":5}}"#);
         assert_eq!(summary.usage, Usage { input: Some(30), output: Some(5), cached: Some(20) });
     }

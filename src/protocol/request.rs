@@ -10,10 +10,11 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     edit::Edit,
-    form, json,
-    json::{Reader, Value},
-    prefix::Prefix,
-    prompt::{Prompt, Size},
+    json,
+    json::{JsonReader, RawJson},
+    multipart,
+    prefix::PromptPrefix,
+    prompt::{Prompt, PromptSize},
     route::Route,
 };
 use crate::policy::units::round_to_u64;
@@ -22,16 +23,16 @@ pub const MAX_MODEL_BYTES: usize = 256;
 
 /// What a request body says.
 #[derive(Debug, Clone, Default)]
-pub struct Scan {
-    pub model: Option<Model>,
+pub struct ScannedRequest {
+    pub model: Option<ModelField>,
     pub stream: bool,
     pub max_tokens: Option<u32>,
     pub temperature: Option<f64>,
     /// How many choices a complete answer has.
     pub choices: u32,
     /// Not yet chained.
-    pub prefix: Prefix,
-    pub size: Size,
+    pub prefix: PromptPrefix,
+    pub size: PromptSize,
     /// Of the whole body. It is no proof of identity.
     pub hash: u64,
     /// The ids of what an engine has stored, and this request continues from.
@@ -39,14 +40,14 @@ pub struct Scan {
     pub conversation: Option<String>,
     pub prompt_cache_key: Option<String>,
     /// `None` on a route that has no prompt.
-    pub salt: Option<Salt>,
+    pub salt: Option<CacheSaltField>,
     /// The first member that only a trusted caller may send.
     pub engine_control: Option<String>,
     /// Asks for usage on a stream whose caller did not.
     pub include_usage: Option<Edit>,
 }
 
-impl Scan {
+impl ScannedRequest {
     pub fn is_follow_up(&self) -> bool {
         self.previous_response.is_some() || self.conversation.is_some()
     }
@@ -54,14 +55,14 @@ impl Scan {
 
 /// A body's `cache_salt`, or the place for one.
 #[derive(Debug, Clone)]
-pub struct Salt {
+pub struct CacheSaltField {
     /// As it was written.
     pub given: Option<String>,
     range: Range<usize>,
     is_alone: bool,
 }
 
-impl Salt {
+impl CacheSaltField {
     /// `salt` must need no escapes.
     pub fn replaced(&self, salt: &str) -> Edit {
         let text = match (&self.given, self.is_alone) {
@@ -75,13 +76,13 @@ impl Salt {
 
 /// The model that a body names, and where.
 #[derive(Debug, Clone)]
-pub struct Model {
+pub struct ModelField {
     pub name: String,
     range: Range<usize>,
     quoted: bool,
 }
 
-impl Model {
+impl ModelField {
     pub fn renamed(&self, name: &str) -> Edit {
         let text = if self.quoted { serde_json::Value::from(name).to_string() } else { name.to_owned() };
         Edit { range: self.range.clone(), text: text.into() }
@@ -89,22 +90,22 @@ impl Model {
 }
 
 /// Reads `body`. The error is a sentence for the caller.
-pub fn scan(route: Route, content_type: &str, body: &[u8]) -> Result<Scan, String> {
+pub fn scan(route: Route, content_type: &str, body: &[u8]) -> Result<ScannedRequest, String> {
     // Engines differ in whether they heed the content type, so whatever might be taken for JSON is
     // checked as JSON.
-    let start = json::unmarked(body).trim_ascii_start();
-    let is_json = route.is_understood()
+    let start = json::strip_bom(body).trim_ascii_start();
+    let is_json = route.is_parsed()
         || start.starts_with(b"{")
         || !body.is_empty() && (content_type.is_empty() || names_json(content_type));
     let scan = if is_json {
         scan_json(route, body)?
     } else {
-        let model = form::field(content_type, body, "model")?.map(|range| Model {
+        let model = multipart::field(content_type, body, "model")?.map(|range| ModelField {
             name: String::from_utf8_lossy(&body[range.clone()]).into_owned(),
             range,
             quoted: false,
         });
-        Scan { model, hash: xxh3_64(body), ..Scan::default() }
+        ScannedRequest { model, hash: xxh3_64(body), ..ScannedRequest::default() }
     };
     match &scan.model {
         Some(model) if model.name.len() > MAX_MODEL_BYTES => {
@@ -119,7 +120,7 @@ fn names_json(content_type: &str) -> bool {
     essence.trim().to_ascii_lowercase().ends_with("json")
 }
 
-fn scan_json(route: Route, body: &[u8]) -> Result<Scan, String> {
+fn scan_json(route: Route, body: &[u8]) -> Result<ScannedRequest, String> {
     let mut found = Members::default();
     let mut object_at = None;
     json::read(body, |reader| {
@@ -131,12 +132,12 @@ fn scan_json(route: Route, body: &[u8]) -> Result<Scan, String> {
     if let Some(name) = found.repeated {
         return Err(format!("`{name}` appears more than once in the request body; send it once"));
     }
-    if object_at.is_none() && route.is_understood() {
+    if object_at.is_none() && route.is_parsed() {
         return Err("the request body must be a JSON object".to_owned());
     }
     let model = found.model.filter(|model| !model.is_null()).map(|model| {
         let name = model.text().ok_or("`model` must be a string")?.into_owned();
-        Ok::<_, &str>(Model { name, range: model.range(), quoted: true })
+        Ok::<_, &str>(ModelField { name, range: model.range(), quoted: true })
     });
     let stream = match found.stream.map(|stream| stream.raw) {
         Some("true") => true,
@@ -145,7 +146,7 @@ fn scan_json(route: Route, body: &[u8]) -> Result<Scan, String> {
     };
     let asks_for_usage = stream && matches!(route, Route::Chat | Route::Completions);
     let (size, (prefix, hash)) = (found.prompt.size, std::mem::take(&mut found.prompt).finish(body));
-    Ok(Scan {
+    Ok(ScannedRequest {
         model: model.transpose()?,
         stream,
         max_tokens: found.max_completion_tokens.or(found.max_tokens),
@@ -153,9 +154,9 @@ fn scan_json(route: Route, body: &[u8]) -> Result<Scan, String> {
         choices: found.n.unwrap_or(1).saturating_mul(found.prompts.max(1)),
         size,
         hash,
-        salt: object_at.filter(|_| route.is_understood()).map(|at| Salt {
+        salt: object_at.filter(|_| route.is_parsed()).map(|at| CacheSaltField {
             given: found.cache_salt.map(|salt| salt.raw.to_owned()),
-            range: found.cache_salt.map_or(at + 1..at + 1, Value::range),
+            range: found.cache_salt.map_or(at + 1..at + 1, RawJson::range),
             is_alone: body[at + 1..].trim_ascii_start().starts_with(b"}"),
         }),
         include_usage: object_at.filter(|_| asks_for_usage).and_then(|at| found.usage_edit(at)),
@@ -163,7 +164,7 @@ fn scan_json(route: Route, body: &[u8]) -> Result<Scan, String> {
         previous_response: found.previous_response,
         conversation: found.conversation,
         prompt_cache_key: found.prompt_cache_key,
-        prefix: if route == Route::Embeddings { Prefix::default() } else { prefix },
+        prefix: if route == Route::Embeddings { PromptPrefix::default() } else { prefix },
     })
 }
 
@@ -173,7 +174,7 @@ fn is_engine_control(route: Route, name: &str) -> bool {
 }
 
 /// Engines take `100.0` and `"100"` for 100, so a budget must too.
-fn count(value: Value<'_>) -> Option<u32> {
+fn count(value: RawJson<'_>) -> Option<u32> {
     let number = value.escaped().unwrap_or(value.raw).trim().parse::<f64>().ok().filter(|number| *number >= 0.0)?;
     Some(u32::try_from(round_to_u64(number)).unwrap_or(u32::MAX))
 }
@@ -181,10 +182,10 @@ fn count(value: Value<'_>) -> Option<u32> {
 /// The top-level members of interest, as they are met.
 #[derive(Default)]
 struct Members<'a> {
-    model: Option<Value<'a>>,
-    stream: Option<Value<'a>>,
-    stream_options: Option<Value<'a>>,
-    include_usage: Option<Value<'a>>,
+    model: Option<RawJson<'a>>,
+    stream: Option<RawJson<'a>>,
+    stream_options: Option<RawJson<'a>>,
+    include_usage: Option<RawJson<'a>>,
     max_tokens: Option<u32>,
     max_completion_tokens: Option<u32>,
     temperature: Option<f64>,
@@ -194,14 +195,14 @@ struct Members<'a> {
     previous_response: Option<String>,
     conversation: Option<String>,
     prompt_cache_key: Option<String>,
-    cache_salt: Option<Value<'a>>,
+    cache_salt: Option<RawJson<'a>>,
     engine_control: Option<String>,
     seen: u16,
     repeated: Option<&'static str>,
 }
 
 impl<'a> Members<'a> {
-    fn take(&mut self, route: Route, reader: &mut Reader<'a>, name: &str) -> json::Result {
+    fn take(&mut self, route: Route, reader: &mut JsonReader<'a>, name: &str) -> json::Result {
         self.note(name);
         match name {
             "model" => self.model = Some(reader.value()?),
@@ -212,7 +213,7 @@ impl<'a> Members<'a> {
             "previous_response_id" if matches!(route, Route::Responses | Route::Relayed) => {
                 self.previous_response = self.id(reader)?;
             }
-            _ if !route.is_understood() => {}
+            _ if !route.is_parsed() => {}
             "stream" => self.stream = Some(reader.value()?),
             "stream_options" => self.stream_options(reader)?,
             // Only the names that the engine will heed on this route.
@@ -260,7 +261,7 @@ impl<'a> Members<'a> {
     }
 
     /// An id is a string, or an object that has one as its `id`.
-    fn id(&mut self, reader: &mut Reader<'a>) -> json::Result<Option<String>> {
+    fn id(&mut self, reader: &mut JsonReader<'a>) -> json::Result<Option<String>> {
         let mut inner = None;
         let outer = reader.spanning(|object| {
             object.members(|reader, name| {
@@ -273,7 +274,7 @@ impl<'a> Members<'a> {
         Ok(inner.unwrap_or(outer).text().filter(|id| !id.is_empty()).map(Cow::into_owned))
     }
 
-    fn stream_options(&mut self, reader: &mut Reader<'a>) -> json::Result {
+    fn stream_options(&mut self, reader: &mut JsonReader<'a>) -> json::Result {
         let options = reader.spanning(|options| {
             options.members(|reader, name| {
                 if name == "include_usage" && self.include_usage.replace(reader.value()?).is_some() {
@@ -307,10 +308,10 @@ impl<'a> Members<'a> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::protocol::edit::Spliced;
+    use crate::protocol::edit::EditedBody;
 
     fn hashes(route: Route, body: &str) -> Vec<u64> {
-        scan(route, "", body.as_bytes()).unwrap().prefix.chained(0).pieces.iter().map(|piece| piece.hash).collect()
+        scan(route, "", body.as_bytes()).unwrap().prefix.chained(0).chunks.iter().map(|piece| piece.hash).collect()
     }
 
     #[test]
@@ -319,7 +320,7 @@ mod tests {
         let scan = scan(Route::Chat, "", body.as_bytes()).unwrap();
         let edits = [scan.model.unwrap().renamed("b\"c"), scan.include_usage.unwrap()];
         assert_eq!(
-            String::from_utf8(Spliced::new(&Bytes::from(body), edits).into_vec()).unwrap(),
+            String::from_utf8(EditedBody::new(&Bytes::from(body), edits).into_vec()).unwrap(),
             r#" { "z":1, "stream_options" : {"include_usage":true, "x":1 }, "model" :"b\"c", "stream":true}"#
         );
     }
@@ -356,12 +357,12 @@ mod tests {
                     scan(Route::Completions, "", body.as_bytes()).unwrap().prefix.chained(0)
                 };
                 let (a, b) = (prefix("1,"), prefix("2,"));
-                let matched = a.bytes_in(a.pieces.iter().zip(&b.pieces).take_while(|(a, b)| a == b).count());
+                let matched = a.bytes_in(a.chunks.iter().zip(&b.chunks).take_while(|(a, b)| a == b).count());
                 assert!(
                     matched <= 4 * shared && 4 * shared - matched <= (shared / 4).max(256),
                     "{matched} of {shared}"
                 );
-                assert!(a.pieces.len() < 120);
+                assert!(a.chunks.len() < 120);
             }
         }
     }

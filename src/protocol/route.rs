@@ -41,13 +41,13 @@ impl Route {
             (&Method::POST, "/v1/messages") => Self::Messages,
             (&Method::POST, "/v1/rerank" | "/v1/messages/count_tokens") | (&Method::GET, REALTIME) => Self::Relayed,
             (&Method::GET, _) if path == "/v1/models" || path.starts_with("/v1/models/") => Self::Models,
-            _ if RELAYED_TREES.iter().any(|tree| path.starts_with(tree)) && is_literal(path) => Self::Relayed,
+            _ if RELAYED_TREES.iter().any(|tree| path.starts_with(tree)) && is_normalized(path) => Self::Relayed,
             _ => Self::Unknown,
         }
     }
 
     /// Whether the gateway reads this route's prompts and replies.
-    pub fn is_understood(self) -> bool {
+    pub fn is_parsed(self) -> bool {
         !matches!(self, Self::Models | Self::Relayed | Self::Unknown)
     }
 
@@ -84,7 +84,7 @@ pub fn response_id(path: &str) -> Option<Cow<'_, str>> {
 
 /// Whether a path means only what it says. A server that decodes or normalises
 /// `/v1/audio/../../invocations` would otherwise be led out of the tree that was allowed.
-pub fn is_literal(path: &str) -> bool {
+pub fn is_normalized(path: &str) -> bool {
     let hidden = |escape: &str| {
         ["2e", "2f", "5c", "25"].iter().any(|code| escape.get(..2).is_some_and(|hex| hex.eq_ignore_ascii_case(code)))
     };

@@ -6,7 +6,7 @@ use memchr::memchr2_iter;
 
 /// The length of the first whole unit in `bytes`: an event with its blank line, or a comment line or
 /// line break between events. Bytes before `from` are known to end no unit.
-pub fn unit_len(bytes: &[u8], from: usize) -> Option<usize> {
+pub fn frame_len(bytes: &[u8], from: usize) -> Option<usize> {
     let mut breaks = memchr2_iter(b'\n', b'\r', &bytes[from..]).map(|at| from + at);
     if matches!(bytes.first()?, b':' | b'\n' | b'\r') {
         return breaks.next().map(|at| at + 1);
@@ -22,20 +22,20 @@ pub fn unit_len(bytes: &[u8], from: usize) -> Option<usize> {
 }
 
 /// Where to go on looking once more bytes follow an unfinished unit of `len` bytes.
-pub fn resume_at(len: usize) -> usize {
+pub fn rescan_from(len: usize) -> usize {
     len.saturating_sub(2)
 }
 
 /// The fields of one event.
 #[derive(Debug)]
-pub struct Event<'a> {
+pub struct SseEvent<'a> {
     pub name: &'a [u8],
     pub data: Cow<'a, [u8]>,
     /// Where the data lies in its unit, if it is on one line.
     pub at: Option<usize>,
 }
 
-impl<'a> Event<'a> {
+impl<'a> SseEvent<'a> {
     /// `None` for a unit without data, which no client would act on.
     pub fn parse(unit: &'a [u8]) -> Option<Self> {
         let mut name: &[u8] = b"";
@@ -71,20 +71,20 @@ mod tests {
     fn every_line_ending_closes_an_event() {
         for end in ["\n\n", "\r\n\r\n", "\r\r", "\r\n\n", "\n\r\n"] {
             let stream = format!("data: x{end}data: y");
-            assert_eq!(unit_len(stream.as_bytes(), 0), Some(7 + end.len()), "{end:?}");
+            assert_eq!(frame_len(stream.as_bytes(), 0), Some(7 + end.len()), "{end:?}");
         }
-        assert_eq!(unit_len(b"data: x\r\ndata: y\r\n", 0), None);
+        assert_eq!(frame_len(b"data: x\r\ndata: y\r\n", 0), None);
     }
 
     #[test]
     fn an_event_that_has_ended_does_not_grow_with_the_next_read() {
-        assert_eq!(unit_len(b"data: x\r\r\n", 0), unit_len(b"data: x\r\r", 0));
+        assert_eq!(frame_len(b"data: x\r\r\n", 0), frame_len(b"data: x\r\r", 0));
     }
 
     #[test]
     fn data_lines_are_joined_and_lose_one_space() {
-        let event = Event::parse(b"event:e\r\ndata:  a\r\n: note\r\ndata:b\r\n\r\n").unwrap();
+        let event = SseEvent::parse(b"event:e\r\ndata:  a\r\n: note\r\ndata:b\r\n\r\n").unwrap();
         assert_eq!((event.name, &*event.data), (&b"e"[..], &b" a\nb"[..]));
-        assert!(Event::parse(b": data: x\n").is_none());
+        assert!(SseEvent::parse(b": data: x\n").is_none());
     }
 }

@@ -18,7 +18,7 @@ use tokio::{
 
 use crate::{
     call::error::Code,
-    protocol::{envelope::Envelope, route::Dialect},
+    protocol::{envelope::ErrorEnvelope, route::Dialect},
     server::{connection::state::DownstreamConnection, listener::Listener},
 };
 
@@ -137,7 +137,7 @@ async fn answer_busy(mut stream: TcpStream, message: &str) -> Option<()> {
     stream.peek(&mut first).await.ok().filter(|_| first[0].is_ascii_uppercase() && !first.starts_with(b"PRI"))?;
     let dialect = Dialect::of(String::from_utf8_lossy(&first).split(' ').nth(1).unwrap_or_default());
     let (status, code) = (StatusCode::SERVICE_UNAVAILABLE, Code::Overloaded.name());
-    let body = Envelope { dialect, status, code, message }.body();
+    let body = ErrorEnvelope { dialect, status, code, message }.body();
     let head = format!(
         "HTTP/1.1 {status}\r\ncontent-type: application/json\r\ncontent-length: {}\r\nretry-after: 1\r\nconnection: close\r\n\r\n",
         body.len()

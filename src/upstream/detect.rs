@@ -3,7 +3,7 @@
 use std::io;
 
 use super::monitor::BackendMonitor;
-use crate::{balance::BackendReport, call::backend::ModelId, policy::Engine, protocol::catalog::Catalog};
+use crate::{balance::BackendReport, call::backend::ModelId, policy::Engine, protocol::model_list::ModelList};
 
 pub const MODELS: &str = "/v1/models";
 
@@ -25,12 +25,12 @@ pub async fn all(monitor: &BackendMonitor, stated: Engine) -> Option<()> {
     Some(())
 }
 
-async fn catalog(monitor: &BackendMonitor) -> Option<Catalog> {
+async fn catalog(monitor: &BackendMonitor) -> Option<ModelList> {
     let models = monitor.get(MODELS).await.ok().filter(|response| !response.status().is_server_error())?;
     Some(serde_json::from_slice(models.body()).unwrap_or_default())
 }
 
-async fn engine(monitor: &BackendMonitor, catalog: &Catalog) -> Option<Engine> {
+async fn engine(monitor: &BackendMonitor, catalog: &ModelList) -> Option<Engine> {
     if let Some(engine) = catalog.owner().and_then(named) {
         return Some(engine);
     }

@@ -88,7 +88,7 @@ async fn check(monitor: &BackendMonitor, path: &mut &str) -> Option<BackendHealt
         *path = detect::MODELS;
         response = monitor.get(path).await;
     }
-    if let Some(load) = response.as_ref().ok().and_then(|response| headers::load(response.headers())) {
+    if let Some(load) = response.as_ref().ok().and_then(|response| headers::parse_load(response.headers())) {
         monitor.report(BackendReport::Workload(load));
     }
     let asks_for_tls =

@@ -8,10 +8,10 @@ use tokio::time::Instant;
 
 use crate::{
     call::{Attempt, Call, backend::Backend},
-    protocol::{headers, http1::Outgoing},
+    protocol::{headers, http1::EncodedRequest},
 };
 
-pub fn request(Attempt { call, backend }: &Attempt, now: Instant) -> Outgoing {
+pub fn request(Attempt { call, backend }: &Attempt, now: Instant) -> EncodedRequest {
     let own = own_headers(call, backend, now);
     let is_passed_on = |name: &HeaderName| {
         // A gateway behind this one would take a continuation for another request under the same key.
@@ -22,7 +22,7 @@ pub fn request(Attempt { call, backend }: &Attempt, now: Instant) -> Outgoing {
     };
     let own = own.iter().map(|(name, value)| (name, value));
     let sent = own.chain(call.headers.iter().filter(|(name, _)| is_passed_on(name)));
-    Outgoing::new(&call.method, (&backend.host, backend.endpoint.base(), &call.uri), sent, call.outgoing_body())
+    EncodedRequest::new(&call.method, (&backend.host, backend.endpoint.base(), &call.uri), sent, call.outgoing_body())
 }
 
 /// They replace the caller's of the same names.

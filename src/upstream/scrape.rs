@@ -8,7 +8,7 @@ use super::monitor::BackendMonitor;
 use crate::{
     balance::{BackendReport, ScrapePlan},
     policy::Engine,
-    protocol::gauges,
+    protocol::metrics,
 };
 
 /// llama.cpp does not cancel abandoned requests if it is asked more often than every second or so.
@@ -51,8 +51,8 @@ async fn scrape(monitor: &BackendMonitor, plan: ScrapePlan) -> Option<BackendRep
     let response = timeout(SCRAPE_TIMEOUT, monitor.get("/metrics")).await.ok()?.ok()?;
     let text = str::from_utf8(response.body()).ok().filter(|_| response.status().is_success())?;
     Some(BackendReport::Metrics {
-        gauges: gauges::read(text)?,
-        loaded_adapters: gauges::adapters(text),
+        gauges: metrics::parse_gauges(text)?,
+        loaded_adapters: metrics::parse_adapters(text),
         in_flight: plan.in_flight,
     })
 }

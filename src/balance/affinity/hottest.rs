@@ -31,7 +31,7 @@ impl Hottest {
     }
 
     pub fn keep(&mut self, primer: WarmupRequest) {
-        let key = primer.prefix.pieces.last().map(|piece| piece.hash);
+        let key = primer.prefix.chunks.last().map(|piece| piece.hash);
         if let Some((_, place)) = self.0.iter_mut().find(|(kept, _)| Some(*kept) == key) {
             *place = Some(Arc::new(primer));
         }

@@ -12,7 +12,7 @@ use foldhash::HashMap;
 use smallvec::SmallVec;
 
 use super::memory::{Memory, Stamp};
-use crate::{balance::seat::Slot, protocol::prefix::Piece};
+use crate::{balance::seat::Slot, protocol::prefix::PrefixChunk};
 
 /// The holdings that are kept for each backend, and the bounds on them all. With an entry each, they just fill a table.
 const HOLDINGS_EACH: usize = 14 << 10;
@@ -108,7 +108,7 @@ impl Index {
         self.memories[slot].start_afresh();
     }
 
-    pub fn survey(&mut self, pieces: &[Piece], survey: &mut Survey) {
+    pub fn survey(&mut self, pieces: &[PrefixChunk], survey: &mut Survey) {
         survey.matches.clear();
         survey.matches.resize(self.memories.len(), Match::default());
         survey.popularity.clear();
@@ -138,7 +138,7 @@ impl Index {
     }
 
     /// Notes a caller's request. `private` is its bytes that others do not share.
-    pub fn record(&mut self, pieces: &[Piece], slot: Slot, private: usize) -> Stamp {
+    pub fn record(&mut self, pieces: &[PrefixChunk], slot: Slot, private: usize) -> Stamp {
         self.requests += 1;
         let (now, memory) = (self.requests, HEAT_MEMORY * self.backends as f64);
         let (stamp, mut has_parted) = (self.memories[slot].advance(private), false);
@@ -152,7 +152,7 @@ impl Index {
     }
 
     /// Notes a prefix that was sent only to be cached.
-    pub fn prime(&mut self, pieces: &[Piece], slot: Slot) {
+    pub fn prime(&mut self, pieces: &[PrefixChunk], slot: Slot) {
         let stamp = self.memories[slot].advance(0);
         self.hold(pieces, slot, stamp, |_| {});
     }
@@ -162,13 +162,13 @@ impl Index {
     }
 
     /// How many leading pieces are known. Each of them then has an entry with no tail.
-    fn reach(&mut self, pieces: &[Piece]) -> usize {
+    fn reach(&mut self, pieces: &[PrefixChunk]) -> usize {
         // A piece never outlasts those before it, so the search ends at the first that is new.
         pieces.iter().take_while(|piece| self.young.unfold(piece.hash) || self.old.unfold(piece.hash)).count()
     }
 
     /// Visits the last piece first.
-    fn hold(&mut self, pieces: &[Piece], slot: Slot, stamp: Stamp, mut visit: impl FnMut(&mut Entry)) {
+    fn hold(&mut self, pieces: &[PrefixChunk], slot: Slot, stamp: Stamp, mut visit: impl FnMut(&mut Entry)) {
         if 2 * (self.holdings + pieces.len()) > (HOLDINGS_EACH * self.backends).clamp(HOLDINGS.0, HOLDINGS.1) {
             mem::swap(&mut self.young, &mut self.old);
             self.young.clear();
@@ -234,7 +234,7 @@ mod tests {
     fn a_prompt_matches_as_far_as_it_follows_one_that_was_seen_once() {
         let (mut index, mut survey) = (Index::new(), Survey::default());
         (0..2).for_each(|slot| index.open(slot));
-        let prompt = |hashes: &[u64]| hashes.iter().map(|&hash| Piece { hash, end: 0 }).collect::<Vec<_>>();
+        let prompt = |hashes: &[u64]| hashes.iter().map(|&hash| PrefixChunk { hash, end: 0 }).collect::<Vec<_>>();
         index.record(&prompt(&[1, 2, 3, 4, 5]), 0, 100);
         index.record(&prompt(&[1, 2, 6, 7]), 1, 100);
         for (hashes, held) in [(&[1, 2, 3, 4, 8][..], [4, 2]), (&[1, 2, 6, 7], [2, 4]), (&[1, 2, 3, 4, 5], [5, 2])] {
@@ -248,7 +248,7 @@ mod tests {
     fn endless_prompts_leave_it_bounded_and_a_shared_prefix_in_place() {
         let (mut index, mut survey) = (Index::new(), Survey::default());
         (0..3).for_each(|slot| index.open(slot));
-        let prompt = |number: u64| [0, 1, 10 * number + 2, 10 * number + 3].map(|hash| Piece { hash, end: 0 });
+        let prompt = |number: u64| [0, 1, 10 * number + 2, 10 * number + 3].map(|hash| PrefixChunk { hash, end: 0 });
         for (number, slot) in (0..40_000).zip((0..3).cycle()) {
             index.record(&prompt(number), slot, 100);
             if number % 1000 == 999 {

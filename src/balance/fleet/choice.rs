@@ -15,7 +15,7 @@ use crate::{
         routing::{Candidate, Choice, Reason},
         seat::Seat,
     },
-    call::{RoutingHints, backend::Workload, timeline::Purpose},
+    call::{RoutingHints, backend::BackendLoad, timeline::Purpose},
     policy::Routing,
     protocol::continuation,
 };
@@ -59,7 +59,7 @@ impl BackendSet {
             }
             Some(Choice { seat, work, .. }) => {
                 let pencilled = &mut self.states[seat].burden.pencilled;
-                *pencilled = Workload { requests: pencilled.requests + 1.0, prefill: pencilled.prefill + work };
+                *pencilled = BackendLoad { requests: pencilled.requests + 1.0, prefill: pencilled.prefill + work };
                 Placement::Wait { work, by_choice: any_room }
             }
             None => Placement::Wait { work: request.prompt_tokens, by_choice: false },
@@ -67,7 +67,7 @@ impl BackendSet {
     }
 
     pub fn erase_pencil(&mut self) {
-        self.states.iter_mut().for_each(|seat| seat.burden.pencilled = Workload::default());
+        self.states.iter_mut().for_each(|seat| seat.burden.pencilled = BackendLoad::default());
     }
 
     /// The backends that could serve it, whatever has become of its earlier attempts.

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 use super::BackendSet;
 use crate::{
     balance::{BackendHealth, BackendReport, ScrapePlan, WarmupRequest, seat::Seat},
-    call::backend::{BackendId, Workload},
+    call::backend::{BackendId, BackendLoad},
     policy::{Concurrency, Routing},
 };
 
@@ -59,13 +59,13 @@ impl BackendSet {
                 let all = f64::from(gauges.running) + f64::from(gauges.waiting);
                 let requests = (all - f64::from(seat.in_flight().max(had))).max(0.0);
                 let prefill = typical * f64::from(gauges.waiting) * requests / all.max(1.0);
-                seat.burden.hear(Workload { requests, prefill }, now);
+                seat.burden.hear(BackendLoad { requests, prefill }, now);
             }
             BackendReport::Workload(all) => {
                 let requests = (all.requests - f64::from(seat.in_flight())).max(0.0);
                 let prefill = (all.prefill - seat.burden.prefill(self.prefill_rate.get(), now)).max(0.0);
                 seat.burden
-                    .hear(if requests > 0.0 { Workload { requests, prefill } } else { Workload::default() }, now);
+                    .hear(if requests > 0.0 { BackendLoad { requests, prefill } } else { BackendLoad::default() }, now);
             }
             BackendReport::WarmedUp(primer) => self.affinity.primed(seat.slot, &primer),
         }

@@ -13,12 +13,12 @@ use crate::{
     call::error::{Code, Error},
     protocol::{
         envelope,
-        envelope::Envelope,
-        mould::Mould,
-        reply::{Draft, Meaning},
+        envelope::ErrorEnvelope,
+        event_template::EventTemplate,
+        reply::{PartialAnswer, PayloadKind},
         route::Dialect,
         sse,
-        sse::Event,
+        sse::SseEvent,
     },
 };
 
@@ -40,11 +40,11 @@ pub struct Events {
     hide_usage: bool,
     choices: u32,
     unfinished: BytesMut,
-    mould: Mould,
+    mould: EventTemplate,
     /// How many events have shown that the engine is at work.
     pub count: u64,
     /// `None` if the stream will not be resumed.
-    pub draft: Option<Draft>,
+    pub draft: Option<PartialAnswer>,
     /// Whether the usage chunk has passed.
     pub has_shown_usage: bool,
 }
@@ -66,7 +66,7 @@ impl Failure {
     /// With an event for it, if the reply has a `dialect` of events.
     pub fn told(error: Error, dialect: Option<Dialect>) -> Self {
         let envelope =
-            |dialect| Envelope { dialect, status: error.status, code: error.code.name(), message: &error.message };
+            |dialect| ErrorEnvelope { dialect, status: error.status, code: error.code.name(), message: &error.message };
         Self { event: dialect.map(|dialect| envelope(dialect).event()).unwrap_or_default(), error }
     }
 }
@@ -84,9 +84,9 @@ impl Events {
             hide_usage,
             choices,
             unfinished: BytesMut::new(),
-            mould: Mould::default(),
+            mould: EventTemplate::default(),
             count: 0,
-            draft: keep_draft.then(Draft::default),
+            draft: keep_draft.then(PartialAnswer::default),
             has_shown_usage: false,
         }
     }
@@ -98,17 +98,17 @@ impl Events {
 
     pub fn push(&mut self, chunk: Bytes, progress: &mut Progress, now: Instant) -> Step {
         let bytes = if self.unfinished.is_empty() {
-            if let Some(text) = self.mould.fit(&chunk) {
-                self.draft.iter_mut().for_each(|draft| draft.say(text));
+            if let Some(text) = self.mould.match_text(&chunk) {
+                self.draft.iter_mut().for_each(|draft| draft.push_text(text));
                 progress.token(now);
                 self.count += 1;
                 return Step { bytes: chunk, end: None };
             }
             chunk
         } else {
-            let from = sse::resume_at(self.unfinished.len());
+            let from = sse::rescan_from(self.unfinished.len());
             self.unfinished.extend_from_slice(&chunk);
-            match sse::unit_len(&self.unfinished, from) {
+            match sse::frame_len(&self.unfinished, from) {
                 Some(_) => mem::take(&mut self.unfinished).freeze(),
                 None if self.unfinished.len() > MAX_EVENT => {
                     return self.fail(Bytes::new(), broken("sent an event larger than 8 MiB"));
@@ -119,34 +119,34 @@ impl Events {
 
         // What passes is `kept`, followed by `bytes[start..at]`.
         let (mut kept, mut start, mut at) = (Bytes::new(), 0, 0);
-        while let Some(len) = sse::unit_len(&bytes[at..], 0) {
+        while let Some(len) = sse::frame_len(&bytes[at..], 0) {
             let unit = at..at + len;
             at = unit.end;
-            let Some(event) = Event::parse(&bytes[unit.clone()]) else { continue };
+            let Some(event) = SseEvent::parse(&bytes[unit.clone()]) else { continue };
             let through = |end: usize| join(kept.clone(), bytes.slice(start..end));
             match progress.summary.read_event(self.dialect, &event, self.draft.as_mut()) {
-                Meaning::Heartbeat | Meaning::Foreign => continue,
-                Meaning::Token(text) => {
+                PayloadKind::Heartbeat | PayloadKind::Unrecognized => continue,
+                PayloadKind::Token(text) => {
                     progress.token(now);
                     if let Some((data, (from, to))) = event.at.zip(text).filter(|_| unit.len() == bytes.len()) {
-                        self.mould.take(&bytes, data + from..data + to);
+                        self.mould.learn(&bytes, data + from..data + to);
                     }
                 }
-                Meaning::UsageOnly if self.hide_usage => {
+                PayloadKind::UsageOnly if self.hide_usage => {
                     (kept, start) = (through(unit.start), at);
                     progress.withheld = Some(Bytes::copy_from_slice(&bytes[unit]));
                     continue;
                 }
-                Meaning::UsageOnly => self.has_shown_usage = true,
-                Meaning::Data => {}
-                Meaning::Done if self.count == 0 && self.dialect == Dialect::OpenAi => {
+                PayloadKind::UsageOnly => self.has_shown_usage = true,
+                PayloadKind::Data => {}
+                PayloadKind::Done if self.count == 0 && self.dialect == Dialect::OpenAi => {
                     return self.fail(through(unit.start), broken("ended its stream without an answer"));
                 }
-                Meaning::Done => return Step { bytes: through(at), end: Some(Ok(())) },
-                Meaning::Aborted => return self.fail(through(unit.start), broken("aborted the answer")),
-                Meaning::Error { status, raises } => {
+                PayloadKind::Done => return Step { bytes: through(at), end: Some(Ok(())) },
+                PayloadKind::Aborted => return self.fail(through(unit.start), broken("aborted the answer")),
+                PayloadKind::Error { status, sdk_raises } => {
                     let error = Error::from_engine(status, Some(Bytes::copy_from_slice(&event.data)));
-                    return if raises {
+                    return if sdk_raises {
                         Step { bytes: through(unit.start), end: Some(Err(Failure { error, event: bytes.slice(unit) })) }
                     } else {
                         self.fail(through(unit.start), error)
@@ -182,9 +182,10 @@ impl Events {
     /// Ends the stream with `before` and then an error event.
     pub fn fail(&mut self, before: Bytes, error: Error) -> Step {
         self.unfinished = BytesMut::new();
-        let engines_words = error.engine_body.as_deref().and_then(envelope::message_of);
+        let engines_words = error.engine_body.as_deref().and_then(envelope::error_message);
         let message = engines_words.as_deref().unwrap_or(&error.message);
-        let event = Envelope { dialect: self.dialect, status: error.status, code: error.code.name(), message }.event();
+        let event =
+            ErrorEnvelope { dialect: self.dialect, status: error.status, code: error.code.name(), message }.event();
         Step { bytes: before, end: Some(Err(Failure { error, event })) }
     }
 }

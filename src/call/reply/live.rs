@@ -53,7 +53,7 @@ impl Live {
                 if let Some(draft) = &mut events.draft
                     && !self.feed.charge.cover(draft.text.capacity().saturating_sub(SMALL_DRAFT))
                 {
-                    draft.give_up();
+                    draft.discard();
                 }
                 self.has_advanced = events.count > before && progress.tokens.is_some();
                 let waiting = events.waiting();

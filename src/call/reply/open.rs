@@ -23,7 +23,7 @@ use crate::{
     },
     protocol::{
         envelope, headers,
-        reply::{Meaning, Summary},
+        reply::{PayloadKind, ReplySummary},
     },
 };
 
@@ -36,7 +36,7 @@ const MAX_PRELUDE: usize = 4 << 10;
 
 /// With nothing `expected`, a successful reply is relayed unread.
 pub async fn open(mut head: Parts, mut feed: UpstreamBody, expected: Option<Expected>) -> Result<Reply, Error> {
-    headers::strip_hop(&mut head.headers, |_| false);
+    headers::strip_hop_by_hop(&mut head.headers, |_| false);
     if head.status.is_client_error() || head.status.is_server_error() {
         return Err(engine_error(head, feed).await);
     }
@@ -53,7 +53,8 @@ pub async fn open(mut head: Parts, mut feed: UpstreamBody, expected: Option<Expe
                 answer(bytes)?
             }
             Gathered::Start(bytes) => {
-                let progress = Progress { is_unread: true, summary: Summary::of_start(&bytes), ..Progress::default() };
+                let progress =
+                    Progress { is_unread: true, summary: ReplySummary::from_body_start(&bytes), ..Progress::default() };
                 unread(feed, bytes, progress)
             }
         },
@@ -66,7 +67,7 @@ pub async fn open(mut head: Parts, mut feed: UpstreamBody, expected: Option<Expe
 
 /// The reply that begins a WebSocket. It may be silent for any time, so only its deadline applies.
 pub fn switch(mut head: Parts, feed: UpstreamBody) -> Reply {
-    headers::strip_hop(&mut head.headers, |_| false);
+    headers::strip_hop_by_hop(&mut head.headers, |_| false);
     head.headers.extend(headers::WEBSOCKET);
     let mut reply = Reply::new(ReplyBody::live(Live::new(feed, None), Step::default(), Progress::default()));
     (*reply.status_mut(), *reply.headers_mut()) = (head.status, head.headers);
@@ -84,7 +85,7 @@ async fn engine_error(head: Parts, mut feed: UpstreamBody) -> Error {
     }
     // A gateway that is draining will not take this request or any other, and has done no work on it.
     if error.fault == Fault::Busy
-        && error.engine_body.as_deref().and_then(envelope::code_of).is_some_and(|code| code == Code::Draining.name())
+        && error.engine_body.as_deref().and_then(envelope::error_code).is_some_and(|code| code == Code::Draining.name())
     {
         error.fault = Fault::Gone;
     }
@@ -115,9 +116,9 @@ async fn first_event(mut feed: UpstreamBody, expected: Expected) -> Result<Reply
 fn answer(bytes: Bytes) -> Result<ReplyBody, Error> {
     let mut progress = Progress { arrived: Some(Instant::now()), ..Progress::default() };
     match progress.summary.read_whole(&bytes) {
-        Meaning::Done => Ok(ReplyBody::whole(bytes, progress)),
-        Meaning::Error { status, .. } => Err(Error::from_engine(status, Some(bytes))),
-        Meaning::Aborted => Err(broken("aborted the answer")),
+        PayloadKind::Done => Ok(ReplyBody::whole(bytes, progress)),
+        PayloadKind::Error { status, .. } => Err(Error::from_engine(status, Some(bytes))),
+        PayloadKind::Aborted => Err(broken("aborted the answer")),
         _ => Err(broken("answered 200 with something that is not a completion")),
     }
 }

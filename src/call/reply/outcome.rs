@@ -5,7 +5,7 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use crate::{call::error::Error, protocol::reply::Summary};
+use crate::{call::error::Error, protocol::reply::ReplySummary};
 
 /// What has been observed of a reply.
 #[derive(Debug, Default, Clone)]
@@ -16,7 +16,7 @@ pub struct Progress {
     pub arrived: Option<Instant>,
     /// It is a whole answer, but one that was too large to read.
     pub is_unread: bool,
-    pub summary: Summary,
+    pub summary: ReplySummary,
     /// The usage chunk, if the caller did not ask for it.
     pub withheld: Option<Bytes>,
 }

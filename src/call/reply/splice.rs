@@ -10,9 +10,9 @@ use super::{
 use crate::{
     call::{buffers::Charge, error::Error},
     protocol::{
-        reply::{Draft, Summary, Usage},
+        reply::{PartialAnswer, ReplySummary, Usage},
+        resumed_stream::{ResumePoint, TextBlockState},
         route::Route,
-        stitch::{Block, Seam},
     },
 };
 
@@ -37,41 +37,53 @@ pub struct Splice {
     pub route: Route,
     /// Of the attempts that broke, together.
     earlier: Option<Progress>,
-    draft: Draft,
+    draft: PartialAnswer,
     /// For the draft.
     charge: Charge,
-    block: Block,
+    block: TextBlockState,
     has_shown_usage: bool,
 }
 
 impl Splice {
     pub fn new(route: Route, charge: Charge) -> Self {
-        Self { route, earlier: None, draft: Draft::default(), charge, block: Block::Aligned, has_shown_usage: false }
+        Self {
+            route,
+            earlier: None,
+            draft: PartialAnswer::default(),
+            charge,
+            block: TextBlockState::Continued,
+            has_shown_usage: false,
+        }
     }
 
     pub fn broke(&mut self, error: &Error, progress: Progress, events: Events, charge: &Charge) -> Break {
         self.charge.add(charge.bytes());
-        let (tokens, latest) = (progress.tokens, events.draft.unwrap_or(Draft { is_mixed: true, ..Draft::default() }));
+        let (tokens, latest) = (
+            progress.tokens,
+            events.draft.unwrap_or(PartialAnswer { is_unresumable: true, ..PartialAnswer::default() }),
+        );
         let so_far = self.whole(progress);
         self.draft.text += &latest.text;
-        self.draft.is_mixed |= latest.is_mixed;
-        self.draft.is_opened |= latest.is_opened;
-        (self.draft.is_closed, self.has_shown_usage) = (latest.is_closed, events.has_shown_usage);
+        self.draft.is_unresumable |= latest.is_unresumable;
+        self.draft.is_block_opened |= latest.is_block_opened;
+        (self.draft.is_block_closed, self.has_shown_usage) = (latest.is_block_closed, events.has_shown_usage);
         let sent = match () {
-            () if so_far.summary.finished_choices > 0 && (self.route != Route::Messages || self.draft.is_closed) => {
+            () if so_far.summary.finished_choices > 0
+                && (self.route != Route::Messages || self.draft.is_block_closed) =>
+            {
                 Sent::Everything
             }
-            () if self.draft.is_mixed || self.draft.is_closed => Sent::Mixed,
+            () if self.draft.is_unresumable || self.draft.is_block_closed => Sent::Mixed,
             () => Sent::Text(self.draft.text.clone(), so_far.output_tokens().unwrap_or(0)),
         };
         self.earlier = Some(so_far);
-        self.block = if self.draft.is_opened { Block::Open } else { Block::Aligned };
+        self.block = if self.draft.is_block_opened { TextBlockState::Open } else { TextBlockState::Continued };
         Break { error: error.clone(), tokens, sent }
     }
 
     pub fn stitch(&mut self, events: Bytes) -> Bytes {
         let (Some(seam), mut block) = (self.seam(), self.block) else { return events };
-        let stitched = seam.stitch(&events, &mut block);
+        let stitched = seam.rewrite_events(&events, &mut block);
         self.block = block;
         charged(stitched, &self.charge)
     }
@@ -82,7 +94,7 @@ impl Splice {
         let usage = Usage { input: usage.input.or(Some(input)), output: earlier.output_tokens(), ..usage };
         earlier.summary.usage = usage;
         let shown = (shows_usage && !self.has_shown_usage).then_some(usage);
-        self.seam().map(|seam| seam.ending(shown)).unwrap_or_default()
+        self.seam().map(|seam| seam.closing_events(shown)).unwrap_or_default()
     }
 
     /// The progress of the whole reply, given that of its last attempt.
@@ -106,13 +118,13 @@ impl Splice {
         };
         let ended = if first.finished_choices > 0 { first.clone() } else { last.summary };
         let summary =
-            Summary { id: first.id.clone(), model: first.model.clone(), created: first.created, usage, ..ended };
+            ReplySummary { id: first.id.clone(), model: first.model.clone(), created: first.created, usage, ..ended };
         Progress { tokens, summary, ..Progress::default() }
     }
 
-    fn seam(&self) -> Option<Seam<'_>> {
+    fn seam(&self) -> Option<ResumePoint<'_>> {
         let earlier = self.earlier.as_ref()?;
-        Some(Seam {
+        Some(ResumePoint {
             route: self.route,
             summary: &earlier.summary,
             draft: &self.draft,

@@ -151,7 +151,7 @@ impl Transcript {
                 return self.0.log.send_modify(|log| log.head = Some(Err(error)));
             }
         };
-        let headers = headers::detached(&parts.headers);
+        let headers = headers::deep_copy(&parts.headers);
         let status = parts.status;
         drop(parts);
         // Only its times are of use so far.
@@ -236,7 +236,7 @@ impl Ticket {
     pub async fn follow(mut self, deadline: Instant) -> Result<Reply, Error> {
         self.deadline = Some(deadline);
         let mut answer = timeout_at(deadline, self.reply()).await.map_err(|_| late())?;
-        headers::strip_stale(match &mut answer {
+        headers::strip_per_request(match &mut answer {
             Ok(reply) => reply.headers_mut(),
             Err(error) => &mut error.headers,
         });

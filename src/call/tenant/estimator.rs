@@ -4,7 +4,7 @@
 
 use crate::{
     call::reply::Progress,
-    protocol::{prompt::MEDIA_TOKENS, request::Scan, route::Route},
+    protocol::{prompt::MEDIA_TOKENS, request::ScannedRequest, route::Route},
     stats::LinearRegression,
 };
 
@@ -68,11 +68,11 @@ impl Estimate {
 }
 
 impl TokenEstimator {
-    pub fn estimate(&self, route: Route, scan: &Scan) -> Estimate {
-        if !route.is_understood() {
+    pub fn estimate(&self, route: Route, scan: &ScannedRequest) -> Estimate {
+        if !route.is_parsed() {
             return Estimate::default();
         }
-        let guess = scan.size.guess();
+        let guess = scan.size.estimated_tokens();
         let text =
             self.prompts.fit(1.0).filter(|_| guess > 0.0).map_or(guess, |line| line.at(guess).max(LEAST_SHARE * guess));
         let choices = if route == Route::Embeddings { 0.0 } else { f64::from(scan.choices.max(1)) };
@@ -111,10 +111,10 @@ pub struct Lesson {
 }
 
 impl Lesson {
-    pub fn of(route: Route, scan: &Scan) -> Self {
+    pub fn of(route: Route, scan: &ScannedRequest) -> Self {
         let is_all_text = scan.size.media == 0 && scan.size.token_ids == 0 && !scan.is_follow_up();
         Self {
-            guess: Some(scan.size.guess()).filter(|guess| is_all_text && *guess > 0.0),
+            guess: Some(scan.size.estimated_tokens()).filter(|guess| is_all_text && *guess > 0.0),
             generates: route != Route::Embeddings,
             choices: scan.choices,
             max_tokens: scan.max_tokens,

@@ -36,7 +36,7 @@ impl Meter {
         let [limit, remaining, full_in] = &self.0;
         headers.insert(limit, round_to_u64(level.capacity).into());
         headers.insert(remaining, round_to_u64(level.remaining.floor()).into());
-        headers.insert(full_in, headers::joined(&[reset(level.full_in).as_bytes()]));
+        headers.insert(full_in, headers::concat_value(&[reset(level.full_in).as_bytes()]));
     }
 }
 

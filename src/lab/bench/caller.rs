@@ -19,8 +19,8 @@ use crate::{
     policy::{ClientTls, Endpoint, units::Time},
     protocol::{
         envelope, headers,
-        http1::Outgoing,
-        reply::{Meaning, Summary},
+        http1::EncodedRequest,
+        reply::{PayloadKind, ReplySummary},
         route::Dialect,
         sse,
     },
@@ -140,7 +140,7 @@ impl Caller {
         let request = || {
             let mut request = net::post(&self.endpoint, "/v1/chat/completions", self.key.as_ref(), body.clone());
             request.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
-            Outgoing::to(self.endpoint.authority(), &request)
+            EncodedRequest::to(self.endpoint.authority(), &request)
         };
         let kept =
             std::iter::from_fn(|| self.state.idle.lock().pop()).find_map(|mut kept| kept.is_ready().then_some(kept));
@@ -163,17 +163,19 @@ async fn read(connection: &mut Connection, head: Parts, due: Instant) -> Result<
     let mut unread = BytesMut::new();
     let is_stream = head.status.is_success() && headers::is_event_stream(&head.headers);
     let mut answer = Answer { is_simulated: head.headers.contains_key("x-simulated"), ..Answer::default() };
-    let (mut summary, mut is_done) = (Summary::default(), false);
+    let (mut summary, mut is_done) = (ReplySummary::default(), false);
     while let Some(data) = connection.data().await.map_err(|_| "the stream broke")? {
-        let (now, mut from) = (millis(due.elapsed()), sse::resume_at(unread.len()));
+        let (now, mut from) = (millis(due.elapsed()), sse::rescan_from(unread.len()));
         unread.extend_from_slice(&data);
-        while let Some(length) = sse::unit_len(&unread, std::mem::take(&mut from)).filter(|_| is_stream) {
+        while let Some(length) = sse::frame_len(&unread, std::mem::take(&mut from)).filter(|_| is_stream) {
             let unit = unread.split_to(length);
-            let Some(event) = sse::Event::parse(&unit) else { continue };
+            let Some(event) = sse::SseEvent::parse(&unit) else { continue };
             match summary.read_event(Dialect::OpenAi, &event, None) {
-                Meaning::Token(_) => answer.token(now),
-                Meaning::Done => is_done = true,
-                Meaning::Error { .. } | Meaning::Aborted => return Err(format!("an error event{}", said(&event.data))),
+                PayloadKind::Token(_) => answer.token(now),
+                PayloadKind::Done => is_done = true,
+                PayloadKind::Error { .. } | PayloadKind::Aborted => {
+                    return Err(format!("an error event{}", said(&event.data)));
+                }
                 _ => {}
             }
         }
@@ -199,7 +201,7 @@ async fn read(connection: &mut Connection, head: Parts, due: Instant) -> Result<
 }
 
 fn said(error: &[u8]) -> String {
-    envelope::message_of(error).map(|message| format!(": {}", printable(&message))).unwrap_or_default()
+    envelope::error_message(error).map(|message| format!(": {}", printable(&message))).unwrap_or_default()
 }
 
 impl Answer {

@@ -3,7 +3,7 @@
 
 use std::collections::VecDeque;
 
-use crate::{call::backend::Gauges, lab::engine::PrefixCache};
+use crate::{call::backend::EngineGauges, lab::engine::PrefixCache};
 
 /// Requests are known by their rows.
 pub struct Engine {
@@ -39,7 +39,11 @@ impl Engine {
         self.running -= 1;
     }
 
-    pub fn gauges(&self) -> Gauges {
-        Gauges { running: self.running, waiting: u32::try_from(self.waiting.len()).unwrap_or(u32::MAX), kv_use: 0.0 }
+    pub fn gauges(&self) -> EngineGauges {
+        EngineGauges {
+            running: self.running,
+            waiting: u32::try_from(self.waiting.len()).unwrap_or(u32::MAX),
+            kv_use: 0.0,
+        }
     }
 }

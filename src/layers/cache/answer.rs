@@ -11,7 +11,7 @@ use crate::{
         Request,
         reply::{Progress, Recording, Reply, ReplyBody},
     },
-    protocol::{directives::Directives, headers, recast, route::Route},
+    protocol::{cache_control::CacheControl, convert, headers, route::Route},
 };
 
 /// The reasons for which a model, and not its server, ends an answer.
@@ -54,7 +54,7 @@ pub struct Stream {
 impl Stream {
     pub fn new(route: Route, events: Bytes) -> Self {
         let has_chunk = matches!(route, Route::Chat | Route::Completions);
-        Self { usage: if has_chunk { recast::usage_chunk(&events) } else { 0..0 }, events }
+        Self { usage: if has_chunk { convert::usage_chunk(&events) } else { 0..0 }, events }
     }
 
     fn with_usage(&self, usage: &[u8]) -> Self {
@@ -79,7 +79,7 @@ impl Answer {
             || summary.finished_choices >= choices.max(1)
                 && summary.finish_reasons.iter().all(|reason| FINISHED.contains(&reason.as_str()));
         // Engines put `no-cache` on every stream, so that says nothing.
-        let Directives { no_store, max_age, .. } = Directives::of(sent);
+        let CacheControl { no_store, max_age, .. } = CacheControl::parse(sent);
         let may_be_kept =
             !sent.contains_key(headers::FALLBACK) && !no_store && max_age.is_none_or(|age| !age.is_zero());
         if *status != StatusCode::OK || !is_read || !is_finished || !may_be_kept {
@@ -92,15 +92,15 @@ impl Answer {
             if let Some(usage) = &progress.withheld {
                 stream = stream.with_usage(usage);
             }
-            let parsed = recast::fold(route, &stream.events);
+            let parsed = convert::to_whole(route, &stream.events);
             (parsed.as_ref().map(|whole| exactly(whole.to_string())), Some(stream), parsed)
         } else {
             let parsed = (route != Route::Embeddings).then(|| serde_json::from_slice::<Value>(&bytes).ok()).flatten();
-            let events = parsed.as_ref().and_then(|whole| recast::unfold(route, whole));
+            let events = parsed.as_ref().and_then(|whole| convert::to_stream(route, whole));
             (Some(bytes), events.map(|events| Stream::new(route, exactly(events))), parsed)
         };
 
-        (route != Route::Responses || parsed.as_ref().is_some_and(recast::is_finished_response)).then_some(Self {
+        (route != Route::Responses || parsed.as_ref().is_some_and(convert::is_finished_response)).then_some(Self {
             whole,
             stream,
             tokens: progress.total_tokens(),
@@ -129,7 +129,7 @@ impl Answer {
 
     /// What it says to its user.
     pub fn text(&self) -> Option<String> {
-        Some(recast::text(&serde_json::from_slice(self.whole.as_ref()?).ok()?))
+        Some(convert::answer_text(&serde_json::from_slice(self.whole.as_ref()?).ok()?))
     }
 
     /// Whole, and as a stream. One that it lacks is empty.

@@ -18,7 +18,7 @@ use crate::{
         reply::Reply,
         timeline::{Cached, Timeline},
     },
-    protocol::{directives::Directives, headers, route::Dialect},
+    protocol::{cache_control::CacheControl, headers, route::Dialect},
 };
 
 #[derive(Clone)]
@@ -46,7 +46,7 @@ where
     }
 
     fn call(&mut self, call: Call) -> Answer {
-        let Some(caches) = self.caches.clone().filter(|_| call.route.is_understood()) else {
+        let Some(caches) = self.caches.clone().filter(|_| call.route.is_parsed()) else {
             return self.inner.call(call);
         };
         let (inner, timeline) = (self.inner.clone(), call.timeline.clone());
@@ -77,7 +77,7 @@ impl Caches {
     where
         S: Service<Call, Response = Reply, Error = Error, Future = Answer> + Send + 'static,
     {
-        let (directives, timeline) = (Directives::of(&call.headers), call.timeline.clone());
+        let (directives, timeline) = (CacheControl::parse(&call.headers), call.timeline.clone());
         let Some(key) = self.key(&call, directives).await else {
             self.note(&timeline, if directives.no_store { Cached::Declined } else { Cached::Bypass });
             return inner.oneshot(call).await;
@@ -135,7 +135,7 @@ impl Caches {
     }
 
     /// `None` if the request is to pass the caches by.
-    async fn key(&self, call: &Call, directives: Directives) -> Option<Key> {
+    async fn key(&self, call: &Call, directives: CacheControl) -> Option<Key> {
         if directives.no_store || !key::is_cacheable(call, self.rules.when) {
             return None;
         }

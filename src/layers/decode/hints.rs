@@ -8,12 +8,12 @@ use crate::{
         RoutingHints,
         backend::{BackendId, ModelId},
     },
-    protocol::{headers, prefix::Prefix, request::Scan},
+    protocol::{headers, prefix::PromptPrefix, request::ScannedRequest},
 };
 
 /// Takes the prefix out of `scan`. An engine shares no cache between models or salts, so neither do their hashes.
 pub fn of(
-    scan: &mut Scan,
+    scan: &mut ScannedRequest,
     sent: &HeaderMap,
     model: ModelId,
     salt: Option<&str>,
@@ -26,7 +26,11 @@ pub fn of(
     RoutingHints {
         session: named.or(keyed.map(String::as_bytes)).map(|name| xxh3_64_with_seed(name, seed)),
         // What follows stored state is not the beginning of a prompt.
-        prefix: if scan.is_follow_up() { Prefix::default() } else { std::mem::take(&mut scan.prefix).chained(seed) },
+        prefix: if scan.is_follow_up() {
+            PromptPrefix::default()
+        } else {
+            std::mem::take(&mut scan.prefix).chained(seed)
+        },
         model,
         pinned_backend,
         continues: None,

@@ -19,7 +19,7 @@ pub fn find<'a>(
     let Some(model) = model else {
         // A relayed request may have no way to name a model.
         let mut allowed = policy.pools.iter().filter(|(name, _)| tenant.may_use_pool(name));
-        let first = allowed.next().filter(|_| allowed.next().is_none() || !route.is_understood());
+        let first = allowed.next().filter(|_| allowed.next().is_none() || !route.is_parsed());
         return policy
             .pool_for("", tenant)
             .filter(|(name, _)| tenant.may_use_pool(name))

@@ -58,7 +58,7 @@ async fn wait(shared: &SharedClaim) -> Result<Option<Reply>, Error> {
             Ok(ClaimResult::InProgress) => misses = Some(0),
             Ok(ClaimResult::Completed(answer)) => {
                 let mut reply = answer.map(|body| ReplyBody::whole(body, Progress::default()));
-                headers::strip_stale(reply.headers_mut());
+                headers::strip_per_request(reply.headers_mut());
                 reply.headers_mut().insert(headers::REPLAYED, HeaderValue::from_static("true"));
                 return Ok(Some(reply));
             }

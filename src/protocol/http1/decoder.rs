@@ -20,7 +20,7 @@ const MAX_INTERIM: u8 = 16;
 /// The headers that the gateway may add to a response.
 const ADDED_HEADERS: usize = 12;
 
-pub struct Decoder {
+pub struct ResponseDecoder {
     unread: Bytes,
     state: State,
     keeps_alive: bool,
@@ -41,13 +41,13 @@ enum State {
     Trailers,
 }
 
-pub enum Piece {
+pub enum BodyPart {
     /// It is never empty.
     Data(Bytes),
     End,
 }
 
-impl Decoder {
+impl ResponseDecoder {
     /// For a connection on which nothing has been asked.
     pub const IDLE: Self = Self { unread: Bytes::new(), state: State::Length(0), keeps_alive: true };
 
@@ -95,10 +95,10 @@ impl Decoder {
     }
 
     /// What has arrived of the body, after `head`.
-    pub fn piece(&mut self) -> io::Result<Option<Piece>> {
+    pub fn next_part(&mut self) -> io::Result<Option<BodyPart>> {
         loop {
             let next = match self.state {
-                State::Length(0) => return Ok(Some(Piece::End)),
+                State::Length(0) => return Ok(Some(BodyPart::End)),
                 _ if self.unread.is_empty() => None,
                 State::Head { .. } => None,
                 State::Chunk(0) => self.lines(parse_line_break)?.map(|()| State::ChunkSize),
@@ -108,7 +108,7 @@ impl Decoder {
                 State::Trailers => self.lines(parse_trailers)?.map(|()| State::Length(0)),
                 State::Length(left) => return Ok(Some(self.data(left, State::Length))),
                 State::Chunk(left) => return Ok(Some(self.data(left, State::Chunk))),
-                State::UntilClose => return Ok(Some(Piece::Data(mem::take(&mut self.unread)))),
+                State::UntilClose => return Ok(Some(BodyPart::Data(mem::take(&mut self.unread)))),
             };
             let Some(next) = next else { return Ok(None) };
             self.state = next;
@@ -130,10 +130,10 @@ impl Decoder {
         self.unread
     }
 
-    fn data(&mut self, most: u64, state: fn(u64) -> State) -> Piece {
+    fn data(&mut self, most: u64, state: fn(u64) -> State) -> BodyPart {
         let data = self.unread.split_to(self.unread.len().min(most.try_into().unwrap_or(usize::MAX)));
         self.state = state(most - data.len() as u64);
-        Piece::Data(data)
+        BodyPart::Data(data)
     }
 
     /// Takes what `parse` finds at the start of the unread bytes, if it is all there.
@@ -246,8 +246,8 @@ mod tests {
 
     /// The status, the body, and whether the connection may be kept.
     fn decode(method: &Method, mut reads: impl Iterator<Item = impl AsRef<[u8]>>) -> io::Result<(u16, String, bool)> {
-        let (mut decoder, mut body) = (Decoder::after(method), Vec::new());
-        let mut read = |decoder: &mut Decoder| decoder.feed(reads.next().as_ref().map_or(&[], AsRef::as_ref));
+        let (mut decoder, mut body) = (ResponseDecoder::after(method), Vec::new());
+        let mut read = |decoder: &mut ResponseDecoder| decoder.feed(reads.next().as_ref().map_or(&[], AsRef::as_ref));
         let head = loop {
             match decoder.head()? {
                 Some(head) => break head,
@@ -255,9 +255,9 @@ mod tests {
             }
         };
         loop {
-            match decoder.piece()? {
-                Some(Piece::Data(data)) => body.extend(data),
-                Some(Piece::End) => {
+            match decoder.next_part()? {
+                Some(BodyPart::Data(data)) => body.extend(data),
+                Some(BodyPart::End) => {
                     return Ok((head.status.as_u16(), String::from_utf8(body).unwrap(), decoder.is_idle()));
                 }
                 None => read(&mut decoder)?,

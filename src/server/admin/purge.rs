@@ -43,7 +43,7 @@ async fn parameters(request: Request<RequestBody>) -> Result<Vec<(String, String
     timeout(PATIENCE, read).await.ok().flatten().ok_or("the body is cut short, or larger than 4 KiB")?;
     let mut found: Vec<_> =
         form_urlencoded::parse(head.uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
-    let body = crate::protocol::json::unmarked(&body).trim_ascii();
+    let body = crate::protocol::json::strip_bom(&body).trim_ascii();
     if body.starts_with(b"{") {
         found.extend(
             serde_json::from_slice::<IndexMap<String, String>>(body).map_err(|error| format!("the body: {error}"))?,

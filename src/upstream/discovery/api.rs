@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout, timeout_at};
 use super::kubeconfig::Access;
 use crate::{
     policy::KubernetesService,
-    protocol::{envelope, http1::Outgoing},
+    protocol::{envelope, http1::EncodedRequest},
     upstream::{
         net,
         net::{Connection, Network},
@@ -53,7 +53,7 @@ impl Api {
         let request = self.get(&format!("&watch=1&resourceVersion={version}&timeoutSeconds={seconds}"));
         let opened = self.within(async {
             let mut connection = Connection::open(network, server, Some(tls)).await?;
-            let head = connection.send(Outgoing::to(server.authority(), &request)).await?;
+            let head = connection.send(EncodedRequest::to(server.authority(), &request)).await?;
             Ok((connection, head))
         });
         let (connection, head) = opened.await?;
@@ -74,7 +74,7 @@ impl Api {
     }
 
     fn check(&self, status: StatusCode, verb: &str, body: &[u8]) -> Result<(), String> {
-        let said = envelope::message_of(body).map(|message| format!(": {message:.500}")).unwrap_or_default();
+        let said = envelope::error_message(body).map(|message| format!(": {message:.500}")).unwrap_or_default();
         match status {
             StatusCode::OK => Ok(()),
             StatusCode::FORBIDDEN => Err(format!(

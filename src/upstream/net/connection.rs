@@ -19,8 +19,8 @@ use super::{Io, Network, dial};
 use crate::{
     policy::{ClientTls, Endpoint},
     protocol::{
-        edit::Spliced,
-        http1::{Decoder, Outgoing, Piece},
+        edit::EditedBody,
+        http1::{BodyPart, EncodedRequest, ResponseDecoder},
     },
 };
 
@@ -34,11 +34,11 @@ thread_local! {
 pub struct Connection {
     stream: Box<dyn Io>,
     sending: Sending,
-    decoder: Decoder,
+    decoder: ResponseDecoder,
 }
 
 enum Sending {
-    Under(Spliced),
+    Under(EditedBody),
     Done,
     /// A peer may answer and close without reading it all, so only the reading says whether the exchange has failed.
     Failed,
@@ -46,7 +46,7 @@ enum Sending {
 
 impl Connection {
     pub async fn open(network: &dyn Network, endpoint: &Endpoint, tls: Option<&ClientTls>) -> io::Result<Self> {
-        Ok(Self { stream: dial(network, endpoint, tls).await?, sending: Sending::Done, decoder: Decoder::IDLE })
+        Ok(Self { stream: dial(network, endpoint, tls).await?, sending: Sending::Done, decoder: ResponseDecoder::IDLE })
     }
 
     /// Whether the last exchange is over, and the peer has neither closed nor sent anything since.
@@ -61,16 +61,19 @@ impl Connection {
     }
 
     /// Resolves at the response's head. The connection must be new or [ready](Self::is_ready).
-    pub fn send(&mut self, Outgoing { bytes, decoder }: Outgoing) -> impl Future<Output = io::Result<Parts>> {
+    pub fn send(
+        &mut self,
+        EncodedRequest { bytes, decoder }: EncodedRequest,
+    ) -> impl Future<Output = io::Result<Parts>> {
         (self.sending, self.decoder) = (Sending::Under(bytes), decoder);
-        poll_fn(|cx| self.poll_for(cx, Decoder::head))
+        poll_fn(|cx| self.poll_for(cx, ResponseDecoder::head))
     }
 
     /// The next of the response's body, or `None` at its end.
     pub fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Option<Bytes>>> {
-        self.poll_for(cx, Decoder::piece).map_ok(|piece| match piece {
-            Piece::Data(data) => Some(data),
-            Piece::End => None,
+        self.poll_for(cx, ResponseDecoder::next_part).map_ok(|piece| match piece {
+            BodyPart::Data(data) => Some(data),
+            BodyPart::End => None,
         })
     }
 
@@ -86,7 +89,7 @@ impl Connection {
     /// One small exchange, read whole.
     pub async fn fetch(&mut self, endpoint: &Endpoint, request: Request<Bytes>) -> io::Result<Response<Bytes>> {
         const MAX_REPLY: usize = 8 << 20;
-        let (head, mut body) = (self.send(Outgoing::to(endpoint.authority(), &request)).await?, BytesMut::new());
+        let (head, mut body) = (self.send(EncodedRequest::to(endpoint.authority(), &request)).await?, BytesMut::new());
         while let Some(data) = self.data().await? {
             if body.len() + data.len() > MAX_REPLY {
                 return Err(io::Error::other("the reply is larger than 8 MiB"));
@@ -105,7 +108,7 @@ impl Connection {
     fn poll_for<T>(
         &mut self,
         cx: &mut Context<'_>,
-        decode: impl Fn(&mut Decoder) -> io::Result<Option<T>>,
+        decode: impl Fn(&mut ResponseDecoder) -> io::Result<Option<T>>,
     ) -> Poll<io::Result<T>> {
         if let Sending::Under(bytes) = &mut self.sending
             && let Poll::Ready(result) = poll_send(Pin::new(&mut *self.stream), bytes, cx)
@@ -125,7 +128,7 @@ impl Connection {
     }
 }
 
-fn poll_send(mut stream: Pin<&mut dyn Io>, bytes: &mut Spliced, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
+fn poll_send(mut stream: Pin<&mut dyn Io>, bytes: &mut EditedBody, cx: &mut Context<'_>) -> Poll<io::Result<()>> {
     while bytes.has_remaining() {
         let mut slices = [IoSlice::new(&[]); 8];
         let count = bytes.chunks_vectored(&mut slices);

@@ -10,18 +10,18 @@ use super::{assert_json, is_json};
 use crate::{
     call::reply::{Events, Expected, Progress},
     protocol::{
-        recast,
-        reply::{Draft, Summary},
+        convert,
+        reply::{PartialAnswer, ReplySummary},
+        resumed_stream::{ResumePoint, TextBlockState},
         route::{Dialect, Route},
         sse,
-        sse::Event,
-        stitch::{Block, Seam},
+        sse::SseEvent,
     },
 };
 
 pub fn check(reply: &[u8]) {
-    Summary::default().read_whole(reply);
-    assert!(reply.get(recast::usage_chunk(reply)).is_some());
+    ReplySummary::default().read_whole(reply);
+    assert!(reply.get(convert::usage_chunk(reply)).is_some());
     for (route, dialect, hide_usage) in [
         (Route::Chat, Dialect::OpenAi, true),
         (Route::Completions, Dialect::OpenAi, false),
@@ -31,7 +31,7 @@ pub fn check(reply: &[u8]) {
         let expected = Expected { dialect, hide_usage, choices: 1, keep_draft: true };
         let at_once = relay(expected, iter::once(reply));
         let mut rest = reply;
-        let units = iter::from_fn(|| rest.split_off(..sse::unit_len(rest, 0).unwrap_or(rest.len().max(1))));
+        let units = iter::from_fn(|| rest.split_off(..sse::frame_len(rest, 0).unwrap_or(rest.len().max(1))));
         assert_eq!(relay(expected, units), at_once, "an event at a time");
         // A byte at a time is slow, and only the hidden chunk makes one dialect's framing differ from another's.
         for size in iter::once(2 + reply.len() % 97).chain(hide_usage.then_some(1)) {
@@ -53,8 +53,8 @@ struct Relayed {
     error_event: Option<Bytes>,
     withheld: Option<Bytes>,
     tokens: u64,
-    summary: Summary,
-    draft: Draft,
+    summary: ReplySummary,
+    draft: PartialAnswer,
 }
 
 impl PartialEq for Relayed {
@@ -90,24 +90,24 @@ fn relay<'a>(expected: Expected, mut reads: impl Iterator<Item = &'a [u8]>) -> R
 
 /// Takes a stream for the continuation of itself.
 fn stitch(route: Route, Relayed { passed, tokens, summary, draft, .. }: &Relayed) {
-    let seam = Seam { route, summary, draft, tokens: *tokens };
-    let mut block = if draft.is_opened { Block::Open } else { Block::Aligned };
-    assert_eq!(foreign(&seam.stitch(passed, &mut block)), foreign(passed));
-    assert_eq!(foreign(&seam.ending(Some(summary.usage))), [""; 0]);
+    let seam = ResumePoint { route, summary, draft, tokens: *tokens };
+    let mut block = if draft.is_block_opened { TextBlockState::Open } else { TextBlockState::Continued };
+    assert_eq!(foreign(&seam.rewrite_events(passed, &mut block)), foreign(passed));
+    assert_eq!(foreign(&seam.closing_events(Some(summary.usage))), [""; 0]);
 }
 
 fn recast(route: Route, reply: &[u8]) {
     let unfold = |whole: &Value| {
-        recast::unfold(route, whole).inspect(|stream| assert_eq!(foreign(stream.as_bytes()), [""; 0], "{stream}"))
+        convert::to_stream(route, whole).inspect(|stream| assert_eq!(foreign(stream.as_bytes()), [""; 0], "{stream}"))
     };
     if let Ok(whole) = serde_json::from_slice(reply) {
-        recast::text(&whole);
-        unfold(&whole).and_then(|stream| recast::fold(route, stream.as_bytes()));
+        convert::answer_text(&whole);
+        unfold(&whole).and_then(|stream| convert::to_whole(route, stream.as_bytes()));
     }
-    if let Some(whole) = recast::fold(route, reply)
-        && let Some(again) = unfold(&whole).and_then(|stream| recast::fold(route, stream.as_bytes()))
+    if let Some(whole) = convert::to_whole(route, reply)
+        && let Some(again) = unfold(&whole).and_then(|stream| convert::to_whole(route, stream.as_bytes()))
     {
-        assert_eq!(recast::text(&again), recast::text(&whole));
+        assert_eq!(convert::answer_text(&again), convert::answer_text(&whole));
     }
 }
 
@@ -115,8 +115,8 @@ fn recast(route: Route, reply: &[u8]) {
 fn foreign(stream: &[u8]) -> Vec<String> {
     // A last CR is known to end a line only once something follows it.
     let mut stream = &*[stream, if stream.ends_with(b"\r") { b"\n" } else { b"" }].concat();
-    let units = iter::from_fn(|| stream.split_off(..sse::unit_len(stream, 0)?));
-    let data = units.filter_map(Event::parse).map(|event| event.data);
+    let units = iter::from_fn(|| stream.split_off(..sse::frame_len(stream, 0)?));
+    let data = units.filter_map(SseEvent::parse).map(|event| event.data);
     let found = data.filter(|data| !is_json(data) && **data != *b"[DONE]");
     let found = found.map(|data| data.escape_ascii().to_string()).collect();
     assert!(stream.is_empty(), "an unfinished event: {}", stream.escape_ascii());

@@ -7,16 +7,16 @@ use serde_json::json;
 
 use crate::{
     call::timeline::Trace,
-    protocol::{catalog::Catalog, directives::Directives, gauges, headers},
+    protocol::{cache_control::CacheControl, headers, metrics, model_list::ModelList},
 };
 
 pub fn check(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
-    assert!(gauges::read(&text).is_none_or(|gauges| gauges.kv_use.is_finite() && gauges.kv_use >= 0.0));
-    gauges::adapters(&text);
+    assert!(metrics::parse_gauges(&text).is_none_or(|gauges| gauges.kv_use.is_finite() && gauges.kv_use >= 0.0));
+    metrics::parse_adapters(&text);
 
-    if let Ok(catalog) = serde_json::from_slice::<Catalog>(input) {
-        let again: Catalog = serde_json::from_value(json!(catalog)).expect("a list that we wrote");
+    if let Ok(catalog) = serde_json::from_slice::<ModelList>(input) {
+        let again: ModelList = serde_json::from_value(json!(catalog)).expect("a list that we wrote");
         assert_eq!(json!(again), json!(catalog));
         assert_eq!((again.owner(), again.adapters().count()), (catalog.owner(), catalog.adapters().count()));
     }
@@ -29,15 +29,18 @@ pub fn check(input: &[u8]) {
 }
 
 fn read_headers(mut sent: HeaderMap) {
-    assert!(Directives::of(&sent).max_age <= Some(Duration::from_secs(1_000_000_000)));
+    assert!(CacheControl::parse(&sent).max_age <= Some(Duration::from_secs(1_000_000_000)));
     assert!(headers::retry_after(&sent, SystemTime::UNIX_EPOCH) <= Some(Duration::from_hours(24)));
-    if let Some(load) = headers::load(&sent) {
-        assert_eq!(headers::load(&HeaderMap::from_iter([(headers::LOAD, headers::load_value(load))])), Some(load));
+    if let Some(load) = headers::parse_load(&sent) {
+        assert_eq!(
+            headers::parse_load(&HeaderMap::from_iter([(headers::LOAD, headers::load_value(load))])),
+            Some(load)
+        );
     }
     let traceparent = headers::text(&sent, &headers::TRACEPARENT);
     if let Trace { id, parent: Some(parent), .. } = Trace::new(traceparent, None) {
         assert_eq!(traceparent.and_then(|text| text.get(2..53)), Some(&*format!("-{id:032x}-{parent:016x}-")));
     }
     headers::is_event_stream(&sent);
-    headers::strip_stale(&mut sent);
+    headers::strip_per_request(&mut sent);
 }

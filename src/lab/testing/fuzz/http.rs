@@ -14,7 +14,7 @@ use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
 use tokio::io::AsyncWriteExt;
 
-use crate::protocol::http1::{Decoder, Piece};
+use crate::protocol::http1::{BodyPart, ResponseDecoder};
 
 type Whole = (StatusCode, HeaderMap, Vec<u8>);
 
@@ -30,7 +30,7 @@ pub fn check(input: &[u8]) {
 }
 
 fn ours(input: &[u8], size: usize) -> io::Result<Whole> {
-    let (mut decoder, mut reads, mut body) = (Decoder::after(&Method::GET), input.chunks(size), Vec::new());
+    let (mut decoder, mut reads, mut body) = (ResponseDecoder::after(&Method::GET), input.chunks(size), Vec::new());
     let head = loop {
         match decoder.head()? {
             Some(head) => break head,
@@ -38,9 +38,9 @@ fn ours(input: &[u8], size: usize) -> io::Result<Whole> {
         }
     };
     loop {
-        match decoder.piece()? {
-            Some(Piece::Data(data)) => body.extend_from_slice(&data),
-            Some(Piece::End) => return Ok((head.status, head.headers, body)),
+        match decoder.next_part()? {
+            Some(BodyPart::Data(data)) => body.extend_from_slice(&data),
+            Some(BodyPart::End) => return Ok((head.status, head.headers, body)),
             None => decoder.feed(reads.next().unwrap_or_default())?,
         }
     }

@@ -9,12 +9,13 @@ use crate::{
     protocol::{
         canonical, continuation,
         continuation::Continuation,
-        edit::{Edit, Spliced},
-        form, json,
-        json::{Reader, unmarked},
-        primer, question, request,
-        request::{MAX_MODEL_BYTES, Scan},
+        edit::{Edit, EditedBody},
+        json,
+        json::{JsonReader, strip_bom},
+        multipart, question, request,
+        request::{MAX_MODEL_BYTES, ScannedRequest},
         route::Route,
+        warmup,
     },
 };
 
@@ -26,7 +27,7 @@ pub fn check(body: &[u8]) {
     let document = Document::read(body);
     for route in ROUTES {
         let scan = request::scan(route, "application/json", body);
-        assert!(scan.is_err() || body.is_empty() || is_json(unmarked(body)));
+        assert!(scan.is_err() || body.is_empty() || is_json(strip_bom(body)));
         if let Some(document) = &document {
             compare(route, document, scan.as_ref());
         }
@@ -53,10 +54,10 @@ impl Document {
     /// `None` also for lone surrogates, huge numbers and the deepest nesting, which no `Value` holds.
     fn read(body: &[u8]) -> Option<Self> {
         match json::read(body, |_| Ok(())) {
-            Ok(()) => assert_json(unmarked(body)),
-            Err(error) => assert!(!is_json(unmarked(body)) || error.to_string().starts_with("nesting"), "{error}"),
+            Ok(()) => assert_json(strip_bom(body)),
+            Err(error) => assert!(!is_json(strip_bom(body)) || error.to_string().starts_with("nesting"), "{error}"),
         }
-        let theirs: Value = serde_json::from_slice(unmarked(body)).ok()?;
+        let theirs: Value = serde_json::from_slice(strip_bom(body)).ok()?;
         // `serde_json` takes an object with this name in it for one of its own.
         if memchr::memmem::find(body, b"$serde_json::private").is_some() {
             return None;
@@ -67,7 +68,7 @@ impl Document {
         Some(ours)
     }
 
-    fn build(&mut self, reader: &mut Reader<'_>, depth: u32) -> json::Result<Value> {
+    fn build(&mut self, reader: &mut JsonReader<'_>, depth: u32) -> json::Result<Value> {
         if reader.at_object() {
             let mut members = Map::new();
             reader.members(|reader, name| {
@@ -90,10 +91,10 @@ impl Document {
     }
 }
 
-fn compare(route: Route, Document { value, repeats, .. }: &Document, scan: Result<&Scan, &String>) {
+fn compare(route: Route, Document { value, repeats, .. }: &Document, scan: Result<&ScannedRequest, &String>) {
     let (model, stream) = (&value["model"], &value["stream"]);
     let is_acceptable = (model.is_null() || model.as_str().is_some_and(|name| name.len() <= MAX_MODEL_BYTES))
-        && (!route.is_understood() || value.is_object() && (stream.is_null() || stream.is_boolean()));
+        && (!route.is_parsed() || value.is_object() && (stream.is_null() || stream.is_boolean()));
     let scan = match scan {
         Ok(scan) => scan,
         Err(error) => {
@@ -104,7 +105,7 @@ fn compare(route: Route, Document { value, repeats, .. }: &Document, scan: Resul
     assert!(is_acceptable);
     assert!(!repeats.iter().any(|(depth, name)| *depth == 0 && ["model", "stream", "max_tokens"].contains(&&**name)));
     assert_eq!(scan.model.as_ref().map(|model| &*model.name), model.as_str());
-    if !route.is_understood() {
+    if !route.is_parsed() {
         return;
     }
     assert_eq!(scan.stream, stream == true);
@@ -127,13 +128,13 @@ fn compare(route: Route, Document { value, repeats, .. }: &Document, scan: Resul
 }
 
 /// All the edits together change their own members and nothing else.
-fn edit(route: Route, body: &[u8], scan: &Scan, mut expected: Value) {
+fn edit(route: Route, body: &[u8], scan: &ScannedRequest, mut expected: Value) {
     const NAME: &str = "a \"new\" name";
     let rename = scan.model.as_ref().map(|model| model.renamed(NAME));
     if rename.is_some() {
         expected["model"] = NAME.into();
     }
-    if route.is_understood() {
+    if route.is_parsed() {
         expected["cache_salt"] = "salt".into();
     }
     let options = &expected["stream_options"];
@@ -144,7 +145,7 @@ fn edit(route: Route, body: &[u8], scan: &Scan, mut expected: Value) {
     }
     let edited =
         spliced(body, [rename, scan.salt.as_ref().map(|salt| salt.replaced("salt")), scan.include_usage.clone()]);
-    assert_eq!(serde_json::from_slice(unmarked(&edited)).ok(), Some(expected));
+    assert_eq!(serde_json::from_slice(strip_bom(&edited)).ok(), Some(expected));
     assert_eq!(request::scan(route, "application/json", &edited).err(), None);
 }
 
@@ -157,20 +158,22 @@ fn respell(route: Route, body: &[u8], document: &Document) {
 }
 
 /// What the caches, a primer and a continuation make of a body that was accepted.
-fn derive(route: Route, body: &[u8], scan: &Scan) {
+fn derive(route: Route, body: &[u8], scan: &ScannedRequest) {
     let question = question::find(route, body);
     if let Some(question) = question {
         assert_json(&body[question.range()]);
     }
     canonical::digest(route, body, question.map(|question| question.range().start));
 
-    let prompt_bytes = scan.prefix.bytes_in(scan.prefix.pieces.len());
-    for primer in [prompt_bytes / 2, prompt_bytes].into_iter().filter_map(|bytes| primer::cut(route, body, bytes)) {
+    let prompt_bytes = scan.prefix.bytes_in(scan.prefix.chunks.len());
+    for primer in
+        [prompt_bytes / 2, prompt_bytes].into_iter().filter_map(|bytes| warmup::prefix_request(route, body, bytes))
+    {
         assert_json(&primer);
     }
     for engine in [Engine::Vllm, Engine::LlamaCpp] {
         if continuation::is_supported(engine, route)
-            && let Some(Continuation::Body(rest)) = continuation::of(route, engine, body, r#"so \"far\""#, 3)
+            && let Some(Continuation::Body(rest)) = continuation::build(route, engine, body, r#"so \"far\""#, 3)
         {
             assert_json(&rest);
         }
@@ -184,11 +187,11 @@ fn as_form(body: &[u8]) {
         assert_eq!(model(&spliced(body, [Some(found.renamed("new"))])).map(|model| model.name).as_deref(), Some("new"));
     }
     let (content_type, rest) = body.split_at(memchr::memchr(b'\n', body).unwrap_or(0));
-    if let Ok(Some(field)) = form::field(&String::from_utf8_lossy(content_type), rest, "model") {
+    if let Ok(Some(field)) = multipart::field(&String::from_utf8_lossy(content_type), rest, "model") {
         assert!(rest[field].len() < rest.len());
     }
 }
 
 fn spliced(body: &[u8], edits: impl IntoIterator<Item = Option<Edit>>) -> Vec<u8> {
-    Spliced::new(&Bytes::copy_from_slice(body), edits.into_iter().flatten()).into_vec()
+    EditedBody::new(&Bytes::copy_from_slice(body), edits.into_iter().flatten()).into_vec()
 }

@@ -5,14 +5,14 @@ use std::time::Duration;
 use http::{HeaderMap, header};
 
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Directives {
+pub struct CacheControl {
     pub no_store: bool,
     pub no_cache: bool,
     pub max_age: Option<Duration>,
 }
 
-impl Directives {
-    pub fn of(headers: &HeaderMap) -> Self {
+impl CacheControl {
+    pub fn parse(headers: &HeaderMap) -> Self {
         let lists = headers.get_all(header::CACHE_CONTROL).iter().filter_map(|value| value.to_str().ok());
         let mut found = Self::default();
         for directive in lists.flat_map(|list| list.split(',')) {

@@ -3,8 +3,8 @@
 //! Each gives `None` where it meets something that the other form has no known place for.
 
 mod chat;
+mod merge;
 mod messages;
-mod pieces;
 mod responses;
 
 use std::ops::Range;
@@ -12,28 +12,28 @@ use std::ops::Range;
 use serde_json::Value;
 
 use super::{
-    reply::{Meaning, Summary},
+    reply::{PayloadKind, ReplySummary},
     route::{Dialect, Route},
     sse,
-    sse::Event,
+    sse::SseEvent,
 };
 
-pub fn fold(route: Route, stream: &[u8]) -> Option<Value> {
+pub fn to_whole(route: Route, stream: &[u8]) -> Option<Value> {
     let data = events(stream).filter(|(_, event)| event.data.trim_ascii() != b"[DONE]");
     let data = data.map(|(_, event)| serde_json::from_slice(&event.data).ok()).collect::<Option<Vec<Value>>>()?;
     match route {
-        Route::Chat | Route::Completions => chat::fold(route, data),
-        Route::Messages => messages::fold(data),
-        Route::Responses => responses::fold(data),
+        Route::Chat | Route::Completions => chat::to_whole(route, data),
+        Route::Messages => messages::to_whole(data),
+        Route::Responses => responses::to_whole(data),
         _ => None,
     }
 }
 
-pub fn unfold(route: Route, whole: &Value) -> Option<String> {
+pub fn to_stream(route: Route, whole: &Value) -> Option<String> {
     let events = match route {
-        Route::Chat | Route::Completions => chat::unfold(route, whole)?,
-        Route::Messages => messages::unfold(whole)?,
-        Route::Responses => responses::unfold(whole)?,
+        Route::Chat | Route::Completions => chat::to_stream(route, whole)?,
+        Route::Messages => messages::to_stream(whole)?,
+        Route::Responses => responses::to_stream(whole)?,
         _ => return None,
     };
     let is_named = matches!(route, Route::Messages | Route::Responses);
@@ -46,19 +46,19 @@ pub fn unfold(route: Route, whole: &Value) -> Option<String> {
 
 /// Where the chunk that `include_usage` asks for lies in an OpenAI stream. If it is not there, where it would go.
 pub fn usage_chunk(stream: &[u8]) -> Range<usize> {
-    let meaning = |event: &Event<'_>| Summary::default().read_event(Dialect::OpenAi, event, None);
+    let meaning = |event: &SseEvent<'_>| ReplySummary::default().read_event(Dialect::OpenAi, event, None);
     let mut last = [None, None];
     events(stream).for_each(|event| last = [last[1].take(), Some(event)]);
     let found = last.into_iter().flatten().find_map(|(range, event)| match meaning(&event) {
-        Meaning::UsageOnly => Some(range),
-        Meaning::Done => Some(range.start..range.start),
+        PayloadKind::UsageOnly => Some(range),
+        PayloadKind::Done => Some(range.start..range.start),
         _ => None,
     });
     found.unwrap_or(stream.len()..stream.len())
 }
 
 /// What a whole reply says to its user.
-pub fn text(whole: &Value) -> String {
+pub fn answer_text(whole: &Value) -> String {
     fn each<'a>(value: &'a Value, name: &str) -> impl Iterator<Item = &'a Value> + use<'a> {
         value[name].as_array().into_iter().flatten()
     }
@@ -72,8 +72,8 @@ pub fn is_finished_response(whole: &Value) -> bool {
     whole["status"] == "completed" || whole["incomplete_details"]["reason"] == "max_output_tokens"
 }
 
-fn events(stream: &[u8]) -> impl Iterator<Item = (Range<usize>, Event<'_>)> {
-    let unit = |at: usize| Some(at..at + sse::unit_len(&stream[at..], 0)?);
+fn events(stream: &[u8]) -> impl Iterator<Item = (Range<usize>, SseEvent<'_>)> {
+    let unit = |at: usize| Some(at..at + sse::frame_len(&stream[at..], 0)?);
     let units = std::iter::successors(unit(0), move |last| unit(last.end));
-    units.filter_map(|range| Some((range.clone(), Event::parse(&stream[range])?)))
+    units.filter_map(|range| Some((range.clone(), SseEvent::parse(&stream[range])?)))
 }

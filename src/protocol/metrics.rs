@@ -6,7 +6,7 @@ use crate::policy::units::round_to_u64;
 
 /// What an engine's metrics say of its load, from all its callers.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Gauges {
+pub struct EngineGauges {
     pub running: u32,
     pub waiting: u32,
     /// The share of its KV cache that running requests hold.
@@ -15,7 +15,7 @@ pub struct Gauges {
 
 /// The work on a backend.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Workload {
+pub struct BackendLoad {
     /// Running or waiting.
     pub requests: f64,
     /// Tokens that are still to be prefilled.
@@ -33,7 +33,7 @@ impl ModelId {
 }
 
 /// `None` if the text has no gauge of waiting requests.
-pub fn read(text: &str) -> Option<Gauges> {
+pub fn parse_gauges(text: &str) -> Option<EngineGauges> {
     let (mut running, mut waiting, mut kv_use) = (Total::default(), Total::default(), 0.0f64);
     for (name, labels, value) in text.lines().filter_map(series) {
         // Where Prometheus has rewritten the names, the colon is an underscore.
@@ -50,11 +50,11 @@ pub fn read(text: &str) -> Option<Gauges> {
             _ => {}
         }
     }
-    Some(Gauges { running: running.get().unwrap_or(0), waiting: waiting.get()?, kv_use })
+    Some(EngineGauges { running: running.get().unwrap_or(0), waiting: waiting.get()?, kv_use })
 }
 
 /// The adapters that vLLM has on its GPU, or is loading. Old series stay, and the value of each is its time.
-pub fn adapters(text: &str) -> Vec<ModelId> {
+pub fn parse_adapters(text: &str) -> Vec<ModelId> {
     let infos = text.lines().filter(|line| line.contains("lora_requests_info")).filter_map(series);
     let Some((_, labels, _)) = infos.max_by(|a, b| a.2.total_cmp(&b.2)) else { return Vec::new() };
     let lists = ["running_lora_adapters", "waiting_lora_adapters"].into_iter().filter_map(|name| label(labels, name));
@@ -109,27 +109,27 @@ vllm:num_requests_waiting{engine="0"} 1e1
 vllm:num_requests_waiting_by_reason{reason="capacity"} 10.0
 vllm:gpu_cache_usage_perc{engine="0"} 0.5
 vllm:kv_cache_usage_perc{engine="1"} NaN"#;
-        assert_eq!(read(text), Some(Gauges { running: 7, waiting: 10, kv_use: 0.5 }));
+        assert_eq!(parse_gauges(text), Some(EngineGauges { running: 7, waiting: 10, kv_use: 0.5 }));
     }
 
     #[test]
     fn sglangs_priorities_are_not_counted_twice() {
         let text = "sglang:num_queue_reqs{priority=\"\",tp_rank=\"0\"} 5\r\nsglang:num_queue_reqs{priority=\"1\",tp_rank=\"0\"} 5\r\n";
-        assert_eq!(read(text).unwrap().waiting, 5);
+        assert_eq!(parse_gauges(text).unwrap().waiting, 5);
     }
 
     #[test]
     fn the_newest_series_names_the_adapters() {
         let text = r#"vllm:lora_requests_info{max_lora="2",running_lora_adapters="a,b",waiting_lora_adapters="c"} 1.8e9
 vllm:lora_requests_info{max_lora="2",running_lora_adapters="old",waiting_lora_adapters=""} 1.7e9"#;
-        assert_eq!(adapters(text), ["a", "b", "c"].map(ModelId::of));
+        assert_eq!(parse_adapters(text), ["a", "b", "c"].map(ModelId::of));
     }
 
     #[test]
     fn llama_cpp_has_no_labels_and_other_text_has_no_gauges() {
         let text = "llamacpp:requests_processing 2\nllamacpp:requests_deferred 1\n";
-        assert_eq!(read(text), Some(Gauges { running: 2, waiting: 1, kv_use: 0.0 }));
-        assert_eq!(read("<html> 200 </html>"), None);
+        assert_eq!(parse_gauges(text), Some(EngineGauges { running: 2, waiting: 1, kv_use: 0.0 }));
+        assert_eq!(parse_gauges("<html> 200 </html>"), None);
     }
 
     proptest! {
@@ -137,7 +137,7 @@ vllm:lora_requests_info{max_lora="2",running_lora_adapters="old",waiting_lora_ad
 
         #[test]
         fn whatever_is_read_is_in_range(text in r#"(vllm:(num_requests_waiting|kv_cache_usage_perc)[{}"=é, ]{0,6}(-1|inf|1e400|9e99|7)?\n){0,4}"#) {
-            prop_assert!(read(&text).is_none_or(|gauges| gauges.kv_use.is_finite() && gauges.kv_use >= 0.0));
+            prop_assert!(parse_gauges(&text).is_none_or(|gauges| gauges.kv_use.is_finite() && gauges.kv_use >= 0.0));
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use serde_json::value::RawValue;
 
-use super::{members, members::Members, route::Route};
+use super::{raw_object, raw_object::Members, route::Route};
 
 /// The members that are kept whole. They shape a prompt, or say where it is cached.
 const KEPT: [&str; 5] = ["model", "tools", "functions", "cache_salt", "chat_template_kwargs"];
@@ -12,8 +12,8 @@ const DEPTH: u8 = 6;
 /// A request with no more of `body`'s prompt than its first `bytes`, which asks for as little as it may.
 ///
 /// Bytes are counted as they were written, as [`prompt`](super::prompt) counts them, or it would keep what is one caller's own.
-pub fn cut(route: Route, body: &[u8], bytes: usize) -> Option<Vec<u8>> {
-    let body = members::of_request(body)?;
+pub fn prefix_request(route: Route, body: &[u8], bytes: usize) -> Option<Vec<u8>> {
+    let body = raw_object::of_request(body)?;
     let raw = |name: &str| body.get(name).map(|value| value.get());
     let mut primer: Vec<_> = KEPT.into_iter().filter_map(|name| Some((name, raw(name)?.to_owned()))).collect();
     let tools = ["tools", "functions"].into_iter().filter_map(raw).filter(|tools| tools.contains('{'));
@@ -97,7 +97,7 @@ mod tests {
     use super::*;
 
     fn primer(route: Route, body: &Value, bytes: usize) -> Value {
-        serde_json::from_slice(&cut(route, body.to_string().as_bytes(), bytes).unwrap()).unwrap()
+        serde_json::from_slice(&prefix_request(route, body.to_string().as_bytes(), bytes).unwrap()).unwrap()
     }
 
     #[test]
@@ -105,14 +105,14 @@ mod tests {
         let body =
             br#"{"messages":[{"role":"system","content":"\u4e2d\ud83d\ude00"},{"role":"user","content":"secret"}]}"#;
         for (bytes, kept) in [(18, "中😀"), (17, "中")] {
-            let primer: Value = serde_json::from_slice(&cut(Route::Chat, body, bytes).unwrap()).unwrap();
+            let primer: Value = serde_json::from_slice(&prefix_request(Route::Chat, body, bytes).unwrap()).unwrap();
             assert_eq!([&primer["messages"][0]["content"], &primer["messages"][1]["content"]], [kept, "."]);
         }
     }
 
     #[test]
     fn a_byte_order_mark_is_passed_over() {
-        let primer = cut(Route::Completions, "\u{feff}{\"prompt\":\"ab\"}".as_bytes(), 1).unwrap();
+        let primer = prefix_request(Route::Completions, "\u{feff}{\"prompt\":\"ab\"}".as_bytes(), 1).unwrap();
         assert_eq!(primer, br#"{"prompt":"a","max_tokens":1}"#);
     }
 

@@ -6,26 +6,26 @@ use serde_json::{Map, Value};
 /// A list of models.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(tag = "object", rename = "list")]
-pub struct Catalog {
-    pub data: Vec<Entry>,
+pub struct ModelList {
+    pub data: Vec<ModelEntry>,
 }
 
 /// One model, with every member that its engine gave it.
 #[derive(Debug, Clone, Serialize, Deserialize)]
-pub struct Entry {
+pub struct ModelEntry {
     pub id: String,
     #[serde(flatten)]
     details: Map<String, Value>,
 }
 
-impl Catalog {
-    pub fn find(&self, id: &str) -> Option<&Entry> {
+impl ModelList {
+    pub fn find(&self, id: &str) -> Option<&ModelEntry> {
         self.data.iter().find(|entry| entry.id == id)
     }
 
     /// The models that are adapters on another.
-    pub fn adapters(&self) -> impl Iterator<Item = &Entry> {
-        let is_adapter = |entry: &&Entry| entry.details.get("parent").is_some_and(Value::is_string);
+    pub fn adapters(&self) -> impl Iterator<Item = &ModelEntry> {
+        let is_adapter = |entry: &&ModelEntry| entry.details.get("parent").is_some_and(Value::is_string);
         self.data.iter().filter(is_adapter)
     }
 
@@ -35,7 +35,7 @@ impl Catalog {
     }
 }
 
-impl Entry {
+impl ModelEntry {
     pub fn new(id: &str, owner: &str) -> Self {
         let details = [("object", "model".into()), ("created", 0.into()), ("owned_by", owner.into())];
         Self {

@@ -4,39 +4,39 @@ use bytes::Bytes;
 use serde_json::{Value, json};
 
 use super::{
-    reply::{Draft, Summary, Usage},
+    reply::{PartialAnswer, ReplySummary, Usage},
     route::Route,
     sse,
-    sse::Event,
+    sse::SseEvent,
 };
 
 /// What the caller has been sent so far.
-pub struct Seam<'a> {
+pub struct ResumePoint<'a> {
     pub route: Route,
-    pub summary: &'a Summary,
-    pub draft: &'a Draft,
+    pub summary: &'a ReplySummary,
+    pub draft: &'a PartialAnswer,
     pub tokens: u64,
 }
 
 /// What has become of the block of text that was open when an Anthropic stream broke.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Block {
+pub enum TextBlockState {
     Open,
     /// The continuation's blocks are numbered as the caller's are.
-    Aligned,
+    Continued,
     /// The continuation began with something else, so its blocks come after.
-    Passed,
+    Closed,
 }
 
-impl Seam<'_> {
+impl ResumePoint<'_> {
     /// `events` are whole.
-    pub fn stitch(&self, mut events: &[u8], block: &mut Block) -> Bytes {
+    pub fn rewrite_events(&self, mut events: &[u8], block: &mut TextBlockState) -> Bytes {
         let mut stitched = Vec::with_capacity(events.len());
         while !events.is_empty() {
             // Only the byte after it showed that an event which ends in LF CR is whole, and that byte may not be here.
             let unit;
-            (unit, events) = events.split_at(sse::unit_len(events, 0).unwrap_or(events.len()));
-            let data = Event::parse(unit).and_then(|event| serde_json::from_slice::<Value>(&event.data).ok());
+            (unit, events) = events.split_at(sse::frame_len(events, 0).unwrap_or(events.len()));
+            let data = SseEvent::parse(unit).and_then(|event| serde_json::from_slice::<Value>(&event.data).ok());
             match data.filter(Value::is_object) {
                 Some(data) => {
                     let events = renumber(data, block).into_iter().flatten().filter_map(|data| self.rewrite(data));
@@ -49,11 +49,11 @@ impl Seam<'_> {
     }
 
     /// The events that end an answer which is whole, but whose engine did not say so. `usage` is to be shown.
-    pub fn ending(&self, usage: Option<Usage>) -> Bytes {
+    pub fn closing_events(&self, usage: Option<Usage>) -> Bytes {
         let is_finished = self.summary.finished_choices > 0;
         if self.route == Route::Messages {
             let stop = json!({"type": "message_delta", "delta": {"stop_reason": "max_tokens", "stop_sequence": null}, "usage": {"output_tokens": self.tokens}});
-            let closing = (!self.draft.is_closed).then(|| json!({"type": "content_block_stop", "index": 0}));
+            let closing = (!self.draft.is_block_closed).then(|| json!({"type": "content_block_stop", "index": 0}));
             let events = [closing, (!is_finished).then_some(stop), Some(json!({"type": "message_stop"}))];
             return events.iter().flatten().map(|data| self.event(data)).collect::<String>().into();
         }
@@ -61,7 +61,7 @@ impl Seam<'_> {
             Route::Chat => ("chat.completion.chunk", json!({"index": 0, "delta": {}, "finish_reason": "length"})),
             _ => ("text_completion", json!({"index": 0, "text": "", "finish_reason": "length"})),
         };
-        let Summary { id, created, model, .. } = self.summary;
+        let ReplySummary { id, created, model, .. } = self.summary;
         let chunk = |choices: Value| json!({"id": id, "object": object, "created": created, "model": model, "choices": choices});
         let usage = usage.map(|usage| {
             let (input, output, mut chunk) = (usage.input.unwrap_or(0), usage.output.unwrap_or(0), chunk(json!([])));
@@ -74,7 +74,7 @@ impl Seam<'_> {
 
     /// `None` for an event that would only repeat the stream's opening.
     fn rewrite(&self, mut data: Value) -> Option<Value> {
-        let Summary { id, created, model, .. } = self.summary;
+        let ReplySummary { id, created, model, .. } = self.summary;
         for (name, first) in [("id", json!(id)), ("created", json!(created)), ("model", json!(model))] {
             if let Some(value) = data.get_mut(name).filter(|_| !first.is_null()) {
                 *value = first;
@@ -119,20 +119,20 @@ impl Seam<'_> {
 }
 
 /// What stands for one of a continuation's events, given the block that the caller has open.
-fn renumber(mut data: Value, block: &mut Block) -> [Option<Value>; 2] {
+fn renumber(mut data: Value, block: &mut TextBlockState) -> [Option<Value>; 2] {
     let mut closing = None;
     match (data["type"].as_str(), *block) {
         (Some("message_start"), _) => return [None, None],
-        (Some("content_block_start"), Block::Open) if data["content_block"]["type"] == "text" => {
-            *block = Block::Aligned;
+        (Some("content_block_start"), TextBlockState::Open) if data["content_block"]["type"] == "text" => {
+            *block = TextBlockState::Continued;
             return [None, None];
         }
-        (Some("content_block_start" | "message_delta"), Block::Open) => {
-            (*block, closing) = (Block::Passed, Some(json!({"type": "content_block_stop", "index": 0})));
+        (Some("content_block_start" | "message_delta"), TextBlockState::Open) => {
+            (*block, closing) = (TextBlockState::Closed, Some(json!({"type": "content_block_stop", "index": 0})));
         }
         _ => {}
     }
-    if let (Block::Passed, Some(index)) = (*block, data["index"].as_u64()) {
+    if let (TextBlockState::Closed, Some(index)) = (*block, data["index"].as_u64()) {
         data["index"] = index.saturating_add(1).into();
     }
     [closing, Some(data)]

@@ -2,13 +2,13 @@
 
 use serde_json::{Value, json};
 
-use super::pieces::with;
+use super::merge::with;
 
-pub fn fold(mut events: Vec<Value>) -> Option<Value> {
+pub fn to_whole(mut events: Vec<Value>) -> Option<Value> {
     Some(events.pop()?.get_mut("response")?.take()).filter(|whole| whole["output"].is_array())
 }
 
-pub fn unfold(whole: &Value) -> Option<Vec<Value>> {
+pub fn to_stream(whole: &Value) -> Option<Vec<Value>> {
     let begun = with(whole, [("status", "in_progress".into()), ("output", json!([])), ("usage", Value::Null)])?;
     let mut events = ["created", "in_progress"].map(|name| (name, json!({"response": begun}))).to_vec();
     for (index, item) in whole["output"].as_array()?.iter().enumerate() {

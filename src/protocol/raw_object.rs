@@ -7,5 +7,5 @@ pub type Members<'a> = IndexMap<String, &'a RawValue>;
 
 /// Like the request scan, it passes over a byte-order mark.
 pub fn of_request(body: &[u8]) -> Option<Members<'_>> {
-    serde_json::from_slice(super::json::unmarked(body)).ok()
+    serde_json::from_slice(super::json::strip_bom(body)).ok()
 }

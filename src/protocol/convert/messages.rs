@@ -2,9 +2,9 @@
 
 use serde_json::{Value, json};
 
-use super::pieces::{append, into_members, slot, with};
+use super::merge::{append, into_members, slot, with};
 
-pub fn fold(events: Vec<Value>) -> Option<Value> {
+pub fn to_whole(events: Vec<Value>) -> Option<Value> {
     let (mut whole, mut input) = (json!({}), Value::Null);
     for event in events {
         let mut event = Value::from(into_members(event)?);
@@ -42,7 +42,7 @@ pub fn fold(events: Vec<Value>) -> Option<Value> {
     (whole["stop_reason"].is_string() && input.is_null()).then_some(whole)
 }
 
-pub fn unfold(whole: &Value) -> Option<Vec<Value>> {
+pub fn to_stream(whole: &Value) -> Option<Vec<Value>> {
     let blank = [("content", json!([])), ("stop_reason", Value::Null), ("stop_sequence", Value::Null)];
     let mut events = vec![json!({"type": "message_start", "message": with(whole, blank)?})];
     for (index, block) in whole["content"].as_array()?.iter().enumerate() {

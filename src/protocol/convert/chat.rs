@@ -2,14 +2,14 @@
 
 use serde_json::{Value, json};
 
-use super::pieces::{append, into_members, is_empty, set, slot, with};
+use super::merge::{append, into_members, is_empty, set, slot, with};
 use crate::protocol::route::Route;
 
 const TEXTS: [&str; 4] = ["content", "reasoning", "reasoning_content", "refusal"];
 /// What a choice says of how it ended.
 const ENDINGS: [&str; 4] = ["finish_reason", "stop_reason", "matched_stop", "native_finish_reason"];
 
-pub fn fold(route: Route, chunks: Vec<Value>) -> Option<Value> {
+pub fn to_whole(route: Route, chunks: Vec<Value>) -> Option<Value> {
     let mut whole = json!({});
     for (name, value) in chunks.into_iter().map(into_members).collect::<Option<Vec<_>>>()?.into_iter().flatten() {
         match (name.as_str(), value) {
@@ -74,7 +74,7 @@ fn add_call(whole: &mut Value, call: Value) -> Option<()> {
     })
 }
 
-pub fn unfold(route: Route, whole: &Value) -> Option<Vec<Value>> {
+pub fn to_stream(route: Route, whole: &Value) -> Option<Vec<Value>> {
     let mut head = whole.as_object()?.clone();
     let choices = head.shift_remove("choices")?;
     let totals = ["usage", "timings", "metrics"].map(|name| (name, head.shift_remove(name)));

@@ -11,15 +11,15 @@ use super::json;
 const MAX_BYTES: usize = 512;
 
 #[derive(Debug, Default)]
-pub struct Mould {
+pub struct EventTemplate {
     /// An event less its string, which stood `at` this offset.
     around: Vec<u8>,
     at: usize,
 }
 
-impl Mould {
+impl EventTemplate {
     /// `unit` must hold no news but the inside of a string, at `text`.
-    pub fn take(&mut self, unit: &[u8], text: Range<usize>) {
+    pub fn learn(&mut self, unit: &[u8], text: Range<usize>) {
         // Any other ending could depend on the byte after it.
         if unit.len() <= MAX_BYTES && unit.ends_with(b"\n\n") {
             self.at = text.start - 1;
@@ -31,7 +31,7 @@ impl Mould {
     }
 
     /// The text of `unit`, still escaped, if it has some and is otherwise the same.
-    pub fn fit<'a>(&self, unit: &'a [u8]) -> Option<&'a str> {
+    pub fn match_text<'a>(&self, unit: &'a [u8]) -> Option<&'a str> {
         let (before, after) = self.around.split_at(self.at);
         let string = unit.strip_prefix(before)?.strip_suffix(after).filter(|_| !after.is_empty())?;
         json::string(string).filter(|text| !text.is_empty())
@@ -45,14 +45,14 @@ mod tests {
     #[test]
     fn only_one_whole_string_fits() {
         let event = |text: &str| format!("data: {{\"text\":\"{text}\"}}\n\n");
-        let mut mould = Mould::default();
-        assert_eq!(mould.fit(br#""a""#), None);
-        mould.take(event("a").as_bytes(), 15..16);
+        let mut template = EventTemplate::default();
+        assert_eq!(template.match_text(br#""a""#), None);
+        template.learn(event("a").as_bytes(), 15..16);
         for text in ["b", r#"é \" \u00e9 \\"#] {
-            assert_eq!(mould.fit(event(text).as_bytes()), Some(text));
+            assert_eq!(template.match_text(event(text).as_bytes()), Some(text));
         }
         for text in ["", "\\", "\n", r#"a","error":"b"#, "a\"}\n\ndata: {\"text\":\"b"] {
-            assert_eq!(mould.fit(event(text).as_bytes()), None, "{text}");
+            assert_eq!(template.match_text(event(text).as_bytes()), None, "{text}");
         }
     }
 }
