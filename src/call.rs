@@ -22,10 +22,10 @@ use tokio::time::Instant;
 pub use self::attempts::{Attempts, FailedAttempt, SentAttempt};
 use self::{
     backend::{Backend, BackendId, ModelId},
-    buffers::Allowance,
+    buffers::BufferBudget,
     error::Error,
     reply::{Deadline, Reply},
-    tenant::{Caller, Estimate, Owner},
+    tenant::{Caller, Owner, TokenEstimate},
     timeline::{Purpose, Timeline},
 };
 use crate::{
@@ -65,7 +65,7 @@ pub struct Identified {
 pub struct Call {
     pub request: Arc<Request>,
     /// Zero until its tokens have been reserved.
-    pub estimate: Estimate,
+    pub estimate: TokenEstimate,
     pub attempts: Attempts,
     pub purpose: Purpose,
     pub timeline: Timeline,
@@ -104,7 +104,7 @@ pub struct Request {
     pub deadline: Deadline,
     /// The caller is another gateway, which will do its own retrying.
     pub chained: bool,
-    pub allowance: Allowance,
+    pub allowance: BufferBudget,
 }
 
 impl Request {
@@ -125,8 +125,8 @@ impl Request {
         self.headers = headers::deep_copy(&self.headers);
         self.uri = self.uri.to_string().parse().unwrap_or_else(|_| self.uri.clone());
         if self.body.len() <= SMALL {
-            let mut charge = self.allowance.charge();
-            charge.add(self.body.len());
+            let mut charge = self.allowance.reservation();
+            charge.grow(self.body.len());
             self.body = charge.attach(Bytes::copy_from_slice(&self.body));
         }
     }

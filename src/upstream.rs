@@ -104,12 +104,12 @@ async fn exchange(connections: &Arc<Connections>, attempt: &Attempt) -> Result<R
         let unasked = || Error::new(Code::BackendFailed, "the engine switched protocols unasked");
         let caller = call.upgrade.clone().ok_or_else(unasked)?;
         let source = Box::new(Tunnel::new(caller, connection));
-        return Ok(reply::switch(head, UpstreamBody { source, alarm, charge: call.allowance.charge() }));
+        return Ok(reply::switch(head, UpstreamBody { source, alarm, charge: call.allowance.reservation() }));
     }
     let feed = UpstreamBody {
         source: connections.reading(backend.connection_key, connection),
         alarm,
-        charge: call.allowance.charge(),
+        charge: call.allowance.reservation(),
     };
     let expected = call.route.is_parsed().then(|| Expected {
         dialect: Dialect::of(call.uri.path()),

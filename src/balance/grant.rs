@@ -17,7 +17,7 @@ use crate::{
     call::{
         backend::{Backend, BackendId},
         error::Fault,
-        tenant::Spent,
+        tenant::SpentTokens,
     },
     protocol::{reply::Usage, route::Route},
 };
@@ -75,7 +75,7 @@ impl LeaseOutcome {
         first_token: None,
     };
 
-    pub fn complete(spent: Spent, usage: Usage) -> Self {
+    pub fn complete(spent: SpentTokens, usage: Usage) -> Self {
         Self {
             verdict: BreakerVerdict::Success,
             landing: Landing::Complete(spent),

@@ -21,7 +21,7 @@ use self::{
     window::{Start, Window},
 };
 use crate::{
-    call::{backend::EngineGauges, tenant::Spent},
+    call::{backend::EngineGauges, tenant::SpentTokens},
     policy::Concurrency,
     stats::Ewma,
 };
@@ -44,7 +44,7 @@ pub struct Flight {
 /// How a flight ended, as far as that says anything of the engine's room.
 #[derive(Debug, Clone, Copy)]
 pub enum Landing {
-    Complete(Spent),
+    Complete(SpentTokens),
     /// It held its seat until now, but was not finished.
     Cut,
     Busy,

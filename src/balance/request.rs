@@ -43,7 +43,7 @@ impl PickRequest {
             claim: QueueClaim {
                 tenant: caller.tenant.id,
                 class: caller.priority,
-                weight: caller.terms.weight.0,
+                weight: caller.settings.weight.0,
                 tokens: tokens.clamp(LEAST_TOKENS, MOST_TOKENS),
                 bytes: call.body.len(),
             },

@@ -1,7 +1,7 @@
-//! The memory that all requests share for bodies: `server.max_buffered`.
+//! Accounts for the memory that all requests share for buffered bodies: `server.max_buffered`.
 //!
-//! Requests' bodies and large events may take all of it. What is only better kept, such as a large reply or the means to
-//! resume a stream, is kept while half is free.
+//! Required buffers, which are request bodies and large events, may use all of it. Optional buffers, such as a large
+//! reply or the text needed to resume a stream, are allowed only while half of it stays free.
 
 use std::{
     mem,
@@ -13,116 +13,120 @@ use std::{
 
 use bytes::Bytes;
 
-/// A declared length is believed once this fraction of it has arrived.
-const EARNEST: usize = 8;
+/// A body's `Content-Length` is preallocated once `length / PREALLOCATION_DIVISOR` bytes have arrived, so that a
+/// header alone cannot claim memory.
+const PREALLOCATION_DIVISOR: usize = 8;
 
-/// The bytes now held.
+/// The number of bytes that the whole process has reserved.
 #[derive(Debug, Default)]
 pub struct Buffers(AtomicUsize);
 
 impl Buffers {
-    pub fn held(&self) -> usize {
+    pub fn used(&self) -> usize {
         self.0.load(Relaxed)
     }
 }
 
-/// The buffers, under one request's policy.
+/// The process's buffer count, with the limit from one request's policy.
 #[derive(Clone)]
-pub struct Allowance {
+pub struct BufferBudget {
     pub buffers: Arc<Buffers>,
-    pub most: usize,
+    pub max_bytes: usize,
 }
 
-impl Allowance {
-    pub fn held(&self) -> usize {
-        self.buffers.held()
+impl BufferBudget {
+    pub fn used(&self) -> usize {
+        self.buffers.used()
     }
 
+    /// Whether an optional buffer of `bytes` is allowed: `used + bytes <= max_bytes / 2`.
     pub fn can_spare(&self, bytes: usize) -> bool {
-        self.held().saturating_add(bytes) <= self.most / 2
+        self.used().saturating_add(bytes) <= self.max_bytes / 2
     }
 
-    pub fn charge(&self) -> Charge {
-        Charge { allowance: self.clone(), bytes: 0 }
+    /// An empty reservation against this budget.
+    pub fn reservation(&self) -> BufferReservation {
+        BufferReservation { budget: self.clone(), bytes: 0 }
     }
 }
 
-/// Bytes that count as held until this is dropped.
-pub struct Charge {
-    allowance: Allowance,
+/// Bytes that count as used until this is dropped.
+pub struct BufferReservation {
+    budget: BufferBudget,
     bytes: usize,
 }
 
-impl Charge {
+impl BufferReservation {
     pub fn bytes(&self) -> usize {
         self.bytes
     }
 
-    /// An empty one, against the same allowance.
-    pub fn another(&self) -> Self {
-        self.allowance.charge()
+    /// An empty reservation against the same budget.
+    pub fn new_empty(&self) -> Self {
+        self.budget.reservation()
     }
 
-    /// Whether `bytes` would fit if nothing else were held.
+    /// Whether `bytes` would fit if nothing else were reserved.
     pub fn could_fit(&self, bytes: usize) -> bool {
-        bytes <= self.allowance.most
+        bytes <= self.budget.max_bytes
     }
 
-    /// Grows to `bytes`, and says whether all that is held is still within the allowance.
-    pub fn insist(&mut self, bytes: usize) -> bool {
-        self.add(bytes.saturating_sub(self.bytes)) <= self.allowance.most
+    /// Grows to `bytes` for a required buffer, even past the limit. Returns whether the total is still within it.
+    pub fn force_grow_to(&mut self, bytes: usize) -> bool {
+        self.grow(bytes.saturating_sub(self.bytes)) <= self.budget.max_bytes
     }
 
-    /// Returns all that is then held.
-    pub fn add(&mut self, bytes: usize) -> usize {
+    /// Grows by `bytes` without checking the limit. Returns the process's new total.
+    pub fn grow(&mut self, bytes: usize) -> usize {
         self.bytes += bytes;
-        self.allowance.buffers.0.fetch_add(bytes, Relaxed) + bytes
+        self.budget.buffers.0.fetch_add(bytes, Relaxed) + bytes
     }
 
-    /// Becomes `bytes`, unless that is more and they cannot be spared.
-    pub fn cover(&mut self, bytes: usize) -> bool {
+    /// Resizes to `bytes` for an optional buffer. Returns false, and changes nothing, if the growth cannot be spared.
+    pub fn try_resize(&mut self, bytes: usize) -> bool {
         if bytes > self.bytes {
-            return self.allowance.can_spare(bytes - self.bytes) && self.add(bytes - self.bytes) > 0;
+            return self.budget.can_spare(bytes - self.bytes) && self.grow(bytes - self.bytes) > 0;
         }
         if bytes < self.bytes {
-            self.allowance.buffers.0.fetch_sub(mem::replace(&mut self.bytes, bytes) - bytes, Relaxed);
+            self.budget.buffers.0.fetch_sub(mem::replace(&mut self.bytes, bytes) - bytes, Relaxed);
         }
         true
     }
 
-    /// What has been charged so far then lasts until the last slice of `body` is dropped.
+    /// Moves the reserved bytes into `body`, so that they are released when its last slice is dropped.
     pub fn attach(&mut self, body: Bytes) -> Bytes {
         if self.bytes == 0 {
             return body;
         }
-        Bytes::from_owner(Charged { body, _charge: mem::replace(self, self.another()) })
+        Bytes::from_owner(ReservedBytes { body, _reservation: mem::replace(self, self.new_empty()) })
     }
 }
 
-impl Drop for Charge {
+impl Drop for BufferReservation {
     fn drop(&mut self) {
-        self.cover(0);
+        self.try_resize(0);
     }
 }
 
-struct Charged {
+/// A body that owns its reservation.
+struct ReservedBytes {
     body: Bytes,
-    _charge: Charge,
+    _reservation: BufferReservation,
 }
 
-impl AsRef<[u8]> for Charged {
+impl AsRef<[u8]> for ReservedBytes {
     fn as_ref(&self) -> &[u8] {
         &self.body
     }
 }
 
-/// What a body takes once this much of it has `arrived`.
-pub fn room(arrived: usize, declared: Option<usize>) -> usize {
-    declared.filter(|declared| declared / EARNEST <= arrived).unwrap_or(arrived)
+/// The capacity to allocate for a body of `declared` length, once `arrived` bytes of it have been read.
+pub fn capacity_for(arrived: usize, declared: Option<usize>) -> usize {
+    declared.filter(|declared| declared / PREALLOCATION_DIVISOR <= arrived).unwrap_or(arrived)
 }
 
-/// Adds to a body that is to have `declared` bytes. Growing by doubling alone would copy a large one twice more.
+/// Appends a chunk to a body of `declared` length. Growth by doubling alone would copy a large body twice more.
 pub fn append(body: &mut Vec<u8>, chunk: &[u8], declared: Option<usize>) {
-    body.reserve(room(body.len() + chunk.len(), declared).saturating_sub(body.len()));
+    body.reserve(capacity_for(body.len() + chunk.len(), declared).saturating_sub(body.len()));
     body.extend_from_slice(chunk);
 }

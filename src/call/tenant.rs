@@ -1,10 +1,10 @@
-//! What is known of a caller from one request to the next. It outlives any one policy.
+//! Tenants: a caller's identity, and the state that is kept for it across requests and policy reloads.
 
 mod account;
 mod estimator;
 pub mod ratelimit_headers;
-mod requests;
-mod tokens;
+mod request_bucket;
+mod token_bucket;
 
 use std::{
     sync::{
@@ -18,50 +18,53 @@ use parking_lot::Mutex;
 
 use self::estimator::TokenEstimator;
 pub use self::{
-    account::{Account, Shortfall},
-    estimator::{Estimate, Lesson, Spent},
+    account::{Account, LimitExceeded},
+    estimator::{RequestShape, SpentTokens, TokenEstimate},
 };
 use crate::{policy, policy::Priority};
 
-/// Different for every tenant that this process has known.
+/// Identifies a tenant within this process. An id is never reused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub struct TenantId(pub u64);
 
+/// A tenant's budgets and token estimator, shared by all its requests.
 #[derive(Debug)]
 pub struct Tenant {
     pub id: TenantId,
-    /// `None` where the policy has no tenants, and all callers are one.
-    pub name: Option<Name>,
+    /// `None` if the policy has no `tenants`, in which case all callers share this one.
+    pub name: Option<TenantName>,
     pub account: Arc<Account>,
     pub estimator: Mutex<TokenEstimator>,
 }
 
+/// The two names of a tenant. They differ for an unlisted tenant, which uses the `default` entry.
 #[derive(Debug, Clone)]
-pub struct Name {
-    /// It may have come from a header.
-    pub own: Arc<str>,
-    /// Its entry in the policy, which is safe as a metric's label.
+pub struct TenantName {
+    /// The tenant's own name. It may come from a request header, so its cardinality is unbounded.
+    pub actual: Arc<str>,
+    /// The name of its entry in the policy, which is safe to use as a metric label.
     pub listed: Arc<str>,
 }
 
 impl Tenant {
-    pub fn new(name: Option<Name>, account: Arc<Account>) -> Arc<Self> {
+    pub fn new(name: Option<TenantName>, account: Arc<Account>) -> Arc<Self> {
         static NEXT: AtomicU64 = AtomicU64::new(0);
         Arc::new(Self { id: TenantId(NEXT.fetch_add(1, Relaxed)), name, account, estimator: Mutex::default() })
     }
 }
 
-/// Who made a request, and on what terms.
+/// The authenticated sender of a request.
 #[derive(Debug, Clone)]
 pub struct Caller {
     pub tenant: Arc<Tenant>,
-    pub terms: Arc<policy::TenantConfig>,
+    /// The tenant's entry in the policy that the request began under.
+    pub settings: Arc<policy::TenantConfig>,
     pub priority: Priority,
     pub owner: Owner,
 }
 
-/// Whose a request's stored state is: its tenant's, or without tenants, its credential's. Every gateway
-/// computes the same one.
+/// The scope of stored state, such as cached responses and idempotency keys: a hash of the tenant's name or, without
+/// tenants, of the caller's API key. It is part of the shared store's keys, so every gateway must compute the same one.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Owner(pub [u8; 32]);
 
@@ -75,18 +78,19 @@ impl Owner {
     }
 }
 
-/// How full a bucket is.
+/// A snapshot of how full a rate-limit bucket is.
 #[derive(Debug, Clone, Copy)]
-pub struct Level {
+pub struct BucketLevel {
     pub capacity: f64,
-    /// Below zero in debt.
+    /// Negative when the bucket is in debt.
     pub remaining: f64,
     pub full_in: Duration,
 }
 
-impl Level {
-    /// What is left when the capacity changes. More room is there at once, and less makes no debt.
-    fn carried_to(self, capacity: f64) -> f64 {
+impl BucketLevel {
+    /// The remaining amount after a reload changes the capacity. An increase is available at once. A decrease only
+    /// caps the amount, and creates no debt.
+    fn remaining_after_resize(self, capacity: f64) -> f64 {
         (self.remaining + (capacity - self.capacity).max(0.0)).min(capacity)
     }
 }

@@ -21,7 +21,7 @@ use crate::{
     call::{
         backend::Backend,
         error::{Code, Error},
-        tenant::Name,
+        tenant::TenantName,
     },
     policy::Priority,
     protocol::route::Route,
@@ -37,7 +37,7 @@ pub struct Record {
     pub route: Route,
     pub trace: Trace,
     pub started: Instant,
-    pub tenant: Option<Name>,
+    pub tenant: Option<TenantName>,
     pub priority: Priority,
     pub receipt: Receipt,
     pub asked: Option<Asked>,

@@ -15,7 +15,7 @@ use crate::{
     balance::{BackendHealth, BackendReport, PickRequest, QueueClaim, RequestFingerprint, Scheduler},
     call::{
         RoutingHints,
-        tenant::{Spent, TenantId},
+        tenant::{SpentTokens, TenantId},
         timeline::Purpose,
     },
     policy,
@@ -69,7 +69,7 @@ pub fn scheduler(pool: Arc<policy::PoolConfig>, slo: Slo, now: Instant) -> Sched
 }
 
 /// A stream, from the only tenant.
-pub fn want(hints: Arc<RoutingHints>, tokens: Spent, pool: &policy::PoolConfig, now: Instant) -> PickRequest {
+pub fn want(hints: Arc<RoutingHints>, tokens: SpentTokens, pool: &policy::PoolConfig, now: Instant) -> PickRequest {
     let bytes = hints.prefix.bytes_in(hints.prefix.chunks.len());
     PickRequest {
         claim: QueueClaim {

@@ -15,7 +15,7 @@ use crate::{
     Policy,
     app::App,
     balance::{Arrival, Scheduler},
-    call::{RoutingHints, tenant::Spent},
+    call::{RoutingHints, tenant::SpentTokens},
     lab::simulate,
     server::{acceptor::ConnectionSlot, admin, connection},
     stack,
@@ -114,8 +114,12 @@ impl Router {
     /// Takes a slot for a request and keeps it. Returns the backend's address, unless the request has to wait.
     pub fn route(&mut self, prompt: &Prompt, tokens: f64) -> Option<String> {
         let now = Instant::now();
-        let want =
-            simulate::want(prompt.0.clone(), Spent { input: tokens, output: 100.0 }, &self.0.backends.policy, now);
+        let want = simulate::want(
+            prompt.0.clone(),
+            SpentTokens { input: tokens, output: 100.0 },
+            &self.0.backends.policy,
+            now,
+        );
         match self.0.arrive(want, 0, now, &mut Vec::new()) {
             Arrival::Decided(decision) => decision.ok().map(|grant| grant.backend.url.clone()),
             Arrival::Queued(_) => None,

@@ -91,7 +91,7 @@ fn vouch(headers: &mut HeaderMap, caller: &Caller, policy: &Settings) {
     headers::strip_hop_by_hop(headers, |name| name == header::AUTHORIZATION || name == headers::API_KEY);
     headers.insert(headers::PRIORITY, HeaderValue::from_static(caller.priority.name()));
     let header = policy.identity.as_ref().map_or(headers::TENANT, |identity| identity.header.0.clone());
-    headers.insert(header, headers::value(name.own.to_string()));
+    headers.insert(header, headers::value(name.actual.to_string()));
 }
 
 fn unknown_route(method: &Method, path: &str) -> Error {

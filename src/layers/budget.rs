@@ -14,12 +14,12 @@ use crate::{
         Answer, Call,
         error::{Code, Error, Fault},
         reply::{End, Outcome, Reply},
-        tenant::{Account, Estimate, Lesson, Level, Tenant, ratelimit_headers},
+        tenant::{Account, BucketLevel, RequestShape, Tenant, TokenEstimate, ratelimit_headers},
         timeline::{Purpose, Timeline},
     },
     store::{
         SharedStore,
-        prepaid::{Payer, Prepaid},
+        prepaid::{Prepaid, SharedBudgets},
     },
 };
 
@@ -55,10 +55,10 @@ where
             return self.inner.call(call);
         }
         let Some(store) = self.store.clone() else { return self.admit(call, Prepaid::default()) };
-        let (payer, mut this) =
-            (Payer { store, tenant: call.caller.tenant.clone(), overall: self.overall.clone() }, self.clone());
+        let (shared, mut this) =
+            (SharedBudgets { store, tenant: call.caller.tenant.clone(), overall: self.overall.clone() }, self.clone());
         Box::pin(async move {
-            let paid = payer.reserve(estimate.reserved()).await?;
+            let paid = shared.reserve_tokens(estimate.reserved()).await?;
             this.ready().await?.admit(call, paid).await
         })
     }
@@ -70,17 +70,17 @@ impl<S: Service<Call, Future = Answer>> ReserveTokens<S> {
             Ok(reservation) => reservation,
             Err(refusal) => return Box::pin(ready(Err(refusal))),
         };
-        let (lesson, levels) = (Lesson::of(call.route, &call.scan), reservation.levels);
+        let (shape, levels) = (RequestShape::of(call.route, &call.scan), reservation.levels);
         let answer = self.inner.call(call);
         Box::pin(async move {
             let mut answer = answer.await;
             match &mut answer {
-                Ok(reply) => reply.body_mut().on_end(move |outcome| reservation.settle(outcome, lesson)),
+                Ok(reply) => reply.body_mut().on_end(move |outcome| reservation.settle(outcome, shape)),
                 // Running out of its own time is a caller's way of leaving.
                 Err(error) if error.code == Code::BackendTimeout && error.fault == Fault::Caller => {}
                 Err(_) => reservation.refund(),
             }
-            ratelimit_headers::TOKENS.show(levels, ratelimit_headers::headers_of(&mut answer));
+            ratelimit_headers::TOKENS.write(levels, ratelimit_headers::headers_of(&mut answer));
             answer
         })
     }
@@ -91,9 +91,9 @@ struct Reservation {
     tenant: Arc<Tenant>,
     overall: Arc<Account>,
     /// Of the tenant's budget and of everyone's, where tokens were taken.
-    levels: [Option<Level>; 2],
+    levels: [Option<BucketLevel>; 2],
     paid: Prepaid,
-    estimate: Estimate,
+    estimate: TokenEstimate,
     timeline: Timeline,
     /// `None` if the caller left before there was a reply.
     spent: Option<f64>,
@@ -117,8 +117,8 @@ impl Reservation {
         {
             if level.is_none() {
                 *level = account
-                    .reserve(estimate.reserved(), now)
-                    .map_err(|shortfall| ratelimit_headers::refusal(shortfall, whose))?;
+                    .reserve_tokens(estimate.reserved(), now)
+                    .map_err(|exceeded| ratelimit_headers::refusal(exceeded, whose))?;
             }
         }
         Ok(reservation)
@@ -128,10 +128,10 @@ impl Reservation {
         self.spent = Some(0.0);
     }
 
-    fn settle(mut self, outcome: &Outcome, lesson: Lesson) {
+    fn settle(mut self, outcome: &Outcome, shape: RequestShape) {
         self.spent = Some(self.estimate.spent(&outcome.progress).total());
         if matches!(outcome.end, End::Complete) {
-            self.tenant.estimator.lock().learn(lesson, &outcome.progress);
+            self.tenant.estimator.lock().learn(shape, &outcome.progress);
         }
     }
 }
@@ -143,7 +143,7 @@ impl Drop for Reservation {
         for (account, _) in
             [&self.tenant.account, &self.overall].into_iter().zip(self.levels).filter(|(_, level)| level.is_some())
         {
-            account.settle(self.estimate.reserved(), spent, Instant::now());
+            account.settle_tokens(self.estimate.reserved(), spent, Instant::now());
         }
         self.paid.spend(spent);
     }

@@ -19,12 +19,12 @@ use crate::{
     call::{
         Answer, Attempts, Call, Identified, Inbound, Request,
         backend::ModelId,
-        buffers::{Allowance, Buffers},
+        buffers::{BufferBudget, Buffers},
         error::{Code, Error},
         offload,
         reply::{Deadline, Reply},
         response_owners::ResponseOwners,
-        tenant::Estimate,
+        tenant::TokenEstimate,
         timeline::{Asked, Purpose, Receipt},
     },
     policy::units::{Count, Time},
@@ -84,7 +84,7 @@ async fn decode(
         return Err(invalid("a compressed request body cannot be routed; send it without Content-Encoding".to_owned()));
     }
 
-    let allowance = Allowance { buffers, most: policy.server.max_buffered.0 };
+    let allowance = BufferBudget { buffers, max_bytes: policy.server.max_buffered.0 };
     let body = upload::read(&mut upload, &allowance, &policy.server).await?;
     let mut scan = scan(route, &head.headers, &body).await?;
     let is_realtime = head.uri.path() == REALTIME;
@@ -95,11 +95,11 @@ async fn decode(
     let model = named.map(|name| policy.resolve(name));
     let held = custody.find(&caller, head.uri.path(), &scan)?;
     let holding = held.as_ref().and_then(|held| policy.pools.get_key_value(&held.pool));
-    let (pool_name, pool) = match holding.filter(|(name, _)| model.is_none() && caller.terms.may_use_pool(name)) {
+    let (pool_name, pool) = match holding.filter(|(name, _)| model.is_none() && caller.settings.may_use_pool(name)) {
         Some(holding) => holding,
-        None => pools::find(&policy, &caller.terms, route, model)?,
+        None => pools::find(&policy, &caller.settings, route, model)?,
     };
-    pools::permit(&caller.terms, pool_name, named.zip(model), body.is_empty() && !is_realtime)?;
+    pools::permit(&caller.settings, pool_name, named.zip(model), body.is_empty() && !is_realtime)?;
     if let Some(control) = scan.engine_control.as_ref().filter(|_| !pool.trust_callers) {
         return Err(invalid(format!("`{control}` controls the engine itself, and needs a pool with `trust_callers`")));
     }
@@ -157,7 +157,7 @@ async fn decode(
     let attempts_left = attempts.map_or(u32::MAX, |count| count.0).min(pool.retry.attempts.0);
     Ok(Call {
         request: Arc::new(request),
-        estimate: Estimate::default(),
+        estimate: TokenEstimate::default(),
         attempts: Attempts::new(attempts_left),
         purpose: Purpose::First,
         timeline,

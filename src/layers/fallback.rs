@@ -86,7 +86,7 @@ where
 
 /// `None` if the caller may not go there.
 fn redirected(call: &Call, fallback: &FallbackConfig, policy: &Settings) -> Option<Call> {
-    let pool = policy.pools.get(&fallback.pool).filter(|_| call.caller.terms.may_use_pool(&fallback.pool))?;
+    let pool = policy.pools.get(&fallback.pool).filter(|_| call.caller.settings.may_use_pool(&fallback.pool))?;
     if call.scan.engine_control.is_some() && !pool.trust_callers {
         return None;
     }

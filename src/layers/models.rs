@@ -68,7 +68,7 @@ where
             return self.inner.call(request);
         }
         let (lister, policy, head) = (self.lister.clone(), request.policy, request.inbound.head);
-        let tenant = request.caller.terms;
+        let tenant = request.caller.settings;
         Box::pin(async move {
             let id = head.uri.path().strip_prefix("/v1/models/").filter(|id| !id.is_empty());
             let id = id.map(|id| percent_encoding::percent_decode_str(id).decode_utf8_lossy());

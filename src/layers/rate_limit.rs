@@ -14,11 +14,11 @@ use crate::{
         Answer, Identified,
         error::{Code, Error},
         reply::Reply,
-        tenant::{Account, Level, Tenant, ratelimit_headers},
+        tenant::{Account, BucketLevel, Tenant, ratelimit_headers},
     },
     store::{
         SharedStore,
-        prepaid::{Payer, Prepaid},
+        prepaid::{Prepaid, SharedBudgets},
     },
 };
 
@@ -51,9 +51,10 @@ where
         let Some(store) = self.store.clone() else { return self.admit(request, Prepaid::default()) };
         let (tenant, mut this) = (request.caller.tenant.clone(), self.clone());
         Box::pin(async move {
-            let paid = Payer { store, tenant: tenant.clone(), overall: this.overall.clone() }.enter().await;
+            let paid =
+                SharedBudgets { store, tenant: tenant.clone(), overall: this.overall.clone() }.begin_request().await;
             let paid = paid.map_err(|refusal| {
-                ratelimit_headers::metered(refusal, [&tenant.account, &this.overall], Instant::now())
+                ratelimit_headers::with_levels(refusal, [&tenant.account, &this.overall], Instant::now())
             })?;
             this.ready().await?.admit(request, paid).await
         })
@@ -63,10 +64,10 @@ where
 impl<S: Service<Identified, Future = Answer>> RateLimit<S> {
     fn admit(&mut self, request: Identified, paid: Prepaid) -> Answer {
         let (tenant, now) = (&request.caller.tenant, Instant::now());
-        let (mut visit, levels) = match ConcurrencyPermit::begin(tenant, &self.overall, paid, now) {
+        let (mut visit, levels) = match ConcurrencyPermit::begin(tenant, &self.overall, paid) {
             Ok(entered) => entered,
             Err(refusal) => {
-                return Box::pin(ready(Err(ratelimit_headers::metered(
+                return Box::pin(ready(Err(ratelimit_headers::with_levels(
                     refusal,
                     [&tenant.account, &self.overall],
                     now,
@@ -81,13 +82,13 @@ impl<S: Service<Identified, Future = Answer>> RateLimit<S> {
                     Ok(reply)
                 }
                 Err(refusal) if refusal.code == Code::TokenLimited => {
-                    visit.accounts().into_iter().for_each(Account::give_request_back);
+                    visit.accounts().into_iter().for_each(Account::refund_request);
                     visit.paid.spend(-1.0);
-                    return Err(ratelimit_headers::metered(refusal, visit.accounts(), Instant::now()));
+                    return Err(ratelimit_headers::with_levels(refusal, visit.accounts(), Instant::now()));
                 }
                 Err(error) => Err(error),
             };
-            ratelimit_headers::REQUESTS.show(levels, ratelimit_headers::headers_of(&mut answer));
+            ratelimit_headers::REQUESTS.write(levels, ratelimit_headers::headers_of(&mut answer));
             answer
         })
     }
@@ -106,20 +107,19 @@ impl ConcurrencyPermit {
         tenant: &Arc<Tenant>,
         overall: &Arc<Account>,
         mut paid: Prepaid,
-        now: Instant,
-    ) -> Result<(Self, [Option<Level>; 2]), Error> {
+    ) -> Result<(Self, [Option<BucketLevel>; 2]), Error> {
         let is_paid = paid.levels().map(|level| level.is_some());
         let own = tenant
             .account
-            .enter(is_paid[0], now)
-            .map_err(|shortfall| ratelimit_headers::refusal(shortfall, Some(tenant)))?;
-        let shared = overall.enter(is_paid[1], now).map_err(|shortfall| {
-            tenant.account.give_request_back();
-            tenant.account.leave();
-            ratelimit_headers::refusal(shortfall, None)
+            .begin_request(is_paid[0])
+            .map_err(|exceeded| ratelimit_headers::refusal(exceeded, Some(tenant)))?;
+        let shared = overall.begin_request(is_paid[1]).map_err(|exceeded| {
+            tenant.account.refund_request();
+            tenant.account.end_request();
+            ratelimit_headers::refusal(exceeded, None)
         })?;
         paid.spend(1.0);
-        Ok((Self { tenant: tenant.clone(), overall: overall.clone(), paid }, [own.requests, shared.requests]))
+        Ok((Self { tenant: tenant.clone(), overall: overall.clone(), paid }, [own, shared]))
     }
 
     fn accounts(&self) -> [&Account; 2] {
@@ -129,6 +129,6 @@ impl ConcurrencyPermit {
 
 impl Drop for ConcurrencyPermit {
     fn drop(&mut self) {
-        self.accounts().into_iter().for_each(Account::leave);
+        self.accounts().into_iter().for_each(Account::end_request);
     }
 }

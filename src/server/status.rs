@@ -11,7 +11,7 @@ use crate::{
     balance::PoolStatus,
     call::{
         drain::Stage,
-        tenant::{Account, Level},
+        tenant::{Account, BucketLevel},
     },
     layers::{cache::CacheStatus, idempotency::LedgerStatus},
     store::StoreStatus,
@@ -52,9 +52,9 @@ pub struct AccountStatus {
 
 impl AccountStatus {
     fn of(account: &Account, now: Instant) -> Self {
-        let (balance, remaining) = (account.balance(now), |level: Level| level.remaining.floor());
+        let (balance, remaining) = (account.balance(now), |level: BucketLevel| level.remaining.floor());
         Self {
-            in_flight: balance.concurrent,
+            in_flight: balance.in_flight,
             requests_remaining: balance.requests.map(remaining),
             tokens_remaining: balance.tokens.map(remaining),
         }
@@ -86,7 +86,7 @@ impl Status {
             warnings: current.policy.warnings.clone(),
             store: current.store.as_ref().map(|store| store.client.status()),
             in_flight: app.telemetry.metrics.in_flight.get(),
-            buffered_bytes: app.buffers.held(),
+            buffered_bytes: app.buffers.used(),
             reloads: app.reloads.lock().clone(),
             pools: current.pools.iter().map(|pool| (pool.name.clone(), pool.status())).collect(),
             limits: AccountStatus::of(&current.tenants.overall, now),

@@ -12,7 +12,7 @@ use tokio::{
 };
 
 use super::{PERSISTENCE, Script, SharedStore, StoreUnavailable, in_background, unique};
-use crate::{call::tenant::Level, policy::BucketConfig};
+use crate::{call::tenant::BucketLevel, policy::BucketConfig};
 
 /// The lease of a gateway that has died ends after this long.
 const LEASE: Duration = Duration::from_secs(10);
@@ -95,7 +95,7 @@ impl SharedStore {
 
 impl SharedBucket {
     /// The level that is left, and the wait if there was too little. More than it holds passes when it is full, into debt.
-    pub async fn take(&self, cost: f64) -> Result<(Level, Option<Duration>), StoreUnavailable> {
+    pub async fn take(&self, cost: f64) -> Result<(BucketLevel, Option<Duration>), StoreUnavailable> {
         let (capacity, rate) = (self.bucket.capacity(), self.bucket.rate.per_second());
         let mut spending = Box::pin(self.clone().spend(cost, Some(cost.min(capacity))).fuse());
         let answer = self.store.client.within(self.store.policy.timeout.0, &mut spending).await;
@@ -111,7 +111,7 @@ impl SharedBucket {
         let (is_taken, remaining) = answer?;
         let time_to = |balance: f64| Duration::from_secs_f64(((balance - remaining) / rate).clamp(0.0, 1e9));
         Ok((
-            Level { capacity, remaining, full_in: time_to(capacity) },
+            BucketLevel { capacity, remaining, full_in: time_to(capacity) },
             (!is_taken).then(|| time_to(cost.min(capacity))),
         ))
     }

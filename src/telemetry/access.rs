@@ -61,7 +61,7 @@ pub fn line(finished: &Finished<'_>) -> Vec<u8> {
         status: finished.status.map(|status| status.as_u16()),
         outcome: finished.outcome(),
         error: finished.failure().map(|failure| &*failure.message),
-        tenant: record.tenant.as_ref().map(|name| &*name.own),
+        tenant: record.tenant.as_ref().map(|name| &*name.actual),
         priority: record.priority.name(),
         model: asked.and_then(|asked| asked.model.as_deref()),
         stream: asked.is_some_and(|asked| asked.stream),

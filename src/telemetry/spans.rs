@@ -148,7 +148,7 @@ fn request_attributes(finished: &Finished<'_>) -> Attributes {
     if matches!(finished.ending, RequestEnd::ClientGone) {
         attributes.put("error.type", finished.outcome());
     }
-    attributes.maybe("sluicegate.tenant", record.tenant.as_ref().map(|name| name.own.clone()));
+    attributes.maybe("sluicegate.tenant", record.tenant.as_ref().map(|name| name.actual.clone()));
     attributes.put("sluicegate.priority", record.priority.name());
     attributes.maybe("sluicegate.cache", record.cached.map(Cached::name));
     attributes.put("gen_ai.operation.name", record.route.operation());

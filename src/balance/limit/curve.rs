@@ -7,7 +7,7 @@
 
 use std::collections::BTreeMap;
 
-use crate::{call::tenant::Spent, policy::units::round_to_u64};
+use crate::{call::tenant::SpentTokens, policy::units::round_to_u64};
 
 /// Each band of the curve is this much wider than the last.
 const BAND: f64 = 1.25;
@@ -73,7 +73,7 @@ impl Band {
 
 impl Curve {
     /// `level` is how many were in flight once this request was sent.
-    pub fn add(&mut self, level: u32, spent: Spent, seconds: f64) -> Option<Reading> {
+    pub fn add(&mut self, level: u32, spent: SpentTokens, seconds: f64) -> Option<Reading> {
         if spent.total() == 0.0 && self.has_tokens {
             return None;
         }

@@ -7,7 +7,7 @@ use crate::{
     call::{
         RoutingHints,
         error::Fault,
-        tenant::{Spent, TenantId},
+        tenant::{SpentTokens, TenantId},
         timeline::Purpose,
     },
     protocol::{reply::Usage, route::Route},
@@ -56,7 +56,7 @@ fn absurd_counts_from_an_engine_do_not_overflow_its_tally() {
         };
         grant.prediction.share = 1.0;
         let usage = Usage { input: Some(u64::MAX), output: None, cached: Some(1) };
-        scheduler.release(&grant, LeaseOutcome::complete(Spent::default(), usage), now);
+        scheduler.release(&grant, LeaseOutcome::complete(SpentTokens::default(), usage), now);
     }
     assert_eq!(scheduler.backends.states()[0].tally.predicted, u64::MAX);
 }
@@ -79,7 +79,7 @@ proptest! {
                     Arrival::Queued(ticket) => drop(waiting.insert(id, ticket)),
                 },
                 4 | 5 if !grants.is_empty() => {
-                    let ending = [LeaseOutcome::complete(Spent::default(), Usage::default()), LeaseOutcome::failed(Fault::Backend), LeaseOutcome::ABANDONED][pick % 3];
+                    let ending = [LeaseOutcome::complete(SpentTokens::default(), Usage::default()), LeaseOutcome::failed(Fault::Backend), LeaseOutcome::ABANDONED][pick % 3];
                     scheduler.release(&grants.swap_remove(pick % grants.len()), ending, now);
                 }
                 6 => waiting.pop_last().into_iter().for_each(|(_, ticket)| scheduler.cancel(ticket, now)),

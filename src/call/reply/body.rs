@@ -25,7 +25,7 @@ use super::{
     splice::{Break, Splice},
 };
 use crate::{
-    call::{buffers::Charge, error::Error},
+    call::{buffers::BufferReservation, error::Error},
     protocol::route::{Dialect, Route},
     runtime::cancellation::CancellationToken,
 };
@@ -93,7 +93,7 @@ pub(super) trait Replay: Send {
 enum State {
     Live(Live),
     /// `ready` is the last of what came before a stream's failure. The charge is for its draft.
-    Broken(Failure, Box<Events>, Charge),
+    Broken(Failure, Box<Events>, BufferReservation),
     Mending(Failure, Mending),
     Replay(Box<dyn Replay>),
     /// Nothing follows `ready`.
@@ -243,7 +243,7 @@ impl Inner {
         let outcome = Outcome { end, at: Instant::now(), progress };
         self.hooks.drain(..mem::take(&mut self.attempts_hooks)).for_each(|hook| hook(&outcome));
         self.first_token = None;
-        let splice = self.splice.get_or_insert_with(|| Box::new(Splice::new(route, charge.another())));
+        let splice = self.splice.get_or_insert_with(|| Box::new(Splice::new(route, charge.new_empty())));
         let mending = resume.resume(splice.broke(&failure.error, outcome.progress, *events, &charge));
         self.state = State::Mending(failure, mending);
     }

@@ -15,7 +15,7 @@ use super::{
     upstream_body::UpstreamBody,
 };
 use crate::call::{
-    buffers::Charge,
+    buffers::BufferReservation,
     error::{Code, Error, Fault},
 };
 
@@ -32,7 +32,7 @@ pub(super) struct Live {
     /// The last step was progress. The wait for more starts when the caller is ready for it.
     has_advanced: bool,
     /// For a large event that is still arriving.
-    large_event: Option<Charge>,
+    large_event: Option<BufferReservation>,
 }
 
 impl Live {
@@ -51,7 +51,7 @@ impl Live {
                 let before = events.count;
                 let step = events.push(chunk, progress, now);
                 if let Some(draft) = &mut events.draft
-                    && !self.feed.charge.cover(draft.text.capacity().saturating_sub(SMALL_DRAFT))
+                    && !self.feed.charge.try_resize(draft.text.capacity().saturating_sub(SMALL_DRAFT))
                 {
                     draft.discard();
                 }
@@ -88,7 +88,7 @@ impl Live {
             // Another attempt would end the same way.
             let error = broken("sent an event larger than `server.max_buffered`").blaming(Fault::Caller);
             return self.fail(step.bytes, error);
-        } else if !self.large_event.get_or_insert_with(|| charge.another()).insist(waiting) {
+        } else if !self.large_event.get_or_insert_with(|| charge.new_empty()).force_grow_to(waiting) {
             let message = "the gateway has no room for an event this large (`server.max_buffered`); try again shortly";
             return self.fail(step.bytes, Error::new(Code::Overloaded, message).retry_soon());
         }
@@ -104,11 +104,11 @@ impl Live {
 }
 
 /// If `events` are large, they count against the buffers of `beside` for as long as they last.
-pub(super) fn charged(events: Bytes, beside: &Charge) -> Bytes {
+pub(super) fn charged(events: Bytes, beside: &BufferReservation) -> Bytes {
     if events.len() <= SMALL_EVENT {
         return events;
     }
-    let mut charge = beside.another();
-    charge.add(events.len());
+    let mut charge = beside.new_empty();
+    charge.grow(events.len());
     charge.attach(events)
 }

@@ -153,7 +153,8 @@ async fn gather(feed: &mut UpstreamBody, small: usize, limit: usize) -> Result<G
             Some(chunk) => chunk,
         };
         let arrived = gathered.len() + chunk.len();
-        let has_room = arrived <= limit && feed.charge.cover(buffers::room(arrived, declared).saturating_sub(small));
+        let has_room =
+            arrived <= limit && feed.charge.try_resize(buffers::capacity_for(arrived, declared).saturating_sub(small));
         buffers::append(&mut gathered, &chunk, declared.filter(|_| has_room));
         if !has_room && feed.source.remaining() != Some(0) {
             return Ok(Gathered::Start(feed.charge.attach(gathered.into())));

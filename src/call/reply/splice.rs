@@ -8,7 +8,7 @@ use super::{
     outcome::{Progress, Tokens},
 };
 use crate::{
-    call::{buffers::Charge, error::Error},
+    call::{buffers::BufferReservation, error::Error},
     protocol::{
         reply::{PartialAnswer, ReplySummary, Usage},
         resumed_stream::{ResumePoint, TextBlockState},
@@ -39,13 +39,13 @@ pub struct Splice {
     earlier: Option<Progress>,
     draft: PartialAnswer,
     /// For the draft.
-    charge: Charge,
+    charge: BufferReservation,
     block: TextBlockState,
     has_shown_usage: bool,
 }
 
 impl Splice {
-    pub fn new(route: Route, charge: Charge) -> Self {
+    pub fn new(route: Route, charge: BufferReservation) -> Self {
         Self {
             route,
             earlier: None,
@@ -56,8 +56,8 @@ impl Splice {
         }
     }
 
-    pub fn broke(&mut self, error: &Error, progress: Progress, events: Events, charge: &Charge) -> Break {
-        self.charge.add(charge.bytes());
+    pub fn broke(&mut self, error: &Error, progress: Progress, events: Events, charge: &BufferReservation) -> Break {
+        self.charge.grow(charge.bytes());
         let (tokens, latest) = (
             progress.tokens,
             events.draft.unwrap_or(PartialAnswer { is_unresumable: true, ..PartialAnswer::default() }),

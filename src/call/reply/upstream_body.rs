@@ -8,7 +8,7 @@ use std::{
 use bytes::Bytes;
 
 use super::timeouts::AttemptTimeouts;
-use crate::call::{buffers::Charge, error::Error};
+use crate::call::{buffers::BufferReservation, error::Error};
 
 /// Where a reply's bytes come from. Dropping it cancels the engine's work.
 pub trait Source: Send {
@@ -26,7 +26,7 @@ pub struct UpstreamBody {
     pub source: Box<dyn Source>,
     pub alarm: AttemptTimeouts,
     /// For what is kept of the reply, beyond what any reply may keep.
-    pub charge: Charge,
+    pub charge: BufferReservation,
 }
 
 impl UpstreamBody {

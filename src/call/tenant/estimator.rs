@@ -1,6 +1,6 @@
-//! Estimates a request's tokens without a tokenizer, and learns from what the engines then count.
+//! Estimates a request's tokens without a tokenizer, and calibrates itself on the usage that engines report.
 //!
-//! Each tenant has its own, so that one's language or long answers do not inflate another's estimates.
+//! Each tenant has its own estimator, so that one tenant's language or long responses do not skew another's estimates.
 
 use crate::{
     call::reply::Progress,
@@ -8,114 +8,122 @@ use crate::{
     stats::LinearRegression,
 };
 
-/// Assumed until an answer has been seen.
-const FIRST_LENGTH: f64 = 256.0;
-/// Padding that an engine ignores must not teach that prompts are free.
-const LEAST_SHARE: f64 = 0.5;
-/// No engine gives more, and a larger `max_tokens` would only shut others out of a shared budget.
-const MOST_OUTPUT: f64 = 262_144.0;
-/// How far one answer moves the typical length.
-const PULL: f64 = 0.125;
+/// The output length that is assumed until a response has been seen.
+const INITIAL_OUTPUT_TOKENS: f64 = 256.0;
+/// An input estimate is at least this share of the guess from the prompt's size. Otherwise, padding that an engine
+/// ignores could teach the estimator that prompts are free.
+const MIN_INPUT_RATIO: f64 = 0.5;
+/// No engine generates more, and reserving a larger `max_tokens` would only shut others out of a shared budget.
+const MAX_RESERVED_OUTPUT_TOKENS: f64 = 262_144.0;
+/// The weight of one response in the EWMA of output lengths.
+const OUTPUT_EWMA_WEIGHT: f64 = 0.125;
 
 #[derive(Debug, Default)]
 pub struct TokenEstimator {
-    /// Counted tokens against the guess from a prompt's size.
-    prompts: LinearRegression,
-    length: Option<f64>,
+    /// A linear regression of the engine's input token count on the guess from the prompt's size.
+    input_fit: LinearRegression,
+    /// An EWMA of the output tokens of one choice.
+    typical_output: Option<f64>,
 }
 
-/// A request's tokens, before it has run.
+/// The tokens that a request is expected to use.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Estimate {
+pub struct TokenEstimate {
     pub input: f64,
-    /// What the answers are likely to take.
+    /// The likely output, over all choices.
     pub output: f64,
-    /// What is set aside for them: all that `max_tokens` allows, if it is given.
+    /// The output to reserve from budgets: all that `max_tokens` allows, if it is given.
     reserved_output: f64,
 }
 
-/// A request's tokens, after it has run.
+/// The tokens that a finished request is charged for.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Spent {
+pub struct SpentTokens {
     pub input: f64,
     pub output: f64,
 }
 
-impl Spent {
+impl SpentTokens {
     pub fn total(self) -> f64 {
         self.input + self.output
     }
 }
 
-impl Estimate {
+impl TokenEstimate {
     pub fn reserved(self) -> f64 {
         self.input + self.reserved_output
     }
 
-    /// By the engine's count where it gave one, and otherwise by the estimate and what was seen.
-    pub fn spent(self, progress: &Progress) -> Spent {
-        // A whole answer with no count was certainly made, but shows no tokens one by one.
-        let unseen = match progress.arrived {
+    /// The tokens to charge: the engine's counts where it gave them, and otherwise the streamed tokens or this estimate.
+    pub fn spent(self, progress: &Progress) -> SpentTokens {
+        // A non-streamed response without usage did generate output, though no tokens could be counted.
+        let uncounted = match progress.arrived {
             Some(_) => self.output,
             None if progress.is_unread => self.output.max(self.reserved_output),
             None => 0.0,
         };
-        Spent {
+        SpentTokens {
             input: progress.summary.usage.input.map_or(self.input, |count| count as f64),
-            output: progress.output_tokens().map_or(unseen, |count| count as f64),
+            output: progress.output_tokens().map_or(uncounted, |count| count as f64),
         }
     }
 }
 
 impl TokenEstimator {
-    pub fn estimate(&self, route: Route, scan: &ScannedRequest) -> Estimate {
+    pub fn estimate(&self, route: Route, scan: &ScannedRequest) -> TokenEstimate {
         if !route.is_parsed() {
-            return Estimate::default();
+            return TokenEstimate::default();
         }
         let guess = scan.size.estimated_tokens();
-        let text =
-            self.prompts.fit(1.0).filter(|_| guess > 0.0).map_or(guess, |line| line.at(guess).max(LEAST_SHARE * guess));
+        let text = self
+            .input_fit
+            .fit(1.0)
+            .filter(|_| guess > 0.0)
+            .map_or(guess, |line| line.at(guess).max(MIN_INPUT_RATIO * guess));
         let choices = if route == Route::Embeddings { 0.0 } else { f64::from(scan.choices.max(1)) };
-        let (typical, most) = (self.length.unwrap_or(FIRST_LENGTH), scan.max_tokens.map(f64::from));
-        Estimate {
+        let (typical, max_tokens) =
+            (self.typical_output.unwrap_or(INITIAL_OUTPUT_TOKENS), scan.max_tokens.map(f64::from));
+        TokenEstimate {
             input: (text + f64::from(scan.size.token_ids) + f64::from(MEDIA_TOKENS) * f64::from(scan.size.media))
                 .round(),
-            output: choices * most.map_or(typical, |most| most.min(typical)),
-            reserved_output: (choices * most.unwrap_or(typical)).min(MOST_OUTPUT).round(),
+            output: choices * max_tokens.map_or(typical, |max| max.min(typical)),
+            reserved_output: (choices * max_tokens.unwrap_or(typical)).min(MAX_RESERVED_OUTPUT_TOKENS).round(),
         }
     }
 
-    /// Takes in an answer that was completed.
-    pub fn learn(&mut self, lesson: Lesson, progress: &Progress) {
-        if let (Some(guess), Some(counted)) = (lesson.guess, progress.summary.usage.input) {
-            self.prompts.add(guess, counted as f64);
+    /// Updates the estimator from a response that completed.
+    pub fn learn(&mut self, shape: RequestShape, progress: &Progress) {
+        if let (Some(guess), Some(counted)) = (shape.guess, progress.summary.usage.input) {
+            self.input_fit.add(guess, counted as f64);
         }
-        let Some(output) = progress.output_tokens().filter(|_| lesson.generates) else { return };
-        let length = output as f64 / f64::from(lesson.choices.max(1));
-        // An answer that was cut off shows only that it would have been longer.
-        let was_cut = lesson.max_tokens.is_some_and(|most| length >= f64::from(most));
-        if !was_cut || length > self.length.unwrap_or(FIRST_LENGTH) {
-            self.length = Some(self.length.map_or(length, |typical| typical + PULL * (length - typical)));
+        let Some(output) = progress.output_tokens().filter(|_| shape.has_output) else { return };
+        let length = output as f64 / f64::from(shape.choices.max(1));
+        // A response that reached `max_tokens` is only a lower bound, so it may raise the average but not lower it.
+        let was_truncated = shape.max_tokens.is_some_and(|max| length >= f64::from(max));
+        if !was_truncated || length > self.typical_output.unwrap_or(INITIAL_OUTPUT_TOKENS) {
+            self.typical_output =
+                Some(self.typical_output.map_or(length, |typical| typical + OUTPUT_EWMA_WEIGHT * (length - typical)));
         }
     }
 }
 
-/// What must be remembered of a request to learn from its answer.
+/// The facts about a request that [`TokenEstimator::learn`] needs once its body is gone.
 #[derive(Debug, Clone, Copy)]
-pub struct Lesson {
-    /// `None` if the engine's count will include more than the text that was sent.
+pub struct RequestShape {
+    /// The input tokens guessed from the prompt's size. `None` if the engine will count more than the text that was
+    /// sent: media, token ids or a stored conversation.
     guess: Option<f64>,
-    generates: bool,
+    has_output: bool,
     choices: u32,
     max_tokens: Option<u32>,
 }
 
-impl Lesson {
+impl RequestShape {
     pub fn of(route: Route, scan: &ScannedRequest) -> Self {
         let is_all_text = scan.size.media == 0 && scan.size.token_ids == 0 && !scan.is_follow_up();
         Self {
             guess: Some(scan.size.estimated_tokens()).filter(|guess| is_all_text && *guess > 0.0),
-            generates: route != Route::Embeddings,
+            has_output: route != Route::Embeddings,
             choices: scan.choices,
             max_tokens: scan.max_tokens,
         }

@@ -1,71 +1,73 @@
-//! Tells a caller where it stands with its budgets, in OpenAI's headers and in refusals.
+//! OpenAI's `x-ratelimit-*` response headers, and the 429 errors for exceeded limits.
 
-use std::time::Duration;
+use std::{fmt, time::Duration};
 
 use http::{HeaderMap, HeaderName};
+use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use crate::{
     call::{
         error::{Code, Error},
         reply::Reply,
-        tenant::{Account, Level, Shortfall, Tenant},
+        tenant::{Account, BucketLevel, LimitExceeded, Tenant},
     },
     policy::units::round_to_u64,
     protocol::headers,
 };
 
-/// The headers for a bucket's capacity, what remains, and the time until it is full.
-pub struct Meter([HeaderName; 3]);
+/// The names of the headers for a bucket's capacity, its remaining amount, and the time until it is full.
+pub struct BucketHeaders([HeaderName; 3]);
 
-pub static REQUESTS: Meter =
-    Meter::new("x-ratelimit-limit-requests", "x-ratelimit-remaining-requests", "x-ratelimit-reset-requests");
-pub static TOKENS: Meter =
-    Meter::new("x-ratelimit-limit-tokens", "x-ratelimit-remaining-tokens", "x-ratelimit-reset-tokens");
+pub static REQUESTS: BucketHeaders =
+    BucketHeaders::new("x-ratelimit-limit-requests", "x-ratelimit-remaining-requests", "x-ratelimit-reset-requests");
+pub static TOKENS: BucketHeaders =
+    BucketHeaders::new("x-ratelimit-limit-tokens", "x-ratelimit-remaining-tokens", "x-ratelimit-reset-tokens");
 
-impl Meter {
+impl BucketHeaders {
     const fn new(limit: &'static str, remaining: &'static str, full_in: &'static str) -> Self {
         Self([HeaderName::from_static(limit), HeaderName::from_static(remaining), HeaderName::from_static(full_in)])
     }
 
-    /// Shows the bucket that has less left: the tenant's, or that of all callers.
-    pub fn show(&self, levels: [Option<Level>; 2], headers: &mut HeaderMap) {
+    /// Writes the level of whichever bucket has less left: the tenant's or the overall one.
+    pub fn write(&self, levels: [Option<BucketLevel>; 2], headers: &mut HeaderMap) {
         let Some(level) = levels.into_iter().flatten().min_by(|a, b| a.remaining.total_cmp(&b.remaining)) else {
             return;
         };
         let [limit, remaining, full_in] = &self.0;
         headers.insert(limit, round_to_u64(level.capacity).into());
         headers.insert(remaining, round_to_u64(level.remaining.floor()).into());
-        headers.insert(full_in, headers::concat_value(&[reset(level.full_in).as_bytes()]));
+        headers.insert(full_in, headers::concat_value(&[&ResetTime(level.full_in).to_ascii()]));
     }
 }
 
-pub fn headers_of(answer: &mut Result<Reply, Error>) -> &mut HeaderMap {
-    match answer {
+/// The response headers of a reply or of an error.
+pub fn headers_of(result: &mut Result<Reply, Error>) -> &mut HeaderMap {
+    match result {
         Ok(reply) => reply.headers_mut(),
         Err(error) => &mut error.headers,
     }
 }
 
-/// `tenant` is the one whose budget fell short, or `None` for that of all callers.
-pub fn refusal(shortfall: Shortfall, tenant: Option<&Tenant>) -> Error {
+/// The error for an exceeded limit. `tenant` is the limit's tenant, or `None` for an overall limit.
+pub fn refusal(exceeded: LimitExceeded, tenant: Option<&Tenant>) -> Error {
     let name = tenant.and_then(|tenant| tenant.name.as_ref());
     let limits = name.map_or_else(|| "limits".to_owned(), |name| format!("tenants.{}.limits", name.listed));
-    let (code, message, wait) = match shortfall {
-        Shortfall::Requests { wait } => (
+    let (code, message, wait) = match exceeded {
+        LimitExceeded::Requests { wait } => (
             Code::RateLimited,
-            format!("too many requests (`{limits}.requests`); the next is allowed in {}", reset(wait)),
+            format!("too many requests (`{limits}.requests`); the next is allowed in {}", ResetTime(wait)),
             wait,
         ),
-        Shortfall::Tokens { wait, needed } => (
+        LimitExceeded::Tokens { wait, needed } => (
             Code::TokenLimited,
             format!(
-                "too many tokens (`{limits}.tokens`); the {needed} that this request sets aside for its prompt and `max_tokens` are allowed in {}, and a smaller `max_tokens` would be sooner",
-                reset(wait)
+                "too many tokens (`{limits}.tokens`); the {needed} that this request reserves for its prompt and `max_tokens` are allowed in {}, and a smaller `max_tokens` would be allowed sooner",
+                ResetTime(wait)
             ),
             wait,
         ),
-        Shortfall::Concurrent { limit } => (
+        LimitExceeded::Concurrent { limit } => (
             Code::TooManyConcurrent,
             format!(
                 "as many requests as are allowed at once, {limit}, are under way (`{limits}.concurrent`); wait for one to end"
@@ -76,30 +78,43 @@ pub fn refusal(shortfall: Shortfall, tenant: Option<&Tenant>) -> Error {
     Error::new(code, message).retry_in(wait)
 }
 
-/// Adds both meters to a refusal, as they stand with nothing spent.
-pub fn metered(mut refusal: Error, accounts: [&Account; 2], now: Instant) -> Error {
+/// Adds the current levels of the request and token buckets to a refusal, which spent nothing from them.
+pub fn with_levels(mut refusal: Error, accounts: [&Account; 2], now: Instant) -> Error {
     let balances = accounts.map(|account| account.balance(now));
-    REQUESTS.show(balances.map(|balance| balance.requests), &mut refusal.headers);
-    TOKENS.show(balances.map(|balance| balance.tokens), &mut refusal.headers);
+    REQUESTS.write(balances.map(|balance| balance.requests), &mut refusal.headers);
+    TOKENS.write(balances.map(|balance| balance.tokens), &mut refusal.headers);
     refusal
 }
 
-/// A duration as OpenAI writes one: `12ms`, `1.5s`, `6m0s`.
-fn reset(duration: Duration) -> String {
-    let millis = u64::try_from(duration.as_nanos()).unwrap_or(u64::MAX).div_ceil(1_000_000);
-    let (mut text, mut digits) = (String::with_capacity(24), itoa::Buffer::new());
-    if millis < 1000 {
-        return text + digits.format(millis) + "ms";
+/// A duration in OpenAI's format, rounded up to a millisecond: `12ms`, `1.5s`, `6m0s`.
+struct ResetTime(Duration);
+
+impl ResetTime {
+    /// Formats on the stack, since every response under a rate limit has one or two of these.
+    fn to_ascii(&self) -> SmallVec<[u8; 32]> {
+        let millis = u64::try_from(self.0.as_nanos()).unwrap_or(u64::MAX).div_ceil(1_000_000);
+        let (mut text, mut digits) = (SmallVec::new(), itoa::Buffer::new());
+        let mut push = |parts: [&str; 2]| parts.iter().for_each(|part| text.extend_from_slice(part.as_bytes()));
+        if millis < 1000 {
+            push([digits.format(millis), "ms"]);
+            return text;
+        }
+        if millis >= 3_600_000 {
+            push([digits.format(millis / 3_600_000), "h"]);
+        }
+        if millis >= 60_000 {
+            push([digits.format(millis / 60_000 % 60), "m"]);
+        }
+        push([digits.format(millis / 1000 % 60), if millis % 1000 == 0 { "" } else { "." }]);
+        push([digits.format(1000 + millis % 1000)[1..].trim_end_matches('0'), "s"]);
+        text
     }
-    if millis >= 3_600_000 {
-        text.extend([digits.format(millis / 3_600_000), "h"]);
+}
+
+impl fmt::Display for ResetTime {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&String::from_utf8_lossy(&self.to_ascii()))
     }
-    if millis >= 60_000 {
-        text.extend([digits.format(millis / 60_000 % 60), "m"]);
-    }
-    text += digits.format(millis / 1000 % 60);
-    let fraction = digits.format(1000 + millis % 1000)[1..].trim_end_matches('0');
-    text + if fraction.is_empty() { "" } else { "." } + fraction + "s"
 }
 
 #[cfg(test)]
@@ -108,7 +123,8 @@ mod tests {
 
     #[test]
     fn times_are_written_as_openai_writes_them() {
-        let written = [0, 12, 1000, 1050, 1500, 360_000, 3_600_001].map(|millis| reset(Duration::from_millis(millis)));
+        let written = [0, 12, 1000, 1050, 1500, 360_000, 3_600_001]
+            .map(|millis| ResetTime(Duration::from_millis(millis)).to_string());
         assert_eq!(written, ["0ms", "12ms", "1s", "1.05s", "1.5s", "6m0s", "1h0m0.001s"]);
     }
 }

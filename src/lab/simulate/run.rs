@@ -11,7 +11,7 @@ use tokio::time::Instant;
 use super::{Simulation, engine::Engine, scheduler, want};
 use crate::{
     balance::{Arrival, BackendReport, Decision, Grant, LeaseOutcome, Scheduler, ScrapePlan},
-    call::{RoutingHints, backend::BackendId, tenant::Spent},
+    call::{RoutingHints, backend::BackendId, tenant::SpentTokens},
     lab::workload::Workload,
     policy,
     policy::{Routing, units::round_to_u64},
@@ -122,7 +122,7 @@ impl<'a> Run<'a> {
         if self.sidecars[sidecar].active.replace(now).is_none() {
             self.schedule(now + ScrapePlan::MIN_INTERVAL, Event::ReadGauges(sidecar));
         }
-        let tokens = Spent { input: self.workload.input_tokens(row), output: row.output_tokens.into() };
+        let tokens = SpentTokens { input: self.workload.input_tokens(row), output: row.output_tokens.into() };
         let want = want(self.hints[request].clone(), tokens, &self.simulation.pool, now);
         self.update(sidecar, |scheduler, decided| {
             scheduler.settle(now, decided);
@@ -158,7 +158,7 @@ impl<'a> Run<'a> {
         let (row, now, total) = (&self.workload.rows[request], self.now, self.age(request));
         let fate = &mut self.fates[request];
         fate.total = Some(total);
-        let spent = Spent { input: self.workload.input_tokens(row), output: row.output_tokens.into() };
+        let spent = SpentTokens { input: self.workload.input_tokens(row), output: row.output_tokens.into() };
         let [input, output, cached] =
             [spent.input, spent.output, fate.cached_tokens].map(|count| Some(round_to_u64(count)));
         let first_token = fate.first_token.map(|seconds| now - Duration::from_secs_f64(total - seconds));

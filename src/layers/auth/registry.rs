@@ -1,4 +1,4 @@
-//! The tenants of one policy, and which of them a request comes from.
+//! The tenants of one policy, and the lookup of a request's tenant by its API key or identity header.
 
 use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
 
@@ -11,74 +11,79 @@ use tokio::time::Instant;
 use crate::{
     call::{
         error::{Code, Error},
-        tenant::{Account, Caller, Name, Owner, Tenant},
+        tenant::{Account, Caller, Owner, Tenant, TenantName},
     },
     policy,
     policy::{ApiKey, IdentityConfig, Settings},
     protocol::headers,
 };
 
-/// The tenant that names which are not listed get a copy of.
-const DEFAULT: &str = "default";
+/// The policy entry that is the template for unlisted tenants.
+const DEFAULT_TENANT: &str = "default";
 const MAX_NAME_BYTES: usize = 256;
-/// A full table is searched for tenants to forget at most this often.
+/// A full table of unlisted tenants is searched for idle ones to evict at most this often.
 const SWEEP_INTERVAL: Duration = Duration::from_secs(1);
 
+/// Maps requests to tenants under one policy. A reload builds a new registry from the old one.
 pub struct TenantRegistry {
     policy: Arc<Settings>,
     /// The budgets of all callers together.
     pub overall: Arc<Account>,
-    /// Every caller, where the policy has no tenants.
-    anyone: Caller,
+    /// The tenant that all callers share if the policy has no `tenants`.
+    anonymous: Caller,
     listed: IndexMap<Arc<str>, Caller>,
-    /// Places in `listed`.
+    /// The index in `listed` of each key's tenant.
     keys: HashMap<ApiKey, usize>,
-    unlisted: Arc<Unlisted>,
+    unlisted: Arc<UnlistedTenants>,
 }
 
-/// The tenants that a header has brought into being.
+/// Tenants that are named by the identity header but not by the policy. Each is created on first use, with the
+/// settings of `default` and budgets of its own. The table is shared across reloads.
 #[derive(Default)]
-struct Unlisted {
+struct UnlistedTenants {
     tenants: DashMap<Arc<str>, Arc<Tenant>>,
-    /// It is held to add a tenant, which keeps the bound exact.
-    door: Mutex<Door>,
+    /// Locked to insert a tenant, which keeps `identity.max_tenants` exact.
+    inserts: Mutex<UnlistedInserts>,
 }
 
+/// The state that an insert into `UnlistedTenants` needs.
 #[derive(Default)]
-struct Door {
-    swept: Option<Instant>,
-    /// Those of the newest policy, whichever one the request that adds a tenant began with.
-    terms: Arc<policy::TenantConfig>,
+struct UnlistedInserts {
+    last_sweep: Option<Instant>,
+    /// The settings of `default` in the newest policy, even if the inserting request began under an older one.
+    settings: Arc<policy::TenantConfig>,
 }
 
 impl TenantRegistry {
-    /// Accounts carry over from `before`, by name.
+    /// Tenants keep their accounts from `before`, the previous policy's registry, matched by name.
     pub fn new(policy: Arc<Settings>, before: Option<&Self>, now: Instant) -> Self {
-        let overall = before.map(|roll| roll.overall.clone()).unwrap_or_default();
+        let overall = before.map(|registry| registry.overall.clone()).unwrap_or_default();
         overall.configure(&policy.limits, now);
-        let unlisted = before.map(|roll| roll.unlisted.clone()).unwrap_or_default();
+        let unlisted = before.map(|registry| registry.unlisted.clone()).unwrap_or_default();
         let (mut listed, mut keys) = (IndexMap::new(), HashMap::new());
-        for (name, terms) in policy.listed_tenants() {
-            let tenant = before.and_then(|roll| roll.listed.get(name)).map_or_else(
+        for (name, settings) in policy.listed_tenants() {
+            let tenant = before.and_then(|registry| registry.listed.get(name)).map_or_else(
                 || {
                     let account = unlisted.tenants.get(name).map(|tenant| tenant.account.clone()).unwrap_or_default();
-                    Tenant::new(Some(Name { own: name.clone(), listed: name.clone() }), account)
+                    Tenant::new(Some(TenantName { actual: name.clone(), listed: name.clone() }), account)
                 },
                 |caller| caller.tenant.clone(),
             );
-            tenant.account.configure(&terms.limits, now);
-            keys.extend(terms.keys().iter().map(|key| (*key, listed.len())));
-            listed.insert(name.clone(), caller(tenant, terms));
+            tenant.account.configure(&settings.limits, now);
+            keys.extend(settings.keys().iter().map(|key| (*key, listed.len())));
+            listed.insert(name.clone(), caller(tenant, settings));
         }
-        let template = listed.get(DEFAULT);
-        unlisted.door.lock().terms = template.map(|template| template.terms.clone()).unwrap_or_default();
+        let template = listed.get(DEFAULT_TENANT);
+        unlisted.inserts.lock().settings = template.map(|template| template.settings.clone()).unwrap_or_default();
         unlisted.tenants.retain(|name, tenant| {
             let template = template.filter(|_| !listed.contains_key(name));
-            template.inspect(|template| tenant.account.configure(&template.terms.limits, now)).is_some()
+            template.inspect(|template| tenant.account.configure(&template.settings.limits, now)).is_some()
         });
-        let anyone = before
-            .map_or_else(|| caller(Tenant::new(None, Arc::default()), &Arc::default()), |roll| roll.anyone.clone());
-        Self { policy, overall, anyone, listed, keys, unlisted }
+        let anonymous = before.map_or_else(
+            || caller(Tenant::new(None, Arc::default()), &Arc::default()),
+            |registry| registry.anonymous.clone(),
+        );
+        Self { policy, overall, anonymous, listed, keys, unlisted }
     }
 
     pub fn policy(&self) -> &Arc<Settings> {
@@ -93,26 +98,29 @@ impl TenantRegistry {
         self.unlisted.tenants.len()
     }
 
-    /// A key outranks the header. One that is not known is passed over, since the SDKs insist on sending some key.
+    /// Identifies the caller. An API key takes precedence over the identity header, except that the key of `default`
+    /// may name an unlisted tenant. An unknown key is ignored, since SDKs refuse to run without sending some key.
     pub fn find(&self, headers: &HeaderMap, peer: IpAddr, now: Instant) -> Result<Caller, Error> {
         if self.policy.tenants.is_none() {
-            let owner = Owner::credential(presented(headers).next().unwrap_or_default());
-            return Ok(Caller { owner, ..self.anyone.clone() });
+            let owner = Owner::credential(presented_keys(headers).next().unwrap_or_default());
+            return Ok(Caller { owner, ..self.anonymous.clone() });
         }
-        let keyed = presented(headers).find_map(|key| self.listed.get_index(*self.keys.get(&ApiKey::of(key))?));
+        let keyed = presented_keys(headers).find_map(|key| self.listed.get_index(*self.keys.get(&ApiKey::of(key))?));
         let identity = self.policy.identity.as_ref().filter(|identity| identity.trusts(peer));
-        let named = identity.map(|identity| name(identity, headers)).transpose()?.flatten();
+        let named = identity.map(|identity| name_in_header(identity, headers)).transpose()?.flatten();
         let found = match (keyed, identity.zip(named)) {
             (_, Some((identity, name)))
-                if !self.listed.contains_key(name) && keyed.is_none_or(|(owner, _)| **owner == *DEFAULT) =>
+                if !self.listed.contains_key(name) && keyed.is_none_or(|(owner, _)| **owner == *DEFAULT_TENANT) =>
             {
-                let template =
-                    self.listed.get(DEFAULT).filter(|template| keyed.is_some() || !template.terms.needs_key());
-                template.map(|template| self.unlisted.copy(template, name, identity, now))
+                let template = self
+                    .listed
+                    .get(DEFAULT_TENANT)
+                    .filter(|template| keyed.is_some() || !template.settings.needs_key());
+                template.map(|template| self.unlisted.get_or_insert(template, name, identity, now))
             }
             (Some((_, caller)), _) => Some(caller.clone()),
             (None, named) => {
-                named.and_then(|(_, name)| self.listed.get(name)).filter(|caller| !caller.terms.needs_key()).cloned()
+                named.and_then(|(_, name)| self.listed.get(name)).filter(|caller| !caller.settings.needs_key()).cloned()
             }
         };
         found.ok_or_else(|| self.refusal(headers, named.is_some()))
@@ -127,7 +135,7 @@ impl TenantRegistry {
                     "`{header}` is empty, or is not accepted from this address (`identity.trusted_from`), and no known API key was sent"
                 )
             }
-            _ if presented(headers).next().is_some() => "the API key is not one of this gateway's".to_owned(),
+            _ if presented_keys(headers).next().is_some() => "the API key is not one of this gateway's".to_owned(),
             _ => "an API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`".to_owned(),
         };
         let mut error = Error::new(Code::InvalidApiKey, message);
@@ -136,38 +144,41 @@ impl TenantRegistry {
     }
 }
 
-impl Unlisted {
-    /// Only a tenant that has nothing to lose is forgotten, so new names cannot wash out a debt. While
-    /// there is none, newcomers share the template's own account.
-    fn copy(&self, template: &Caller, name: &str, identity: &IdentityConfig, now: Instant) -> Caller {
-        let known = || self.tenants.get(name).map(|tenant| caller(tenant.clone(), &template.terms));
-        if let Some(caller) = known() {
+impl UnlistedTenants {
+    /// Finds or creates the tenant called `name`. When the table is full, only idle tenants are evicted, so a flood of
+    /// new names cannot erase a debt. If none is idle, the new name shares the template's account.
+    fn get_or_insert(&self, template: &Caller, name: &str, identity: &IdentityConfig, now: Instant) -> Caller {
+        let existing = || self.tenants.get(name).map(|tenant| caller(tenant.clone(), &template.settings));
+        if let Some(caller) = existing() {
             return caller;
         }
-        let mut door = self.door.lock();
+        let mut inserts = self.inserts.lock();
         let is_full = || self.tenants.len() >= identity.max_tenants.0 as usize;
-        if is_full() && door.swept.is_none_or(|at| at + SWEEP_INTERVAL <= now) {
-            door.swept = Some(now);
-            self.tenants
-                .retain(|_, tenant| Arc::strong_count(tenant) > 1 || !tenant.account.balance(now).is_untouched());
+        if is_full() && inserts.last_sweep.is_none_or(|at| at + SWEEP_INTERVAL <= now) {
+            inserts.last_sweep = Some(now);
+            self.tenants.retain(|_, tenant| Arc::strong_count(tenant) > 1 || !tenant.account.balance(now).is_idle());
         }
         if !is_full() {
             self.tenants.entry(name.into()).or_insert_with(|| {
-                let tenant = Tenant::new(Some(Name { own: name.into(), listed: DEFAULT.into() }), Arc::default());
-                tenant.account.configure(&door.terms.limits, now);
+                let tenant = Tenant::new(
+                    Some(TenantName { actual: name.into(), listed: DEFAULT_TENANT.into() }),
+                    Arc::default(),
+                );
+                tenant.account.configure(&inserts.settings.limits, now);
                 tenant
             });
         }
-        known().unwrap_or_else(|| Caller { owner: Owner::tenant(name), ..template.clone() })
+        existing().unwrap_or_else(|| Caller { owner: Owner::tenant(name), ..template.clone() })
     }
 }
 
-fn caller(tenant: Arc<Tenant>, terms: &Arc<policy::TenantConfig>) -> Caller {
-    let owner = Owner::tenant(tenant.name.as_ref().map_or("", |name| &name.own));
-    Caller { tenant, terms: terms.clone(), priority: terms.priority, owner }
+fn caller(tenant: Arc<Tenant>, settings: &Arc<policy::TenantConfig>) -> Caller {
+    let owner = Owner::tenant(tenant.name.as_ref().map_or("", |name| &name.actual));
+    Caller { tenant, settings: settings.clone(), priority: settings.priority, owner }
 }
 
-fn presented(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
+/// The API keys in `Authorization: Bearer` and `x-api-key`, in that order.
+fn presented_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
     let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
         let (scheme, key) = value.as_bytes().split_at_checked("bearer ".len())?;
         scheme.eq_ignore_ascii_case(b"bearer ").then_some(key)
@@ -176,8 +187,9 @@ fn presented(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
     keys.map(<[u8]>::trim_ascii).filter(|key| !key.is_empty())
 }
 
-/// A second value could be the caller's own, beside that of the proxy which vouches for it.
-fn name<'a>(identity: &IdentityConfig, headers: &'a HeaderMap) -> Result<Option<&'a str>, Error> {
+/// The tenant's name in the identity header. A repeated header is refused, because one value could be the caller's
+/// own, passed on beside that of the trusted proxy.
+fn name_in_header<'a>(identity: &IdentityConfig, headers: &'a HeaderMap) -> Result<Option<&'a str>, Error> {
     let header = &identity.header.0;
     let mut values = headers.get_all(header).iter().map(|value| str::from_utf8(value.as_bytes()));
     match (values.next(), values.next()) {

@@ -9,7 +9,7 @@ use tokio::time::{Instant, timeout_at};
 use crate::{
     call::{
         buffers,
-        buffers::Allowance,
+        buffers::BufferBudget,
         error::{Code, Error},
     },
     policy::ServerConfig,
@@ -21,16 +21,16 @@ const PATIENCE: Duration = Duration::from_secs(10);
 const MIN_BYTES_PER_SECOND: f64 = 16.0 * 1024.0;
 
 /// The body counts against `max_buffered` until the last slice of it is dropped.
-pub async fn read(upload: &mut RequestBody, allowance: &Allowance, server: &ServerConfig) -> Result<Bytes, Error> {
+pub async fn read(upload: &mut RequestBody, allowance: &BufferBudget, server: &ServerConfig) -> Result<Bytes, Error> {
     let declared = upload.remaining().map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
     // A mere promise is not charged, or it could take the whole budget.
-    check(server, declared.unwrap_or(0), allowance.held().saturating_add(declared.unwrap_or(0)))?;
-    let (mut charge, mut body, mut due) = (allowance.charge(), Vec::new(), Instant::now() + PATIENCE);
+    check(server, declared.unwrap_or(0), allowance.used().saturating_add(declared.unwrap_or(0)))?;
+    let (mut charge, mut body, mut due) = (allowance.reservation(), Vec::new(), Instant::now() + PATIENCE);
     while let Some(chunk) = next(upload, due).await? {
         let arrived = body.len() + chunk.len();
-        let room = buffers::room(arrived, declared);
+        let room = buffers::capacity_for(arrived, declared);
         if room > charge.bytes() {
-            check(server, arrived, charge.add(room - charge.bytes()))?;
+            check(server, arrived, charge.grow(room - charge.bytes()))?;
         }
         if declared == Some(chunk.len()) {
             return Ok(charge.attach(chunk));
