@@ -11,7 +11,7 @@ use http::Request;
 use http_body_util::{BodyExt, Full};
 use hyper::client::conn::http1;
 use hyper_util::rt::TokioIo;
-use sluicegate::testing::{Prompt, Router};
+use sluicegate::testing::{PoolScheduler, ScannedPrompt};
 use tokio::net::TcpStream;
 
 use self::rig::{Result, Server, quantile};
@@ -31,14 +31,15 @@ async fn main() -> Result<()> {
 
 fn decisions(name: &str, text: impl Fn(usize) -> String) -> Result<()> {
     let backends: Vec<_> = (0..BACKENDS).map(|index| format!("gpu-{index}")).collect();
-    let mut router = Router::new(&format!("pools: {{p: {{backends: {backends:?}, concurrency: 1000}}}}").parse()?);
+    let mut scheduler =
+        PoolScheduler::new(&format!("pools: {{p: {{backends: {backends:?}, concurrency: 1000}}}}").parse()?);
     let (mut reading, mut deciding, mut used) = (Vec::new(), Vec::new(), HashSet::new());
     for number in 0..8000 {
         let body = format!(r#"{{"prompt":"{}"}}"#, text(number));
         let started = Instant::now();
-        let prompt = Prompt::read("/v1/completions", &body)?;
+        let prompt = ScannedPrompt::read("/v1/completions", &body)?;
         let read = Instant::now();
-        let backend = router.route(&prompt, TOKENS as f64);
+        let backend = scheduler.route(&prompt, TOKENS as f64);
         // By then the index is full, and every backend is in use.
         if used.len() == BACKENDS && number >= 6000 {
             reading.push((read - started).as_secs_f64() * 1e6);

@@ -13,7 +13,7 @@ use clap::Parser;
 use futures_util::future::try_join_all;
 use http::Request;
 use serde_json::Value;
-use sluicegate::testing::{Capacity, Source, Workload};
+use sluicegate::testing::{EngineCapacity, SimulationWorkload, WorkloadArgs};
 use tokio::time::sleep;
 
 use self::rig::{Ask, Peer, Result, SLUICEGATE, Server, offer, quantile};
@@ -43,9 +43,9 @@ struct Scenario {
 #[derive(Parser)]
 struct Flags {
     #[command(flatten)]
-    source: Source,
+    source: WorkloadArgs,
     #[command(flatten)]
-    capacity: Capacity,
+    capacity: EngineCapacity,
 }
 
 fn words(text: &str) -> Vec<String> {
@@ -111,7 +111,7 @@ async fn main() -> Result<()> {
 
 impl Scenario {
     /// The engines' flags, and the requests.
-    fn scaled(&self) -> Result<(String, Workload)> {
+    fn scaled(&self) -> Result<(String, SimulationWorkload)> {
         let at = |speed: f64| -> Result<_> {
             let (prefill, decode) = (10_000.0 * speed, 50.0 * speed);
             let engine = format!("{} --block-tokens 256 --prefill-rate {prefill} --decode-rate {decode}", self.engine);
@@ -130,14 +130,14 @@ impl Scenario {
 }
 
 /// The hit rate, and the other figures as text.
-async fn run(engine: &str, workload: &Workload, router: Router, sidecars: usize) -> Result<(f64, String)> {
+async fn run(engine: &str, workload: &SimulationWorkload, router: Router, sidecars: usize) -> Result<(f64, String)> {
     let engines = (0..ENGINES).map(|_| Server::engine(engine)).collect::<Result<Vec<_>>>()?;
     let backends: Vec<SocketAddr> = engines.iter().map(|engine| engine.address).collect();
     let sidecars = try_join_all((0..sidecars).map(|_| start(router, &backends))).await?;
     try_join_all(sidecars.iter().map(|sidecar| serving(sidecar.address))).await?;
     sleep(Duration::from_secs(if router == Router::Smg { 3 } else { 1 })).await;
 
-    let asks = workload.rows.iter().map(|row| {
+    let asks = workload.requests.iter().map(|row| {
         let (path, body) = workload.render(row);
         Ok(Ask {
             at: row.at,

@@ -20,53 +20,53 @@ use tokio::signal::unix::{SignalKind, signal};
 
 use crate::{call::drain::Stage, policy, runtime::descriptors, telemetry::LogWriter};
 
-type Outcome = Result<(), Box<dyn Error>>;
+type CommandResult = Result<(), Box<dyn Error>>;
 
 /// An inference gateway for vLLM, SGLang and llama.cpp
 #[derive(Parser)]
 #[command(name = "sluicegate", version)]
 struct Cli {
     #[command(subcommand)]
-    command: Command,
+    command: CliCommand,
 }
 
 #[derive(Subcommand)]
-enum Command {
+enum CliCommand {
     /// Run the gateway
-    Serve(serve::Args),
+    Serve(serve::ServeArgs),
     /// Run the gateway on four simulated engines, with a little traffic
-    Demo(demo::Args),
+    Demo(demo::DemoArgs),
     /// Start draining a running gateway, and return when no request is in flight
-    Drain(drain::Args),
+    Drain(drain::DrainArgs),
     /// Validate policy files
-    Check(check::Args),
+    Check(check::CheckArgs),
     /// Print the policy's JSON Schema
     Schema,
     /// Run one simulated engine
-    Engine(engine::Args),
+    Engine(engine::EngineArgs),
     /// Compare routing strategies on a trace, in virtual time
-    Simulate(simulate::Args),
+    Simulate(simulate::SimulateArgs),
     /// Measure an OpenAI-compatible endpoint under more and more load
-    Bench(Box<bench::Args>),
+    Bench(Box<bench::BenchArgs>),
     /// Estimate latency, memory, cost and replicas, by formula
-    Plan(plan::Args),
+    Plan(plan::PlanArgs),
 }
 
 /// Runs the command that the process's arguments name.
 #[must_use]
 pub fn main() -> ExitCode {
-    let outcome = match Cli::parse().command {
-        Command::Serve(args) => run_server(serve::run(args)),
-        Command::Demo(args) => run_server(demo::run(args)),
-        Command::Engine(args) => run_server(engine::run(args)),
-        Command::Drain(args) => run_server(drain::run(args)),
-        Command::Bench(args) => run_server(bench::run(*args)),
-        Command::Plan(args) => run_server(plan::run(args)),
-        Command::Check(args) => check::run(&args),
-        Command::Simulate(args) => simulate::run(&args),
-        Command::Schema => print(&format!("{:#}", policy::json_schema().as_value())),
+    let result = match Cli::parse().command {
+        CliCommand::Serve(args) => run_async(serve::run(args)),
+        CliCommand::Demo(args) => run_async(demo::run(args)),
+        CliCommand::Engine(args) => run_async(engine::run(args)),
+        CliCommand::Drain(args) => run_async(drain::run(args)),
+        CliCommand::Bench(args) => run_async(bench::run(*args)),
+        CliCommand::Plan(args) => run_async(plan::run(args)),
+        CliCommand::Check(args) => check::run(&args),
+        CliCommand::Simulate(args) => simulate::run(&args),
+        CliCommand::Schema => print(&format!("{:#}", policy::json_schema().as_value())),
     };
-    match outcome {
+    match result {
         Ok(()) => ExitCode::SUCCESS,
         Err(error) => {
             eprintln!("error: {error}");
@@ -76,17 +76,17 @@ pub fn main() -> ExitCode {
 }
 
 /// Gives a long-running command its runtime, its log and as many descriptors as it may have.
-fn run_server(command: impl Future<Output = Outcome>) -> Outcome {
+fn run_async(command: impl Future<Output = CommandResult>) -> CommandResult {
     let log = LogWriter::start(Box::new(io::stderr()))?;
     let writer = log.clone();
     tracing_subscriber::fmt().with_target(false).with_writer(move || writer.clone()).init();
     descriptors::raise_limit();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-    let outcome = runtime.block_on(command);
+    let result = runtime.block_on(command);
     // A name lookup that hangs must not keep the process alive.
     runtime.shutdown_background();
     log.wait_until_written();
-    outcome
+    result
 }
 
 /// Resolves at SIGTERM, with the drain's first stage, or at Ctrl-C, with its second. Another signal ends the process at once.
@@ -117,7 +117,7 @@ fn show_progress(text: &str) {
 }
 
 /// Prints a line. A reader that has stopped, as `head` does, is no error.
-fn print(text: &str) -> Outcome {
+fn print(text: &str) -> CommandResult {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),
         _ => Ok(()),

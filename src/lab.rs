@@ -2,10 +2,10 @@
 
 pub mod bench;
 mod clock;
+pub mod demo_traffic;
 pub mod engine;
 pub mod simulate;
 #[cfg(feature = "testing")]
 #[doc(hidden)]
 pub mod testing;
-pub mod traffic;
 pub mod workload;

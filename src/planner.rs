@@ -1,19 +1,19 @@
 //! An analytical estimate of latency, memory, cost and replicas. It measures nothing.
 
 pub mod bottleneck;
-mod hardware;
+mod erlang;
 mod inputs;
-pub mod measured;
+pub mod measurements;
 mod phases;
-mod queue;
+mod presets;
 mod replica;
 mod report;
 mod values;
 
 use std::path::Path;
 
-pub use self::{inputs::Field, report::Plan};
-use self::{inputs::Inputs, measured::Measured};
+pub use self::{inputs::InputField, report::Plan};
+use self::{inputs::PlanInputs, measurements::Measurements};
 use crate::{
     policy::{PolicyError, decode, read_text, yaml, yaml::YamlNode},
     stats::output,
@@ -21,14 +21,14 @@ use crate::{
 
 /// Inputs from several places. What is set later beats what was set before.
 #[derive(Default)]
-pub struct Draft(YamlNode);
+pub struct PlanBuilder(YamlNode);
 
-impl Draft {
+impl PlanBuilder {
     pub fn set(&mut self, name: &str, value: &str) {
         self.0.set(&[name], YamlNode::text(value));
     }
 
-    pub fn calibrate(&mut self, measured: &Measured) {
+    pub fn calibrate(&mut self, measured: &Measurements) {
         let measured = serde_json::json!(measured);
         for (name, value) in measured.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
             self.set(name, &output::cell(value));
@@ -44,15 +44,15 @@ impl Draft {
                     entry.key = entry.key.replace('-', "_");
                 }
             }
-            decode::<Inputs>(&root).map(|_| root)
+            decode::<PlanInputs>(&root).map(|_| root)
         });
-        let root = read.map_err(|mistake| PolicyError::new(Some(path), mistake).to_string())?;
+        let root = read.map_err(|error| PolicyError::new(Some(path), error).to_string())?;
         root.entries().iter().for_each(|entry| self.0.set(&[&entry.key], entry.node.clone()));
         Ok(())
     }
 
     /// An error begins with the name of the input that is at fault, and a colon.
     pub fn estimate(&self) -> Result<Plan, String> {
-        Plan::of(&decode::<Inputs>(&self.0).map_err(|mistake| mistake.to_string())?)
+        Plan::of(&decode::<PlanInputs>(&self.0).map_err(|error| error.to_string())?)
     }
 }

@@ -2,9 +2,9 @@
 
 use std::{fs, path::PathBuf, sync::Arc};
 
-use super::{Outcome, print, show_progress, stop_signal};
+use super::{CommandResult, print, show_progress, stop_signal};
 use crate::{
-    lab::bench::{Caller, Load, Prompts, State, Trial},
+    lab::bench::{BenchClient, BenchClientState, Benchmark, LoadLevel, PromptSource},
     policy::{
         ClientTls, Credential, Endpoint, Slo,
         units::{Count, Rate, Time},
@@ -13,24 +13,24 @@ use crate::{
     upstream::net::Tcp,
 };
 
-const MOST_USERS: u32 = 10_000;
-const MOST_REQUESTS: u32 = 1_000_000;
-const MOST_TOKENS: u32 = 2_000_000;
+const MAX_USERS: u32 = 10_000;
+const MAX_REQUESTS: u32 = 1_000_000;
+const MAX_TOKENS: u32 = 2_000_000;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct BenchArgs {
     /// An OpenAI-compatible endpoint, with or without /v1
     url: Endpoint,
     /// A second one, to compare with it
     second: Option<Endpoint>,
     /// The levels of load, in users who each wait for their answer
-    #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "1,4,16", value_parser = |text: &str| within(text, MOST_USERS))]
+    #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "1,4,16", value_parser = |text: &str| parse_count(text, MAX_USERS))]
     concurrency: Vec<u32>,
     /// Or in requests a second, sent at random times without waiting
-    #[arg(long, value_name = "RATE,…", value_delimiter = ',', conflicts_with = "concurrency", value_parser = rate)]
+    #[arg(long, value_name = "RATE,…", value_delimiter = ',', conflicts_with = "concurrency", value_parser = parse_rate)]
     rate: Vec<f64>,
     /// Requests at each level [default: five for each user, or 20 s of the rate; at least 10]
-    #[arg(long, value_name = "N", value_parser = |text: &str| within(text, MOST_REQUESTS))]
+    #[arg(long, value_name = "N", value_parser = |text: &str| parse_count(text, MAX_REQUESTS))]
     requests: Option<u32>,
     /// Prompts in text, JSON Lines or CSV [default: made up]
     #[arg(long, value_name = "FILE")]
@@ -39,10 +39,10 @@ pub struct Args {
     #[arg(long, value_name = "NAME", requires = "prompts")]
     column: Option<String>,
     /// About how long a made-up prompt is
-    #[arg(long, value_name = "N", default_value = "128", conflicts_with = "prompts", value_parser = |text: &str| within(text, MOST_TOKENS))]
+    #[arg(long, value_name = "N", default_value = "128", conflicts_with = "prompts", value_parser = |text: &str| parse_count(text, MAX_TOKENS))]
     input_tokens: u32,
     /// The most tokens in an answer
-    #[arg(long, value_name = "N", default_value = "64", alias = "max-tokens", value_parser = |text: &str| within(text, MOST_TOKENS))]
+    #[arg(long, value_name = "N", default_value = "64", alias = "max-tokens", value_parser = |text: &str| parse_count(text, MAX_TOKENS))]
     output_tokens: u32,
     /// [default: the first that the endpoint lists]
     #[arg(long, value_name = "NAME")]
@@ -72,20 +72,20 @@ pub struct Args {
     format: OutputFormat,
 }
 
-fn within(text: &str, most: u32) -> Result<u32, String> {
-    let count = text.trim().parse::<Count>().ok().map(|count| count.0).filter(|count| *count <= most);
-    count.ok_or(format!("expected a whole number from 1 to {most}"))
+fn parse_count(text: &str, max: u32) -> Result<u32, String> {
+    let count = text.trim().parse::<Count>().ok().map(|count| count.0).filter(|count| *count <= max);
+    count.ok_or(format!("expected a whole number from 1 to {max}"))
 }
 
-fn rate(text: &str) -> Result<f64, String> {
+fn parse_rate(text: &str) -> Result<f64, String> {
     let rate = text.parse().or_else(|_| format!("{text}/s").parse()).ok().map(Rate::per_second);
     rate.filter(|rate| (1e-3..=1e5).contains(rate))
         .ok_or_else(|| "expected from 0.001 to 100000 a second, as in `5` or `300/min`".to_owned())
 }
 
-pub async fn run(args: Args) -> Outcome {
-    let prompts = args.prompts.as_ref().map(|path| Prompts::read(path, args.column.as_deref())).transpose()?;
-    let prompts = Arc::new(prompts.unwrap_or(Prompts::MadeUp(args.input_tokens)));
+pub async fn run(args: BenchArgs) -> CommandResult {
+    let prompts = args.prompts.as_ref().map(|path| PromptSource::read(path, args.column.as_deref())).transpose()?;
+    let prompts = Arc::new(prompts.unwrap_or(PromptSource::Synthetic(args.input_tokens)));
     let key = args.api_key.as_deref().map(|key| key.parse().map(|Credential(value)| value)).transpose();
     let key = key.map_err(|_| "--api-key holds a control character")?;
     let tls = args.ca.clone().map(|ca| ClientTls { ca: Some(ca), ..ClientTls::default() }.loaded()).transpose()?;
@@ -97,9 +97,9 @@ pub async fn run(args: Args) -> Outcome {
     {
         eprintln!("warning: each of {users} users needs a request, so that level sends more than --requests");
     }
-    let mut callers = Vec::new();
+    let mut clients = Vec::new();
     for endpoint in std::iter::once(args.url).chain(args.second) {
-        let caller = Caller {
+        let client = BenchClient {
             network: Arc::new(Tcp),
             endpoint,
             model: args.model.clone().unwrap_or_default(),
@@ -108,9 +108,9 @@ pub async fn run(args: Args) -> Outcome {
             prompts: prompts.clone(),
             output_tokens: args.output_tokens,
             timeout: args.timeout,
-            state: State::default(),
+            state: BenchClientState::default(),
         };
-        callers.push(caller.introduce().await?);
+        clients.push(client.discover_model().await?);
     }
     let unwritable = |path: &PathBuf, error| format!("cannot write {}: {error}", path.display());
     if let Some(path) = &args.html {
@@ -119,12 +119,12 @@ pub async fn run(args: Args) -> Outcome {
     }
 
     let loads = if args.rate.is_empty() {
-        args.concurrency.into_iter().map(Load::Concurrency).collect()
+        args.concurrency.into_iter().map(LoadLevel::Concurrency).collect()
     } else {
-        args.rate.into_iter().map(Load::Rate).collect()
+        args.rate.into_iter().map(LoadLevel::Rate).collect()
     };
     let slo = Slo { ttft: args.slo_ttft, itl: args.slo_itl, total: args.slo_total };
-    let report = Trial { callers, loads, requests: args.requests.map(|count| count as usize), slo }
+    let report = Benchmark { clients, loads, requests: args.requests.map(|count| count as usize), slo }
         .run(show_progress, stop_signal()?)
         .await;
     show_progress("");

@@ -2,14 +2,14 @@
 
 use std::path::PathBuf;
 
-use super::{Outcome, print};
+use super::{CommandResult, print};
 use crate::{
     Policy,
     policy::{CliOverrides, OnMissing},
 };
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct CheckArgs {
     /// Accept variables that are unset and files that are absent here
     #[arg(long)]
     no_env: bool,
@@ -17,7 +17,7 @@ pub struct Args {
     files: Vec<PathBuf>,
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &CheckArgs) -> CommandResult {
     let missing = if args.no_env { OnMissing::Accept } else { OnMissing::Reject };
     let mut problems = Vec::new();
     for file in &args.files {
@@ -28,8 +28,8 @@ pub fn run(args: &Args) -> Outcome {
                 print(&format!(
                     "{}: ok ({}, {})",
                     file.display(),
-                    count(policy.pools.len(), "pool"),
-                    count(backends, "backend")
+                    pluralize(policy.pools.len(), "pool"),
+                    pluralize(backends, "backend")
                 ))?;
             }
             Err(error) => problems.push(error.to_string()),
@@ -38,6 +38,6 @@ pub fn run(args: &Args) -> Outcome {
     if problems.is_empty() { Ok(()) } else { Err(problems.join("\nerror: ").into()) }
 }
 
-fn count(number: usize, noun: &str) -> String {
+fn pluralize(number: usize, noun: &str) -> String {
     format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
 }

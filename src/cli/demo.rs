@@ -5,11 +5,11 @@ use std::net::TcpListener;
 use clap::Parser;
 use serde_json::json;
 
-use super::{Outcome, engine, print, serve::Ports, stop_signal};
+use super::{CommandResult, engine, print, serve::PortArgs, stop_signal};
 use crate::{
     Gateway,
     call::drain::Stage,
-    lab::{engine::Config, traffic::User},
+    lab::{demo_traffic::DemoUser, engine::EngineConfig},
     policy::Listen,
 };
 
@@ -21,24 +21,25 @@ const ENGINES: [(&str, &str); 4] = [
     (MODEL, "--fault reset,after=10,every=25"),
     (LONG_MODEL, "--prefill-rate 6000 --fault status=500,every=20"),
 ];
-const USERS: [(User, &str, usize); 3] =
-    [(User::Chat, MODEL, 14), (User::Help, MODEL, 2), (User::Reports, LONG_MODEL, 4)];
+const USERS: [(DemoUser, &str, usize); 3] =
+    [(DemoUser::Chat, MODEL, 14), (DemoUser::Help, MODEL, 2), (DemoUser::Reports, LONG_MODEL, 4)];
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct DemoArgs {
     #[command(flatten)]
-    ports: Ports,
+    ports: PortArgs,
 }
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: DemoArgs) -> CommandResult {
     let mut engines = Vec::new();
     for (model, flags) in ENGINES {
-        let config =
-            Config::try_parse_from(format!("engine --model {model} --half-speed-at 24 {flags}").split_whitespace())?;
+        let config = EngineConfig::try_parse_from(
+            format!("engine --model {model} --half-speed-at 24 {flags}").split_whitespace(),
+        )?;
         engines.push(engine::start(Listen::loopback(0), config)?);
     }
     let policy = json!({
-        "server": {"listen": or_free(args.ports.listen, 8080).0, "admin": or_free(args.ports.admin, 8081).0},
+        "server": {"listen": address_or_free_port(args.ports.listen, 8080).0, "admin": address_or_free_port(args.ports.admin, 8081).0},
         "pools": {
             "chat": {"backends": engines[..3]},
             "documents": {"backends": engines[3], "models": LONG_MODEL, "concurrency": 2, "retry": {"attempts": 1}},
@@ -54,7 +55,7 @@ pub async fn run(args: Args) -> Outcome {
     let (address, admin) = (gateway.address(), gateway.admin_address());
     let mut users = tokio::task::JoinSet::new();
     for (user, model) in USERS.into_iter().flat_map(|(user, model, count)| std::iter::repeat_n((user, model), count)) {
-        users.spawn(user.act(address.to_string().parse()?, model));
+        users.spawn(user.run(address.to_string().parse()?, model));
     }
     print(&format!(
         r#"Sluicegate is running in front of four simulated engines, with a little simulated traffic. Two fail now and then.
@@ -79,7 +80,7 @@ Ctrl-C stops it.
 }
 
 /// The address that was asked for; or the usual port, unless it is taken.
-fn or_free(asked: Option<Listen>, usual: u16) -> Listen {
-    let usual = Some(Listen::loopback(usual)).filter(|usual| TcpListener::bind(usual.0).is_ok());
-    asked.or(usual).unwrap_or(Listen::loopback(0))
+fn address_or_free_port(requested: Option<Listen>, default: u16) -> Listen {
+    let default = Some(Listen::loopback(default)).filter(|default| TcpListener::bind(default.0).is_ok());
+    requested.or(default).unwrap_or(Listen::loopback(0))
 }

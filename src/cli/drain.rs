@@ -4,14 +4,14 @@ use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
 use http::Method;
 
-use super::Outcome;
+use super::CommandResult;
 use crate::{
     policy::{Credential, Endpoint, Listen},
     upstream::{net, net::Tcp},
 };
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct DrainArgs {
     /// The gateway's admin port
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8081")]
     admin: Listen,
@@ -20,7 +20,7 @@ pub struct Args {
     token: Option<String>,
 }
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: DrainArgs) -> CommandResult {
     let host: IpAddr = match args.admin.0.ip() {
         IpAddr::V4(Ipv4Addr::UNSPECIFIED) => Ipv4Addr::LOCALHOST.into(),
         IpAddr::V6(Ipv6Addr::UNSPECIFIED) => Ipv6Addr::LOCALHOST.into(),
@@ -52,8 +52,8 @@ pub async fn run(args: Args) -> Outcome {
             return Err(format!("{admin} is not a gateway's admin port; name that with --admin").into());
         }
         if !response.status().is_success() {
-            let said = String::from_utf8_lossy(response.body());
-            return Err(format!("{admin}{path} answered {}: {:.200}", response.status(), said.trim()).into());
+            let body = String::from_utf8_lossy(response.body());
+            return Err(format!("{admin}{path} answered {}: {:.200}", response.status(), body.trim()).into());
         }
     }
     Ok(())

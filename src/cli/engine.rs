@@ -2,26 +2,26 @@
 
 use std::{io, net::SocketAddr};
 
-use super::{Outcome, stop_signal};
+use super::{CommandResult, stop_signal};
 use crate::{
     lab::{
         engine,
-        engine::{Config, Machine},
+        engine::{EngineConfig, SimulatedEngine},
     },
     policy::Listen,
     server::listener::Listener,
 };
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct EngineArgs {
     /// Where it listens
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8000")]
     listen: Listen,
     #[command(flatten)]
-    config: Config,
+    config: EngineConfig,
 }
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: EngineArgs) -> CommandResult {
     let stop = stop_signal()?;
     let listen = start(args.listen, args.config)?;
     tracing::info!(%listen, "serving a simulated engine, which runs no model");
@@ -30,9 +30,9 @@ pub async fn run(args: Args) -> Outcome {
 }
 
 /// It serves for as long as the runtime lives.
-pub fn start(listen: Listen, config: Config) -> io::Result<SocketAddr> {
-    let (listener, machine) = (Listener::bind(listen.0, "`--listen`")?, Machine::new(config));
+pub fn start(listen: Listen, config: EngineConfig) -> io::Result<SocketAddr> {
+    let (listener, simulated) = (Listener::bind(listen.0, "`--listen`")?, SimulatedEngine::new(config));
     let address = listener.address;
-    tokio::spawn(listener.accept(move |stream, _| drop(tokio::spawn(engine::serve(stream, machine.clone())))));
+    tokio::spawn(listener.accept(move |stream, _| drop(tokio::spawn(engine::serve(stream, simulated.clone())))));
     Ok(address)
 }

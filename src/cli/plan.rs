@@ -9,16 +9,16 @@ use clap::{Arg, ArgMatches, Command, FromArgMatches};
 use serde::Deserialize;
 use tokio::time::timeout;
 
-use super::{Outcome, print};
+use super::{CommandResult, print};
 use crate::{
-    planner::{Draft, Field, measured::Measured},
+    planner::{InputField, PlanBuilder, measurements::Measurements},
     policy::{Endpoint, read_text},
     stats::output::{OutputFormat, Render},
     upstream::{net, net::Tcp},
 };
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct PlanArgs {
     /// Inputs in YAML, under the flags' names. Flags beat it
     file: Option<PathBuf>,
     /// Calibrate from the JSON of `bench`, or from a running gateway's admin port. The file and the flags beat it
@@ -30,17 +30,17 @@ pub struct Args {
     #[arg(long, default_value = "text", ignore_case = true)]
     format: OutputFormat,
     #[command(flatten)]
-    given: Given,
+    inputs: InputFlags,
 }
 
 /// A flag for each of the planner's inputs.
-struct Given(Vec<(String, String)>);
+struct InputFlags(Vec<(String, String)>);
 
-impl clap::Args for Given {
+impl clap::Args for InputFlags {
     fn augment_args(command: Command) -> Command {
         // They come from a schema, which no other command should spend time and memory on.
         command.defer(|command| {
-            command.args(Field::all().into_iter().map(|Field { name, group, help, choices }| {
+            command.args(InputField::all().into_iter().map(|InputField { name, group, help, choices }| {
                 let choices =
                     if choices.is_empty() { String::new() } else { format!(" [one of: {}]", choices.join(", ")) };
                 let file = if name == "samples" { ", or a file of them" } else { "" };
@@ -55,10 +55,10 @@ impl clap::Args for Given {
     }
 }
 
-impl FromArgMatches for Given {
+impl FromArgMatches for InputFlags {
     fn from_arg_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
-        let given = |field: Field| Some((matches.get_one::<String>(&field.name)?.clone(), field.name));
-        Ok(Self(Field::all().into_iter().filter_map(given).map(|(value, name)| (name, value)).collect()))
+        let given = |field: InputField| Some((matches.get_one::<String>(&field.name)?.clone(), field.name));
+        Ok(Self(InputField::all().into_iter().filter_map(given).map(|(value, name)| (name, value)).collect()))
     }
 
     fn update_from_arg_matches(&mut self, matches: &ArgMatches) -> Result<(), clap::Error> {
@@ -66,48 +66,54 @@ impl FromArgMatches for Given {
     }
 }
 
-pub async fn run(args: Args) -> Outcome {
-    let mut draft = Draft::default();
+pub async fn run(args: PlanArgs) -> CommandResult {
+    let mut builder = PlanBuilder::default();
     if let Some(source) = &args.from {
-        draft.calibrate(
-            &measured(source, args.pool.as_deref()).await.map_err(|problem| format!("--from {source}: {problem}"))?,
+        builder.calibrate(
+            &load_measurements(source, args.pool.as_deref())
+                .await
+                .map_err(|problem| format!("--from {source}: {problem}"))?,
         );
     }
     if let Some(file) = &args.file {
-        draft.read(file)?;
+        builder.read(file)?;
     }
-    for (name, value) in &args.given.0 {
+    for (name, value) in &args.inputs.0 {
         if name == "samples" && Path::new(value).exists() {
-            draft.set(
+            builder.set(
                 name,
                 &read_text(Path::new(value), 16).map_err(|problem| format!("cannot read {value}: {problem}"))?,
             );
         } else {
-            draft.set(name, value);
+            builder.set(name, value);
         }
     }
     let with_flag =
         |error: String| format!("{error} (--{})", error.split(':').next().unwrap_or_default().replace('_', "-"));
-    print(&draft.estimate().map_err(with_flag)?.render(args.format))
+    print(&builder.estimate().map_err(with_flag)?.render(args.format))
 }
 
-async fn measured(source: &str, pool: Option<&str>) -> Result<Measured, String> {
+async fn load_measurements(source: &str, pool: Option<&str>) -> Result<Measurements, String> {
     #[derive(Deserialize)]
-    struct Findings {
-        measured: Option<Measured>,
+    struct MeasuredJson {
+        measured: Option<Measurements>,
     }
     let json = if source.contains(':') && !Path::new(source).exists() {
         let query =
             form_urlencoded::Serializer::new(String::new()).extend_pairs(pool.map(|pool| ("pool", pool))).finish();
         let admin: Endpoint = source.parse()?;
-        let asked = net::fetch(&Tcp, &admin, None, net::get(&admin, &format!("/page/live?{query}"), None));
-        let answer = timeout(Duration::from_secs(10), asked).await.map_err(|_| "it did not answer")?;
-        let answer = answer.map_err(|error| net::root_cause(&error))?;
-        answer.status().is_success().then(|| answer.into_body().to_vec()).ok_or("it is not a gateway's admin port")?
+        let fetch = net::fetch(&Tcp, &admin, None, net::get(&admin, &format!("/page/live?{query}"), None));
+        let response = timeout(Duration::from_secs(10), fetch).await.map_err(|_| "it did not answer")?;
+        let response = response.map_err(|error| net::root_cause(&error))?;
+        response
+            .status()
+            .is_success()
+            .then(|| response.into_body().to_vec())
+            .ok_or("it is not a gateway's admin port")?
     } else {
         read_text(Path::new(source), 16)?.into_bytes()
     };
-    let findings: Findings =
+    let parsed: MeasuredJson =
         serde_json::from_slice(&json).map_err(|error| format!("it is not the JSON of `bench`: {error}"))?;
-    findings.measured.ok_or_else(|| "it holds no measurement of a request that an engine answered".to_owned())
+    parsed.measured.ok_or_else(|| "it holds no measurement of a request that an engine answered".to_owned())
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::{Outcome, stop_signal};
+use super::{CommandResult, stop_signal};
 use crate::{
     Gateway, Policy,
     policy::{CliOverrides, Endpoint, Listen, OnMissing},
@@ -12,7 +12,7 @@ use crate::{
 
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("source").args(["policy", "backends"]).required(true).multiple(true))]
-pub struct Args {
+pub struct ServeArgs {
     /// The policy, in YAML or JSON. It is read again when it changes, and on SIGHUP. Flags beat it
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
@@ -20,11 +20,11 @@ pub struct Args {
     #[arg(long = "backend", value_name = "URL", value_delimiter = ',')]
     backends: Vec<Endpoint>,
     #[command(flatten)]
-    ports: Ports,
+    ports: PortArgs,
 }
 
 #[derive(clap::Args)]
-pub struct Ports {
+pub struct PortArgs {
     /// Where callers connect [default: 127.0.0.1:8080]
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<Listen>,
@@ -33,7 +33,7 @@ pub struct Ports {
     pub admin: Option<Listen>,
 }
 
-pub async fn run(args: Args) -> Outcome {
+pub async fn run(args: ServeArgs) -> CommandResult {
     let flags = CliOverrides { backends: args.backends, listen: args.ports.listen, admin: args.ports.admin };
     let policy = match &args.policy {
         Some(path) => Policy::load(path, flags, OnMissing::Reject)?,

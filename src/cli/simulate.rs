@@ -2,21 +2,21 @@
 
 use std::path::PathBuf;
 
-use super::{Outcome, print, show_progress};
+use super::{CommandResult, print, show_progress};
 use crate::{
     Policy,
-    lab::{engine::Capacity, simulate::Simulation, workload::Source},
+    lab::{engine::EngineCapacity, simulate::Simulation, workload::WorkloadArgs},
     policy,
     policy::{BackendConfig, CliOverrides, Endpoint, OnMissing, Settings, units::Count},
     stats::output::{OutputFormat, Render},
 };
 
-const USUAL_ENGINES: u32 = 8;
+const DEFAULT_ENGINES: u32 = 8;
 const MAX_ENGINES: u32 = 1024;
 const MAX_SIDECARS: u32 = 256;
 
 #[derive(clap::Args)]
-pub struct Args {
+pub struct SimulateArgs {
     /// The policy to try. Its pool's settings and its slo count, and its variables need not be set
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
@@ -32,12 +32,12 @@ pub struct Args {
     #[arg(long, default_value = "text", ignore_case = true)]
     format: OutputFormat,
     #[command(flatten, next_help_heading = "Traffic")]
-    source: Source,
+    source: WorkloadArgs,
     #[command(flatten, next_help_heading = "Each engine")]
-    capacity: Capacity,
+    capacity: EngineCapacity,
 }
 
-pub fn run(args: &Args) -> Outcome {
+pub fn run(args: &SimulateArgs) -> CommandResult {
     if args.engines.is_some_and(|count| count.0 > MAX_ENGINES) || args.sidecars.0 > MAX_SIDECARS {
         return Err(format!("at most {MAX_ENGINES} --engines and {MAX_SIDECARS} --sidecars can be simulated").into());
     }
@@ -55,7 +55,7 @@ pub fn run(args: &Args) -> Outcome {
 }
 
 /// Its backends are renamed, since those whose addresses come from unset variables would all be one.
-fn pool(settings: Option<&Settings>, args: &Args) -> Result<policy::PoolConfig, String> {
+fn pool(settings: Option<&Settings>, args: &SimulateArgs) -> Result<policy::PoolConfig, String> {
     let mut pools = settings.into_iter().flat_map(|settings| &settings.pools);
     let pool = match &args.pool {
         Some(wanted) => {
@@ -66,7 +66,7 @@ fn pool(settings: Option<&Settings>, args: &Args) -> Result<policy::PoolConfig, 
     let pool = pool.map(|(_, pool)| (**pool).clone()).unwrap_or_default();
     let weights = match args.engines {
         None if !pool.backends.is_empty() => pool.backends.iter().map(|member| member.weight).collect(),
-        count => vec![policy::units::Weight::default(); count.map_or(USUAL_ENGINES, |count| count.0) as usize],
+        count => vec![policy::units::Weight::default(); count.map_or(DEFAULT_ENGINES, |count| count.0) as usize],
     };
     let member =
         |(index, weight)| Ok(BackendConfig { url: format!("engine-{index}").parse::<Endpoint>()?, weight }.into());

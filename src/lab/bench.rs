@@ -1,6 +1,6 @@
 //! A trial of an OpenAI-compatible endpoint, under more and more load.
 
-mod caller;
+mod client;
 mod html;
 mod load;
 mod prompts;
@@ -13,57 +13,58 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use self::report::{Findings, Level};
+use self::report::{EndpointResults, LevelResult};
 pub use self::{
-    caller::{Caller, State},
-    load::Load,
-    prompts::Prompts,
-    report::Report,
+    client::{BenchClient, BenchClientState},
+    load::LoadLevel,
+    prompts::PromptSource,
+    report::BenchReport,
 };
 use crate::policy::Slo;
 
-const WARM_UP: usize = 2;
-const BASELINE: usize = 5;
+const WARM_UP_REQUESTS: usize = 2;
+const BASELINE_REQUESTS: usize = 5;
 
-pub struct Trial {
+pub struct Benchmark {
     /// One, or two to compare.
-    pub callers: Vec<Arc<Caller>>,
-    pub loads: Vec<Load>,
+    pub clients: Vec<Arc<BenchClient>>,
+    pub loads: Vec<LoadLevel>,
     /// For each load.
     pub requests: Option<usize>,
     pub slo: Slo,
 }
 
-impl Trial {
+impl Benchmark {
     /// The endpoints take turns, so that a drift in the machine hits both. If `stop` resolves, the levels that are
     /// finished are reported.
-    pub async fn run(&self, progress: impl Fn(&str), stop: impl Future) -> Result<Report, String> {
-        let mut found = Vec::new();
-        let is_whole = tokio::select! {
-            measured = self.measure(&mut found, &progress) => measured.map(|()| true)?,
+    pub async fn run(&self, progress: impl Fn(&str), stop: impl Future) -> Result<BenchReport, String> {
+        let mut endpoints = Vec::new();
+        let is_complete = tokio::select! {
+            measured = self.measure(&mut endpoints, &progress) => measured.map(|()| true)?,
             _ = stop => false,
         };
-        Report::new(found, self.slo, is_whole).ok_or_else(|| "stopped before anything was measured".to_owned())
+        BenchReport::new(endpoints, self.slo, is_complete)
+            .ok_or_else(|| "stopped before anything was measured".to_owned())
     }
 
-    async fn measure(&self, found: &mut Vec<Findings>, progress: &impl Fn(&str)) -> Result<(), String> {
-        let level = async |caller: &Arc<Caller>, title: &str, load: Load, requests: usize| {
+    async fn measure(&self, endpoints: &mut Vec<EndpointResults>, progress: &impl Fn(&str)) -> Result<(), String> {
+        let level = async |client: &Arc<BenchClient>, title: &str, load: LoadLevel, requests: usize| {
             let began = Instant::now();
-            let answers = load.run(caller, requests, |done| progress(&format!("{title}: {done} of {requests}"))).await;
-            Level::of(load, &answers, began.elapsed(), self.slo)
+            let answers = load.run(client, requests, |done| progress(&format!("{title}: {done} of {requests}"))).await;
+            LevelResult::of(load, &answers, began.elapsed(), self.slo)
         };
-        for caller in &self.callers {
-            for (title, requests) in [("warming up", WARM_UP), ("baseline", BASELINE)] {
-                let alone = level(caller, title, Load::Concurrency(1), requests).await;
-                if let Some(reason) = alone.total_failure() {
-                    return Err(format!("{}: {reason}", caller.endpoint));
+        for client in &self.clients {
+            for (title, requests) in [("warming up", WARM_UP_REQUESTS), ("baseline", BASELINE_REQUESTS)] {
+                let single_user = level(client, title, LoadLevel::Concurrency(1), requests).await;
+                if let Some(reason) = single_user.total_failure() {
+                    return Err(format!("{}: {reason}", client.endpoint));
                 }
-                found.extend((requests == BASELINE).then(|| Findings::new(caller, alone)));
+                endpoints.extend((requests == BASELINE_REQUESTS).then(|| EndpointResults::new(client, single_user)));
             }
         }
         for load in &self.loads {
-            for (caller, findings) in self.callers.iter().zip(&mut *found) {
-                findings.add(caller, level(caller, &load.to_string(), *load, load.requests(self.requests)).await);
+            for (client, results) in self.clients.iter().zip(&mut *endpoints) {
+                results.add(client, level(client, &load.to_string(), *load, load.requests(self.requests)).await);
             }
         }
         Ok(())

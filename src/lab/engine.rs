@@ -4,12 +4,12 @@
 //! and then decode side by side. Each word is a function of all the text before it, so an answer is
 //! repeatable, and one that is continued equals one that was never broken.
 
-mod ask;
-mod cache;
 mod config;
 mod fault;
-mod machine;
-mod shapes;
+mod prefix_cache;
+mod request;
+mod response;
+mod scheduler;
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -23,30 +23,30 @@ use hyper_util::rt::{TokioIo, TokioTimer};
 use serde_json::{Value, json};
 use tokio::time::Instant;
 
-use self::{
-    ask::Ask,
-    fault::{Fault, Mishap},
-    machine::Generation,
-    shapes::Shapes,
-};
 pub use self::{
-    cache::PrefixCache,
-    config::{Capacity, Config},
-    machine::Machine,
+    config::{EngineCapacity, EngineConfig},
+    prefix_cache::PrefixCache,
+    scheduler::SimulatedEngine,
+};
+use self::{
+    fault::{ScriptedFault, ScriptedFaultKind},
+    request::EngineRequest,
+    response::ResponseRenderer,
+    scheduler::EngineGeneration,
 };
 use crate::{
     protocol::{headers, route::Route},
     upstream::net::Io,
 };
 
-const MAX_BODY: usize = 64 << 20;
+const MAX_BODY_BYTES: usize = 64 << 20;
 
-type Reply = Response<UnsyncBoxBody<Bytes, io::Error>>;
+type EngineResponse = Response<UnsyncBoxBody<Bytes, io::Error>>;
 
 /// Serves one connection.
-pub async fn serve(stream: impl Io + 'static, machine: Arc<Machine>) {
+pub async fn serve(stream: impl Io + 'static, engine: Arc<SimulatedEngine>) {
     let service = service_fn(|request| async {
-        let mut reply = answer(&machine, request).await?;
+        let mut reply = handle(&engine, request).await?;
         reply.headers_mut().insert("x-simulated", HeaderValue::from_static("true"));
         Ok::<_, io::Error>(reply)
     });
@@ -56,19 +56,19 @@ pub async fn serve(stream: impl Io + 'static, machine: Arc<Machine>) {
     drop(builder.serve_connection(TokioIo::new(stream), service).await);
 }
 
-async fn answer(machine: &Arc<Machine>, request: Request<Incoming>) -> io::Result<Reply> {
+async fn handle(engine: &Arc<SimulatedEngine>, request: Request<Incoming>) -> io::Result<EngineResponse> {
     let (head, body) = request.into_parts();
-    let (config, route) = (&machine.config, Route::of(&head.method, head.uri.path()));
-    let Ok(body) = Limited::new(body, MAX_BODY).collect().await else {
+    let (config, route) = (&engine.config, Route::of(&head.method, head.uri.path()));
+    let Ok(body) = Limited::new(body, MAX_BODY_BYTES).collect().await else {
         return Ok(error(StatusCode::PAYLOAD_TOO_LARGE, "the body is too large, or was cut short"));
     };
     Ok(match (&head.method, head.uri.path()) {
-        _ if Instant::now() < machine.ready_at => {
+        _ if Instant::now() < engine.ready_at => {
             error(StatusCode::SERVICE_UNAVAILABLE, "the simulated model is loading")
         }
-        (&Method::GET, "/health") => whole(StatusCode::OK, "text/plain", String::new()),
+        (&Method::GET, "/health") => buffered_reply(StatusCode::OK, "text/plain", String::new()),
         (&Method::GET, "/metrics") if !config.no_metrics => {
-            whole(StatusCode::OK, prometheus::TEXT_FORMAT, machine.metrics())
+            buffered_reply(StatusCode::OK, prometheus::TEXT_FORMAT, engine.metrics())
         }
         (&Method::GET, "/v1/models") => {
             let model =
@@ -76,45 +76,49 @@ async fn answer(machine: &Arc<Machine>, request: Request<Incoming>) -> io::Resul
             json_reply(StatusCode::OK, &json!({"object": "list", "data": [model]}))
         }
         _ if !route.is_parsed() => error(StatusCode::NOT_FOUND, "the simulated engine has no such route"),
-        _ => match Ask::parse(route, &body.to_bytes(), config) {
-            Ok(ask) => generate(machine, ask).await?,
+        _ => match EngineRequest::parse(route, &body.to_bytes(), config) {
+            Ok(request) => generate(engine, request).await?,
             Err(problem) => error(StatusCode::BAD_REQUEST, &problem),
         },
     })
 }
 
-async fn generate(machine: &Arc<Machine>, ask: Ask) -> io::Result<Reply> {
-    let serial = machine.count_request();
-    let fault = machine.config.faults.iter().find(|fault| fault.strikes(serial)).copied();
-    if let Some(Fault { mishap: Mishap::Status(status), retry_after, .. }) = fault {
+async fn generate(engine: &Arc<SimulatedEngine>, request: EngineRequest) -> io::Result<EngineResponse> {
+    let serial = engine.count_request();
+    let fault = engine.config.faults.iter().find(|fault| fault.applies_to(serial)).copied();
+    if let Some(ScriptedFault { kind: ScriptedFaultKind::Status(status), retry_after, .. }) = fault {
         let mut reply = error(status, "a scripted fault");
         reply.headers_mut().extend(retry_after.map(|wait| (header::RETRY_AFTER, wait.as_secs().into())));
         return Ok(reply);
     }
-    let Some(generation) = machine.admit(&ask) else {
+    let Some(generation) = engine.admit(&request) else {
         return Ok(error(StatusCode::SERVICE_UNAVAILABLE, "the queue is full"));
     };
-    let mut run = Run { generation, shapes: Shapes::new(ask, serial), fault };
-    if !run.shapes.ask.stream {
+    let mut running = RunningRequest { generation, renderer: ResponseRenderer::new(request, serial), fault };
+    if !running.renderer.request.stream {
         return Ok(loop {
-            match run.step().await? {
-                Step::Word(_) => {}
-                Step::Done => break json_reply(StatusCode::OK, &run.shapes.whole(&run.generation)),
-                Step::Error => break error(StatusCode::INTERNAL_SERVER_ERROR, "a scripted fault"),
-                Step::Close => break whole(StatusCode::OK, "application/json", "{\"id\":".to_owned()),
+            match running.step().await? {
+                GenerationStep::Word(_) => {}
+                GenerationStep::Done => {
+                    break json_reply(StatusCode::OK, &running.renderer.full_body(&running.generation));
+                }
+                GenerationStep::Error => break error(StatusCode::INTERNAL_SERVER_ERROR, "a scripted fault"),
+                GenerationStep::Close => {
+                    break buffered_reply(StatusCode::OK, "application/json", "{\"id\":".to_owned());
+                }
             }
         });
     }
     // As in vLLM, the 200 goes out before any work is done.
-    let events = stream::try_unfold(Some(run), |run| async {
-        let Some(mut run) = run else { return Ok(None) };
-        let (text, goes_on) = match run.step().await? {
-            Step::Word(word) => (run.shapes.word(word, &run.generation), true),
-            Step::Done => (run.shapes.ending(&run.generation), false),
-            Step::Error => (run.shapes.failure(), false),
-            Step::Close => return Ok(None),
+    let events = stream::try_unfold(Some(running), |running| async {
+        let Some(mut running) = running else { return Ok(None) };
+        let (text, has_more) = match running.step().await? {
+            GenerationStep::Word(word) => (running.renderer.token_events(word, &running.generation), true),
+            GenerationStep::Done => (running.renderer.closing_events(&running.generation), false),
+            GenerationStep::Error => (running.renderer.error_events(), false),
+            GenerationStep::Close => return Ok(None),
         };
-        Ok(Some((Frame::data(Bytes::from(text)), goes_on.then_some(run))))
+        Ok(Some((Frame::data(Bytes::from(text)), has_more.then_some(running))))
     });
     let mut reply = Response::new(StreamBody::new(events).boxed_unsync());
     reply.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("text/event-stream; charset=utf-8"));
@@ -122,28 +126,28 @@ async fn generate(machine: &Arc<Machine>, ask: Ask) -> io::Result<Reply> {
 }
 
 /// A generation, and the fault that may befall it.
-struct Run {
-    generation: Generation,
-    shapes: Shapes,
-    fault: Option<Fault>,
+struct RunningRequest {
+    generation: EngineGeneration,
+    renderer: ResponseRenderer,
+    fault: Option<ScriptedFault>,
 }
 
-enum Step {
+enum GenerationStep {
     Word(&'static str),
     Done,
     Error,
     Close,
 }
 
-impl Run {
+impl RunningRequest {
     /// An error breaks the connection.
-    async fn step(&mut self) -> io::Result<Step> {
-        match self.fault.filter(|fault| fault.after <= self.generation.produced()).map(|fault| fault.mishap) {
-            None => Ok(self.generation.next().await.map_or(Step::Done, Step::Word)),
-            Some(Mishap::Error | Mishap::Status(_)) => Ok(Step::Error),
-            Some(Mishap::Close) => Ok(Step::Close),
-            Some(Mishap::Stall) => std::future::pending().await,
-            Some(Mishap::Reset) => {
+    async fn step(&mut self) -> io::Result<GenerationStep> {
+        match self.fault.filter(|fault| fault.after <= self.generation.produced()).map(|fault| fault.kind) {
+            None => Ok(self.generation.next().await.map_or(GenerationStep::Done, GenerationStep::Word)),
+            Some(ScriptedFaultKind::Error | ScriptedFaultKind::Status(_)) => Ok(GenerationStep::Error),
+            Some(ScriptedFaultKind::Close) => Ok(GenerationStep::Close),
+            Some(ScriptedFaultKind::Stall) => std::future::pending().await,
+            Some(ScriptedFaultKind::Reset) => {
                 // Lets what was generated so far go out.
                 tokio::task::yield_now().await;
                 Err(io::ErrorKind::ConnectionReset.into())
@@ -152,17 +156,17 @@ impl Run {
     }
 }
 
-fn error(status: StatusCode, message: &str) -> Reply {
-    json_reply(status, &shapes::error(status, message))
+fn error(status: StatusCode, message: &str) -> EngineResponse {
+    json_reply(status, &response::error(status, message))
 }
 
-fn json_reply(status: StatusCode, body: &Value) -> Reply {
-    whole(status, "application/json", body.to_string())
+fn json_reply(status: StatusCode, body: &Value) -> EngineResponse {
+    buffered_reply(status, "application/json", body.to_string())
 }
 
-fn whole(status: StatusCode, kind: &str, body: String) -> Reply {
+fn buffered_reply(status: StatusCode, content_type: &str, body: String) -> EngineResponse {
     let mut reply = Response::new(Full::new(Bytes::from(body)).map_err(|never| match never {}).boxed_unsync());
     *reply.status_mut() = status;
-    reply.headers_mut().insert(header::CONTENT_TYPE, headers::value(kind.to_owned()));
+    reply.headers_mut().insert(header::CONTENT_TYPE, headers::value(content_type.to_owned()));
     reply
 }

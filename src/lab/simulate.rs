@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use tokio::time::Instant;
 
-pub use self::report::Report;
-use self::run::Run;
-use super::{engine::Capacity, workload::Workload};
+pub use self::report::SimulationReport;
+use self::run::SimulationRun;
+use super::{engine::EngineCapacity, workload::SimulationWorkload};
 use crate::{
     balance::{BackendHealth, BackendReport, PickRequest, QueueClaim, RequestFingerprint, Scheduler},
     call::{
@@ -28,28 +28,33 @@ pub struct Simulation {
     pub pool: policy::PoolConfig,
     pub slo: Slo,
     pub sidecars: usize,
-    pub capacity: Capacity,
+    pub capacity: EngineCapacity,
 }
 
 impl Simulation {
     /// Tries each strategy on the same requests. `progress` is told the share that is done.
-    pub fn compare(&self, workload: &Workload, mut progress: impl FnMut(f64)) -> Result<Report, String> {
+    pub fn compare(
+        &self,
+        workload: &SimulationWorkload,
+        mut progress: impl FnMut(f64),
+    ) -> Result<SimulationReport, String> {
         const STRATEGIES: [Routing; 3] = [Routing::PrefixAffinity, Routing::LeastLoaded, Routing::RoundRobin];
         let mut steps = 0;
         let mut step = || {
             steps += 1;
             if steps % 1000 == 0 {
-                progress(f64::from(steps) / ((1 + STRATEGIES.len()) * workload.rows.len()) as f64);
+                progress(f64::from(steps) / ((1 + STRATEGIES.len()) * workload.requests.len()) as f64);
             }
         };
-        let hints = workload.rows.iter().map(|row| {
+        let hints = workload.requests.iter().map(|row| {
             step();
             let (path, body) = workload.render(row);
             hints(path, &body)
         });
         let hints = hints.collect::<Result<Vec<_>, String>>()?;
-        let fates = STRATEGIES.map(|routing| (routing, Run::new(self, routing, workload, &hints).play(&mut step)));
-        Ok(Report::new(self, workload, &fates))
+        let results = STRATEGIES
+            .map(|routing| (routing, SimulationRun::new(self, routing, workload, &hints).run_to_end(&mut step)));
+        Ok(SimulationReport::new(self, workload, &results))
     }
 }
 
@@ -69,7 +74,12 @@ pub fn scheduler(pool: Arc<policy::PoolConfig>, slo: Slo, now: Instant) -> Sched
 }
 
 /// A stream, from the only tenant.
-pub fn want(hints: Arc<RoutingHints>, tokens: SpentTokens, pool: &policy::PoolConfig, now: Instant) -> PickRequest {
+pub fn pick_request(
+    hints: Arc<RoutingHints>,
+    tokens: SpentTokens,
+    pool: &policy::PoolConfig,
+    now: Instant,
+) -> PickRequest {
     let bytes = hints.prefix.bytes_in(hints.prefix.chunks.len());
     PickRequest {
         claim: QueueClaim {

@@ -22,19 +22,19 @@ use crate::{
 };
 pub use crate::{
     lab::{
-        engine::{Capacity, Config as EngineConfig, Machine, serve as serve_engine},
-        workload::{Row, Source, Workload},
+        engine::{EngineCapacity, EngineConfig, SimulatedEngine, serve as serve_engine},
+        workload::{SimulationWorkload, WorkloadArgs, WorkloadRequest},
     },
     layers::cache::SemanticHarness,
     upstream::net::{Io, Network},
 };
 
-type Serve = dyn Fn(Box<dyn Io>, IpAddr) -> BoxFuture<'static, ()> + Send + Sync;
+type ServeConnection = dyn Fn(Box<dyn Io>, IpAddr) -> BoxFuture<'static, ()> + Send + Sync;
 
 /// A gateway on the current runtime, which may be in paused time.
 pub struct Core {
     app: Arc<App>,
-    serve: Box<Serve>,
+    serve: Box<ServeConnection>,
     _tasks: JoinSet<()>,
 }
 
@@ -90,12 +90,12 @@ impl Core {
 }
 
 /// A pool's scheduler alone, for timing its decisions.
-pub struct Router(Scheduler<usize>);
+pub struct PoolScheduler(Scheduler<usize>);
 
 /// A request that has been read.
-pub struct Prompt(Arc<RoutingHints>);
+pub struct ScannedPrompt(Arc<RoutingHints>);
 
-impl Prompt {
+impl ScannedPrompt {
     /// # Errors
     ///
     /// If the body is not a request.
@@ -104,7 +104,7 @@ impl Prompt {
     }
 }
 
-impl Router {
+impl PoolScheduler {
     /// For the policy's first pool.
     #[must_use]
     pub fn new(policy: &Policy) -> Self {
@@ -112,15 +112,15 @@ impl Router {
     }
 
     /// Takes a slot for a request and keeps it. Returns the backend's address, unless the request has to wait.
-    pub fn route(&mut self, prompt: &Prompt, tokens: f64) -> Option<String> {
+    pub fn route(&mut self, prompt: &ScannedPrompt, tokens: f64) -> Option<String> {
         let now = Instant::now();
-        let want = simulate::want(
+        let pick_request = simulate::pick_request(
             prompt.0.clone(),
             SpentTokens { input: tokens, output: 100.0 },
             &self.0.backends.policy,
             now,
         );
-        match self.0.arrive(want, 0, now, &mut Vec::new()) {
+        match self.0.arrive(pick_request, 0, now, &mut Vec::new()) {
             Arrival::Decided(decision) => decision.ok().map(|grant| grant.backend.url.clone()),
             Arrival::Queued(_) => None,
         }

@@ -1,37 +1,37 @@
 //! Requests to try routing with: read from a trace or made up, and then timed to a chosen load.
 
-mod made_up;
+mod synthetic;
 mod trace;
 
 use std::{fmt::Write, path::PathBuf};
 
-use self::made_up::Kind;
-use super::engine::{Capacity, PrefixCache};
+use self::synthetic::SyntheticWorkload;
+use super::engine::{EngineCapacity, PrefixCache};
 use crate::policy::units::{Count, parse_amount};
 
 const MAX_REQUESTS: u32 = 2_000_000;
 const MAX_BLOCK_TOKENS: u32 = 4096;
 const MAX_SECONDS: f64 = 1e8;
 /// For traffic that has no times of its own.
-const USUAL_LOAD: f64 = 0.55;
+const DEFAULT_LOAD: f64 = 0.55;
 
 /// Which requests there are, and when they come.
 #[derive(Debug, Clone, clap::Args)]
 #[command(group = clap::ArgGroup::new("traffic").args(["trace", "workload"]).required(true))]
-pub struct Source {
+pub struct WorkloadArgs {
     /// A trace in Mooncake's format: JSON Lines with timestamp (ms), output_length and hash_ids
     #[arg(long, value_name = "FILE")]
     #[expect(clippy::doc_markdown, reason = "this is help text")]
     trace: Option<PathBuf>,
     /// Made-up traffic, in place of a trace
     #[arg(long, value_name = "NAME", ignore_case = true)]
-    workload: Option<Kind>,
+    workload: Option<SyntheticWorkload>,
     /// How many requests to take [default: the whole trace, or 250 for each engine]
     #[arg(long, value_name = "N")]
     requests: Option<Count>,
     /// Scale time so that traffic is this share of what the fleet could serve with one pooled cache, as in 0.7
     /// or 70% [default: the trace's own times, or 0.55]
-    #[arg(long, value_name = "X", value_parser = load)]
+    #[arg(long, value_name = "X", value_parser = parse_load)]
     load: Option<f64>,
     /// Space a trace's requests at random, in place of its own bursts
     #[arg(long)]
@@ -47,7 +47,7 @@ pub struct Source {
     seed: u64,
 }
 
-fn load(text: &str) -> Result<f64, String> {
+fn parse_load(text: &str) -> Result<f64, String> {
     let share = text
         .strip_suffix('%')
         .map_or_else(|| parse_amount(text.trim_end_matches(['x', '×'])), |text| Some(parse_amount(text)? / 100.0));
@@ -57,7 +57,7 @@ fn load(text: &str) -> Result<f64, String> {
 
 /// One request.
 #[derive(Debug, Clone, Default)]
-pub struct Row {
+pub struct WorkloadRequest {
     /// In seconds from the start.
     pub at: f64,
     /// Taken modulo the number of sidecars.
@@ -72,9 +72,9 @@ pub struct Row {
 
 /// Requests, in order of time.
 #[derive(Debug)]
-pub struct Workload {
+pub struct SimulationWorkload {
     /// Never empty.
-    pub rows: Vec<Row>,
+    pub requests: Vec<WorkloadRequest>,
     /// The size of a block of a prompt.
     pub block_tokens: u32,
     /// The share of prompt tokens that one LRU as large as all the engines' would have had.
@@ -83,11 +83,11 @@ pub struct Workload {
     pub load: Option<f64>,
 }
 
-impl Source {
+impl WorkloadArgs {
     /// # Errors
     ///
     /// If the trace cannot be read, which names the line at fault, or a flag is out of range.
-    pub fn workload(&self, engines: usize, capacity: &Capacity) -> Result<Workload, String> {
+    pub fn workload(&self, engines: usize, capacity: &EngineCapacity) -> Result<SimulationWorkload, String> {
         if self.block_tokens.0 > MAX_BLOCK_TOKENS || self.block_tokens.0 < 8 {
             return Err(format!("--block-tokens must be from 8 to {MAX_BLOCK_TOKENS}"));
         }
@@ -95,54 +95,57 @@ impl Source {
             return Err(format!("--requests may be at most {MAX_REQUESTS}"));
         }
         let (mut random, count) = (fastrand::Rng::with_seed(self.seed), self.requests.map(|count| count.0 as usize));
-        let mut rows = match (&self.trace, self.workload) {
+        let mut requests = match (&self.trace, self.workload) {
             (Some(path), _) => trace::read(path, count.unwrap_or(usize::MAX))?,
-            (None, kind) => kind.unwrap_or(Kind::Agents).rows(count.unwrap_or(250 * engines), engines, &mut random),
+            (None, kind) => {
+                kind.unwrap_or(SyntheticWorkload::Agents).requests(count.unwrap_or(250 * engines), engines, &mut random)
+            }
         };
-        let (own_span, mut time) = (rows.last().map_or(0.0, |last| last.at), 0.0);
-        for row in &mut rows {
-            row.sidecar = usize::from(random.u16(..));
-            row.output_tokens = self.output_tokens.map_or(row.output_tokens, |count| count.0);
+        let (trace_span, mut time) = (requests.last().map_or(0.0, |last| last.at), 0.0);
+        for request in &mut requests {
+            request.sidecar = usize::from(random.u16(..));
+            request.output_tokens = self.output_tokens.map_or(request.output_tokens, |count| count.0);
             if self.poisson || self.trace.is_none() {
                 time -= (1.0 - random.f64()).ln();
-                row.at = time;
+                request.at = time;
             }
         }
 
-        let mut workload = Workload { rows, block_tokens: self.block_tokens.0, pooled_hit_rate: 0.0, load: None };
+        let mut workload =
+            SimulationWorkload { requests, block_tokens: self.block_tokens.0, pooled_hit_rate: 0.0, load: None };
         workload.pooled_hit_rate = workload.hit_rate(engines, capacity);
-        let busy = workload.least_seconds(capacity) / engines as f64;
-        let load = self.load.or(self.trace.is_none().then_some(USUAL_LOAD));
-        let (span, wanted) = (workload.seconds(), load.map_or(own_span, |load| busy / load));
-        if wanted > MAX_SECONDS {
+        let busy = workload.min_service_seconds(capacity) / engines as f64;
+        let load = self.load.or(self.trace.is_none().then_some(DEFAULT_LOAD));
+        let (span, scaled_span) = (workload.seconds(), load.map_or(trace_span, |load| busy / load));
+        if scaled_span > MAX_SECONDS {
             return Err("the traffic would last for years; check that timestamps are in milliseconds".to_owned());
         }
-        if span > 0.0 && wanted > 0.0 {
-            workload.rows.iter_mut().for_each(|row| row.at *= wanted / span);
-            workload.load = Some(busy / wanted);
-        } else if load.is_some() && workload.rows.len() > 1 {
+        if span > 0.0 && scaled_span > 0.0 {
+            workload.requests.iter_mut().for_each(|request| request.at *= scaled_span / span);
+            workload.load = Some(busy / scaled_span);
+        } else if load.is_some() && workload.requests.len() > 1 {
             return Err("--load needs engines that take time, and timestamps that differ or --poisson".to_owned());
         }
         Ok(workload)
     }
 }
 
-impl Workload {
+impl SimulationWorkload {
     /// When the last request comes.
     #[must_use]
     pub fn seconds(&self) -> f64 {
-        self.rows.last().map_or(0.0, |last| last.at)
+        self.requests.last().map_or(0.0, |last| last.at)
     }
 
     /// The tokens in a request's prompt.
     #[must_use]
-    pub fn input_tokens(&self, row: &Row) -> f64 {
-        row.blocks.len() as f64 * f64::from(self.block_tokens)
+    pub fn input_tokens(&self, request: &WorkloadRequest) -> f64 {
+        request.blocks.len() as f64 * f64::from(self.block_tokens)
     }
 
     /// A request's path and body. It is streamed, and asks for its usage.
     #[must_use]
-    pub fn render(&self, row: &Row) -> (&'static str, String) {
+    pub fn render(&self, request: &WorkloadRequest) -> (&'static str, String) {
         const WORDS: &str = " the lock keeper winds the paddle";
         let filler = WORDS.repeat(self.block_tokens as usize / 8);
         let text = |blocks: &[u64]| {
@@ -155,40 +158,40 @@ impl Workload {
         };
         let options = format!(
             r#""model":"simulated","stream":true,"stream_options":{{"include_usage":true}},"max_tokens":{}"#,
-            row.output_tokens
+            request.output_tokens
         );
-        if row.turns.is_empty() {
-            return ("/v1/completions", format!(r#"{{{options},"prompt":"{}"}}"#, text(&row.blocks)));
+        if request.turns.is_empty() {
+            return ("/v1/completions", format!(r#"{{{options},"prompt":"{}"}}"#, text(&request.blocks)));
         }
         let (mut rest, roles) =
-            (&row.blocks[..], std::iter::once("system").chain(["user", "assistant"].into_iter().cycle()));
-        let messages = row.turns.iter().zip(roles).map(|(blocks, role)| {
+            (&request.blocks[..], std::iter::once("system").chain(["user", "assistant"].into_iter().cycle()));
+        let messages = request.turns.iter().zip(roles).map(|(blocks, role)| {
             format!(r#"{{"role":"{role}","content":"{}"}}"#, text(rest.split_off(..*blocks).unwrap_or_default()))
         });
         ("/v1/chat/completions", format!(r#"{{{options},"messages":[{}]}}"#, messages.collect::<Vec<_>>().join(",")))
     }
 
-    /// A cache as large as those of this many engines, for [`Row::touch`].
-    pub(super) fn cache(&self, engines: usize, capacity: &Capacity) -> PrefixCache {
+    /// A cache as large as those of this many engines, for [`WorkloadRequest::touch`].
+    pub(super) fn cache(&self, engines: usize, capacity: &EngineCapacity) -> PrefixCache {
         PrefixCache::new(engines * (capacity.cache_tokens.0 / self.block_tokens) as usize, size_of::<u64>())
     }
 
-    fn hit_rate(&self, engines: usize, capacity: &Capacity) -> f64 {
+    fn hit_rate(&self, engines: usize, capacity: &EngineCapacity) -> f64 {
         let mut cache = self.cache(engines, capacity);
-        let hits: usize = self.rows.iter().map(|row| row.touch(&mut cache)).sum();
-        hits as f64 / self.rows.iter().map(|row| row.blocks.len()).sum::<usize>() as f64
+        let hits: usize = self.requests.iter().map(|request| request.touch(&mut cache)).sum();
+        hits as f64 / self.requests.iter().map(|request| request.blocks.len()).sum::<usize>() as f64
     }
 
     /// The time that one engine would need for it all, by its prefill or by its seats.
-    fn least_seconds(&self, capacity: &Capacity) -> f64 {
-        let input: f64 = self.rows.iter().map(|row| self.input_tokens(row)).sum();
-        let output: f64 = self.rows.iter().map(|row| f64::from(row.output_tokens - 1)).sum();
+    fn min_service_seconds(&self, capacity: &EngineCapacity) -> f64 {
+        let input: f64 = self.requests.iter().map(|request| self.input_tokens(request)).sum();
+        let output: f64 = self.requests.iter().map(|request| f64::from(request.output_tokens - 1)).sum();
         let prefill = input * (1.0 - self.pooled_hit_rate) / capacity.prefill_rate;
         prefill.max((prefill + output * capacity.token_seconds(capacity.seats.0)) / f64::from(capacity.seats.0))
     }
 }
 
-impl Row {
+impl WorkloadRequest {
     /// Caches its prompt, and returns how many of its blocks were cached already.
     pub(super) fn touch(&self, cache: &mut PrefixCache) -> usize {
         cache.touch(0, &self.blocks.iter().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>()) / size_of::<u64>()

@@ -4,7 +4,7 @@ use serde::Serialize;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Cause {
+pub enum LatencyCause {
     Gateway,
     Cache,
     Network,
@@ -23,9 +23,9 @@ pub enum Cause {
     Stage,
 }
 
-impl Cause {
+impl LatencyCause {
     /// Its name, its verdict, and its advice.
-    fn words(self) -> [&'static str; 3] {
+    fn texts(self) -> [&'static str; 3] {
         match self {
             Self::Gateway => [
                 "gateway",
@@ -81,14 +81,14 @@ impl Cause {
     }
 
     pub fn name(self) -> &'static str {
-        self.words()[0]
+        self.texts()[0]
     }
 
     pub fn verdict(self) -> &'static str {
-        self.words()[1]
+        self.texts()[1]
     }
 
     pub fn advice(self) -> &'static str {
-        self.words()[2]
+        self.texts()[2]
     }
 }

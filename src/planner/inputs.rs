@@ -4,22 +4,22 @@ use schemars::{JsonSchema, generate::SchemaSettings};
 use serde::{Deserialize, Serialize};
 
 use super::{
-    hardware::{Gpu, Model, Precision},
-    values::{Amount, Bandwidth, Member, PerSecond, Positive, Samples},
+    presets::{GpuPreset, ModelPreset, Precision},
+    values::{Bandwidth, LatencySamples, NonNegative, PerSecond, Positive, StageSpec},
 };
 use crate::policy::units::{ByteSize, Count, CountOrZero, Fraction, Time, TimeOrZero};
 
 /// A title begins a group.
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Inputs {
+pub struct PlanInputs {
     /// The kind of work [default: language]
     #[schemars(title = "Work")]
-    pub mode: Option<Mode>,
+    pub mode: Option<WorkMode>,
     /// Tokens in a prompt
-    pub input_tokens: Option<Amount>,
+    pub input_tokens: Option<NonNegative>,
     /// Tokens in an answer
-    pub output_tokens: Option<Amount>,
+    pub output_tokens: Option<NonNegative>,
     /// Prompt tokens a second
     pub prefill_rate: Option<PerSecond>,
     /// Output tokens a second, for one request among as many as there are slots
@@ -69,7 +69,7 @@ pub struct Inputs {
     /// The link that they cross, as in 100MB/s or 1Gbps
     pub bandwidth: Option<Bandwidth>,
     /// A pipeline, as in "search=40ms | lookup=25ms, answer=2s"
-    pub stages: Vec<Member>,
+    pub stages: Vec<StageSpec>,
     /// The round trip, as in 20ms
     #[schemars(title = "Waits")]
     pub network: Option<TimeOrZero>,
@@ -83,7 +83,7 @@ pub struct Inputs {
     pub cold_start_probability: Option<Fraction>,
     /// A generic model
     #[schemars(title = "Model")]
-    pub model: Option<Model>,
+    pub model: Option<ModelPreset>,
     /// Its parameters, as in 8B
     pub parameters: Option<Positive>,
     /// Those that each token uses [default: all]
@@ -104,7 +104,7 @@ pub struct Inputs {
     pub memory_overhead: Option<ByteSize>,
     /// A generic GPU
     #[schemars(title = "Hardware")]
-    pub hardware: Option<Gpu>,
+    pub hardware: Option<GpuPreset>,
     /// GPUs in a replica [default: 1]
     pub gpus: Option<Count>,
     /// Of one GPU, as in 80GB
@@ -118,15 +118,15 @@ pub struct Inputs {
     /// The share of the memory's bandwidth that is reached [default: 70%]
     pub bandwidth_efficiency: Option<Fraction>,
     /// Of one GPU for an hour, in any currency
-    pub price: Option<Amount>,
+    pub price: Option<NonNegative>,
     /// Measured times of requests that did not queue, in milliseconds
     #[schemars(title = "Calibration")]
-    pub samples: Vec<Samples>,
+    pub samples: Vec<LatencySamples>,
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
-pub enum Mode {
+pub enum WorkMode {
     #[default]
     #[serde(alias = "llm")]
     Language,
@@ -139,16 +139,16 @@ pub enum Mode {
 }
 
 #[derive(Debug, Serialize)]
-pub struct Field {
+pub struct InputField {
     pub name: String,
     pub group: String,
     pub help: String,
     pub choices: Vec<String>,
 }
 
-impl Field {
+impl InputField {
     pub fn all() -> Vec<Self> {
-        let schema = SchemaSettings::draft07().into_generator().into_root_schema_for::<Inputs>().to_value();
+        let schema = SchemaSettings::draft07().into_generator().into_root_schema_for::<PlanInputs>().to_value();
         let (mut group, text) = (String::new(), |value: &serde_json::Value| value.as_str().map(str::to_owned));
         let field = |(name, about): (&String, &serde_json::Value)| {
             group = text(&about["title"]).unwrap_or_else(|| group.clone());

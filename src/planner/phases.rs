@@ -1,53 +1,53 @@
 //! What one request takes when it has a slot and need not wait for it.
 
 use super::{
-    inputs::{Inputs, Mode},
-    replica::Rates,
+    inputs::{PlanInputs, WorkMode},
+    replica::TokenRates,
     values::PerSecond,
 };
 use crate::{
-    planner::bottleneck::Cause,
+    planner::bottleneck::LatencyCause,
     policy::units::Fraction,
     stats::{mean, millis, printable},
 };
 
-const MOST_STAGES: usize = 1000;
+const MAX_STAGES: usize = 1000;
 /// Samples are thinned to this many, evenly by rank.
-const SHAPE_POINTS: usize = 200;
+const MAX_DISTRIBUTION_POINTS: usize = 200;
 
-pub struct Phase {
+pub struct PlanPhase {
     pub name: String,
-    pub cause: Cause,
+    pub cause: LatencyCause,
     pub ms: f64,
 }
 
-impl Phase {
-    pub fn new(cause: Cause, ms: f64) -> Self {
+impl PlanPhase {
+    pub fn new(cause: LatencyCause, ms: f64) -> Self {
         Self { name: cause.name().to_owned(), cause, ms }
     }
 
     fn holds_a_slot(&self) -> bool {
-        matches!(self.cause, Cause::Compute | Cause::Prefill | Cause::Decode | Cause::Stage)
+        matches!(self.cause, LatencyCause::Compute | LatencyCause::Prefill | LatencyCause::Decode | LatencyCause::Stage)
     }
 }
 
-pub struct Work {
-    pub phases: Vec<Phase>,
+pub struct RequestWork {
+    pub phases: Vec<PlanPhase>,
     /// The tokens of a prompt and of an answer, and the rate at which each is got through.
     pub input: (f64, Option<f64>),
     pub output: (f64, Option<f64>),
     /// Times in a slot that are equally likely.
-    pub shape: Vec<f64>,
+    pub service_times: Vec<f64>,
     /// The square of their coefficient of variation, or 1 as for exponential times.
-    pub variability: f64,
+    pub squared_cv: f64,
 }
 
-impl Work {
-    pub fn of(inputs: &Inputs, roofline: Option<Rates>) -> Result<Self, String> {
-        refuse_unused(inputs)?;
+impl RequestWork {
+    pub fn of(inputs: &PlanInputs, roofline: Option<TokenRates>) -> Result<Self, String> {
+        reject_unused(inputs)?;
         let (mode, items) = (inputs.mode.unwrap_or_default(), inputs.items.map_or(1.0, |it| it.0));
         let rate = |given: Option<PerSecond>| given.map(|rate| rate.0);
-        let repeats = if matches!(mode, Mode::Embedding | Mode::Batch) { items } else { 1.0 };
+        let repeats = if matches!(mode, WorkMode::Embedding | WorkMode::Batch) { items } else { 1.0 };
         let [input, output] = [inputs.input_tokens, inputs.output_tokens].map(|it| repeats * it.map_or(0.0, |it| it.0));
         let input = (input, rate(inputs.prefill_rate).or(roofline.map(|rates| rates.prefill)));
         let output = (
@@ -56,39 +56,51 @@ impl Work {
         );
 
         let waits = [
-            (Cause::Network, inputs.network),
-            (Cause::Tokenize, inputs.tokenize),
-            (Cause::Batching, inputs.batch_wait),
+            (LatencyCause::Network, inputs.network),
+            (LatencyCause::Tokenize, inputs.tokenize),
+            (LatencyCause::Batching, inputs.batch_wait),
         ];
         let mut phases =
-            Vec::from(waits.map(|(cause, wait)| Phase::new(cause, wait.map_or(0.0, |wait| millis(wait.0)))));
+            Vec::from(waits.map(|(cause, wait)| PlanPhase::new(cause, wait.map_or(0.0, |wait| millis(wait.0)))));
         let bytes = items * inputs.item_size.map_or(0.0, |size| size.0 as f64);
-        phases.push(Phase::new(Cause::Transfer, time("bandwidth", bytes, inputs.bandwidth.map(|it| it.0))?));
+        phases.push(PlanPhase::new(
+            LatencyCause::Transfer,
+            duration_ms("bandwidth", bytes, inputs.bandwidth.map(|it| it.0))?,
+        ));
         if inputs.item_rate.is_some() {
-            phases.push(Phase::new(Cause::Compute, time("item_rate", items, rate(inputs.item_rate))?));
+            phases
+                .push(PlanPhase::new(LatencyCause::Compute, duration_ms("item_rate", items, rate(inputs.item_rate))?));
         }
         for stage in &inputs.stages {
             let steps = stage.steps()?.into_iter();
-            phases.extend(steps.map(|(name, time)| Phase {
+            phases.extend(steps.map(|(name, time)| PlanPhase {
                 name: printable(&name),
-                cause: Cause::Stage,
+                cause: LatencyCause::Stage,
                 ms: millis(time),
             }));
         }
-        if phases.len() > MOST_STAGES {
-            return Err(format!("stages: there may be at most {MOST_STAGES}"));
+        if phases.len() > MAX_STAGES {
+            return Err(format!("stages: there may be at most {MAX_STAGES}"));
         }
-        phases.push(Phase::new(Cause::Prefill, time("prefill_rate", input.0 * (1.0 - share(inputs.cached)), input.1)?));
-        phases.push(Phase::new(Cause::Decode, time("decode_rate", output.0, output.1)? * decode_factor(inputs)?));
+        phases.push(PlanPhase::new(
+            LatencyCause::Prefill,
+            duration_ms("prefill_rate", input.0 * (1.0 - share(inputs.cached)), input.1)?,
+        ));
+        phases.push(PlanPhase::new(
+            LatencyCause::Decode,
+            duration_ms("decode_rate", output.0, output.1)? * decode_factor(inputs)?,
+        ));
 
-        let mut work = Self { phases, input, output, shape: Vec::new(), variability: 1.0 };
+        let mut work = Self { phases, input, output, service_times: Vec::new(), squared_cv: 1.0 };
         work.calibrate(inputs.samples.iter().flat_map(|samples| &samples.0).copied().collect());
         if work.service_ms() > 0.0 {
             return Ok(work);
         }
         Err(match mode {
-            Mode::Language => "input_tokens: there is no work to estimate; give it and `output_tokens`, or `samples`",
-            Mode::Pipeline => "stages: a pipeline needs some, as in `search=40ms, answer=2s`",
+            WorkMode::Language => {
+                "input_tokens: there is no work to estimate; give it and `output_tokens`, or `samples`"
+            }
+            WorkMode::Pipeline => "stages: a pipeline needs some, as in `search=40ms, answer=2s`",
             _ => "item_rate: this mode needs it, or tokens, or `samples`",
         }
         .to_owned())
@@ -97,7 +109,7 @@ impl Work {
     /// Scales the time in a slot to the samples' mean, and takes their spread.
     fn calibrate(&mut self, mut samples: Vec<f64>) {
         let estimate = self.service_ms();
-        let Some(measured) = mean(samples.iter().copied()) else { return self.shape = vec![estimate] };
+        let Some(measured) = mean(samples.iter().copied()) else { return self.service_times = vec![estimate] };
         if estimate > 0.0 {
             self.phases
                 .iter_mut()
@@ -107,21 +119,21 @@ impl Work {
                 *rate *= estimate / measured;
             }
         } else {
-            self.phases.push(Phase::new(Cause::Compute, measured));
+            self.phases.push(PlanPhase::new(LatencyCause::Compute, measured));
         }
         if samples.len() > 1 {
-            self.variability = mean(samples.iter().map(|time| (time / measured - 1.0).powi(2))).unwrap_or(1.0);
+            self.squared_cv = mean(samples.iter().map(|time| (time / measured - 1.0).powi(2))).unwrap_or(1.0);
         }
         samples.sort_by(f64::total_cmp);
-        let points = samples.len().min(SHAPE_POINTS);
-        self.shape = (0..points).map(|point| samples[(2 * point + 1) * samples.len() / (2 * points)]).collect();
+        let points = samples.len().min(MAX_DISTRIBUTION_POINTS);
+        self.service_times = (0..points).map(|point| samples[(2 * point + 1) * samples.len() / (2 * points)]).collect();
     }
 
     pub fn service_ms(&self) -> f64 {
-        self.sum(Phase::holds_a_slot)
+        self.sum(PlanPhase::holds_a_slot)
     }
 
-    pub fn sum(&self, counts: impl Fn(&Phase) -> bool) -> f64 {
+    pub fn sum(&self, counts: impl Fn(&PlanPhase) -> bool) -> f64 {
         self.phases.iter().filter(|phase| counts(phase)).fold(0.0, |sum, phase| sum + phase.ms)
     }
 }
@@ -130,7 +142,7 @@ fn share(given: Option<Fraction>) -> f64 {
     given.map_or(0.0, |share| share.0)
 }
 
-fn time(name: &str, amount: f64, per_second: Option<f64>) -> Result<f64, String> {
+fn duration_ms(name: &str, amount: f64, per_second: Option<f64>) -> Result<f64, String> {
     match per_second {
         Some(rate) if rate > 0.0 => Ok(1e3 * amount / rate),
         Some(_) => Err(format!("{name}: must be above 0")),
@@ -140,7 +152,7 @@ fn time(name: &str, amount: f64, per_second: Option<f64>) -> Result<f64, String>
     }
 }
 
-fn decode_factor(inputs: &Inputs) -> Result<f64, String> {
+fn decode_factor(inputs: &PlanInputs) -> Result<f64, String> {
     let drafted = f64::from(inputs.draft_length.map_or(0, |it| it.0));
     let accepted = match (inputs.draft_length, inputs.acceptance) {
         (Some(_), None) if drafted > 0.0 => return Err("acceptance: is needed with `draft_length`".to_owned()),
@@ -154,21 +166,21 @@ fn decode_factor(inputs: &Inputs) -> Result<f64, String> {
 }
 
 /// An input that counted for nothing would make a wrong answer look like a right one.
-fn refuse_unused(inputs: &Inputs) -> Result<(), String> {
+fn reject_unused(inputs: &PlanInputs) -> Result<(), String> {
     let mode = inputs.mode.unwrap_or_default();
-    let has_items = !matches!(mode, Mode::Language | Mode::Pipeline);
+    let has_items = !matches!(mode, WorkMode::Language | WorkMode::Pipeline);
     let unused = [
-        ("stages", !inputs.stages.is_empty() && mode != Mode::Pipeline, "needs `mode` pipeline"),
+        ("stages", !inputs.stages.is_empty() && mode != WorkMode::Pipeline, "needs `mode` pipeline"),
         ("items", inputs.items.is_some() && !has_items, "needs `mode` vision, speech, embedding or batch"),
         ("item_rate", inputs.item_rate.is_some() && !has_items, "needs `mode` vision, speech, embedding or batch"),
         (
             "output_tokens",
-            inputs.output_tokens.is_some_and(|it| it.0 > 0.0) && mode == Mode::Embedding,
+            inputs.output_tokens.is_some_and(|it| it.0 > 0.0) && mode == WorkMode::Embedding,
             "an embedding has none",
         ),
         (
             "peak_rate",
-            inputs.peak_rate.zip(inputs.arrival_rate).is_some_and(|(peak, usual)| peak.0 < usual.0),
+            inputs.peak_rate.zip(inputs.arrival_rate).is_some_and(|(peak, default)| peak.0 < default.0),
             "cannot be below `arrival_rate`",
         ),
         ("item_size", inputs.item_size.is_none() && inputs.bandwidth.is_some(), "is needed with `bandwidth`"),

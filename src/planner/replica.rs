@@ -2,12 +2,12 @@
 
 use serde::Serialize;
 
-use super::{hardware::bytes, inputs::Inputs};
+use super::{inputs::PlanInputs, presets::bytes_per_value};
 use crate::stats::round_significant;
 
 /// Of one replica, in units of 10⁹ bytes.
 #[derive(Debug, Serialize)]
-pub struct Memory {
+pub struct MemoryEstimate {
     pub weights_gb: f64,
     /// With every slot at its last token. `None` if the model's shape is not known.
     pub kv_cache_gb: Option<f64>,
@@ -17,19 +17,20 @@ pub struct Memory {
     pub available_gb: Option<f64>,
     pub fits: Option<bool>,
     /// The most for which it would fit.
-    pub most_slots: Option<f64>,
+    #[serde(rename = "most_slots")]
+    pub max_slots: Option<f64>,
 }
 
 /// Tokens a second.
 #[derive(Clone, Copy)]
-pub struct Rates {
+pub struct TokenRates {
     pub prefill: f64,
     pub decode: f64,
 }
 
 /// The model and the GPUs of one replica.
 pub struct Replica<'a> {
-    inputs: &'a Inputs,
+    inputs: &'a PlanInputs,
     parameters: f64,
     active: f64,
     /// Bytes for each token.
@@ -38,7 +39,7 @@ pub struct Replica<'a> {
 
 impl<'a> Replica<'a> {
     /// `None` if no model is described.
-    pub fn of(inputs: &'a Inputs) -> Result<Option<Self>, String> {
+    pub fn of(inputs: &'a PlanInputs) -> Result<Option<Self>, String> {
         let preset = |at: usize| inputs.model.map(|model| model.shape()[at]);
         let Some(parameters) = inputs.parameters.map(|it| it.0).or(preset(0)) else { return Ok(None) };
         let active = inputs.active_parameters.map(|it| it.0).or(preset(1).filter(|_| inputs.parameters.is_none()));
@@ -57,46 +58,46 @@ impl<'a> Replica<'a> {
         }
         let (layers, heads) =
             (inputs.layers.map(|it| it.0.into()).or(preset(2)), inputs.kv_heads.map(|it| it.0.into()).or(preset(3)));
-        let head = f64::from(inputs.head_size.map_or(128, |it| it.0)) * bytes(inputs.kv_precision);
+        let head = f64::from(inputs.head_size.map_or(128, |it| it.0)) * bytes_per_value(inputs.kv_precision);
         let kv = layers.zip(heads).map(|(layers, heads)| 2.0 * layers * heads * head);
         Ok(Some(Self { inputs, parameters, active: active.unwrap_or(parameters), kv }))
     }
 
     /// Prefill is bound by compute. A step of decoding also reads the weights that it uses, and every slot's KV cache.
-    pub fn roofline(&self) -> Result<Option<Rates>, String> {
+    pub fn roofline(&self) -> Result<Option<TokenRates>, String> {
         let inputs = self.inputs;
         let (bandwidth, tflops) =
             (self.all_gpus(inputs.memory_bandwidth.map(|it| it.0), 1), self.all_gpus(inputs.tflops.map(|it| it.0), 2));
         let Some((bandwidth, tflops)) = bandwidth.zip(tflops) else { return Ok(None) };
-        let efficiency = |name, share: Option<f64>, usual| {
-            Some(share.unwrap_or(usual)).filter(|share| *share > 1e-6).ok_or(format!("{name}: must be above 0"))
+        let efficiency = |name, share: Option<f64>, default| {
+            Some(share.unwrap_or(default)).filter(|share| *share > 1e-6).ok_or(format!("{name}: must be above 0"))
         };
         let prefill = 1e12 * tflops * efficiency("compute_efficiency", inputs.compute_efficiency.map(|it| it.0), 0.5)?
             / (2.0 * self.active);
         let bandwidth =
             bandwidth * efficiency("bandwidth_efficiency", inputs.bandwidth_efficiency.map(|it| it.0), 0.7)?;
-        let weights = self.parameters.min(self.active * self.slots()) * bytes(inputs.precision);
-        let read = weights + self.slots() * self.kv_for_a_slot(0.5).unwrap_or(0.0);
+        let weights = self.parameters.min(self.active * self.slots()) * bytes_per_value(inputs.precision);
+        let read = weights + self.slots() * self.kv_bytes_per_slot(0.5).unwrap_or(0.0);
         let [input, output] = [inputs.input_tokens, inputs.output_tokens].map(|it| it.map_or(0.0, |it| it.0));
         // The slots share one GPU, so each answer stands still while the others' prompts are read.
         let stalls = (self.slots() - 1.0) * input * (1.0 - inputs.cached.map_or(0.0, |it| it.0)) / prefill;
         let step = (read / bandwidth).max(self.slots() / prefill);
         Ok(Some(if output > 0.0 {
-            Rates { prefill, decode: 1.0 / (step + stalls / output) }
+            TokenRates { prefill, decode: 1.0 / (step + stalls / output) }
         } else {
-            Rates { prefill: prefill / self.slots(), decode: 1.0 / step }
+            TokenRates { prefill: prefill / self.slots(), decode: 1.0 / step }
         }))
     }
 
-    pub fn memory(&self) -> Memory {
-        let (inputs, slot) = (self.inputs, self.kv_for_a_slot(1.0));
+    pub fn memory(&self) -> MemoryEstimate {
+        let (inputs, slot) = (self.inputs, self.kv_bytes_per_slot(1.0));
         let [activations, overhead] =
             [inputs.activations, inputs.memory_overhead].map(|size| size.map_or(0.0, |it| it.0 as f64));
-        let (weights, kv) = (self.parameters * bytes(inputs.precision), slot.map(|slot| slot * self.slots()));
+        let (weights, kv) = (self.parameters * bytes_per_value(inputs.precision), slot.map(|slot| slot * self.slots()));
         let (fixed, available) =
             (weights + activations + overhead, self.all_gpus(inputs.memory.map(|it| it.0 as f64), 0));
         let (total, gb) = (fixed + kv.unwrap_or(0.0), |bytes: f64| round_significant(bytes / 1e9));
-        Memory {
+        MemoryEstimate {
             weights_gb: gb(weights),
             kv_cache_gb: kv.map(gb),
             activations_gb: gb(activations),
@@ -104,16 +105,16 @@ impl<'a> Replica<'a> {
             total_gb: gb(total),
             available_gb: available.map(gb),
             fits: available.map(|available| total <= available),
-            most_slots: available
+            max_slots: available
                 .zip(slot.filter(|slot| *slot > 0.0))
                 .map(|(all, slot)| ((all - fixed) / slot).floor().max(0.0)),
         }
     }
 
     /// When this share of the answer is made. Beams share their prompt.
-    fn kv_for_a_slot(&self, made: f64) -> Option<f64> {
+    fn kv_bytes_per_slot(&self, progress: f64) -> Option<f64> {
         let [input, output] = [self.inputs.input_tokens, self.inputs.output_tokens].map(|it| it.map_or(0.0, |it| it.0));
-        Some(self.kv? * (input + output * made * f64::from(self.inputs.beams.map_or(1, |it| it.0))))
+        Some(self.kv? * (input + output * progress * f64::from(self.inputs.beams.map_or(1, |it| it.0))))
     }
 
     fn slots(&self) -> f64 {

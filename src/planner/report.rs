@@ -6,24 +6,24 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::{
-    inputs::{Inputs, Mode},
-    phases::{Phase, Work},
-    queue::Queue,
-    replica::{Memory, Replica},
+    erlang::ErlangQueue,
+    inputs::{PlanInputs, WorkMode},
+    phases::{PlanPhase, RequestWork},
+    replica::{MemoryEstimate, Replica},
 };
 use crate::{
-    planner::bottleneck::Cause,
+    planner::bottleneck::LatencyCause,
     policy::units::Time,
     stats::{Percentiles, millis, round_significant, rounded},
 };
 
-const MOST_SLOTS: f64 = 1e8;
+const MAX_TOTAL_SLOTS: f64 = 1e8;
 
 /// A time that has no bound, since the queue has none, is `None`.
 #[derive(Debug, Serialize)]
 pub struct Plan {
     estimated: bool,
-    mode: Mode,
+    mode: WorkMode,
     prefill_ms: f64,
     decode_ms: f64,
     queue_ms: Option<f64>,
@@ -39,22 +39,22 @@ pub struct Plan {
     bottleneck: String,
     advice: &'static str,
     /// What calibration and defaults have made of the load.
-    assumed: Assumed,
+    assumed: PlanAssumptions,
     prefill_rate: Option<f64>,
     decode_rate: Option<f64>,
     /// Requests a second, with every slot in use.
     capacity: f64,
-    phases: Vec<Part>,
+    phases: Vec<ReportedPhase>,
     percentiles: IndexMap<&'static str, Percentiles>,
-    slo: IndexMap<&'static str, Target>,
+    slo: IndexMap<&'static str, SloVerdict>,
     /// At peak, with one spare. `None` if no number of them would do.
     replicas_needed: Option<u64>,
-    memory: Option<Memory>,
-    cost: Option<Cost>,
+    memory: Option<MemoryEstimate>,
+    cost: Option<CostEstimate>,
 }
 
 #[derive(Debug, Serialize)]
-struct Assumed {
+struct PlanAssumptions {
     arrival_rate: f64,
     peak_rate: f64,
     replicas: u64,
@@ -63,14 +63,14 @@ struct Assumed {
 }
 
 #[derive(Debug, Serialize)]
-struct Part {
+struct ReportedPhase {
     name: String,
-    cause: Cause,
+    cause: LatencyCause,
     ms: f64,
 }
 
 #[derive(Debug, Serialize)]
-struct Target {
+struct SloVerdict {
     #[serde(rename = "target_ms")]
     limit_ms: f64,
     expected_ms: Option<f64>,
@@ -80,27 +80,27 @@ struct Target {
 /// At the arrival rate, or at capacity if there is none or it is more.
 #[derive(Debug, Serialize)]
 #[expect(clippy::struct_field_names)]
-struct Cost {
+struct CostEstimate {
     per_hour: f64,
     per_request: f64,
     per_million_tokens: Option<f64>,
 }
 
 impl Plan {
-    pub(super) fn of(inputs: &Inputs) -> Result<Self, String> {
+    pub(super) fn of(inputs: &PlanInputs) -> Result<Self, String> {
         let replica = Replica::of(inputs)?;
-        let work = Work::of(inputs, replica.as_ref().map(Replica::roofline).transpose()?.flatten())?;
-        let (model, replicas) = (Queueing { inputs, work: &work }, inputs.replicas.map_or(1, |it| it.0).into());
+        let work = RequestWork::of(inputs, replica.as_ref().map(Replica::roofline).transpose()?.flatten())?;
+        let (model, replicas) = (QueueingModel { inputs, work: &work }, inputs.replicas.map_or(1, |it| it.0).into());
         let (rate, slots) = (inputs.arrival_rate.map_or(0.0, |it| it.0), model.slots(replicas));
-        if slots > MOST_SLOTS {
+        if slots > MAX_TOTAL_SLOTS {
             return Err("slots: there may be at most 100 million, over all replicas".to_owned());
         }
         let (queue, capacity) = (model.queue(replicas, rate), 1e3 * slots / work.service_ms());
         let peak_rate = inputs.peak_rate.map_or(rate, |it| it.0);
-        let cold = model.cold().0 * model.cold().1;
+        let cold = model.cold_start().0 * model.cold_start().1;
         let waits = [
-            Phase::new(Cause::ColdStart, cold),
-            Phase::new(Cause::Queue, queue.map_or(f64::INFINITY, |it| it.mean_ms)),
+            PlanPhase::new(LatencyCause::ColdStart, cold),
+            PlanPhase::new(LatencyCause::Queue, queue.map_or(f64::INFINITY, |it| it.mean_ms)),
         ];
         let phases = || waits.iter().chain(&work.phases).filter(|phase| phase.ms > 0.0);
         let slowest = phases().max_by(|a, b| a.ms.total_cmp(&b.ms)).unwrap_or(&waits[1]);
@@ -109,19 +109,19 @@ impl Plan {
         Ok(Self {
             estimated: true,
             mode: inputs.mode.unwrap_or_default(),
-            prefill_ms: round_significant(work.sum(|phase| phase.cause == Cause::Prefill)),
+            prefill_ms: round_significant(work.sum(|phase| phase.cause == LatencyCause::Prefill)),
             decode_ms: round_significant(model.decode_ms()),
             queue_ms: queue.map(|queue| rounded(round_significant(queue.mean_ms), 6)),
             ttft_ms: after_waits(model.first_token_ms()),
             total_ms: after_waits(work.sum(|_| true)),
             itl_ms: model.itl_ms().map(round_significant),
             utilization: rounded(rate / capacity, 6),
-            prefill_utilization: rate * work.sum(|phase| phase.cause == Cause::Prefill) / 1e3 / replicas as f64,
+            prefill_utilization: rate * work.sum(|phase| phase.cause == LatencyCause::Prefill) / 1e3 / replicas as f64,
             wait_probability: queue.map_or(1.0, |queue| rounded(queue.probability, 6)),
             stable: queue.is_some(),
             bottleneck: slowest.name.clone(),
             advice: slowest.cause.advice(),
-            assumed: Assumed {
+            assumed: PlanAssumptions {
                 arrival_rate: rate,
                 peak_rate,
                 replicas,
@@ -132,7 +132,11 @@ impl Plan {
             decode_rate: work.output.1.map(round_significant),
             capacity: round_significant(capacity),
             phases: shown
-                .map(|phase| Part { name: phase.name.clone(), cause: phase.cause, ms: round_significant(phase.ms) })
+                .map(|phase| ReportedPhase {
+                    name: phase.name.clone(),
+                    cause: phase.cause,
+                    ms: round_significant(phase.ms),
+                })
                 .collect(),
             percentiles: queue.map(|queue| model.percentiles(queue)).unwrap_or_default(),
             slo: model.targets(queue),
@@ -143,29 +147,33 @@ impl Plan {
                 let per_request = per_hour / 3600.0 / if rate > 0.0 { rate.min(capacity) } else { capacity };
                 let tokens = Some(work.input.0 + work.output.0).filter(|tokens| *tokens > 0.0);
                 let per_million_tokens = tokens.map(|tokens| round_significant(1e6 * per_request / tokens));
-                Cost { per_hour: rounded(per_hour, 4), per_request: round_significant(per_request), per_million_tokens }
+                CostEstimate {
+                    per_hour: rounded(per_hour, 4),
+                    per_request: round_significant(per_request),
+                    per_million_tokens,
+                }
             }),
         })
     }
 }
 
 /// The work, on any number of replicas and at any rate.
-struct Queueing<'a> {
-    inputs: &'a Inputs,
-    work: &'a Work,
+struct QueueingModel<'a> {
+    inputs: &'a PlanInputs,
+    work: &'a RequestWork,
 }
 
-impl Queueing<'_> {
+impl QueueingModel<'_> {
     fn slots(&self, replicas: u64) -> f64 {
         replicas as f64 * f64::from(self.inputs.slots.map_or(1, |it| it.0))
     }
 
-    fn queue(&self, replicas: u64, rate: f64) -> Option<Queue> {
+    fn queue(&self, replicas: u64, rate: f64) -> Option<ErlangQueue> {
         let service = self.work.service_ms();
-        Queue::of(self.slots(replicas), rate * service / 1e3, service, self.work.variability)
+        ErlangQueue::of(self.slots(replicas), rate * service / 1e3, service, self.work.squared_cv)
     }
 
-    fn cold(&self) -> (f64, f64) {
+    fn cold_start(&self) -> (f64, f64) {
         (
             self.inputs.cold_start.map_or(0.0, |it| millis(it.0)),
             self.inputs.cold_start_probability.map_or(0.0, |it| it.0),
@@ -173,28 +181,28 @@ impl Queueing<'_> {
     }
 
     fn decode_ms(&self) -> f64 {
-        self.work.sum(|phase| phase.cause == Cause::Decode)
+        self.work.sum(|phase| phase.cause == LatencyCause::Decode)
     }
 
     fn first_token_ms(&self) -> f64 {
-        self.work.sum(|phase| phase.cause != Cause::Decode)
+        self.work.sum(|phase| phase.cause != LatencyCause::Decode)
     }
 
     fn itl_ms(&self) -> Option<f64> {
         (self.work.output.0 > 0.0).then(|| self.decode_ms() / self.work.output.0)
     }
 
-    fn percentiles(&self, queue: Queue) -> IndexMap<&'static str, Percentiles> {
+    fn percentiles(&self, queue: ErlangQueue) -> IndexMap<&'static str, Percentiles> {
         let (service, outside) = (self.work.service_ms(), self.work.sum(|_| true) - self.work.service_ms());
         let of = |share_of_service: f64| {
-            let times: Vec<_> = self.work.shape.iter().map(|time| outside + time * share_of_service).collect();
-            Percentiles::by(|share| queue.percentile(&times, self.cold(), share))
+            let times: Vec<_> = self.work.service_times.iter().map(|time| outside + time * share_of_service).collect();
+            Percentiles::by(|share| queue.percentile(&times, self.cold_start(), share))
         };
         let waits = Percentiles::by(|share| rounded(queue.percentile(&[0.0], (0.0, 0.0), share), 6));
         [("queue_ms", waits), ("ttft_ms", of(1.0 - self.decode_ms() / service)), ("total_ms", of(1.0))].into()
     }
 
-    fn targets(&self, queue: Option<Queue>) -> IndexMap<&'static str, Target> {
+    fn targets(&self, queue: Option<ErlangQueue>) -> IndexMap<&'static str, SloVerdict> {
         let percentiles = queue.map(|queue| self.percentiles(queue)).unwrap_or_default();
         let p95 = |name| percentiles.get(name).map(|percentiles| percentiles.p95);
         let all = [
@@ -204,26 +212,29 @@ impl Queueing<'_> {
         ];
         let judged = |(name, target, expected_ms): (_, Option<Time>, Option<f64>)| {
             let limit_ms = millis(target?.0);
-            Some((name, Target { limit_ms, expected_ms, met: expected_ms.is_some_and(|ms| ms <= limit_ms) }))
+            Some((name, SloVerdict { limit_ms, expected_ms, met: expected_ms.is_some_and(|ms| ms <= limit_ms) }))
         };
         all.into_iter().filter_map(judged).collect()
     }
 
     /// The fewest that meet the targets.
     fn replicas_for(&self, rate: f64) -> Result<Option<u64>, String> {
-        let usual = if self.inputs.slo_ttft.or(self.inputs.slo_total).is_some() { 1.0 } else { 0.8 };
-        let most = Some(self.inputs.max_utilization.map_or(usual, |it| it.0)).filter(|most| *most > 0.0);
-        let least_slots = rate * self.work.service_ms() / 1e3 / most.ok_or("max_utilization: must be above 0")?;
-        let suffice = |replicas: u64| {
-            let queue = (self.slots(replicas) >= least_slots - 1e-9).then(|| self.queue(replicas, rate)).flatten();
+        let default = if self.inputs.slo_ttft.or(self.inputs.slo_total).is_some() { 1.0 } else { 0.8 };
+        let max_utilization = Some(self.inputs.max_utilization.map_or(default, |it| it.0))
+            .filter(|max_utilization| *max_utilization > 0.0);
+        let min_slots =
+            rate * self.work.service_ms() / 1e3 / max_utilization.ok_or("max_utilization: must be above 0")?;
+        let is_enough = |replicas: u64| {
+            let queue = (self.slots(replicas) >= min_slots - 1e-9).then(|| self.queue(replicas, rate)).flatten();
             queue.is_some() && self.targets(queue).values().all(|target| target.met)
         };
-        let doubled = (0..).map(|power| 1u64 << power).take_while(|replicas| self.slots(*replicas) <= 4.0 * MOST_SLOTS);
-        let Some(mut enough) = doubled.into_iter().find(|replicas| suffice(*replicas)) else { return Ok(None) };
+        let doubled =
+            (0..).map(|power| 1u64 << power).take_while(|replicas| self.slots(*replicas) <= 4.0 * MAX_TOTAL_SLOTS);
+        let Some(mut enough) = doubled.into_iter().find(|replicas| is_enough(*replicas)) else { return Ok(None) };
         let mut too_few = enough / 2;
         while enough - too_few > 1 {
             let middle = too_few.midpoint(enough);
-            *(if suffice(middle) { &mut enough } else { &mut too_few }) = middle;
+            *(if is_enough(middle) { &mut enough } else { &mut too_few }) = middle;
         }
         Ok(Some(enough))
     }

@@ -14,20 +14,20 @@ use crate::{
 };
 
 /// Products of inputs within this stay finite.
-const LARGEST: f64 = 1e15;
-const MOST_SAMPLES: usize = 100_000;
+const MAX_MAGNITUDE: f64 = 1e15;
+const MAX_SAMPLES: usize = 100_000;
 
 /// A number from 0 up.
 #[derive(Debug, Clone, Copy)]
-pub struct Amount(pub f64);
-text_value!(Amount, "a number from 0 up", "1024", ["number", "string"]);
+pub struct NonNegative(pub f64);
+text_value!(NonNegative, "a number from 0 up", "1024", ["number", "string"]);
 
-impl FromStr for Amount {
+impl FromStr for NonNegative {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         let number = text.parse().ok().or_else(|| parse_amount(text));
-        let is_in_range = |number: &f64| *number == 0.0 || (1.0 / LARGEST..=LARGEST).contains(number);
+        let is_in_range = |number: &f64| *number == 0.0 || (1.0 / MAX_MAGNITUDE..=MAX_MAGNITUDE).contains(number);
         number.filter(is_in_range).map(|number| Self(number.abs())).ok_or_else(|| invalid::<Self>(text))
     }
 }
@@ -42,7 +42,7 @@ impl FromStr for Positive {
     fn from_str(text: &str) -> Result<Self, String> {
         text.parse()
             .ok()
-            .map(|Amount(number)| Self(number))
+            .map(|NonNegative(number)| Self(number))
             .filter(|it| it.0 > 0.0)
             .ok_or_else(|| invalid::<Self>(text))
     }
@@ -57,7 +57,7 @@ impl FromStr for PerSecond {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let bare = text.strip_suffix("/s").unwrap_or(text).parse().map(|Amount(rate)| rate);
+        let bare = text.strip_suffix("/s").unwrap_or(text).parse().map(|NonNegative(rate)| rate);
         bare.or_else(|_| text.parse().map(Rate::per_second)).map(Self).map_err(|_| invalid::<Self>(text))
     }
 }
@@ -81,17 +81,19 @@ impl FromStr for Bandwidth {
 
 /// Milliseconds unless they or their heading say otherwise, with spaces, line breaks, commas or semicolons between them.
 #[derive(Debug, Clone)]
-pub struct Samples(pub Vec<f64>);
-text_value!(Samples, "a list of times in milliseconds", "120, 135.5, 180", "string");
+pub struct LatencySamples(pub Vec<f64>);
+text_value!(LatencySamples, "a list of times in milliseconds", "120, 135.5, 180", "string");
 
-impl FromStr for Samples {
+impl FromStr for LatencySamples {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         let words: Vec<_> =
             text.split(|c: char| c.is_whitespace() || ";[]\"".contains(c)).map(|word| word.trim_matches(',')).collect();
         let words: Vec<_> = words.into_iter().filter(|word| !matches!(*word, "" | "ms")).collect();
-        if let Some(word) = words.iter().find(|word| word.contains(',') && (words.len() > 1 || is_grouped(word))) {
+        if let Some(word) =
+            words.iter().find(|word| word.contains(',') && (words.len() > 1 || has_thousands_separator(word)))
+        {
             return Err(format!(
                 "`{:.40}` could be one number or two; write decimals with a point, thousands with no comma, and only one column",
                 word.escape_debug().to_string()
@@ -106,7 +108,7 @@ impl FromStr for Samples {
         let time = |word: &str| {
             let bare = word
                 .parse()
-                .map(|Amount(time)| if is_in_seconds { 1e3 * time } else { time })
+                .map(|NonNegative(time)| if is_in_seconds { 1e3 * time } else { time })
                 .ok()
                 .filter(|_| !word.ends_with(char::is_alphabetic));
             bare.or_else(|| word.parse().ok().map(|TimeOrZero(time)| millis(time))).ok_or_else(|| invalid::<Self>(word))
@@ -116,68 +118,75 @@ impl FromStr for Samples {
         match times.len() {
             0 => Err(invalid::<Self>(text)),
             _ if times.iter().all(|time| *time == 0.0) => Err("they are all 0".to_owned()),
-            1..=MOST_SAMPLES => Ok(Self(times)),
-            _ => Err(format!("there may be at most {MOST_SAMPLES}")),
+            1..=MAX_SAMPLES => Ok(Self(times)),
+            _ => Err(format!("there may be at most {MAX_SAMPLES}")),
         }
     }
 }
 
 /// As `1,200` is.
-fn is_grouped(word: &str) -> bool {
+fn has_thousands_separator(word: &str) -> bool {
     word.split_once(',').is_some_and(|(head, tail)| head.len() < 3 && tail.len() == 3)
 }
 
 /// A step of a pipeline: it has a time, or it is a group whose members run side by side.
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
-pub struct Stage {
+pub struct PipelineStage {
     pub name: Option<String>,
     pub time: Option<TimeOrZero>,
-    pub parallel: Vec<Member>,
+    pub parallel: Vec<StageSpec>,
     #[serde(skip)]
-    pub in_turn: Vec<Member>,
+    pub sequential: Vec<StageSpec>,
 }
 
-pub type Member = Shorthand<Line, Stage>;
+pub type StageSpec = Shorthand<InlineStages, PipelineStage>;
 
 /// Stages on one line. Commas part those that follow each other, and bars those that run side by side.
 #[derive(Debug, Clone)]
-pub struct Line(Vec<Member>);
-text_value!(Line, "a list of stages", "search=40ms | lookup=25ms, answer=2s", "string");
+pub struct InlineStages(Vec<StageSpec>);
+text_value!(InlineStages, "a list of stages", "search=40ms | lookup=25ms, answer=2s", "string");
 
-impl FromStr for Line {
+impl FromStr for InlineStages {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
         let stage = |text: &str| {
             let (name, time) = text.rsplit_once('=').ok_or_else(|| invalid::<Self>(text.trim()))?;
-            Ok(Stage { name: Some(name.trim().to_owned()), time: Some(time.trim().parse()?), ..Stage::default() }
-                .into())
+            Ok(PipelineStage {
+                name: Some(name.trim().to_owned()),
+                time: Some(time.trim().parse()?),
+                ..PipelineStage::default()
+            }
+            .into())
         };
         let group = |text: &str| {
-            Ok(Stage { parallel: text.split('|').map(stage).collect::<Result<_, String>>()?, ..Stage::default() }
-                .into())
+            Ok(PipelineStage {
+                parallel: text.split('|').map(stage).collect::<Result<_, String>>()?,
+                ..PipelineStage::default()
+            }
+            .into())
         };
         text.split([',', '\n']).filter(|text| !text.trim().is_empty()).map(group).collect::<Result<_, _>>().map(Self)
     }
 }
 
-impl From<Line> for Stage {
-    fn from(line: Line) -> Self {
-        Self { in_turn: line.0, ..Self::default() }
+impl From<InlineStages> for PipelineStage {
+    fn from(line: InlineStages) -> Self {
+        Self { sequential: line.0, ..Self::default() }
     }
 }
 
-impl Stage {
+impl PipelineStage {
     /// The names and times that add up. A group counts as its slowest member.
     pub fn steps(&self) -> Result<Vec<(String, Duration)>, String> {
-        let each = |stages: &[Member]| stages.iter().map(|stage| stage.steps()).collect::<Result<Vec<_>, _>>();
+        let each = |stages: &[StageSpec]| stages.iter().map(|stage| stage.steps()).collect::<Result<Vec<_>, _>>();
         let total = |steps: &Vec<(String, Duration)>| steps.iter().map(|(_, time)| *time).sum::<Duration>();
         match (self.time, each(&self.parallel)?.into_iter().max_by_key(total), self.name.clone()) {
             (Some(time), None, name) => Ok(vec![(name.unwrap_or_else(|| "stage".to_owned()), time.0)]),
             (None, Some(slowest), Some(name)) => Ok(vec![(name, total(&slowest))]),
             (None, Some(slowest), None) => Ok(slowest),
-            (None, None, _) if !self.in_turn.is_empty() => Ok(each(&self.in_turn)?.concat()),
+            (None, None, _) if !self.sequential.is_empty() => Ok(each(&self.sequential)?.concat()),
             _ => Err("stages: each takes either a `time` or a `parallel` group".to_owned()),
         }
     }

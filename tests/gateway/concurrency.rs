@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use sluicegate::testing::Machine;
+use sluicegate::testing::SimulatedEngine;
 use tokio::task::JoinSet;
 
 use crate::support::*;
@@ -26,7 +26,7 @@ fn callers(gate: &Arc<Gate>, count: u64, stream: bool) -> JoinSet<()> {
 }
 
 /// The mean numbers running and waiting inside the engine.
-async fn occupancy(engine: &Machine, seconds: u32) -> (f64, f64) {
+async fn occupancy(engine: &SimulatedEngine, seconds: u32) -> (f64, f64) {
     let (mut running, mut waiting) = (0, 0);
     for _ in 0..seconds * 10 {
         sleep(ms(100)).await;

@@ -1,47 +1,47 @@
 //! A trial's report as one page, with plots, no script and no outside request.
 
 use super::{
-    report::{Level, Report},
+    report::{BenchReport, LevelResult},
     text::HEADINGS,
 };
 use crate::stats::{Percentiles, output::STYLE, round_significant};
 
-const LEFT: f64 = 52.0;
-const WIDTH: f64 = 460.0;
-const BOTTOM: f64 = 160.0;
-const HEIGHT: f64 = 148.0;
+const PLOT_LEFT: f64 = 52.0;
+const PLOT_WIDTH: f64 = 460.0;
+const PLOT_BOTTOM: f64 = 160.0;
+const PLOT_HEIGHT: f64 = 148.0;
 
 /// A level's median, and its p95 if it has one.
-type Measure = fn(&Level) -> [Option<f64>; 2];
+type PlotMetric = fn(&LevelResult) -> [Option<f64>; 2];
 
-impl Report {
+impl BenchReport {
     pub fn html(&self) -> String {
-        fn both(times: Option<Percentiles>) -> [Option<f64>; 2] {
+        fn p50_and_p95(times: Option<Percentiles>) -> [Option<f64>; 2] {
             [times.map(|it| it.p50), times.map(|it| it.p95)]
         }
-        let plots: [(&str, &str, Measure); 4] = [
-            ("Time to first token, ms", "ttft", |level| both(level.ttft_ms)),
-            ("Time per token, ms", "itl", |level| both(level.tpot_ms)),
-            ("Total time, ms", "total", |level| both(level.total_ms)),
+        let plots: [(&str, &str, PlotMetric); 4] = [
+            ("Time to first token, ms", "ttft", |level| p50_and_p95(level.ttft_ms)),
+            ("Time per token, ms", "itl", |level| p50_and_p95(level.tpot_ms)),
+            ("Total time, ms", "total", |level| p50_and_p95(level.total_ms)),
             ("Output tokens a second", "", |level| [Some(level.output_tokens_per_s), None]),
         ];
         let plots = plots
-            .map(|(title, target, measure)| {
-                format!("<section><h2>{title}</h2>{}</section>", self.plot(title, self.target(target), measure))
+            .map(|(title, target, metric)| {
+                format!("<section><h2>{title}</h2>{}</section>", self.plot(title, self.target(target), metric))
             })
             .concat();
-        let keys = all(self.endpoints().enumerate(), |(at, findings)| {
-            format!(r#"<span class="key series-{at}">{}</span>"#, escape(&findings.url))
+        let keys = concat_map(self.endpoints().enumerate(), |(at, results)| {
+            format!(r#"<span class="key series-{at}">{}</span>"#, escape(&results.url))
         });
-        let tables = all(self.endpoints(), |findings| {
-            let rows = all(findings.rows(), |row| format!("<tr>{}</tr>", tagged("td", row)));
+        let tables = concat_map(self.endpoints(), |results| {
+            let rows = concat_map(results.rows(), |row| format!("<tr>{}</tr>", elements("td", row)));
             let table = format!(
                 r#"<div class="scroll"><table class="numbers"><tr>{}</tr>{rows}</table></div>"#,
-                tagged("th", HEADINGS)
+                elements("th", HEADINGS)
             );
-            format!("<section>{}{table}{}</section>", tagged("h2", [findings.title()]), tagged("p", findings.notes()))
+            format!("<section>{}{table}{}</section>", elements("h2", [results.title()]), elements("p", results.notes()))
         });
-        let notes = Some(tagged("p", self.notes()))
+        let notes = Some(elements("p", self.notes()))
             .filter(|notes| !notes.is_empty())
             .map(|notes| format!("<section>{notes}</section>"));
         format!(
@@ -52,8 +52,8 @@ impl Report {
         )
     }
 
-    fn plot(&self, title: &str, target: Option<f64>, measure: Measure) -> String {
-        let values = self.endpoints().flat_map(|findings| &findings.levels).flat_map(measure).flatten();
+    fn plot(&self, title: &str, target: Option<f64>, metric: PlotMetric) -> String {
+        let values = self.endpoints().flat_map(|results| &results.levels).flat_map(metric).flatten();
         let highest = values.fold(1e-3, f64::max);
         // A target that is far above would flatten the lines.
         let target = target.filter(|target| *target <= 4.0 * highest);
@@ -66,32 +66,40 @@ impl Report {
             .unwrap_or(10.0 * unit);
         let levels = self.endpoints().next().map_or(&[][..], |first| &first.levels);
         let (x, y) = (
-            |at: usize| LEFT + WIDTH * (at as f64 + 0.5) / levels.len() as f64,
-            |value: f64| BOTTOM - HEIGHT * value / (4.0 * step),
+            |at: usize| PLOT_LEFT + PLOT_WIDTH * (at as f64 + 0.5) / levels.len() as f64,
+            |value: f64| PLOT_BOTTOM - PLOT_HEIGHT * value / (4.0 * step),
         );
-        let rule = |class: &str, value: f64| format!(r#"<path class="{class}" d="M{LEFT} {:.1}h{WIDTH}"/>"#, y(value));
+        let rule = |class: &str, value: f64| {
+            format!(r#"<path class="{class}" d="M{PLOT_LEFT} {:.1}h{PLOT_WIDTH}"/>"#, y(value))
+        };
 
-        let grid = all((0..=4).map(|line| round_significant(f64::from(line) * step)), |value| {
+        let grid = concat_map((0..=4).map(|line| round_significant(f64::from(line) * step)), |value| {
             rule("grid", value)
-                + &format!(r#"<text x="{}" y="{:.1}" text-anchor="end">{value}</text>"#, LEFT - 6.0, y(value) + 4.0)
+                + &format!(
+                    r#"<text x="{}" y="{:.1}" text-anchor="end">{value}</text>"#,
+                    PLOT_LEFT - 6.0,
+                    y(value) + 4.0
+                )
         });
-        let labels = all(levels.iter().enumerate(), |(at, level)| {
+        let labels = concat_map(levels.iter().enumerate(), |(at, level)| {
             let label = level.load.to_string().replace("concurrency ", "×");
-            format!(r#"<text x="{:.1}" y="{}" text-anchor="middle">{label}</text>"#, x(at), BOTTOM + 16.0)
+            format!(r#"<text x="{:.1}" y="{}" text-anchor="middle">{label}</text>"#, x(at), PLOT_BOTTOM + 16.0)
         });
-        let lines = all(
+        let lines = concat_map(
             self.endpoints().enumerate().flat_map(|series| [(series, 0), (series, 1)]),
-            |((series, findings), line)| {
+            |((series, results), line)| {
                 let points = || {
-                    findings.levels.iter().enumerate().filter_map(|(at, level)| Some((x(at), y(measure(level)[line]?))))
+                    results.levels.iter().enumerate().filter_map(|(at, level)| Some((x(at), y(metric(level)[line]?))))
                 };
-                let (path, class) = (all(points(), |(x, y)| format!("{x:.1},{y:.1} ")), ["line", "line dashed"][line]);
-                let dots = all(points(), |(x, y)| format!(r#"<circle cx="{x:.1}" cy="{y:.1}" r="2.5"/>"#));
+                let (path, class) =
+                    (concat_map(points(), |(x, y)| format!("{x:.1},{y:.1} ")), ["line", "line dashed"][line]);
+                let dots = concat_map(points(), |(x, y)| format!(r#"<circle cx="{x:.1}" cy="{y:.1}" r="2.5"/>"#));
                 format!(r#"<g class="series-{series}"><polyline class="{class}" points="{path}"/>{dots}</g>"#)
             },
         );
-        let target = all(target, |ms| {
-            rule("target", ms) + &format!(r#"<text class="bad" x="{}" y="{:.1}">SLO</text>"#, LEFT + 4.0, y(ms) - 4.0)
+        let target = concat_map(target, |ms| {
+            rule("target", ms)
+                + &format!(r#"<text class="bad" x="{}" y="{:.1}">SLO</text>"#, PLOT_LEFT + 4.0, y(ms) - 4.0)
         });
         format!(
             r#"<svg class="chart" viewBox="0 0 520 184" role="img" aria-label="{title}">{grid}{labels}{target}{lines}</svg>"#
@@ -99,12 +107,12 @@ impl Report {
     }
 }
 
-fn all<T>(items: impl IntoIterator<Item = T>, markup: impl FnMut(T) -> String) -> String {
+fn concat_map<T>(items: impl IntoIterator<Item = T>, markup: impl FnMut(T) -> String) -> String {
     items.into_iter().map(markup).collect()
 }
 
-fn tagged(tag: &str, texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
-    all(texts, |text| format!("<{tag}>{}</{tag}>", escape(text.as_ref())))
+fn elements(tag: &str, texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
+    concat_map(texts, |text| format!("<{tag}>{}</{tag}>", escape(text.as_ref())))
 }
 
 fn escape(text: &str) -> String {

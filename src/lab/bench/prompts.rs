@@ -6,50 +6,50 @@ use serde_json::{Value, json};
 
 use crate::{policy::read_text, stats::printable};
 
-const MOST_MIB: usize = 256;
+const MAX_FILE_MIB: usize = 256;
 /// A prompt is looked for under these names, in this order.
-const NAMES: [&str; 10] =
+const PROMPT_KEYS: [&str; 10] =
     ["messages", "prompt", "prompts", "question", "query", "instruction", "input", "text", "content", "message"];
 /// A heading may be this far down, below a title.
-const TITLE_ROWS: usize = 10;
+const MAX_TITLE_ROWS: usize = 10;
 /// Each is one token to most models, and four bytes with its space.
 const WORDS: &str = "the and for you not are all can one our out day get has his how man new now old see two way who its let put say she too use run";
 
-pub enum Prompts {
+pub enum PromptSource {
     /// Of about this many tokens. No two begin alike, so that no prefix cache helps.
-    MadeUp(u32),
-    Listed(Vec<Value>),
+    Synthetic(u32),
+    FromFile(Vec<Value>),
 }
 
-impl Prompts {
+impl PromptSource {
     /// `column` is the name under which each prompt is.
     pub fn read(path: &Path, column: Option<&str>) -> Result<Self, String> {
         let failed = |problem: String| format!("{}: {problem}", path.display());
-        let text = read_text(path, MOST_MIB).map_err(failed)?;
+        let text = read_text(path, MAX_FILE_MIB).map_err(failed)?;
         let extension = path.extension().unwrap_or_default().to_string_lossy().to_lowercase();
         let first = text.lines().find(|line| !line.trim().is_empty()).unwrap_or_default();
         let prompts = match &*extension {
-            "csv" | "tsv" => table(&text, column),
-            "json" | "jsonl" | "ndjson" => records(&text, column),
-            _ if serde_json::from_str::<Value>(first).is_ok_and(|first| first.is_object()) => records(&text, column),
-            _ if column.is_some() => table(&text, column),
+            "csv" | "tsv" => parse_table(&text, column),
+            "json" | "jsonl" | "ndjson" => parse_json(&text, column),
+            _ if serde_json::from_str::<Value>(first).is_ok_and(|first| first.is_object()) => parse_json(&text, column),
+            _ if column.is_some() => parse_table(&text, column),
             _ => Ok(text.lines().filter_map(from_text).collect()),
         };
         Some(prompts.map_err(failed)?)
             .filter(|prompts| !prompts.is_empty())
-            .map(Self::Listed)
+            .map(Self::FromFile)
             .ok_or_else(|| failed("it holds no prompt".to_owned()))
     }
 
     /// `None` if there is no end of them.
     pub(super) fn count(&self) -> Option<usize> {
-        if let Self::Listed(prompts) = self { Some(prompts.len()) } else { None }
+        if let Self::FromFile(prompts) = self { Some(prompts.len()) } else { None }
     }
 
     pub(super) fn messages(&self, number: usize) -> Value {
         match self {
-            Self::Listed(prompts) => prompts[number % prompts.len()].clone(),
-            Self::MadeUp(tokens) => {
+            Self::FromFile(prompts) => prompts[number % prompts.len()].clone(),
+            Self::Synthetic(tokens) => {
                 let words: Vec<_> = WORDS.split(' ').collect();
                 let words: Vec<_> = (0..*tokens).map(|_| words[fastrand::usize(..words.len())]).collect();
                 from_text(&words.join(" ")).unwrap_or_default()
@@ -67,8 +67,8 @@ fn is_chat(values: &[Value]) -> bool {
 }
 
 /// Where among `names` the prompt is.
-fn find<'a>(names: &(impl Iterator<Item = &'a str> + Clone), column: Option<&str>) -> Option<usize> {
-    let wanted = column.as_ref().map_or(&NAMES[..], std::slice::from_ref);
+fn prompt_index<'a>(names: &(impl Iterator<Item = &'a str> + Clone), column: Option<&str>) -> Option<usize> {
+    let wanted = column.as_ref().map_or(&PROMPT_KEYS[..], std::slice::from_ref);
     wanted.iter().find_map(|wanted| names.clone().position(|name| name.trim().eq_ignore_ascii_case(wanted.trim())))
 }
 
@@ -81,7 +81,7 @@ fn not_found<'a>(names: impl Iterator<Item = &'a str>, column: Option<&str>) -> 
 }
 
 /// JSON values one after another, or one array of them.
-fn records(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
+fn parse_json(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
     let mut records = serde_json::Deserializer::from_str(text)
         .into_iter()
         .collect::<Result<Vec<Value>, _>>()
@@ -102,7 +102,9 @@ fn records(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
         let value = match record.get("body").filter(|body| body.is_object()).unwrap_or(record) {
             Value::Object(members) => {
                 let names = members.keys().map(String::as_str);
-                find(&names, column).and_then(|at| members.values().nth(at)).ok_or_else(|| not_found(names, column))?
+                prompt_index(&names, column)
+                    .and_then(|at| members.values().nth(at))
+                    .ok_or_else(|| not_found(names, column))?
             }
             other => other,
         };
@@ -122,7 +124,7 @@ fn records(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
 }
 
 /// The delimiter is the one with which a heading is found.
-fn table(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
+fn parse_table(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
     let rows = |delimiter: u8| {
         let reader = csv::ReaderBuilder::new()
             .delimiter(delimiter)
@@ -132,9 +134,10 @@ fn table(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
         reader.into_records().flatten().filter(|row| row.iter().any(|cell| !cell.trim().is_empty()))
     };
     let heading = |delimiter| {
-        let place =
-            |(at, row): (usize, csv::StringRecord)| Some((delimiter, at, row.len(), find(&row.iter(), column)?));
-        rows(delimiter).take(TITLE_ROWS).enumerate().find_map(place)
+        let place = |(at, row): (usize, csv::StringRecord)| {
+            Some((delimiter, at, row.len(), prompt_index(&row.iter(), column)?))
+        };
+        rows(delimiter).take(MAX_TITLE_ROWS).enumerate().find_map(place)
     };
     let Some((delimiter, at, width, column)) = b",;\t|".iter().copied().filter_map(heading).max_by_key(|found| found.2)
     else {
@@ -146,8 +149,8 @@ fn table(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
     let prompt = |row: csv::StringRecord| {
         let (line, start) = row.position().map_or((0, 0), |at| (at.line(), usize::try_from(at.byte()).unwrap_or(0)));
         // The reader takes all that follows an unclosed quote for one cell.
-        let runs_on = row.iter().next_back().is_some_and(|last| last.contains('\n') && text.ends_with(last));
-        if runs_on && text.get(start..).is_some_and(|rest| rest.matches('"').count() % 2 == 1) {
+        let reaches_eof = row.iter().next_back().is_some_and(|last| last.contains('\n') && text.ends_with(last));
+        if reaches_eof && text.get(start..).is_some_and(|rest| rest.matches('"').count() % 2 == 1) {
             return Some(Err(format!("line {line} opens a quote that is never closed")));
         }
         if row.iter().skip(width).any(|cell| !cell.trim().is_empty()) {

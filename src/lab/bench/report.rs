@@ -6,24 +6,24 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::{
-    caller::{Answer, Caller},
-    load::Load,
+    client::{BenchClient, StreamTimings},
+    load::LoadLevel,
 };
 use crate::{
-    planner::measured::Measured,
+    planner::measurements::Measurements,
     policy::{Slo, units::round_to_u64},
     stats::{Percentiles, mean, printable, round_significant},
 };
 
 /// A level meets its targets only if no more than this share of its requests fail.
-const MOST_ERRORS: f64 = 0.01;
-const MOST_REASONS: usize = 8;
+const MAX_ERROR_RATE: f64 = 0.01;
+const MAX_ERROR_REASONS: usize = 8;
 
 #[derive(Serialize)]
-pub struct Report {
+pub struct BenchReport {
     #[serde(flatten)]
-    pub first: Findings,
-    pub compared: Option<Findings>,
+    pub first: EndpointResults,
+    pub compared: Option<EndpointResults>,
     /// It was not stopped part way.
     pub complete: bool,
     pub slo_ms: IndexMap<&'static str, f64>,
@@ -31,24 +31,24 @@ pub struct Report {
 
 /// Of one endpoint.
 #[derive(Serialize)]
-pub struct Findings {
+pub struct EndpointResults {
     pub url: String,
     pub model: String,
     pub simulated: bool,
     pub prompts_repeated: bool,
     /// Requests that a kept connection dropped unanswered.
     pub resent: usize,
-    pub baseline: Level,
-    pub levels: Vec<Level>,
+    pub baseline: LevelResult,
+    pub levels: Vec<LevelResult>,
     /// The concurrency or rate of the highest level that meets the targets.
     highest_meeting_slo: Option<serde_json::Value>,
-    measured: Option<Measured>,
+    measured: Option<Measurements>,
 }
 
 #[derive(Serialize)]
-pub struct Level {
+pub struct LevelResult {
     #[serde(skip)]
-    pub load: Load,
+    pub load: LoadLevel,
     /// In an open loop, the mean that came about.
     pub concurrency: serde_json::Value,
     pub rate: Option<f64>,
@@ -71,11 +71,11 @@ pub struct Level {
     is_simulated: bool,
 }
 
-impl Level {
-    pub fn of(load: Load, results: &[Result<Answer, String>], time: Duration, slo: Slo) -> Self {
+impl LevelResult {
+    pub fn of(load: LoadLevel, results: &[Result<StreamTimings, String>], time: Duration, slo: Slo) -> Self {
         let (answers, seconds, mut error_reasons) = (|| results.iter().flatten(), time.as_secs_f64(), IndexMap::new());
         for reason in results.iter().filter_map(|result| result.as_ref().err()) {
-            let is_listed = error_reasons.len() < MOST_REASONS || error_reasons.contains_key(reason);
+            let is_listed = error_reasons.len() < MAX_ERROR_REASONS || error_reasons.contains_key(reason);
             *error_reasons.entry(if is_listed { reason.clone() } else { "others".to_owned() }).or_default() += 1;
         }
         let gaps = answers().flat_map(|answer| {
@@ -85,13 +85,13 @@ impl Level {
         let (ttft_ms, total_ms) =
             (Percentiles::of(answers().map(|it| it.ttft)), Percentiles::of(answers().map(|it| it.total)));
         let (tpot_ms, errors) =
-            (Percentiles::of(answers().filter_map(Answer::time_per_token)), results.len() - answers().count());
+            (Percentiles::of(answers().filter_map(StreamTimings::time_per_token)), results.len() - answers().count());
         let mut judged = slo.targets().into_iter().zip([ttft_ms, tpot_ms, total_ms]);
         let is_met = judged
             .all(|((_, target), found)| target.is_none_or(|target| found.is_some_and(|found| found.p95 <= target)));
         let (concurrency, rate) = match load {
-            Load::Concurrency(users) => (users.into(), None),
-            Load::Rate(rate) => {
+            LoadLevel::Concurrency(users) => (users.into(), None),
+            LoadLevel::Rate(rate) => {
                 (round_significant(answers().map(|it| it.total).sum::<f64>().abs() / 1e3 / seconds).into(), Some(rate))
             }
         };
@@ -117,7 +117,7 @@ impl Level {
                 .targets()
                 .iter()
                 .any(|(_, target)| target.is_some())
-                .then_some(is_met && errors as f64 <= MOST_ERRORS * results.len() as f64),
+                .then_some(is_met && errors as f64 <= MAX_ERROR_RATE * results.len() as f64),
             is_simulated: answers().any(|it| it.is_simulated),
         }
     }
@@ -127,14 +127,14 @@ impl Level {
         self.error_reasons.keys().next().filter(|_| self.errors == self.requests)
     }
 
-    fn height(&self) -> f64 {
+    fn load_value(&self) -> f64 {
         self.rate.or(self.concurrency.as_f64()).unwrap_or(0.0)
     }
 }
 
-impl Findings {
-    pub fn new(caller: &Caller, baseline: Level) -> Self {
-        let (url, model, simulated) = (caller.endpoint.to_string(), printable(&caller.model), baseline.is_simulated);
+impl EndpointResults {
+    pub fn new(client: &BenchClient, baseline: LevelResult) -> Self {
+        let (url, model, simulated) = (client.endpoint.to_string(), printable(&client.model), baseline.is_simulated);
         Self {
             url,
             model,
@@ -148,21 +148,21 @@ impl Findings {
         }
     }
 
-    pub fn add(&mut self, caller: &Caller, level: Level) {
-        (self.prompts_repeated, self.resent) = (caller.has_repeated(), caller.resent());
+    pub fn add(&mut self, client: &BenchClient, level: LevelResult) {
+        (self.prompts_repeated, self.resent) = (client.has_repeated(), client.resent());
         self.levels.push(level);
         self.highest_meeting_slo = self.best().map(|best| best.rate.map_or(best.concurrency.clone(), Into::into));
     }
 
-    pub fn best(&self) -> Option<&Level> {
+    pub fn best(&self) -> Option<&LevelResult> {
         self.levels
             .iter()
             .filter(|level| level.meets_slo == Some(true))
-            .max_by(|a, b| a.height().total_cmp(&b.height()))
+            .max_by(|a, b| a.load_value().total_cmp(&b.load_value()))
     }
 
     /// Prefill is as for one user. Decoding is as at the most throughput, and the slots are those that were then busy.
-    fn measure(&self, slo: Slo) -> Option<Measured> {
+    fn planner_measurements(&self, slo: Slo) -> Option<Measurements> {
         let busiest = self
             .levels
             .iter()
@@ -170,25 +170,26 @@ impl Findings {
             .max_by(|a, b| a.output_tokens_per_s.total_cmp(&b.output_tokens_per_s))?;
         let (prefill_ms, per_token, output) =
             (self.baseline.ttft_ms?.p50, busiest.tpot_ms?.p50, busiest.output_tokens?);
-        Some(Measured {
+        Some(Measurements {
             input_tokens: busiest.input_tokens,
             output_tokens: Some(output),
             prefill_rate: self.baseline.input_tokens.map(|tokens| round_significant(1e3 * tokens / prefill_ms)),
             decode_rate: Some(round_significant(1e3 / per_token)),
             slots: Some(round_to_u64(busiest.requests_per_s * (prefill_ms + per_token * output) / 1e3).max(1)),
-            ..Measured::under(slo)
+            ..Measurements::with_slo(slo)
         })
     }
 }
 
-impl Report {
-    pub fn new(found: Vec<Findings>, slo: Slo, complete: bool) -> Option<Self> {
-        let mut found = found.into_iter().map(|findings| Findings { measured: findings.measure(slo), ..findings });
+impl BenchReport {
+    pub fn new(found: Vec<EndpointResults>, slo: Slo, complete: bool) -> Option<Self> {
+        let mut found =
+            found.into_iter().map(|results| EndpointResults { measured: results.planner_measurements(slo), ..results });
         let slo_ms = slo.targets().into_iter().filter_map(|(name, target)| Some((name, target?))).collect();
         Some(Self { first: found.next()?, compared: found.next(), complete, slo_ms })
     }
 
-    pub fn endpoints(&self) -> impl Iterator<Item = &Findings> + Clone {
+    pub fn endpoints(&self) -> impl Iterator<Item = &EndpointResults> + Clone {
         std::iter::once(&self.first).chain(&self.compared)
     }
 

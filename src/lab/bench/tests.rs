@@ -10,21 +10,21 @@ use super::*;
 use crate::{
     lab::{
         engine,
-        engine::{Config, Machine},
+        engine::{EngineConfig, SimulatedEngine},
     },
     policy::units::Time,
     upstream::net::{Io, Network},
 };
 
-struct Piped(Arc<Machine>);
+struct InMemoryNetwork(Arc<SimulatedEngine>);
 
-impl std::fmt::Debug for Piped {
+impl std::fmt::Debug for InMemoryNetwork {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         f.write_str("a pipe")
     }
 }
 
-impl Network for Piped {
+impl Network for InMemoryNetwork {
     fn connect<'a>(&'a self, _: &'a str, _: u16) -> BoxFuture<'a, io::Result<Box<dyn Io>>> {
         let (near, far) = tokio::io::duplex(1 << 16);
         tokio::spawn(engine::serve(far, self.0.clone()));
@@ -33,26 +33,26 @@ impl Network for Piped {
 }
 
 /// Alone, a request takes 250 ms of prefill and 19 gaps of 40 ms.
-async fn trial(engines: &[&str], loads: &[Load], requests: usize) -> Trial {
-    let mut callers = Vec::new();
+async fn benchmark(engines: &[&str], loads: &[LoadLevel], requests: usize) -> Benchmark {
+    let mut clients = Vec::new();
     for flags in engines {
         let config =
-            Config::parse_from(format!("engine --prefill-rate 4000 --decode-rate 25 {flags}").split_whitespace());
-        let caller = Caller {
-            network: Arc::new(Piped(Machine::new(config))),
+            EngineConfig::parse_from(format!("engine --prefill-rate 4000 --decode-rate 25 {flags}").split_whitespace());
+        let client = BenchClient {
+            network: Arc::new(InMemoryNetwork(SimulatedEngine::new(config))),
             endpoint: "engine".parse().unwrap(),
             model: String::new(),
             tls: None,
             key: None,
-            prompts: Arc::new(Prompts::MadeUp(1000)),
+            prompts: Arc::new(PromptSource::Synthetic(1000)),
             output_tokens: 20,
             timeout: Time::secs(600),
-            state: State::default(),
+            state: BenchClientState::default(),
         };
-        callers.push(caller.introduce().await.unwrap());
+        clients.push(client.discover_model().await.unwrap());
     }
-    Trial {
-        callers,
+    Benchmark {
+        clients,
         loads: loads.to_vec(),
         requests: Some(requests),
         slo: Slo { ttft: Some(Time::secs(1)), ..Slo::default() },
@@ -65,9 +65,13 @@ fn assert_near(found: &Value, expected: f64) {
 }
 
 #[tokio::test(start_paused = true)]
-async fn it_recovers_the_engines_times_and_seats() {
+async fn it_recovers_the_engines_rates_and_slots() {
     let report = json!(
-        trial(&["--seats 2"], &[1, 2, 8].map(Load::Concurrency), 40).await.run(|_| (), pending::<()>()).await.unwrap()
+        benchmark(&["--seats 2"], &[1, 2, 8].map(LoadLevel::Concurrency), 40)
+            .await
+            .run(|_| (), pending::<()>())
+            .await
+            .unwrap()
     );
     let (alone, measured) = (&report["levels"][0], &report["measured"]);
     for at in ["p50", "p95", "p99"] {
@@ -86,7 +90,7 @@ async fn it_recovers_the_engines_times_and_seats() {
 #[tokio::test(start_paused = true)]
 async fn an_open_loop_keeps_sending_to_an_engine_that_falls_behind() {
     let report = json!(
-        trial(&["--seats 1"], &[Load::Rate(0.02), Load::Rate(4.0)], 80)
+        benchmark(&["--seats 1"], &[LoadLevel::Rate(0.02), LoadLevel::Rate(4.0)], 80)
             .await
             .run(|_| (), pending::<()>())
             .await
@@ -107,18 +111,23 @@ async fn failures_are_counted_by_their_reasons_and_fail_the_slo() {
         ("error,after=3", "error event"),
         ("stall", "--timeout"),
     ] {
-        let trial = trial(&["", &format!("--fault {fault},every=5")], &[Load::Concurrency(1)], 10).await;
-        let report = json!(trial.run(|_| (), pending::<()>()).await.unwrap());
-        let (sound, faulty) = (&report["levels"][0], &report["compared"]["levels"][0]);
-        assert_eq!([&sound["errors"], &faulty["errors"], &faulty["meets_slo"]], [&json!(0), &json!(2), &json!(false)]);
+        let benchmark = benchmark(&["", &format!("--fault {fault},every=5")], &[LoadLevel::Concurrency(1)], 10).await;
+        let report = json!(benchmark.run(|_| (), pending::<()>()).await.unwrap());
+        let (healthy, faulty) = (&report["levels"][0], &report["compared"]["levels"][0]);
+        assert_eq!(
+            [&healthy["errors"], &faulty["errors"], &faulty["meets_slo"]],
+            [&json!(0), &json!(2), &json!(false)]
+        );
         assert!(faulty["error_reasons"].to_string().contains(reason), "{faulty}");
     }
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_trial_that_is_stopped_reports_the_levels_that_are_finished() {
-    let (trial, stop) =
-        (trial(&[""], &[Load::Concurrency(1); 2], 10).await, tokio::time::sleep(std::time::Duration::from_secs(20)));
-    let report = json!(trial.run(|_| (), stop).await.unwrap());
+async fn an_interrupted_benchmark_reports_its_finished_levels() {
+    let (benchmark, stop) = (
+        benchmark(&[""], &[LoadLevel::Concurrency(1); 2], 10).await,
+        tokio::time::sleep(std::time::Duration::from_secs(20)),
+    );
+    let report = json!(benchmark.run(|_| (), stop).await.unwrap());
     assert_eq!((report["levels"].as_array().unwrap().len(), &report["complete"]), (1, &json!(false)));
 }

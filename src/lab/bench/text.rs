@@ -1,6 +1,6 @@
 //! A trial's report in words and tables.
 
-use super::report::{Findings, Level, Report};
+use super::report::{BenchReport, EndpointResults, LevelResult};
 use crate::stats::{output, output::Render, with_commas};
 
 pub const HEADINGS: [&str; 14] = [
@@ -20,7 +20,7 @@ pub const HEADINGS: [&str; 14] = [
     "SLO",
 ];
 
-impl Level {
+impl LevelResult {
     /// Under [`HEADINGS`].
     fn cells(&self, name: String) -> Vec<String> {
         let times = [self.ttft_ms, self.itl_ms, self.total_ms].into_iter().flat_map(|times| match times {
@@ -38,7 +38,7 @@ impl Level {
     }
 }
 
-impl Findings {
+impl EndpointResults {
     pub fn title(&self) -> String {
         let tokens = |count: Option<f64>| count.map_or("?".to_owned(), |count| with_commas(count, 0));
         let (input, output) = (tokens(self.baseline.input_tokens), tokens(self.baseline.output_tokens));
@@ -50,17 +50,17 @@ impl Findings {
         )
     }
 
-    fn named(&self) -> impl Iterator<Item = (String, &Level)> {
+    fn labelled_levels(&self) -> impl Iterator<Item = (String, &LevelResult)> {
         let levels = self.levels.iter().map(|level| (level.load.to_string(), level));
         std::iter::once(("one user".to_owned(), &self.baseline)).chain(levels)
     }
 
     pub fn rows(&self) -> impl Iterator<Item = Vec<String>> {
-        self.named().map(|(name, level)| level.cells(name))
+        self.labelled_levels().map(|(name, level)| level.cells(name))
     }
 
     pub fn notes(&self) -> Vec<String> {
-        let errors = self.named().flat_map(|(name, level)| {
+        let errors = self.labelled_levels().flat_map(|(name, level)| {
             level.error_reasons.iter().map(move |(reason, count)| format!("At {name}, {count} failed: {reason}"))
         });
         let verdict = self.baseline.meets_slo.map(|_| match self.best() {
@@ -76,20 +76,20 @@ impl Findings {
                 self.resent
             )
         });
-        let unseen = self.baseline.tpot_ms.is_none().then(|| {
+        let no_tpot = self.baseline.tpot_ms.is_none().then(|| {
             "Each answer came in one event, so its time per token is not known, and meets no target.".to_owned()
         });
-        errors.chain(resent).chain(unseen).chain(repeats).chain(verdict).collect()
+        errors.chain(resent).chain(no_tpot).chain(repeats).chain(verdict).collect()
     }
 }
 
-impl Report {
+impl BenchReport {
     /// What is said of the trial as a whole.
     pub fn notes(&self) -> Vec<String> {
         let ratio = |a: Option<f64>, b: Option<f64>| {
             a.zip(b).filter(|(a, _)| *a > 0.0).map_or("-".to_owned(), |(a, b)| format!("{:.2}×", b / a))
         };
-        let compare = |(a, b): (&Level, &Level)| {
+        let compare = |(a, b): (&LevelResult, &LevelResult)| {
             let [ttft, per_token, total] = [(a.ttft_ms, b.ttft_ms), (a.tpot_ms, b.tpot_ms), (a.total_ms, b.total_ms)]
                 .map(|(a, b)| ratio(a.map(|it| it.p50), b.map(|it| it.p50)));
             let throughput = ratio(Some(a.output_tokens_per_s), Some(b.output_tokens_per_s));
@@ -104,11 +104,11 @@ impl Report {
     }
 }
 
-impl Render for Report {
+impl Render for BenchReport {
     fn text(&self) -> String {
         let mut parts = Vec::new();
-        for findings in self.endpoints() {
-            let rows: Vec<_> = std::iter::once(HEADINGS.map(str::to_owned).to_vec()).chain(findings.rows()).collect();
+        for results in self.endpoints() {
+            let rows: Vec<_> = std::iter::once(HEADINGS.map(str::to_owned).to_vec()).chain(results.rows()).collect();
             let columns = HEADINGS.len() - usize::from(self.slo_ms.is_empty());
             let width = |at: usize| rows.iter().map(|row| row[at].len()).max().unwrap_or(0);
             let line = |row: &Vec<String>| {
@@ -116,9 +116,9 @@ impl Render for Report {
                     .fold(format!("{:1$}", row[0], width(0)), |line, at| format!("{line}  {:>1$}", row[at], width(at)))
             };
             parts.extend([
-                findings.title(),
+                results.title(),
                 rows.iter().map(line).collect::<Vec<_>>().join("\n"),
-                findings.notes().join("\n"),
+                results.notes().join("\n"),
             ]);
         }
         parts.push(self.notes().join("\n"));
@@ -131,11 +131,11 @@ impl Render for Report {
             .into_iter()
             .flat_map(|name| ["p50", "p95", "p99"].map(|at| format!("{name}_{at}_ms")));
         let names = "url model simulated concurrency rate requests errors requests_per_s output_tokens_per_s meets_slo";
-        let row = |findings: &Findings, level: &Level| {
+        let row = |results: &EndpointResults, level: &LevelResult| {
             let cells = serde_json::json!([
-                findings.url,
-                findings.model,
-                findings.simulated,
+                results.url,
+                results.model,
+                results.simulated,
                 level.concurrency,
                 level.rate,
                 level.requests,
@@ -154,7 +154,7 @@ impl Render for Report {
                 .chain(times.into_iter().flat_map(Option::unwrap_or_default))
                 .collect()
         };
-        let rows = self.endpoints().flat_map(|findings| findings.levels.iter().map(|level| row(findings, level)));
+        let rows = self.endpoints().flat_map(|results| results.levels.iter().map(|level| row(results, level)));
         output::csv(std::iter::once(names.split(' ').map(str::to_owned).chain(times).collect()).chain(rows))
     }
 }

@@ -1,17 +1,17 @@
 //! The simulated engine's flags.
 
-use super::fault::Fault;
+use super::fault::ScriptedFault;
 use crate::policy::units::{Count, CountOrZero, TimeOrZero, parse_amount};
 
 /// How the simulated engine behaves.
 #[derive(Debug, Clone, clap::Parser)]
-pub struct Config {
+pub struct EngineConfig {
     /// The name in /v1/models. Requests may name any model
     #[arg(long, default_value = "simulated")]
     pub model: String,
     /// Its speed and size
     #[command(flatten)]
-    pub capacity: Capacity,
+    pub capacity: EngineCapacity,
     /// Requests that may wait. More are answered 503
     #[arg(long, value_name = "N", default_value = "100k")]
     pub max_queue: CountOrZero,
@@ -30,17 +30,17 @@ pub struct Config {
     /// status=CODE, error, reset, close or stall, then any of after=TOKENS, every=N, first=N,
     /// retry-after=DURATION. For example: reset,after=5,every=10
     #[arg(long = "fault", value_name = "SCRIPT")]
-    pub faults: Vec<Fault>,
+    pub faults: Vec<ScriptedFault>,
 }
 
 /// A simulated engine's speed and size.
 #[derive(Debug, Clone, Copy, clap::Args)]
-pub struct Capacity {
+pub struct EngineCapacity {
     /// Prompt tokens a second, for one request at a time
-    #[arg(long, value_name = "TOKENS", default_value = "10000", value_parser = rate)]
+    #[arg(long, value_name = "TOKENS", default_value = "10000", value_parser = parse_token_rate)]
     pub prefill_rate: f64,
     /// Output tokens a second, for each request
-    #[arg(long, value_name = "TOKENS", default_value = "50", value_parser = rate)]
+    #[arg(long, value_name = "TOKENS", default_value = "50", value_parser = parse_token_rate)]
     pub decode_rate: f64,
     /// Slow decoding as the batch grows, to half its rate with this many others running
     #[arg(long, value_name = "N")]
@@ -53,7 +53,7 @@ pub struct Capacity {
     pub cache_tokens: CountOrZero,
 }
 
-impl Capacity {
+impl EngineCapacity {
     /// The seconds from one token to the next, with this many requests running.
     pub(crate) fn token_seconds(&self, running: u32) -> f64 {
         let others = f64::from(running.saturating_sub(1));
@@ -61,7 +61,7 @@ impl Capacity {
     }
 }
 
-fn rate(text: &str) -> Result<f64, String> {
+fn parse_token_rate(text: &str) -> Result<f64, String> {
     let number = text.trim_end_matches("/s");
     let rate = number.parse().ok().or_else(|| parse_amount(number)).filter(|rate| *rate >= 0.01);
     rate.ok_or_else(|| "expected tokens a second, from 0.01 up, or `inf` for no delay".to_owned())

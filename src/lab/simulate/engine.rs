@@ -6,7 +6,7 @@ use std::collections::VecDeque;
 use crate::{call::backend::EngineGauges, lab::engine::PrefixCache};
 
 /// Requests are known by their rows.
-pub struct Engine {
+pub struct EngineModel {
     pub cache: PrefixCache,
     seats: usize,
     /// Those that have not begun. The first has a seat if any is free.
@@ -15,7 +15,7 @@ pub struct Engine {
     is_prefilling: bool,
 }
 
-impl Engine {
+impl EngineModel {
     pub fn new(cache: PrefixCache, seats: u32) -> Self {
         Self { cache, seats: seats as usize, waiting: VecDeque::new(), running: 0, is_prefilling: false }
     }
@@ -25,17 +25,17 @@ impl Engine {
     }
 
     /// The request whose prefill begins now.
-    pub fn begin(&mut self) -> Option<usize> {
+    pub fn start_prefill(&mut self) -> Option<usize> {
         let request = self.waiting.pop_front_if(|_| !self.is_prefilling && (self.running as usize) < self.seats)?;
         (self.is_prefilling, self.running) = (true, self.running + 1);
         Some(request)
     }
 
-    pub fn prefilled(&mut self) {
+    pub fn end_prefill(&mut self) {
         self.is_prefilling = false;
     }
 
-    pub fn finished(&mut self) {
+    pub fn end_request(&mut self) {
         self.running -= 1;
     }
 

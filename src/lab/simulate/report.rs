@@ -2,15 +2,15 @@
 
 use serde::Serialize;
 
-use super::{Simulation, run::Fate};
+use super::{Simulation, run::RequestResult};
 use crate::{
-    lab::workload::Workload,
+    lab::workload::SimulationWorkload,
     policy::Routing,
     stats::{Percentiles, mean, output::Render, rounded},
 };
 
 #[derive(Debug, Serialize)]
-pub struct Report {
+pub struct SimulationReport {
     simulated: bool,
     requests: usize,
     seconds: f64,
@@ -18,29 +18,29 @@ pub struct Report {
     sidecars: usize,
     load: Option<f64>,
     pooled_hit_rate: f64,
-    strategies: Vec<Strategy>,
+    strategies: Vec<StrategyResult>,
 }
 
 #[derive(Debug, Serialize)]
-struct Strategy {
+struct StrategyResult {
     routing: Routing,
     in_policy: bool,
     /// Of the prompt tokens of the requests that were served.
     hit_rate: f64,
     refused: usize,
-    ttft_ms: Spread,
-    total_ms: Spread,
+    ttft_ms: LatencySummary,
+    total_ms: LatencySummary,
 }
 
 #[derive(Debug, Serialize)]
-struct Spread {
+struct LatencySummary {
     mean: f64,
     p50: f64,
     p95: f64,
     p99: f64,
 }
 
-impl Spread {
+impl LatencySummary {
     fn of(seconds: impl Iterator<Item = f64>) -> Self {
         let millis: Vec<f64> = seconds.map(|seconds| seconds * 1e3).collect();
         let [p50, p95, p99] = Percentiles::of(millis.iter().copied())
@@ -55,23 +55,27 @@ impl Spread {
     }
 }
 
-impl Report {
-    pub(super) fn new(simulation: &Simulation, workload: &Workload, runs: &[(Routing, Vec<Fate>)]) -> Self {
-        let strategy = |(routing, fates): &(Routing, Vec<Fate>)| {
-            let served = || fates.iter().zip(&workload.rows).filter(|(fate, _)| fate.total.is_some());
+impl SimulationReport {
+    pub(super) fn new(
+        simulation: &Simulation,
+        workload: &SimulationWorkload,
+        runs: &[(Routing, Vec<RequestResult>)],
+    ) -> Self {
+        let strategy = |(routing, results): &(Routing, Vec<RequestResult>)| {
+            let served = || results.iter().zip(&workload.requests).filter(|(result, _)| result.total.is_some());
             let input: f64 = served().map(|(_, row)| workload.input_tokens(row)).sum();
-            Strategy {
+            StrategyResult {
                 routing: *routing,
                 in_policy: *routing == simulation.pool.routing,
-                hit_rate: rounded(served().map(|(fate, _)| fate.cached_tokens).sum::<f64>() / input.max(1.0), 4),
-                refused: fates.len() - served().count(),
-                ttft_ms: Spread::of(fates.iter().filter_map(|fate| fate.first_token)),
-                total_ms: Spread::of(fates.iter().filter_map(|fate| fate.total)),
+                hit_rate: rounded(served().map(|(result, _)| result.cached_tokens).sum::<f64>() / input.max(1.0), 4),
+                refused: results.len() - served().count(),
+                ttft_ms: LatencySummary::of(results.iter().filter_map(|result| result.first_token)),
+                total_ms: LatencySummary::of(results.iter().filter_map(|result| result.total)),
             }
         };
         Self {
             simulated: true,
-            requests: workload.rows.len(),
+            requests: workload.requests.len(),
             seconds: rounded(workload.seconds(), 3),
             engines: simulation.pool.backends.len(),
             sidecars: simulation.sidecars,
@@ -82,7 +86,7 @@ impl Report {
     }
 }
 
-impl Render for Report {
+impl Render for SimulationReport {
     fn text(&self) -> String {
         let Self { requests, seconds, engines, sidecars, .. } = self;
         let load = self.load.map(|load| format!(", load {load:.2}")).unwrap_or_default();
@@ -106,10 +110,10 @@ impl Render for Report {
     fn csv(&self) -> String {
         let header = "routing,in_policy,hit_rate,pooled_hit_rate,requests,refused,\
             ttft_mean_ms,ttft_p50_ms,ttft_p95_ms,ttft_p99_ms,total_mean_ms,total_p50_ms,total_p95_ms,total_p99_ms";
-        let rows =
-            self.strategies.iter().map(|Strategy { routing, in_policy, hit_rate, refused, ttft_ms, total_ms }| {
+        let rows = self.strategies.iter().map(
+            |StrategyResult { routing, in_policy, hit_rate, refused, ttft_ms, total_ms }| {
                 let times = [ttft_ms, total_ms]
-                    .map(|spread| spread.values().map(|value| value.to_string()).join(","))
+                    .map(|summary| summary.values().map(|value| value.to_string()).join(","))
                     .join(",");
                 format!(
                     "\n{},{in_policy},{hit_rate},{},{},{refused},{times}",
@@ -117,7 +121,8 @@ impl Render for Report {
                     self.pooled_hit_rate,
                     self.requests
                 )
-            });
+            },
+        );
         std::iter::once(header.to_owned()).chain(rows).collect()
     }
 }

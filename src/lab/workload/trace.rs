@@ -5,44 +5,43 @@ use std::path::Path;
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::{MAX_REQUESTS, Row};
+use super::{MAX_REQUESTS, WorkloadRequest};
 use crate::policy::{read_text, units::round_to_u64};
 
-const MAX_MIB: usize = 512;
+const MAX_FILE_MIB: usize = 512;
 const MAX_BLOCKS: usize = 16 << 10;
-const MAX_OUTPUT: f64 = 1e6;
+const MAX_OUTPUT_TOKENS: f64 = 1e6;
 
 /// The first `count` rows, in order of time and beginning at zero.
-pub fn read(path: &Path, count: usize) -> Result<Vec<Row>, String> {
+pub fn read(path: &Path, count: usize) -> Result<Vec<WorkloadRequest>, String> {
     let name = path.display();
-    let text = read_text(path, MAX_MIB).map_err(|problem| format!("{name}: cannot be read: {problem}"))?;
+    let text = read_text(path, MAX_FILE_MIB).map_err(|problem| format!("{name}: cannot be read: {problem}"))?;
     // Files that were joined may each have had a byte-order mark.
     let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim()).zip(1..);
-    let rows = lines.filter(|(line, _)| !line.is_empty()).take(count.min(MAX_REQUESTS as usize + 1));
-    let rows = rows.map(|(line, number)| row(line).map_err(|problem| format!("{name}:{number}: {problem}")));
-    let mut rows = rows.collect::<Result<Vec<_>, _>>()?;
-    if rows.len() > MAX_REQUESTS as usize {
+    let requests = lines.filter(|(line, _)| !line.is_empty()).take(count.min(MAX_REQUESTS as usize + 1));
+    let requests =
+        requests.map(|(line, number)| parse_row(line).map_err(|problem| format!("{name}:{number}: {problem}")));
+    let mut requests = requests.collect::<Result<Vec<_>, _>>()?;
+    if requests.len() > MAX_REQUESTS as usize {
         return Err(format!("{name}: has more than {MAX_REQUESTS} requests; take fewer with --requests"));
     }
-    rows.sort_by(|a, b| a.at.total_cmp(&b.at));
-    let start = rows.first().ok_or_else(|| format!("{name}: has no requests"))?.at;
-    for row in &mut rows {
+    requests.sort_by(|a, b| a.at.total_cmp(&b.at));
+    let start = requests.first().ok_or_else(|| format!("{name}: has no requests"))?.at;
+    for row in &mut requests {
         row.at -= start;
     }
-    Ok(rows)
+    Ok(requests)
 }
 
-fn row(line: &str) -> Result<Row, String> {
+fn parse_row(line: &str) -> Result<WorkloadRequest, String> {
     let row: Value = serde_json::from_str(line)
         .ok()
         .filter(Value::is_object)
         .ok_or(r#"this line is not a JSON object such as {"timestamp": 0, "output_length": 80, "hash_ids": [0, 1]}"#)?;
-    let number = |name: &str, most: f64| {
+    let number = |name: &str, max: f64| {
         let value = row.get(name).ok_or(format!("`{name}` is missing"))?;
         let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok());
-        number
-            .filter(|number| (0.0..=most).contains(number))
-            .ok_or(format!("`{name}` must be a number from 0 to {most}"))
+        number.filter(|number| (0.0..=max).contains(number)).ok_or(format!("`{name}` must be a number from 0 to {max}"))
     };
     let id = |id: &Value| match id {
         Value::Number(number) => Some(xxh3_64(number.to_string().trim_end_matches(".0").as_bytes())),
@@ -51,10 +50,12 @@ fn row(line: &str) -> Result<Row, String> {
     };
     let ids = row.get("hash_ids").ok_or("`hash_ids` is missing")?.as_array();
     let blocks = ids.filter(|ids| (1..=MAX_BLOCKS).contains(&ids.len())).and_then(|ids| ids.iter().map(id).collect());
-    Ok(Row {
+    Ok(WorkloadRequest {
         at: number("timestamp", 1e15)? / 1e3,
-        output_tokens: u32::try_from(round_to_u64(number("output_length", MAX_OUTPUT)?)).unwrap_or(u32::MAX).max(1),
+        output_tokens: u32::try_from(round_to_u64(number("output_length", MAX_OUTPUT_TOKENS)?))
+            .unwrap_or(u32::MAX)
+            .max(1),
         blocks: blocks.ok_or(format!("`hash_ids` must be a list of 1 to {MAX_BLOCKS} numbers or strings"))?,
-        ..Row::default()
+        ..WorkloadRequest::default()
     })
 }

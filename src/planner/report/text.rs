@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use super::{Assumed, Plan};
+use super::{Plan, PlanAssumptions};
 use crate::stats::{output, output::Render, round_significant, with_commas};
 
 impl Render for Plan {
@@ -54,7 +54,7 @@ impl Plan {
         } else {
             format!("Unstable: {used}% of a capacity of {capacity} requests/s, so the queue grows without end.")
         };
-        let Assumed { arrival_rate, peak_rate, replicas, slots, slot_ms } = self.assumed;
+        let PlanAssumptions { arrival_rate, peak_rate, replicas, slots, slot_ms } = self.assumed;
         let assumed = format!(
             "{} requests/s on {replicas} × {slots} slots, each held for {} ms.",
             round_significant(arrival_rate),
@@ -93,7 +93,7 @@ impl Plan {
             let fit = memory.available_gb.map(|gb| {
                 format!(" It {} in {gb} GB.", if memory.fits == Some(true) { "fits" } else { "does not fit" })
             });
-            let room = memory.most_slots.map(|slots| format!(" There is room for {} slots.", with_commas(slots, 0)));
+            let room = memory.max_slots.map(|slots| format!(" There is room for {} slots.", with_commas(slots, 0)));
             let parts = format!(
                 "weights {}, KV cache {kv}, activations {}, overhead {}",
                 memory.weights_gb, memory.activations_gb, memory.overhead_gb

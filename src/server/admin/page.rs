@@ -9,7 +9,7 @@ use tokio::{sync::Mutex, task::spawn_blocking, time::Instant};
 use super::{JSON, Refusal};
 use crate::{
     app::App,
-    planner::{Draft, Field},
+    planner::{InputField, PlanBuilder},
     policy::units::round_to_u64,
     stats::{mean, output::STYLE},
     telemetry::View,
@@ -36,7 +36,7 @@ pub async fn get(app: &App, uri: &Uri) -> Result<(&'static str, String), Refusal
         form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
     let data = match uri.path() {
         "/page/live" => live(app, &query).await?,
-        "/page/fields" => json!(Field::all()).to_string(),
+        "/page/fields" => json!(InputField::all()).to_string(),
         "/page/plan" => aside(move || plan(&query)).await?,
         path => {
             let file =
@@ -82,9 +82,9 @@ async fn live(app: &App, query: &[(String, String)]) -> Result<String, Refusal> 
 
 /// A mistake in the form is an ordinary answer.
 fn plan(query: &[(String, String)]) -> String {
-    let mut draft = Draft::default();
-    query.iter().filter(|(_, value)| !value.trim().is_empty()).for_each(|(name, value)| draft.set(name, value));
-    draft
+    let mut builder = PlanBuilder::default();
+    query.iter().filter(|(_, value)| !value.trim().is_empty()).for_each(|(name, value)| builder.set(name, value));
+    builder
         .estimate()
         .map_or_else(|error| json!({"error": error}), |plan| json!({"findings": plan.findings(), "plan": plan}))
         .to_string()

@@ -14,7 +14,7 @@ use super::{
     sample::{CAUSES, Sample, Waterfall},
 };
 use crate::{
-    planner::{bottleneck::Cause, measured::Measured},
+    planner::{bottleneck::LatencyCause, measurements::Measurements},
     policy::Slo,
     stats::{Percentiles, round_significant},
 };
@@ -44,7 +44,7 @@ pub struct Insight {
     failed: Vec<Aged>,
     /// Of the busiest pool in view.
     pub measured_pool: Option<Arc<str>>,
-    pub measured: Option<Measured>,
+    pub measured: Option<Measurements>,
 }
 
 #[derive(Serialize)]
@@ -177,7 +177,7 @@ impl Summary {
             cold_starts: series.iter().map(|series| series.cold).sum(),
             cold_in_vain: series.iter().map(|series| series.cold_in_vain).sum(),
             cold_start_ms: Percentiles::weighted(
-                cold.iter().map(|(sample, weight)| (sample.time_in(Cause::ColdStart), *weight)),
+                cold.iter().map(|(sample, weight)| (sample.time_in(LatencyCause::ColdStart), *weight)),
             ),
         }
     }
@@ -207,7 +207,7 @@ fn phases_at(samples: &[Weighted<'_>], share: f64) -> IndexMap<&'static str, f64
         .collect()
 }
 
-fn measure_busiest(slices: &[Slice], seconds: f64, slo: Slo) -> Option<(Arc<str>, Measured)> {
+fn measure_busiest(slices: &[Slice], seconds: f64, slo: Slo) -> Option<(Arc<str>, Measurements)> {
     let mut pools: BTreeMap<&Arc<str>, Vec<&Series>> = BTreeMap::new();
     for series in slices.iter().flat_map(|slice| &slice.series) {
         pools.entry(&series.pool).or_default().push(series);
@@ -217,25 +217,26 @@ fn measure_busiest(slices: &[Slice], seconds: f64, slo: Slo) -> Option<(Arc<str>
 }
 
 /// Rates are as callers get them, with the prefix cache's help and the other requests' hindrance.
-fn measure(series: &[&Series], seconds: f64, slo: Slo) -> Option<Measured> {
+fn measure(series: &[&Series], seconds: f64, slo: Slo) -> Option<Measurements> {
     let mut made = samples_of(series);
     made.retain(|(sample, _)| sample.tokens.is_some());
     let count = Some(sum(&made, |_| 1.0)).filter(|count| *count > 0.0)?;
     let tokens = |at: usize| move |sample: &Sample| sample.tokens.map_or(0.0, |tokens| tokens[at].into());
-    let split: Vec<_> = made.iter().copied().filter(|(sample, _)| sample.time_in(Cause::Generate) == 0.0).collect();
+    let split: Vec<_> =
+        made.iter().copied().filter(|(sample, _)| sample.time_in(LatencyCause::Generate) == 0.0).collect();
     let rate = |at, cause| {
         Some(round_significant(1e3 * sum(&split, tokens(at)) / sum(&split, |sample| sample.time_in(cause))))
             .filter(|rate| rate.is_normal())
     };
-    Some(Measured {
+    Some(Measurements {
         input_tokens: Some(round_significant(sum(&made, tokens(0)) / count)),
         output_tokens: Some(round_significant(sum(&made, tokens(1)) / count)),
-        prefill_rate: rate(0, Cause::Prefill),
-        decode_rate: rate(1, Cause::Decode),
+        prefill_rate: rate(0, LatencyCause::Prefill),
+        decode_rate: rate(1, LatencyCause::Decode),
         arrival_rate: Some(round_significant(
             (count + series.iter().map(|series| blame::turned_away(series.failures.iter().copied())).sum::<f64>())
                 / seconds,
         )),
-        ..Measured::under(slo)
+        ..Measurements::with_slo(slo)
     })
 }

@@ -7,22 +7,22 @@ use tokio::time::Instant;
 
 use crate::{
     call::timeline::{Kind, Phase, Record},
-    planner::bottleneck::Cause,
+    planner::bottleneck::LatencyCause,
     stats::{millis, printable},
     telemetry::finished::Finished,
 };
 
 /// What a live request's time is put down to.
-pub const CAUSES: [Cause; 9] = [
-    Cause::Gateway,
-    Cause::Cache,
-    Cause::ColdStart,
-    Cause::Queue,
-    Cause::Retries,
-    Cause::Network,
-    Cause::Prefill,
-    Cause::Decode,
-    Cause::Generate,
+pub const CAUSES: [LatencyCause; 9] = [
+    LatencyCause::Gateway,
+    LatencyCause::Cache,
+    LatencyCause::ColdStart,
+    LatencyCause::Queue,
+    LatencyCause::Retries,
+    LatencyCause::Network,
+    LatencyCause::Prefill,
+    LatencyCause::Decode,
+    LatencyCause::Generate,
 ];
 const MOST_BARS: usize = 24;
 
@@ -54,7 +54,7 @@ impl Sample {
         }
     }
 
-    pub fn time_in(&self, cause: Cause) -> f64 {
+    pub fn time_in(&self, cause: LatencyCause) -> f64 {
         CAUSES.iter().position(|known| *known == cause).map_or(0.0, |at| self.phases[at].into())
     }
 
@@ -63,27 +63,27 @@ impl Sample {
     }
 
     pub fn is_cold(&self) -> bool {
-        self.time_in(Cause::ColdStart) > 0.0
+        self.time_in(LatencyCause::ColdStart) > 0.0
     }
 }
 
 /// Time that a first attempt which went well would not have taken is put down to retries.
-fn cause(record: &Record, Phase { kind, attempt, .. }: Phase) -> Option<Cause> {
+fn cause(record: &Record, Phase { kind, attempt, .. }: Phase) -> Option<LatencyCause> {
     let is_fruitless = attempt + 1 < record.attempts.len() && record.attempts[attempt].first_token.is_none();
     let is_resumed = record.attempts.iter().take(attempt).any(|before| before.first_token.is_some());
     Some(match kind {
         Kind::Attempt => return None,
-        Kind::Receive | Kind::Admit => Cause::Gateway,
-        Kind::Cache => Cause::Cache,
-        Kind::Queue if record.attempts[attempt].is_cold => Cause::ColdStart,
-        Kind::Queue if attempt == 0 => Cause::Queue,
-        Kind::Decode => Cause::Decode,
-        _ if is_fruitless || is_resumed => Cause::Retries,
-        Kind::Backoff => Cause::Retries,
-        Kind::Queue | Kind::EngineQueue => Cause::Queue,
-        Kind::Connect => Cause::Network,
-        Kind::Prefill => Cause::Prefill,
-        Kind::Generate => Cause::Generate,
+        Kind::Receive | Kind::Admit => LatencyCause::Gateway,
+        Kind::Cache => LatencyCause::Cache,
+        Kind::Queue if record.attempts[attempt].is_cold => LatencyCause::ColdStart,
+        Kind::Queue if attempt == 0 => LatencyCause::Queue,
+        Kind::Decode => LatencyCause::Decode,
+        _ if is_fruitless || is_resumed => LatencyCause::Retries,
+        Kind::Backoff => LatencyCause::Retries,
+        Kind::Queue | Kind::EngineQueue => LatencyCause::Queue,
+        Kind::Connect => LatencyCause::Network,
+        Kind::Prefill => LatencyCause::Prefill,
+        Kind::Generate => LatencyCause::Generate,
     })
 }
 
@@ -109,7 +109,7 @@ pub struct Waterfall {
 #[derive(Serialize)]
 struct Bar {
     span: &'static str,
-    cause: Cause,
+    cause: LatencyCause,
     start_ms: f64,
     ms: f64,
 }

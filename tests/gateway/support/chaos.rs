@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use futures_util::future::try_join_all;
-use sluicegate::testing::Machine;
+use sluicegate::testing::SimulatedEngine;
 use tokio::time::timeout;
 
 use super::*;
@@ -91,7 +91,7 @@ pub async fn chaos(seed: u64, requests: usize) -> Toll {
     reckon(&gate, &engines, toll).await
 }
 
-async fn reckon(gate: &Gate, engines: &[Arc<Machine>], toll: Toll) -> Toll {
+async fn reckon(gate: &Gate, engines: &[Arc<SimulatedEngine>], toll: Toll) -> Toll {
     let (status, attempts) =
         (gate.status().await, |purpose| format!(r#"sluicegate_attempts_total{{pool="p",purpose="{purpose}"}}"#));
     let engines_are_idle = engines.iter().all(|engine| engine.counts().running + engine.counts().waiting == 0);

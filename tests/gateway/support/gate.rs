@@ -6,7 +6,7 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use sluicegate::testing::{Core, Machine};
+use sluicegate::testing::{Core, SimulatedEngine};
 
 use super::*;
 
@@ -45,7 +45,7 @@ pub async fn under(sections: &str, scripts: impl IntoIterator<Item = Script>) ->
 }
 
 /// A simulated engine `a` with these flags, behind a gateway with this policy.
-pub async fn simulated(flags: &str, policy: &str) -> (Arc<Gate>, Arc<Machine>) {
+pub async fn simulated(flags: &str, policy: &str) -> (Arc<Gate>, Arc<SimulatedEngine>) {
     let net = Net::default();
     let engine = net.engine("a", flags);
     (Arc::new(net.gate(policy).await), engine)

@@ -10,7 +10,7 @@ use std::{
 use clap::Parser;
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
-use sluicegate::testing::{EngineConfig, Io, Machine, Network, serve_engine};
+use sluicegate::testing::{EngineConfig, Io, Network, SimulatedEngine, serve_engine};
 use tokio::task::JoinSet;
 
 /// As much as a socket's buffers might hold.
@@ -38,11 +38,12 @@ impl Net {
     }
 
     /// A simulated engine, with flags as on the command line.
-    pub fn engine(&self, name: &str, flags: &str) -> Arc<Machine> {
-        let machine = Machine::new(EngineConfig::parse_from(["engine"].into_iter().chain(flags.split_whitespace())));
-        let served = machine.clone();
+    pub fn engine(&self, name: &str, flags: &str) -> Arc<SimulatedEngine> {
+        let engine =
+            SimulatedEngine::new(EngineConfig::parse_from(["engine"].into_iter().chain(flags.split_whitespace())));
+        let served = engine.clone();
         self.host(name, move |stream| serve_engine(stream, served.clone()));
-        machine
+        engine
     }
 
     /// Breaks the host's connections, and refuses new ones.

@@ -3,14 +3,14 @@
 use serde::Serialize;
 
 use super::{CAUSES, Sample, Summary, Weighted, sum};
-use crate::{call::error::Code, planner::bottleneck::Cause, policy::Slo};
+use crate::{call::error::Code, planner::bottleneck::LatencyCause, policy::Slo};
 
 /// A target is met, and a pool has room, while no more than this share of requests say otherwise.
 const TOLERATED: f64 = 0.05;
 
 #[derive(Serialize)]
 pub struct Bottleneck {
-    cause: Cause,
+    cause: LatencyCause,
     verdict: &'static str,
     evidence: String,
     advice: &'static str,
@@ -21,7 +21,7 @@ pub struct Bottleneck {
 impl Bottleneck {
     /// Where a target is missed, only the requests that miss it are looked at, and only the time that it covers.
     pub(super) fn of(samples: &[Weighted<'_>], summary: &Summary, slo: Slo) -> Option<Self> {
-        let found = |cause: Cause, evidence, hurts| Self {
+        let found = |cause: LatencyCause, evidence, hurts| Self {
             cause,
             verdict: cause.verdict(),
             evidence,
@@ -31,7 +31,7 @@ impl Bottleneck {
         let in_vain = summary.cold_in_vain as f64 / summary.requests.max(1) as f64;
         if in_vain > TOLERATED {
             return Some(found(
-                Cause::ColdStart,
+                LatencyCause::ColdStart,
                 format!("{:.0}% of requests wait in vain for an engine to start.", 100.0 * in_vain),
                 true,
             ));
@@ -40,7 +40,7 @@ impl Bottleneck {
             turned_away(summary.failures.iter().map(|(code, count)| (*code, *count))) / summary.requests.max(1) as f64;
         if refused > TOLERATED {
             return Some(found(
-                Cause::Queue,
+                LatencyCause::Queue,
                 format!("{:.0}% of requests are refused for want of room.", 100.0 * refused),
                 true,
             ));
@@ -60,8 +60,11 @@ impl Bottleneck {
             return Some(found(cause, format!("{} takes {part:.0}% of all requests' time.", subject(cause)), false));
         };
         let (what, (cause, part)) = match target {
-            "ttft" => ("the first token", largest(&late, |cause| cause != Cause::Decode)?),
-            "itl" => ("time per token", largest(&late, |cause| matches!(cause, Cause::Decode | Cause::Retries))?),
+            "ttft" => ("the first token", largest(&late, |cause| cause != LatencyCause::Decode)?),
+            "itl" => (
+                "time per token",
+                largest(&late, |cause| matches!(cause, LatencyCause::Decode | LatencyCause::Retries))?,
+            ),
             _ => ("total time", largest(&late, |_| true)?),
         };
         let evidence = format!(
@@ -80,23 +83,23 @@ pub fn turned_away(failures: impl Iterator<Item = (&'static str, u64)>) -> f64 {
 }
 
 /// With its percentage of the time in the causes that count.
-fn largest(samples: &[Weighted<'_>], counts: impl Fn(Cause) -> bool) -> Option<(Cause, f64)> {
+fn largest(samples: &[Weighted<'_>], counts: impl Fn(LatencyCause) -> bool) -> Option<(LatencyCause, f64)> {
     let time = |cause| (cause, sum(samples, |sample: &Sample| sample.time_in(cause)));
     let times: Vec<_> = CAUSES.into_iter().filter(|cause| counts(*cause)).map(time).collect();
     let (cause, most) = times.iter().copied().filter(|(_, time)| *time > 0.0).max_by(|a, b| a.1.total_cmp(&b.1))?;
     Some((cause, 100.0 * most / times.iter().map(|(_, time)| time).sum::<f64>()))
 }
 
-fn subject(cause: Cause) -> &'static str {
+fn subject(cause: LatencyCause) -> &'static str {
     match cause {
-        Cause::Gateway => "Receiving and admitting",
-        Cause::Cache => "Waiting on the caches",
-        Cause::ColdStart => "Waiting for an engine to start",
-        Cause::Queue => "Waiting for a slot",
-        Cause::Retries => "Recovering from failed attempts",
-        Cause::Network => "Connecting",
-        Cause::Prefill => "Reading the prompt",
-        Cause::Decode => "Writing the answer",
+        LatencyCause::Gateway => "Receiving and admitting",
+        LatencyCause::Cache => "Waiting on the caches",
+        LatencyCause::ColdStart => "Waiting for an engine to start",
+        LatencyCause::Queue => "Waiting for a slot",
+        LatencyCause::Retries => "Recovering from failed attempts",
+        LatencyCause::Network => "Connecting",
+        LatencyCause::Prefill => "Reading the prompt",
+        LatencyCause::Decode => "Writing the answer",
         _ => "The engine's work",
     }
 }

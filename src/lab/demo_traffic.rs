@@ -13,10 +13,10 @@ use crate::{
     upstream::{net, net::Tcp},
 };
 
-const TURNS: usize = 6;
+const TURNS_PER_CONVERSATION: usize = 6;
 
 #[derive(Debug, Clone, Copy)]
-pub enum User {
+pub enum DemoUser {
     /// Holds one short conversation after another.
     Chat,
     /// Asks the same few questions.
@@ -25,16 +25,16 @@ pub enum User {
     Reports,
 }
 
-impl User {
+impl DemoUser {
     /// It never returns.
-    pub async fn act(self, gateway: Endpoint, model: &str) {
+    pub async fn run(self, gateway: Endpoint, model: &str) {
         let instructions =
             "You are the assistant of a canal company. Answer questions about locks, weirs and water levels. "
                 .repeat(20);
-        let says = |role: &str, content: String| json!({"role": role, "content": content});
+        let message = |role: &str, content: String| json!({"role": role, "content": content});
         loop {
-            let (lock, mut messages) = (fastrand::u32(1..10_000), vec![says("system", instructions.clone())]);
-            for turn in 1..=TURNS {
+            let (lock, mut messages) = (fastrand::u32(1..10_000), vec![message("system", instructions.clone())]);
+            for turn in 1..=TURNS_PER_CONVERSATION {
                 sleep(Duration::from_millis(fastrand::u64(200..1500))).await;
                 let (question, tokens) = match self {
                     Self::Chat => {
@@ -46,11 +46,11 @@ impl User {
                     }
                 };
                 messages.truncate(if matches!(self, Self::Chat) { usize::MAX } else { 1 });
-                messages.push(says("user", question));
+                messages.push(message("user", question));
                 let temperature = u8::from(!matches!(self, Self::Help));
                 let body = json!({"model": model, "messages": messages, "stream": true, "max_tokens": tokens, "temperature": temperature});
                 drop(net::fetch(&Tcp, &gateway, None, request(&body)).await);
-                messages.push(says("assistant", "The level is normal.".to_owned()));
+                messages.push(message("assistant", "The level is normal.".to_owned()));
             }
         }
     }

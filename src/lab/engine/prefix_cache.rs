@@ -37,7 +37,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn it_matches_prefixes_and_evicts_their_ends_first() {
+    fn prefixes_match_and_are_evicted_from_the_tail() {
         let mut cache = PrefixCache::new(4, 2);
         assert_eq!(cache.touch(0, b"aabbcc"), 0);
         assert_eq!(cache.touch(0, b"aabbc"), 4);

@@ -9,9 +9,9 @@ use tokio::{
 };
 
 use super::{
-    ask::{Ask, TOKEN_BYTES},
-    cache::PrefixCache,
-    config::Config,
+    config::EngineConfig,
+    prefix_cache::PrefixCache,
+    request::{EngineRequest, TOKEN_BYTES},
 };
 use crate::lab::clock::wait_until;
 
@@ -23,19 +23,19 @@ const WORDS: [&str; 32] = [
 ];
 
 /// One simulated engine.
-pub struct Machine {
-    pub(super) config: Config,
+pub struct SimulatedEngine {
+    pub(super) config: EngineConfig,
     pub(super) ready_at: Instant,
     seats: Arc<Semaphore>,
     /// Held during a prefill. It keeps when the last one ended, so that timer error does not add up.
     prefill: tokio::sync::Mutex<Instant>,
     cache: Mutex<PrefixCache>,
-    counts: Mutex<Counts>,
+    counts: Mutex<EngineCounts>,
 }
 
 /// What an engine is doing, and has done.
 #[derive(Debug, Default, Clone, Copy)]
-pub struct Counts {
+pub struct EngineCounts {
     /// Requests to generate, whatever became of them.
     pub requests: u64,
     /// Those that wait for a seat, or for their turn to be prefilled.
@@ -52,10 +52,10 @@ pub struct Counts {
     resident_tokens: usize,
 }
 
-impl Machine {
+impl SimulatedEngine {
     /// Its start-up delay begins now.
     #[must_use]
-    pub fn new(config: Config) -> Arc<Self> {
+    pub fn new(config: EngineConfig) -> Arc<Self> {
         let (now, block) = (Instant::now(), config.block_tokens.0 as usize);
         Arc::new(Self {
             ready_at: now + config.startup_delay.0,
@@ -68,7 +68,7 @@ impl Machine {
     }
 
     /// The counts at this instant.
-    pub fn counts(&self) -> Counts {
+    pub fn counts(&self) -> EngineCounts {
         *self.counts.lock()
     }
 
@@ -79,21 +79,21 @@ impl Machine {
     }
 
     /// `None` if the queue is full.
-    pub(super) fn admit(self: &Arc<Self>, ask: &Ask) -> Option<Generation> {
+    pub(super) fn admit(self: &Arc<Self>, request: &EngineRequest) -> Option<EngineGeneration> {
         let mut counts = self.counts.lock();
         if counts.waiting + counts.running >= self.config.capacity.seats.0.saturating_add(self.config.max_queue.0) {
             return None;
         }
         counts.waiting += 1;
-        Some(Generation {
-            machine: self.clone(),
+        Some(EngineGeneration {
+            engine: self.clone(),
             seat: None,
-            context: absorb(FNV_OFFSET, &ask.prompt),
-            text: ask.prompt.clone(),
-            prompt_bytes: ask.prompt.len(),
-            salt: ask.salt,
+            text_hash: fnv1a(FNV_OFFSET, &request.prompt),
+            text: request.prompt.clone(),
+            prompt_bytes: request.prompt.len(),
+            salt: request.salt,
             cached_tokens: 0,
-            wanted: ask.output_tokens,
+            target_tokens: request.output_tokens,
             is_running: false,
             due: None,
             completed: false,
@@ -108,7 +108,7 @@ impl Machine {
         let (counts, config) = (self.counts(), &self.config);
         let kv_use = (counts.resident_tokens as f64 / f64::from(config.capacity.cache_tokens.0.max(1))).min(1.0);
         let labels = format!("engine=\"0\",model_name={}", serde_json::Value::from(config.model.as_str()));
-        let geometry = format!(
+        let cache_labels = format!(
             "block_size=\"{}\",engine=\"0\",num_gpu_blocks=\"{}\"",
             config.block_tokens.0,
             config.capacity.cache_tokens.0 / config.block_tokens.0
@@ -118,7 +118,7 @@ impl Machine {
             ("vllm:num_requests_running", &labels, counts.running.into()),
             ("vllm:num_requests_waiting", &labels, counts.waiting.into()),
             ("vllm:kv_cache_usage_perc", &labels, kv_use),
-            ("vllm:cache_config_info", &geometry, 1.0),
+            ("vllm:cache_config_info", &cache_labels, 1.0),
             ("vllm:prompt_tokens_total", &labels, counts.prompt_tokens as f64),
             ("vllm:generation_tokens_total", &labels, counts.output_tokens as f64),
             ("vllm:prefix_cache_queries_total", &labels, counts.prompt_tokens as f64),
@@ -135,24 +135,24 @@ impl Machine {
 }
 
 /// One request's work. Dropping it frees its seat.
-pub(super) struct Generation {
-    machine: Arc<Machine>,
+pub(super) struct EngineGeneration {
+    engine: Arc<SimulatedEngine>,
     seat: Option<OwnedSemaphorePermit>,
     /// The prompt, and the answer so far.
     text: Vec<u8>,
     prompt_bytes: usize,
     salt: u64,
     /// The hash of `text`.
-    context: u64,
+    text_hash: u64,
     pub cached_tokens: usize,
-    wanted: u32,
+    target_tokens: u32,
     is_running: bool,
     /// When the last token was due. `None` until it has been prefilled.
     due: Option<Instant>,
     completed: bool,
 }
 
-impl Generation {
+impl EngineGeneration {
     pub fn prompt_tokens(&self) -> usize {
         self.prompt_bytes.div_ceil(TOKEN_BYTES)
     }
@@ -168,50 +168,50 @@ impl Generation {
     /// The next word, when it is due.
     pub async fn next(&mut self) -> Option<&'static str> {
         let due = match self.due {
-            Some(last) => last + self.machine.token_time(),
+            Some(last) => last + self.engine.token_time(),
             None => self.prefill().await,
         };
-        if self.produced() == self.wanted {
+        if self.produced() == self.target_tokens {
             self.completed = true;
-            self.machine.cache.lock().touch(self.salt, &self.text);
+            self.engine.cache.lock().touch(self.salt, &self.text);
             return None;
         }
         wait_until(due).await;
         self.due = Some(due);
-        let word = WORDS[(self.context.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 59) as usize];
-        self.context = absorb(self.context, word.as_bytes());
+        let word = WORDS[(self.text_hash.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 59) as usize];
+        self.text_hash = fnv1a(self.text_hash, word.as_bytes());
         self.text.extend_from_slice(word.as_bytes());
-        self.machine.counts.lock().output_tokens += 1;
+        self.engine.counts.lock().output_tokens += 1;
         Some(word)
     }
 
     async fn prefill(&mut self) -> Instant {
-        let machine = self.machine.clone();
-        self.seat = machine.seats.clone().acquire_owned().await.ok();
-        let (seated, tokens) = (Instant::now(), self.prompt_tokens());
-        let mut last_end = machine.prefill.lock().await;
+        let engine = self.engine.clone();
+        self.seat = engine.seats.clone().acquire_owned().await.ok();
+        let (admitted_at, tokens) = (Instant::now(), self.prompt_tokens());
+        let mut last_end = engine.prefill.lock().await;
         {
-            let mut counts = machine.counts.lock();
+            let mut counts = engine.counts.lock();
             self.is_running = true;
             counts.waiting -= 1;
             counts.running += 1;
             counts.resident_tokens += tokens;
         }
-        self.cached_tokens = machine.cache.lock().touch(self.salt, &self.text) / TOKEN_BYTES;
-        let end = seated.max(*last_end)
-            + Duration::from_secs_f64((tokens - self.cached_tokens) as f64 / machine.config.capacity.prefill_rate);
+        self.cached_tokens = engine.cache.lock().touch(self.salt, &self.text) / TOKEN_BYTES;
+        let end = admitted_at.max(*last_end)
+            + Duration::from_secs_f64((tokens - self.cached_tokens) as f64 / engine.config.capacity.prefill_rate);
         wait_until(end).await;
         *last_end = end;
-        let mut counts = machine.counts.lock();
+        let mut counts = engine.counts.lock();
         counts.prompt_tokens += tokens;
         counts.cached_tokens += self.cached_tokens;
         end
     }
 }
 
-impl Drop for Generation {
+impl Drop for EngineGeneration {
     fn drop(&mut self) {
-        let mut counts = self.machine.counts.lock();
+        let mut counts = self.engine.counts.lock();
         if self.is_running {
             counts.running -= 1;
             counts.resident_tokens -= self.prompt_tokens();
@@ -225,6 +225,6 @@ impl Drop for Generation {
 const FNV_OFFSET: u64 = 0xcbf2_9ce4_8422_2325;
 
 /// FNV-1a, which gives the same hash however the text is cut into pieces.
-fn absorb(hash: u64, bytes: &[u8]) -> u64 {
+fn fnv1a(hash: u64, bytes: &[u8]) -> u64 {
     bytes.iter().fold(hash, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x0100_0000_01b3))
 }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
-use super::prompts::Prompts;
+use super::prompts::PromptSource;
 use crate::{
     policy::{ClientTls, Endpoint, units::Time},
     protocol::{
@@ -31,24 +31,24 @@ use crate::{
     },
 };
 
-const MAX_EVENT: usize = 8 << 20;
+const MAX_EVENT_BYTES: usize = 8 << 20;
 /// An answer keeps a fair sample of this many of its gaps.
-const MOST_GAPS: usize = 256;
+const MAX_GAP_SAMPLES: usize = 256;
 
-pub struct Caller {
+pub struct BenchClient {
     pub network: Arc<dyn Network>,
     pub endpoint: Endpoint,
     pub model: String,
     pub tls: Option<ClientTls>,
     pub key: Option<HeaderValue>,
-    pub prompts: Arc<Prompts>,
+    pub prompts: Arc<PromptSource>,
     pub output_tokens: u32,
     pub timeout: Time,
-    pub state: State,
+    pub state: BenchClientState,
 }
 
 #[derive(Default)]
-pub struct State {
+pub struct BenchClientState {
     /// The engine can be made to go on to `max_tokens`. Other servers refuse the member that asks for that.
     can_ignore_eos: bool,
     sent: AtomicUsize,
@@ -58,7 +58,7 @@ pub struct State {
 
 /// Times are in milliseconds.
 #[derive(Default)]
-pub struct Answer {
+pub struct StreamTimings {
     pub ttft: f64,
     pub last_token: f64,
     pub total: f64,
@@ -70,16 +70,16 @@ pub struct Answer {
     pub is_simulated: bool,
 }
 
-impl Caller {
+impl BenchClient {
     /// Asks what the endpoint serves. With no `model`, it takes the first.
-    pub async fn introduce(mut self) -> Result<Arc<Self>, String> {
-        let asked = net::fetch(
+    pub async fn discover_model(mut self) -> Result<Arc<Self>, String> {
+        let fetch = net::fetch(
             &*self.network,
             &self.endpoint,
             self.tls.as_ref(),
             net::get(&self.endpoint, "/v1/models", self.key.as_ref()),
         );
-        let answer = timeout(Duration::from_secs(10), asked)
+        let answer = timeout(Duration::from_secs(10), fetch)
             .await
             .map_err(|_| format!("{} did not answer within 10 s", self.endpoint))?;
         let answer = answer.map_err(|error| format!("cannot reach {}: {}", self.endpoint, net::root_cause(&error)))?;
@@ -119,7 +119,7 @@ impl Caller {
     }
 
     /// The error is why it failed, in words that are the same for failures of one kind.
-    pub(super) async fn ask(self: Arc<Self>, due: Instant) -> Result<Answer, String> {
+    pub(super) async fn stream_chat(self: Arc<Self>, due: Instant) -> Result<StreamTimings, String> {
         let messages = self.prompts.messages(self.state.sent.fetch_add(1, Relaxed));
         let mut body = json!({"model": self.model, "messages": messages, "max_tokens": self.output_tokens, "stream": true, "stream_options": {"include_usage": true}});
         if self.state.can_ignore_eos && self.prompts.count().is_none() {
@@ -127,7 +127,7 @@ impl Caller {
         }
         let exchange = async {
             let (mut connection, response) = self.send(&body.to_string().into()).await?;
-            let answer = read(&mut connection, response, due).await?;
+            let answer = read_stream(&mut connection, response, due).await?;
             self.state.idle.lock().push(connection);
             Ok(answer)
         };
@@ -142,55 +142,56 @@ impl Caller {
             request.headers_mut().insert(header::CACHE_CONTROL, HeaderValue::from_static("no-store"));
             EncodedRequest::to(self.endpoint.authority(), &request)
         };
-        let kept =
-            std::iter::from_fn(|| self.state.idle.lock().pop()).find_map(|mut kept| kept.is_ready().then_some(kept));
+        let idle =
+            std::iter::from_fn(|| self.state.idle.lock().pop()).find_map(|mut idle| idle.is_ready().then_some(idle));
         // One that fails may have been closed as it was taken up.
-        if let Some(mut kept) = kept {
-            if let Ok(response) = kept.send(request()).await {
-                return Ok((kept, response));
+        if let Some(mut idle) = idle {
+            if let Ok(response) = idle.send(request()).await {
+                return Ok((idle, response));
             }
             self.state.resent.fetch_add(1, Relaxed);
         }
-        let mut fresh = Connection::open(&*self.network, &self.endpoint, self.tls.as_ref())
+        let mut connection = Connection::open(&*self.network, &self.endpoint, self.tls.as_ref())
             .await
             .map_err(|error| net::root_cause(&error))?;
-        let response = fresh.send(request()).await.map_err(|error| net::root_cause(&error))?;
-        Ok((fresh, response))
+        let response = connection.send(request()).await.map_err(|error| net::root_cause(&error))?;
+        Ok((connection, response))
     }
 }
 
-async fn read(connection: &mut Connection, head: Parts, due: Instant) -> Result<Answer, String> {
-    let mut unread = BytesMut::new();
+async fn read_stream(connection: &mut Connection, head: Parts, due: Instant) -> Result<StreamTimings, String> {
+    let mut buffer = BytesMut::new();
     let is_stream = head.status.is_success() && headers::is_event_stream(&head.headers);
-    let mut answer = Answer { is_simulated: head.headers.contains_key("x-simulated"), ..Answer::default() };
+    let mut answer =
+        StreamTimings { is_simulated: head.headers.contains_key("x-simulated"), ..StreamTimings::default() };
     let (mut summary, mut is_done) = (ReplySummary::default(), false);
     while let Some(data) = connection.data().await.map_err(|_| "the stream broke")? {
-        let (now, mut from) = (millis(due.elapsed()), sse::rescan_from(unread.len()));
-        unread.extend_from_slice(&data);
-        while let Some(length) = sse::frame_len(&unread, std::mem::take(&mut from)).filter(|_| is_stream) {
-            let unit = unread.split_to(length);
+        let (now, mut from) = (millis(due.elapsed()), sse::rescan_from(buffer.len()));
+        buffer.extend_from_slice(&data);
+        while let Some(length) = sse::frame_len(&buffer, std::mem::take(&mut from)).filter(|_| is_stream) {
+            let unit = buffer.split_to(length);
             let Some(event) = sse::SseEvent::parse(&unit) else { continue };
             match summary.read_event(Dialect::OpenAi, &event, None) {
-                PayloadKind::Token(_) => answer.token(now),
+                PayloadKind::Token(_) => answer.record_token(now),
                 PayloadKind::Done => is_done = true,
                 PayloadKind::Error { .. } | PayloadKind::Aborted => {
-                    return Err(format!("an error event{}", said(&event.data)));
+                    return Err(format!("an error event{}", error_suffix(&event.data)));
                 }
                 _ => {}
             }
         }
-        if unread.len() > MAX_EVENT {
+        if buffer.len() > MAX_EVENT_BYTES {
             return Err("an event larger than 8 MiB".to_owned());
         }
     }
     match () {
-        () if !head.status.is_success() => Err(format!("{}{}", head.status, said(&unread))),
+        () if !head.status.is_success() => Err(format!("{}{}", head.status, error_suffix(&buffer))),
         () if !is_stream => Err("the answer was not streamed".to_owned()),
         () if !is_done && summary.finished_choices == 0 => Err("the stream ended early".to_owned()),
         () if answer.events == 0 => Err("the answer had no token".to_owned()),
         () => {
             let output_tokens = summary.usage.output.filter(|count| *count > 0).unwrap_or(answer.events as u64);
-            Ok(Answer {
+            Ok(StreamTimings {
                 total: millis(due.elapsed()),
                 input_tokens: summary.usage.input.filter(|count| *count > 0),
                 output_tokens,
@@ -200,18 +201,18 @@ async fn read(connection: &mut Connection, head: Parts, due: Instant) -> Result<
     }
 }
 
-fn said(error: &[u8]) -> String {
+fn error_suffix(error: &[u8]) -> String {
     envelope::error_message(error).map(|message| format!(": {}", printable(&message))).unwrap_or_default()
 }
 
-impl Answer {
+impl StreamTimings {
     #[expect(clippy::cast_possible_truncation, reason = "a gap needs no more")]
-    fn token(&mut self, now: f64) {
+    fn record_token(&mut self, now: f64) {
         let gap = (now - std::mem::replace(&mut self.last_token, now)) as f32;
         match self.events {
             0 => self.ttft = now,
-            1..=MOST_GAPS => self.gaps.push(gap),
-            seen => drop(self.gaps.get_mut(fastrand::usize(..seen)).map(|kept| *kept = gap)),
+            1..=MAX_GAP_SAMPLES => self.gaps.push(gap),
+            seen => drop(self.gaps.get_mut(fastrand::usize(..seen)).map(|sample| *sample = gap)),
         }
         self.events += 1;
     }

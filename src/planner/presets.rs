@@ -4,7 +4,7 @@ use schemars::JsonSchema;
 use serde::Deserialize;
 
 #[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
-pub enum Model {
+pub enum ModelPreset {
     #[serde(rename = "1b")]
     Dense1,
     #[serde(rename = "8b")]
@@ -19,7 +19,7 @@ pub enum Model {
     Sparse235,
 }
 
-impl Model {
+impl ModelPreset {
     /// Parameters, active parameters, layers and key-value heads.
     pub fn shape(self) -> [f64; 4] {
         match self {
@@ -34,7 +34,7 @@ impl Model {
 }
 
 #[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
-pub enum Gpu {
+pub enum GpuPreset {
     #[serde(rename = "24gb")]
     Small,
     #[serde(rename = "48gb")]
@@ -47,7 +47,7 @@ pub enum Gpu {
     Huge,
 }
 
-impl Gpu {
+impl GpuPreset {
     /// Bytes, bytes a second, and TFLOPS.
     pub fn limits(self) -> [f64; 3] {
         match self {
@@ -73,7 +73,7 @@ pub enum Precision {
 }
 
 /// Of one number, which has 16 bits unless that is said.
-pub fn bytes(precision: Option<Precision>) -> f64 {
+pub fn bytes_per_value(precision: Option<Precision>) -> f64 {
     match precision {
         Some(Precision::Fp32) => 4.0,
         Some(Precision::Fp16 | Precision::Bf16) | None => 2.0,

@@ -6,7 +6,7 @@ use crate::policy::Slo;
 
 /// By the names of the planner's inputs.
 #[derive(Debug, Default, Serialize, Deserialize)]
-pub struct Measured {
+pub struct Measurements {
     pub input_tokens: Option<f64>,
     pub output_tokens: Option<f64>,
     pub prefill_rate: Option<f64>,
@@ -19,8 +19,8 @@ pub struct Measured {
     pub slo_total: Option<String>,
 }
 
-impl Measured {
-    pub fn under(slo: Slo) -> Self {
+impl Measurements {
+    pub fn with_slo(slo: Slo) -> Self {
         let [slo_ttft, slo_itl, slo_total] =
             [slo.ttft, slo.itl, slo.total].map(|time| time.map(|time| time.to_string()));
         Self { slo_ttft, slo_itl, slo_total, ..Self::default() }

@@ -3,16 +3,16 @@
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
 
-use super::config::Config;
+use super::config::EngineConfig;
 use crate::protocol::route::Route;
 
 /// The simulated tokenizer.
 pub const TOKEN_BYTES: usize = 4;
-const MAX_OUTPUT: u32 = 1 << 20;
+const MAX_OUTPUT_TOKENS: u32 = 1 << 20;
 const MAX_CHOICES: u32 = 128;
-const MAX_INPUTS: usize = 4096;
+const MAX_EMBEDDING_INPUTS: usize = 4096;
 
-pub struct Ask {
+pub struct EngineRequest {
     pub route: Route,
     pub model: String,
     pub prompt: Vec<u8>,
@@ -22,23 +22,23 @@ pub struct Ask {
     pub inputs: Vec<Vec<u8>>,
     pub output_tokens: u32,
     /// Whether the answer ends because the request's own limit is reached.
-    pub limited: bool,
+    pub is_length_limited: bool,
     pub choices: u32,
     pub stream: bool,
     pub include_usage: bool,
 }
 
-impl Ask {
-    pub fn parse(route: Route, body: &[u8], config: &Config) -> Result<Self, String> {
+impl EngineRequest {
+    pub fn parse(route: Route, body: &[u8], config: &EngineConfig) -> Result<Self, String> {
         let body: Value = serde_json::from_slice(body).map_err(|error| format!("the body is not JSON: {error}"))?;
-        let count = |name: &str, most: u32| match &body[name] {
+        let count = |name: &str, max: u32| match &body[name] {
             Value::Null => Ok(None),
             value => value
                 .as_u64()
                 .and_then(|n| u32::try_from(n).ok())
-                .filter(|n| (1..=most).contains(n))
+                .filter(|n| (1..=max).contains(n))
                 .map(Some)
-                .ok_or(format!("{name} must be from 1 to {most}")),
+                .ok_or(format!("{name} must be from 1 to {max}")),
         };
         let required = |name: &str| {
             Some(&body[name]).filter(|value| value.is_string() || value.is_array()).ok_or(format!("{name} is required"))
@@ -53,8 +53,8 @@ impl Ask {
             Route::Completions => (text(required("prompt")?), 0),
             Route::Embeddings => {
                 inputs = match required("input")? {
-                    Value::Array(many) if many.len() > MAX_INPUTS && !many[0].is_number() => {
-                        return Err(format!("at most {MAX_INPUTS} inputs"));
+                    Value::Array(many) if many.len() > MAX_EMBEDDING_INPUTS && !many[0].is_number() => {
+                        return Err(format!("at most {MAX_EMBEDDING_INPUTS} inputs"));
                     }
                     Value::Array(many) if many.first().is_some_and(|first| !first.is_number()) => {
                         many.iter().map(text).collect()
@@ -63,28 +63,29 @@ impl Ask {
                 };
                 (inputs.concat(), 0)
             }
-            Route::Responses => render(&body, required("input")?, false),
-            Route::Messages => render(&body, required("messages")?, true),
+            Route::Responses => render_chat(&body, required("input")?, false),
+            Route::Messages => render_chat(&body, required("messages")?, true),
             _ => {
                 let continues = body["continue_final_message"] == true;
                 if continues && body["add_generation_prompt"] != false {
                     return Err("continue_final_message needs add_generation_prompt to be false".to_owned());
                 }
-                render(&body, required("messages")?, continues)
+                render_chat(&body, required("messages")?, continues)
             }
         };
-        let limit = count("max_completion_tokens", MAX_OUTPUT)?
-            .or(count("max_tokens", MAX_OUTPUT)?)
-            .or(count("max_output_tokens", MAX_OUTPUT)?);
-        let natural = config.output_tokens.0.saturating_sub(u32::try_from(continued / TOKEN_BYTES).unwrap_or(u32::MAX));
+        let limit = count("max_completion_tokens", MAX_OUTPUT_TOKENS)?
+            .or(count("max_tokens", MAX_OUTPUT_TOKENS)?)
+            .or(count("max_output_tokens", MAX_OUTPUT_TOKENS)?);
+        let default_length =
+            config.output_tokens.0.saturating_sub(u32::try_from(continued / TOKEN_BYTES).unwrap_or(u32::MAX));
         Ok(Self {
             route,
             model: body["model"].as_str().unwrap_or(&config.model).to_owned(),
             prompt,
             salt: body["cache_salt"].as_str().map_or(0, |salt| xxh3_64(salt.as_bytes())),
             inputs,
-            output_tokens: if route == Route::Embeddings { 0 } else { limit.unwrap_or(natural) },
-            limited: limit.is_some(),
+            output_tokens: if route == Route::Embeddings { 0 } else { limit.unwrap_or(default_length) },
+            is_length_limited: limit.is_some(),
             choices: count("n", MAX_CHOICES)?.unwrap_or(1),
             stream,
             include_usage: body["stream_options"]["include_usage"] == true,
@@ -93,7 +94,7 @@ impl Ask {
 }
 
 /// The prompt, and how many of its last bytes are an answer that is to be continued.
-fn render(body: &Value, messages: &Value, continues: bool) -> (Vec<u8>, usize) {
+fn render_chat(body: &Value, messages: &Value, continues: bool) -> (Vec<u8>, usize) {
     let tools = body.get("tools").map(Value::to_string).unwrap_or_default();
     let mut prompt = [tools.into_bytes(), text(&body["system"]), text(&body["instructions"])].concat();
     let mut last = ("", 0);

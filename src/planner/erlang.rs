@@ -4,17 +4,17 @@ use crate::stats::mean;
 
 /// Those who wait at all wait for an exponential time.
 #[derive(Debug, Clone, Copy)]
-pub struct Queue {
+pub struct ErlangQueue {
     pub probability: f64,
     pub mean_ms: f64,
 }
 
-impl Queue {
+impl ErlangQueue {
     /// `load` is the mean number of slots in use. `None` if the queue grows without end.
     /// Times that are not exponential are allowed for as by Allen and Cunneen.
-    pub fn of(slots: f64, load: f64, service_ms: f64, variability: f64) -> Option<Self> {
+    pub fn of(slots: f64, load: f64, service_ms: f64, squared_cv: f64) -> Option<Self> {
         let probability = (load < slots).then(|| erlang_c(slots, load))?;
-        Some(Self { probability, mean_ms: probability * service_ms / (slots - load) * f64::midpoint(1.0, variability) })
+        Some(Self { probability, mean_ms: probability * service_ms / (slots - load) * f64::midpoint(1.0, squared_cv) })
     }
 
     /// The time that `share` of requests stay within, if each takes one of `times`, this wait, and perhaps a cold start.
@@ -64,7 +64,7 @@ mod tests {
     use crate::stats::Percentiles;
 
     #[test]
-    fn it_matches_the_tables() {
+    fn erlang_c_matches_published_tables() {
         let table = [
             (1.0, 0.5, 0.5),
             (2.0, 1.0, 0.3333),
@@ -103,7 +103,7 @@ mod tests {
                 began - now
             };
             let waits: Vec<f64> = (0..40_000 * (10 + usize::from(slots))).map(serve).collect();
-            let queue = Queue::of(slots.into(), load, 100.0, is_exponential.into()).unwrap();
+            let queue = ErlangQueue::of(slots.into(), load, 100.0, is_exponential.into()).unwrap();
             let p95 = Percentiles::of(waits.iter().copied()).unwrap().p95;
             let ratios =
                 [queue.mean_ms / mean(waits.into_iter()).unwrap(), queue.percentile(&[0.0], (0.0, 0.0), 0.95) / p95];

@@ -6,41 +6,48 @@ use http::StatusCode;
 use serde_json::{Value, json};
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-use super::{ask::Ask, machine::Generation};
+use super::{request::EngineRequest, scheduler::EngineGeneration};
 use crate::protocol::route::Route;
 
-const DIMENSIONS: u64 = 16;
+const EMBEDDING_DIMENSIONS: u64 = 16;
 
-pub struct Shapes {
-    pub ask: Ask,
+pub struct ResponseRenderer {
+    pub request: EngineRequest,
     id: String,
     created: u64,
-    begun: bool,
+    has_started: bool,
 }
 
-impl Shapes {
-    pub fn new(ask: Ask, serial: u64) -> Self {
-        let prefix = match ask.route {
+impl ResponseRenderer {
+    pub fn new(request: EngineRequest, serial: u64) -> Self {
+        let prefix = match request.route {
             Route::Responses => "resp_",
             Route::Messages => "msg_",
             Route::Completions => "cmpl-",
             _ => "chatcmpl-",
         };
         let id = format!("{prefix}simulated-{:08x}-{serial}", fastrand::u32(..));
-        Self { ask, id, created: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(), begun: false }
+        Self {
+            request,
+            id,
+            created: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
+            has_started: false,
+        }
     }
 
-    pub fn whole(&self, generation: &Generation) -> Value {
+    pub fn full_body(&self, generation: &EngineGeneration) -> Value {
         let text = generation.answer();
-        let mut reply = match self.ask.route {
+        let mut reply = match self.request.route {
             Route::Embeddings => {
                 let vectors =
-                    self.ask.inputs.iter().enumerate().map(
+                    self.request.inputs.iter().enumerate().map(
                         |(index, input)| json!({"object": "embedding", "index": index, "embedding": embed(input)}),
                     );
-                json!({"object": "list", "model": self.ask.model, "data": vectors.collect::<Vec<_>>()})
+                json!({"object": "list", "model": self.request.model, "data": vectors.collect::<Vec<_>>()})
             }
-            Route::Responses => self.response("completed", &json!([self.item("completed", &json!([part(text)]))])),
+            Route::Responses => {
+                self.response("completed", &json!([self.item("completed", &json!([output_text(text)]))]))
+            }
             Route::Messages => self.message(&json!([{"type": "text", "text": text}]), Some(self.stop_reason())),
             Route::Completions => {
                 self.completion("text_completion", &json!({"text": text, "finish_reason": self.finish_reason()}))
@@ -54,34 +61,34 @@ impl Shapes {
         reply
     }
 
-    pub fn word(&mut self, word: &str, generation: &Generation) -> String {
-        self.opening(generation)
-            + &match self.ask.route {
-                Route::Responses => named(
+    pub fn token_events(&mut self, word: &str, generation: &EngineGeneration) -> String {
+        self.opening_events(generation)
+            + &match self.request.route {
+                Route::Responses => named_event(
                     &json!({"type": "response.output_text.delta", "item_id": self.id, "output_index": 0, "content_index": 0, "delta": word}),
                 ),
-                Route::Messages => named(
+                Route::Messages => named_event(
                     &json!({"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": word}}),
                 ),
-                _ => data(&self.chunk(&json!({"content": word}), None)),
+                _ => data_event(&self.chunk(&json!({"content": word}), None)),
             }
     }
 
-    pub fn ending(&mut self, generation: &Generation) -> String {
-        let mut events = self.opening(generation);
-        match self.ask.route {
-            Route::Responses => events += &named(&json!({"type": "response.completed", "response": self.whole(generation)})),
+    pub fn closing_events(&mut self, generation: &EngineGeneration) -> String {
+        let mut events = self.opening_events(generation);
+        match self.request.route {
+            Route::Responses => events += &named_event(&json!({"type": "response.completed", "response": self.full_body(generation)})),
             Route::Messages => events.extend([
-                named(&json!({"type": "content_block_stop", "index": 0})),
-                named(&json!({"type": "message_delta", "delta": {"stop_reason": self.stop_reason()}, "usage": self.usage(generation)})),
-                named(&json!({"type": "message_stop"})),
+                named_event(&json!({"type": "content_block_stop", "index": 0})),
+                named_event(&json!({"type": "message_delta", "delta": {"stop_reason": self.stop_reason()}, "usage": self.usage(generation)})),
+                named_event(&json!({"type": "message_stop"})),
             ]),
             _ => {
                 let mut last = self.chunk(&json!({"content": ""}), Some(self.finish_reason()));
-                events += &data(&last);
-                if self.ask.include_usage {
+                events += &data_event(&last);
+                if self.request.include_usage {
                     (last["choices"], last["usage"]) = (json!([]), self.usage(generation));
-                    events += &data(&last);
+                    events += &data_event(&last);
                 }
                 events += "data: [DONE]\n\n";
             }
@@ -89,38 +96,38 @@ impl Shapes {
         events
     }
 
-    pub fn failure(&self) -> String {
+    pub fn error_events(&self) -> String {
         let mut error = error(StatusCode::INTERNAL_SERVER_ERROR, "a scripted fault");
-        if matches!(self.ask.route, Route::Responses | Route::Messages) {
+        if matches!(self.request.route, Route::Responses | Route::Messages) {
             error["type"] = "error".into();
-            return named(&error);
+            return named_event(&error);
         }
-        data(&error) + "data: [DONE]\n\n"
+        data_event(&error) + "data: [DONE]\n\n"
     }
 
     /// The events that come before the first word, the first time that this is called.
-    fn opening(&mut self, generation: &Generation) -> String {
-        match self.ask.route {
-            _ if std::mem::replace(&mut self.begun, true) => String::new(),
+    fn opening_events(&mut self, generation: &EngineGeneration) -> String {
+        match self.request.route {
+            _ if std::mem::replace(&mut self.has_started, true) => String::new(),
             Route::Responses => [
-                named(&json!({"type": "response.created", "response": self.response("in_progress", &json!([]))})),
-                named(&json!({"type": "response.output_item.added", "output_index": 0, "item": self.item("in_progress", &json!([]))})),
-                named(&json!({"type": "response.content_part.added", "item_id": self.id, "output_index": 0, "content_index": 0, "part": part("")})),
+                named_event(&json!({"type": "response.created", "response": self.response("in_progress", &json!([]))})),
+                named_event(&json!({"type": "response.output_item.added", "output_index": 0, "item": self.item("in_progress", &json!([]))})),
+                named_event(&json!({"type": "response.content_part.added", "item_id": self.id, "output_index": 0, "content_index": 0, "part": output_text("")})),
             ]
             .concat(),
             Route::Messages => {
                 let mut message = self.message(&json!([]), None);
                 message["usage"] = self.usage(generation);
-                named(&json!({"type": "message_start", "message": message}))
-                    + &named(&json!({"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}))
+                named_event(&json!({"type": "message_start", "message": message}))
+                    + &named_event(&json!({"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}))
             }
-            Route::Chat => data(&self.chunk(&json!({"role": "assistant", "content": ""}), None)),
+            Route::Chat => data_event(&self.chunk(&json!({"role": "assistant", "content": ""}), None)),
             _ => String::new(),
         }
     }
 
     fn chunk(&self, delta: &Value, finish_reason: Option<&str>) -> Value {
-        if self.ask.route == Route::Completions {
+        if self.request.route == Route::Completions {
             return self
                 .completion("text_completion", &json!({"text": delta["content"], "finish_reason": finish_reason}));
         }
@@ -128,17 +135,17 @@ impl Shapes {
     }
 
     fn completion(&self, object: &str, choice: &Value) -> Value {
-        let choices = (0..self.ask.choices).map(|index| {
+        let choices = (0..self.request.choices).map(|index| {
             let mut choice = choice.clone();
             (choice["index"], choice["logprobs"]) = (index.into(), Value::Null);
             choice
         });
         let choices: Vec<Value> = choices.collect();
-        json!({"id": self.id, "object": object, "created": self.created, "model": self.ask.model, "system_fingerprint": "simulated", "choices": choices})
+        json!({"id": self.id, "object": object, "created": self.created, "model": self.request.model, "system_fingerprint": "simulated", "choices": choices})
     }
 
     fn response(&self, status: &str, output: &Value) -> Value {
-        json!({"id": self.id, "object": "response", "created_at": self.created, "model": self.ask.model, "status": status, "error": null, "output": output})
+        json!({"id": self.id, "object": "response", "created_at": self.created, "model": self.request.model, "status": status, "error": null, "output": output})
     }
 
     fn item(&self, status: &str, content: &Value) -> Value {
@@ -146,14 +153,14 @@ impl Shapes {
     }
 
     fn message(&self, content: &Value, stop_reason: Option<&str>) -> Value {
-        json!({"id": self.id, "type": "message", "role": "assistant", "model": self.ask.model, "content": content, "stop_reason": stop_reason})
+        json!({"id": self.id, "type": "message", "role": "assistant", "model": self.request.model, "content": content, "stop_reason": stop_reason})
     }
 
-    fn usage(&self, generation: &Generation) -> Value {
+    fn usage(&self, generation: &EngineGeneration) -> Value {
         let (input, cached) = (generation.prompt_tokens(), generation.cached_tokens);
-        let output = generation.produced() as usize * self.ask.choices as usize;
+        let output = generation.produced() as usize * self.request.choices as usize;
         let (total, details) = (input + output, json!({"cached_tokens": cached}));
-        match self.ask.route {
+        match self.request.route {
             Route::Responses => {
                 json!({"input_tokens": input, "output_tokens": output, "total_tokens": total, "input_tokens_details": details})
             }
@@ -167,11 +174,11 @@ impl Shapes {
     }
 
     fn finish_reason(&self) -> &'static str {
-        if self.ask.limited { "length" } else { "stop" }
+        if self.request.is_length_limited { "length" } else { "stop" }
     }
 
     fn stop_reason(&self) -> &'static str {
-        if self.ask.limited { "max_tokens" } else { "end_turn" }
+        if self.request.is_length_limited { "max_tokens" } else { "end_turn" }
     }
 }
 
@@ -180,22 +187,22 @@ pub fn error(status: StatusCode, message: &str) -> Value {
     json!({"error": {"message": message, "type": kind, "param": null, "code": status.as_u16()}})
 }
 
-fn part(text: &str) -> Value {
+fn output_text(text: &str) -> Value {
     json!({"type": "output_text", "text": text, "annotations": []})
 }
 
 /// A unit vector that depends on the text, and means nothing.
 fn embed(text: &[u8]) -> Vec<f64> {
     let vector: Vec<f64> =
-        (0..DIMENSIONS).map(|axis| xxh3_64_with_seed(text, axis) as f64 / u64::MAX as f64 - 0.5).collect();
+        (0..EMBEDDING_DIMENSIONS).map(|axis| xxh3_64_with_seed(text, axis) as f64 / u64::MAX as f64 - 0.5).collect();
     let length = vector.iter().map(|x| x * x).sum::<f64>().sqrt();
     vector.iter().map(|x| x / length).collect()
 }
 
-fn data(event: &Value) -> String {
+fn data_event(event: &Value) -> String {
     format!("data: {event}\n\n")
 }
 
-fn named(event: &Value) -> String {
-    format!("event: {}\n{}", event["type"].as_str().unwrap_or_default(), data(event))
+fn named_event(event: &Value) -> String {
+    format!("event: {}\n{}", event["type"].as_str().unwrap_or_default(), data_event(event))
 }
