@@ -42,7 +42,7 @@ impl App {
     async fn tidy_caches(self: Arc<Self>) {
         loop {
             sleep(Duration::from_secs(10)).await;
-            self.current().caches.iter().for_each(|caches| caches.tidy());
+            self.current().caches.iter().for_each(|caches| caches.evict_expired());
         }
     }
 

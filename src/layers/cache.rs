@@ -1,17 +1,18 @@
-//! Answers that are used again: for the same request, for one in flight at the same time, and for a rewording.
+//! The response cache. It answers a request from an identical earlier one (exact cache), from an identical one that is
+//! still running (single-flight), or from a reworded earlier one (semantic cache).
 //!
-//! There is one shelf of answers, by exact key. The semantic cache is an index into it, so the two have the same
-//! bound, the same expiry and the same rules on who may share.
+//! Responses are stored once, in the [`LocalCache`], by exact key. The semantic cache is an index into it, so the two
+//! have the same size limit, TTL and rules on who may share a response.
 
-mod answer;
-mod commons;
 mod consult;
+mod counters;
 mod fill;
 mod flights;
 mod key;
+mod local;
+mod response;
 mod semantic;
-mod shelf;
-mod tally;
+mod shared;
 
 use std::sync::Arc;
 
@@ -19,14 +20,14 @@ use serde::Serialize;
 
 #[cfg(feature = "testing")]
 pub use self::semantic::harness::SemanticHarness;
+pub use self::{consult::ResponseCache, local::Purge};
 use self::{
-    commons::Commons,
+    counters::{CacheCounters, CacheCounts},
     flights::Flights,
+    local::LocalCache,
     semantic::{SemanticCache, SemanticStatus},
-    shelf::Shelf,
-    tally::{Counts, Tally},
+    shared::SharedCache,
 };
-pub use self::{consult::ResponseCache, shelf::Purge};
 use crate::{
     policy::{ExactCacheConfig, Settings, SharedFeature},
     store::{SharedStore, StoreUnavailable},
@@ -35,16 +36,17 @@ use crate::{
 
 /// The caches of one policy.
 pub struct Caches {
-    rules: ExactCacheConfig,
-    /// Without it, only the semantic cache serves what is on the shelf.
+    config: ExactCacheConfig,
+    /// Whether `cache.exact` is set. If not, stored responses are served only by the semantic cache.
     is_exact: bool,
-    shelf: Arc<Shelf>,
+    local: Arc<LocalCache>,
     flights: Arc<Flights>,
-    tally: Arc<Tally>,
+    counters: Arc<CacheCounters>,
     semantic: Option<SemanticCache>,
-    commons: Option<Commons>,
+    shared: Option<SharedCache>,
 }
 
+/// The `cache` member of `/status`.
 #[derive(Debug, Serialize)]
 pub struct CacheStatus {
     pub entries: u64,
@@ -52,32 +54,41 @@ pub struct CacheStatus {
     /// Generations that are being recorded.
     pub in_flight: usize,
     #[serde(flatten)]
-    pub counts: Counts,
+    pub counts: CacheCounts,
     pub semantic: Option<SemanticStatus>,
 }
 
 impl Caches {
-    /// `None` if the policy has none. What `before` holds is kept.
+    /// `None` if the policy enables no cache. Entries and counters carry over from `before`, the previous policy's.
     pub fn new(
         policy: &Settings,
         before: Option<&Self>,
         network: &Arc<dyn Network>,
         store: Option<&Arc<SharedStore>>,
     ) -> Option<Arc<Self>> {
-        let rules = policy.cache.exact.or(policy.cache.semantic.as_ref().map(|_| ExactCacheConfig::default()))?;
+        let config = policy.cache.exact.or(policy.cache.semantic.as_ref().map(|_| ExactCacheConfig::default()))?;
         let semantic =
             policy.cache.semantic.as_ref().map(|semantic| {
                 SemanticCache::new(semantic, before.and_then(|before| before.semantic.as_ref()), network)
             });
-        let (shelf, flights, tally) = match before {
-            Some(before) => (before.shelf.clone(), before.flights.clone(), before.tally.clone()),
-            None => (Arc::new(Shelf::new(rules)), Arc::default(), Arc::default()),
+        let (local, flights, counters) = match before {
+            Some(before) => (before.local.clone(), before.flights.clone(), before.counters.clone()),
+            None => (Arc::new(LocalCache::new(config)), Arc::default(), Arc::default()),
         };
-        shelf.resize(rules);
+        local.resize(config);
         let store = store.filter(|store| store.shares(SharedFeature::Cache) && policy.cache.exact.is_some());
-        let commons = store
-            .map(|store| Commons::new(store.clone(), shelf.clone(), before.and_then(|before| before.commons.as_ref())));
-        Some(Arc::new(Self { rules, is_exact: policy.cache.exact.is_some(), shelf, flights, tally, semantic, commons }))
+        let shared = store.map(|store| {
+            SharedCache::new(store.clone(), local.clone(), before.and_then(|before| before.shared.as_ref()))
+        });
+        Some(Arc::new(Self {
+            config,
+            is_exact: policy.cache.exact.is_some(),
+            local,
+            flights,
+            counters,
+            semantic,
+            shared,
+        }))
     }
 
     /// Whether readiness should wait for the embedding model.
@@ -85,23 +96,24 @@ impl Caches {
         self.semantic.as_ref().is_some_and(SemanticCache::is_loading)
     }
 
-    /// Returns how many answers went from this process's memory, which is purged even if the store cannot be.
+    /// Removes the matching entries here and in the shared store, and returns how many were removed here. The local
+    /// cache is purged even if the store is unavailable.
     pub async fn purge(&self, purge: Purge) -> Result<u64, StoreUnavailable> {
-        let (answers, named) = (self.shelf.clone(), purge.clone());
-        let count = tokio::task::spawn_blocking(move || answers.purge(&named)).await.unwrap_or(0);
-        if let Some(commons) = &self.commons {
-            commons.purge(&purge, self.rules.ttl.0).await?;
+        let (local, scope) = (self.local.clone(), purge.clone());
+        let count = tokio::task::spawn_blocking(move || local.purge(&scope)).await.unwrap_or(0);
+        if let Some(shared) = &self.shared {
+            shared.purge(&purge, self.config.ttl.0).await?;
         }
         Ok(count)
     }
 
-    /// Frees what has expired, which otherwise waits for traffic.
-    pub fn tidy(&self) {
-        self.shelf.size();
+    /// Frees expired entries, which moka otherwise does only when the cache is used.
+    pub fn evict_expired(&self) {
+        self.local.size();
     }
 
     pub fn status(&self) -> CacheStatus {
-        let ((entries, bytes), semantic) = (self.shelf.size(), self.semantic.as_ref().map(SemanticCache::status));
-        CacheStatus { entries, bytes, in_flight: self.flights.len(), counts: self.tally.counts(), semantic }
+        let ((entries, bytes), semantic) = (self.local.size(), self.semantic.as_ref().map(SemanticCache::status));
+        CacheStatus { entries, bytes, in_flight: self.flights.len(), counts: self.counters.snapshot(), semantic }
     }
 }

@@ -9,7 +9,9 @@ use http::{HeaderValue, header};
 use tokio::time::Instant;
 use tower::{Service, ServiceExt};
 
-use super::{Caches, answer::Form, fill::Fill, flights::Boarding, key, key::Key, shelf::Entry};
+use super::{
+    Caches, fill::CacheFill, flights::Boarding, key, key::CacheKey, local::CacheEntry, response::ResponseFormat,
+};
 use crate::{
     call::{
         Answer, Call,
@@ -82,36 +84,36 @@ impl Caches {
             self.note(&timeline, if directives.no_store { Cached::Declined } else { Cached::Bypass });
             return inner.oneshot(call).await;
         };
-        let (form, may_reuse) = (Form::of(&call), directives.may_reuse());
-        let suits = |entry: &Entry| {
-            may_reuse && entry.answer.has(form) && directives.max_age.is_none_or(|most| entry.age() <= most)
+        let (format, may_reuse) = (ResponseFormat::of(&call), directives.may_reuse());
+        let suits = |entry: &CacheEntry| {
+            may_reuse && entry.response.has_format(format) && directives.max_age.is_none_or(|most| entry.age() <= most)
         };
-        let exact = || self.shelf.get(&key).filter(|entry| self.is_exact && suits(entry));
-        let stamp = match &self.commons {
-            Some(commons) => Box::pin(commons.consult(key, &call, may_reuse && exact().is_none())).await,
+        let exact = || self.local.get(&key).filter(|entry| self.is_exact && suits(entry));
+        let lookup_time = match &self.shared {
+            Some(shared) => Box::pin(shared.sync(key, &call, may_reuse && exact().is_none())).await,
             None => None,
         };
         if let Some(reply) = exact().and_then(|entry| self.hit(&entry, &call, Cached::Hit)) {
             return Ok(reply);
         }
 
-        let inquiry = self.semantic.as_ref().and_then(|semantic| semantic.query(&call));
-        if !self.is_exact && inquiry.is_none() {
+        let query = self.semantic.as_ref().and_then(|semantic| semantic.query(&call));
+        if !self.is_exact && query.is_none() {
             self.note(&timeline, Cached::Bypass);
             return inner.oneshot(call).await;
         }
-        if let Some((semantic, inquiry)) = self.semantic.as_ref().zip(inquiry.as_ref())
-            && let Some(found) = Box::pin(semantic.look_up(inquiry, &self.shelf, suits)).await
+        if let Some((semantic, query)) = self.semantic.as_ref().zip(query.as_ref())
+            && let Some(found) = Box::pin(semantic.look_up(query, &self.local, suits)).await
             && let Some(reply) = self.hit(&found.entry, &call, Cached::SemanticHit)
         {
-            semantic.audit(found, &self.shelf, &call, inner);
+            semantic.audit(found, &self.local, &call, inner);
             return Ok(reply);
         }
 
         let (dialect, epoch) =
-            (Dialect::of(call.uri.path()), self.shelf.epoch(call.caller.owner, call.model.as_deref()));
+            (Dialect::of(call.uri.path()), self.local.epoch(call.caller.owner, call.model.as_deref()));
         let (flight, ticket) = if self.is_exact && may_reuse {
-            let id = (key, form, call.caller.priority, epoch);
+            let id = (key, format, call.caller.priority, epoch);
             match self
                 .flights
                 .board(id, dialect, (call.started, call.deadline.at), || self.hit(&*exact()?, &call, Cached::Hit))
@@ -129,31 +131,31 @@ impl Caches {
             self.flights.solo(dialect)
         };
         self.note(&timeline, if may_reuse { Cached::Miss } else { Cached::Declined });
-        let fill = Fill::new(self, &call, key, (epoch, stamp), inquiry, may_reuse);
+        let fill = CacheFill::new(self, &call, key, (epoch, lookup_time), query, may_reuse);
         tokio::spawn(fill.run(flight, Box::pin(inner.oneshot(call))));
         ticket.reply().await
     }
 
     /// `None` if the request is to pass the caches by.
-    async fn key(&self, call: &Call, directives: CacheControl) -> Option<Key> {
-        if directives.no_store || !key::is_cacheable(call, self.rules.when) {
+    async fn key(&self, call: &Call, directives: CacheControl) -> Option<CacheKey> {
+        if directives.no_store || !key::is_cacheable(call, self.config.when) {
             return None;
         }
         call.timeline.record().consulted = Some(Instant::now());
         let request = call.request.clone();
-        offload::if_large(call.body.len(), move || Key::of(&request, None)).await.ok()?
+        offload::if_large(call.body.len(), move || CacheKey::of(&request, None)).await.ok()?
     }
 
-    fn hit(&self, entry: &Entry, call: &Call, result: Cached) -> Option<Reply> {
-        let mut reply = entry.answer.reply(Form::of(call))?;
+    fn hit(&self, entry: &CacheEntry, call: &Call, result: Cached) -> Option<Reply> {
+        let mut reply = entry.response.to_reply(ResponseFormat::of(call))?;
         reply.headers_mut().insert(header::AGE, entry.age().as_secs().into());
         self.note(&call.timeline, result);
-        self.tally.save(result, entry.answer.tokens);
+        self.counters.add_saved_tokens(result, entry.response.tokens);
         Some(reply)
     }
 
     fn note(&self, timeline: &Timeline, result: Cached) {
         timeline.record().cached = Some(result);
-        self.tally.count(result);
+        self.counters.count(result);
     }
 }

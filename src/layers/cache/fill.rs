@@ -1,4 +1,4 @@
-//! Runs a generation apart from its callers, and stores its answer.
+//! Cache fill: runs the generation for a miss in a task of its own, and stores the response.
 
 use std::{future::pending, sync::Arc, time::Duration};
 
@@ -8,12 +8,12 @@ use tokio::time::Instant;
 
 use super::{
     Caches,
-    answer::Answer,
-    commons::Stamp,
     flights::Flight,
-    key::Key,
+    key::CacheKey,
+    local::{CacheEntry, PurgeEpoch},
+    response::CachedResponse,
     semantic::SemanticQuery,
-    shelf::{Entry, Epoch},
+    shared::LookupTime,
 };
 use crate::{
     call,
@@ -26,16 +26,17 @@ use crate::{
     protocol::{headers, route::Route},
 };
 
-/// However small the cache, this much may be held for requests to share.
-const LEAST_IN_FLIGHT: usize = 16 << 20;
+/// The memory that running generations may buffer for their followers, however small `max_size` is.
+const MIN_IN_FLIGHT_BYTES: usize = 16 << 20;
 
-/// What is needed of a request once its answer is over. It does not hold the request's body.
-pub struct Fill {
+/// What is needed of a request to store its response. The request's body is not kept.
+pub struct CacheFill {
     caches: Arc<Caches>,
-    key: Key,
-    epoch: Epoch,
-    stamp: Option<Stamp>,
-    inquiry: Option<SemanticQuery>,
+    key: CacheKey,
+    epoch: PurgeEpoch,
+    lookup_time: Option<LookupTime>,
+    query: Option<SemanticQuery>,
+    /// False if the request's `Cache-Control` asked for a fresh response.
     may_reuse: bool,
     route: Route,
     choices: u32,
@@ -44,13 +45,13 @@ pub struct Fill {
     timeline: Timeline,
 }
 
-impl Fill {
+impl CacheFill {
     pub fn new(
         caches: Arc<Caches>,
         call: &Call,
-        key: Key,
-        (epoch, stamp): (Epoch, Option<Stamp>),
-        inquiry: Option<SemanticQuery>,
+        key: CacheKey,
+        (epoch, lookup_time): (PurgeEpoch, Option<LookupTime>),
+        query: Option<SemanticQuery>,
         may_reuse: bool,
     ) -> Self {
         let (owner, model, timeline) = (call.caller.owner, call.model.clone(), call.timeline.clone());
@@ -58,8 +59,8 @@ impl Fill {
             caches,
             key,
             epoch,
-            stamp,
-            inquiry,
+            lookup_time,
+            query,
             may_reuse,
             route: call.route,
             choices: call.scan.choices,
@@ -69,9 +70,10 @@ impl Fill {
         }
     }
 
-    /// Until its last reader has left. A slow one keeps the transcript after the reply is over, so that still counts.
+    /// Records the reply and stores it. Runs until the last reader has left, even after the reply has ended, because a
+    /// slow reader keeps the buffered reply alive and its memory must stay counted.
     pub async fn run(self, flight: Flight, answer: call::Answer) {
-        let most = self.caches.rules.max_size.0.max(LEAST_IN_FLIGHT);
+        let max_bytes = self.caches.config.max_size.0.max(MIN_IN_FLIGHT_BYTES);
         let settle = async |recording: Option<Recording>| {
             if let Some(recording) = recording {
                 self.store(recording, flight.joins()).await;
@@ -79,7 +81,7 @@ impl Fill {
             flight.close();
         };
         let recording = async {
-            flight.transcript.record(answer.await, |bytes| flight.cover(bytes, most), settle).await;
+            flight.transcript.record(answer.await, |bytes| flight.cover(bytes, max_bytes), settle).await;
             pending::<()>().await;
         };
         tokio::select! {
@@ -88,48 +90,58 @@ impl Fill {
         }
     }
 
+    /// Stores the response if it is cacheable. `joins` is the number of requests that shared the generation.
     async fn store(self, recording: Recording, joins: u64) -> Option<()> {
         let Self { caches, key, route, choices, .. } = self;
-        caches.tally.save(Cached::Collapsed, recording.progress.total_tokens().saturating_mul(joins));
-        // With quantized weights, a continuation need not be what the first engine would have said.
+        caches.counters.add_saved_tokens(Cached::Collapsed, recording.progress.total_tokens().saturating_mul(joins));
+        // A resumed reply is not cached: with quantized weights, it may differ from what one engine would have said.
         let was_resumed = self.timeline.record().calls().any(|purpose| purpose == Purpose::Resume);
-        // What a cache behind this one only guessed at must not be kept here as certain.
+        // A semantic hit from a cache behind this one is approximate, and must not be stored as an exact response.
         let statuses = recording.headers.get_all(headers::CACHE_STATUS);
         if was_resumed || statuses.iter().any(|status| status.to_str().is_ok_and(|it| it.contains("detail=semantic"))) {
             return None;
         }
         let age = headers::text(&recording.headers, &header::AGE).and_then(|age| age.parse::<u32>().ok());
         let bytes = recording.chunks.iter().map(Bytes::len).sum();
-        let mut answer = offload::if_large(bytes, move || Answer::of(route, choices, &recording)).await.ok()??;
+        let mut response = offload::if_large(bytes, move || CachedResponse::from_recording(route, choices, &recording))
+            .await
+            .ok()??;
 
-        let (begun, held) = (self.timeline.record().started, caches.shelf.get(&key));
-        if held.as_ref().is_some_and(|held| held.begun > begun) {
+        let (requested_at, existing) = (self.timeline.record().started, caches.local.get(&key));
+        if existing.as_ref().is_some_and(|existing| existing.requested_at > requested_at) {
             return None;
         }
-        let (mut stored, mut age_on_arrival) = (Instant::now(), Duration::from_secs(age.unwrap_or(0).into()));
-        // Two forms that cannot be made from each other would otherwise take turns to miss.
-        if let Some(other) = held.filter(|_| self.may_reuse)
-            && (answer.whole.is_none() && other.answer.stream.is_none()
-                || answer.stream.is_none() && other.answer.whole.is_none())
+        let (mut stored_at, mut initial_age) = (Instant::now(), Duration::from_secs(age.unwrap_or(0).into()));
+        // Merge JSON and a stream that do not convert to each other, or they would keep replacing each other.
+        if let Some(other) = existing.filter(|_| self.may_reuse)
+            && (response.json.is_none() && other.response.stream.is_none()
+                || response.stream.is_none() && other.response.json.is_none())
         {
-            answer.whole = answer.whole.or_else(|| other.answer.whole.clone());
-            answer.stream = answer.stream.or_else(|| other.answer.stream.clone());
-            (stored, age_on_arrival) = (other.stored, other.age_on_arrival);
+            response.json = response.json.or_else(|| other.response.json.clone());
+            response.stream = response.stream.or_else(|| other.response.stream.clone());
+            (stored_at, initial_age) = (other.stored_at, other.initial_age);
         }
-        let mut entry =
-            Entry { answer, owner: self.owner, model: self.model, begun, stored, age_on_arrival, question: None };
-        let entry = match caches.semantic.as_ref().zip(self.inquiry) {
-            Some((semantic, inquiry)) => {
-                let earlier = semantic.shadow_candidate(&inquiry, &caches.shelf).filter(|_| self.may_reuse);
-                entry.question = Some(semantic.index_question(&inquiry, key));
+        let mut entry = CacheEntry {
+            response,
+            owner: self.owner,
+            model: self.model,
+            requested_at,
+            stored_at,
+            initial_age,
+            question: None,
+        };
+        let entry = match caches.semantic.as_ref().zip(self.query) {
+            Some((semantic, query)) => {
+                let earlier = semantic.shadow_candidate(&query, &caches.local).filter(|_| self.may_reuse);
+                entry.question = Some(semantic.index_question(&query, key));
                 let entry = Arc::new(entry);
-                semantic.follow_up(inquiry, entry.clone(), earlier);
+                semantic.follow_up(query, entry.clone(), earlier);
                 entry
             }
             None => Arc::new(entry),
         };
-        caches.shelf.put(key, entry.clone(), self.epoch);
-        caches.commons.as_ref()?.put(key, &entry, self.stamp?, caches.rules.ttl.0).await;
+        caches.local.put(key, entry.clone(), self.epoch);
+        caches.shared.as_ref()?.put(key, &entry, self.lookup_time?, caches.config.ttl.0).await;
         Some(())
     }
 }

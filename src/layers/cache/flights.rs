@@ -11,7 +11,7 @@ use std::{
 use dashmap::{DashMap, Entry};
 use tokio::time::Instant;
 
-use super::{answer::Form, key::Key, shelf::Epoch};
+use super::{key::CacheKey, local::PurgeEpoch, response::ResponseFormat};
 use crate::{
     call::{
         error::Code,
@@ -22,7 +22,7 @@ use crate::{
 };
 
 /// All that must be equal for two requests to share. An urgent request does not wait in a patient one's place.
-pub type FlightId = (Key, Form, Priority, Epoch);
+pub type FlightId = (CacheKey, ResponseFormat, Priority, PurgeEpoch);
 
 #[derive(Default)]
 pub struct Flights {

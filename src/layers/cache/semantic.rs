@@ -23,8 +23,8 @@ use self::{
     verifier::Gist,
 };
 use super::{
-    key::Key,
-    shelf::{Entry, Question, Shelf},
+    key::CacheKey,
+    local::{CacheEntry, CachedQuestion, LocalCache},
 };
 use crate::{
     call::{Request, offload::MAX_INLINE},
@@ -61,8 +61,8 @@ pub struct SemanticQuery {
 
 /// A stored answer whose question the verifier has passed.
 pub struct SemanticCandidate {
-    key: Key,
-    pub entry: Arc<Entry>,
+    key: CacheKey,
+    pub entry: Arc<CacheEntry>,
     least_similarity: f32,
     /// Its question, less the manners.
     core: Box<str>,
@@ -117,10 +117,10 @@ impl SemanticCache {
             return None;
         }
         let request_id = headers::text(&request.headers, &headers::REQUEST_ID).unwrap_or_default();
-        Some(self.build_query(Key::of(request, Some(question.range().start))?, &text, request_id))
+        Some(self.build_query(CacheKey::of(request, Some(question.range().start))?, &text, request_id))
     }
 
-    fn build_query(&self, context: Key, text: &str, request_id: &str) -> SemanticQuery {
+    fn build_query(&self, context: CacheKey, text: &str, request_id: &str) -> SemanticQuery {
         let gist = Gist::of(text, self.policy.level);
         let place = IndexPosition { partition: (context, gist.anchor(), self.embedder.id), sketch: gist.sketch() };
         SemanticQuery {
@@ -137,8 +137,8 @@ impl SemanticCache {
     pub async fn look_up(
         &self,
         query: &SemanticQuery,
-        answers: &Shelf,
-        suits: impl Fn(&Entry) -> bool,
+        answers: &LocalCache,
+        suits: impl Fn(&CacheEntry) -> bool,
     ) -> Option<SemanticCandidate> {
         let candidate = (self.policy.mode == SemanticMode::Serve).then(|| self.candidate(query, answers, suits))??;
         let urgency = Urgency::Within(self.policy.timeout);
@@ -148,8 +148,8 @@ impl SemanticCache {
     fn candidate(
         &self,
         query: &SemanticQuery,
-        answers: &Shelf,
-        suits: impl Fn(&Entry) -> bool,
+        answers: &LocalCache,
+        suits: impl Fn(&CacheEntry) -> bool,
     ) -> Option<SemanticCandidate> {
         let vocabulary = self.embedder.vocabulary()?;
         let verified = self.index.shortlist(query.place, Gist::NEAR).into_iter().filter_map(|key| {
@@ -173,31 +173,31 @@ impl SemanticCache {
     }
 
     /// In shadow mode, what the request would have been served.
-    pub fn shadow_candidate(&self, query: &SemanticQuery, answers: &Shelf) -> Option<SemanticCandidate> {
+    pub fn shadow_candidate(&self, query: &SemanticQuery, answers: &LocalCache) -> Option<SemanticCandidate> {
         (self.policy.mode == SemanticMode::Shadow)
-            .then(|| self.candidate(query, answers, |entry| entry.stored <= query.asked))?
+            .then(|| self.candidate(query, answers, |entry| entry.stored_at <= query.asked))?
     }
 
     /// Puts a question in the index, for as long as what is returned lives.
-    pub fn index_question(&self, query: &SemanticQuery, key: Key) -> Box<Question> {
-        Box::new(Question {
+    pub fn index_question(&self, query: &SemanticQuery, key: CacheKey) -> Box<CachedQuestion> {
+        Box::new(CachedQuestion {
             text: query.text.clone(),
             request_id: query.request_id.clone(),
             embedding: query.embedding.clone(),
-            reserved: LISTING_BYTES + self.embedder.dimensions(),
-            listing: Mutex::new(Some(self.index.insert(query.place, key))),
+            index_bytes: LISTING_BYTES + self.embedder.dimensions(),
+            index_guard: Mutex::new(Some(self.index.insert(query.place, key))),
         })
     }
 
     /// Embeds a stored question if the model has the time, and compares its answer with the `earlier` one.
-    pub fn follow_up(&self, query: SemanticQuery, entry: Arc<Entry>, earlier: Option<SemanticCandidate>) {
+    pub fn follow_up(&self, query: SemanticQuery, entry: Arc<CacheEntry>, earlier: Option<SemanticCandidate>) {
         let semantic = self.clone();
         tokio::spawn(async move {
             if let Some(earlier) = earlier
                 && semantic.confirms(&query, &earlier, Urgency::Patient).await?
             {
-                semantic.auditor.would_have_hit(earlier.entry.answer.tokens);
-                semantic.compare(&earlier.entry, &entry.answer, &query.request_id).await;
+                semantic.auditor.would_have_hit(earlier.entry.response.tokens);
+                semantic.compare(&earlier.entry, &entry.response, &query.request_id).await;
             }
             let (stored, core) = (&entry.question.as_ref()?.embedding, &query.text[query.gist.core.clone()]);
             match query.embedding.get() {

@@ -28,8 +28,8 @@ use crate::{
         timeline::Purpose,
     },
     layers::cache::{
-        answer::Answer,
-        shelf::{Entry, Shelf},
+        local::{CacheEntry, LocalCache},
+        response::CachedResponse,
     },
     policy::Priority,
     protocol::headers,
@@ -83,7 +83,7 @@ impl Auditor {
 
 impl SemanticCache {
     /// For the policy's share of hits, has `inner` answer the call after all, and evicts the hit if they disagree.
-    pub fn audit<S>(&self, hit: SemanticCandidate, answers: &Arc<Shelf>, call: &Call, inner: S)
+    pub fn audit<S>(&self, hit: SemanticCandidate, answers: &Arc<LocalCache>, call: &Call, inner: S)
     where
         S: Service<Call, Response = Reply, Error = Error, Future = call::Answer> + Send + 'static,
     {
@@ -96,14 +96,15 @@ impl SemanticCache {
         let request_id = headers::text(&call.headers, &headers::REQUEST_ID).unwrap_or_default().to_owned();
         tokio::spawn(async move {
             let _permit = permit;
-            let fresh = Answer::of(route, choices, &record(inner.oneshot(call).await.ok()?).await?)?;
+            let fresh =
+                CachedResponse::from_recording(route, choices, &record(inner.oneshot(call).await.ok()?).await?)?;
             (!semantic.compare(&hit.entry, &fresh, &request_id).await?).then(|| answers.evict(&hit.key, &hit.entry))
         });
     }
 
     /// Whether a stored answer agrees with a fresh one. `None` if that cannot be told.
-    pub(super) async fn compare(&self, stored: &Entry, fresh: &Answer, request_id: &str) -> Option<bool> {
-        let (ours, theirs) = (stored.answer.text()?, fresh.text()?);
+    pub(super) async fn compare(&self, stored: &CacheEntry, fresh: &CachedResponse, request_id: &str) -> Option<bool> {
+        let (ours, theirs) = (stored.response.text()?, fresh.text()?);
         let [ours, theirs] = [&ours, &theirs].map(|text| text[..text.floor_char_boundary(COMPARED_BYTES)].trim());
         let agrees = ours == theirs
             || verifier::may_agree(ours, theirs) && {

@@ -14,17 +14,17 @@ use crate::{
     Policy,
     call::tenant::Owner,
     layers::cache::{
-        answer::Answer,
-        key::Key,
-        shelf::{Entry, Shelf},
+        key::CacheKey,
+        local::{CacheEntry, LocalCache},
+        response::CachedResponse,
     },
     upstream::net::{Network, Tcp},
 };
 
-/// A semantic cache and its shelf.
+/// A semantic cache and the responses that it indexes.
 pub struct SemanticHarness {
     semantic: SemanticCache,
-    shelf: Shelf,
+    local: LocalCache,
 }
 
 impl SemanticHarness {
@@ -38,30 +38,33 @@ impl SemanticHarness {
         while semantic.status().state == State::Loading {
             sleep(Duration::from_millis(10)).await;
         }
-        semantic.status().problem.map_or(Ok(Self { semantic, shelf: Shelf::new(cache.exact.unwrap_or_default()) }), Err)
+        semantic
+            .status()
+            .problem
+            .map_or(Ok(Self { semantic, local: LocalCache::new(cache.exact.unwrap_or_default()) }), Err)
     }
 
     /// Stores an answer to a question, in the partition of `context`. It is embedded when it is first needed.
     pub fn store(&self, context: u64, question: &str) {
-        let key = Key(Sha256::new().chain_update(context.to_le_bytes()).chain_update(question).finalize().into());
-        let entry = Entry {
-            answer: Answer { whole: Some(Bytes::new()), stream: None, tokens: 0 },
+        let key = CacheKey(Sha256::new().chain_update(context.to_le_bytes()).chain_update(question).finalize().into());
+        let entry = CacheEntry {
+            response: CachedResponse { json: Some(Bytes::new()), stream: None, tokens: 0 },
             owner: Owner::tenant(""),
             model: None,
-            begun: Instant::now(),
-            stored: Instant::now(),
-            age_on_arrival: Duration::ZERO,
+            requested_at: Instant::now(),
+            stored_at: Instant::now(),
+            initial_age: Duration::ZERO,
             question: Some(
                 self.semantic.index_question(&self.semantic.build_query(partition(context), question, ""), key),
             ),
         };
-        self.shelf.put(key, Arc::new(entry), self.shelf.epoch(Owner::tenant(""), None));
+        self.local.put(key, Arc::new(entry), self.local.epoch(Owner::tenant(""), None));
     }
 
     /// Whether a question would be served from the cache.
     pub async fn hits(&self, context: u64, question: &str) -> bool {
         let query = self.semantic.build_query(partition(context), question, "");
-        question.len() <= MAX_QUESTION && self.semantic.look_up(&query, &self.shelf, |_| true).await.is_some()
+        question.len() <= MAX_QUESTION && self.semantic.look_up(&query, &self.local, |_| true).await.is_some()
     }
 
     /// `None` if either is past the model's window.
@@ -73,10 +76,10 @@ impl SemanticHarness {
     /// How many answers are stored.
     #[must_use]
     pub fn entries(&self) -> u64 {
-        self.shelf.size().0
+        self.local.size().0
     }
 }
 
-fn partition(context: u64) -> Key {
-    Key(Sha256::digest(context.to_le_bytes()).into())
+fn partition(context: u64) -> CacheKey {
+    CacheKey(Sha256::digest(context.to_le_bytes()).into())
 }

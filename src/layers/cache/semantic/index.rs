@@ -13,7 +13,7 @@ use std::{
 use indexmap::IndexMap;
 use parking_lot::RwLock;
 
-use crate::layers::cache::key::Key;
+use crate::layers::cache::key::CacheKey;
 
 /// How many are worth a closer look.
 const SHORTLIST: usize = 8;
@@ -26,7 +26,7 @@ pub struct IndexPosition {
 }
 
 /// All of the request but its question; the terms of the question that cannot be reworded; the embedding model.
-pub type PartitionId = (Key, u64, u64);
+pub type PartitionId = (CacheKey, u64, u64);
 
 #[derive(Default)]
 pub struct QuestionIndex {
@@ -38,7 +38,7 @@ pub struct QuestionIndex {
 #[derive(Default)]
 struct Partition {
     sketches: Vec<u128>,
-    keys: IndexMap<u64, Key>,
+    keys: IndexMap<u64, CacheKey>,
 }
 
 /// A question stays in the index until this is dropped.
@@ -49,7 +49,7 @@ pub struct IndexGuard {
 }
 
 impl QuestionIndex {
-    pub fn insert(self: &Arc<Self>, IndexPosition { partition, sketch }: IndexPosition, key: Key) -> IndexGuard {
+    pub fn insert(self: &Arc<Self>, IndexPosition { partition, sketch }: IndexPosition, key: CacheKey) -> IndexGuard {
         let (serial, mut partitions) = (self.serial.fetch_add(1, Relaxed), self.partitions.write());
         let listed = partitions.entry(partition).or_default();
         listed.sketches.push(sketch);
@@ -58,10 +58,10 @@ impl QuestionIndex {
     }
 
     /// Those whose sketches differ in at most `near` bits: the closest first, and among equals the newest.
-    pub fn shortlist(&self, place: IndexPosition, mut near: u32) -> Vec<Key> {
+    pub fn shortlist(&self, place: IndexPosition, mut near: u32) -> Vec<CacheKey> {
         let partitions = self.partitions.read();
         let Some(Partition { sketches, keys }) = partitions.get(&place.partition) else { return Vec::new() };
-        let mut best: Vec<(u32, Key)> = Vec::new();
+        let mut best: Vec<(u32, CacheKey)> = Vec::new();
         for (at, sketch) in sketches.iter().enumerate().rev() {
             let distance = (sketch ^ place.sketch).count_ones();
             if distance <= near {

@@ -1,4 +1,4 @@
-//! What the caches have done.
+//! The cache's counters of requests and saved tokens, for `/status` and the metrics.
 
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
@@ -7,29 +7,30 @@ use serde::Serialize;
 
 use crate::call::timeline::Cached;
 
-/// The requests, and the tokens that were not paid for, by each result.
+/// For each lookup result: the number of requests, and the tokens that did not have to be generated.
 #[derive(Default)]
-pub struct Tally([(AtomicU64, AtomicU64); Cached::ALL.len()]);
+pub struct CacheCounters([(AtomicU64, AtomicU64); Cached::ALL.len()]);
 
+/// A snapshot of the counters, by the result's name.
 #[derive(Debug, Serialize)]
-pub struct Counts {
+pub struct CacheCounts {
     pub requests: IndexMap<&'static str, u64>,
     pub saved_tokens: IndexMap<&'static str, u64>,
 }
 
-impl Tally {
+impl CacheCounters {
     pub fn count(&self, result: Cached) {
         self.0[result as usize].0.fetch_add(1, Relaxed);
     }
 
-    pub fn save(&self, result: Cached, tokens: u64) {
+    pub fn add_saved_tokens(&self, result: Cached, tokens: u64) {
         self.0[result as usize].1.fetch_add(tokens, Relaxed);
     }
 
-    pub fn counts(&self) -> Counts {
+    pub fn snapshot(&self) -> CacheCounts {
         let of = |result: Cached| &self.0[result as usize];
         let saving = [Cached::Hit, Cached::SemanticHit, Cached::Collapsed];
-        Counts {
+        CacheCounts {
             requests: Cached::ALL.map(|result| (result.name(), of(result).0.load(Relaxed))).into(),
             saved_tokens: saving.map(|result| (result.name(), of(result).1.load(Relaxed))).into(),
         }
