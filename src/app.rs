@@ -1,6 +1,8 @@
 //! The state that all workers share.
 
 mod background;
+mod drain;
+mod per_snapshot;
 mod reload;
 
 use std::{
@@ -17,7 +19,7 @@ use tokio::{
     time::Instant,
 };
 
-pub use self::reload::ReloadStatus;
+pub use self::{per_snapshot::PerSnapshot, reload::ReloadStatus};
 use crate::{
     balance::{Pools, retry_budget::RetryBudgets},
     call::{
@@ -26,7 +28,7 @@ use crate::{
         response_owners::ResponseOwners,
     },
     layers::{auth::registry::TenantRegistry, cache::Caches, idempotency::Ledger},
-    policy::{Policy, ReadyCondition, Settings},
+    policy::{Policy, ReadyCondition, Settings, SharedFeature},
     store::SharedStore,
     telemetry::Telemetry,
     upstream::net::Network,
@@ -59,6 +61,11 @@ pub struct Snapshot {
 }
 
 impl Snapshot {
+    /// The store, if the policy shares this kind of state through it.
+    pub fn store_for(&self, what: SharedFeature) -> Option<Arc<SharedStore>> {
+        self.store.clone().filter(|store| store.shares(what))
+    }
+
     /// Nothing here can fail, so state is touched only for a policy that will be in force.
     fn new(policy: Arc<Settings>, before: Option<&Self>, network: &Arc<dyn Network>) -> Arc<Self> {
         policy.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));

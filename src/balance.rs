@@ -24,7 +24,7 @@ mod suspects;
 pub use self::{
     breaker::BreakerVerdict,
     grant::{Decision, Grant, LeaseOutcome},
-    pool::{Pool, Pools},
+    pool::{Lease, Pool, Pools},
     queue::QueueClaim,
     report::{BackendHealth, BackendReport, ScrapePlan, WarmupRequest},
     request::PickRequest,

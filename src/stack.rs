@@ -1,110 +1,117 @@
-//! The tower stack that every request passes through.
+//! The whole request path: every layer, outermost first, with the reason for its place.
 
-use std::{convert::Infallible, sync::Arc};
+use std::sync::Arc;
 
-use bytes::Bytes;
-use http::{Request, Response, header};
-use http_body::Body;
-use tower::{BoxError, Service, ServiceBuilder, ServiceExt, service_fn};
-use tower_http::{
-    catch_panic::CatchPanicLayer,
-    request_id::{PropagateRequestIdLayer, SetRequestIdLayer},
-    sensitive_headers::SetSensitiveRequestHeadersLayer,
-};
+use http::header;
+use tower::{Service, ServiceBuilder, service_fn};
+use tower_http::sensitive_headers::SetSensitiveRequestHeadersLayer;
 
 use crate::{
-    app::{App, Snapshot},
-    call::{drain::DrainGate, response_owners::RecordOwner},
+    app::{App, PerSnapshot, Snapshot},
+    call::{
+        Decoded, Handler, HttpRequest, ReplyFuture, buffers::BufferBudget, drain::InFlightRequests, error::Error,
+        reply::Reply,
+    },
     layers::{
-        auth::Authenticate, budget::ReserveTokens, cache::ResponseCache, decode::Decode, dispatch::Dispatch,
-        fallback::PoolFallback, health::HealthCheck, hedge::Hedge, idempotency::Deduplicate, models::ListModels,
-        observe::Observe, rate_limit::RateLimit, request_id, respond, respond::Respond, retry::Retry,
+        Middleware, auth::Authenticate, budget::ReserveTokens, cache::ResponseCache, catch_panic::CatchPanic,
+        decode::Decode, dispatch::Dispatch, drain::DrainGate, fallback::Fallback, health::AnswerHealth, hedge::Hedge,
+        idempotency::Deduplicate, models::ListModels, observe::Observe, rate_limit::RateLimit, request_id::RequestId,
+        respond::Respond, response_owner::RecordOwner, resume::Resume, retry::Retry, route::Router,
     },
     policy::SharedFeature,
     protocol::headers,
-    server::connection::state::RequestBody,
     upstream::Upstream,
 };
 
-/// A whole stack, as a listener sees it.
-pub trait Stack:
-    Service<Request<RequestBody>, Response = Response<Self::Body>, Error = Infallible, Future: Send>
-    + Clone
-    + Send
-    + Sync
-    + 'static
+/// A stack of layers that takes an `In`.
+pub trait Stack<In>:
+    Service<In, Response = Reply, Error = Error, Future = ReplyFuture> + Clone + Send + Sync + 'static
 {
-    type Body: Body<Data = Bytes, Error: Into<BoxError> + Send + Unpin> + Send + Unpin + 'static;
 }
 
-impl<S, B> Stack for S
-where
-    S: Service<Request<RequestBody>, Response = Response<B>, Error = Infallible, Future: Send>
-        + Clone
-        + Send
-        + Sync
-        + 'static,
-    B: Body<Data = Bytes, Error: Into<BoxError> + Send + Unpin> + Send + Unpin + 'static,
+impl<S, In> Stack<In> for S where
+    S: Service<In, Response = Reply, Error = Error, Future = ReplyFuture> + Clone + Send + Sync + 'static
 {
-    type Body = B;
 }
 
-/// One worker's stack. Call it on that worker's runtime.
-///
-/// The layers are put together for each request, which costs what cloning them would. So a request
-/// sees one policy to its end, and a reload is one swap.
-pub fn build(app: &Arc<App>) -> impl Stack + use<> {
-    let (app, upstream) = (app.clone(), Upstream::new(app.network.clone()));
-    service_fn(move |request| layers(&app, &app.current(), upstream.clone()).oneshot(request))
-}
-
-/// Outermost first.
-fn layers(
-    app: &App,
-    Snapshot { policy, tenants, retries, pools, caches, store }: &Snapshot,
+/// What one worker keeps across reloads.
+struct WorkerState {
+    requests: Arc<InFlightRequests>,
     upstream: Upstream,
-) -> impl Stack + use<> {
-    let sharing = |what| store.as_ref().filter(|store| store.shares(what)).cloned();
+}
+
+/// One worker's stack. Call this on that worker's runtime.
+///
+/// The layers are built once for each policy snapshot. A request holds on to the ones that it began with, so it sees
+/// one policy to its end.
+pub fn build(app: &Arc<App>) -> impl Stack<HttpRequest> + use<> {
+    let worker = WorkerState { requests: app.drain.register_worker(), upstream: Upstream::new(app.network.clone()) };
+    let shared = app.clone();
+    let layers = PerSnapshot::new(app, move |snapshot| outer(&shared, snapshot, &worker));
+    ServiceBuilder::new()
+        .layer(SetSensitiveRequestHeadersLayer::new([header::AUTHORIZATION, headers::API_KEY]))
+        .service(service_fn(move |request| layers.get().call(request)))
+}
+
+/// The layers that deal with an HTTP caller, on top of the [`inner`] ones.
+fn outer(app: &App, snapshot: &Snapshot, worker: &WorkerState) -> impl Stack<HttpRequest> + use<> {
+    let Snapshot { policy, tenants, pools, .. } = snapshot;
+    let (sample, requests) = (app.telemetry.sample_ratio(&policy.telemetry), &worker.requests);
+    let buffers = BufferBudget { buffers: app.buffers.clone(), max_bytes: policy.server.max_buffered.0 };
     ServiceBuilder::new()
         // Every response has an id, even one to a request that panicked.
-        .map_request(request_id::drop_unfit_id)
-        .layer(SetRequestIdLayer::x_request_id(request_id::NewRequestId))
-        .layer(PropagateRequestIdLayer::x_request_id())
-        .layer(SetSensitiveRequestHeadersLayer::new([header::AUTHORIZATION, headers::API_KEY]))
-        .layer(CatchPanicLayer::custom(respond::after_panic))
+        .layer(RequestId.layer())
+        .layer(CatchPanic.layer())
         // Another gateway's health checks are not traffic: they are not counted, limited or logged.
-        .layer_fn(|inner| HealthCheck::new(inner, pools.clone(), app.drain.clone()))
+        .layer(AnswerHealth { pools: pools.clone(), drain: app.drain.clone() }.layer())
         // Outside all that can refuse, so that refusals are counted too.
-        .layer_fn(|inner| Observe::new(inner, app.telemetry.clone(), policy))
-        // The only place where an error becomes a status, a body and advice on retrying.
-        .layer_fn(Respond::new)
+        .layer(
+            Observe { telemetry: app.telemetry.clone(), requests: requests.clone(), sample, slo: policy.slo }.layer(),
+        )
+        // Below here a failure is an `Error`. Above, it is a response.
+        .layer(Respond.layer())
         // Outside all that can wait, so that the end of a drain reaches every request.
-        .layer_fn(|inner| DrainGate::new(inner, app.drain.clone()))
-        // A stranger gets no further, and learns nothing.
-        .layer_fn(|inner| Authenticate::new(inner, tenants.clone()))
+        .layer(DrainGate { drain: app.drain.clone(), requests: requests.clone() }.layer())
+        // An unknown caller gets no further, and learns nothing.
+        .layer(Authenticate { tenants: tenants.clone() }.layer())
         // Before the body is read, so that a refusal is cheap.
-        .layer_fn(|inner| RateLimit::new(inner, tenants.overall.clone(), sharing(SharedFeature::Budgets)))
-        // The list spans pools and takes no slot, so it leaves the stack here.
-        .layer_fn(|inner| ListModels::new(inner, pools.clone(), app.network.clone()))
-        // The body is read and parsed once. Every layer below is given a `Call`.
-        .layer_fn(|inner| Decode::new(inner, app.buffers.clone(), app.response_owners.clone()))
-        // Outside the budget of tokens, so that a repeat is not charged.
-        .layer_fn(|inner| {
-            Deduplicate::new(inner, app.ledger.clone(), policy.idempotency, sharing(SharedFeature::Idempotency))
-        })
+        .layer(
+            RateLimit { overall: tenants.overall.clone(), store: snapshot.store_for(SharedFeature::Budgets) }.layer(),
+        )
+        // The list of models spans pools and takes no slot, so it leaves the stack here.
+        .layer(ListModels { policy: policy.clone(), pools: pools.clone(), network: app.network.clone() }.layer())
+        // The body is read and parsed once.
+        .layer(Decode { policy: policy.clone(), buffers }.layer())
+        .service(inner(app, snapshot, worker.upstream.clone()))
+}
+
+/// The layers that serve a request which has been read. They need no connection to a caller.
+pub fn inner(app: &App, snapshot: &Snapshot, upstream: Upstream) -> impl Stack<Decoded> + Handler<Decoded> + use<> {
+    let Snapshot { policy, tenants, retries, pools, caches, .. } = snapshot;
+    let idempotency_store = snapshot.store_for(SharedFeature::Idempotency);
+    ServiceBuilder::new()
+        // Chooses the pool and the model. Every layer below is given a `Call`.
+        .layer(Router { policy: policy.clone(), owners: app.response_owners.clone() }.layer())
+        // Outside the token budget, so that a repeated request is not charged.
+        .layer(Deduplicate { ledger: app.ledger.clone(), policy: policy.idempotency, store: idempotency_store }.layer())
         // A hit needs neither tokens nor a slot, and requests that share a generation are charged once.
-        .layer_fn(|inner| ResponseCache::new(inner, caches.clone()))
-        // Outside retries, so that it learns which engine answered in the end.
-        .layer_fn(|inner| RecordOwner::new(inner, app.response_owners.clone()))
+        .layer(ResponseCache { caches: caches.clone() }.layer())
+        // Outside retries, so that it learns which backend answered in the end.
+        .layer(RecordOwner { owners: app.response_owners.clone() }.layer())
         // Once for a request, however many attempts it takes.
-        .layer_fn(|inner| ReserveTokens::new(inner, tenants.overall.clone(), sharing(SharedFeature::Budgets)))
+        .layer(
+            ReserveTokens { overall: tenants.overall.clone(), store: snapshot.store_for(SharedFeature::Budgets) }
+                .layer(),
+        )
         // Each pool has its own retries, and is given up on only when they are spent.
-        .layer_fn(|inner| PoolFallback::new(inner, policy.clone()))
-        // Outside the queue, so that each attempt chooses its backend afresh.
-        .layer_fn(|inner| Retry::new(inner, retries.clone(), app.network.clone()))
+        .layer(Fallback { policy: policy.clone() }.layer())
+        // Outside the queue, so that each attempt picks its backend afresh. It acts until the first event.
+        .layer(Retry { budgets: retries.clone() }.layer())
+        // Takes over from retries once a stream has begun.
+        .layer(Resume { budgets: retries.clone(), network: app.network.clone() }.layer())
         // Inside retries, which see a race as one attempt.
-        .layer_fn(|inner| Hedge::new(inner, retries.clone()))
-        // Queue, routing and breakers are one decision, which yields a slot on a backend.
-        .layer_fn(|inner| Dispatch::new(inner, pools.clone()))
+        .layer(Hedge { budgets: retries.clone() }.layer())
+        // The queue, the picker and the circuit breakers are one decision, which yields a lease on a backend.
+        .layer(Dispatch { pools: pools.clone() }.layer())
         .service(upstream)
 }

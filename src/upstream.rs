@@ -11,16 +11,10 @@ mod scrape;
 mod tunnel;
 mod warmup;
 
-use std::{
-    io,
-    sync::Arc,
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::{io, sync::Arc, time::Duration};
 
 use http::{StatusCode, response::Parts};
 use tokio::time::Instant;
-use tower::Service;
 
 use self::{
     idle::Connections,
@@ -29,13 +23,12 @@ use self::{
 };
 use crate::{
     call::{
-        Answer, Attempt,
+        Attempt, Handler,
         error::{Code, Error, Fault},
         reply,
         reply::{AttemptTimeouts, Expected, Reply, UpstreamBody, Waiting},
-        timeline::Purpose,
     },
-    protocol::{continuation, headers, http1, route::Dialect},
+    protocol::{http1, route::Dialect},
     runtime::descriptors,
 };
 
@@ -55,38 +48,22 @@ impl Upstream {
     }
 }
 
-impl Service<Attempt> for Upstream {
-    type Response = Reply;
-    type Error = Error;
-    type Future = Answer;
-
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, attempt: Attempt) -> Answer {
-        let connections = self.0.clone();
-        Box::pin(async move {
-            match exchange(&connections, &attempt).await {
-                // A broken connection alone does not show that an engine has died: one that drops
-                // every request would have them all retried outside the budget.
-                Err(error)
-                    if error.is_disconnect
-                        && Box::pin(net::is_dead(connections.network(), &attempt.backend, &attempt.call.pool))
-                            .await =>
-                {
-                    Err(error.blaming(Fault::Gone))
-                }
-                answer => answer,
-            }
-        })
+impl Handler<Attempt> for Upstream {
+    async fn handle(&self, attempt: Attempt) -> Result<Reply, Error> {
+        let is_dead = || Box::pin(net::is_dead(self.0.network(), &attempt.backend, &attempt.call.target.pool));
+        match exchange(&self.0, &attempt).await {
+            // A broken connection alone does not show that an engine has died. One that drops every request would
+            // have them all retried outside the retry budget.
+            Err(error) if error.is_disconnect && is_dead().await => Err(error.blaming(Fault::Gone)),
+            result => result,
+        }
     }
 }
 
 async fn exchange(connections: &Arc<Connections>, attempt: &Attempt) -> Result<Reply, Error> {
-    let Attempt { call, backend } = attempt;
+    let Attempt { call, backend, .. } = attempt;
     let started = Instant::now();
-    let mut alarm = AttemptTimeouts::new(call.pool.timeouts, call.deadline, started);
+    let mut alarm = AttemptTimeouts::new(call.target.pool.timeouts, call.deadline, started);
     let mut kept = connections.take(backend.connection_key, started);
     let (connection, head) = loop {
         let is_kept = kept.is_some();
@@ -104,25 +81,18 @@ async fn exchange(connections: &Arc<Connections>, attempt: &Attempt) -> Result<R
         let unasked = || Error::new(Code::BackendFailed, "the engine switched protocols unasked");
         let caller = call.upgrade.clone().ok_or_else(unasked)?;
         let source = Box::new(Tunnel::new(caller, connection));
-        return Ok(reply::switch(head, UpstreamBody { source, alarm, charge: call.allowance.reservation() }));
+        return Ok(reply::switch(head, UpstreamBody { source, alarm, charge: call.buffers.reservation() }));
     }
     let feed = UpstreamBody {
         source: connections.reading(backend.connection_key, connection),
         alarm,
-        charge: call.allowance.reservation(),
+        charge: call.buffers.reservation(),
     };
     let expected = call.route.is_parsed().then(|| Expected {
         dialect: Dialect::of(call.uri.path()),
         hide_usage: call.scan.include_usage.is_some(),
         choices: call.scan.choices,
-        // A gateway in front of this one will do the resuming, and one behind it may have changed the model.
-        keep_draft: call.pool.retry.resume
-            && call.allowance.can_spare(0)
-            && !call.chained
-            && (call.attempts.remaining() > 1 || call.purpose == Purpose::Hedge)
-            && !head.headers.contains_key(headers::FALLBACK)
-            && call.scan.choices == 1
-            && continuation::is_supported(backend.engine(), call.route),
+        keep_draft: call.keeps_text,
     });
     reply::open(head, feed, expected).await
 }

@@ -6,7 +6,7 @@ use futures_util::future::BoxFuture;
 use tokio::{
     sync::Notify,
     task::{AbortHandle, JoinSet},
-    time::{Instant, sleep},
+    time::sleep,
 };
 
 use super::{App, Snapshot};
@@ -23,14 +23,7 @@ impl App {
         tasks.spawn(self.clone().tend_generations());
         tasks.spawn(self.clone().follow_file());
         tasks.spawn(self.clone().tidy_caches());
-        tasks.spawn(async move {
-            // A generation whose caller has left is finished too, since its answer may be asked for elsewhere.
-            let is_idle =
-                || app.telemetry.metrics.in_flight.get() == 0 && app.ledger.status(Instant::now()).running == 0;
-            app.drain
-                .run(|| app.current().policy.server.drain_timeout.0, is_idle, || app.ledger.stop_lingering())
-                .await;
-        });
+        tasks.spawn(async move { app.run_drain().await });
         tasks.spawn(async move {
             if let Some(exporter) = &telemetry.exporter {
                 exporter.run().await;

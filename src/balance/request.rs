@@ -48,7 +48,7 @@ impl PickRequest {
                 bytes: call.body.len(),
             },
             route: call.route,
-            hints: call.hints.clone(),
+            hints: call.target.hints.clone(),
             prompt_tokens: estimate.input,
             output_tokens: estimate.output,
             is_stream: call.scan.stream,

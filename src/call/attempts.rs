@@ -25,7 +25,7 @@ struct AttemptLog {
 #[derive(Debug, Clone, Copy)]
 pub struct FailedAttempt {
     pub backend: BackendId,
-    /// When the backend may be sent the request again, by its `Retry-After`.
+    /// When the backend may be sent the request again, by its `Retry-Delay`.
     pub not_before: Instant,
 }
 
@@ -67,13 +67,15 @@ impl Attempts {
 
     /// Spends the attempt that ended in `error`, if it had reached a backend.
     pub fn record_failure(&self, error: &Error, now: Instant) {
-        let Some(origin) = error.origin else { return };
+        let Some(served) = &error.served else { return };
         // A gateway that serves as a backend says how many attempts it made, and they all count.
         let made = headers::text(&error.headers, &headers::ATTEMPTS).and_then(|made| made.parse().ok()).unwrap_or(1u32);
         let log = &mut *self.0.lock();
         log.remaining = log.remaining.saturating_sub(made.max(1));
-        log.failed
-            .push(FailedAttempt { backend: origin.backend, not_before: now + error.retry_after.unwrap_or_default() });
+        log.failed.push(FailedAttempt {
+            backend: served.backend.id,
+            not_before: now + error.retry_after.unwrap_or_default(),
+        });
     }
 
     /// Spends an attempt that was cancelled because another answered first.

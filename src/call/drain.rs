@@ -1,46 +1,32 @@
-//! Leaving service without losing a request.
+//! The state of a graceful shutdown, and the counts of the work that it waits for. `app::drain` takes it through its stages.
 
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed},
     },
-    task::{Context, Poll},
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use serde::Serialize;
-use tokio::{
-    sync::watch,
-    time::{Instant, sleep, timeout_at},
-};
-use tower::Service;
+use tokio::sync::watch;
 
+use super::error::{Code, Error};
 use crate::{
-    call::{
-        Answer, Inbound,
-        error::{Code, Error},
-        reply::Reply,
-    },
-    protocol::{headers, route::Dialect},
+    protocol::headers,
     runtime::cancellation::{CancellationSource, CancellationToken},
 };
 
-/// Those who send here take a moment to hear that they should not.
-const NOTICE: Duration = Duration::from_secs(3);
-/// For the last error events to get out.
-const LAST_WORDS: Duration = Duration::from_secs(1);
-const LOOK: Duration = Duration::from_millis(20);
-
-/// In the order in which they follow each other. There is no way back.
+/// How far a drain has got. The stages follow each other in this order, and there is no way back.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum Stage {
     #[default]
     Serving,
-    /// Unready, but still taking requests.
+    /// Not ready, but still taking requests.
     Leaving,
-    /// Refusing new requests.
+    /// Refusing new requests, and finishing those in flight.
     Finishing,
     Drained,
 }
@@ -48,17 +34,28 @@ pub enum Stage {
 #[derive(Default)]
 pub struct Drain {
     stage: watch::Sender<Stage>,
-    /// Spares each request the stage's lock.
+    /// Lets a request read the stage without taking its lock.
     has_begun: AtomicBool,
-    /// Pulled at the timeout.
-    requests: Arc<CancellationSource>,
-    /// Pulled when requests are no longer taken.
+    workers: Mutex<Vec<Arc<InFlightRequests>>>,
+    /// Cancelled when requests are no longer taken.
     connections: Arc<CancellationSource>,
+    /// Each [`ConnectionGuard`] holds a clone.
     open: Arc<()>,
 }
 
-/// A drain waits for the connection that holds this, since a reply that has ended may have bytes still to get out.
-pub struct Presence {
+/// One worker's requests in flight. Each worker has its own, so that a request writes no memory that others use.
+#[derive(Default)]
+pub struct InFlightRequests {
+    count: AtomicUsize,
+    /// Cancelled at `server.drain_timeout`.
+    cancellation: Arc<CancellationSource>,
+}
+
+/// Counts a request as in flight until it is dropped.
+pub struct InFlightGuard(Arc<InFlightRequests>);
+
+/// Makes a drain wait for a connection, whose last reply may still have bytes to write.
+pub struct ConnectionGuard {
     _open: Arc<()>,
 }
 
@@ -77,86 +74,55 @@ impl Drain {
         drop(self.stage.subscribe().wait_for(|now| *now >= stage).await);
     }
 
-    /// Takes it through its stages, once it has begun. `end_others` ends the work that no request is waiting for.
-    pub async fn run(&self, limit: impl Fn() -> Duration, is_idle: impl Fn() -> bool, end_others: impl Fn()) {
-        self.reaches(Stage::Leaving).await;
-        tracing::info!("draining");
-        let (began, deadline) = (Instant::now(), Instant::now() + limit());
-        drop(timeout_at(deadline.min(began + NOTICE), self.reaches(Stage::Finishing)).await);
-        self.advance(Stage::Finishing);
+    pub fn register_worker(&self) -> Arc<InFlightRequests> {
+        let requests = Arc::<InFlightRequests>::default();
+        self.workers.lock().push(requests.clone());
+        requests
+    }
+
+    /// The token tells the connection to close once its requests are over. `None` if requests are no longer taken.
+    pub fn register_connection(&self) -> Option<(ConnectionGuard, CancellationToken)> {
+        let registered = (ConnectionGuard { _open: self.open.clone() }, self.connections.token());
+        (self.stage() < Stage::Finishing).then_some(registered)
+    }
+
+    /// The requests between their head's arrival and their reply's end, on all workers.
+    pub fn in_flight(&self) -> usize {
+        self.workers.lock().iter().map(|requests| requests.count.load(Relaxed)).sum()
+    }
+
+    pub fn has_connections(&self) -> bool {
+        Arc::strong_count(&self.open) > 1
+    }
+
+    pub fn close_connections(&self) {
         self.connections.cancel();
-        let idle = async || {
-            while !is_idle() || Arc::strong_count(&self.open) > 1 {
-                sleep(LOOK).await;
-            }
-        };
-        if timeout_at(deadline, idle()).await.is_err() {
-            tracing::warn!("ending what is left at `server.drain_timeout`");
-            self.requests.cancel();
-            end_others();
-            drop(timeout_at(Instant::now() + LAST_WORDS, idle()).await);
-        }
-        // For what the last requests give back to the store.
-        sleep(LOOK).await;
-        tracing::info!("drained");
-        self.advance(Stage::Drained);
     }
 
-    /// With what tells the connection to close once its requests are over. `None` if it is too late for any.
-    pub fn enrol(&self) -> Option<(Presence, CancellationToken)> {
-        let enrolled = (Presence { _open: self.open.clone() }, self.connections.token());
-        (self.stage() < Stage::Finishing).then_some(enrolled)
+    pub fn cancel_requests(&self) {
+        self.workers.lock().iter().for_each(|requests| requests.cancellation.cancel());
     }
 }
 
-/// Refuses requests once it is too late for them, and ends those that outlast the drain.
-#[derive(Clone)]
-pub struct DrainGate<S> {
-    inner: S,
-    drain: Arc<Drain>,
-}
+impl InFlightRequests {
+    pub fn begin(self: &Arc<Self>) -> InFlightGuard {
+        self.count.fetch_add(1, Relaxed);
+        InFlightGuard(self.clone())
+    }
 
-impl<S> DrainGate<S> {
-    pub fn new(inner: S, drain: Arc<Drain>) -> Self {
-        Self { inner, drain }
+    /// Resolves when the drain has run out of time.
+    pub fn cancelled(&self) -> CancellationToken {
+        self.cancellation.token()
     }
 }
 
-impl<S> Service<Inbound> for DrainGate<S>
-where
-    S: Service<Inbound, Response = Reply, Error = Error, Future = Answer>,
-{
-    type Response = Reply;
-    type Error = Error;
-    type Future = Answer;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.inner.poll_ready(cx)
-    }
-
-    fn call(&mut self, inbound: Inbound) -> Answer {
-        if self.drain.stage() >= Stage::Finishing {
-            return Box::pin(std::future::ready(Err(refusal())));
-        }
-        let (drain, mut cord, dialect) =
-            (self.drain.clone(), self.drain.requests.token(), Dialect::of(inbound.head.uri.path()));
-        let answer = self.inner.call(inbound);
-        Box::pin(async move {
-            let mut reply = tokio::select! {
-                biased;
-                answer = answer => answer?,
-                () = &mut cord => return Err(refusal()),
-            };
-            let dialect = headers::is_event_stream(reply.headers()).then_some(dialect);
-            reply.body_mut().cut_by(cord, dialect, refusal);
-            if drain.stage() > Stage::Serving {
-                reply.headers_mut().entry(http::header::CONNECTION).or_insert(headers::CLOSE);
-            }
-            Ok(reply)
-        })
+impl Drop for InFlightGuard {
+    fn drop(&mut self) {
+        self.0.count.fetch_sub(1, Relaxed);
     }
 }
 
+/// The error for a request that a drain refuses or ends.
 pub fn refusal() -> Error {
     let mut error = Error::new(Code::Draining, "this gateway is shutting down; send the request to another");
     error.headers.insert(http::header::CONNECTION, headers::CLOSE);

@@ -1,11 +1,13 @@
 //! Why a request failed, and whose fault it was. The fault decides retries and breakers.
 
+mod response;
+
 use std::{borrow::Cow, fmt, time::Duration};
 
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 
-use crate::call::backend::BackendId;
+use crate::call::Served;
 
 /// The stable name of a failure.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -108,14 +110,9 @@ pub struct Details {
     pub retries_spent: bool,
     /// The connection to the engine broke.
     pub is_disconnect: bool,
-    pub origin: Option<Origin>,
-}
-
-/// Where an attempt failed.
-#[derive(Debug, Clone, Copy)]
-pub struct Origin {
-    pub backend: BackendId,
-    /// Whether a usable backend is left that this request has not tried.
+    /// `None` if no attempt reached a backend.
+    pub served: Option<Served>,
+    /// A usable backend is left that this request has not tried.
     pub has_alternative: bool,
 }
 
@@ -132,7 +129,8 @@ impl Error {
             retry_after: None,
             retries_spent: false,
             is_disconnect: false,
-            origin: None,
+            served: None,
+            has_alternative: false,
         }))
     }
 

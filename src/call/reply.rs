@@ -5,7 +5,7 @@ mod events;
 mod live;
 mod open;
 mod outcome;
-mod splice;
+
 mod timeouts;
 mod transcript;
 mod upstream_body;
@@ -13,11 +13,11 @@ mod upstream_body;
 #[cfg(feature = "testing")]
 pub use self::events::Events;
 pub use self::{
-    body::{Mending, ReplyBody, Resume, Sequel},
-    events::Expected,
+    body::{BrokenStream, ReadTimeout, Replay, ReplyBody},
+    events::{Expected, Failure, Step},
+    live::charged,
     open::{open, switch},
-    outcome::{End, Outcome, Progress},
-    splice::{Break, Sent},
+    outcome::{End, Outcome, Progress, Tokens},
     timeouts::{AttemptTimeouts, Deadline, Waiting},
     transcript::{Recording, Ticket, Transcript},
     upstream_body::{Source, UpstreamBody},

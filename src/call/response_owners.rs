@@ -2,26 +2,20 @@
 //!
 //! An engine sees one caller, the gateway, so it would give any response to whoever knew its id.
 
-use std::{
-    num::NonZeroUsize,
-    sync::Arc,
-    task::{Context, Poll},
-};
+use std::{num::NonZeroUsize, sync::Arc};
 
 use lru::LruCache;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
-use tower::Service;
 
 use crate::{
     call::{
-        Answer, Call,
+        Request, Served,
         backend::BackendId,
         error::{Code, Error},
-        reply::Reply,
         tenant::{Caller, Owner},
     },
-    protocol::{request::ScannedRequest, route, route::Route},
+    protocol::{request::ScannedRequest, route},
 };
 
 const REMEMBERED: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
@@ -68,11 +62,16 @@ impl ResponseOwners {
         Ok(found)
     }
 
-    /// An id stays with its first owner, since some engines let a caller choose it.
-    fn note(&self, id: [u8; 32], held: &Held) {
-        let mut known = self.0.lock();
-        if known.peek(&id).is_none_or(|first| first.owner == held.owner) {
-            known.put(id, held.clone());
+    /// Records the response that an engine has stored under `id`, and the conversation that the request is part of.
+    pub fn record(&self, request: &Request, served: &Served, id: Option<&str>) {
+        let stored = Held { owner: request.caller.owner, pool: served.pool.clone(), backend: served.backend.id };
+        let ids = [(RESPONSE, id), (CONVERSATION, request.scan.conversation.as_deref())];
+        for id in ids.into_iter().filter_map(|(kind, id)| Some(digest(kind, id?))) {
+            // An id stays with its first owner, since some engines let a caller choose it.
+            let mut known = self.0.lock();
+            if known.peek(&id).is_none_or(|first| first.owner == stored.owner) {
+                known.put(id, stored.clone());
+            }
         }
     }
 }
@@ -87,53 +86,4 @@ fn not_found() -> Error {
         Code::ResponseNotFound,
         "this gateway knows of no such response or conversation made by this caller; send the whole input instead",
     )
-}
-
-/// Notes each new response as soon as its id is known, which is before the caller can use it.
-#[derive(Clone)]
-pub struct RecordOwner<S> {
-    inner: S,
-    custody: Arc<ResponseOwners>,
-}
-
-impl<S> RecordOwner<S> {
-    pub fn new(inner: S, custody: Arc<ResponseOwners>) -> Self {
-        Self { inner, custody }
-    }
-}
-
-impl<S> Service<Call> for RecordOwner<S>
-where
-    S: Service<Call, Response = Reply, Error = Error, Future = Answer>,
-{
-    type Response = Reply;
-    type Error = Error;
-    type Future = Answer;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.inner.poll_ready(cx)
-    }
-
-    fn call(&mut self, call: Call) -> Answer {
-        if call.route != Route::Responses {
-            return self.inner.call(call);
-        }
-        let (custody, request, timeline) = (self.custody.clone(), call.request.clone(), call.timeline.clone());
-        let answer = self.inner.call(call);
-        Box::pin(async move {
-            let reply = answer.await?;
-            let record = timeline.record();
-            if let Some((asked, grant)) = record.asked.as_ref().zip(record.grants().next_back()) {
-                let held = Held { owner: request.caller.owner, pool: asked.pool.clone(), backend: grant.backend.id };
-                for (kind, id) in
-                    [(RESPONSE, &reply.body().progress().summary.id), (CONVERSATION, &request.scan.conversation)]
-                {
-                    if let Some(id) = id {
-                        custody.note(digest(kind, id), &held);
-                    }
-                }
-            }
-            Ok(reply)
-        })
-    }
 }

@@ -1,16 +1,16 @@
 //! When each thing happened to a request.
 //!
-//! Layers only note instants, which is cheap enough to do always. Spans, `Server-Timing`, metrics and
-//! the log are all derived from them afterwards, so they cannot disagree.
+//! Layers only write to it, which is cheap enough to do always, and no feature reads it to decide anything. Spans,
+//! `Server-Timing`, metrics and the log are all derived from it afterwards, so they cannot disagree.
 
 mod phases;
 mod trace;
 
-use std::{borrow::Cow, sync::Arc};
+use std::{borrow::Cow, ops::Deref, sync::Arc};
 
 use http::StatusCode;
 use opentelemetry::SpanId;
-use parking_lot::{Mutex, MutexGuard};
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 pub use self::{
@@ -21,7 +21,7 @@ use crate::{
     call::{
         backend::Backend,
         error::{Code, Error},
-        tenant::TenantName,
+        tenant::{Caller, TenantName},
     },
     policy::Priority,
     protocol::route::Route,
@@ -93,7 +93,7 @@ impl Cached {
 #[derive(Debug, Clone)]
 pub struct Asked {
     pub pool: Arc<str>,
-    pub model: Option<String>,
+    pub model: Option<Arc<str>>,
     pub stream: bool,
     pub max_tokens: Option<u32>,
     pub temperature: Option<f64>,
@@ -186,15 +186,78 @@ impl Timeline {
         Self(Arc::new(Mutex::new(record)))
     }
 
-    pub fn record(&self) -> MutexGuard<'_, Record> {
+    /// What has been recorded so far. It is for telemetry alone.
+    pub fn read(&self) -> impl Deref<Target = Record> {
         self.0.lock()
     }
 
-    /// One of the same request, for an attempt that runs beside another.
+    /// A separate timeline of the same request, for an attempt that runs beside another.
     pub fn fork(&self) -> Self {
-        Self(Arc::new(Mutex::new(Record { attempts: Vec::new(), ..self.record().clone() })))
+        Self(Arc::new(Mutex::new(Record { attempts: Vec::new(), ..self.0.lock().clone() })))
     }
 
+    /// Takes in the attempt of a hedge's [`fork`](Self::fork), if it reached a backend.
+    pub fn join_hedge(&self, fork: &Self, has_won: bool, now: Instant) {
+        let Some(hedge) = fork.0.lock().attempts.pop().filter(|hedge| hedge.grant.is_some()) else { return };
+        if has_won {
+            self.0.lock().attempts.push(hedge);
+        } else {
+            self.0.lock().lost_hedge = Some(Box::new(Attempt { cancelled: Some(now), ..hedge }));
+        }
+    }
+
+    pub fn authenticated(&self, caller: &Caller) {
+        let record = &mut *self.0.lock();
+        (record.tenant, record.priority) = (caller.tenant.name.clone(), caller.priority);
+    }
+
+    /// The path is one that `server.passthrough` lists.
+    pub fn passed_through(&self) {
+        self.0.lock().route = Route::Relayed;
+    }
+
+    pub fn receiving(&self) {
+        self.0.lock().receipt = Receipt::Reading;
+    }
+
+    pub fn routed(&self, asked: Asked, now: Instant) {
+        let record = &mut *self.0.lock();
+        (record.receipt, record.asked) = (Receipt::Done(now), Some(asked));
+    }
+
+    /// The request was answered from another's generation, under the same idempotency key.
+    pub fn replayed(&self) {
+        self.0.lock().is_replay = true;
+    }
+
+    pub fn cache_consulted(&self, now: Instant) {
+        self.0.lock().consulted = Some(now);
+    }
+
+    pub fn cache_result(&self, result: Cached) {
+        self.0.lock().cached = Some(result);
+    }
+
+    pub fn fell_back_to(&self, pool: &Arc<str>) {
+        self.0.lock().asked.iter_mut().for_each(|asked| asked.pool = pool.clone());
+    }
+
+    /// The attempt under way has left the queue. Returns the `traceparent` to send with it, if tracing is on.
+    pub fn dispatched(&self, grant: Grant) -> Option<String> {
+        let record = &mut *self.0.lock();
+        let traceparent = record.trace.parent_header(grant.span);
+        record.attempts.last_mut()?.grant = Some(grant);
+        traceparent
+    }
+
+    /// Forgets the attempt under way, which found no backend. Its time counts as backoff after the one before.
+    pub fn discard_attempt(&self, now: Instant) {
+        let attempts = &mut self.0.lock().attempts;
+        attempts.pop();
+        attempts.last_mut().map(|attempt| attempt.backoff.get_or_insert(now));
+    }
+
+    /// Begins an attempt.
     pub fn queued(&self, purpose: Purpose, now: Instant) {
         let attempt = Attempt {
             purpose,
@@ -208,14 +271,14 @@ impl Timeline {
             failure: None,
             backoff: None,
         };
-        let attempts = &mut self.record().attempts;
+        let attempts = &mut self.0.lock().attempts;
         attempts.reserve_exact(1);
         attempts.push(attempt);
     }
 
     /// Notes something about the attempt under way.
     pub fn attempt(&self, note: impl FnOnce(&mut Attempt)) {
-        self.record().attempts.last_mut().map(note);
+        self.0.lock().attempts.last_mut().map(note);
     }
 }
 
@@ -229,10 +292,5 @@ impl Record {
     pub fn calls(&self) -> impl Iterator<Item = Purpose> {
         let all = self.attempts.iter().chain(self.lost_hedge.as_deref());
         all.filter(|attempt| attempt.grant.is_some()).map(|attempt| attempt.purpose)
-    }
-
-    /// The `traceparent` for the attempt under way, if this gateway records spans.
-    pub fn traceparent(&self) -> Option<String> {
-        self.trace.parent_header(self.grants().next_back()?.span)
     }
 }

@@ -1,22 +1,18 @@
-//! The budgets of tokens: reserved on admission, and settled against real usage however the reply ends.
+//! The token budgets. Tokens are reserved on admission, and settled against real usage however the reply ends.
 
-use std::{
-    future::ready,
-    sync::Arc,
-    task::{Context, Poll},
-};
+use std::sync::Arc;
 
 use tokio::time::Instant;
-use tower::{Service, ServiceExt};
 
 use crate::{
     call::{
-        Answer, Call,
+        Attempts, Call, Handler,
         error::{Code, Error, Fault},
         reply::{End, Outcome, Reply},
         tenant::{Account, BucketLevel, RequestShape, Tenant, TokenEstimate, ratelimit_headers},
-        timeline::{Purpose, Timeline},
+        timeline::Purpose,
     },
+    layers::Middleware,
     store::{
         SharedStore,
         prepaid::{Prepaid, SharedBudgets},
@@ -24,65 +20,43 @@ use crate::{
 };
 
 #[derive(Clone)]
-pub struct ReserveTokens<S> {
-    inner: S,
-    overall: Arc<Account>,
-    store: Option<Arc<SharedStore>>,
+pub struct ReserveTokens {
+    /// The account of all callers together.
+    pub overall: Arc<Account>,
+    /// `None` unless budgets are shared with other gateways.
+    pub store: Option<Arc<SharedStore>>,
 }
 
-impl<S> ReserveTokens<S> {
-    pub fn new(inner: S, overall: Arc<Account>, store: Option<Arc<SharedStore>>) -> Self {
-        Self { inner, overall, store }
-    }
-}
-
-impl<S> Service<Call> for ReserveTokens<S>
-where
-    S: Service<Call, Response = Reply, Error = Error, Future = Answer> + Clone + Send + 'static,
-{
-    type Response = Reply;
-    type Error = Error;
-    type Future = Answer;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.inner.poll_ready(cx)
-    }
-
-    fn call(&mut self, mut call: Call) -> Answer {
+impl Middleware for ReserveTokens {
+    async fn call(&self, mut call: Call, next: &impl Handler) -> Result<Reply, Error> {
         let estimate = call.caller.tenant.estimator.lock().estimate(call.route, &call.scan);
         call.estimate = estimate;
+        // The gateway's own check of a cached answer is charged to nobody.
         if call.purpose == Purpose::Audit {
-            return self.inner.call(call);
+            return next.handle(call).await;
         }
-        let Some(store) = self.store.clone() else { return self.admit(call, Prepaid::default()) };
-        let (shared, mut this) =
-            (SharedBudgets { store, tenant: call.caller.tenant.clone(), overall: self.overall.clone() }, self.clone());
-        Box::pin(async move {
-            let paid = shared.reserve_tokens(estimate.reserved()).await?;
-            this.ready().await?.admit(call, paid).await
-        })
-    }
-}
-
-impl<S: Service<Call, Future = Answer>> ReserveTokens<S> {
-    fn admit(&mut self, call: Call, paid: Prepaid) -> Answer {
-        let reservation = match Reservation::make(&call, &self.overall, paid, Instant::now()) {
-            Ok(reservation) => reservation,
-            Err(refusal) => return Box::pin(ready(Err(refusal))),
-        };
-        let (shape, levels) = (RequestShape::of(call.route, &call.scan), reservation.levels);
-        let answer = self.inner.call(call);
-        Box::pin(async move {
-            let mut answer = answer.await;
-            match &mut answer {
-                Ok(reply) => reply.body_mut().on_end(move |outcome| reservation.settle(outcome, shape)),
-                // Running out of its own time is a caller's way of leaving.
-                Err(error) if error.code == Code::BackendTimeout && error.fault == Fault::Caller => {}
-                Err(_) => reservation.refund(),
+        let paid = match &self.store {
+            Some(store) => {
+                let payer = SharedBudgets {
+                    store: store.clone(),
+                    tenant: call.caller.tenant.clone(),
+                    overall: self.overall.clone(),
+                };
+                Box::pin(payer.reserve_tokens(estimate.reserved())).await?
             }
-            ratelimit_headers::TOKENS.write(levels, ratelimit_headers::headers_of(&mut answer));
-            answer
-        })
+            None => Prepaid::default(),
+        };
+        let reservation = Reservation::make(&call, &self.overall, paid, Instant::now())?;
+        let (lesson, levels) = (RequestShape::of(call.route, &call.scan), reservation.levels);
+        let mut result = next.handle(call).await;
+        match &mut result {
+            Ok(reply) => reply.body_mut().on_end(move |outcome| reservation.settle(outcome, lesson)),
+            // A caller whose own timeout expires is charged as one that disconnects is.
+            Err(error) if error.code == Code::BackendTimeout && error.fault == Fault::Caller => {}
+            Err(_) => reservation.refund(),
+        }
+        ratelimit_headers::TOKENS.write(levels, ratelimit_headers::headers_of(&mut result));
+        result
     }
 }
 
@@ -94,21 +68,21 @@ struct Reservation {
     levels: [Option<BucketLevel>; 2],
     paid: Prepaid,
     estimate: TokenEstimate,
-    timeline: Timeline,
+    attempts: Attempts,
     /// `None` if the caller left before there was a reply.
     spent: Option<f64>,
 }
 
 impl Reservation {
     fn make(call: &Call, overall: &Arc<Account>, paid: Prepaid, now: Instant) -> Result<Self, Error> {
-        let (tenant, estimate, timeline) = (&call.caller.tenant, call.estimate, call.timeline.clone());
+        let (tenant, estimate, attempts) = (&call.caller.tenant, call.estimate, call.attempts.clone());
         let mut reservation = Self {
             tenant: tenant.clone(),
             overall: overall.clone(),
             levels: paid.levels(),
             paid,
             estimate,
-            timeline,
+            attempts,
             spent: None,
         };
         // A refusal drops the reservation, which refunds what was taken before it.
@@ -138,7 +112,7 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let reached_an_engine = || self.timeline.record().grants().next().is_some();
+        let reached_an_engine = || self.attempts.last_sent().is_some();
         let spent = self.spent.unwrap_or_else(|| if reached_an_engine() { self.estimate.input } else { 0.0 });
         for (account, _) in
             [&self.tenant.account, &self.overall].into_iter().zip(self.levels).filter(|(_, level)| level.is_some())

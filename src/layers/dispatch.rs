@@ -1,28 +1,25 @@
-//! Waits for a slot on a backend.
+//! Waits in the pool's queue for a slot on a backend, and holds the slot until the reply has ended.
+//!
+//! Queueing, picking a backend and circuit breaking are one decision, which `balance` makes. This layer asks for it,
+//! and reports how the attempt ended.
 
-use std::{
-    sync::Arc,
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use http::HeaderMap;
 use tokio::time::Instant;
-use tower::{Service, ServiceExt};
 
 use crate::{
-    balance::{BackendReport, BreakerVerdict, LeaseOutcome, PickRequest, Pool, Pools, WarmupRequest},
+    balance::{BackendReport, BreakerVerdict, Lease, LeaseOutcome, PickRequest, Pool, Pools, WarmupRequest},
     call::{
-        Answer, Attempt, Call, SentAttempt,
+        Attempt, Call, Handler, SentAttempt, Served,
         backend::BackendId,
-        error::{Error, Fault, Origin},
+        error::{Error, Fault},
         reply::{Deadline, End, Reply},
-        timeline,
-        timeline::new_span_id,
+        timeline::{self, new_span_id},
     },
+    layers::Middleware,
     policy::units::round_to_u64,
-    protocol,
-    protocol::{headers, prefix::PromptPrefix},
+    protocol::{self, headers, prefix::PromptPrefix},
 };
 
 /// A gateway that serves as a backend has the same deadline, and may report it this much sooner.
@@ -31,100 +28,86 @@ const DEADLINE_SKEW: Duration = Duration::from_millis(20);
 /// No primer is made from a larger request.
 const MAX_PRIMER: usize = 1 << 20;
 
-/// Waits for a slot on a backend, and holds it until the reply has ended.
 #[derive(Clone)]
-pub struct Dispatch<S> {
-    inner: S,
-    pools: Arc<Pools>,
+pub struct Dispatch {
+    pub pools: Arc<Pools>,
 }
 
-impl<S> Dispatch<S> {
-    pub fn new(inner: S, pools: Arc<Pools>) -> Self {
-        Self { inner, pools }
-    }
-}
-
-impl<S> Service<Call> for Dispatch<S>
-where
-    S: Service<Attempt, Response = Reply, Error = Error, Future = Answer> + Clone + Send + 'static,
-{
-    type Response = Reply;
-    type Error = Error;
-    type Future = Answer;
-
-    /// Backpressure is the pool's bounded queue. Readiness could not see which pool is meant.
-    fn poll_ready(&mut self, _: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        Poll::Ready(Ok(()))
-    }
-
-    fn call(&mut self, call: Call) -> Answer {
-        let (inner, pool) = (self.inner.clone(), self.pools.get(&call.pool_name).cloned());
-        Box::pin(async move {
-            let timeline = call.timeline.clone();
-            timeline.queued(call.purpose, Instant::now());
-            let answer = dispatch(inner, pool?, call).await;
-            answer.inspect_err(|error| timeline.attempt(|attempt| attempt.failure = Some(error.into())))
-        })
+impl Middleware<Call, Attempt> for Dispatch {
+    async fn call(&self, call: Call, next: &impl Handler<Attempt>) -> Result<Reply, Error> {
+        call.timeline.queued(call.purpose, Instant::now());
+        let result = self.dispatch(&call, next).await;
+        result.inspect_err(|error| call.timeline.attempt(|attempt| attempt.failure = Some(error.into())))
     }
 }
 
-async fn dispatch<S>(inner: S, pool: Arc<Pool>, call: Call) -> Result<Reply, Error>
-where
-    S: Service<Attempt, Response = Reply, Error = Error, Future = Answer>,
-{
-    if !call.pool.queue.cold_start_wait.0.is_zero() && pool.is_cold() {
-        call.timeline.attempt(|attempt| attempt.is_cold = true);
-    }
-    let mut lease = pool.acquire(PickRequest::of(&call)).await?;
-    let backend = lease.grant.backend.clone();
-    let grant = timeline::Grant {
-        at: Instant::now(),
-        backend: backend.clone(),
-        reason: lease.grant.reason.into(),
-        predicted_tokens: round_to_u64(lease.grant.prediction.share * call.estimate.input),
-        span: new_span_id(),
-    };
-    call.timeline.attempt(|attempt| attempt.grant = Some(grant));
-
-    if let Some(primer) = lease.grant.prediction.warmup_chunks.and_then(|pieces| primer(&call, pieces)) {
-        pool.store_warmup_request(primer);
-    }
-
-    let (hints, is_chained) = (call.hints.clone(), call.chained);
-    call.attempts.record_sent(SentAttempt { backend: backend.id, at: Instant::now() });
-    let (id, tried, estimate, is_parsed) = (backend.id, call.attempts.failed(), call.estimate, call.route.is_parsed());
-    let blame = Blame {
-        deadline: call.deadline,
-        had_the_time: call.deadline.at - lease.grant.sent_at() >= call.pool.timeouts.total.0.mul_f64(0.9),
-        is_repeat: !lease.grant.permit.is_probe && tried.iter().any(|tried| tried.backend == id),
-    };
-    let first_token = call.scan.stream.then(|| lease.first_token_hook());
-    match inner.oneshot(Attempt { call, backend }).await {
-        Ok(mut reply) => {
-            lease.record_response();
-            exchange_load(&pool, id, is_chained, reply.headers_mut());
-            if let Some(first_token) = first_token {
-                reply.body_mut().on_first_token(first_token);
+impl Dispatch {
+    async fn dispatch(&self, call: &Call, next: &impl Handler<Attempt>) -> Result<Reply, Error> {
+        let pool = self.pools.get(&call.target.pool_name)?;
+        if !call.target.pool.queue.cold_start_wait.0.is_zero() && pool.is_cold() {
+            call.timeline.attempt(|attempt| attempt.is_cold = true);
+        }
+        let lease = pool.acquire(PickRequest::of(call)).await?;
+        if let Some(primer) = lease.grant.prediction.warmup_chunks.and_then(|pieces| primer(call, pieces)) {
+            pool.store_warmup_request(primer);
+        }
+        let (backend, blame) = (lease.grant.backend.id, Blame::new(call, &lease));
+        let result = next.handle(begin_attempt(call, &lease)).await;
+        let served = |is_fallback| Served {
+            pool: call.target.pool_name.clone(),
+            model: call.target.model.clone(),
+            backend: lease.grant.backend.clone(),
+            is_fallback,
+            is_resumed: false,
+        };
+        match result {
+            Ok(mut reply) => {
+                *reply.body_mut().served_mut() = Some(served(reply.headers().contains_key(headers::FALLBACK)));
+                hold_until_end(lease, blame, call, &mut reply);
+                exchange_load(&pool, backend, call.is_from_gateway(), reply.headers_mut());
+                Ok(reply)
             }
-            reply.body_mut().on_end(move |outcome| {
-                let spent = estimate.spent(&outcome.progress);
-                let ending = match &outcome.end {
-                    End::Complete => LeaseOutcome::complete(spent, outcome.progress.summary.usage),
-                    End::Failed(error) => blame.of(error, outcome.at),
-                    End::ClientGone => LeaseOutcome::ABANDONED,
-                };
-                let by_engine = || lease.grant.sent_at().checked_add(outcome.progress.summary.timings.prefill?);
-                let first_token = outcome.progress.tokens.map(|tokens| tokens.first).or_else(by_engine);
-                lease.release(LeaseOutcome { tokens: is_parsed.then(|| spent.total()), first_token, ..ending });
-            });
-            Ok(reply)
-        }
-        Err(mut error) => {
-            lease.release(blame.of(&error, Instant::now()));
-            error.origin = Some(Origin { backend: id, has_alternative: pool.has_alternative(&hints, id, &tried) });
-            Err(error)
+            Err(mut error) => {
+                error.served = Some(served(false));
+                lease.release(blame.of(&error, Instant::now()));
+                error.has_alternative = pool.has_alternative(&call.target.hints, backend, &call.attempts.failed());
+                Err(error)
+            }
         }
     }
+}
+
+fn begin_attempt(call: &Call, lease: &Lease) -> Attempt {
+    let (grant, now) = (&lease.grant, Instant::now());
+    call.attempts.record_sent(SentAttempt { backend: grant.backend.id, at: now });
+    let traceparent = call.timeline.dispatched(timeline::Grant {
+        at: now,
+        backend: grant.backend.clone(),
+        reason: grant.reason.into(),
+        predicted_tokens: round_to_u64(grant.prediction.share * call.estimate.input),
+        span: new_span_id(),
+    });
+    Attempt { call: call.clone(), backend: grant.backend.clone(), traceparent: traceparent.map(headers::value) }
+}
+
+/// Moves the lease into the reply, which tells the pool of its first token and of how it ends.
+fn hold_until_end(mut lease: Lease, blame: Blame, call: &Call, reply: &mut Reply) {
+    lease.record_response();
+    if call.scan.stream {
+        reply.body_mut().on_first_token(lease.first_token_hook());
+    }
+    let (estimate, is_parsed) = (call.estimate, call.route.is_parsed());
+    reply.body_mut().on_end(move |outcome| {
+        let spent = estimate.spent(&outcome.progress);
+        let ending = match &outcome.end {
+            End::Complete => LeaseOutcome::complete(spent, outcome.progress.summary.usage),
+            End::Failed(error) => blame.of(error, outcome.at),
+            End::ClientGone => LeaseOutcome::ABANDONED,
+        };
+        let by_engine = || lease.grant.sent_at().checked_add(outcome.progress.summary.timings.prefill?);
+        let first_token = outcome.progress.tokens.map(|tokens| tokens.first).or_else(by_engine);
+        lease.release(LeaseOutcome { tokens: is_parsed.then(|| spent.total()), first_token, ..ending });
+    });
 }
 
 /// Hears the load of a backend that is a gateway, and tells our own to a caller that is one.
@@ -140,7 +123,7 @@ fn exchange_load(pool: &Arc<Pool>, backend: BackendId, is_chained: bool, reply: 
 
 /// The request that has an engine cache this many pieces of a call's prompt.
 fn primer(call: &Call, pieces: usize) -> Option<WarmupRequest> {
-    let prefix = &call.hints.prefix;
+    let prefix = &call.target.hints.prefix;
     let body = (call.body.len() <= MAX_PRIMER).then(|| call.outgoing_body().into_vec())?;
     Some(WarmupRequest {
         path: call.uri.path().to_owned(),
@@ -160,6 +143,16 @@ struct Blame {
 }
 
 impl Blame {
+    fn new(call: &Call, lease: &Lease) -> Self {
+        let grant = &lease.grant;
+        Self {
+            deadline: call.deadline,
+            had_the_time: call.deadline.at - grant.sent_at() >= call.target.pool.timeouts.total.0.mul_f64(0.9),
+            is_repeat: !grant.permit.is_probe
+                && call.attempts.failed().iter().any(|failed| failed.backend == grant.backend.id),
+        }
+    }
+
     fn of(self, error: &Error, now: Instant) -> LeaseOutcome {
         let ran_out = now + DEADLINE_SKEW >= self.deadline.at;
         match error.fault {

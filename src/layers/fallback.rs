@@ -1,103 +1,73 @@
-//! Gives a request to other pools when its own fails, is resting or is full.
+//! Sends a request to other pools when its own fails, is full, or has every circuit breaker open.
 
-use std::{
-    sync::Arc,
-    task::{Context, Poll},
-};
+use std::sync::Arc;
 
 use http::HeaderValue;
 use tokio::time::Instant;
-use tower::{Service, ServiceExt};
 
 use crate::{
-    call,
     call::{
-        Answer, Call, Request, RoutingHints,
-        backend::ModelId,
+        Call, Handler, Target,
         error::{Error, Fault},
         reply::Reply,
         timeline::Purpose,
     },
-    policy::{FallbackConfig, Settings},
+    layers::Middleware,
+    policy::{self, Settings},
     protocol::headers,
 };
 
 #[derive(Clone)]
-pub struct PoolFallback<S> {
-    inner: S,
-    policy: Arc<Settings>,
+pub struct Fallback {
+    pub policy: Arc<Settings>,
 }
 
-impl<S> PoolFallback<S> {
-    pub fn new(inner: S, policy: Arc<Settings>) -> Self {
-        Self { inner, policy }
-    }
-}
-
-impl<S> Service<Call> for PoolFallback<S>
-where
-    S: Service<Call, Response = Reply, Error = Error, Future = Answer> + Clone + Send + 'static,
-{
-    type Response = Reply;
-    type Error = Error;
-    type Future = Answer;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.inner.poll_ready(cx)
-    }
-
-    fn call(&mut self, call: Call) -> Answer {
-        // Stored state is in one pool alone, and an answer must be ended by the model that began it.
-        let is_bound = || {
-            call.hints.pinned_backend.is_some()
-                || call.scan.is_follow_up()
-                || call.headers.contains_key(headers::RESUMING)
-        };
-        if call.pool.fallback.is_empty() || is_bound() {
-            return self.inner.call(call);
-        }
-        let (first, Self { mut inner, policy }) = (self.inner.call(call.clone()), self.clone());
-        Box::pin(async move {
-            let error = match first.await {
-                Err(error) if error.fault != Fault::Caller => error,
-                answer => return answer,
-            };
-            let others = call.pool.fallback.iter().filter_map(|fallback| redirected(&call, fallback, &policy));
-            for other in others.take_while(|_| Instant::now() < call.deadline.at) {
-                let request = other.request.clone();
-                if let Ok(mut reply) = inner.ready().await?.call(other).await {
-                    if let Some(asked) = &mut call.timeline.record().asked {
-                        asked.pool = request.pool_name.clone();
-                    }
-                    let names =
-                        [(headers::FALLBACK, Some(&*request.pool_name)), (headers::MODEL, request.model.as_deref())];
-                    let values = names
-                        .into_iter()
-                        .filter_map(|(header, name)| Some((header, HeaderValue::from_str(name?).ok()?)));
-                    reply.headers_mut().extend(values);
-                    return Ok(reply);
-                }
+impl Middleware for Fallback {
+    async fn call(&self, call: Call, next: &impl Handler) -> Result<Reply, Error> {
+        let original = may_fall_back(&call).then(|| call.clone());
+        match (next.handle(call).await, original) {
+            // If every pool fails, the first one's error is what the caller can act on.
+            (Err(error), Some(call)) if error.fault != Fault::Caller => {
+                Box::pin(self.try_others(call, next)).await.ok_or(error)
             }
-            // Why its own pool failed is what the caller can act on.
-            Err(error)
-        })
+            (result, _) => result,
+        }
     }
 }
 
-/// `None` if the caller may not go there.
-fn redirected(call: &Call, fallback: &FallbackConfig, policy: &Settings) -> Option<Call> {
-    let pool = policy.pools.get(&fallback.pool).filter(|_| call.caller.settings.may_use_pool(&fallback.pool))?;
-    if call.scan.engine_control.is_some() && !pool.trust_callers {
-        return None;
+impl Fallback {
+    async fn try_others(&self, call: Call, next: &impl Handler) -> Option<Reply> {
+        let targets = call.target.pool.fallback.iter().filter_map(|fallback| self.target(&call, fallback));
+        for target in targets.take_while(|_| Instant::now() < call.deadline.at) {
+            call.attempts.restart(if call.is_from_gateway() { 1 } else { target.pool.retry.attempts.0 });
+            let other = Call { target: Arc::new(target), purpose: Purpose::Fallback, ..call.clone() };
+            let Ok(mut reply) = next.handle(other).await else { continue };
+            if let Some(served) = reply.body_mut().served_mut() {
+                served.is_fallback = true;
+                call.timeline.fell_back_to(&served.pool);
+                let names = [(headers::FALLBACK, Some(&*served.pool)), (headers::MODEL, served.model.as_deref())];
+                let values = names.map(|(header, name)| Some((header, HeaderValue::from_str(name?).ok()?)));
+                reply.headers_mut().extend(values.into_iter().flatten());
+            }
+            return Some(reply);
+        }
+        None
     }
-    let model = fallback.model.as_deref().map(|name| policy.resolve(name).to_owned()).or_else(|| call.model.clone());
-    let hints = Arc::new(RoutingHints {
-        model: model.as_deref().map(ModelId::of).unwrap_or_default(),
-        ..(*call.hints).clone()
-    });
-    let mut request =
-        Request { pool_name: fallback.pool.clone(), pool: pool.clone(), model, hints, ..(*call.request).clone() };
-    request.aim(call::salt(pool, call.caller.owner, &call.scan).as_deref());
-    call.attempts.restart(if call.chained { 1 } else { pool.retry.attempts.0 });
-    Some(Call { request: Arc::new(request), purpose: Purpose::Fallback, ..call.clone() })
+
+    /// `None` if the caller may not use that pool for this request.
+    fn target(&self, call: &Call, fallback: &policy::FallbackConfig) -> Option<Target> {
+        let (name, pool) = self.policy.pools.get_key_value(&fallback.pool)?;
+        let is_allowed =
+            call.caller.settings.may_use_pool(name) && (pool.trust_callers || call.scan.engine_control.is_none());
+        let model = fallback.model.as_deref().map(|name| self.policy.resolve(name).into());
+        is_allowed.then(|| Target::new(call, (name, pool), model.or_else(|| call.target.model.clone()), None))
+    }
+}
+
+/// Stored state is in one pool alone, and an answer must be finished by the model that began it.
+fn may_fall_back(call: &Call) -> bool {
+    !call.target.pool.fallback.is_empty()
+        && call.target.hints.pinned_backend.is_none()
+        && !call.scan.is_follow_up()
+        && !call.headers.contains_key(headers::RESUMING)
 }

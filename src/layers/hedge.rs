@@ -1,168 +1,161 @@
-//! Races a second attempt against one whose first token is late. The loser is cancelled.
+//! Hedged requests: races a second attempt against one whose first token is late, and cancels the loser.
 
 use std::{
+    pin::{Pin, pin},
     sync::Arc,
-    task::{Context, Poll},
     time::Duration,
 };
 
 use futures_util::future::{Either, select};
 use tokio::time::{Instant, timeout_at};
-use tower::{Service, ServiceExt};
 
 use crate::{
     balance::retry_budget::RetryBudgets,
     call::{
-        Answer, Attempts, Call, FailedAttempt,
+        Attempts, Call, FailedAttempt, Handler,
+        backend::BackendId,
         error::Error,
         reply::Reply,
         timeline::{Purpose, Timeline},
     },
+    layers::Middleware,
     policy::HedgeAfter,
     protocol::route::Route,
 };
 
-/// The timer's resolution.
-const TICK: Duration = Duration::from_millis(1);
+const TIMER_RESOLUTION: Duration = Duration::from_millis(1);
+/// While the first attempt is queued, it is checked no more often than this.
+const MIN_POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 #[derive(Clone)]
-pub struct Hedge<S> {
-    inner: S,
-    budgets: Arc<RetryBudgets>,
+pub struct Hedge {
+    pub budgets: Arc<RetryBudgets>,
 }
 
-impl<S> Hedge<S> {
-    pub fn new(inner: S, budgets: Arc<RetryBudgets>) -> Self {
-        Self { inner, budgets }
+impl Middleware for Hedge {
+    async fn call(&self, call: Call, next: &impl Handler) -> Result<Reply, Error> {
+        match call.target.pool.retry.hedge_after.filter(|_| may_hedge(&call)) {
+            Some(lateness) => Box::pin(self.hedge(call, lateness, next)).await,
+            None => next.handle(call).await,
+        }
     }
 }
 
-impl<S> Service<Call> for Hedge<S>
-where
-    S: Service<Call, Response = Reply, Error = Error, Future = Answer> + Clone + Send + 'static,
-{
-    type Response = Reply;
-    type Error = Error;
-    type Future = Answer;
+/// A generation that is not streamed shows no first token, and if it is late it may only be long.
+fn may_hedge(call: &Call) -> bool {
+    (call.scan.stream || call.route == Route::Embeddings)
+        && call.purpose == Purpose::First
+        && call.attempts.remaining() > 1
+}
 
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.inner.poll_ready(cx)
-    }
-
-    fn call(&mut self, call: Call) -> Answer {
-        // A whole generation that is late may only be long.
-        let shows_lateness = call.scan.stream || call.route == Route::Embeddings;
-        let is_first = call.purpose == Purpose::First && call.attempts.remaining() > 1;
-        let Some(lateness) = call.pool.retry.hedge_after.filter(|_| shows_lateness && is_first) else {
-            return self.inner.call(call);
-        };
-        let (first, Self { inner, budgets }) = (self.inner.call(call.clone()), self.clone());
-        Box::pin(async move {
-            let delay = match lateness {
-                HedgeAfter::Delay(delay) => Some(delay),
-                HedgeAfter::Quantile(share) => {
-                    budgets.first_token_within(&call.pool_name, share).map(|usual| usual + TICK)
-                }
-            };
-            let answer = match delay {
-                Some(delay) => race(first, inner, &call, delay.max(TICK), &budgets).await,
-                None => first.await,
-            };
-            let sent = call.timeline.record().grants().next().map(|grant| grant.at);
-            if let (Ok(_), Some(sent)) = (&answer, sent) {
-                budgets.note_first_token(&call.pool_name, sent.elapsed());
+impl Hedge {
+    async fn hedge(&self, call: Call, lateness: HedgeAfter, next: &impl Handler) -> Result<Reply, Error> {
+        let pool = &call.target.pool_name;
+        let delay = match lateness {
+            HedgeAfter::Delay(delay) => Some(delay.max(TIMER_RESOLUTION)),
+            HedgeAfter::Quantile(share) => {
+                self.budgets.first_token_within(pool, share).map(|usual| usual + TIMER_RESOLUTION)
             }
-            answer
-        })
+        };
+        let mut first = Box::pin(next.handle(call.clone()));
+        let reply = match until_late(first.as_mut(), &call, delay).await {
+            Either::Left(result) => result,
+            Either::Right(backend) if self.budgets.withdraw(pool, false, Instant::now()) => {
+                self.race(first, backend, &call, next).await
+            }
+            Either::Right(_) => first.await,
+        }?;
+        if let Some(sent) = call.attempts.last_sent() {
+            self.budgets.note_first_token(pool, sent.at.elapsed());
+        }
+        Ok(reply)
     }
-}
 
-async fn race<S>(
-    mut first: Answer,
-    inner: S,
-    call: &Call,
-    delay: Duration,
-    budgets: &RetryBudgets,
-) -> Result<Reply, Error>
-where
-    S: Service<Call, Response = Reply, Error = Error, Future = Answer> + Send + 'static,
-{
-    // The delay runs from when it was sent. While it is queued, there is no spare capacity anyway.
-    let mut due = Instant::now() + delay;
-    let backend = loop {
-        if let Ok(answer) = timeout_at(due, &mut first).await {
-            return answer;
-        }
-        match call.attempts.last_sent() {
-            Some(sent) if sent.at + delay <= due => break sent.backend,
-            Some(sent) => due = sent.at + delay,
-            None => due = Instant::now() + delay.max(Duration::from_millis(20)),
-        }
-    };
-    if !budgets.withdraw(&call.pool_name, false, Instant::now()) {
-        return first.await;
-    }
-    let mut side = Side { main: &call.timeline, own: call.timeline.fork(), has_won: false };
-    let own = Attempts::avoiding(1, vec![FailedAttempt { backend, not_before: call.deadline.at }]);
-    let second = Call { purpose: Purpose::Hedge, timeline: side.own.clone(), attempts: own.clone(), ..call.clone() };
-    let second: Answer = Box::pin(inner.oneshot(second));
-    // The layers above see the race as one attempt, and count that one. The other is counted here.
-    match select(first, second).await {
-        Either::Left((Ok(reply), _)) => {
-            own.last_sent().inspect(|_| call.attempts.record_cancelled());
-            Ok(reply)
-        }
-        Either::Left((Err(error), second)) => match second.await {
-            Ok(reply) => {
-                call.attempts.record_failure(&error, Instant::now());
-                side.has_won = true;
+    /// The layers above see the race as one attempt, and count that one. The other is counted here.
+    async fn race(
+        &self,
+        first: impl Future<Output = Result<Reply, Error>> + Unpin,
+        slow: BackendId,
+        call: &Call,
+        next: &impl Handler,
+    ) -> Result<Reply, Error> {
+        let mut timeline = HedgeTimeline { request: &call.timeline, hedge: call.timeline.fork(), has_won: false };
+        let attempts = Attempts::avoiding(1, vec![FailedAttempt { backend: slow, not_before: call.deadline.at }]);
+        let hedge = Call {
+            purpose: Purpose::Hedge,
+            timeline: timeline.hedge.clone(),
+            attempts: attempts.clone(),
+            ..call.clone()
+        };
+        match select(first, pin!(next.handle(hedge))).await {
+            Either::Left((Ok(reply), _)) => {
+                if attempts.last_sent().is_some() {
+                    call.attempts.record_cancelled();
+                }
                 Ok(reply)
             }
-            Err(hedge_error) => {
+            Either::Left((Err(error), hedge)) => {
+                let result = hedge.await;
+                timeline.has_won = result.is_ok();
+                call.attempts.record_failure(result.as_ref().err().unwrap_or(&error), Instant::now());
+                result.map_err(|hedge_error| both_failed(error, &hedge_error))
+            }
+            Either::Right((Ok(reply), _)) => {
+                call.attempts.record_cancelled();
+                call.timeline.attempt(|attempt| attempt.cancelled = Some(Instant::now()));
+                timeline.has_won = true;
+                Ok(reply)
+            }
+            Either::Right((Err(hedge_error), first)) => {
+                if hedge_error.served.is_none() {
+                    self.budgets.refund(&call.target.pool_name, Instant::now());
+                }
                 call.attempts.record_failure(&hedge_error, Instant::now());
-                Err(both_failed(error, &hedge_error))
+                drop(timeline);
+                first.await.map_err(|error| both_failed(error, &hedge_error))
             }
-        },
-        Either::Right((Ok(reply), _)) => {
-            call.attempts.record_cancelled();
-            call.timeline.attempt(|attempt| attempt.cancelled = Some(Instant::now()));
-            side.has_won = true;
-            Ok(reply)
-        }
-        Either::Right((Err(hedge_error), first)) => {
-            if hedge_error.origin.is_none() {
-                budgets.refund(&call.pool_name, Instant::now());
-            }
-            call.attempts.record_failure(&hedge_error, Instant::now());
-            drop(side);
-            first.await.map_err(|error| both_failed(error, &hedge_error))
         }
     }
 }
 
-/// The first attempt's error. Only the hedge's knows whether a backend is left that neither of them tried.
+/// The first attempt's result, or its backend once that has had it for `delay`. Time in the queue does not count,
+/// since there is no spare capacity for a hedge then.
+async fn until_late<F: Future>(
+    mut first: Pin<&mut F>,
+    call: &Call,
+    delay: Option<Duration>,
+) -> Either<F::Output, BackendId> {
+    let Some(delay) = delay else { return Either::Left(first.await) };
+    let mut due = Instant::now() + delay;
+    loop {
+        if let Ok(result) = timeout_at(due, first.as_mut()).await {
+            return Either::Left(result);
+        }
+        due = match call.attempts.last_sent() {
+            Some(sent) if sent.at + delay <= due => return Either::Right(sent.backend),
+            Some(sent) => sent.at + delay,
+            None => Instant::now() + delay.max(MIN_POLL_INTERVAL),
+        };
+    }
+}
+
+/// The first attempt's error. Only the hedge's error knows whether a backend is left that neither of them tried.
 fn both_failed(mut error: Error, hedge_error: &Error) -> Error {
-    if let Some((origin, hedge)) = error.origin.as_mut().zip(hedge_error.origin) {
-        origin.has_alternative = hedge.has_alternative;
+    if hedge_error.served.is_some() {
+        error.has_alternative = hedge_error.has_alternative;
     }
     error
 }
 
 /// A hedge's own timeline, which joins the request's however the race ends.
-struct Side<'a> {
-    main: &'a Timeline,
-    own: Timeline,
+struct HedgeTimeline<'a> {
+    request: &'a Timeline,
+    hedge: Timeline,
     has_won: bool,
 }
 
-impl Drop for Side<'_> {
+impl Drop for HedgeTimeline<'_> {
     fn drop(&mut self) {
-        let Some(mut hedge) = self.own.record().attempts.pop().filter(|hedge| hedge.grant.is_some()) else { return };
-        if self.has_won {
-            self.main.record().attempts.push(hedge);
-        } else {
-            hedge.cancelled = Some(Instant::now());
-            self.main.record().lost_hedge = Some(Box::new(hedge));
-        }
+        self.request.join_hedge(&self.hedge, self.has_won, Instant::now());
     }
 }

@@ -3,26 +3,22 @@
 mod ledger;
 mod shared;
 
-use std::{
-    future::ready,
-    sync::Arc,
-    task::{Context, Poll},
-};
+use std::sync::Arc;
 
 use futures_util::FutureExt;
 use http::{HeaderValue, Method, header};
 use tokio::time::Instant;
-use tower::Service;
 
 use self::ledger::{Claim, Found, Keep};
 pub use self::ledger::{Ledger, LedgerStatus};
 use crate::{
     call::{
-        Answer, Call, Request,
+        Call, Handler, ReplyFuture, Request,
         error::{Code, Error},
         offload,
         reply::{Reply, Ticket},
     },
+    layers::Middleware,
     policy::IdempotencyConfig,
     protocol::{headers, multipart, route::Dialect},
     store::SharedStore,
@@ -31,45 +27,24 @@ use crate::{
 const MAX_KEY_BYTES: usize = 255;
 
 #[derive(Clone)]
-pub struct Deduplicate<S> {
-    inner: S,
-    ledger: Arc<Ledger>,
-    policy: IdempotencyConfig,
-    store: Option<Arc<SharedStore>>,
+pub struct Deduplicate {
+    pub ledger: Arc<Ledger>,
+    pub policy: IdempotencyConfig,
+    /// `None` unless keys are shared with other gateways.
+    pub store: Option<Arc<SharedStore>>,
 }
 
-impl<S> Deduplicate<S> {
-    pub fn new(inner: S, ledger: Arc<Ledger>, policy: IdempotencyConfig, store: Option<Arc<SharedStore>>) -> Self {
-        Self { inner, ledger, policy, store }
-    }
-}
-
-impl<S> Service<Call> for Deduplicate<S>
-where
-    S: Service<Call, Response = Reply, Error = Error, Future = Answer> + Clone + Send + 'static,
-{
-    type Response = Reply;
-    type Error = Error;
-    type Future = Answer;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.inner.poll_ready(cx)
-    }
-
-    fn call(&mut self, call: Call) -> Answer {
-        match key(&call) {
-            Ok(Some(key)) => Box::pin(self.clone().deduplicate(key, call)),
-            Ok(None) => self.inner.call(call),
-            Err(error) => Box::pin(ready(Err(error))),
+impl Middleware for Deduplicate {
+    async fn call(&self, call: Call, next: &impl Handler) -> Result<Reply, Error> {
+        match key(&call)? {
+            Some(key) => Box::pin(self.deduplicate(key, call, next)).await,
+            None => next.handle(call).await,
         }
     }
 }
 
-impl<S> Deduplicate<S>
-where
-    S: Service<Call, Response = Reply, Error = Error, Future = Answer> + Clone + Send + 'static,
-{
-    async fn deduplicate(mut self, key: [u8; 32], call: Call) -> Result<Reply, Error> {
+impl Deduplicate {
+    async fn deduplicate(&self, key: [u8; 32], call: Call, next: &impl Handler) -> Result<Reply, Error> {
         let request = call.request.clone();
         let fingerprint = offload::if_large(call.body.len(), move || fingerprint(&request)).await?;
         let reply =
@@ -77,14 +52,14 @@ where
                 Found::New(claim, ticket) => {
                     match &self.store {
                         Some(store) => {
-                            tokio::spawn(shared::generate(claim, store.claim(key, fingerprint), self.inner, call))
+                            tokio::spawn(shared::generate(claim, store.claim(key, fingerprint), next.clone(), call))
                         }
-                        None => tokio::spawn(generate(claim, self.inner.call(call))),
+                        None => tokio::spawn(generate(claim, next.handle_owned(call))),
                     };
                     ticket.reply().left_future()
                 }
                 Found::Known(ticket) => {
-                    call.timeline.record().is_replay = true;
+                    call.timeline.replayed();
                     let deadline = call.deadline.at;
                     drop(call);
                     repeat(ticket, deadline).right_future()
@@ -95,7 +70,7 @@ where
 }
 
 /// Runs apart from any caller, until the reply is over or nobody has wanted it for `linger`.
-async fn generate(claim: Claim, answer: Answer) {
+async fn generate(claim: Claim, answer: ReplyFuture) {
     tokio::select! {
         () = async { claim.record(answer.await, Keep::Here).await } => {}
         () = claim.unwanted(None) => {}

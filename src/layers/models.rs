@@ -2,24 +2,20 @@
 //!
 //! The engines are asked each time, because the list may need the caller's own key.
 
-use std::{
-    sync::Arc,
-    task::{Context, Poll},
-    time::Duration,
-};
+use std::{sync::Arc, time::Duration};
 
 use futures_util::future::join_all;
 use http::{HeaderValue, StatusCode, header};
 use tokio::time::timeout;
-use tower::Service;
 
 use crate::{
     balance::Pools,
     call::{
-        Answer, Identified,
+        Authenticated, Handler,
         error::{Code, Error},
         reply::{Progress, Reply, ReplyBody},
     },
+    layers::Middleware,
     policy,
     policy::Settings,
     protocol::{
@@ -34,70 +30,48 @@ use crate::{
 const MAX_ASKED: usize = 3;
 
 #[derive(Clone)]
-pub struct ListModels<S> {
-    inner: S,
-    lister: Lister,
+pub struct ListModels {
+    pub policy: Arc<Settings>,
+    pub pools: Arc<Pools>,
+    pub network: Arc<dyn Network>,
 }
 
-#[derive(Clone)]
-struct Lister {
-    pools: Arc<Pools>,
-    network: Arc<dyn Network>,
-}
-
-impl<S> ListModels<S> {
-    pub fn new(inner: S, pools: Arc<Pools>, network: Arc<dyn Network>) -> Self {
-        Self { inner, lister: Lister { pools, network } }
-    }
-}
-
-impl<S> Service<Identified> for ListModels<S>
-where
-    S: Service<Identified, Response = Reply, Error = Error, Future = Answer>,
-{
-    type Response = Reply;
-    type Error = Error;
-    type Future = Answer;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.inner.poll_ready(cx)
-    }
-
-    fn call(&mut self, request: Identified) -> Answer {
-        if request.inbound.route != Route::Models {
-            return self.inner.call(request);
+impl Middleware<Authenticated> for ListModels {
+    async fn call(&self, request: Authenticated, next: &impl Handler<Authenticated>) -> Result<Reply, Error> {
+        if request.inbound.route == Route::Models {
+            Box::pin(self.list(request)).await
+        } else {
+            next.handle(request).await
         }
-        let (lister, policy, head) = (self.lister.clone(), request.policy, request.inbound.head);
-        let tenant = request.caller.settings;
-        Box::pin(async move {
-            let id = head.uri.path().strip_prefix("/v1/models/").filter(|id| !id.is_empty());
-            let id = id.map(|id| percent_encoding::percent_decode_str(id).decode_utf8_lossy());
-            let catalog =
-                lister.union(&policy, &tenant, id.as_deref(), head.headers.get(header::AUTHORIZATION)).await?;
-            let json = match id {
-                None => serde_json::to_vec(&catalog),
-                Some(id) => {
-                    let missing =
-                        || Error::new(Code::ModelNotFound, "there is no such model; GET /v1/models lists them");
-                    serde_json::to_vec(catalog.find(&id).ok_or_else(missing)?)
-                }
-            };
-            let mut reply = Reply::new(ReplyBody::whole(json.unwrap_or_default().into(), Progress::default()));
-            reply.headers_mut().insert(header::CONTENT_TYPE, headers::JSON);
-            Ok(reply)
-        })
     }
 }
 
-impl Lister {
+impl ListModels {
+    async fn list(&self, Authenticated { inbound, caller }: Authenticated) -> Result<Reply, Error> {
+        let head = inbound.head;
+        let id = head.uri.path().strip_prefix("/v1/models/").filter(|id| !id.is_empty());
+        let id = id.map(|id| percent_encoding::percent_decode_str(id).decode_utf8_lossy());
+        let catalog = self.union(&caller.settings, id.as_deref(), head.headers.get(header::AUTHORIZATION)).await?;
+        let json = match id {
+            None => serde_json::to_vec(&catalog),
+            Some(id) => {
+                let missing = || Error::new(Code::ModelNotFound, "there is no such model; GET /v1/models lists them");
+                serde_json::to_vec(catalog.find(&id).ok_or_else(missing)?)
+            }
+        };
+        let mut reply = Reply::new(ReplyBody::whole(json.unwrap_or_default().into(), Progress::default()));
+        reply.headers_mut().insert(header::CONTENT_TYPE, headers::JSON);
+        Ok(reply)
+    }
+
     /// With `only`, just the pool that would serve that name is asked.
     async fn union(
         &self,
-        policy: &Settings,
         tenant: &policy::TenantConfig,
         only: Option<&str>,
         credential: Option<&HeaderValue>,
     ) -> Result<ModelList, Error> {
+        let policy = &self.policy;
         let owner = only.map(|id| policy.pool_for(policy.resolve(id), tenant).map(|(name, _)| name));
         let pools = || {
             policy

@@ -1,27 +1,21 @@
 //! Starts each request's timeline, and emits exactly one record of it, however it ends.
 
-use std::{
-    borrow::Cow,
-    convert::Infallible,
-    sync::Arc,
-    task::{Context, Poll},
-};
+use std::{borrow::Cow, sync::Arc};
 
-use futures_util::future::BoxFuture;
-use http::{Request, StatusCode};
+use http::StatusCode;
 use tokio::time::Instant;
-use tower::Service;
 
 use crate::{
     call::{
-        Inbound,
+        Handler, HttpRequest, Inbound,
+        drain::{InFlightGuard, InFlightRequests},
         error::{Code, Error},
         reply::{End, Outcome, Progress, Reply},
         timeline::{Kind, Record, Timeline, Trace},
     },
-    policy::{Settings, Slo},
+    layers::Middleware,
+    policy::Slo,
     protocol::{headers, route::Route},
-    server::connection::state::RequestBody,
     telemetry::{
         Telemetry,
         finished::{Finished, RequestEnd, RequestInfo},
@@ -31,54 +25,49 @@ use crate::{
 const MAX_PATH_BYTES: usize = 200;
 
 #[derive(Clone)]
-pub struct Observe<S> {
-    inner: S,
-    telemetry: Arc<Telemetry>,
-    sample: Option<f64>,
-    slo: Slo,
+pub struct Observe {
+    pub telemetry: Arc<Telemetry>,
+    pub requests: Arc<InFlightRequests>,
+    /// The share of new traces to sample, if tracing is on.
+    pub sample: Option<f64>,
+    pub slo: Slo,
 }
 
-impl<S> Observe<S> {
-    pub fn new(inner: S, telemetry: Arc<Telemetry>, policy: &Settings) -> Self {
-        Self { inner, sample: telemetry.sample_ratio(&policy.telemetry), slo: policy.slo, telemetry }
+impl Middleware<HttpRequest, Box<Inbound>> for Observe {
+    async fn call(&self, request: HttpRequest, next: &impl Handler<Box<Inbound>>) -> Result<Reply, Error> {
+        let (mut observation, inbound) = self.begin(request);
+        let mut reply = next.handle(inbound).await?;
+        add_headers(&observation.timeline.read(), &mut reply);
+        observation.status = Some(reply.status());
+        reply.body_mut().on_end(move |outcome| observation.emit(outcome));
+        Ok(reply)
     }
 }
 
-impl<S> Service<Request<RequestBody>> for Observe<S>
-where
-    S: Service<Inbound, Response = Reply, Error = Infallible, Future: Send + 'static>,
-{
-    type Response = Reply;
-    type Error = Infallible;
-    type Future = BoxFuture<'static, Result<Reply, Infallible>>;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Infallible>> {
-        self.inner.poll_ready(cx)
-    }
-
-    fn call(&mut self, request: Request<RequestBody>) -> Self::Future {
-        let (head, upload) = request.into_parts();
+impl Observe {
+    fn begin(&self, request: HttpRequest) -> (Observation, Box<Inbound>) {
+        let (head, body) = request.into_parts();
         let path = head.uri.path();
         let route = Route::of(&head.method, path);
         let trace = Trace::new(headers::text(&head.headers, &headers::TRACEPARENT), self.sample);
-        let timeline = Timeline::new(route, trace, upload.started());
-        let seen = RequestInfo {
-            id: headers::text(&head.headers, &headers::REQUEST_ID).unwrap_or_default().to_owned(),
-            method: head.method.clone(),
-            path: path[..path.floor_char_boundary(MAX_PATH_BYTES)].to_owned(),
+        let timeline = Timeline::new(route, trace, body.started());
+        let observation = Observation {
+            telemetry: self.telemetry.clone(),
+            timeline: timeline.clone(),
+            head: Some(RequestInfo {
+                id: headers::text(&head.headers, &headers::REQUEST_ID).unwrap_or_default().to_owned(),
+                method: head.method.clone(),
+                path: path[..path.floor_char_boundary(MAX_PATH_BYTES)].to_owned(),
+            }),
+            status: None,
+            slo: self.slo,
+            _in_flight: self.requests.begin(),
         };
-        let mut observation = Observation::begin(self.telemetry.clone(), timeline.clone(), seen, self.slo);
-        let response = self.inner.call(Inbound { head, upload, route, timeline });
-        Box::pin(async move {
-            let Ok(mut reply) = response.await;
-            describe(&observation.timeline.record(), &mut reply);
-            observation.status = Some(reply.status());
-            reply.body_mut().on_end(move |outcome| observation.emit(outcome));
-            Ok(reply)
-        })
+        (observation, Box::new(Inbound { head, body, route, timeline }))
     }
 }
 
+/// A request whose record is still to be emitted.
 struct Observation {
     telemetry: Arc<Telemetry>,
     timeline: Timeline,
@@ -86,20 +75,16 @@ struct Observation {
     head: Option<RequestInfo>,
     status: Option<StatusCode>,
     slo: Slo,
+    _in_flight: InFlightGuard,
 }
 
 impl Observation {
-    fn begin(telemetry: Arc<Telemetry>, timeline: Timeline, head: RequestInfo, slo: Slo) -> Self {
-        telemetry.metrics.in_flight.inc();
-        Self { telemetry, timeline, head: Some(head), status: None, slo }
-    }
-
     fn emit(&mut self, outcome: &Outcome) {
         let Some(head) = self.head.take() else { return };
         self.telemetry.emit(
             &Finished {
                 head: Cow::Owned(head),
-                record: Cow::Borrowed(&self.timeline.record()),
+                record: Cow::Borrowed(&self.timeline.read()),
                 progress: Cow::Borrowed(&outcome.progress),
                 status: self.status,
                 ending: match &outcome.end {
@@ -111,7 +96,6 @@ impl Observation {
             },
             self.slo,
         );
-        self.telemetry.metrics.in_flight.dec();
     }
 }
 
@@ -124,16 +108,16 @@ impl Drop for Observation {
             } else {
                 End::ClientGone
             };
-            self.emit(&Outcome { end, at: Instant::now(), progress: Progress::default() });
+            self.emit(&Outcome { end, at: Instant::now(), progress: Progress::default(), served: None });
         }
     }
 }
 
 /// Adds the headers that say what happened, and where to look. They replace those of a gateway behind this one.
-fn describe(record: &Record, reply: &mut Reply) {
+fn add_headers(record: &Record, reply: &mut Reply) {
     let timing = server_timing(record, reply.body().progress());
     let sent = reply.headers_mut();
-    sent.remove(headers::REQUEST_ID);
+
     sent.insert(headers::SERVER_TIMING, headers::value(timing));
     sent.insert(headers::TRACE_ID, headers::hex(u128::from_be_bytes(record.trace.id.to_bytes())));
     if let Some(last) = record.grants().next_back() {
@@ -142,7 +126,7 @@ fn describe(record: &Record, reply: &mut Reply) {
     }
 }
 
-/// Written digit by digit, since formatting floats would be among the dearest steps of a request.
+/// Written digit by digit, since formatting floats would be among the most expensive steps of a request.
 fn server_timing(record: &Record, progress: &Progress) -> String {
     let mut timing = String::with_capacity(128);
     let totals = record.totals(progress, Instant::now());

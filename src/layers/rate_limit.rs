@@ -1,21 +1,19 @@
-//! The budgets of requests and of concurrency. They refuse before the body is read, which costs next to nothing.
+//! The limits on request rate and on concurrent requests, for a tenant and for all callers together.
+//!
+//! They refuse before the body is read, so a refusal costs next to nothing.
 
-use std::{
-    future::ready,
-    sync::Arc,
-    task::{Context, Poll},
-};
+use std::sync::Arc;
 
 use tokio::time::Instant;
-use tower::{Service, ServiceExt};
 
 use crate::{
     call::{
-        Answer, Identified,
+        Authenticated, Handler,
         error::{Code, Error},
         reply::Reply,
         tenant::{Account, BucketLevel, Tenant, ratelimit_headers},
     },
+    layers::Middleware,
     store::{
         SharedStore,
         prepaid::{Prepaid, SharedBudgets},
@@ -23,74 +21,50 @@ use crate::{
 };
 
 #[derive(Clone)]
-pub struct RateLimit<S> {
-    inner: S,
-    overall: Arc<Account>,
-    store: Option<Arc<SharedStore>>,
+pub struct RateLimit {
+    /// The account of all callers together.
+    pub overall: Arc<Account>,
+    /// `None` unless budgets are shared with other gateways.
+    pub store: Option<Arc<SharedStore>>,
 }
 
-impl<S> RateLimit<S> {
-    pub fn new(inner: S, overall: Arc<Account>, store: Option<Arc<SharedStore>>) -> Self {
-        Self { inner, overall, store }
-    }
-}
-
-impl<S> Service<Identified> for RateLimit<S>
-where
-    S: Service<Identified, Response = Reply, Error = Error, Future = Answer> + Clone + Send + 'static,
-{
-    type Response = Reply;
-    type Error = Error;
-    type Future = Answer;
-
-    fn poll_ready(&mut self, cx: &mut Context<'_>) -> Poll<Result<(), Error>> {
-        self.inner.poll_ready(cx)
-    }
-
-    fn call(&mut self, request: Identified) -> Answer {
-        let Some(store) = self.store.clone() else { return self.admit(request, Prepaid::default()) };
-        let (tenant, mut this) = (request.caller.tenant.clone(), self.clone());
-        Box::pin(async move {
-            let paid =
-                SharedBudgets { store, tenant: tenant.clone(), overall: this.overall.clone() }.begin_request().await;
-            let paid = paid.map_err(|refusal| {
-                ratelimit_headers::with_levels(refusal, [&tenant.account, &this.overall], Instant::now())
-            })?;
-            this.ready().await?.admit(request, paid).await
-        })
-    }
-}
-
-impl<S: Service<Identified, Future = Answer>> RateLimit<S> {
-    fn admit(&mut self, request: Identified, paid: Prepaid) -> Answer {
-        let (tenant, now) = (&request.caller.tenant, Instant::now());
-        let (mut visit, levels) = match ConcurrencyPermit::begin(tenant, &self.overall, paid) {
-            Ok(entered) => entered,
-            Err(refusal) => {
-                return Box::pin(ready(Err(ratelimit_headers::with_levels(
-                    refusal,
-                    [&tenant.account, &self.overall],
-                    now,
-                ))));
+impl Middleware<Authenticated> for RateLimit {
+    async fn call(&self, request: Authenticated, next: &impl Handler<Authenticated>) -> Result<Reply, Error> {
+        let tenant = &request.caller.tenant;
+        let (mut permit, levels) = self.acquire(tenant).await.map_err(|refusal| {
+            ratelimit_headers::with_levels(refusal, [&tenant.account, &self.overall], Instant::now())
+        })?;
+        let mut result = match next.handle(request).await {
+            Ok(mut reply) => {
+                reply.body_mut().on_end(move |_| drop(permit));
+                Ok(reply)
             }
+            // A request that the token budget refuses does not count against the request rate.
+            Err(refusal) if refusal.code == Code::TokenLimited => {
+                permit.accounts().into_iter().for_each(Account::refund_request);
+                permit.paid.spend(-1.0);
+                return Err(ratelimit_headers::with_levels(refusal, permit.accounts(), Instant::now()));
+            }
+            Err(error) => Err(error),
         };
-        let answer = self.inner.call(request);
-        Box::pin(async move {
-            let mut answer = match answer.await {
-                Ok(mut reply) => {
-                    reply.body_mut().on_end(move |_| drop(visit));
-                    Ok(reply)
-                }
-                Err(refusal) if refusal.code == Code::TokenLimited => {
-                    visit.accounts().into_iter().for_each(Account::refund_request);
-                    visit.paid.spend(-1.0);
-                    return Err(ratelimit_headers::with_levels(refusal, visit.accounts(), Instant::now()));
-                }
-                Err(error) => Err(error),
-            };
-            ratelimit_headers::REQUESTS.write(levels, ratelimit_headers::headers_of(&mut answer));
-            answer
-        })
+        ratelimit_headers::REQUESTS.write(levels, ratelimit_headers::headers_of(&mut result));
+        result
+    }
+}
+
+impl RateLimit {
+    async fn acquire(&self, tenant: &Arc<Tenant>) -> Result<(ConcurrencyPermit, [Option<BucketLevel>; 2]), Error> {
+        let paid = match &self.store {
+            Some(store) => {
+                Box::pin(
+                    SharedBudgets { store: store.clone(), tenant: tenant.clone(), overall: self.overall.clone() }
+                        .begin_request(),
+                )
+                .await?
+            }
+            None => Prepaid::default(),
+        };
+        ConcurrencyPermit::begin(tenant, &self.overall, paid)
     }
 }
 

@@ -1,26 +1,32 @@
-//! Request ids.
+//! Gives each request an `x-request-id`, and its response the same one.
 
-use http::Request;
-use tower_http::request_id::{MakeRequestId, RequestId};
+use http::HeaderValue;
 
-use crate::{protocol::headers, server::connection::state::RequestBody};
+use crate::{
+    call::{Handler, HttpRequest, error::Error, reply::Reply},
+    layers::Middleware,
+    protocol::headers,
+};
 
 const MAX_ID_BYTES: usize = 200;
 
-/// A caller's id goes into logs, spans and the engine, so it must be short, and text.
-pub fn drop_unfit_id(mut request: Request<RequestBody>) -> Request<RequestBody> {
-    let fits = |id: &http::HeaderValue| id.to_str().is_ok_and(|id| (1..=MAX_ID_BYTES).contains(&id.len()));
-    if !request.headers().get(headers::REQUEST_ID).is_none_or(fits) {
-        request.headers_mut().remove(headers::REQUEST_ID);
+#[derive(Clone)]
+pub struct RequestId;
+
+impl Middleware<HttpRequest> for RequestId {
+    async fn call(&self, mut request: HttpRequest, next: &impl Handler<HttpRequest>) -> Result<Reply, Error> {
+        let id = request.headers().get(headers::REQUEST_ID).filter(|id| is_valid(id)).cloned().unwrap_or_else(|| {
+            let id = headers::hex(fastrand::u128(..));
+            request.headers_mut().insert(headers::REQUEST_ID, id.clone());
+            id
+        });
+        let mut reply = next.handle(request).await?;
+        reply.headers_mut().insert(headers::REQUEST_ID, id);
+        Ok(reply)
     }
-    request
 }
 
-#[derive(Clone)]
-pub struct NewRequestId;
-
-impl MakeRequestId for NewRequestId {
-    fn make_request_id<B>(&mut self, _: &Request<B>) -> Option<RequestId> {
-        Some(RequestId::new(headers::hex(fastrand::u128(..))))
-    }
+/// A caller's id goes into logs, spans and the engine, so it must be short, and text.
+fn is_valid(id: &HeaderValue) -> bool {
+    id.to_str().is_ok_and(|id| (1..=MAX_ID_BYTES).contains(&id.len()))
 }

@@ -1,103 +1,132 @@
-//! Continues a stream that has broken, from the text that its caller has been sent.
+//! Resumes a stream that breaks: another attempt continues from the text that the caller has been sent.
+//!
+//! This file decides which streams can be resumed, and makes the next attempt. [`stream`] joins the attempts' bodies
+//! into one, and [`splice`] makes their events and token counts read as one answer.
+
+mod splice;
+mod stream;
 
 use std::{sync::Arc, time::Duration};
 
 use tokio::time::{Instant, sleep};
-use tower::{Service, ServiceExt};
 
+use self::stream::ResumableStream;
 use crate::{
+    balance::{retry_budget::RetryBudgets, retry_policy},
     call::{
-        Answer, Call, Request, RoutingHints,
-        backend::Backend,
-        error::{Error, Fault, Origin},
-        reply::{Break, Mending, Reply, Resume, Sent, Sequel},
+        Call, Handler,
+        error::{Error, Fault},
+        reply::{Reply, ReplyBody},
         timeline::Purpose,
     },
-    layers::retry::Retry,
-    policy::units::round_to_u64,
-    protocol::{continuation, continuation::Continuation},
-    upstream::net,
+    layers::Middleware,
+    protocol::continuation::{self, Continuation},
+    upstream::net::{self, Network},
 };
 
-/// With no backend to be had, a stream waits this long for one to come back, and looks this often.
-const PATIENCE: Duration = Duration::from_secs(10);
-const LOOK: Duration = Duration::from_millis(250);
+/// With no usable backend, a broken stream waits this long for one to come back.
+const BACKEND_WAIT: Duration = Duration::from_secs(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(250);
 
-pub struct Resumer<S> {
-    pub retry: Retry<S>,
-    /// With the request as it first was.
-    pub call: Call,
+#[derive(Clone)]
+pub struct Resume {
+    pub budgets: Arc<RetryBudgets>,
+    pub network: Arc<dyn Network>,
 }
 
-impl<S> Resume for Resumer<S>
-where
-    S: Service<Call, Response = Reply, Error = Error, Future = Answer> + Send + 'static,
-{
-    fn resume(mut self: Box<Self>, broke: Break) -> Mending {
-        Box::pin(async move {
-            let Break { error, tokens, sent } = broke;
-            self.call.timeline.attempt(|attempt| {
-                (attempt.failure, attempt.first_token) = (Some((&error).into()), tokens.map(|tokens| tokens.first));
-            });
-            let whole = Sequel::Whole {
-                input: round_to_u64(self.call.estimate.input),
-                shows_usage: self.call.scan.include_usage.is_none(),
-            };
-            let backend = self.call.timeline.record().grants().next_back().map(|grant| grant.backend.clone());
-            let (text, tokens, backend) = match (sent, backend) {
-                (Sent::Everything, _) => return whole,
-                (Sent::Text(text, tokens), Some(backend)) if error.fault != Fault::Caller => (text, tokens, backend),
-                _ => return Sequel::None,
-            };
-            let mut rest = Call { purpose: Purpose::Resume, ..self.call.clone() };
-            if !text.is_empty() {
-                match continuation::build(rest.route, backend.engine(), &rest.outgoing_body().into_vec(), &text, tokens)
-                {
-                    Some(Continuation::Body(body)) => {
-                        let hints = Arc::new(RoutingHints { continues: Some(rest.route), ..(*rest.hints).clone() });
-                        rest.request = Arc::new(Request {
-                            body: body.into(),
-                            edits: Vec::new(),
-                            hints,
-                            ..(*rest.request).clone()
-                        });
-                    }
-                    Some(Continuation::AtLimit) => return whole,
-                    None => return Sequel::None,
-                }
-            }
-            let Some(reply) = self.find(&mut rest, error, &backend).await else { return Sequel::None };
-            let first_token = reply.body().progress().tokens.map_or_else(Instant::now, |tokens| tokens.first);
-            rest.timeline.attempt(|attempt| attempt.first_token = Some(first_token));
-
-            Sequel::Rest(reply.into_body(), self)
-        })
+impl Middleware for Resume {
+    async fn call(&self, mut call: Call, next: &impl Handler) -> Result<Reply, Error> {
+        let mut reply = attempt(&call, next).await?;
+        if reply.body_mut().draft_mut().is_none_or(|draft| draft.is_none()) {
+            return Ok(reply);
+        }
+        Arc::make_mut(&mut call.request).detach();
+        let resumer = Resumer { layer: self.clone(), next: next.clone(), call };
+        Ok(reply.map(|body| body.wrap(|first| Box::new(ResumableStream::new(first, resumer)))))
     }
 }
 
-impl<S: Service<Call, Response = Reply, Error = Error>> Resumer<S> {
-    async fn find(&mut self, call: &mut Call, mut error: Error, backend: &Backend) -> Option<Reply> {
-        error.origin = Some(Origin { backend: backend.id, has_alternative: true });
-        if net::is_dead(&*self.retry.network, backend, &call.pool).await {
+/// Makes an attempt, and keeps the text of its stream if another attempt could continue from it.
+async fn attempt(call: &Call, next: &impl Handler) -> Result<Reply, Error> {
+    let keeps_text = call.target.pool.retry.resume
+        && call.attempts.remaining() > 1
+        && call.scan.choices == 1
+        && call.buffers.can_spare(0)
+        // A gateway in front of this one does the resuming.
+        && !call.is_from_gateway();
+    let mut reply = next.handle(Call { keeps_text, ..call.clone() }).await?;
+    let body = reply.body_mut();
+    // A gateway behind this one that fell back may have changed the model.
+    let can_continue = body.is_stream()
+        && body.served().is_some_and(|served| {
+            !served.is_fallback && continuation::is_supported(served.backend.engine(), call.route)
+        });
+    if let Some(draft) = body.draft_mut().filter(|_| !can_continue) {
+        *draft = None;
+    }
+    Ok(reply)
+}
+
+/// All that is needed to make another attempt at a request, after its reply has left the stack.
+struct Resumer<H> {
+    layer: Resume,
+    next: H,
+    /// With the request as it first was.
+    call: Call,
+}
+
+/// What follows a break.
+enum Resumption {
+    /// The body of the attempt that continues the answer.
+    Continued(ReplyBody),
+    /// The caller has all of the answer's text, and lacks only the closing events.
+    Complete,
+    Failed,
+}
+
+impl<H: Handler> Resumer<H> {
+    /// `text` is what the caller has been sent, as the inside of a JSON string, and `tokens` its length in tokens.
+    async fn resume(&self, mut error: Error, text: String, tokens: u64) -> Resumption {
+        let Some(backend) = error.served.as_ref().map(|served| served.backend.clone()) else {
+            return Resumption::Failed;
+        };
+        let mut call = Call { purpose: Purpose::Resume, ..self.call.clone() };
+        if !text.is_empty() {
+            match continuation::build(call.route, backend.engine(), &call.outgoing_body().into_vec(), &text, tokens) {
+                Some(Continuation::Body(body)) => call.target = Arc::new(call.target.continuing(&call, body)),
+                Some(Continuation::AtLimit) => return Resumption::Complete,
+                None => return Resumption::Failed,
+            }
+        }
+        error.has_alternative = true;
+        if net::is_dead(&*self.layer.network, &backend, &call.target.pool).await {
             error.fault = Fault::Gone;
         }
-        let until = (Instant::now() + PATIENCE.max(call.pool.queue.cold_start_wait.0)).min(call.deadline.at);
-        loop {
-            self.retry.prepare(call, &mut error).await?;
+        let Some(mut body) = self.retry(&call, error).await.map(Reply::into_body).filter(ReplyBody::is_stream) else {
+            return Resumption::Failed;
+        };
+        let first_token = body.progress().tokens.map_or_else(Instant::now, |tokens| tokens.first);
+        call.timeline.attempt(|attempt| attempt.first_token = Some(first_token));
+        body.served_mut().iter_mut().for_each(|served| served.is_resumed = true);
+        Resumption::Continued(body)
+    }
+
+    /// Unlike an ordinary retry, it waits for a backend to come back, since the caller cannot start over unnoticed.
+    async fn retry(&self, call: &Call, mut error: Error) -> Option<Reply> {
+        let until = (Instant::now() + BACKEND_WAIT.max(call.target.pool.queue.cold_start_wait.0)).min(call.deadline.at);
+        while retry_policy::back_off(&self.layer.budgets, call, &mut error).await {
             error = loop {
-                match self.retry.inner.ready().await.ok()?.call(call.clone()).await {
-                    Ok(reply) => return reply.body().is_stream().then_some(reply),
+                match attempt(call, &self.next).await {
+                    Ok(reply) => return Some(reply),
                     // No engine was reached, so this is waiting and not an attempt.
-                    Err(away)
-                        if away.origin.is_none_or(|origin| away.fault == Fault::Gone && !origin.has_alternative) =>
-                    {
-                        call.timeline.record().attempts.pop();
-                        call.timeline.attempt(|attempt| _ = attempt.backoff.get_or_insert_with(Instant::now));
-                        (Instant::now() + LOOK < until).then(|| sleep(LOOK))?.await;
+                    Err(error) if error.served.is_none() || error.fault == Fault::Gone && !error.has_alternative => {
+                        call.timeline.discard_attempt(Instant::now());
+                        (Instant::now() + POLL_INTERVAL < until).then(|| sleep(POLL_INTERVAL))?.await;
                     }
                     Err(error) => break error,
                 }
             };
         }
+        None
     }
 }

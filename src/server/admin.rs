@@ -12,7 +12,11 @@ use http_body_util::Full;
 use tokio::time::timeout;
 
 use super::{acceptor::ConnectionSlot, connection, gauges, status::Status};
-use crate::{app::App, call::drain::Stage, server::connection::state::RequestBody, upstream::net::Io};
+use crate::{
+    app::App,
+    call::{RequestBody, drain::Stage},
+    upstream::net::Io,
+};
 
 /// The hooks of a Pod's containers start together, but in no order.
 const DRAIN_EXPECTED: Duration = Duration::from_secs(5);

@@ -1,10 +1,10 @@
 //! Serves one caller's connection, in HTTP/1.1 or HTTP/2, under a watchdog that no state of it can outlast.
 
 pub mod state;
+mod upload;
 mod watched;
 
 use std::{
-    convert::Infallible,
     future::poll_fn,
     net::IpAddr,
     pin::{Pin, pin},
@@ -13,7 +13,9 @@ use std::{
     time::Duration,
 };
 
+use bytes::Bytes;
 use http::{Request, Response, StatusCode, Version, header};
+use http_body::Body;
 use http_body_util::BodyExt;
 use hyper::{
     body::Incoming,
@@ -24,18 +26,18 @@ use hyper::{
 use hyper_util::rt::TokioIo;
 use parking_lot::Mutex;
 use tokio::time::{Instant, sleep};
-use tower::ServiceExt;
+use tower::{BoxError, Service, ServiceExt};
 
 use self::{
-    state::{DownstreamConnection, RequestBody},
-    watched::{Served, Watched},
+    state::DownstreamConnection,
+    upload::IncomingBody,
+    watched::{Watched, WatchedBody},
 };
 use super::acceptor::ConnectionSlot;
 use crate::{
-    call::drain::Drain,
+    call::{HttpRequest, RequestBody, drain::Drain},
     protocol::headers,
     runtime::{cancellation::CancellationToken, timer::poll_until},
-    stack::Stack,
     upstream::net::Io,
 };
 
@@ -44,8 +46,31 @@ const MAX_BUFFER: usize = 80 << 10;
 const MAX_HEAD_BYTES: u32 = 64 << 10;
 const MAX_STREAMS: u32 = 1024;
 
+/// What a port serves: the gateway's stack, or the admin routes.
+pub trait HttpService:
+    Service<HttpRequest, Response = Response<Self::Body>, Error: Into<BoxError> + Send, Future: Send>
+    + Clone
+    + Send
+    + Sync
+    + 'static
+{
+    type Body: Body<Data = Bytes, Error: Into<BoxError> + Send + Unpin> + Send + Unpin + 'static;
+}
+
+impl<S, B> HttpService for S
+where
+    S: Service<HttpRequest, Response = Response<B>, Error: Into<BoxError> + Send, Future: Send>
+        + Clone
+        + Send
+        + Sync
+        + 'static,
+    B: Body<Data = Bytes, Error: Into<BoxError> + Send + Unpin> + Send + Unpin + 'static,
+{
+    type Body = B;
+}
+
 /// With a `drain`, it closes in good order when that stops taking requests.
-pub async fn serve<S: Stack>(
+pub async fn serve<S: HttpService>(
     stream: impl Io + 'static,
     peer: IpAddr,
     place: ConnectionSlot,
@@ -57,7 +82,7 @@ pub async fn serve<S: Stack>(
     let mut stream = Watched::new(stream, place);
     let serving = async {
         let is_http2 = stream.begins_with(*b"PRI ").await;
-        let (presence, notice) = drain.and_then(|drain| drain.enrol()).unzip();
+        let (presence, notice) = drain.and_then(|drain| drain.register_connection()).unzip();
         stream.presence = presence;
         if is_http2 {
             client.multiplex();
@@ -100,29 +125,30 @@ async fn drive<C: Future>(
     .await;
 }
 
-fn exchange<S: Stack>(
+fn exchange<S: HttpService>(
     request: Request<Incoming>,
     peer: IpAddr,
     connection: &Arc<DownstreamConnection>,
     streams: &Streams,
     stack: S,
-) -> impl Future<Output = Result<Response<Served<S::Body>>, Infallible>> + use<S> {
+) -> impl Future<Output = Result<Response<WatchedBody<S::Body>>, S::Error>> + use<S> {
     let (connection, visit) = (connection.clone(), connection.begin());
     // A stream of HTTP/2 can stall by itself, so it is watched as a connection of its own.
     let own = (request.version() == Version::HTTP_2).then(|| streams.open().begin());
 
     let serving = own.as_ref().unwrap_or(&visit).clone();
     let awaits_continue = request.headers().contains_key(header::EXPECT);
-    let response = stack.oneshot(request.map(|body| RequestBody::new(body, serving, awaits_continue, peer)));
+    let response =
+        stack.oneshot(request.map(|body| RequestBody::new(IncomingBody::new(body, serving, awaits_continue, peer))));
     async move {
-        let Ok(mut response) = response.await;
+        let mut response = response.await?;
         if own.is_some() && response.headers_mut().remove(header::CONNECTION).is_some() {
             connection.bid_farewell();
         } else if connection.has_unread() {
             response.headers_mut().insert(header::CONNECTION, headers::CLOSE);
         }
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-            return Ok(response.map(|body| Served::new(Some(body), visit, own)));
+            return Ok(response.map(|body| WatchedBody::new(Some(body), visit, own)));
         }
         // hyper would drop this body, which is the tunnel and holds its slot.
         Ok(response.map(|mut body| {
@@ -131,7 +157,7 @@ fn exchange<S: Stack>(
                 while let Some(Ok(_)) = body.frame().await {}
                 drop(tunnel);
             });
-            Served::new(None, visit, None)
+            WatchedBody::new(None, visit, None)
         }))
     }
 }

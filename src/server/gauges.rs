@@ -11,7 +11,8 @@ pub fn render(app: &App) -> Result<String> {
     scrape.process(&status)?;
     scrape.pools(&status)?;
     status.cache.iter().try_for_each(|cache| scrape.cache(cache))?;
-    TextEncoder::new().encode_to_string(&[app.telemetry.metrics.gather(), scrape.0.gather()].concat())
+    TextEncoder::new()
+        .encode_to_string(&[app.telemetry.metrics.gather(app.drain.in_flight()), scrape.0.gather()].concat())
 }
 
 struct Scrape(Registry);

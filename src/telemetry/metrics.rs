@@ -18,7 +18,7 @@ const TOKEN_SECONDS: &[f64] =
 
 pub struct Metrics {
     registry: Registry,
-    pub in_flight: IntGauge,
+    in_flight: IntGauge,
     pub refused_connections: IntCounter,
     requests: IntCounterVec,
     tokens: IntCounterVec,
@@ -98,7 +98,8 @@ impl Metrics {
         })
     }
 
-    pub fn gather(&self) -> Vec<MetricFamily> {
+    pub fn gather(&self, in_flight: usize) -> Vec<MetricFamily> {
+        self.in_flight.set(in_flight.try_into().unwrap_or(i64::MAX));
         self.registry.gather()
     }
 

@@ -7,26 +7,35 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use crate::{
-    call::{Attempt, Call, backend::Backend},
+    call::Attempt,
     protocol::{headers, http1::EncodedRequest},
 };
 
-pub fn request(Attempt { call, backend }: &Attempt, now: Instant) -> EncodedRequest {
-    let own = own_headers(call, backend, now);
+pub fn request(attempt: &Attempt, now: Instant) -> EncodedRequest {
+    let Attempt { call, backend, .. } = attempt;
+    let own = own_headers(attempt, now);
     let is_passed_on = |name: &HeaderName| {
         // A gateway behind this one would take a continuation for another request under the same key.
         name != headers::IDEMPOTENCY_KEY
-            && (call.pool.trust_callers || !headers::ENGINE_CONTROLS.contains(name))
+            && (call.target.pool.trust_callers || !headers::ENGINE_CONTROLS.contains(name))
             && (backend.credential.is_none() || name != headers::API_KEY)
             && own.iter().all(|(own, _)| own != name)
     };
     let own = own.iter().map(|(name, value)| (name, value));
     let sent = own.chain(call.headers.iter().filter(|(name, _)| is_passed_on(name)));
-    EncodedRequest::new(&call.method, (&backend.host, backend.endpoint.base(), &call.uri), sent, call.outgoing_body())
+    EncodedRequest::new(
+        &call.method,
+        (&backend.host, backend.endpoint.base(), call.target.uri.as_deref().unwrap_or(&call.uri)),
+        sent,
+        call.outgoing_body(),
+    )
 }
 
 /// They replace the caller's of the same names.
-fn own_headers(call: &Call, backend: &Backend, now: Instant) -> SmallVec<[(HeaderName, HeaderValue); 4]> {
+fn own_headers(
+    Attempt { call, backend, traceparent }: &Attempt,
+    now: Instant,
+) -> SmallVec<[(HeaderName, HeaderValue); 4]> {
     let mut own = SmallVec::from_iter([
         (headers::ATTEMPTS, call.attempts.remaining().into()),
         (headers::TIMEOUT, headers::millis((call.deadline.at - now).max(Duration::from_millis(1)))),
@@ -37,11 +46,11 @@ fn own_headers(call: &Call, backend: &Backend, now: Instant) -> SmallVec<[(Heade
     if call.upgrade.is_some() {
         own.extend(headers::WEBSOCKET);
     }
-    if call.hints.continues.is_some() {
+    if call.target.hints.continues.is_some() {
         own.push((headers::RESUMING, HeaderValue::from_static("true")));
     }
-    if let Some(traceparent) = call.timeline.record().traceparent() {
-        own.push((headers::TRACEPARENT, headers::value(traceparent)));
+    if let Some(traceparent) = traceparent {
+        own.push((headers::TRACEPARENT, traceparent.clone()));
     }
     // vLLM takes this for its own id of the request, which must be new each time.
     if let retries @ 1.. = call.attempts.failed().len()

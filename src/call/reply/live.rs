@@ -104,7 +104,7 @@ impl Live {
 }
 
 /// If `events` are large, they count against the buffers of `beside` for as long as they last.
-pub(super) fn charged(events: Bytes, beside: &BufferReservation) -> Bytes {
+pub fn charged(events: Bytes, beside: &BufferReservation) -> Bytes {
     if events.len() <= SMALL_EVENT {
         return events;
     }

@@ -5,7 +5,10 @@ use std::time::Duration;
 use bytes::Bytes;
 use tokio::time::Instant;
 
-use crate::{call::error::Error, protocol::reply::ReplySummary};
+use crate::{
+    call::{Served, error::Error},
+    protocol::reply::ReplySummary,
+};
 
 /// What has been observed of a reply.
 #[derive(Debug, Default, Clone)]
@@ -73,4 +76,6 @@ pub struct Outcome {
     pub end: End,
     pub at: Instant,
     pub progress: Progress,
+    /// `None` if no backend answered.
+    pub served: Option<Served>,
 }

@@ -29,7 +29,10 @@ use super::{
     outcome::{End, Progress, Tokens},
 };
 use crate::{
-    call::error::{Code, Error, Fault},
+    call::{
+        Served,
+        error::{Code, Error, Fault},
+    },
     protocol::{headers, reply::Usage, route::Dialect},
 };
 
@@ -81,6 +84,7 @@ pub struct Recording {
     pub headers: HeaderMap,
     pub chunks: Vec<Bytes>,
     pub progress: Progress,
+    pub served: Option<Served>,
 }
 
 /// A place among a transcript's readers, which keeps it wanted.
@@ -162,9 +166,9 @@ impl Transcript {
         self.0.log.send_modify(|log| log.head = Some(Ok(head)));
 
         let (tell, mut ended) = oneshot::channel();
-        body.on_end(|outcome| drop(tell.send((outcome.end.clone(), outcome.progress.clone()))));
+        body.on_end(|outcome| drop(tell.send((outcome.end.clone(), outcome.progress.clone(), outcome.served.clone()))));
         let mut is_whole = true;
-        let (last, (end, progress)) = loop {
+        let (last, (end, progress, served)) = loop {
             // A copy, since a slice would pin the whole of a connection's buffer.
             let frame = body.frame().await.and_then(|frame| frame.ok()?.into_data().ok());
             let chunk = frame.map(|chunk| Bytes::copy_from_slice(&chunk)).unwrap_or_default();
@@ -193,7 +197,7 @@ impl Transcript {
         let end = if let End::Failed(error) = end { Err(error) } else { Ok(()) };
         let recording = (is_whole && end.is_ok()).then(|| {
             let chunks = self.0.log.borrow().chunks.iter().chain([&last]).cloned().collect();
-            Recording { status, headers, chunks, progress: progress.clone() }
+            Recording { status, headers, chunks, progress: progress.clone(), served }
         });
         settle(recording).await;
         self.0.log.send_modify(|log| {

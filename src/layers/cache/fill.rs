@@ -17,12 +17,7 @@ use super::{
 };
 use crate::{
     call,
-    call::{
-        Call, offload,
-        reply::Recording,
-        tenant::Owner,
-        timeline::{Cached, Purpose, Timeline},
-    },
+    call::{Call, offload, reply::Recording, tenant::Owner, timeline::Cached},
     protocol::{headers, route::Route},
 };
 
@@ -42,7 +37,7 @@ pub struct CacheFill {
     choices: u32,
     owner: Owner,
     model: Option<String>,
-    timeline: Timeline,
+    started: Instant,
 }
 
 impl CacheFill {
@@ -54,7 +49,8 @@ impl CacheFill {
         query: Option<SemanticQuery>,
         may_reuse: bool,
     ) -> Self {
-        let (owner, model, timeline) = (call.caller.owner, call.model.clone(), call.timeline.clone());
+        let (owner, model, started) =
+            (call.caller.owner, call.target.model.as_deref().map(str::to_owned), call.started);
         Self {
             caches,
             key,
@@ -66,13 +62,13 @@ impl CacheFill {
             choices: call.scan.choices,
             owner,
             model,
-            timeline,
+            started,
         }
     }
 
     /// Records the reply and stores it. Runs until the last reader has left, even after the reply has ended, because a
     /// slow reader keeps the buffered reply alive and its memory must stay counted.
-    pub async fn run(self, flight: Flight, answer: call::Answer) {
+    pub async fn run(self, flight: Flight, answer: call::ReplyFuture) {
         let max_bytes = self.caches.config.max_size.0.max(MIN_IN_FLIGHT_BYTES);
         let settle = async |recording: Option<Recording>| {
             if let Some(recording) = recording {
@@ -95,7 +91,7 @@ impl CacheFill {
         let Self { caches, key, route, choices, .. } = self;
         caches.counters.add_saved_tokens(Cached::Collapsed, recording.progress.total_tokens().saturating_mul(joins));
         // A resumed reply is not cached: with quantized weights, it may differ from what one engine would have said.
-        let was_resumed = self.timeline.record().calls().any(|purpose| purpose == Purpose::Resume);
+        let was_resumed = recording.served.as_ref().is_some_and(|served| served.is_resumed);
         // A semantic hit from a cache behind this one is approximate, and must not be stored as an exact response.
         let statuses = recording.headers.get_all(headers::CACHE_STATUS);
         if was_resumed || statuses.iter().any(|status| status.to_str().is_ok_and(|it| it.contains("detail=semantic"))) {
@@ -107,7 +103,7 @@ impl CacheFill {
             .await
             .ok()??;
 
-        let (requested_at, existing) = (self.timeline.record().started, caches.local.get(&key));
+        let (requested_at, existing) = (self.started, caches.local.get(&key));
         if existing.as_ref().is_some_and(|existing| existing.requested_at > requested_at) {
             return None;
         }

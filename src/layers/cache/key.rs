@@ -3,7 +3,7 @@
 use blake3::Hasher;
 
 use crate::{
-    call::Request,
+    call::{Call, Request},
     policy::CacheCondition,
     protocol::{canonical, route::Route},
 };
@@ -28,11 +28,12 @@ pub fn is_cacheable(request: &Request, when: CacheCondition) -> bool {
 impl CacheKey {
     /// The key of a request, or `None` if its body cannot be cached. `skipped_value` is the offset in the body of a
     /// JSON value to leave out, which the semantic cache uses to hash everything but the question.
-    pub fn of(request: &Request, skipped_value: Option<usize>) -> Option<Self> {
+    pub fn of(request: &Call, skipped_value: Option<usize>) -> Option<Self> {
         let mut hash = Hasher::new();
         hash.update(&request.caller.owner.0).update(&canonical::digest(request.route, &request.body, skipped_value)?);
         let target = request.uri.path_and_query().map_or("", |target| target.as_str());
-        let fields = [target, &request.pool_name, request.model.as_deref().unwrap_or_default()].map(str::as_bytes);
+        let fields =
+            [target, &request.target.pool_name, request.target.model.as_deref().unwrap_or_default()].map(str::as_bytes);
         let headers = VARY_HEADERS.into_iter().flat_map(|name| {
             request.headers.get_all(name).into_iter().flat_map(|value| [name.as_bytes(), value.as_bytes()])
         });

@@ -73,7 +73,7 @@ impl CachedStream {
 impl CachedResponse {
     /// `None` unless the reply is cacheable: complete, successful, and from the model that was asked for.
     pub fn from_recording(route: Route, choices: u32, recording: &Recording) -> Option<Self> {
-        let Recording { status, headers: response_headers, chunks, progress } = recording;
+        let Recording { status, headers: response_headers, chunks, progress, served } = recording;
         let (summary, is_stream) = (&progress.summary, headers::is_event_stream(response_headers));
         let was_parsed = if is_stream {
             !response_headers.contains_key(header::CONTENT_ENCODING)
@@ -88,8 +88,9 @@ impl CachedResponse {
                 && summary.finish_reasons.iter().all(|reason| NORMAL_FINISH_REASONS.contains(&reason.as_str()));
         // `no-cache` is ignored, because engines put it on every stream.
         let CacheControl { no_store, max_age, .. } = CacheControl::parse(response_headers);
-        let is_storable =
-            !response_headers.contains_key(headers::FALLBACK) && !no_store && max_age.is_none_or(|age| !age.is_zero());
+        let is_storable = !served.as_ref().is_some_and(|served| served.is_fallback)
+            && !no_store
+            && max_age.is_none_or(|age| !age.is_zero());
         if *status != StatusCode::OK || !was_parsed || !is_finished || !is_storable {
             return None;
         }

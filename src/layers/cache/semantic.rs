@@ -27,7 +27,7 @@ use super::{
     local::{CacheEntry, CachedQuestion, LocalCache},
 };
 use crate::{
-    call::{Request, offload::MAX_INLINE},
+    call::{Call, offload::MAX_INLINE},
     policy,
     policy::{MatchLevel, SemanticMode},
     protocol::{headers, question},
@@ -106,7 +106,7 @@ impl SemanticCache {
     }
 
     /// `None` for a request that the semantic cache leaves alone.
-    pub fn query(&self, request: &Request) -> Option<SemanticQuery> {
+    pub fn query(&self, request: &Call) -> Option<SemanticQuery> {
         if request.body.len() > MAX_INLINE || self.embedder.vocabulary().is_none() {
             return None;
         }

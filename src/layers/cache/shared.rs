@@ -12,7 +12,7 @@ use super::{
     response::{CachedResponse, CachedStream},
 };
 use crate::{
-    call::{Request, tenant::Owner},
+    call::{Call, tenant::Owner},
     store::{PurgeScope, SharedAnswer, SharedStore, StoreUnavailable},
 };
 
@@ -38,8 +38,8 @@ impl SharedCache {
 
     /// Applies other gateways' purges to the local cache and, if the request `wants_response`, copies in the store's
     /// response for `key`. Returns `None` if the store is unavailable.
-    pub async fn sync(&self, key: CacheKey, request: &Request, mut wants_response: bool) -> Option<LookupTime> {
-        let (owner, model) = (request.caller.owner, request.model.as_deref());
+    pub async fn sync(&self, key: CacheKey, request: &Call, mut wants_response: bool) -> Option<LookupTime> {
+        let (owner, model) = (request.caller.owner, request.target.model.as_deref());
         let (epoch, purges, found) = loop {
             // The epoch is read first, so that the response is not stored if a purge happens during the fetch.
             let (epoch, since) = (self.local.epoch(owner, model), *self.last_purge.lock());
@@ -60,7 +60,7 @@ impl SharedCache {
                 CachedResponse { json, stream: stream.map(|events| CachedStream::new(request.route, events)), tokens };
             let initial_age = Duration::try_from_secs_f64((purges.now - made) / 1e3).unwrap_or_default();
             let (requested_at, model) =
-                (here.checked_sub(initial_age).unwrap_or(here).min(request.started), request.model.clone());
+                (here.checked_sub(initial_age).unwrap_or(here).min(request.started), model.map(str::to_owned));
             let entry =
                 CacheEntry { response, owner, model, requested_at, stored_at: here, initial_age, question: None };
             self.local.put(key, Arc::new(entry), epoch);

@@ -8,12 +8,11 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::{
     call::{
-        buffers,
+        RequestBody, buffers,
         buffers::BufferBudget,
         error::{Code, Error},
     },
     policy::ServerConfig,
-    server::connection::state::RequestBody,
 };
 
 /// An upload may fall silent for this long. Each byte earns time at the least rate, up to this much ahead.
@@ -42,9 +41,9 @@ pub async fn read(upload: &mut RequestBody, allowance: &BufferBudget, server: &S
 }
 
 async fn next(upload: &mut RequestBody, due: Instant) -> Result<Option<Bytes>, Error> {
-    let chunk = match upload.next().now_or_never() {
+    let chunk = match upload.chunk().now_or_never() {
         Some(chunk) => chunk,
-        None => timeout_at(due, upload.next()).await.map_err(|_| {
+        None => timeout_at(due, upload.chunk()).await.map_err(|_| {
             upload.abandon();
             Error::new(
                 Code::UploadTimeout,
@@ -55,7 +54,7 @@ async fn next(upload: &mut RequestBody, due: Instant) -> Result<Option<Bytes>, E
     chunk.map_err(|error| {
         Error::new(
             Code::InvalidRequest,
-            format!("the request body was cut short: {}", crate::upstream::net::root_cause(&error)),
+            format!("the request body was cut short: {}", crate::upstream::net::root_cause(&*error)),
         )
     })
 }

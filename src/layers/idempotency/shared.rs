@@ -4,7 +4,6 @@ use std::time::Duration;
 
 use http::HeaderValue;
 use tokio::time::{sleep, timeout_at};
-use tower::{Service, ServiceExt};
 
 use super::{
     ledger,
@@ -12,7 +11,7 @@ use super::{
 };
 use crate::{
     call::{
-        Call,
+        Call, Handler,
         error::{Code, Error, Fault},
         reply::{Progress, Reply, ReplyBody},
     },
@@ -23,10 +22,7 @@ use crate::{
 const FIRST_LOOK: Duration = Duration::from_millis(10);
 const LONGEST_LOOK: Duration = Duration::from_millis(250);
 
-pub async fn generate<S>(claim: Claim, shared: SharedClaim, inner: S, call: Call)
-where
-    S: Service<Call, Response = Reply, Error = Error>,
-{
+pub async fn generate(claim: Claim, shared: SharedClaim, next: impl Handler, call: Call) {
     let late = |_| {
         Error::new(Code::BackendTimeout, "the request that this one repeats was not answered in time")
             .blaming(Fault::Caller)
@@ -36,11 +32,13 @@ where
         () = claim.unwanted(None) => return,
     };
     if let Some(answer) = found {
-        call.timeline.record().is_replay = answer.is_ok();
+        if answer.is_ok() {
+            call.timeline.replayed();
+        }
         // The store has it, and knows when it expires.
         return claim.record(answer, Keep::Nowhere).await;
     }
-    let recording = async { claim.record(inner.oneshot(call).await, Keep::Shared(&shared)).await };
+    let recording = async { claim.record(next.handle(call).await, Keep::Shared(&shared)).await };
     tokio::select! {
         () = recording => {}
         () = shared.keep_renewing() => {}

@@ -6,9 +6,9 @@ use http::{HeaderName, Request, StatusCode, header, uri::Authority};
 
 use super::Refusal;
 use crate::{
+    call::RequestBody,
     policy::{ApiKey, ServerConfig},
     protocol::headers,
-    server::connection::state::RequestBody,
 };
 
 const OWN: [IpAddr; 2] = [IpAddr::V4(Ipv4Addr::LOCALHOST), IpAddr::V6(Ipv6Addr::LOCALHOST)];

@@ -8,7 +8,11 @@ use serde_json::json;
 use tokio::time::timeout;
 
 use super::Refusal;
-use crate::{app::App, call::tenant::Owner, layers::cache::Purge, server::connection::state::RequestBody};
+use crate::{
+    app::App,
+    call::{RequestBody, tenant::Owner},
+    layers::cache::Purge,
+};
 
 const MAX_BODY: usize = 4096;
 const PATIENCE: Duration = Duration::from_secs(10);
@@ -35,7 +39,7 @@ pub async fn run(app: &App, request: Request<RequestBody>) -> Result<String, Ref
 async fn parameters(request: Request<RequestBody>) -> Result<Vec<(String, String)>, String> {
     let ((head, mut upload), mut body) = (request.into_parts(), Vec::new());
     let read = async {
-        while let Some(chunk) = upload.next().await.ok()? {
+        while let Some(chunk) = upload.chunk().await.ok()? {
             body.extend(Some(chunk).filter(|chunk| body.len() + chunk.len() <= MAX_BODY)?);
         }
         Some(())

@@ -3,8 +3,6 @@
 //! hyper stops polling a reply's body when the caller stops reading, so the body's own timer cannot
 //! end a stalled reader. The connection's watchdog does, from the state kept here.
 
-mod upload;
-
 use std::{
     sync::{
         Arc,
@@ -17,10 +15,10 @@ use std::{
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-pub use self::upload::RequestBody;
+use crate::call::reply::ReadTimeout;
 
 /// For a request's line and headers, from their first byte.
-const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
+pub const HEAD_TIMEOUT: Duration = Duration::from_secs(10);
 /// Between requests. It outlasts the idle times of common clients and load balancers.
 const KEEP_ALIVE: Duration = Duration::from_mins(2);
 /// From the last write to a connection that is closing. HTTP/2 waits for an answer that an idle caller may never give.
@@ -128,6 +126,16 @@ impl DownstreamConnection {
         Serving { client: self.clone(), started: state.first_byte.take().unwrap_or_else(Instant::now) }
     }
 
+    /// A request's body will be left unread.
+    pub fn abandon_body(&self) {
+        self.state.lock().unread = true;
+    }
+
+    pub fn set_read_timeout(&self, timeout: ReadTimeout) {
+        let mut state = self.state.lock();
+        (state.patience, state.deadline) = (timeout.idle, Some(timeout.deadline));
+    }
+
     /// Whether a request's body was left unread, so that the connection cannot carry another.
     pub fn has_unread(&self) -> bool {
         self.state.lock().unread
@@ -166,6 +174,11 @@ pub struct Serving {
 }
 
 impl Serving {
+    /// When the request's first byte arrived.
+    pub fn started(&self) -> Instant {
+        self.started
+    }
+
     pub fn client(&self) -> &DownstreamConnection {
         &self.client
     }

@@ -17,7 +17,7 @@ use tokio::{
 };
 
 use crate::{
-    call::drain::Presence,
+    call::drain::ConnectionGuard,
     server::{
         acceptor::ConnectionSlot,
         connection::state::{DownstreamConnection, Serving},
@@ -35,7 +35,7 @@ pub struct Watched<I: Io + 'static> {
     client: Arc<DownstreamConnection>,
     /// Its first bytes, which are still to be passed on.
     peeked: Bytes,
-    pub presence: Option<Presence>,
+    pub presence: Option<ConnectionGuard>,
     is_flushing: bool,
     is_shut_down: bool,
 }
@@ -133,7 +133,7 @@ impl<I: Io> AsyncWrite for Watched<I> {
 }
 
 /// A response's body, which keeps its connection from counting as idle.
-pub struct Served<B: Body> {
+pub struct WatchedBody<B: Body> {
     body: Option<B>,
     /// It waits for one turn, in which hyper sends what came before. At an error, hyper drops what it has not sent.
     failure: Option<B::Error>,
@@ -142,13 +142,13 @@ pub struct Served<B: Body> {
     stream: Option<Serving>,
 }
 
-impl<B: Body> Served<B> {
+impl<B: Body> WatchedBody<B> {
     pub fn new(body: Option<B>, connection: Serving, stream: Option<Serving>) -> Self {
         Self { body, failure: None, _connection: connection, stream }
     }
 }
 
-impl<B: Body<Error: Unpin> + Unpin> Body for Served<B> {
+impl<B: Body<Error: Unpin> + Unpin> Body for WatchedBody<B> {
     type Data = B::Data;
     type Error = B::Error;
 

@@ -134,7 +134,7 @@ impl Waterfall {
             traced: record.trace.sampled == Some(true),
             pool: record.asked.as_ref().map(|asked| asked.pool.to_string()).unwrap_or_default(),
             tenant: record.tenant.as_ref().map(|name| name.listed.to_string()).unwrap_or_default(),
-            model: record.asked.as_ref().and_then(|asked| asked.model.clone()),
+            model: record.asked.as_ref().and_then(|asked| asked.model.as_deref().map(str::to_owned)),
             backend: record.grants().next_back().map(|grant| grant.backend.url.clone()),
             outcome: finished.outcome(),
             error: finished.failure().map(|failure| printable(&failure.message)),

@@ -12,7 +12,6 @@ use tokio::{
     sync::{Semaphore, oneshot},
     time::Instant,
 };
-use tower::{Service, ServiceExt};
 
 use super::{
     SemanticCache, SemanticCandidate,
@@ -20,10 +19,8 @@ use super::{
     verifier,
 };
 use crate::{
-    call,
     call::{
-        Call, Request,
-        error::Error,
+        Call, Handler, Request,
         reply::{Deadline, End, Recording, Reply},
         timeline::Purpose,
     },
@@ -82,11 +79,8 @@ impl Auditor {
 }
 
 impl SemanticCache {
-    /// For the policy's share of hits, has `inner` answer the call after all, and evicts the hit if they disagree.
-    pub fn audit<S>(&self, hit: SemanticCandidate, answers: &Arc<LocalCache>, call: &Call, inner: S)
-    where
-        S: Service<Call, Response = Reply, Error = Error, Future = call::Answer> + Send + 'static,
-    {
+    /// For the policy's share of hits, has `next` answer the call after all, and evicts the hit if they disagree.
+    pub fn audit(&self, hit: SemanticCandidate, answers: &Arc<LocalCache>, call: &Call, next: &impl Handler) {
         if fastrand::f64() >= self.policy.audit.0 {
             return;
         }
@@ -94,10 +88,10 @@ impl SemanticCache {
         let (semantic, answers, call) = (self.clone(), answers.clone(), at_leisure(call));
         let (route, choices) = (call.route, call.scan.choices);
         let request_id = headers::text(&call.headers, &headers::REQUEST_ID).unwrap_or_default().to_owned();
+        let reply = next.handle_owned(call);
         tokio::spawn(async move {
             let _permit = permit;
-            let fresh =
-                CachedResponse::from_recording(route, choices, &record(inner.oneshot(call).await.ok()?).await?)?;
+            let fresh = CachedResponse::from_recording(route, choices, &record(reply.await.ok()?).await?)?;
             (!semantic.compare(&hit.entry, &fresh, &request_id).await?).then(|| answers.evict(&hit.key, &hit.entry))
         });
     }
@@ -126,17 +120,28 @@ impl SemanticCache {
 /// The same call, as the gateway's own: last in the queue, and past any cache behind this one.
 fn at_leisure(call: &Call) -> Call {
     let started = Instant::now();
-    let deadline = Deadline { at: started + call.pool.timeouts.total.0, by_caller: false };
-    let mut request = Request { started, deadline, ..(*call.request).clone() };
+    let deadline = Deadline { at: started + call.target.pool.timeouts.total.0, by_caller: false };
+    let mut request = Request { started, ..(*call.request).clone() };
     request.caller.priority = Priority::Batch;
     request.headers.insert(headers::PRIORITY, HeaderValue::from_static(Priority::Batch.name()));
     request.headers.insert(header::CACHE_CONTROL, HeaderValue::from_static("no-cache"));
-    Call { request: Arc::new(request), purpose: Purpose::Audit, timeline: call.timeline.fork(), ..call.clone() }
+    Call {
+        request: Arc::new(request),
+        deadline,
+        purpose: Purpose::Audit,
+        timeline: call.timeline.fork(),
+        ..call.clone()
+    }
 }
 
 async fn record(reply: Reply) -> Option<Recording> {
     let ((head, mut body), (tell, ended)) = (reply.into_parts(), oneshot::channel());
-    body.on_end(|outcome| drop(tell.send(matches!(outcome.end, End::Complete).then(|| outcome.progress.clone()))));
+    body.on_end(|outcome| {
+        drop(
+            tell.send(matches!(outcome.end, End::Complete).then(|| (outcome.progress.clone(), outcome.served.clone()))),
+        )
+    });
     let chunks = vec![Limited::new(body, MAX_ANSWER).collect().await.ok()?.to_bytes()];
-    Some(Recording { status: head.status, headers: head.headers, chunks, progress: ended.await.ok()?? })
+    let (progress, served) = ended.await.ok()??;
+    Some(Recording { status: head.status, headers: head.headers, chunks, progress, served })
 }

@@ -2,26 +2,17 @@
 
 use bytes::Bytes;
 
-use super::{
-    events::Events,
-    live::charged,
-    outcome::{Progress, Tokens},
-};
 use crate::{
-    call::{buffers::BufferReservation, error::Error},
+    call::{
+        buffers::BufferReservation,
+        reply::{BrokenStream, Progress, Tokens, charged},
+    },
     protocol::{
         reply::{PartialAnswer, ReplySummary, Usage},
         resumed_stream::{ResumePoint, TextBlockState},
         route::Route,
     },
 };
-
-pub struct Break {
-    pub error: Error,
-    /// The broken attempt's own.
-    pub tokens: Option<Tokens>,
-    pub sent: Sent,
-}
 
 /// What the caller has of the answer, from all attempts.
 pub enum Sent {
@@ -34,7 +25,7 @@ pub enum Sent {
 }
 
 pub struct Splice {
-    pub route: Route,
+    route: Route,
     /// Of the attempts that broke, together.
     earlier: Option<Progress>,
     draft: PartialAnswer,
@@ -56,17 +47,15 @@ impl Splice {
         }
     }
 
-    pub fn broke(&mut self, error: &Error, progress: Progress, events: Events, charge: &BufferReservation) -> Break {
-        self.charge.grow(charge.bytes());
-        let (tokens, latest) = (
-            progress.tokens,
-            events.draft.unwrap_or(PartialAnswer { is_unresumable: true, ..PartialAnswer::default() }),
-        );
+    /// Takes in an attempt that broke, and says what the caller now has.
+    pub fn add_broken(&mut self, progress: Progress, partial: BrokenStream) -> Sent {
+        self.charge.grow(partial.charge.bytes());
+        let latest = partial.draft.unwrap_or(PartialAnswer { is_unresumable: true, ..PartialAnswer::default() });
         let so_far = self.whole(progress);
         self.draft.text += &latest.text;
         self.draft.is_unresumable |= latest.is_unresumable;
         self.draft.is_block_opened |= latest.is_block_opened;
-        (self.draft.is_block_closed, self.has_shown_usage) = (latest.is_block_closed, events.has_shown_usage);
+        (self.draft.is_block_closed, self.has_shown_usage) = (latest.is_block_closed, partial.has_shown_usage);
         let sent = match () {
             () if so_far.summary.finished_choices > 0
                 && (self.route != Route::Messages || self.draft.is_block_closed) =>
@@ -78,7 +67,7 @@ impl Splice {
         };
         self.earlier = Some(so_far);
         self.block = if self.draft.is_block_opened { TextBlockState::Open } else { TextBlockState::Continued };
-        Break { error: error.clone(), tokens, sent }
+        sent
     }
 
     pub fn stitch(&mut self, events: Bytes) -> Bytes {

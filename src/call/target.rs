@@ -1,0 +1,115 @@
+//! Where a request is sent, and how it is changed on the way.
+
+use std::sync::Arc;
+
+use http::{HeaderValue, Uri};
+use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use super::{
+    Request,
+    backend::{BackendId, ModelId},
+};
+use crate::{
+    policy,
+    protocol::{
+        edit::Edit,
+        headers,
+        prefix::PromptPrefix,
+        query,
+        route::{REALTIME, Route},
+    },
+};
+
+/// The pool and model that are to serve a request. Sending the request elsewhere takes only another target.
+#[derive(Clone)]
+pub struct Target {
+    pub pool_name: Arc<str>,
+    pub pool: Arc<policy::PoolConfig>,
+    /// The model's real name, with any alias resolved.
+    pub model: Option<Arc<str>>,
+    /// Replaces the request's URI, on the route that names its model in the query.
+    pub uri: Option<Box<Uri>>,
+    /// What is changed in the body on its way upstream.
+    pub edits: Vec<Edit>,
+    pub hints: Arc<RoutingHints>,
+}
+
+/// What a pool's scheduler uses to pick a backend.
+#[derive(Debug, Clone, Default)]
+pub struct RoutingHints {
+    pub prefix: PromptPrefix,
+    pub model: ModelId,
+    /// The hash of the name that the caller gave its conversation.
+    pub session: Option<u64>,
+    /// The only backend that can serve the request, because it holds the stored response that this one follows.
+    pub pinned_backend: Option<BackendId>,
+    /// The request continues a broken stream on this route, which not every engine can do.
+    pub continues: Option<Route>,
+}
+
+impl Target {
+    pub fn new(
+        request: &Request,
+        (pool_name, pool): (&Arc<str>, &Arc<policy::PoolConfig>),
+        model: Option<Arc<str>>,
+        pinned_backend: Option<BackendId>,
+    ) -> Self {
+        let (scan, name, salt) = (&request.scan, model.as_deref(), cache_salt(request, pool));
+        let edits = [
+            scan.model
+                .as_ref()
+                .zip(name)
+                .filter(|(sent, name)| sent.name != *name)
+                .map(|(sent, name)| sent.renamed(name)),
+            scan.salt.as_ref().zip(salt.as_deref()).map(|(sent, salt)| sent.replaced(salt)),
+            scan.include_usage.clone(),
+        ];
+        let uri =
+            name.filter(|_| request.uri.path() == REALTIME).and_then(|name| query::with_model(&request.uri, name));
+        Self {
+            pool_name: pool_name.clone(),
+            pool: pool.clone(),
+            uri: uri.map(Box::new),
+            edits: edits.into_iter().flatten().collect(),
+            hints: Arc::new(RoutingHints::new(request, name, salt.as_deref(), pinned_backend)),
+            model,
+        }
+    }
+
+    /// The same target, with `body` in place of the request's own: one that continues a broken stream.
+    pub fn continuing(&self, request: &Request, body: Vec<u8>) -> Self {
+        Self {
+            edits: vec![Edit { range: 0..request.body.len(), text: body.into() }],
+            hints: Arc::new(RoutingHints { continues: Some(request.route), ..(*self.hints).clone() }),
+            ..self.clone()
+        }
+    }
+}
+
+impl RoutingHints {
+    /// An engine shares no prefix cache between models or salts, so both seed the hashes.
+    fn new(request: &Request, model: Option<&str>, salt: Option<&str>, pinned_backend: Option<BackendId>) -> Self {
+        let (scan, model) = (&request.scan, model.map(ModelId::of).unwrap_or_default());
+        let salt = salt.or_else(|| scan.salt.as_ref()?.given.as_deref()).filter(|salt| *salt != "null");
+        let seed = salt.map_or(model.0, |salt| xxh3_64_with_seed(salt.as_bytes(), model.0));
+        let in_header =
+            request.headers.get(headers::SESSION).map(HeaderValue::as_bytes).filter(|name| !name.is_empty());
+        let in_body = [&scan.prompt_cache_key, &scan.conversation].into_iter().flatten().find(|key| !key.is_empty());
+        Self {
+            session: in_header.or(in_body.map(String::as_bytes)).map(|name| xxh3_64_with_seed(name, seed)),
+            // The input of a request that follows stored state is not the beginning of the prompt.
+            prefix: if scan.is_follow_up() { PromptPrefix::default() } else { scan.prefix.clone().chained(seed) },
+            model,
+            pinned_backend,
+            continues: None,
+        }
+    }
+}
+
+/// The `cache_salt` to send in a pool that isolates tenants. The caller's own salt is mixed in, so it can divide the
+/// caller's share of the cache further but cannot reach another's.
+fn cache_salt(request: &Request, pool: &policy::PoolConfig) -> Option<String> {
+    let (isolation, given) = (pool.isolate_tenants.as_ref()?, &request.scan.salt.as_ref()?.given);
+    let given = given.as_deref().filter(|given| *given != "null").unwrap_or_default();
+    Some(isolation.secret.derive(&[&request.caller.owner.0, given.as_bytes()]))
+}
