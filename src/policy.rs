@@ -1,10 +1,10 @@
-//! The policy: an immutable value, read from YAML and checked whole before anything uses it.
+//! The policy: immutable configuration, read from YAML and validated in full before anything uses it.
 //!
-//! Reading goes text → tree → variables → flags → schema → cross-checks. The tree keeps line
-//! numbers, so that every stage can say where a mistake is.
+//! The stages are: text → `yaml` tree → command-line overrides → `expand` variables → `decode` into the types of
+//! `schema` → `validate` across keys → `load` TLS files. The tree keeps line numbers, so that every stage can say where
+//! an error is.
 
 mod address;
-mod attach;
 mod cache;
 mod callers;
 mod certificates;
@@ -14,6 +14,7 @@ mod error;
 mod expand;
 mod files;
 mod key;
+mod load;
 mod pattern;
 mod recovery;
 mod schema;
@@ -49,9 +50,9 @@ pub use self::{
     store::{OnFailure, SharedFeature, StoreConfig},
     values::{Concurrency, Credential},
 };
-use self::{certificates::Keyring, error::ConfigError, yaml::YamlNode};
+use self::{certificates::TlsLoader, error::ConfigError, yaml::YamlNode};
 
-/// A checked policy. See `docs/policy.md` for the keys.
+/// A validated policy. See `docs/policy.md` for the keys.
 ///
 /// ```
 /// use sluicegate::Policy;
@@ -65,23 +66,24 @@ pub struct Policy {
     pub(crate) source: Option<PolicySource>,
 }
 
-/// Shows what it says, and not where it came from.
+/// Prints the settings only, and not their source.
 impl fmt::Debug for Policy {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         self.settings.fmt(f)
     }
 }
 
-/// Where a policy came from, so that it can be read again.
+/// A policy's file and command-line overrides, kept so that it can be reloaded.
 #[derive(Debug, Clone)]
 pub struct PolicySource {
     path: PathBuf,
     flags: CliOverrides,
-    /// As they were at the last reading, good or bad.
+    /// The files that the last read opened, whether or not it succeeded.
     pub files: WatchedFiles,
 }
 
 impl PolicySource {
+    /// Reads and validates the policy again, and records which files that took.
     pub fn read(&mut self, missing: OnMissing) -> Result<Arc<Settings>, PolicyError> {
         let Self { path, flags, files } = self;
         *files = WatchedFiles::default();
@@ -89,11 +91,11 @@ impl PolicySource {
             .read(path)
             .map_err(|problem| ConfigError::new(format!("cannot be read: {problem}")))
             .and_then(|text| parse(&text, path.parent().unwrap_or(Path::new("")), flags, missing, files))
-            .map_err(|mistake| PolicyError::new(Some(path), mistake))
+            .map_err(|error| PolicyError::new(Some(path), error))
     }
 }
 
-/// What the command line says, which beats the file.
+/// Settings from the command line, which override those in the file.
 #[derive(Debug, Clone, Default)]
 pub struct CliOverrides {
     pub backends: Vec<Endpoint>,
@@ -119,7 +121,7 @@ impl Policy {
 
     pub(crate) fn from_text(text: &str, flags: &CliOverrides) -> Result<Self, PolicyError> {
         let settings = parse(text, Path::new(""), flags, OnMissing::Reject, &mut WatchedFiles::default());
-        Ok(Self { settings: settings.map_err(|mistake| PolicyError::new(None, mistake))?, source: None })
+        Ok(Self { settings: settings.map_err(|error| PolicyError::new(None, error))?, source: None })
     }
 }
 
@@ -140,15 +142,16 @@ fn parse(
     files: &mut WatchedFiles,
 ) -> Result<Arc<Settings>, ConfigError> {
     let mut root = yaml::parse(text)?;
-    apply(flags, &mut root)?;
+    apply_overrides(flags, &mut root)?;
     expand::expand(&mut root, folder, missing, files)?;
     let mut settings: Settings = decode::decode(&root)?;
     validate::validate(&settings, &root)?;
-    attach::attach(&mut settings, &root, Keyring { folder, missing, files, warnings: Vec::new() })?;
+    load::load_referenced_files(&mut settings, &root, TlsLoader { folder, missing, files, warnings: Vec::new() })?;
     Ok(Arc::new(settings))
 }
 
-fn apply(flags: &CliOverrides, root: &mut YamlNode) -> Result<(), ConfigError> {
+/// Writes the overrides into the tree, so that they are validated like any other value.
+fn apply_overrides(flags: &CliOverrides, root: &mut YamlNode) -> Result<(), ConfigError> {
     for (key, address) in [("listen", &flags.listen), ("admin", &flags.admin)] {
         if let Some(address) = address {
             root.set(&["server", key], YamlNode::text(address.0));
@@ -172,6 +175,6 @@ fn apply(flags: &CliOverrides, root: &mut YamlNode) -> Result<(), ConfigError> {
 
 /// The policy's JSON Schema, for editors.
 pub fn json_schema() -> schemars::Schema {
-    let settings = schemars::generate::SchemaSettings::draft07().with_transform(decode::loosen);
+    let settings = schemars::generate::SchemaSettings::draft07().with_transform(decode::relax_schema);
     settings.into_generator().into_root_schema_for::<Settings>()
 }

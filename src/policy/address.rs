@@ -1,4 +1,4 @@
-//! Addresses as people type them: where to listen, where engines are, where spans go.
+//! Network addresses in the forms that people type: listeners, subnets, backends and the OTLP collector.
 
 use std::{
     fmt,
@@ -21,7 +21,7 @@ impl Listen {
         Self((Ipv4Addr::LOCALHOST, port).into())
     }
 
-    /// As far as that can be told without looking a name up.
+    /// Whether `endpoint` points at this listener, as far as can be told without a DNS lookup.
     pub fn is_reached_at(self, endpoint: &Endpoint) -> bool {
         let host =
             if endpoint.host() == "localhost" { Ok(Ipv4Addr::LOCALHOST.into()) } else { endpoint.host().parse() };
@@ -46,7 +46,7 @@ impl FromStr for Listen {
     }
 }
 
-/// A range of addresses, or a single one.
+/// A CIDR range, or a single IP address.
 #[derive(Debug, Clone, Copy)]
 pub struct Subnet(pub IpNet);
 text_value!(Subnet, "an IP address or a range", "10.0.0.0/8", "string");
@@ -60,12 +60,12 @@ impl FromStr for Subnet {
     }
 }
 
-/// An HTTP server, and the path under which its routes lie.
+/// An HTTP server's base URL: scheme, authority and path prefix.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Endpoint {
     is_tls: bool,
     authority: Authority,
-    /// Empty, or starts with a slash and does not end in one.
+    /// The path prefix. Either empty, or with a leading slash and no trailing one.
     base: String,
 }
 text_value!(Endpoint, "a server's address", "http://127.0.0.1:8000", "string");
@@ -75,7 +75,7 @@ impl Endpoint {
         Some(Self { is_tls, authority: address.to_string().parse().ok()?, base: String::new() })
     }
 
-    /// The same routes, at one of its addresses.
+    /// This endpoint with its host replaced by an `address` that the host resolved to.
     pub fn resolved(&self, address: SocketAddr, is_tls: bool) -> Option<Self> {
         Some(Self { base: self.base.clone(), ..Self::at(address, is_tls || self.is_tls)? })
     }
@@ -150,13 +150,13 @@ impl fmt::Display for Endpoint {
     }
 }
 
-/// The URL that takes spans as OTLP over HTTP.
+/// The URL to which spans are exported as OTLP over HTTP.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Collector(pub Endpoint);
 text_value!(Collector, "an OTLP/HTTP collector's address", "http://jaeger:4318", "string");
 
 impl Collector {
-    /// Takes `url` as it is, where parsing would add `/v1/traces`.
+    /// Takes `url` verbatim, whereas `from_str` appends `/v1/traces`.
     pub fn exactly(url: &str) -> Result<Self, String> {
         const GRPC_PORT: u16 = 4317;
         let grpc = || {

@@ -1,4 +1,4 @@
-//! The keys that say which answers are used again.
+//! The `cache` section: the exact and semantic response caches.
 
 use std::{path::PathBuf, time::Duration};
 
@@ -12,26 +12,27 @@ use super::{
     values::Credential,
 };
 
-/// Answers that are kept for later requests. Each cache is off unless its section is present.
+/// Response caches. Each is off unless its section is present.
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 #[schemars(rename = "Cache")]
 pub struct CacheConfig {
-    /// Answers identical requests. Those in flight together share one generation.
+    /// Serves identical requests from the cache. Concurrent identical requests share one generation.
     #[serde(deserialize_with = "present")]
     pub exact: Option<ExactCacheConfig>,
-    /// Answers requests whose last message is a rewording of an earlier one.
+    /// Serves a cached answer when the last message is a rewording of an earlier one.
     #[serde(deserialize_with = "present")]
     pub semantic: Option<SemanticCacheConfig>,
 }
 
+/// The cache for identical requests.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 #[schemars(rename = "Exact")]
 pub struct ExactCacheConfig {
-    /// How long an answer is served.
+    /// How long a cached answer is served.
     pub ttl: Time,
-    /// All answers that are kept.
+    /// The most memory for cached answers.
     pub max_size: ByteSize,
     /// Which requests are cached: embeddings and those with a temperature of 0, or all.
     pub when: CacheCondition,
@@ -43,6 +44,7 @@ impl Default for ExactCacheConfig {
     }
 }
 
+/// Which requests may be cached.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[schemars(rename = "When")]
@@ -51,28 +53,29 @@ pub enum CacheCondition {
     Always,
 }
 
+/// The cache for reworded questions.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "Semantic")]
 pub struct SemanticCacheConfig {
-    /// `shadow` serves nothing, and reports what would have hit.
+    /// `serve` returns hits to callers. `shadow` only reports what would have hit.
     pub mode: SemanticMode,
     /// The embedding model: a name on the Hugging Face hub or a folder, or its name at `endpoint`.
     pub model: Option<String>,
     /// An OpenAI-style embeddings server, to use in place of a model in this process.
     pub endpoint: Option<Endpoint>,
-    /// Sent to `endpoint`.
+    /// The API key for `endpoint`.
     pub api_key: Option<Credential>,
-    /// How far two prompts may differ.
+    /// How much two prompts may differ and still match.
     #[serde(default, rename = "match")]
     pub level: MatchLevel,
     /// How long a request may wait for embeddings.
-    #[serde(default = "SemanticCacheConfig::timeout")]
+    #[serde(default = "SemanticCacheConfig::default_timeout")]
     pub timeout: Time,
-    /// The share of hits that are generated again, and checked against the answer that was served.
-    #[serde(default = "SemanticCacheConfig::audit")]
+    /// The fraction of hits that are generated again and compared with the answer that was served.
+    #[serde(default = "SemanticCacheConfig::default_audit")]
     pub audit: Fraction,
-    /// Where a relative `model` starts.
+    /// The policy's folder, against which a relative `model` path is resolved.
     #[serde(skip)]
     pub folder: PathBuf,
 }
@@ -80,15 +83,16 @@ pub struct SemanticCacheConfig {
 impl SemanticCacheConfig {
     pub const DEFAULT_MODEL: &str = "Xenova/all-MiniLM-L6-v2";
 
-    fn timeout() -> Time {
+    fn default_timeout() -> Time {
         Time(Duration::from_millis(50))
     }
 
-    fn audit() -> Fraction {
+    fn default_audit() -> Fraction {
         Fraction(0.0)
     }
 }
 
+/// Whether semantic hits are served or only reported.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[schemars(rename = "Mode")]
@@ -97,6 +101,7 @@ pub enum SemanticMode {
     Shadow,
 }
 
+/// How much two prompts may differ and still match.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[schemars(rename = "Match")]

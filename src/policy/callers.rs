@@ -1,4 +1,4 @@
-//! The keys that say who may call, and how much.
+//! The `tenants`, `identity` and `limits` sections: authentication, authorization and rate limits.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 
@@ -22,18 +22,18 @@ use super::{
 #[serde(deny_unknown_fields, default)]
 #[schemars(rename = "Tenant")]
 pub struct TenantConfig {
-    /// Its keys, plain or as `sha256:` and 64 hexadecimal digits.
+    /// The tenant's API keys, in plain text or as `sha256:` and 64 hexadecimal digits.
     #[serde(deserialize_with = "present")]
     pub api_keys: Option<Vec<ApiKey>>,
-    /// The models that it may use. All by default.
+    /// The models that the tenant may use. All by default.
     #[serde(deserialize_with = "present")]
     pub models: Option<Vec<Pattern>>,
-    /// The pools that it may use. All by default.
+    /// The pools that the tenant may use. All by default.
     #[serde(deserialize_with = "present")]
     pub pools: Option<Vec<String>>,
-    /// Its class in the queue.
+    /// The tenant's priority class in the queue.
     pub priority: Priority,
-    /// Its share of a busy pool, relative to the other tenants of its class.
+    /// The tenant's share of a busy pool, relative to the other tenants of its class.
     pub weight: Weight,
     pub limits: LimitsConfig,
 }
@@ -43,7 +43,8 @@ impl TenantConfig {
         self.api_keys.as_deref().unwrap_or_default()
     }
 
-    /// An empty list of keys counts, so that revoking the last key does not open the tenant to a header.
+    /// Whether callers must present an API key. True for an empty list too, so that revoking the last key does not let
+    /// the identity header select this tenant.
     pub fn needs_key(&self) -> bool {
         self.api_keys.is_some()
     }
@@ -52,13 +53,15 @@ impl TenantConfig {
         self.pools.as_ref().is_none_or(|pools| pools.iter().any(|allowed| allowed == pool))
     }
 
-    /// `asked` may be an alias of `model`. It counts only where it is listed by name.
+    /// `asked` is the name in the request, and may be an alias of `model`. An alias is allowed if its model is, or if
+    /// it is listed by its exact name.
     pub fn may_use_model(&self, asked: &str, model: &str) -> bool {
         let allows = |pattern: &Pattern| pattern.matches(model) || pattern.as_str() == asked;
         self.models.as_ref().is_none_or(|models| models.iter().any(allows))
     }
 }
 
+/// A priority class in the queue.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Priority {
@@ -69,7 +72,7 @@ pub enum Priority {
 }
 
 impl Priority {
-    /// The most urgent first, which is also how they compare.
+    /// In descending urgency, which is also their `Ord` order.
     pub const ALL: [Self; 3] = [Self::Interactive, Self::Standard, Self::Batch];
 
     pub fn name(self) -> &'static str {
@@ -81,15 +84,16 @@ impl Priority {
     }
 }
 
+/// Tenant identification by a header from trusted callers.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 #[schemars(rename = "Identity")]
 pub struct IdentityConfig {
     /// The header that holds the tenant's name.
     pub header: TenantHeader,
-    /// The addresses that may set it.
+    /// The addresses or subnets that may set the header.
     pub trusted_from: Vec<Subnet>,
-    /// How many names that are not listed get a copy of `tenants.default`. The rest share the original.
+    /// How many unlisted names get their own copy of `tenants.default`. Further ones share the original.
     pub max_tenants: Count,
 }
 
@@ -115,11 +119,11 @@ impl Default for IdentityConfig {
 #[serde(deny_unknown_fields, default)]
 #[schemars(rename = "Limits")]
 pub struct LimitsConfig {
-    /// How fast requests are admitted.
+    /// The rate limit on requests.
     pub requests: Option<Shorthand<Rate, BucketConfig>>,
-    /// How fast tokens, input and output together, may be spent.
+    /// The rate limit on tokens, input and output together.
     pub tokens: Option<Shorthand<Rate, BucketConfig>>,
-    /// Requests under way at once, those in the queue included.
+    /// The most requests in flight at once, queued ones included.
     pub concurrent: Option<Count>,
 }
 
@@ -128,9 +132,9 @@ pub struct LimitsConfig {
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "Bucket")]
 pub struct BucketConfig {
-    /// How fast it fills.
+    /// The refill rate.
     pub rate: Rate,
-    /// How much it holds. One period's allowance by default.
+    /// The bucket's capacity. One period's allowance by default.
     pub burst: Option<Count>,
 }
 

@@ -1,4 +1,5 @@
-//! The `tls` sections, and the reading of their files. A change to one of those reloads the policy.
+//! The `tls` sections, and the loading of their certificates and keys. A change to one of those files reloads the
+//! policy.
 
 use std::{
     fmt,
@@ -6,93 +7,97 @@ use std::{
     sync::Arc,
 };
 
-use rustls::{ClientConfig, ServerConfig, pki_types::ServerName};
+use rustls::pki_types::ServerName;
 use schemars::JsonSchema;
 use serde::Deserialize;
 
 use super::{expand::OnMissing, files::WatchedFiles};
 use crate::policy::{
     tls,
-    tls::{Chain, Identity},
+    tls::{CertChain, TlsIdentity},
 };
 
-/// TLS for callers.
+/// TLS on the gateway's listener.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 pub struct ServerTls {
-    /// The file of the certificate and its chain, in PEM.
+    /// The PEM file of the certificate and its chain.
     cert: PathBuf,
-    /// The file of its key.
+    /// The PEM file of the private key.
     key: PathBuf,
-    /// With this file of authorities, every caller needs a certificate from one of them.
+    /// A PEM file of certificate authorities. If set, every caller needs a client certificate from one of them.
     client_ca: Option<PathBuf>,
     #[serde(skip)]
-    pub config: Loaded<ServerConfig>,
+    pub config: LoadedConfig<rustls::ServerConfig>,
 }
 
-/// TLS to a server.
+/// TLS for outgoing connections.
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct ClientTls {
-    /// The file of authorities to trust, in PEM, in place of the system's.
+    /// A PEM file of certificate authorities to trust instead of the system's.
     pub ca: Option<PathBuf>,
-    /// The file of a client certificate and its chain.
+    /// The PEM file of a client certificate and its chain.
     pub cert: Option<PathBuf>,
-    /// The file of its key.
+    /// The PEM file of the client certificate's private key.
     pub key: Option<PathBuf>,
-    /// The name that the server's certificate must have, in place of its host.
+    /// The name to verify in the server's certificate, instead of its host.
     pub server_name: Option<String>,
     #[serde(skip)]
-    pub config: Loaded<ClientConfig>,
-    /// A digest of the authorities, the client certificate and the server name. Two sections with the same one make
-    /// interchangeable connections.
+    pub config: LoadedConfig<rustls::ClientConfig>,
+    /// A digest of the authorities, the client certificate and the server name. Connections made under equal
+    /// fingerprints are interchangeable.
     #[serde(skip)]
     pub fingerprint: [u8; 32],
 }
 
-/// `None` until its files have been read.
-pub struct Loaded<T>(pub Option<Arc<T>>);
+/// A rustls configuration, or `None` until the section's files have been read.
+pub struct LoadedConfig<T>(pub Option<Arc<T>>);
 
-impl<T> Default for Loaded<T> {
+impl<T> Default for LoadedConfig<T> {
     fn default() -> Self {
         Self(None)
     }
 }
 
-impl<T> Clone for Loaded<T> {
+impl<T> Clone for LoadedConfig<T> {
     fn clone(&self) -> Self {
         Self(self.0.clone())
     }
 }
 
-impl<T> fmt::Debug for Loaded<T> {
+impl<T> fmt::Debug for LoadedConfig<T> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str("..")
     }
 }
 
-/// The key of a section that is at fault, and why.
-pub type Flaw = (&'static str, String);
+/// The key at fault within a `tls` section, and the error message.
+pub type TlsError = (&'static str, String);
 
-pub struct Keyring<'a> {
+/// Reads the files that `tls` sections name, and builds their rustls configurations.
+pub struct TlsLoader<'a> {
     pub folder: &'a Path,
     pub missing: OnMissing,
     pub files: &'a mut WatchedFiles,
+    /// Certificates that have expired or are not yet valid.
     pub warnings: Vec<String>,
 }
 
-impl Keyring<'_> {
-    pub fn server(&mut self, section: &mut ServerTls) -> Result<(), Flaw> {
-        if self.may_skip([Some(&section.cert), Some(&section.key), section.client_ca.as_ref()]) {
+impl TlsLoader<'_> {
+    pub fn load_server(&mut self, section: &mut ServerTls) -> Result<(), TlsError> {
+        if self.is_absent_and_optional([Some(&section.cert), Some(&section.key), section.client_ca.as_ref()]) {
             return Ok(());
         }
-        let (identity, ca) =
-            (self.identity(&section.cert, &section.key)?, self.authorities("client_ca", section.client_ca.as_deref())?);
-        section.config.0 = Some(tls::server(identity, ca).map_err(|problem| ("key", problem))?);
+        let (identity, ca) = (
+            self.read_identity(&section.cert, &section.key)?,
+            self.read_authorities("client_ca", section.client_ca.as_deref())?,
+        );
+        section.config.0 = Some(tls::server_config(identity, ca).map_err(|problem| ("key", problem))?);
         Ok(())
     }
 
-    pub fn client(&mut self, section: &mut ClientTls) -> Result<(), Flaw> {
+    pub fn load_client(&mut self, section: &mut ClientTls) -> Result<(), TlsError> {
         if let Some(name) = section.server_name.as_deref().filter(|name| ServerName::try_from(*name).is_err()) {
             return Err((
                 "server_name",
@@ -104,38 +109,45 @@ impl Keyring<'_> {
             (None, Some(_)) => return Err(("key", "needs `cert` too".to_owned())),
             (cert, key) => cert.as_ref().zip(key.as_ref()),
         };
-        if self.may_skip([section.ca.as_ref(), section.cert.as_ref(), section.key.as_ref()]) {
+        if self.is_absent_and_optional([section.ca.as_ref(), section.cert.as_ref(), section.key.as_ref()]) {
             return Ok(());
         }
         let (identity, ca) = (
-            pair.map(|(cert, key)| self.identity(cert, key)).transpose()?,
-            self.authorities("ca", section.ca.as_deref())?,
+            pair.map(|(cert, key)| self.read_identity(cert, key)).transpose()?,
+            self.read_authorities("ca", section.ca.as_deref())?,
         );
         section.fingerprint = fingerprint(ca.as_ref(), identity.as_ref(), section.server_name.as_deref());
-        section.config.0 = Some(tls::client(ca, identity).map_err(|problem| ("key", problem))?);
+        section.config.0 = Some(tls::client_config(ca, identity).map_err(|problem| ("key", problem))?);
         Ok(())
     }
 
-    fn may_skip(&self, paths: [Option<&PathBuf>; 3]) -> bool {
+    /// Whether one of the files does not exist, and `check --no-env` allows that.
+    fn is_absent_and_optional(&self, paths: [Option<&PathBuf>; 3]) -> bool {
         self.missing == OnMissing::Accept
-            && paths.into_iter().flatten().any(|path| !is_contents(path) && !self.folder.join(path).exists())
+            && paths.into_iter().flatten().any(|path| !looks_like_pem(path) && !self.folder.join(path).exists())
     }
 
-    fn identity(&mut self, cert: &Path, key: &Path) -> Result<Identity, Flaw> {
-        let chain = self.read("cert", cert, tls::chain)?;
-        tls::check(&chain[0]).map_err(|problem| ("cert", format!("cannot use {}: {problem}", cert.display())))?;
+    fn read_identity(&mut self, cert: &Path, key: &Path) -> Result<TlsIdentity, TlsError> {
+        let chain = self.read("cert", cert, tls::parse_chain)?;
+        tls::check_certificate(&chain[0])
+            .map_err(|problem| ("cert", format!("cannot use {}: {problem}", cert.display())))?;
         self.warnings.extend(
-            tls::staleness(&chain[0]).map(|problem| format!("the certificate in {} {problem}", cert.display())),
+            tls::validity_problem(&chain[0]).map(|problem| format!("the certificate in {} {problem}", cert.display())),
         );
-        Ok((chain, self.read("key", key, tls::key)?))
+        Ok((chain, self.read("key", key, tls::parse_key)?))
     }
 
-    fn authorities(&mut self, name: &'static str, path: Option<&Path>) -> Result<Option<Chain>, Flaw> {
-        path.map(|path| self.read(name, path, tls::chain)).transpose()
+    fn read_authorities(&mut self, name: &'static str, path: Option<&Path>) -> Result<Option<CertChain>, TlsError> {
+        path.map(|path| self.read(name, path, tls::parse_chain)).transpose()
     }
 
-    fn read<T>(&mut self, name: &'static str, path: &Path, parse: fn(&str) -> Result<T, String>) -> Result<T, Flaw> {
-        if is_contents(path) {
+    fn read<T>(
+        &mut self,
+        name: &'static str,
+        path: &Path,
+        parse: fn(&str) -> Result<T, String>,
+    ) -> Result<T, TlsError> {
+        if looks_like_pem(path) {
             return Err((name, "takes the path of a file, and not what is in one".to_owned()));
         }
         let path = self.folder.join(path);
@@ -151,7 +163,7 @@ impl Keyring<'_> {
     }
 }
 
-fn fingerprint(ca: Option<&Chain>, identity: Option<&Identity>, server_name: Option<&str>) -> [u8; 32] {
+fn fingerprint(ca: Option<&CertChain>, identity: Option<&TlsIdentity>, server_name: Option<&str>) -> [u8; 32] {
     let mut digest = blake3::Hasher::new();
     for chain in [ca, identity.map(|(chain, _)| chain)] {
         let certificates = chain.map_or(&[][..], Vec::as_slice);
@@ -163,22 +175,23 @@ fn fingerprint(ca: Option<&Chain>, identity: Option<&Identity>, server_name: Opt
     digest.update(server_name.unwrap_or_default().as_bytes()).finalize().into()
 }
 
-/// Then it may be a private key, which no message may repeat.
-fn is_contents(path: &Path) -> bool {
+/// Whether a file's contents, plain or in base64, were given in place of its path. They may be a private key, which no
+/// message may repeat.
+fn looks_like_pem(path: &Path) -> bool {
     let text = path.to_string_lossy();
     text.contains('\n') || text.contains("-----") || text.len() > 255 || text.starts_with("LS0tLS")
 }
 
 impl ClientTls {
-    /// Reads the files of a section that is no part of a policy.
+    /// Loads the files of a section that was built from flags, outside any policy.
     pub fn loaded(mut self) -> Result<Self, String> {
-        let mut keyring = Keyring {
+        let mut loader = TlsLoader {
             folder: Path::new(""),
             missing: OnMissing::Reject,
             files: &mut WatchedFiles::default(),
             warnings: Vec::new(),
         };
-        keyring.client(&mut self).map_err(|(name, problem)| format!("{name}: {problem}"))?;
+        loader.load_client(&mut self).map_err(|(name, problem)| format!("{name}: {problem}"))?;
         Ok(self)
     }
 }

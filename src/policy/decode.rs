@@ -1,7 +1,8 @@
-//! Fills the schema's types from the tree, forgiving the ways in which people write values.
+//! A lenient serde `Deserializer` over the YAML tree, which fills the schema's types.
 //!
-//! One value stands for a list of one, a bare key for an empty section, and a choice may be in any
-//! letter case. An unresolved value stands for any valid one. [`loosen`] tells editors the same.
+//! A single value stands for a list of one, a key with no value for an empty section, and an enum's value may be in any
+//! letter case. An unresolved variable stands for any valid value. [`relax_schema`] makes the JSON Schema accept the
+//! same forms.
 
 use std::slice;
 
@@ -21,7 +22,7 @@ pub fn decode<T: DeserializeOwned>(root: &YamlNode) -> Result<T, ConfigError> {
     T::deserialize(root)
 }
 
-/// For a key whose absence means something: one that is written is there, even with nothing in it.
+/// For `deserialize_with` on an optional section: a key that is written becomes `Some` even if its value is empty.
 pub fn present<'de, D: de::Deserializer<'de>, T: de::Deserialize<'de>>(value: D) -> Result<Option<T>, D::Error> {
     T::deserialize(value).map(Some)
 }
@@ -38,11 +39,11 @@ impl YamlNode {
         ConfigError::new(format!("expected {what}, found {found}"))
     }
 
-    /// The text of a single value, or `stand_in` if that is not known yet.
-    fn scalar<'a>(&'a self, what: &str, stand_in: &'a str) -> Result<&'a str, ConfigError> {
+    /// The text of a scalar, or `placeholder` if it is an unresolved variable.
+    fn scalar<'a>(&'a self, what: &str, placeholder: &'a str) -> Result<&'a str, ConfigError> {
         match &self.value {
             YamlValue::Text(text) => Ok(text.trim()),
-            YamlValue::Unresolved => Ok(stand_in),
+            YamlValue::Unresolved => Ok(placeholder),
             _ => Err(self.expected(what)),
         }
     }
@@ -91,13 +92,13 @@ impl<'de> de::Deserializer<'de> for &'de YamlNode {
             YamlValue::Null => &[][..],
             _ => slice::from_ref(self),
         };
-        visitor.visit_seq(Items(items.iter()))
+        visitor.visit_seq(ListAccess(items.iter()))
     }
 
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ConfigError> {
         match self.value {
-            YamlValue::Map(_) | YamlValue::Null => visitor.visit_map(Entries(self.entries())),
-            _ => Err(self.expected("a section of `key: value` lines").at(self.line)),
+            YamlValue::Map(_) | YamlValue::Null => visitor.visit_map(SectionAccess(self.entries())),
+            _ => Err(self.expected("a section of `key: value` lines").at_line(self.line)),
         }
     }
 
@@ -109,7 +110,7 @@ impl<'de> de::Deserializer<'de> for &'de YamlNode {
     ) -> Result<V::Value, ConfigError> {
         match self.value {
             YamlValue::Map(_) | YamlValue::Null => self.deserialize_map(visitor),
-            _ => Err(self.expected(&format!("a section with any of: {}", keys.join(", "))).at(self.line)),
+            _ => Err(self.expected(&format!("a section with any of: {}", keys.join(", "))).at_line(self.line)),
         }
     }
 
@@ -131,40 +132,40 @@ impl<'de> de::Deserializer<'de> for &'de YamlNode {
     }
 }
 
-struct Items<'de>(slice::Iter<'de, YamlNode>);
+struct ListAccess<'de>(slice::Iter<'de, YamlNode>);
 
-impl<'de> de::SeqAccess<'de> for Items<'de> {
+impl<'de> de::SeqAccess<'de> for ListAccess<'de> {
     type Error = ConfigError;
 
     fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Result<Option<T::Value>, ConfigError> {
-        self.0.next().map(|item| seed.deserialize(item).map_err(|mistake| mistake.at(item.line))).transpose()
+        self.0.next().map(|item| seed.deserialize(item).map_err(|error| error.at_line(item.line))).transpose()
     }
 }
 
-struct Entries<'de>(&'de [YamlEntry]);
+struct SectionAccess<'de>(&'de [YamlEntry]);
 
-impl<'de> de::MapAccess<'de> for Entries<'de> {
+impl<'de> de::MapAccess<'de> for SectionAccess<'de> {
     type Error = ConfigError;
 
     fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Result<Option<K::Value>, ConfigError> {
         let key = |entry: &YamlEntry| {
             seed.deserialize(entry.key.as_str().into_deserializer())
-                .map_err(|mistake: ConfigError| mistake.at(entry.line))
+                .map_err(|error: ConfigError| error.at_line(entry.line))
         };
         self.0.first().map(key).transpose()
     }
 
     fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value, ConfigError> {
         let entry = self.0.split_off_first().ok_or_else(|| ConfigError::new("a value without a key"))?;
-        // What a flag set has no line, whatever the file had under that key.
+        // A value from the command line has no line number, even if the file has the same key.
         let line = entry.node.line.and(entry.line);
-        seed.deserialize(&entry.node).map_err(|mistake| mistake.at(line).under(&entry.key))
+        seed.deserialize(&entry.node).map_err(|error| error.at_line(line).under_key(&entry.key))
     }
 }
 
 /// Widens a generated schema to the forms that decoding accepts.
-pub fn loosen(schema: &mut Schema) {
-    schemars::transform::transform_subschemas(&mut loosen, schema);
+pub fn relax_schema(schema: &mut Schema) {
+    schemars::transform::transform_subschemas(&mut relax_schema, schema);
     let kind = schema.get("type").and_then(|kind| kind.as_str()).unwrap_or_default().to_owned();
     if kind == "object" {
         schema.insert("type".into(), json!(["object", "null"]));

@@ -1,4 +1,4 @@
-//! The keys that say where a pool's backends are found.
+//! A pool's `discover` section: service discovery through Kubernetes or DNS.
 
 use std::{fmt, str::FromStr};
 
@@ -10,30 +10,32 @@ use super::{
     text_value::{invalid, text_value},
 };
 
-/// Where backends are found, beyond those that are listed. It takes one of the two.
+/// Discovers backends in addition to those that are listed. Set either `kubernetes` or `dns`.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "Discover")]
 pub struct DiscoveryConfig {
-    /// The endpoints of a Service.
+    /// Watches the endpoints of a Kubernetes Service.
     pub kubernetes: Option<KubernetesService>,
-    /// Every address of a name, with a port.
+    /// A host and port. Every address that the host resolves to is a backend.
     pub dns: Option<Endpoint>,
 }
 
+/// A Kubernetes Service whose endpoints are backends.
 #[derive(Debug, Clone, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "Service")]
 pub struct KubernetesService {
     #[serde(rename = "service")]
     pub name: DnsLabel,
-    /// The gateway's own by default.
+    /// The Service's namespace. The gateway's own by default.
     pub namespace: Option<DnsLabel>,
     /// A port's name, or the Pods' port number. By default the only port, or the one named `http`.
     pub port: Option<DnsLabel>,
 }
 
 impl DiscoveryConfig {
+    /// The name that discovered backends' certificates must have, unless `tls.server_name` is set.
     pub(super) fn server_name(&self) -> Option<String> {
         let of_service = |KubernetesService { name: service, namespace, .. }: &KubernetesService| {
             namespace.as_ref().map_or_else(|| service.to_string(), |namespace| format!("{service}.{namespace}.svc"))
@@ -42,7 +44,7 @@ impl DiscoveryConfig {
     }
 }
 
-/// A name in Kubernetes.
+/// A Kubernetes name: up to 63 lower-case letters, digits and hyphens.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct DnsLabel(pub String);
 text_value!(DnsLabel as "Label", "a name of lower-case letters, digits and hyphens", "engines", ["string", "integer"]);

@@ -1,7 +1,7 @@
-//! The files that a policy is read from, and whether they have changed since.
+//! Reads a policy's files, and detects changes to them for hot reload.
 //!
-//! Change is judged by content. Kubernetes updates a `ConfigMap` by swapping a symlink, which neither
-//! times nor watches on the file would show.
+//! Changes are detected by content hash. Kubernetes updates a `ConfigMap` by swapping a symlink, which neither
+//! modification times nor a watch on the file would show.
 
 use std::{
     collections::BTreeMap,
@@ -16,53 +16,56 @@ use crate::runtime::descriptors;
 
 const MAX_POLICY_MIB: usize = 16;
 
-/// Each file that was asked for, with the hash of its bytes if it could be read.
+/// Each file that a policy refers to, with its content hash, or `None` if it could not be read.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct WatchedFiles(BTreeMap<PathBuf, Option<u64>>);
 
 impl WatchedFiles {
     pub(super) fn read(&mut self, path: &Path) -> Result<String, String> {
-        decode(&self.note(path).map_err(|error| error.to_string())?)
+        decode(&self.read_and_hash(path).map_err(|error| error.to_string())?)
     }
 
-    fn note(&mut self, path: &Path) -> io::Result<Vec<u8>> {
+    fn read_and_hash(&mut self, path: &Path) -> io::Result<Vec<u8>> {
         let bytes = read_bytes(path, MAX_POLICY_MIB);
         self.0.insert(path.to_owned(), bytes.as_deref().ok().map(xxh3_64));
         bytes
     }
 
-    /// Whether the files that both know were the same.
+    /// Whether every file that is in both sets has the same hash in each.
     pub fn is_consistent_with(&self, other: &Self) -> bool {
         self.0.iter().all(|(path, hash)| other.0.get(path).is_none_or(|other| other == hash))
     }
 
-    /// The same files as they are now, unless there is no descriptor to read them with.
+    /// Hashes the same files again. `None` if the process is out of file descriptors, which must not look like a
+    /// change.
     pub fn reread(&self) -> Option<Self> {
         let mut files = Self::default();
-        let is_starved = self.0.keys().any(|path| files.note(path).is_err_and(|error| descriptors::ran_out(&error)));
-        (!is_starved).then_some(files)
+        let is_out_of_descriptors =
+            self.0.keys().any(|path| files.read_and_hash(path).is_err_and(|error| descriptors::ran_out(&error)));
+        (!is_out_of_descriptors).then_some(files)
     }
 
-    /// A pipe can be read only once.
+    /// Whether all are regular files. A pipe can be read only once, so it cannot be watched.
     pub fn are_regular(&self) -> bool {
         self.0.keys().all(|path| path.is_file())
     }
 }
 
 /// Reads a text file however an editor saved it: UTF-8 or UTF-16, with or without a byte-order mark.
-pub fn read_text(path: &Path, most_mib: usize) -> Result<String, String> {
-    decode(&read_bytes(path, most_mib).map_err(|error| error.to_string())?)
+pub fn read_text(path: &Path, max_mib: usize) -> Result<String, String> {
+    decode(&read_bytes(path, max_mib).map_err(|error| error.to_string())?)
 }
 
-fn read_bytes(path: &Path, most_mib: usize) -> io::Result<Vec<u8>> {
+fn read_bytes(path: &Path, max_mib: usize) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    File::open(path)?.take((most_mib << 20) as u64 + 1).read_to_end(&mut bytes)?;
-    if bytes.len() > most_mib << 20 {
-        return Err(io::Error::other(format!("it is larger than {most_mib} MiB")));
+    File::open(path)?.take((max_mib << 20) as u64 + 1).read_to_end(&mut bytes)?;
+    if bytes.len() > max_mib << 20 {
+        return Err(io::Error::other(format!("it is larger than {max_mib} MiB")));
     }
     Ok(bytes)
 }
 
+/// Detects the encoding, strips a byte-order mark and normalizes line endings.
 fn decode(bytes: &[u8]) -> Result<String, String> {
     let utf16 = |unit: fn([u8; 2]) -> u16| {
         let units = bytes.as_chunks().0.iter().map(|pair| unit(*pair));
@@ -76,7 +79,7 @@ fn decode(bytes: &[u8]) -> Result<String, String> {
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-/// A legacy encoding does no harm in a comment. In a value, any guess could be wrong.
+/// Tolerates invalid UTF-8 in comments, where it is harmless. In a value, any guess at the encoding could be wrong.
 fn utf8(bytes: &[u8]) -> Result<String, String> {
     if let Ok(text) = str::from_utf8(bytes) {
         return Ok(text.to_owned());

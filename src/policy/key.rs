@@ -11,7 +11,7 @@ use subtle::ConstantTimeEq;
 
 use super::text_value::text_value;
 
-/// The SHA-256 of a key. It compares in constant time.
+/// The SHA-256 digest of an API key, compared in constant time.
 #[derive(Clone, Copy)]
 pub struct ApiKey([u8; 32]);
 text_value!(ApiKey, "an API key", "${SEARCH_KEY}", ["string", "number"]);

@@ -1,4 +1,4 @@
-//! Names with wildcards, for models and paths.
+//! Glob patterns for model names and URL paths.
 
 use std::str::FromStr;
 
@@ -22,7 +22,8 @@ impl Pattern {
         !self.0.contains('*')
     }
 
-    /// Greater for a closer fit: an exact name beats a glob, and a longer glob a shorter one.
+    /// A sort key that is greater for a more specific pattern: an exact name beats a glob, and a longer glob a shorter
+    /// one.
     pub fn specificity(&self) -> (bool, usize) {
         (self.is_exact(), self.0.len())
     }

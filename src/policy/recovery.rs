@@ -1,4 +1,4 @@
-//! The keys that say what follows a failure, or a repeat.
+//! The sections on failure handling: `breaker`, `retry`, `fallback` and `idempotency`.
 
 use std::{str::FromStr, sync::Arc, time::Duration};
 
@@ -10,18 +10,18 @@ use super::{
     units::{AtLeast, ByteSize, Count, CountOrZero, Fraction, Time, TimeOrZero},
 };
 
-/// When a failing backend is taken out of service.
+/// The circuit breaker that takes a failing or slow backend out of service.
 #[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 #[schemars(rename = "Breaker")]
 pub struct BreakerConfig {
-    /// Opens after this many failures in a row.
+    /// Opens after this many consecutive failures.
     pub failures: Count,
-    /// Opens at this share of failures, over at least 20 outcomes in 30 s. 1 turns the rule off.
+    /// Opens at this failure rate, over at least 20 outcomes in 30 s. 1 turns the rule off.
     pub failure_rate: Fraction,
-    /// Opens for a backend that is this many times slower than its peers. 0 turns the rule off.
+    /// Outlier ejection: opens for a backend that is this many times slower than its peers. 0 turns the rule off.
     pub slow_factor: CountOrZero,
-    /// How long it first stays open before one request may try.
+    /// How long the breaker first stays open before it admits one probe request.
     pub cooldown: Time,
 }
 
@@ -31,18 +31,18 @@ impl Default for BreakerConfig {
     }
 }
 
-/// Trying again.
+/// Retries, stream resumption and hedging.
 #[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 #[schemars(rename = "Retry")]
 pub struct RetryConfig {
-    /// Attempts in all. 1 turns retries, resuming and hedging off.
+    /// The most attempts for one request, the first included. 1 turns retries, resuming and hedging off.
     pub attempts: Count,
-    /// Repeats of work, as a share of the last 10 s of requests, beyond a reserve of ten.
+    /// Retries, resumes and hedges, as a fraction of the last 10 s of requests, beyond a reserve of ten.
     pub budget: Fraction,
-    /// Continue a stream that breaks from the text that has been sent.
+    /// Resume a broken stream from the text that has already been sent.
     pub resume: bool,
-    /// Make a second attempt when the first token is this late: a duration, or a percentile such as `p95`.
+    /// Hedge with a second attempt when the first token is this late: a duration, or a percentile such as `p95`.
     pub hedge_after: Option<HedgeAfter>,
 }
 
@@ -52,10 +52,11 @@ impl Default for RetryConfig {
     }
 }
 
+/// How long to wait for a first token before hedging.
 #[derive(Debug, Clone, Copy)]
 pub enum HedgeAfter {
     Delay(Duration),
-    /// Later than this share of recent first tokens.
+    /// This quantile of recent times to first token, from 0.5 to 0.999.
     Quantile(f64),
 }
 text_value!(HedgeAfter as "Lateness", "a duration, or a percentile from `p50` to `p99.9`", "p95", "string");
@@ -80,21 +81,22 @@ impl FromStr for HedgeAfter {
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "Fallback")]
 pub struct FallbackConfig {
+    /// The pool's name.
     pub pool: Arc<str>,
-    /// The model to ask it for. The same one by default.
+    /// The model to request from that pool. The request's own by default.
     pub model: Option<String>,
 }
 
-/// What is kept for requests that have an `Idempotency-Key`.
+/// Retention of answers for requests that have an `Idempotency-Key`.
 #[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 #[schemars(rename = "Idempotency")]
 pub struct IdempotencyConfig {
     /// How long a finished answer can be replayed.
     pub ttl: Time,
-    /// All answers that are kept, running or finished.
+    /// The most memory for answers, running or finished.
     pub max_size: ByteSize,
-    /// How long a generation goes on after its last caller has left.
+    /// How long a generation continues after its last caller has disconnected.
     pub linger: TimeOrZero,
 }
 

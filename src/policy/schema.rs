@@ -1,4 +1,6 @@
-//! Every key of the policy, with its default. The doc comments become the JSON Schema's help.
+//! The policy's top level and its `server`, `pools`, `slo` and `telemetry` sections, with their defaults.
+//!
+//! Doc comments on these types, and on the other sections' types, become the descriptions in the JSON Schema.
 
 use std::{cmp::Reverse, sync::Arc, time::Duration};
 
@@ -37,7 +39,7 @@ pub struct Settings {
     /// Other names for models. The engine is sent the real name.
     #[serde(default)]
     pub aliases: IndexMap<String, String>,
-    /// Limits on all callers together.
+    /// Budgets for all callers together.
     #[serde(default)]
     pub limits: LimitsConfig,
     /// A header that names the tenant, from callers that are trusted to set it.
@@ -56,7 +58,7 @@ pub struct Settings {
     pub slo: Slo,
     #[serde(default)]
     pub telemetry: TelemetryConfig,
-    /// What is wrong, but is no reason to refuse the policy.
+    /// Problems that do not invalidate the policy, such as an expired certificate.
     #[serde(skip)]
     pub warnings: Vec<String>,
 }
@@ -66,12 +68,12 @@ impl Settings {
         self.tenants.iter().flatten()
     }
 
-    /// The model that `name` stands for.
+    /// The model that the alias `name` stands for, or `name` itself if it is no alias.
     pub fn resolve<'a>(&'a self, name: &'a str) -> &'a str {
         self.aliases.get(name).map_or(name, String::as_str)
     }
 
-    /// The pool with the closest pattern for `model`. Among equals, the first that `tenant` may use.
+    /// The pool with the most specific pattern for `model`. On a tie, the first that `tenant` may use.
     pub fn pool_for(&self, model: &str, tenant: &TenantConfig) -> Option<(&Arc<str>, &Arc<PoolConfig>)> {
         let fits = self.pools.iter().flat_map(|entry| entry.1.models.iter().map(move |pattern| (entry, pattern)));
         let best = fits
@@ -81,7 +83,7 @@ impl Settings {
     }
 }
 
-/// The gateway's own listeners and memory.
+/// The gateway's listeners, threads and memory limits.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 #[schemars(rename = "Server")]
@@ -90,23 +92,23 @@ pub struct ServerConfig {
     pub listen: Listen,
     /// Where probes, metrics and status are served.
     pub admin: Listen,
-    /// What a POST to the admin port must have as its bearer token. Without one, it must come from loopback.
+    /// The bearer token that a POST to the admin port needs. If unset, a POST must come from loopback.
     pub admin_token: Option<ApiKey>,
-    /// Threads that serve requests, or `auto` for the CPU allowance.
+    /// The number of threads that serve requests, or `auto` for the container's CPU quota.
     pub workers: WorkerCount,
     /// The largest request body.
     pub max_body: ByteSize,
-    /// All request bodies and large replies that are held at once.
+    /// The most memory for request bodies and large replies, all together.
     pub max_buffered: ByteSize,
-    /// Callers' connections. Idle ones make way for new ones.
+    /// The most connections from callers. At the limit, idle ones are closed to admit new ones.
     pub max_connections: Count,
     /// When `/readyz` passes: once the first health checks are done, or while a backend is usable.
     pub ready: ReadyCondition,
-    /// How long requests may go on once draining has begun.
+    /// How long requests may continue once draining has begun.
     pub drain_timeout: TimeOrZero,
     #[serde(deserialize_with = "present")]
     pub tls: Option<ServerTls>,
-    /// More paths to relay to the engines.
+    /// Additional paths to relay to the engines.
     pub passthrough: Vec<UrlPath>,
 }
 
@@ -128,6 +130,7 @@ impl Default for ServerConfig {
     }
 }
 
+/// When the readiness probe passes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[schemars(rename = "Ready")]
@@ -148,18 +151,18 @@ pub struct PoolConfig {
     pub discover: Option<DiscoveryConfig>,
     #[serde(deserialize_with = "present")]
     pub tls: Option<ClientTls>,
-    /// What the engines are. `openai` assumes nothing.
+    /// The kind of engine. `auto` detects it, and `openai` assumes nothing beyond the OpenAI API.
     pub engine: Engine,
-    /// Sent to the engines in place of the caller's credential.
+    /// The API key that is sent to the engines in place of the caller's credential.
     pub api_key: Option<Credential>,
-    /// How a backend is chosen.
+    /// The load-balancing strategy that chooses a backend.
     pub routing: Routing,
     /// Keeps each tenant's prompts apart in the engines' prefix caches.
     #[serde(deserialize_with = "present")]
     pub isolate_tenants: Option<IsolationConfig>,
-    /// Pass on the engine controls that are otherwise stripped or refused.
+    /// Forward callers' engine controls, which are otherwise stripped or refused.
     pub trust_callers: bool,
-    /// Requests in flight on each backend. `auto` keeps each engine full and its own queue nearly empty.
+    /// The most requests in flight on each backend. `auto` keeps each engine full and its own queue nearly empty.
     pub concurrency: Concurrency,
     pub queue: QueueConfig,
     pub timeouts: TimeoutsConfig,
@@ -167,7 +170,7 @@ pub struct PoolConfig {
     pub breaker: BreakerConfig,
     pub retry: RetryConfig,
     pub warmup: WarmupConfig,
-    /// Where a request goes, in order, when this pool fails, is resting or is full.
+    /// The pools to try, in order, when this one fails, has every breaker open or is full.
     pub fallback: Vec<FallbackConfig>,
 }
 
@@ -201,7 +204,7 @@ impl Default for PoolConfig {
 #[schemars(rename = "Member")]
 pub struct BackendConfig {
     pub url: Endpoint,
-    /// Its share of the pool's traffic, relative to the others.
+    /// The backend's share of the pool's traffic, relative to the others.
     #[serde(default)]
     pub weight: Weight,
 }
@@ -212,6 +215,7 @@ impl From<Endpoint> for BackendConfig {
     }
 }
 
+/// A kind of inference server.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "lowercase")]
 pub enum Engine {
@@ -223,6 +227,7 @@ pub enum Engine {
     OpenAi,
 }
 
+/// A load-balancing strategy.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum Routing {
@@ -246,13 +251,13 @@ impl Routing {
 #[serde(deny_unknown_fields, default)]
 #[schemars(rename = "Queue")]
 pub struct QueueConfig {
-    /// How many may wait.
+    /// The most requests that may wait.
     pub max_requests: CountOrZero,
-    /// How large their bodies may be, all together.
+    /// The most memory for the waiting requests' bodies.
     pub max_bytes: ByteSize,
-    /// How long one may wait.
+    /// How long a request may wait.
     pub max_wait: TimeOrZero,
-    /// How long one is held while no backend is up.
+    /// How long a request is held while no backend is up.
     pub cold_start_wait: TimeOrZero,
 }
 
@@ -272,13 +277,13 @@ impl Default for QueueConfig {
 #[serde(deny_unknown_fields, default)]
 #[schemars(rename = "Timeouts")]
 pub struct TimeoutsConfig {
-    /// For a new connection.
+    /// The timeout for a new connection.
     pub connect: Time,
-    /// For a stream's first token, on each attempt.
+    /// The timeout for a stream's first token, on each attempt.
     pub first_token: Time,
-    /// For the next piece of a reply, and for a caller that has stopped reading.
+    /// The timeout for the next chunk of a reply, and for a caller that has stopped reading.
     pub idle: Time,
-    /// For the whole request, with its queueing and all its attempts.
+    /// The timeout for the whole request, with its queueing and all its attempts.
     pub total: Time,
 }
 
@@ -288,14 +293,14 @@ impl Default for TimeoutsConfig {
     }
 }
 
-/// How each backend is checked.
+/// Active health checks of each backend.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 #[schemars(rename = "Health")]
 pub struct HealthConfig {
-    /// A backend without this route is checked by its `/v1/models`.
+    /// The path to request. A backend without this route is checked by its `/v1/models`.
     pub path: UrlPath,
-    /// The pause between checks.
+    /// The interval between checks.
     pub interval: Time,
     /// How long one check may take.
     pub timeout: Time,
@@ -312,9 +317,9 @@ impl Default for HealthConfig {
 #[serde(deny_unknown_fields, default)]
 #[schemars(rename = "Warmup")]
 pub struct WarmupConfig {
-    /// Its weight rises from a tenth to the whole over this time.
+    /// Slow start: the backend's weight rises from 10% to 100% over this time.
     pub ramp: TimeOrZero,
-    /// How many of the hottest shared prefixes it is sent first. Their text is kept in memory.
+    /// How many of the hottest shared prefixes are sent first, to prime its cache. Their text is kept in memory.
     pub prefixes: CountOrZero,
 }
 
@@ -324,47 +329,48 @@ impl Default for WarmupConfig {
     }
 }
 
+/// Tenant isolation in the engines' prefix caches.
 #[derive(Debug, Clone, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]
 #[schemars(rename = "Isolation")]
 pub struct IsolationConfig {
-    /// Each tenant's `cache_salt` is derived from it. Give every gateway of a fleet the same one.
+    /// The secret from which each tenant's `cache_salt` is derived. Give every gateway of a fleet the same one.
     pub secret: Secret,
 }
 
-/// What callers are promised.
+/// Service-level objectives for latency.
 #[derive(Debug, Clone, Copy, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct Slo {
     /// The time to first token. Under overload, a request that would miss it is refused at once.
     pub ttft: Option<Time>,
-    /// A reply's mean time from one token to the next.
+    /// The inter-token latency: a reply's mean time from one token to the next.
     pub itl: Option<Time>,
-    /// The time of a whole request.
+    /// The duration of a whole request.
     pub total: Option<Time>,
 }
 
 impl Slo {
-    /// By name, in milliseconds.
+    /// Each objective's name, and its target in milliseconds.
     pub fn targets(self) -> [(&'static str, Option<f64>); 3] {
         [("ttft", self.ttft), ("itl", self.itl), ("total", self.total)]
             .map(|(name, time)| (name, time.map(|time| 1e3 * time.0.as_secs_f64())))
     }
 }
 
-/// Spans and logs.
+/// Tracing and the access log.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 #[schemars(rename = "Telemetry")]
 pub struct TelemetryConfig {
-    /// Where spans go. The standard `OTEL_*` variables work too.
+    /// The OTLP/HTTP collector to export spans to. The standard `OTEL_*` variables work too.
     pub otlp_endpoint: Option<Collector>,
-    /// For an `https://` collector.
+    /// TLS settings for an `https://` collector.
     #[serde(deserialize_with = "present")]
     pub tls: Option<ClientTls>,
     /// Where a browser finds Jaeger, for the live page's links.
     pub jaeger_url: Option<Endpoint>,
-    /// The share of requests that are traced. A caller's `traceparent` decides where there is one.
+    /// The fraction of requests that are traced. A caller's `traceparent` overrides it.
     pub sample: Option<Fraction>,
     /// Write a line of JSON to standard output for each request.
     pub access_log: bool,

@@ -1,4 +1,4 @@
-//! The keys that say what a fleet of gateways shares.
+//! The `store` section: the Valkey or Redis server through which a fleet of gateways shares state.
 
 use std::{fmt, str::FromStr, time::Duration};
 
@@ -20,33 +20,34 @@ use super::{
 #[schemars(rename = "Store")]
 pub struct StoreConfig {
     pub url: StoreUrl,
-    /// For a `rediss://` address.
+    /// TLS settings for a `rediss://` address.
     #[serde(default, deserialize_with = "present")]
     pub tls: Option<ClientTls>,
-    /// Gateways with the same prefix are one fleet.
+    /// The prefix of every key. Gateways with the same prefix are one fleet.
     #[serde(default)]
     pub prefix: StoreKeyPrefix,
-    /// What holds for the whole fleet. The rest holds for each process.
-    #[serde(default = "StoreConfig::everything")]
+    /// The features whose state is shared by the fleet. The others keep theirs in each process.
+    #[serde(default = "StoreConfig::default_share")]
     pub share: Vec<SharedFeature>,
-    /// How long a request waits for one answer from the store.
-    #[serde(default = "StoreConfig::timeout")]
+    /// How long a request waits for one reply from the store.
+    #[serde(default = "StoreConfig::default_timeout")]
     pub timeout: Time,
-    /// What becomes of a request whose budget or idempotency key cannot be looked up.
+    /// What to do when a request's budget or idempotency key cannot be looked up.
     #[serde(default)]
     pub on_failure: OnFailure,
 }
 
 impl StoreConfig {
-    fn everything() -> Vec<SharedFeature> {
+    fn default_share() -> Vec<SharedFeature> {
         vec![SharedFeature::Budgets, SharedFeature::Cache, SharedFeature::Idempotency]
     }
 
-    fn timeout() -> Time {
+    fn default_timeout() -> Time {
         Time(Duration::from_millis(50))
     }
 }
 
+/// A feature whose state can be kept in the store.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 #[schemars(rename = "Shared")]
@@ -56,6 +57,7 @@ pub enum SharedFeature {
     Idempotency,
 }
 
+/// While the store is unavailable, `local` falls back to this gateway's own state, and `refuse` answers 503.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize, JsonSchema)]
 #[serde(rename_all = "snake_case")]
 pub enum OnFailure {
@@ -77,14 +79,14 @@ impl Default for StoreKeyPrefix {
 impl FromStr for StoreKeyPrefix {
     type Err = String;
 
-    /// Braces would send every key to one node of a cluster.
+    /// Rejects braces, which Redis Cluster would read as a hash tag, and so put every key on one node.
     fn from_str(text: &str) -> Result<Self, String> {
         let is_valid = (1..=128).contains(&text.len()) && !text.contains(['{', '}']);
         is_valid.then(|| Self(text.to_owned())).ok_or_else(|| invalid::<Self>(text))
     }
 }
 
-/// It never prints its password.
+/// A parsed `redis://` URL. Its `Debug` output omits the credentials.
 #[derive(Clone, PartialEq, Eq)]
 pub struct StoreUrl {
     pub server: Endpoint,
@@ -106,9 +108,9 @@ impl FromStr for StoreUrl {
             "rediss" | "valkeys" => "https",
             _ => return Err(malformed()),
         };
-        let (login, place) = rest.rsplit_once('@').unwrap_or(("", rest));
-        let (user, password) = login.split_once(':').unwrap_or(("", login));
-        let (host, database) = place.split_once('/').unwrap_or((place, ""));
+        let (userinfo, location) = rest.rsplit_once('@').unwrap_or(("", rest));
+        let (user, password) = userinfo.split_once(':').unwrap_or(("", userinfo));
+        let (host, database) = location.split_once('/').unwrap_or((location, ""));
         let port = if host.rsplit(']').next().is_some_and(|end| end.contains(':')) { "" } else { ":6379" };
         let decoded =
             |text: &str| (!text.is_empty()).then(|| percent_decode_str(text).decode_utf8_lossy().into_owned());

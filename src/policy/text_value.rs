@@ -1,18 +1,20 @@
-//! How a type that parses from text becomes a policy value.
+//! Derives `Deserialize` and `JsonSchema` for policy values that implement `FromStr`.
 
 use std::{borrow::Cow, fmt, marker::PhantomData, ops::Deref, str::FromStr};
 
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::de::{self, Deserialize, Deserializer, MapAccess, Visitor, value::MapAccessDeserializer};
 
-/// A value that is written as one piece of text.
+/// A policy value that is parsed from one scalar.
 pub trait TextValue: FromStr<Err = String> {
+    /// What the value is, as a noun phrase for error messages.
     const EXPECTED: &'static str;
     /// A valid value. It also stands in for one that `check --no-env` cannot resolve.
     const EXAMPLE: &'static str;
 }
 
-/// Makes a type with `FromStr` readable from a policy, and describes it to editors.
+/// Implements [`TextValue`], `Deserialize` and `JsonSchema` for a type with `FromStr`. `Type as "Name"` sets the name
+/// of its definition in the JSON Schema.
 macro_rules! text_value {
     ($name:ident, $($rest:tt)*) => {
         $crate::policy::text_value::text_value!($name as stringify!($name), $($rest)*);
@@ -25,7 +27,7 @@ macro_rules! text_value {
 
         impl<'de> serde::Deserialize<'de> for $name {
             fn deserialize<D: serde::Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-                deserializer.deserialize_any($crate::policy::text_value::FromText(std::marker::PhantomData))
+                deserializer.deserialize_any($crate::policy::text_value::TextVisitor(std::marker::PhantomData))
             }
         }
 
@@ -42,9 +44,9 @@ macro_rules! text_value {
 }
 pub(crate) use text_value;
 
-pub struct FromText<T>(pub PhantomData<T>);
+pub struct TextVisitor<T>(pub PhantomData<T>);
 
-impl<T: TextValue> Visitor<'_> for FromText<T> {
+impl<T: TextValue> Visitor<'_> for TextVisitor<T> {
     type Value = T;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -60,7 +62,7 @@ impl<T: TextValue> Visitor<'_> for FromText<T> {
     }
 }
 
-/// A setting that is either one value, or a section with that value and more. It reads as the section.
+/// A setting that is written either as a `Short` scalar or as a `Long` section. It dereferences to the section.
 #[derive(Debug, Clone)]
 pub struct Shorthand<Short, Long>(Long, PhantomData<Short>);
 
@@ -80,7 +82,7 @@ impl<Short, Long> Deref for Shorthand<Short, Long> {
 
 impl<'de, Short: TextValue, Long: Deserialize<'de> + From<Short>> Deserialize<'de> for Shorthand<Short, Long> {
     fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        let long = deserializer.deserialize_any(FromEither(FromText::<Short>(PhantomData), PhantomData))?;
+        let long = deserializer.deserialize_any(ShorthandVisitor(TextVisitor::<Short>(PhantomData), PhantomData))?;
         Ok(Self(long, PhantomData))
     }
 }
@@ -95,9 +97,9 @@ impl<Short: JsonSchema, Long: JsonSchema> JsonSchema for Shorthand<Short, Long> 
     }
 }
 
-struct FromEither<Short, Long>(FromText<Short>, PhantomData<Long>);
+struct ShorthandVisitor<Short, Long>(TextVisitor<Short>, PhantomData<Long>);
 
-impl<'de, Short: TextValue, Long: Deserialize<'de> + From<Short>> Visitor<'de> for FromEither<Short, Long> {
+impl<'de, Short: TextValue, Long: Deserialize<'de> + From<Short>> Visitor<'de> for ShorthandVisitor<Short, Long> {
     type Value = Long;
 
     fn expecting(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
@@ -117,6 +119,7 @@ impl<'de, Short: TextValue, Long: Deserialize<'de> + From<Short>> Visitor<'de> f
     }
 }
 
+/// The error message for `text` that does not parse as a `T`.
 pub fn invalid<T: TextValue>(text: &str) -> String {
     let text = text[..text.floor_char_boundary(80)].escape_debug();
     format!("`{text}` is not {}; write it like `{}`", T::EXPECTED, T::EXAMPLE)

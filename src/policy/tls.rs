@@ -1,4 +1,4 @@
-//! Makes rustls's configurations from PEM, and puts its errors in an operator's words.
+//! Builds rustls configurations from PEM, and turns rustls's errors into messages that an operator can act on.
 
 use std::sync::{Arc, LazyLock};
 
@@ -10,10 +10,11 @@ use rustls::{
     server::{ParsedCertificate, WebPkiClientVerifier},
 };
 
-pub type Chain = Vec<CertificateDer<'static>>;
-pub type Identity = (Chain, PrivateKeyDer<'static>);
+pub type CertChain = Vec<CertificateDer<'static>>;
+/// A certificate chain and its private key.
+pub type TlsIdentity = (CertChain, PrivateKeyDer<'static>);
 
-/// It is always passed explicitly, since rustls's plain builders panic in a program that has two.
+/// The crypto provider. It is always passed explicitly, since rustls's default builders panic in a program that links two.
 #[expect(
     deprecated,
     reason = "ring lacks post-quantum key exchange, but builds in seconds and adds little to the binary"
@@ -22,24 +23,24 @@ pub fn provider() -> Arc<CryptoProvider> {
     Arc::new(rustls::crypto::ring::default_provider())
 }
 
-pub fn chain(pem: &str) -> Result<Chain, String> {
-    let chain = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<Chain, _>>().ok();
+pub fn parse_chain(pem: &str) -> Result<CertChain, String> {
+    let chain = CertificateDer::pem_slice_iter(pem.as_bytes()).collect::<Result<CertChain, _>>().ok();
     chain.filter(|chain| !chain.is_empty()).ok_or_else(|| "it holds no certificate in PEM".to_owned())
 }
 
-pub fn key(pem: &str) -> Result<PrivateKeyDer<'static>, String> {
+pub fn parse_key(pem: &str) -> Result<PrivateKeyDer<'static>, String> {
     PrivateKeyDer::from_pem_slice(pem.as_bytes())
         .map_err(|_| "it holds no private key in PEM, or only an encrypted one".to_owned())
 }
 
 /// With `client_ca`, every caller must have a certificate from it.
-pub fn server((chain, key): Identity, client_ca: Option<Chain>) -> Result<Arc<ServerConfig>, String> {
+pub fn server_config((chain, key): TlsIdentity, client_ca: Option<CertChain>) -> Result<Arc<ServerConfig>, String> {
     let builder = ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .map_err(|error| explain(&error))?;
     let builder = match client_ca {
         Some(ca) => {
-            let verifier = WebPkiClientVerifier::builder_with_provider(roots(ca), provider()).build();
+            let verifier = WebPkiClientVerifier::builder_with_provider(root_store(ca), provider()).build();
             builder.with_client_cert_verifier(verifier.map_err(|error| error.to_string())?)
         }
         None => builder.with_no_client_auth(),
@@ -49,38 +50,39 @@ pub fn server((chain, key): Identity, client_ca: Option<Chain>) -> Result<Arc<Se
     Ok(Arc::new(config))
 }
 
-/// With no `ca`, it trusts the system's roots.
-pub fn client(ca: Option<Chain>, identity: Option<Identity>) -> Result<Arc<ClientConfig>, String> {
+/// With no `ca`, the system's root certificates are trusted.
+pub fn client_config(ca: Option<CertChain>, identity: Option<TlsIdentity>) -> Result<Arc<ClientConfig>, String> {
     static SYSTEM: LazyLock<Arc<RootCertStore>> =
-        LazyLock::new(|| roots(rustls_native_certs::load_native_certs().certs));
+        LazyLock::new(|| root_store(rustls_native_certs::load_native_certs().certs));
     let builder = ClientConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()
         .map_err(|error| explain(&error))?;
-    let builder = builder.with_root_certificates(ca.map_or_else(|| SYSTEM.clone(), roots));
+    let builder = builder.with_root_certificates(ca.map_or_else(|| SYSTEM.clone(), root_store));
     Ok(Arc::new(match identity {
         Some((chain, key)) => builder.with_client_auth_cert(chain, key).map_err(|error| explain(&error))?,
         None => builder.with_no_client_auth(),
     }))
 }
 
-fn roots(certificates: Chain) -> Arc<RootCertStore> {
+fn root_store(certificates: CertChain) -> Arc<RootCertStore> {
     let mut store = RootCertStore::empty();
     store.add_parsable_certificates(certificates);
     Arc::new(store)
 }
 
-/// Whether a certificate of our own can be used at all.
-pub fn check(certificate: &CertificateDer<'_>) -> Result<(), String> {
+/// Checks that rustls can parse one of the gateway's own certificates.
+pub fn check_certificate(certificate: &CertificateDer<'_>) -> Result<(), String> {
     ParsedCertificate::try_from(certificate).map(drop).map_err(|error| match error.to_string() {
-        said if said.contains("UnsupportedCertVersion") => {
+        message if message.contains("UnsupportedCertVersion") => {
             "it is not an X.509 v3 certificate; issue it with a subjectAltName".to_owned()
         }
-        said => format!("it is malformed: {said}"),
+        message => format!("it is malformed: {message}"),
     })
 }
 
-/// What is wrong with the dates of a certificate of our own, which only its peers would otherwise find out.
-pub fn staleness(certificate: &CertificateDer<'_>) -> Option<String> {
+/// Says if one of the gateway's own certificates has expired or is not yet valid, which otherwise only its peers would
+/// notice.
+pub fn validity_problem(certificate: &CertificateDer<'_>) -> Option<String> {
     let (parsed, algorithms) =
         (ParsedCertificate::try_from(certificate).ok()?, provider().signature_verification_algorithms);
     // Dates are checked before issuers, so no roots are needed.
@@ -91,12 +93,12 @@ pub fn staleness(certificate: &CertificateDer<'_>) -> Option<String> {
         UnixTime::now(),
         algorithms.all,
     ) {
-        Err(Error::InvalidCertificate(error)) => dates(&error),
+        Err(Error::InvalidCertificate(error)) => describe_validity(&error),
         _ => None,
     }
 }
 
-fn dates(error: &CertificateError) -> Option<String> {
+fn describe_validity(error: &CertificateError) -> Option<String> {
     let date = |time: &UnixTime| {
         httpdate::fmt_http_date(std::time::UNIX_EPOCH + std::time::Duration::from_secs(time.as_secs().min(1 << 37)))
     };
@@ -110,11 +112,12 @@ fn dates(error: &CertificateError) -> Option<String> {
     }
 }
 
+/// A message for a TLS error, with the policy key that fixes it where there is one.
 pub fn explain(error: &Error) -> String {
     use AlertDescription as Alert;
-    let why = match error {
-        Error::InvalidCertificate(error) => match (dates(error), error) {
-            (Some(dates), _) => return format!("TLS: the peer's certificate {dates}"),
+    let reason = match error {
+        Error::InvalidCertificate(error) => match (describe_validity(error), error) {
+            (Some(validity), _) => return format!("TLS: the peer's certificate {validity}"),
             (_, CertificateError::UnknownIssuer | CertificateError::BadSignature) => {
                 "the peer's certificate has an unknown issuer; its authority belongs in `tls.ca`, or `tls.client_ca` for a caller"
             }
@@ -134,7 +137,7 @@ pub fn explain(error: &Error) -> String {
         Error::AlertReceived(Alert::UnsupportedCertificate) => {
             "the peer refuses our kind of certificate; a client's needs the usage clientAuth"
         }
-        Error::General(said) if said.contains("private key") => {
+        Error::General(message) if message.contains("private key") => {
             "the key must be RSA of 2,048 to 4,096 bits, P-256, P-384 or Ed25519"
         }
         Error::InvalidMessage(_) => "the peer does not speak TLS on this port",
@@ -143,5 +146,5 @@ pub fn explain(error: &Error) -> String {
         }
         _ => return format!("TLS: {error}"),
     };
-    format!("TLS: {why}")
+    format!("TLS: {reason}")
 }

@@ -5,16 +5,16 @@ use std::{fmt, str::FromStr, time::Duration};
 use super::text_value::{invalid, text_value};
 
 /// Splits `1_500.5 kB` into its number and its unit, in lower case.
-fn quantity(text: &str) -> Option<(f64, String)> {
+fn split_unit(text: &str) -> Option<(f64, String)> {
     let text = text.trim();
     let (number, unit) =
         text.split_at(text.find(|c: char| !c.is_ascii_digit() && !"._".contains(c)).unwrap_or(text.len()));
     Some((number.replace('_', "").parse().ok()?, unit.trim().to_lowercase()))
 }
 
-/// A number with an optional `k`, `M` or `B`.
+/// Parses a number with an optional suffix: `k`, `M`, or `B` or `G` for a billion.
 pub fn parse_amount(text: &str) -> Option<f64> {
-    let (number, unit) = quantity(text)?;
+    let (number, unit) = split_unit(text)?;
     let scale = match unit.as_str() {
         "" => 1.0,
         "k" => 1e3,
@@ -25,13 +25,13 @@ pub fn parse_amount(text: &str) -> Option<f64> {
     Some(number * scale)
 }
 
-/// The nearest whole number, within what the type holds.
+/// Rounds to the nearest integer, saturating at 0 and `u64::MAX`.
 #[expect(clippy::cast_possible_truncation, clippy::cast_sign_loss, reason = "the cast saturates")]
 pub fn round_to_u64(number: f64) -> u64 {
     number.round() as u64
 }
 
-/// A length of time that may be zero.
+/// A duration that may be zero.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct TimeOrZero(pub Duration);
 text_value!(TimeOrZero as "Wait", "a duration", "1m30s", "string");
@@ -40,7 +40,7 @@ impl FromStr for TimeOrZero {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        if quantity(text).is_some_and(|(_, unit)| unit.is_empty()) {
+        if split_unit(text).is_some_and(|(_, unit)| unit.is_empty()) {
             return Err(format!("`{text}` needs a unit, such as `{text}s` or `{text}ms`"));
         }
         // In lower case, `5M` is minutes and not months.
@@ -52,7 +52,7 @@ impl FromStr for TimeOrZero {
     }
 }
 
-/// A length of time above zero.
+/// A duration of at least 1 ms.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Time(pub Duration);
 text_value!(Time, "a duration", "1m30s", "string");
@@ -69,7 +69,7 @@ impl FromStr for Time {
     fn from_str(text: &str) -> Result<Self, String> {
         match text.parse()? {
             TimeOrZero(duration) if duration < Duration::from_millis(1) => {
-                Err(format!("`{text}` is too short; the least is `1ms`"))
+                Err(format!("`{text}` is too short; the minimum is `1ms`"))
             }
             TimeOrZero(duration) => Ok(Self(duration)),
         }
@@ -91,7 +91,7 @@ impl FromStr for ByteSize {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let bytes = quantity(text).and_then(|(number, unit)| {
+        let bytes = split_unit(text).and_then(|(number, unit)| {
             let unit = unit.strip_suffix("bytes").or(unit.strip_suffix('b')).unwrap_or(&unit);
             let (prefix, base) = unit.strip_suffix('i').map_or((unit, 1000f64), |prefix| (prefix, 1024.0));
             let (power, _) = (0..).zip(["", "k", "m", "g", "t"]).find(|(_, known)| *known == prefix)?;
@@ -128,7 +128,7 @@ impl<const MIN: u32> FromStr for AtLeast<MIN> {
     }
 }
 
-/// A share of a whole, from 0 to 1.
+/// A fraction from 0 to 1.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Fraction(pub f64);
 text_value!(Fraction as "Share", "a share from 0 to 1 or a percentage", "20%", ["number", "string"]);
@@ -143,7 +143,7 @@ impl FromStr for Fraction {
     }
 }
 
-/// A share relative to others.
+/// A relative weight.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Weight(pub f64);
 text_value!(Weight, "a weight from 0.001 to 1,000,000", "2", ["number", "string"]);
@@ -162,7 +162,7 @@ impl FromStr for Weight {
     }
 }
 
-/// So many in a period.
+/// An amount per period.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Rate {
     pub amount: f64,

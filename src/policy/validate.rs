@@ -1,4 +1,4 @@
-//! The checks that concern more than one value.
+//! Cross-field validation: the checks that concern more than one value.
 
 use std::collections::{HashMap, HashSet};
 
@@ -10,91 +10,95 @@ use super::{
     yaml::{YamlNode, YamlValue},
 };
 
-const MAX_WARM_PREFIXES: u32 = 64;
+const MAX_WARMUP_PREFIXES: u32 = 64;
 
 pub fn validate(settings: &Settings, root: &YamlNode) -> Result<(), ConfigError> {
-    let checker = Checker { settings, root };
-    checker.server()?;
-    checker.pools()?;
-    checker.fallbacks()?;
-    checker.aliases()?;
-    checker.cache()?;
-    checker.connections()?;
-    checker.tenants()
+    let validator = Validator { settings, root };
+    validator.server()?;
+    validator.pools()?;
+    validator.fallbacks()?;
+    validator.aliases()?;
+    validator.cache()?;
+    validator.connections()?;
+    validator.tenants()
 }
 
-struct Checker<'a> {
+struct Validator<'a> {
     settings: &'a Settings,
     root: &'a YamlNode,
 }
 
-impl Checker<'_> {
+impl Validator<'_> {
     fn server(&self) -> Result<(), ConfigError> {
         let server = &self.settings.server;
-        if server.listen == server.admin && server.listen.0.port() != 0 && self.is_known(&["server"]) {
+        if server.listen == server.admin && server.listen.0.port() != 0 && self.is_resolved(&["server"]) {
             return self
-                .refuse(&["server", "admin"], format!("`listen` is {} too; give each its own port", server.listen.0));
+                .reject(&["server", "admin"], format!("`listen` is {} too; give each its own port", server.listen.0));
         }
         Ok(())
     }
 
     fn pools(&self) -> Result<(), ConfigError> {
         if self.settings.pools.is_empty() {
-            return self.refuse(&["pools"], "needs at least one pool");
+            return self.reject(&["pools"], "needs at least one pool");
         }
         let mut owners = HashMap::new();
         for (name, pool) in &self.settings.pools {
             let (backends, models) = (["pools", name, "backends"], ["pools", name, "models"]);
             if pool.backends.is_empty() && pool.discover.is_none() && pool.queue.cold_start_wait.0.is_zero() {
                 return self
-                    .refuse(&backends, "needs at least one address, such as `http://127.0.0.1:8000`, or `discover`");
+                    .reject(&backends, "needs at least one address, such as `http://127.0.0.1:8000`, or `discover`");
             }
             let mut seen = HashSet::new();
-            if let Some(twin) = pool.backends.iter().find(|member| !seen.insert(&member.url))
-                && self.is_known(&backends)
+            if let Some(duplicate) = pool.backends.iter().find(|member| !seen.insert(&member.url))
+                && self.is_resolved(&backends)
             {
-                return self
-                    .refuse(&backends, format!("{} is listed twice; use `weight` to give it more traffic", twin.url));
+                return self.reject(
+                    &backends,
+                    format!("{} is listed twice; use `weight` to give it more traffic", duplicate.url),
+                );
             }
             if let Some(own) =
                 pool.backends.iter().find(|member| self.settings.server.listen.is_reached_at(&member.url))
-                && self.is_known(&backends)
-                && self.is_known(&["server"])
+                && self.is_resolved(&backends)
+                && self.is_resolved(&["server"])
             {
-                return self.refuse(
+                return self.reject(
                     &backends,
                     format!("{} is this gateway's own address; move it with `server.listen` or `--listen`", own.url),
                 );
             }
             if pool.breaker.failure_rate.0 == 0.0 {
-                return self.refuse(
+                return self.reject(
                     &["pools", name, "breaker", "failure_rate"],
                     "0 would open at every failure; 1 turns the rule off",
                 );
             }
             if pool.breaker.slow_factor.0 == 1 {
-                return self.refuse(
+                return self.reject(
                     &["pools", name, "breaker", "slow_factor"],
                     "1 would open for any backend; 0 turns the rule off",
                 );
             }
             let prefixes = ["pools", name, "warmup", "prefixes"];
-            if pool.warmup.prefixes.0 > MAX_WARM_PREFIXES {
-                return self.refuse(&prefixes, format!("at most {MAX_WARM_PREFIXES} can be kept"));
+            if pool.warmup.prefixes.0 > MAX_WARMUP_PREFIXES {
+                return self.reject(&prefixes, format!("at most {MAX_WARMUP_PREFIXES} can be kept"));
             }
-            if pool.warmup.prefixes.0 > 0 && pool.routing != Routing::PrefixAffinity && self.is_known(&["pools", name])
+            if pool.warmup.prefixes.0 > 0
+                && pool.routing != Routing::PrefixAffinity
+                && self.is_resolved(&["pools", name])
             {
-                return self.refuse(&prefixes, "needs `routing: prefix_affinity`, which finds the shared prefixes");
+                return self.reject(&prefixes, "needs `routing: prefix_affinity`, which finds the shared prefixes");
             }
             if pool.models.is_empty() {
-                return self.refuse(&models, "needs at least one name, or \"*\" for all");
+                return self.reject(&models, "needs at least one name, or \"*\" for all");
             }
-            // A tenant's `pools` can lead to a pool that an earlier one would hide.
+            // Two pools may serve one pattern only if a tenant's `pools` selects the later one, which is otherwise shadowed.
             let is_named = |tenant: &TenantConfig| tenant.pools.is_some() && tenant.may_use_pool(name);
             let is_reachable = self.settings.listed_tenants().any(|(_, tenant)| is_named(tenant));
-            for pattern in pool.models.iter().filter(|_| self.is_known(&models)).map(Pattern::as_str) {
+            for pattern in pool.models.iter().filter(|_| self.is_resolved(&models)).map(Pattern::as_str) {
                 if let Some(owner) = owners.insert(pattern, name).filter(|owner| *owner != name && !is_reachable) {
-                    return self.refuse(
+                    return self.reject(
                         &models,
                         format!("pool `{owner}` already serves `{pattern}`; give each pool its own `models`"),
                     );
@@ -108,21 +112,21 @@ impl Checker<'_> {
         let pools: Vec<&str> = self.settings.pools.keys().map(|name| &**name).collect();
         for (name, pool) in &self.settings.pools {
             let path = ["pools", name, "fallback"];
-            for fallback in pool.fallback.iter().filter(|_| self.is_known(&path)) {
+            for fallback in pool.fallback.iter().filter(|_| self.is_resolved(&path)) {
                 if !pools.contains(&&*fallback.pool) {
-                    return self.refuse(&path, ConfigError::unknown("pool", &fallback.pool, &pools).to_string());
+                    return self.reject(&path, ConfigError::unknown("pool", &fallback.pool, &pools).to_string());
                 }
                 let model = fallback.model.as_deref().map(|model| self.settings.resolve(model));
                 let is_served =
                     |model| self.settings.pools[&fallback.pool].models.iter().any(|pattern| pattern.matches(model));
                 if let Some(model) =
-                    model.filter(|model| !is_served(model) && self.is_known(&["pools", &fallback.pool, "models"]))
+                    model.filter(|model| !is_served(model) && self.is_resolved(&["pools", &fallback.pool, "models"]))
                 {
                     return self
-                        .refuse(&path, format!("`{model}` is not among the `models` of pool `{}`", fallback.pool));
+                        .reject(&path, format!("`{model}` is not among the `models` of pool `{}`", fallback.pool));
                 }
                 if fallback.pool == *name && fallback.model.is_none() {
-                    return self.refuse(&path, "names its own pool and no other `model`");
+                    return self.reject(&path, "names its own pool and no other `model`");
                 }
             }
         }
@@ -130,50 +134,53 @@ impl Checker<'_> {
     }
 
     fn aliases(&self) -> Result<(), ConfigError> {
-        let models_known = self.settings.pools.keys().all(|pool| self.is_known(&["pools", pool, "models"]));
+        let models_resolved = self.settings.pools.keys().all(|pool| self.is_resolved(&["pools", pool, "models"]));
         for (alias, model) in &self.settings.aliases {
             let path = ["aliases", alias];
             if model.is_empty() {
-                return self.refuse(&path, "needs the name of a model");
+                return self.reject(&path, "needs the name of a model");
             }
             if model != alias && self.settings.aliases.contains_key(model) {
-                return self.refuse(&path, format!("`{model}` is an alias too; name the model itself"));
+                return self.reject(&path, format!("`{model}` is an alias too; name the model itself"));
             }
-            if self.settings.pool_for(model, &TenantConfig::default()).is_none() && models_known && self.is_known(&path)
+            if self.settings.pool_for(model, &TenantConfig::default()).is_none()
+                && models_resolved
+                && self.is_resolved(&path)
             {
-                return self.refuse(&path, format!("no pool serves `{model}`; add it to a pool's `models`"));
+                return self.reject(&path, format!("no pool serves `{model}`; add it to a pool's `models`"));
             }
         }
         Ok(())
     }
 
-    /// A `tls` section beside a plain address would look safe and not be.
+    /// Checks `discover`, and rejects a `tls` section beside a plaintext address, which would look secure and not be.
     fn connections(&self) -> Result<(), ConfigError> {
         let Settings { pools, telemetry, store, .. } = self.settings;
         for (name, pool) in pools {
             if pool.discover.as_ref().is_some_and(|discover| discover.kubernetes.is_some() == discover.dns.is_some()) {
-                return self.refuse(&["pools", name, "discover"], "takes either `kubernetes` or `dns`");
+                return self.reject(&["pools", name, "discover"], "takes either `kubernetes` or `dns`");
             }
             let port = pool.discover.as_ref().and_then(|discover| discover.kubernetes.as_ref()?.port.as_ref());
             if port.and_then(|port| port.0.parse::<u64>().ok()).is_some_and(|number| !(1..=65_535).contains(&number)) {
                 return self
-                    .refuse(&["pools", name, "discover", "kubernetes", "port"], "must be a name, or from 1 to 65535");
+                    .reject(&["pools", name, "discover", "kubernetes", "port"], "must be a name, or from 1 to 65535");
             }
             let (plain, path) = (pool.backends.iter().find(|member| !member.url.is_tls()), ["pools", name, "backends"]);
-            if let Some(plain) = plain.filter(|_| pool.tls.is_some() && self.is_known(&path)) {
-                return self.refuse(&path, format!("the pool has `tls`, but {} is not `https://`", plain.url));
+            if let Some(plain) = plain.filter(|_| pool.tls.is_some() && self.is_resolved(&path)) {
+                return self.reject(&path, format!("the pool has `tls`, but {} is not `https://`", plain.url));
             }
         }
         let (collector, url) = (["telemetry", "otlp_endpoint"], ["store", "url"]);
         if telemetry.tls.is_some()
             && telemetry.otlp_endpoint.as_ref().is_some_and(|it| !it.0.is_tls())
-            && self.is_known(&collector)
+            && self.is_resolved(&collector)
         {
-            return self.refuse(&collector, "must be `https://`, since there is a `tls` section");
+            return self.reject(&collector, "must be `https://`, since there is a `tls` section");
         }
-        if store.as_ref().is_some_and(|store| store.tls.is_some() && !store.url.server.is_tls()) && self.is_known(&url)
+        if store.as_ref().is_some_and(|store| store.tls.is_some() && !store.url.server.is_tls())
+            && self.is_resolved(&url)
         {
-            return self.refuse(&url, "must be `rediss://`, since there is a `tls` section");
+            return self.reject(&url, "must be `rediss://`, since there is a `tls` section");
         }
         Ok(())
     }
@@ -181,12 +188,12 @@ impl Checker<'_> {
     fn cache(&self) -> Result<(), ConfigError> {
         match &self.settings.cache.semantic {
             Some(semantic) if semantic.api_key.is_some() && semantic.endpoint.is_none() => self
-                .refuse(&["cache", "semantic", "api_key"], "is for an `endpoint`; the hub's token goes in `HF_TOKEN`"),
+                .reject(&["cache", "semantic", "api_key"], "is for an `endpoint`; the hub's token goes in `HF_TOKEN`"),
             Some(semantic)
                 if semantic.endpoint.is_none()
                     && semantic.model.as_ref().is_some_and(|model| model.contains("://")) =>
             {
-                self.refuse(
+                self.reject(
                     &["cache", "semantic", "model"],
                     "takes a name or a folder; a server's address goes in `endpoint`",
                 )
@@ -197,7 +204,7 @@ impl Checker<'_> {
 
     fn tenants(&self) -> Result<(), ConfigError> {
         if self.settings.identity.is_some() && self.settings.tenants.is_none() {
-            return self.refuse(&["identity"], "needs `tenants`; add `tenants: {default: {}}` to accept any name");
+            return self.reject(&["identity"], "needs `tenants`; add `tenants: {default: {}}` to accept any name");
         }
         let pools: Vec<&str> = self.settings.pools.keys().map(|name| &**name).collect();
         let mut owners = HashMap::new();
@@ -205,26 +212,26 @@ impl Checker<'_> {
             let (keys, allowed) = (["tenants", name, "api_keys"], ["tenants", name, "pools"]);
             for key in tenant.keys() {
                 if let Some(owner) = owners.insert(key, name).filter(|owner| *owner != name)
-                    && self.is_known(&keys)
+                    && self.is_resolved(&keys)
                 {
-                    return self.refuse(&keys, format!("tenant `{owner}` has one of these keys too"));
+                    return self.reject(&keys, format!("tenant `{owner}` has one of these keys too"));
                 }
             }
             if let Some(pool) = tenant.pools.iter().flatten().find(|pool| !pools.contains(&pool.as_str()))
-                && self.is_known(&allowed)
+                && self.is_resolved(&allowed)
             {
-                return self.refuse(&allowed, ConfigError::unknown("pool", pool, &pools).to_string());
+                return self.reject(&allowed, ConfigError::unknown("pool", pool, &pools).to_string());
             }
         }
         Ok(())
     }
 
-    /// Whether all at `path` was resolved. What was not cannot be compared with anything.
-    fn is_known(&self, path: &[&str]) -> bool {
+    /// Whether every variable at and below `path` was expanded. Placeholders for the others must not be compared.
+    fn is_resolved(&self, path: &[&str]) -> bool {
         !self.root.get(path).is_some_and(|node| node.any(&|value| matches!(value, YamlValue::Unresolved)))
     }
 
-    fn refuse(&self, path: &[&str], problem: impl Into<String>) -> Result<(), ConfigError> {
-        Err(self.root.mistake(path, problem))
+    fn reject(&self, path: &[&str], problem: impl Into<String>) -> Result<(), ConfigError> {
+        Err(self.root.error_at(path, problem))
     }
 }

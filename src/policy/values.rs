@@ -1,4 +1,4 @@
-//! Single values that are neither quantities nor addresses.
+//! Scalar policy values that are neither quantities nor addresses.
 
 use std::{fmt, num::NonZero, str::FromStr, thread};
 
@@ -38,7 +38,7 @@ text_value!(WorkerCount as "Workers", "`auto` or a number from 1 to 256", "1", [
 impl WorkerCount {
     pub fn count(self) -> usize {
         match self {
-            // This heeds the container's CPU quota.
+            // This respects the container's CPU quota.
             Self::Auto => thread::available_parallelism().map_or(1, NonZero::get),
             Self::Fixed(count) => count,
         }
@@ -77,7 +77,7 @@ impl FromStr for Concurrency {
     }
 }
 
-/// The name of a header that may be logged.
+/// The header that names a tenant. Its value is logged, so headers that carry secrets are rejected.
 #[derive(Debug, Clone)]
 pub struct TenantHeader(pub HeaderName);
 text_value!(TenantHeader as "Header", "a header's name", "x-tenant", "string");
@@ -94,7 +94,7 @@ impl FromStr for TenantHeader {
     }
 }
 
-/// A key or a token, as an `Authorization` value. It is marked sensitive, so it never prints.
+/// An API key or token as an `Authorization` value. It is marked sensitive, so `Debug` never prints it.
 #[derive(Debug, Clone)]
 pub struct Credential(pub HeaderValue);
 text_value!(Credential, "an API key", "${ENGINE_KEY}", ["string", "number"]);
@@ -112,13 +112,13 @@ impl FromStr for Credential {
     }
 }
 
-/// A key from which others are derived. It never prints.
+/// An HMAC key from which salts are derived. `Debug` never prints it.
 #[derive(Clone)]
 pub struct Secret(Hmac<Sha256>);
 text_value!(Secret, "a secret", "${SALT}", ["string", "number"]);
 
 impl Secret {
-    /// Text that nobody without the secret can foresee, and that is the same for the same `parts`.
+    /// The HMAC-SHA256 of the concatenated `parts`, in hexadecimal.
     pub fn derive(&self, parts: &[&[u8]]) -> String {
         hex::encode(parts.iter().fold(self.0.clone(), Mac::chain_update).finalize().into_bytes())
     }

@@ -1,7 +1,7 @@
-//! YAML as a tree that remembers its lines, with anchors and merge keys resolved.
+//! Parses YAML into a tree that keeps line numbers, with anchors and merge keys resolved.
 //!
-//! Scalars stay text until the schema says what they are. So `${PORT}` can become a number, and a
-//! model named `3.10` or `no` keeps its name.
+//! Scalars stay text until the schema says what they are. So `${PORT}` can become a number, and a model named `3.10` or
+//! `no` keeps its name.
 
 use std::{collections::HashMap, fmt::Display};
 
@@ -10,12 +10,12 @@ use saphyr_parser::{Event, Parser, ScalarStyle, ScanError, StrInput};
 use super::error::ConfigError;
 
 const MAX_DEPTH: usize = 32;
-/// Aliases of aliases grow a small file exponentially, so the copies have a bound.
+/// Bounds alias expansion, since nested aliases grow a small file exponentially ("billion laughs").
 const MAX_COPIED_BYTES: usize = 64 << 20;
 
 #[derive(Debug, Clone, Default)]
 pub struct YamlNode {
-    /// `None` for what a flag set.
+    /// `None` for a value from the command line.
     pub line: Option<usize>,
     pub value: YamlValue,
 }
@@ -25,12 +25,13 @@ pub enum YamlValue {
     #[default]
     Null,
     Text(String),
-    /// Text that needs a variable or file which is absent here, but may be there when it runs.
+    /// Text that needs a variable or file which is absent here, but may be present where the gateway runs.
     Unresolved,
     List(Vec<YamlNode>),
     Map(Vec<YamlEntry>),
 }
 
+/// A key of a mapping, with its value.
 #[derive(Debug, Clone)]
 pub struct YamlEntry {
     pub key: String,
@@ -58,16 +59,16 @@ impl YamlNode {
         path.iter().try_fold(self, |node, key| Some(&node.entries().iter().find(|entry| entry.key == *key)?.node))
     }
 
-    /// A key that was left out is reported at the section that lacks it.
-    pub fn mistake(&self, path: &[&str], problem: impl Into<String>) -> ConfigError {
+    /// An error at `path`. If that key is absent, the line is that of the nearest enclosing section.
+    pub fn error_at(&self, path: &[&str], problem: impl Into<String>) -> ConfigError {
         let line = (1..=path.len()).rev().find_map(|depth| {
             let section = self.get(&path[..depth - 1])?;
             section.entries().iter().find(|entry| entry.key == path[depth - 1])?.line
         });
-        path.iter().rfold(ConfigError::new(problem).at(line), |mistake, key| mistake.under(key))
+        path.iter().rfold(ConfigError::new(problem).at_line(line), |error, key| error.under_key(key))
     }
 
-    /// Puts `node` at `path`. Something other than a section in the way stays, to be reported.
+    /// Puts `node` at `path`, creating sections as needed. A scalar or list on the way is left for decoding to report.
     pub fn set(&mut self, path: &[&str], node: Self) {
         let [key, rest @ ..] = path else {
             *self = node;
@@ -94,23 +95,25 @@ impl YamlNode {
             }
     }
 
-    /// Its size in bytes, and how deep it nests.
-    fn extent(&self) -> (usize, usize) {
+    /// This subtree's approximate size in bytes, and its depth.
+    fn size_and_depth(&self) -> (usize, usize) {
         let add = |(bytes, depth): (usize, usize), (more, below): (usize, usize)| (bytes + more, depth.max(below + 1));
         let own = (size_of::<YamlEntry>(), 0);
         match &self.value {
             YamlValue::Text(text) => (own.0 + text.len(), 0),
-            YamlValue::List(items) => items.iter().map(Self::extent).fold(own, add),
-            _ => {
-                self.entries().iter().fold(own, |sum, entry| add((sum.0 + entry.key.len(), sum.1), entry.node.extent()))
-            }
+            YamlValue::List(items) => items.iter().map(Self::size_and_depth).fold(own, add),
+            _ => self
+                .entries()
+                .iter()
+                .fold(own, |sum, entry| add((sum.0 + entry.key.len(), sum.1), entry.node.size_and_depth())),
         }
     }
 }
 
 pub fn parse(text: &str) -> Result<YamlNode, ConfigError> {
     let text = text.strip_prefix('\u{feff}').unwrap_or(text);
-    let mut builder = Builder { text, events: Parser::new_from_str(text), anchors: HashMap::new(), copied: 0 };
+    let mut builder =
+        TreeBuilder { text, events: Parser::new_from_str(text), anchors: HashMap::new(), copied_bytes: 0 };
     let mut root = YamlNode::default();
     loop {
         match builder.next()? {
@@ -121,7 +124,7 @@ pub fn parse(text: &str) -> Result<YamlNode, ConfigError> {
                 document if matches!(root.value, YamlValue::Null) => root = document,
                 _ => {
                     return Err(
-                        ConfigError::new("a second YAML document starts here; a policy is one document").at(line)
+                        ConfigError::new("a second YAML document starts here; a policy is one document").at_line(line)
                     );
                 }
             },
@@ -134,23 +137,25 @@ pub fn parse(text: &str) -> Result<YamlNode, ConfigError> {
     Ok(root)
 }
 
-struct Builder<'a> {
+/// Builds the tree from the parser's events.
+struct TreeBuilder<'a> {
     text: &'a str,
     events: Parser<'a, StrInput<'a>>,
     anchors: HashMap<usize, YamlNode>,
-    copied: usize,
+    /// The bytes that aliases have copied so far.
+    copied_bytes: usize,
 }
 
-impl<'a> Builder<'a> {
+impl<'a> TreeBuilder<'a> {
     fn next(&mut self) -> Result<(Event<'a>, Option<usize>), ConfigError> {
         match self.events.next_event() {
             Some(Ok((event, span))) => Ok((event, Some(span.start.line()))),
-            Some(Err(error)) => Err(self.syntax(&error)),
+            Some(Err(error)) => Err(self.syntax_error(&error)),
             None => Ok((Event::StreamEnd, None)),
         }
     }
 
-    fn syntax(&self, error: &ScanError) -> ConfigError {
+    fn syntax_error(&self, error: &ScanError) -> ConfigError {
         let line = error.marker().line();
         let source = self.text.lines().nth(line.saturating_sub(1)).unwrap_or_default();
         let hint = if source.trim_start_matches(' ').starts_with('\t') {
@@ -162,11 +167,11 @@ impl<'a> Builder<'a> {
         } else {
             ""
         };
-        ConfigError::new(format!("not valid YAML: {}{hint}", error.info())).at(Some(line))
+        ConfigError::new(format!("not valid YAML: {}{hint}", error.info())).at_line(Some(line))
     }
 
     fn node(&mut self, event: Event<'a>, line: Option<usize>, depth: usize) -> Result<YamlNode, ConfigError> {
-        let fail = |problem| Err(ConfigError::new(problem).at(line));
+        let fail = |problem| Err(ConfigError::new(problem).at_line(line));
         if depth > MAX_DEPTH {
             return fail("nested too deep");
         }
@@ -183,9 +188,9 @@ impl<'a> Builder<'a> {
                 let Some(original) = self.anchors.get(&anchor) else {
                     return fail("an alias may not refer to the section that holds it");
                 };
-                let (bytes, below) = original.extent();
-                self.copied += bytes;
-                if self.copied > MAX_COPIED_BYTES || depth + below > MAX_DEPTH {
+                let (bytes, below) = original.size_and_depth();
+                self.copied_bytes += bytes;
+                if self.copied_bytes > MAX_COPIED_BYTES || depth + below > MAX_DEPTH {
                     return fail("aliases make the policy too large");
                 }
                 return Ok(original.clone());
@@ -216,7 +221,7 @@ impl<'a> Builder<'a> {
             let (key, line) = match self.next()? {
                 (Event::MappingEnd, _) => break,
                 (Event::Scalar(key, ..), line) => (key.into_owned(), line),
-                (_, line) => return Err(ConfigError::new("a key must be plain text").at(line)),
+                (_, line) => return Err(ConfigError::new("a key must be plain text").at_line(line)),
             };
             let (event, value_line) = self.next()?;
             let mut node = self.node(event, value_line, depth + 1)?;
@@ -227,7 +232,7 @@ impl<'a> Builder<'a> {
                 merged.extend(merge_sources(node)?);
             } else if let Some(Some(first)) = lines.insert(key.clone(), line) {
                 return Err(
-                    ConfigError::new(format!("`{}` is already set on line {first}", key.escape_debug())).at(line)
+                    ConfigError::new(format!("`{}` is already set on line {first}", key.escape_debug())).at_line(line)
                 );
             } else {
                 entries.push(YamlEntry { key, line, node });
@@ -243,6 +248,6 @@ fn merge_sources(node: YamlNode) -> Result<Vec<YamlEntry>, ConfigError> {
     match node.value {
         YamlValue::Map(entries) => Ok(entries),
         YamlValue::List(items) => Ok(items.into_iter().map(merge_sources).collect::<Result<Vec<_>, _>>()?.concat()),
-        _ => Err(ConfigError::new("`<<` merges a section, or a list of sections").at(node.line)),
+        _ => Err(ConfigError::new("`<<` merges a section, or a list of sections").at_line(node.line)),
     }
 }

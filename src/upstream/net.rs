@@ -1,4 +1,5 @@
-//! Reaching other servers, and the gateway's own small requests to them.
+//! Outgoing connections over TCP and TLS, and a small HTTP client for the gateway's own requests, such as health
+//! checks.
 
 mod connection;
 
@@ -22,16 +23,16 @@ use crate::{
     runtime::descriptors,
 };
 
-/// A byte stream in both directions.
+/// A bidirectional byte stream.
 pub trait Io: AsyncRead + AsyncWrite + Send + Unpin {}
 impl<T: AsyncRead + AsyncWrite + Send + Unpin> Io for T {}
 
-/// Opens streams. Tests put in-memory pipes here, to run the whole gateway in virtual time.
+/// Opens connections and resolves names. Tests substitute in-memory pipes, to run the whole gateway in virtual time.
 pub trait Network: Debug + Send + Sync {
     /// Connects to a host by name or address.
     fn connect<'a>(&'a self, host: &'a str, port: u16) -> BoxFuture<'a, io::Result<Box<dyn Io>>>;
 
-    /// Every address of a name.
+    /// Resolves a host to all of its addresses.
     fn resolve<'a>(&'a self, host: &'a str, port: u16) -> BoxFuture<'a, io::Result<Vec<SocketAddr>>> {
         Box::pin(async move { Ok(lookup_host((host, port)).await?.collect()) })
     }
@@ -51,7 +52,7 @@ impl Network for Tcp {
     }
 }
 
-/// A stream to `endpoint`, under TLS if it asks for that. Without `tls`, the system's roots are trusted.
+/// Connects to `endpoint`, with a TLS handshake if it is `https://`. Without `tls`, the system's roots are trusted.
 pub async fn dial(network: &dyn Network, endpoint: &Endpoint, tls: Option<&ClientTls>) -> io::Result<Box<dyn Io>> {
     let stream = network.connect(endpoint.host(), endpoint.port()).await?;
     if !endpoint.is_tls() {
@@ -59,7 +60,7 @@ pub async fn dial(network: &dyn Network, endpoint: &Endpoint, tls: Option<&Clien
     }
     let config = tls
         .and_then(|tls| tls.config.0.clone())
-        .map_or_else(|| tls::client(None, None), Ok)
+        .map_or_else(|| tls::client_config(None, None), Ok)
         .map_err(io::Error::other)?;
     let name = tls.and_then(|tls| tls.server_name.as_deref()).unwrap_or(endpoint.host()).to_owned();
     Ok(Box::new(
@@ -67,7 +68,7 @@ pub async fn dial(network: &dyn Network, endpoint: &Endpoint, tls: Option<&Clien
     ))
 }
 
-/// A `GET` of `path` on `endpoint`.
+/// Builds a `GET` of `path` on `endpoint`.
 pub fn get(endpoint: &Endpoint, path: &str, credential: Option<&HeaderValue>) -> Request<Bytes> {
     let mut request = Request::new(Bytes::new());
     *request.uri_mut() = format!("{}{path}", endpoint.base()).parse().unwrap_or_default();
@@ -75,7 +76,7 @@ pub fn get(endpoint: &Endpoint, path: &str, credential: Option<&HeaderValue>) ->
     request
 }
 
-/// A `POST` of `json`.
+/// Builds a `POST` with a JSON body.
 pub fn post(endpoint: &Endpoint, path: &str, credential: Option<&HeaderValue>, json: Bytes) -> Request<Bytes> {
     let mut request = get(endpoint, path, credential);
     (*request.method_mut(), *request.body_mut()) = (Method::POST, json);
@@ -83,7 +84,7 @@ pub fn post(endpoint: &Endpoint, path: &str, credential: Option<&HeaderValue>, j
     request
 }
 
-/// One exchange on a connection of its own, for the gateway's own small requests. The caller bounds the time.
+/// Sends one request on a new connection, and buffers the response. The caller must apply a timeout.
 pub async fn fetch(
     network: &dyn Network,
     endpoint: &Endpoint,
@@ -93,18 +94,18 @@ pub async fn fetch(
     Connection::open(network, endpoint, tls).await?.fetch(endpoint, request).await
 }
 
-/// A `GET` of `path` on a backend, under its own credential and TLS identity. The caller bounds the time.
+/// Fetches `path` from a backend, with that backend's credential and TLS identity. The caller must apply a timeout.
 pub async fn get_from(network: &dyn Network, backend: &Backend, path: &str) -> io::Result<Response<Bytes>> {
     let request = get(&backend.endpoint, path, backend.credential.as_ref());
     fetch(network, &backend.endpoint, backend.tls.as_ref(), request).await
 }
 
-/// Whether an engine that has just failed a request is no longer there at all.
+/// Probes an engine that has just failed a request, to tell a crash from a failure of that request alone.
 pub async fn is_dead(network: &dyn Network, backend: &Backend, pool: &PoolConfig) -> bool {
-    /// A dead process's port refuses at once. Anything slower is not known to be dead.
-    const POST_MORTEM: Duration = Duration::from_millis(250);
-    match timeout(POST_MORTEM, get_from(network, backend, pool.health.path.0.as_str())).await {
-        // It has restarted and is loading, or it is a gateway that has lost its own engine.
+    /// A dead process's port refuses connections at once, so a slower probe is inconclusive.
+    const PROBE_TIMEOUT: Duration = Duration::from_millis(250);
+    match timeout(PROBE_TIMEOUT, get_from(network, backend, pool.health.path.0.as_str())).await {
+        // A 503 means that the engine has restarted and is loading, or that it is a sidecar whose own engine is down.
         Ok(Ok(response)) => response.status() == StatusCode::SERVICE_UNAVAILABLE,
         Ok(Err(error)) => !descriptors::ran_out(&error),
         Err(_) => false,

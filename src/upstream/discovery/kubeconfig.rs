@@ -1,4 +1,5 @@
-//! How to reach the Kubernetes API: as `KUBECONFIG` says if it is set, and otherwise as a Pod does.
+//! The Kubernetes API server's address and credentials: from the file that `KUBECONFIG` names if it is set, and
+//! otherwise from the Pod's service account (in-cluster configuration).
 
 use std::{
     env,
@@ -13,29 +14,33 @@ use crate::policy::{
     yaml::{YamlNode, YamlValue},
 };
 
-const SERVICE_ACCOUNT: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+const SERVICE_ACCOUNT_FOLDER: &str = "/var/run/secrets/kubernetes.io/serviceaccount";
+const MAX_FILE_MIB: usize = 4;
 
-pub struct Access {
+pub struct ApiAccess {
     pub server: Endpoint,
     pub tls: ClientTls,
     pub token: Option<HeaderValue>,
+    /// The gateway's own namespace, which is the default for a Service.
     pub namespace: String,
 }
 
-impl Access {
-    pub fn find() -> Result<Self, String> {
+impl ApiAccess {
+    pub fn load() -> Result<Self, String> {
         let named =
             env::var_os("KUBECONFIG").and_then(|paths| env::split_paths(&paths).find(|path| path != Path::new("")));
-        named.map_or_else(Self::of_pod, |path| Self::of_file(&path).map_err(|problem| format!("KUBECONFIG: {problem}")))
+        named.map_or_else(Self::in_cluster, |path| {
+            Self::from_kubeconfig(&path).map_err(|problem| format!("KUBECONFIG: {problem}"))
+        })
     }
 
-    fn of_pod() -> Result<Self, String> {
+    fn in_cluster() -> Result<Self, String> {
         let host = env::var("KUBERNETES_SERVICE_HOST")
             .map_err(|_| "this is not a Pod (`KUBERNETES_SERVICE_HOST` is unset), and `KUBECONFIG` is unset too")?;
         let host = if host.contains(':') { format!("[{host}]") } else { host };
         let port = env::var("KUBERNETES_SERVICE_PORT").unwrap_or_else(|_| "443".to_owned());
         let file = |name| {
-            read(&Path::new(SERVICE_ACCOUNT).join(name))
+            read(&Path::new(SERVICE_ACCOUNT_FOLDER).join(name))
                 .map_err(|problem| format!("{problem}; is the service account's token mounted?"))
         };
         Self::new(
@@ -46,8 +51,8 @@ impl Access {
         )
     }
 
-    fn of_file(path: &Path) -> Result<Self, String> {
-        let root = yaml::parse(&read(path)?).map_err(|mistake| mistake.to_string())?;
+    fn from_kubeconfig(path: &Path) -> Result<Self, String> {
+        let root = yaml::parse(&read(path)?).map_err(|error| error.to_string())?;
         let entry = |kind: &str, name: Option<&str>| {
             let YamlValue::List(entries) = &root.get(&[&format!("{kind}s")])?.value else { return None };
             entries.iter().find(|entry| text(entry, "name") == name)?.get(&[kind])
@@ -84,10 +89,12 @@ impl Access {
         token: Option<&str>,
         namespace: &str,
     ) -> Result<Self, String> {
-        let identity =
-            cert.zip(key).map(|(cert, key)| Ok::<_, String>((tls::chain(&cert)?, tls::key(&key)?))).transpose()?;
+        let identity = cert
+            .zip(key)
+            .map(|(cert, key)| Ok::<_, String>((tls::parse_chain(&cert)?, tls::parse_key(&key)?)))
+            .transpose()?;
         let mut trust = ClientTls::default();
-        trust.config.0 = Some(tls::client(ca.as_deref().map(tls::chain).transpose()?, identity)?);
+        trust.config.0 = Some(tls::client_config(ca.as_deref().map(tls::parse_chain).transpose()?, identity)?);
         let token = token.map(|token| token.parse().map(|Credential(value)| value)).transpose();
         let token = token.map_err(|_| "the token holds a control character")?;
         Ok(Self { server: server.parse()?, tls: trust, token, namespace: namespace.trim().to_owned() })
@@ -95,7 +102,7 @@ impl Access {
 }
 
 fn read(path: &Path) -> Result<String, String> {
-    read_text(path, 4).map_err(|problem| format!("cannot read {}: {problem}", path.display()))
+    read_text(path, MAX_FILE_MIB).map_err(|problem| format!("cannot read {}: {problem}", path.display()))
 }
 
 fn text<'a>(node: &'a YamlNode, key: &str) -> Option<&'a str> {

@@ -8,16 +8,17 @@ use std::{
 use serde::Deserialize;
 use serde_json::value::RawValue;
 
-pub struct Slices(BTreeMap<String, Slice>);
+/// A local copy of a Service's slices, by name.
+pub struct EndpointSlices(BTreeMap<String, EndpointSlice>);
 
 #[derive(Deserialize)]
-struct List {
-    metadata: Metadata,
-    items: Option<Vec<Slice>>,
+struct EndpointSliceList {
+    metadata: ObjectMeta,
+    items: Option<Vec<EndpointSlice>>,
 }
 
 #[derive(Deserialize)]
-struct Event<'a> {
+struct WatchEvent<'a> {
     #[serde(rename = "type")]
     kind: &'a str,
     #[serde(borrow)]
@@ -25,54 +26,54 @@ struct Event<'a> {
 }
 
 #[derive(Deserialize)]
-struct Slice {
-    metadata: Metadata,
-    endpoints: Option<Vec<Member>>,
-    ports: Option<Vec<Port>>,
+struct EndpointSlice {
+    metadata: ObjectMeta,
+    endpoints: Option<Vec<SliceEndpoint>>,
+    ports: Option<Vec<EndpointPort>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Metadata {
+struct ObjectMeta {
     name: String,
     resource_version: String,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Member {
+struct SliceEndpoint {
     addresses: Vec<String>,
     #[serde(default)]
-    conditions: Conditions,
-    target_ref: Option<Metadata>,
+    conditions: EndpointConditions,
+    target_ref: Option<ObjectMeta>,
 }
 
 #[derive(Default, Deserialize)]
-struct Conditions {
+struct EndpointConditions {
     ready: Option<bool>,
     serving: Option<bool>,
     terminating: Option<bool>,
 }
 
 #[derive(Deserialize)]
-struct Port {
+struct EndpointPort {
     name: Option<String>,
     #[serde(rename = "port")]
     number: Option<u16>,
 }
 
-impl Slices {
-    /// With the version to watch from.
+impl EndpointSlices {
+    /// Parses a list response. Also returns the `resourceVersion` to watch from.
     pub fn from_list(json: &[u8]) -> Result<(Self, String), String> {
-        let list: List = serde_json::from_slice(json).map_err(|error| unreadable(&error))?;
+        let list: EndpointSliceList = serde_json::from_slice(json).map_err(|error| parse_error(&error))?;
         let slices = list.items.into_iter().flatten().map(|slice| (slice.metadata.name.clone(), slice));
         Ok((Self(slices.collect()), list.metadata.resource_version))
     }
 
-    /// `false` if the watch is over, as when its version is too old.
+    /// Applies a watch event. Returns `false` if it ends the watch, as when the `resourceVersion` is too old.
     pub fn apply(&mut self, event: &[u8]) -> Result<bool, String> {
-        let Event { kind, object } = serde_json::from_slice(event).map_err(|error| unreadable(&error))?;
-        let slice = || serde_json::from_str::<Slice>(object.get()).map_err(|error| unreadable(&error));
+        let WatchEvent { kind, object } = serde_json::from_slice(event).map_err(|error| parse_error(&error))?;
+        let slice = || serde_json::from_str::<EndpointSlice>(object.get()).map_err(|error| parse_error(&error));
         match kind {
             "ADDED" | "MODIFIED" => drop(slice().map(|slice| self.0.insert(slice.metadata.name.clone(), slice))?),
             "DELETED" => drop(self.0.remove(&slice()?.metadata.name)),
@@ -81,12 +82,13 @@ impl Slices {
         Ok(kind != "ERROR")
     }
 
+    /// One address for each Pod that is serving and not terminating. `port` is a name or a number.
     pub fn addresses(&self, port: Option<&str>) -> Result<Vec<SocketAddr>, String> {
         let (mut found, mut problem) = (Vec::new(), None);
         for slice in self.0.values().filter(|slice| slice.endpoints.as_ref().is_some_and(|members| !members.is_empty()))
         {
-            let Ok(number) = slice.port(port).map_err(|lacking| problem = Some(lacking)) else { continue };
-            for Member { addresses, conditions, target_ref } in slice.endpoints.iter().flatten() {
+            let Ok(number) = slice.port(port).map_err(|error| problem = Some(error)) else { continue };
+            for SliceEndpoint { addresses, conditions, target_ref } in slice.endpoints.iter().flatten() {
                 let is_serving =
                     conditions.serving.or(conditions.ready) != Some(false) && conditions.terminating != Some(true);
                 let address =
@@ -96,7 +98,7 @@ impl Slices {
                 );
             }
         }
-        // A Pod with an address of each kind is in two slices.
+        // A dual-stack Pod is in two slices. IPv4 sorts first, so that address is the one kept.
         found.sort();
         let mut pods = HashSet::new();
         found.retain(|(_, pod)| pod.is_none_or(|pod| pods.insert(pod)));
@@ -106,7 +108,7 @@ impl Slices {
     }
 }
 
-impl Slice {
+impl EndpointSlice {
     fn port(&self, wanted: Option<&str>) -> Result<u16, String> {
         let ports = self.ports.as_deref().unwrap_or_default();
         let named = |name| ports.iter().find(|port| port.name.as_deref() == Some(name))?.number;
@@ -126,7 +128,7 @@ impl Slice {
     }
 }
 
-fn unreadable(error: &serde_json::Error) -> String {
+fn parse_error(error: &serde_json::Error) -> String {
     format!("the API server's answer cannot be read: {error}")
 }
 
@@ -147,7 +149,7 @@ mod tests {
         ]);
         let v6 = json!([member("fd00::1", "a", json!({})), member("fd00::4", "d", json!({"ready": true}))]);
         let list = json!({"metadata": {}, "items": [slice("6", v6), slice("4", v4), slice("none", json!(null))]});
-        let (mut slices, _) = Slices::from_list(list.to_string().as_bytes()).unwrap();
+        let (mut slices, _) = EndpointSlices::from_list(list.to_string().as_bytes()).unwrap();
         assert_eq!(format!("{:?}", slices.addresses(None).unwrap()), "[10.0.0.1:80, [fd00::4]:80]");
         assert!(slices.addresses(Some("http")).unwrap_err().ends_with("one of: api"));
 

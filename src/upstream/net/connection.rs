@@ -1,7 +1,7 @@
-//! One outgoing connection in HTTP/1.1.
+//! An HTTP/1.1 client connection.
 //!
-//! It has no task and no buffer of its own: whoever waits for its reply drives it. So an event crosses from engine to
-//! caller within one task, and dropping a reply closes its socket at once.
+//! A connection has no task and no read buffer of its own: the future that awaits its response drives it. So an event
+//! passes from engine to caller within one task, and dropping a response closes its socket at once.
 
 use std::{
     cell::RefCell,
@@ -24,52 +24,58 @@ use crate::{
     },
 };
 
-const MAX_READ: usize = 64 << 10;
+const READ_BUFFER_BYTES: usize = 64 << 10;
 
 thread_local! {
-    /// All of a thread's connections read into this, and keep a copy of just what came.
-    static READ: RefCell<Box<[u8]>> = RefCell::new(vec![0; MAX_READ].into());
+    /// Shared by all of a thread's connections. Each copies out only the bytes that it received.
+    static READ_BUFFER: RefCell<Box<[u8]>> = RefCell::new(vec![0; READ_BUFFER_BYTES].into());
 }
 
 pub struct Connection {
     stream: Box<dyn Io>,
-    sending: Sending,
+    send_state: SendState,
     decoder: ResponseDecoder,
 }
 
-enum Sending {
-    Under(EditedBody),
+/// How far the current request has been written.
+enum SendState {
+    InProgress(EditedBody),
     Done,
-    /// A peer may answer and close without reading it all, so only the reading says whether the exchange has failed.
+    /// The connection cannot be reused. A peer may respond and close without reading the whole request, so a write
+    /// error is not reported: only a read error fails the exchange.
     Failed,
 }
 
 impl Connection {
     pub async fn open(network: &dyn Network, endpoint: &Endpoint, tls: Option<&ClientTls>) -> io::Result<Self> {
-        Ok(Self { stream: dial(network, endpoint, tls).await?, sending: Sending::Done, decoder: ResponseDecoder::IDLE })
+        Ok(Self {
+            stream: dial(network, endpoint, tls).await?,
+            send_state: SendState::Done,
+            decoder: ResponseDecoder::IDLE,
+        })
     }
 
     /// Whether the last exchange is over, and the peer has neither closed nor sent anything since.
     pub fn is_ready(&mut self) -> bool {
         let (cx, mut byte) = (&mut Context::from_waker(Waker::noop()), [0]);
-        if !matches!(self.sending, Sending::Done)
+        if !matches!(self.send_state, SendState::Done)
             || Pin::new(&mut self.stream).poll_read(cx, &mut ReadBuf::new(&mut byte)).is_ready()
         {
-            self.sending = Sending::Failed;
+            self.send_state = SendState::Failed;
         }
-        matches!(self.sending, Sending::Done) && self.decoder.is_idle()
+        matches!(self.send_state, SendState::Done) && self.decoder.is_idle()
     }
 
-    /// Resolves at the response's head. The connection must be new or [ready](Self::is_ready).
+    /// Sends a request, and resolves to the response head. The connection must be new or [ready](Self::is_ready).
     pub fn send(
         &mut self,
         EncodedRequest { bytes, decoder }: EncodedRequest,
     ) -> impl Future<Output = io::Result<Parts>> {
-        (self.sending, self.decoder) = (Sending::Under(bytes), decoder);
+        (self.send_state, self.decoder) = (SendState::InProgress(bytes), decoder);
         poll_fn(|cx| self.poll_for(cx, ResponseDecoder::head))
     }
 
-    /// The next of the response's body, or `None` at its end.
+    /// The next chunk of the response body, or `None` at its end.
     pub fn poll_data(&mut self, cx: &mut Context<'_>) -> Poll<io::Result<Option<Bytes>>> {
         self.poll_for(cx, ResponseDecoder::next_part).map_ok(|piece| match piece {
             BodyPart::Data(data) => Some(data),
@@ -81,17 +87,17 @@ impl Connection {
         poll_fn(|cx| self.poll_data(cx)).await
     }
 
-    /// How much of the body is still to come, if the peer said.
+    /// The bytes of the body that are still to come, if it has a `Content-Length`.
     pub fn remaining(&self) -> Option<u64> {
         self.decoder.remaining()
     }
 
-    /// One small exchange, read whole.
+    /// Sends a request, and buffers its response of up to 8 MiB.
     pub async fn fetch(&mut self, endpoint: &Endpoint, request: Request<Bytes>) -> io::Result<Response<Bytes>> {
-        const MAX_REPLY: usize = 8 << 20;
+        const MAX_RESPONSE_BYTES: usize = 8 << 20;
         let (head, mut body) = (self.send(EncodedRequest::to(endpoint.authority(), &request)).await?, BytesMut::new());
         while let Some(data) = self.data().await? {
-            if body.len() + data.len() > MAX_REPLY {
+            if body.len() + data.len() > MAX_RESPONSE_BYTES {
                 return Err(io::Error::other("the reply is larger than 8 MiB"));
             }
             body.extend_from_slice(&data);
@@ -99,27 +105,28 @@ impl Connection {
         Ok(Response::from_parts(head, body.freeze()))
     }
 
-    /// After a switch of protocols: what has been read of the new one, and the stream.
+    /// After a protocol upgrade: the bytes of the new protocol that were already read, and the stream.
     pub fn into_stream(self) -> (Bytes, Box<dyn Io>) {
         (self.decoder.into_unread(), self.stream)
     }
 
-    /// Reads until `decode` has something. The request is sent meanwhile, since a peer may answer before it has it all.
+    /// Reads until `decode` yields a value. The request is written concurrently, since a peer may respond before it has
+    /// read all of it.
     fn poll_for<T>(
         &mut self,
         cx: &mut Context<'_>,
         decode: impl Fn(&mut ResponseDecoder) -> io::Result<Option<T>>,
     ) -> Poll<io::Result<T>> {
-        if let Sending::Under(bytes) = &mut self.sending
+        if let SendState::InProgress(bytes) = &mut self.send_state
             && let Poll::Ready(result) = poll_send(Pin::new(&mut *self.stream), bytes, cx)
         {
-            self.sending = if result.is_ok() { Sending::Done } else { Sending::Failed };
+            self.send_state = if result.is_ok() { SendState::Done } else { SendState::Failed };
         }
         loop {
             if let Some(found) = decode(&mut self.decoder)? {
                 return Poll::Ready(Ok(found));
             }
-            ready!(READ.with_borrow_mut(|buffer| {
+            ready!(READ_BUFFER.with_borrow_mut(|buffer| {
                 let mut buffer = ReadBuf::new(buffer);
                 ready!(Pin::new(&mut self.stream).poll_read(cx, &mut buffer))?;
                 Poll::Ready(self.decoder.feed(buffer.filled()))

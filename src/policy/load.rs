@@ -1,0 +1,38 @@
+//! The last stage of reading a policy: loads the TLS files that it names, and records where relative paths start.
+
+use std::sync::Arc;
+
+use super::{
+    certificates::{TlsError, TlsLoader},
+    error::ConfigError,
+    schema::Settings,
+    yaml::YamlNode,
+};
+
+pub fn load_referenced_files(
+    settings: &mut Settings,
+    root: &YamlNode,
+    mut loader: TlsLoader<'_>,
+) -> Result<(), ConfigError> {
+    let locate =
+        |section: &[&str], (key, problem): TlsError| root.error_at(&[section, &["tls", key]].concat(), problem);
+    if let Some(tls) = &mut settings.server.tls {
+        loader.load_server(tls).map_err(|error| locate(&["server"], error))?;
+    }
+    for (name, pool) in &mut settings.pools {
+        let pool = Arc::make_mut(pool);
+        let Some(tls) = &mut pool.tls else { continue };
+        // Discovery yields IP addresses, which certificates rarely list, so the discovered name is verified instead.
+        tls.server_name = tls.server_name.take().or_else(|| pool.discover.as_ref()?.server_name());
+        loader.load_client(tls).map_err(|error| locate(&["pools", name], error))?;
+    }
+    let store = settings.store.as_mut().and_then(|store| store.tls.as_mut());
+    for (section, tls) in [("telemetry", settings.telemetry.tls.as_mut()), ("store", store)] {
+        tls.map_or(Ok(()), |tls| loader.load_client(tls)).map_err(|error| locate(&[section], error))?;
+    }
+    if let Some(semantic) = &mut settings.cache.semantic {
+        loader.folder.clone_into(&mut semantic.folder);
+    }
+    settings.warnings = loader.warnings;
+    Ok(())
+}
