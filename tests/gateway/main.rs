@@ -17,6 +17,7 @@ mod chain;
 mod chaos;
 mod coalescing;
 mod commands;
+mod compatibility;
 mod concurrency;
 mod credentials;
 mod discovery;
