@@ -57,3 +57,4 @@ mod tenants;
 mod timeouts;
 mod tls;
 mod warmup;
+mod workers;
