@@ -7,6 +7,7 @@
 #![allow(clippy::float_cmp, reason = "metrics hold whole numbers as floats")]
 
 mod affinity;
+mod architecture;
 mod bench;
 mod bodies;
 mod breakers;
