@@ -1,4 +1,4 @@
-//! The `sluicegate` command.
+//! The `sluicegate` command line: argument parsing, and helpers for the subcommands, each of which has its own file.
 
 mod bench;
 mod check;
@@ -34,7 +34,7 @@ struct Cli {
 enum CliCommand {
     /// Run the gateway
     Serve(serve::ServeArgs),
-    /// Run the gateway on four simulated engines, with a little traffic
+    /// Run the gateway in front of four simulated engines, with light simulated traffic
     Demo(demo::DemoArgs),
     /// Start draining a running gateway, and return when no request is in flight
     Drain(drain::DrainArgs),
@@ -46,13 +46,13 @@ enum CliCommand {
     Engine(engine::EngineArgs),
     /// Compare routing strategies on a trace, in virtual time
     Simulate(simulate::SimulateArgs),
-    /// Measure an OpenAI-compatible endpoint under more and more load
+    /// Benchmark an OpenAI-compatible endpoint under increasing load
     Bench(Box<bench::BenchArgs>),
-    /// Estimate latency, memory, cost and replicas, by formula
+    /// Estimate latency, memory, cost and replica count with an analytical model
     Plan(plan::PlanArgs),
 }
 
-/// Runs the command that the process's arguments name.
+/// Parses the process's arguments and runs the subcommand.
 #[must_use]
 pub fn main() -> ExitCode {
     let result = match Cli::parse().command {
@@ -75,7 +75,7 @@ pub fn main() -> ExitCode {
     }
 }
 
-/// Gives a long-running command its runtime, its log and as many descriptors as it may have.
+/// Runs an async command on a single-threaded runtime, with logging to stderr and the file descriptor limit raised.
 fn run_async(command: impl Future<Output = CommandResult>) -> CommandResult {
     let log = LogWriter::start(Box::new(io::stderr()))?;
     let writer = log.clone();
@@ -83,13 +83,14 @@ fn run_async(command: impl Future<Output = CommandResult>) -> CommandResult {
     descriptors::raise_limit();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let result = runtime.block_on(command);
-    // A name lookup that hangs must not keep the process alive.
+    // A hung DNS lookup must not keep the process alive.
     runtime.shutdown_background();
     log.wait_until_written();
     result
 }
 
-/// Resolves at SIGTERM, with the drain's first stage, or at Ctrl-C, with its second. Another signal ends the process at once.
+/// Resolves to the stage at which draining starts: after SIGTERM the gateway goes unready but still takes requests, and
+/// after Ctrl-C it refuses new ones. A second signal exits the process immediately.
 fn stop_signal() -> io::Result<impl Future<Output = Stage>> {
     let (mut terminate, mut interrupt) = (signal(SignalKind::terminate())?, signal(SignalKind::interrupt())?);
     let mut either = async move || {
@@ -109,14 +110,14 @@ fn stop_signal() -> io::Result<impl Future<Output = Stage>> {
     })
 }
 
-/// Rewrites the last line of a terminal. No text clears it.
+/// Overwrites the progress line on stderr, if that is a terminal. Empty text clears the line.
 fn show_progress(text: &str) {
     if io::stderr().is_terminal() {
         eprint!("\r{text:40}\r");
     }
 }
 
-/// Prints a line. A reader that has stopped, as `head` does, is no error.
+/// Prints a line to stdout. A broken pipe, as when piped to `head`, is not an error.
 fn print(text: &str) -> CommandResult {
     match writeln!(io::stdout(), "{text}") {
         Err(error) if error.kind() != io::ErrorKind::BrokenPipe => Err(error.into()),

@@ -1,4 +1,5 @@
-//! Things to try the gateway with. Nothing that serves real traffic imports this.
+//! Tools for evaluating the gateway: a simulated engine, a routing simulator, a load generator and test harnesses. The
+//! serving path never imports this module.
 
 pub mod bench;
 mod clock;

@@ -1,4 +1,7 @@
-//! An analytical estimate of latency, memory, cost and replicas. It measures nothing.
+//! The capacity planner: an analytical model of latency, memory, cost and replica count. It measures nothing.
+//!
+//! `replica` derives token rates from the hardware with a roofline model, `phases` turns rates into one request's
+//! service time, `erlang` adds the queueing delay, and `report` combines them into a [`Plan`].
 
 pub mod bottleneck;
 mod erlang;
@@ -19,7 +22,7 @@ use crate::{
     stats::output,
 };
 
-/// Inputs from several places. What is set later beats what was set before.
+/// Merges planner inputs from several sources. A later value overrides an earlier one.
 #[derive(Default)]
 pub struct PlanBuilder(YamlNode);
 
@@ -28,6 +31,7 @@ impl PlanBuilder {
         self.0.set(&[name], YamlNode::text(value));
     }
 
+    /// Sets each input for which there is a measurement.
     pub fn calibrate(&mut self, measured: &Measurements) {
         let measured = serde_json::json!(measured);
         for (name, value) in measured.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
@@ -35,7 +39,7 @@ impl PlanBuilder {
         }
     }
 
-    /// A file of YAML, whose keys may also be spelled as flags are.
+    /// Sets the inputs in a YAML file. Its keys may use hyphens, as the flags do, or underscores.
     pub fn read(&mut self, path: &Path) -> Result<(), String> {
         let text = read_text(path, 16).map_err(|problem| format!("cannot read {}: {problem}", path.display()))?;
         let read = yaml::parse(&text).and_then(|mut root| {
@@ -51,7 +55,7 @@ impl PlanBuilder {
         Ok(())
     }
 
-    /// An error begins with the name of the input that is at fault, and a colon.
+    /// Validates the inputs and computes the plan. An error starts with the offending input's name and a colon.
     pub fn estimate(&self) -> Result<Plan, String> {
         Plan::of(&decode::<PlanInputs>(&self.0).map_err(|error| error.to_string())?)
     }

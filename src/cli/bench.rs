@@ -1,4 +1,4 @@
-//! `sluicegate bench`
+//! `sluicegate bench`: load-tests one endpoint, or compares two.
 
 use std::{fs, path::PathBuf, sync::Arc};
 
@@ -21,53 +21,54 @@ const MAX_TOKENS: u32 = 2_000_000;
 pub struct BenchArgs {
     /// An OpenAI-compatible endpoint, with or without /v1
     url: Endpoint,
-    /// A second one, to compare with it
+    /// A second endpoint, to compare with the first
     second: Option<Endpoint>,
-    /// The levels of load, in users who each wait for their answer
+    /// Closed-loop load levels: concurrent users, each of whom waits for a response before sending again
     #[arg(long, value_name = "N,…", value_delimiter = ',', default_value = "1,4,16", value_parser = |text: &str| parse_count(text, MAX_USERS))]
     concurrency: Vec<u32>,
-    /// Or in requests a second, sent at random times without waiting
+    /// Open-loop load levels: requests per second, with Poisson arrivals
     #[arg(long, value_name = "RATE,…", value_delimiter = ',', conflicts_with = "concurrency", value_parser = parse_rate)]
     rate: Vec<f64>,
-    /// Requests at each level [default: five for each user, or 20 s of the rate; at least 10]
+    /// Requests at each level [default: 5 per user, or 20 s at the rate; at least 10]
     #[arg(long, value_name = "N", value_parser = |text: &str| parse_count(text, MAX_REQUESTS))]
     requests: Option<u32>,
-    /// Prompts in text, JSON Lines or CSV [default: made up]
+    /// A file of prompts, in text, JSON Lines or CSV [default: synthetic prompts]
     #[arg(long, value_name = "FILE")]
     prompts: Option<PathBuf>,
-    /// The column or member that holds them [default: `prompt`, `messages` or the like]
+    /// The CSV column or JSON member that holds the prompt [default: `prompt`, `messages` or similar]
     #[arg(long, value_name = "NAME", requires = "prompts")]
     column: Option<String>,
-    /// About how long a made-up prompt is
+    /// The approximate length of a synthetic prompt, in tokens
     #[arg(long, value_name = "N", default_value = "128", conflicts_with = "prompts", value_parser = |text: &str| parse_count(text, MAX_TOKENS))]
     input_tokens: u32,
-    /// The most tokens in an answer
+    /// The maximum tokens in a response
     #[arg(long, value_name = "N", default_value = "64", alias = "max-tokens", value_parser = |text: &str| parse_count(text, MAX_TOKENS))]
     output_tokens: u32,
-    /// [default: the first that the endpoint lists]
+    /// The model to request [default: the first that the endpoint lists]
     #[arg(long, value_name = "NAME")]
     model: Option<String>,
-    /// It is sent to both endpoints
+    /// The API key, which is sent to both endpoints
     #[arg(long, value_name = "KEY", env = "SLUICEGATE_API_KEY", hide_env_values = true)]
     api_key: Option<String>,
-    /// The authorities to trust, in place of the system's
+    /// CA certificates to trust, instead of the system's
     #[arg(long, value_name = "FILE")]
     ca: Option<PathBuf>,
-    /// How long one request may take
+    /// The timeout for one request
     #[arg(long, value_name = "DURATION", default_value = "2m")]
     timeout: Time,
-    /// The target for the first token, at p95
+    /// The p95 target for time to first token
     #[arg(long, value_name = "DURATION")]
     slo_ttft: Option<Time>,
-    /// The target for an answer's mean time per token, at p95
+    /// The p95 target for a response's mean time per output token
     #[arg(long, value_name = "DURATION")]
     slo_itl: Option<Time>,
-    /// The target for the whole request, at p95
+    /// The p95 target for total request time
     #[arg(long, value_name = "DURATION")]
     slo_total: Option<Time>,
-    /// Also write a report with plots
+    /// Also write an HTML report with plots
     #[arg(long, value_name = "FILE")]
     html: Option<PathBuf>,
+    /// The output format
     #[arg(long, default_value = "text", ignore_case = true)]
     format: OutputFormat,
 }
@@ -87,7 +88,7 @@ pub async fn run(args: BenchArgs) -> CommandResult {
     let prompts = args.prompts.as_ref().map(|path| PromptSource::read(path, args.column.as_deref())).transpose()?;
     let prompts = Arc::new(prompts.unwrap_or(PromptSource::Synthetic(args.input_tokens)));
     let key = args.api_key.as_deref().map(|key| key.parse().map(|Credential(value)| value)).transpose();
-    let key = key.map_err(|_| "--api-key holds a control character")?;
+    let key = key.map_err(|_| "--api-key contains a control character")?;
     let tls = args.ca.clone().map(|ca| ClientTls { ca: Some(ca), ..ClientTls::default() }.loaded()).transpose()?;
     if let Some(users) = args
         .concurrency
@@ -114,7 +115,7 @@ pub async fn run(args: BenchArgs) -> CommandResult {
     }
     let unwritable = |path: &PathBuf, error| format!("cannot write {}: {error}", path.display());
     if let Some(path) = &args.html {
-        // A trial is too long to find this out at its end.
+        // Fail now if the report cannot be written, rather than after a long benchmark.
         fs::File::options().append(true).create(true).open(path).map_err(|error| unwritable(path, error))?;
     }
 

@@ -1,4 +1,4 @@
-//! `sluicegate check`
+//! `sluicegate check`: validates policy files.
 
 use std::path::PathBuf;
 
@@ -10,9 +10,10 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct CheckArgs {
-    /// Accept variables that are unset and files that are absent here
+    /// Accept unset environment variables and missing files
     #[arg(long)]
     no_env: bool,
+    /// The policy files to validate
     #[arg(required = true, value_name = "FILE")]
     files: Vec<PathBuf>,
 }

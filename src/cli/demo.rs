@@ -1,4 +1,4 @@
-//! `sluicegate demo`
+//! `sluicegate demo`: runs a gateway, simulated engines and simulated users in one process.
 
 use std::net::TcpListener;
 
@@ -15,12 +15,14 @@ use crate::{
 
 const MODEL: &str = "simulated";
 const LONG_MODEL: &str = "simulated-long";
+/// Each engine's model and extra flags.
 const ENGINES: [(&str, &str); 4] = [
     (MODEL, ""),
     (MODEL, ""),
     (MODEL, "--fault reset,after=10,every=25"),
     (LONG_MODEL, "--prefill-rate 6000 --fault status=500,every=20"),
 ];
+/// Each kind of user, the model that it requests, and how many there are.
 const USERS: [(DemoUser, &str, usize); 3] =
     [(DemoUser::Chat, MODEL, 14), (DemoUser::Help, MODEL, 2), (DemoUser::Reports, LONG_MODEL, 4)];
 
@@ -79,7 +81,7 @@ Ctrl-C stops it.
     Ok(gateway.run_until(stop).await?)
 }
 
-/// The address that was asked for; or the usual port, unless it is taken.
+/// The requested address; otherwise the default port on loopback, or any free port if that one is taken.
 fn address_or_free_port(requested: Option<Listen>, default: u16) -> Listen {
     let default = Some(Listen::loopback(default)).filter(|default| TcpListener::bind(default.0).is_ok());
     requested.or(default).unwrap_or(Listen::loopback(0))

@@ -1,4 +1,4 @@
-//! `sluicegate drain`
+//! `sluicegate drain`: starts a drain through the admin port, and waits for it to finish.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr};
 
@@ -28,28 +28,28 @@ pub async fn run(args: DrainArgs) -> CommandResult {
     };
     let admin = Endpoint::at(SocketAddr::new(host, args.admin.0.port()), false).ok_or("--admin is not an address")?;
     if args.token.as_ref().is_some_and(|token| token.starts_with("sha256:")) {
-        return Err("this needs the admin token itself, and was given its digest".into());
+        return Err("--token must be the admin token itself, not its digest".into());
     }
     let token =
         args.token.filter(|token| !token.trim().is_empty()).map(|token| token.parse().map(|Credential(value)| value));
-    let token = token.transpose().map_err(|_| "the token holds a control character")?;
+    let token = token.transpose().map_err(|_| "the token contains a control character")?;
     for (method, path) in [(Method::POST, "/drain"), (Method::GET, "/drained")] {
         let mut request = net::get(&admin, path, token.as_ref());
         *request.method_mut() = method;
         let response = match net::fetch(&Tcp, &admin, None, request).await {
             Ok(response) => response,
-            // It has drained, and gone on to exit.
+            // The gateway finished draining and has already exited.
             Err(_) if path == "/drained" => break,
             Err(error) => {
                 return Err(format!(
-                    "cannot reach the admin port at {admin}: {}; name it with --admin",
+                    "cannot reach the admin port at {admin}: {}; set its address with --admin",
                     net::root_cause(&error)
                 )
                 .into());
             }
         };
         if matches!(response.status().as_u16(), 400 | 404) {
-            return Err(format!("{admin} is not a gateway's admin port; name that with --admin").into());
+            return Err(format!("{admin} is not a gateway's admin port; set the right address with --admin").into());
         }
         if !response.status().is_success() {
             let body = String::from_utf8_lossy(response.body());

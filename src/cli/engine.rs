@@ -1,4 +1,4 @@
-//! `sluicegate engine`
+//! `sluicegate engine`: runs one simulated engine.
 
 use std::{io, net::SocketAddr};
 
@@ -14,7 +14,7 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct EngineArgs {
-    /// Where it listens
+    /// The address to listen on
     #[arg(long, value_name = "ADDR", default_value = "127.0.0.1:8000")]
     listen: Listen,
     #[command(flatten)]
@@ -29,7 +29,7 @@ pub async fn run(args: EngineArgs) -> CommandResult {
     Ok(())
 }
 
-/// It serves for as long as the runtime lives.
+/// Starts a simulated engine, which serves until the runtime shuts down. Returns the bound address.
 pub fn start(listen: Listen, config: EngineConfig) -> io::Result<SocketAddr> {
     let (listener, simulated) = (Listener::bind(listen.0, "`--listen`")?, SimulatedEngine::new(config));
     let address = listener.address;

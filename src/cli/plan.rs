@@ -1,4 +1,4 @@
-//! `sluicegate plan`
+//! `sluicegate plan`: prints a capacity estimate.
 
 use std::{
     path::{Path, PathBuf},
@@ -19,26 +19,29 @@ use crate::{
 
 #[derive(clap::Args)]
 pub struct PlanArgs {
-    /// Inputs in YAML, under the flags' names. Flags beat it
+    /// A YAML file of inputs, named as the flags are. Flags override it
     file: Option<PathBuf>,
-    /// Calibrate from the JSON of `bench`, or from a running gateway's admin port. The file and the flags beat it
+    /// Calibrate from the JSON output of `bench`, or from a running gateway's admin port. The file and the flags
+    /// override it
     #[arg(long, value_name = "FILE|URL")]
     from: Option<String>,
-    /// Which of that gateway's pools [default: the busiest]
+    /// The gateway's pool to calibrate from [default: the busiest]
     #[arg(long, value_name = "NAME", requires = "from")]
     pool: Option<String>,
+    /// The output format
     #[arg(long, default_value = "text", ignore_case = true)]
     format: OutputFormat,
     #[command(flatten)]
     inputs: InputFlags,
 }
 
-/// A flag for each of the planner's inputs.
+/// The planner inputs that were given as flags, as `(name, value)` pairs. Each input has a generated flag.
 struct InputFlags(Vec<(String, String)>);
 
 impl clap::Args for InputFlags {
     fn augment_args(command: Command) -> Command {
-        // They come from a schema, which no other command should spend time and memory on.
+        // Deferred, because the flags are generated from a JSON Schema, which would cost every other command time and
+        // memory.
         command.defer(|command| {
             command.args(InputField::all().into_iter().map(|InputField { name, group, help, choices }| {
                 let choices =
@@ -93,6 +96,7 @@ pub async fn run(args: PlanArgs) -> CommandResult {
     print(&builder.estimate().map_err(with_flag)?.render(args.format))
 }
 
+/// Loads the value of `--from`: a file of `bench` output, or the address of a gateway's admin port.
 async fn load_measurements(source: &str, pool: Option<&str>) -> Result<Measurements, String> {
     #[derive(Deserialize)]
     struct MeasuredJson {
@@ -103,17 +107,17 @@ async fn load_measurements(source: &str, pool: Option<&str>) -> Result<Measureme
             form_urlencoded::Serializer::new(String::new()).extend_pairs(pool.map(|pool| ("pool", pool))).finish();
         let admin: Endpoint = source.parse()?;
         let fetch = net::fetch(&Tcp, &admin, None, net::get(&admin, &format!("/page/live?{query}"), None));
-        let response = timeout(Duration::from_secs(10), fetch).await.map_err(|_| "it did not answer")?;
+        let response = timeout(Duration::from_secs(10), fetch).await.map_err(|_| "no response within 10 s")?;
         let response = response.map_err(|error| net::root_cause(&error))?;
         response
             .status()
             .is_success()
             .then(|| response.into_body().to_vec())
-            .ok_or("it is not a gateway's admin port")?
+            .ok_or("this is not a gateway's admin port")?
     } else {
         read_text(Path::new(source), 16)?.into_bytes()
     };
     let parsed: MeasuredJson =
-        serde_json::from_slice(&json).map_err(|error| format!("it is not the JSON of `bench`: {error}"))?;
-    parsed.measured.ok_or_else(|| "it holds no measurement of a request that an engine answered".to_owned())
+        serde_json::from_slice(&json).map_err(|error| format!("not the JSON output of `bench`: {error}"))?;
+    parsed.measured.ok_or_else(|| "no measurements found: no request has been served by an engine".to_owned())
 }

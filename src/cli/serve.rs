@@ -1,4 +1,4 @@
-//! `sluicegate serve`
+//! `sluicegate serve`: runs the gateway.
 
 use std::path::PathBuf;
 
@@ -13,10 +13,10 @@ use crate::{
 #[derive(clap::Args)]
 #[command(group = clap::ArgGroup::new("source").args(["policy", "backends"]).required(true).multiple(true))]
 pub struct ServeArgs {
-    /// The policy, in YAML or JSON. It is read again when it changes, and on SIGHUP. Flags beat it
+    /// The policy file, in YAML or JSON. Reloaded when it changes and on SIGHUP. Flags override it
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
-    /// An engine's address. Repeat it for more. It needs no policy
+    /// An engine's address. Repeat for several engines. Works without a policy
     #[arg(long = "backend", value_name = "URL", value_delimiter = ',')]
     backends: Vec<Endpoint>,
     #[command(flatten)]
@@ -25,10 +25,10 @@ pub struct ServeArgs {
 
 #[derive(clap::Args)]
 pub struct PortArgs {
-    /// Where callers connect [default: 127.0.0.1:8080]
+    /// The address to serve the API on [default: 127.0.0.1:8080]
     #[arg(long, value_name = "ADDR")]
     pub listen: Option<Listen>,
-    /// Where probes, metrics and status are served [default: 127.0.0.1:8081]
+    /// The address to serve probes, metrics and status on [default: 127.0.0.1:8081]
     #[arg(long, value_name = "ADDR")]
     pub admin: Option<Listen>,
 }

@@ -1,4 +1,4 @@
-//! `sluicegate simulate`
+//! `sluicegate simulate`: compares routing strategies in a discrete-event simulation.
 
 use std::path::PathBuf;
 
@@ -17,18 +17,19 @@ const MAX_SIDECARS: u32 = 256;
 
 #[derive(clap::Args)]
 pub struct SimulateArgs {
-    /// The policy to try. Its pool's settings and its slo count, and its variables need not be set
+    /// The policy to simulate. Its pool settings and slo apply; its environment variables need not be set
     #[arg(long, value_name = "FILE")]
     policy: Option<PathBuf>,
-    /// Which of its pools [default: the first]
+    /// The policy's pool to simulate [default: the first]
     #[arg(long, value_name = "NAME", requires = "policy")]
     pool: Option<String>,
-    /// How many engines [default: the pool's backends, or 8]
+    /// The number of engines [default: the pool's backends, or 8]
     #[arg(long, value_name = "N")]
     engines: Option<Count>,
-    /// How many gateways share the traffic, and nothing else
+    /// The number of gateways. They split the traffic and share no state
     #[arg(long, value_name = "N", default_value = "1")]
     sidecars: Count,
+    /// The output format
     #[arg(long, default_value = "text", ignore_case = true)]
     format: OutputFormat,
     #[command(flatten, next_help_heading = "Traffic")]
@@ -54,7 +55,7 @@ pub fn run(args: &SimulateArgs) -> CommandResult {
     print(&report?.render(args.format))
 }
 
-/// Its backends are renamed, since those whose addresses come from unset variables would all be one.
+/// The pool to simulate. Backends get synthetic addresses, because those taken from unset variables would all be equal.
 fn pool(settings: Option<&Settings>, args: &SimulateArgs) -> Result<policy::PoolConfig, String> {
     let mut pools = settings.into_iter().flat_map(|settings| &settings.pools);
     let pool = match &args.pool {

@@ -1,4 +1,4 @@
-//! A trial of an OpenAI-compatible endpoint, under more and more load.
+//! The load generator of `sluicegate bench`: measures an OpenAI-compatible endpoint at a series of load levels.
 
 mod client;
 mod html;
@@ -25,18 +25,20 @@ use crate::policy::Slo;
 const WARM_UP_REQUESTS: usize = 2;
 const BASELINE_REQUESTS: usize = 5;
 
+/// The endpoints to measure, and the load levels to measure them at.
 pub struct Benchmark {
-    /// One, or two to compare.
+    /// One client for each endpoint: one, or two for a comparison.
     pub clients: Vec<Arc<BenchClient>>,
     pub loads: Vec<LoadLevel>,
-    /// For each load.
+    /// The number of requests at each level. `None` chooses a number from the load.
     pub requests: Option<usize>,
     pub slo: Slo,
 }
 
 impl Benchmark {
-    /// The endpoints take turns, so that a drift in the machine hits both. If `stop` resolves, the levels that are
-    /// finished are reported.
+    /// Runs the benchmark. If `stop` resolves first, reports the levels that have finished.
+    ///
+    /// The endpoints alternate at each level, so that drift in the host's performance affects both.
     pub async fn run(&self, progress: impl Fn(&str), stop: impl Future) -> Result<BenchReport, String> {
         let mut endpoints = Vec::new();
         let is_complete = tokio::select! {
@@ -50,8 +52,9 @@ impl Benchmark {
     async fn measure(&self, endpoints: &mut Vec<EndpointResults>, progress: &impl Fn(&str)) -> Result<(), String> {
         let level = async |client: &Arc<BenchClient>, title: &str, load: LoadLevel, requests: usize| {
             let began = Instant::now();
-            let answers = load.run(client, requests, |done| progress(&format!("{title}: {done} of {requests}"))).await;
-            LevelResult::of(load, &answers, began.elapsed(), self.slo)
+            let responses =
+                load.run(client, requests, |done| progress(&format!("{title}: {done} of {requests}"))).await;
+            LevelResult::of(load, &responses, began.elapsed(), self.slo)
         };
         for client in &self.clients {
             for (title, requests) in [("warming up", WARM_UP_REQUESTS), ("baseline", BASELINE_REQUESTS)] {

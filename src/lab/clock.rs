@@ -1,8 +1,8 @@
-//! Keeping to a schedule that is finer than the timer.
+//! Sleeping to a schedule that is finer than tokio's millisecond timer.
 
 use tokio::time::{Instant, sleep_until};
 
-/// A timer would round a time that has come up to its next millisecond.
+/// Sleeps until `due`. Returns at once if that has passed, where the timer would round up to its next millisecond.
 pub async fn wait_until(due: Instant) {
     if due > Instant::now() {
         sleep_until(due).await;

@@ -1,4 +1,4 @@
-//! A little made-up traffic, so that the demo has something to show.
+//! Light synthetic traffic, so that the demo's live page has something to show.
 
 use std::time::Duration;
 
@@ -15,18 +15,19 @@ use crate::{
 
 const TURNS_PER_CONVERSATION: usize = 6;
 
+/// A kind of simulated user.
 #[derive(Debug, Clone, Copy)]
 pub enum DemoUser {
-    /// Holds one short conversation after another.
+    /// Holds short multi-turn conversations, which hit the prefix cache.
     Chat,
-    /// Asks the same few questions.
+    /// Repeats a few questions at temperature 0, which hit the response cache.
     Help,
     /// Sends long documents.
     Reports,
 }
 
 impl DemoUser {
-    /// It never returns.
+    /// Sends requests forever, with a random pause before each.
     pub async fn run(self, gateway: Endpoint, model: &str) {
         let instructions =
             "You are the assistant of a canal company. Answer questions about locks, weirs and water levels. "

@@ -1,8 +1,8 @@
-//! A simulated engine with vLLM's routes, shapes and metrics. It runs no model.
+//! A simulated inference engine with vLLM's routes, response formats and metrics. It runs no model.
 //!
-//! Requests wait in order for a seat, are prefilled one at a time, less what the prefix cache holds,
-//! and then decode side by side. Each word is a function of all the text before it, so an answer is
-//! repeatable, and one that is continued equals one that was never broken.
+//! Requests wait in FIFO order for a slot (`--seats`), are prefilled one at a time, skipping tokens in the prefix
+//! cache, and then decode concurrently. Each output word is a hash of all the text before it, so responses are
+//! deterministic, and a resumed response equals an uninterrupted one.
 
 mod config;
 mod fault;
@@ -50,12 +50,13 @@ pub async fn serve(stream: impl Io + 'static, engine: Arc<SimulatedEngine>) {
         reply.headers_mut().insert("x-simulated", HeaderValue::from_static("true"));
         Ok::<_, io::Error>(reply)
     });
-    // Like the real ones, it closes a connection that has been idle for 5 s.
+    // Like real engines, close a connection that has been idle for 5 s.
     let mut builder = http1::Builder::new();
     builder.timer(TokioTimer::new()).header_read_timeout(Duration::from_secs(5));
     drop(builder.serve_connection(TokioIo::new(stream), service).await);
 }
 
+/// Routes one request. An error resets the connection.
 async fn handle(engine: &Arc<SimulatedEngine>, request: Request<Incoming>) -> io::Result<EngineResponse> {
     let (head, body) = request.into_parts();
     let (config, route) = (&engine.config, Route::of(&head.method, head.uri.path()));
@@ -83,6 +84,7 @@ async fn handle(engine: &Arc<SimulatedEngine>, request: Request<Incoming>) -> io
     })
 }
 
+/// Admits a generation request and builds its response, streamed or not, applying any scripted fault.
 async fn generate(engine: &Arc<SimulatedEngine>, request: EngineRequest) -> io::Result<EngineResponse> {
     let serial = engine.count_request();
     let fault = engine.config.faults.iter().find(|fault| fault.applies_to(serial)).copied();
@@ -109,7 +111,7 @@ async fn generate(engine: &Arc<SimulatedEngine>, request: EngineRequest) -> io::
             }
         });
     }
-    // As in vLLM, the 200 goes out before any work is done.
+    // As in vLLM, the 200 status is sent before any work is done.
     let events = stream::try_unfold(Some(running), |running| async {
         let Some(mut running) = running else { return Ok(None) };
         let (text, has_more) = match running.step().await? {
@@ -125,22 +127,25 @@ async fn generate(engine: &Arc<SimulatedEngine>, request: EngineRequest) -> io::
     Ok(reply)
 }
 
-/// A generation, and the fault that may befall it.
+/// An admitted request, with the scripted fault that applies to it, if any.
 struct RunningRequest {
     generation: EngineGeneration,
     renderer: ResponseRenderer,
     fault: Option<ScriptedFault>,
 }
 
+/// What a running request does next.
 enum GenerationStep {
     Word(&'static str),
     Done,
+    /// A scripted fault reports a server error.
     Error,
+    /// A scripted fault ends the response early.
     Close,
 }
 
 impl RunningRequest {
-    /// An error breaks the connection.
+    /// Waits for the next token, unless the fault is due. An error resets the connection.
     async fn step(&mut self) -> io::Result<GenerationStep> {
         match self.fault.filter(|fault| fault.after <= self.generation.produced()).map(|fault| fault.kind) {
             None => Ok(self.generation.next().await.map_or(GenerationStep::Done, GenerationStep::Word)),
@@ -148,7 +153,7 @@ impl RunningRequest {
             Some(ScriptedFaultKind::Close) => Ok(GenerationStep::Close),
             Some(ScriptedFaultKind::Stall) => std::future::pending().await,
             Some(ScriptedFaultKind::Reset) => {
-                // Lets what was generated so far go out.
+                // Let hyper flush the tokens generated so far.
                 tokio::task::yield_now().await;
                 Err(io::ErrorKind::ConnectionReset.into())
             }

@@ -1,4 +1,4 @@
-//! The real scheduler, in virtual time, in front of the simulated engine's model.
+//! A discrete-event simulation that runs the real scheduler, in virtual time, against a model of the engines.
 
 mod engine;
 mod report;
@@ -23,7 +23,7 @@ use crate::{
     protocol::{request, route::Route},
 };
 
-/// A fleet, and the sidecars in front of it.
+/// The simulated deployment: a pool of identical engines, and the sidecar gateways in front of it.
 pub struct Simulation {
     pub pool: policy::PoolConfig,
     pub slo: Slo,
@@ -32,7 +32,7 @@ pub struct Simulation {
 }
 
 impl Simulation {
-    /// Tries each strategy on the same requests. `progress` is told the share that is done.
+    /// Runs each routing strategy on the same workload. `progress` is called with the fraction completed.
     pub fn compare(
         &self,
         workload: &SimulationWorkload,
@@ -58,22 +58,22 @@ impl Simulation {
     }
 }
 
-/// As the gateway would read the request.
+/// Scans a request as the gateway would, and returns its routing hints.
 pub fn hints(path: &str, body: &str) -> Result<Arc<RoutingHints>, String> {
     let scan = request::scan(Route::of(&http::Method::POST, path), "", body.as_bytes())?;
     Ok(Arc::new(RoutingHints { prefix: scan.prefix.chained(0), ..RoutingHints::default() }))
 }
 
-/// One whose backends are all up.
+/// Creates a scheduler whose backends are all healthy.
 pub fn scheduler(pool: Arc<policy::PoolConfig>, slo: Slo, now: Instant) -> Scheduler<usize> {
     let mut scheduler = Scheduler::new(pool, slo, now);
-    for id in scheduler.backends.states().iter().map(|seat| seat.backend.id).collect::<Vec<_>>() {
+    for id in scheduler.backends.states().iter().map(|state| state.backend.id).collect::<Vec<_>>() {
         scheduler.backends.report(id, BackendReport::Health(BackendHealth::Up), now);
     }
     scheduler
 }
 
-/// A stream, from the only tenant.
+/// The scheduler's input for one streamed request. Every simulated request has the same tenant.
 pub fn pick_request(
     hints: Arc<RoutingHints>,
     tokens: SpentTokens,

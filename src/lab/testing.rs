@@ -1,4 +1,5 @@
-//! The whole gateway without its threads and sockets, for this package's own tests and benchmarks.
+//! Harnesses for this package's own tests and benchmarks: the whole gateway without threads or sockets, and parts of it
+//! in isolation.
 
 pub mod fuzz;
 
@@ -60,7 +61,7 @@ impl Core {
         })
     }
 
-    /// Serves one caller's connection.
+    /// Serves one client connection from localhost.
     #[must_use]
     pub fn serve(&self, stream: Box<dyn Io>) -> BoxFuture<'static, ()> {
         self.serve_from(stream, Ipv4Addr::LOCALHOST.into())
@@ -72,7 +73,7 @@ impl Core {
         (self.serve)(stream, peer)
     }
 
-    /// Acts as if the policy's file now held `text`.
+    /// Reloads the policy as if its file now held `text`.
     pub fn reload(&self, text: &str) {
         self.app.reload(text.parse().map(|policy: Policy| policy.settings));
     }
@@ -89,10 +90,10 @@ impl Core {
     }
 }
 
-/// A pool's scheduler alone, for timing its decisions.
+/// A pool's scheduler in isolation, for benchmarking its decisions.
 pub struct PoolScheduler(Scheduler<usize>);
 
-/// A request that has been read.
+/// The routing hints of a scanned request, for [`PoolScheduler::route`].
 pub struct ScannedPrompt(Arc<RoutingHints>);
 
 impl ScannedPrompt {
@@ -105,13 +106,14 @@ impl ScannedPrompt {
 }
 
 impl PoolScheduler {
-    /// For the policy's first pool.
+    /// Creates the scheduler of the policy's first pool.
     #[must_use]
     pub fn new(policy: &Policy) -> Self {
         Self(simulate::scheduler(policy.settings.pools[0].clone(), policy.settings.slo, Instant::now()))
     }
 
-    /// Takes a slot for a request and keeps it. Returns the backend's address, unless the request has to wait.
+    /// Acquires a slot that is never released. Returns the backend's URL, or `None` if the request is queued or
+    /// refused.
     pub fn route(&mut self, prompt: &ScannedPrompt, tokens: f64) -> Option<String> {
         let now = Instant::now();
         let pick_request = simulate::pick_request(

@@ -1,4 +1,5 @@
-//! Requests to try routing with: read from a trace or made up, and then timed to a chosen load.
+//! Workloads for routing simulations: requests that are read from a trace or generated, with their arrival times scaled
+//! to a target load.
 
 mod synthetic;
 mod trace;
@@ -12,10 +13,10 @@ use crate::policy::units::{Count, parse_amount};
 const MAX_REQUESTS: u32 = 2_000_000;
 const MAX_BLOCK_TOKENS: u32 = 4096;
 const MAX_SECONDS: f64 = 1e8;
-/// For traffic that has no times of its own.
+/// The load of a synthetic workload, which has no timestamps of its own.
 const DEFAULT_LOAD: f64 = 0.55;
 
-/// Which requests there are, and when they come.
+/// The flags that choose a workload's requests and their arrival times.
 #[derive(Debug, Clone, clap::Args)]
 #[command(group = clap::ArgGroup::new("traffic").args(["trace", "workload"]).required(true))]
 pub struct WorkloadArgs {
@@ -23,26 +24,26 @@ pub struct WorkloadArgs {
     #[arg(long, value_name = "FILE")]
     #[expect(clippy::doc_markdown, reason = "this is help text")]
     trace: Option<PathBuf>,
-    /// Made-up traffic, in place of a trace
+    /// A synthetic workload, instead of a trace
     #[arg(long, value_name = "NAME", ignore_case = true)]
     workload: Option<SyntheticWorkload>,
-    /// How many requests to take [default: the whole trace, or 250 for each engine]
+    /// The number of requests [default: the whole trace, or 250 per engine]
     #[arg(long, value_name = "N")]
     requests: Option<Count>,
-    /// Scale time so that traffic is this share of what the fleet could serve with one pooled cache, as in 0.7
+    /// Scale arrival times so that the load is this fraction of the fleet's capacity with one pooled cache, as in 0.7
     /// or 70% [default: the trace's own times, or 0.55]
     #[arg(long, value_name = "X", value_parser = parse_load)]
     load: Option<f64>,
-    /// Space a trace's requests at random, in place of its own bursts
+    /// Use Poisson arrivals instead of the trace's timestamps
     #[arg(long)]
     poisson: bool,
-    /// The tokens that each hash id stands for
+    /// The number of tokens that each hash id stands for
     #[arg(long, value_name = "TOKENS", default_value = "512")]
     block_tokens: Count,
-    /// Give every answer this length
+    /// Give every response this length
     #[arg(long, value_name = "TOKENS")]
     output_tokens: Option<Count>,
-    /// For made-up traffic, random spacing and each request's sidecar
+    /// The random seed for synthetic workloads, Poisson arrivals and the choice of each request's sidecar
     #[arg(long, value_name = "N", default_value = "1")]
     seed: u64,
 }
@@ -55,38 +56,41 @@ fn parse_load(text: &str) -> Result<f64, String> {
     share.ok_or_else(|| "expected a share of the fleet's capacity from 0.001 to 20, as in 0.7 or 70%".to_owned())
 }
 
-/// One request.
+/// One request of a workload.
 #[derive(Debug, Clone, Default)]
 pub struct WorkloadRequest {
-    /// In seconds from the start.
+    /// The arrival time, in seconds from the start.
     pub at: f64,
-    /// Taken modulo the number of sidecars.
+    /// Selects the sidecar that receives the request, modulo the number of sidecars.
     pub sidecar: usize,
-    /// The ids of its prompt's blocks.
+    /// The ids of the prompt's blocks.
     pub blocks: Vec<u64>,
-    /// The blocks in each message of a chat, from its system message on. Empty for a bare prompt.
+    /// The number of blocks in each chat message, starting with the system message. Empty for a plain completion.
     turns: Vec<usize>,
-    /// The length of its answer.
+    /// The length of the response.
     pub output_tokens: u32,
 }
 
-/// Requests, in order of time.
+/// The requests of a simulation, with their summary statistics.
 #[derive(Debug)]
 pub struct SimulationWorkload {
-    /// Never empty.
+    /// Sorted by arrival time, and never empty.
     pub requests: Vec<WorkloadRequest>,
-    /// The size of a block of a prompt.
+    /// The number of tokens in a prompt block.
     pub block_tokens: u32,
-    /// The share of prompt tokens that one LRU as large as all the engines' would have had.
+    /// The token hit rate of a single LRU cache as large as all the engines' caches together.
     pub pooled_hit_rate: f64,
-    /// The share of the fleet's capacity that it takes at that rate. `None` if it all comes at once.
+    /// The offered load, as a fraction of the fleet's capacity at the pooled hit rate. `None` if all the requests
+    /// arrive at once.
     pub load: Option<f64>,
 }
 
 impl WorkloadArgs {
+    /// Reads or generates the workload, and scales it for a fleet of `engines`.
+    ///
     /// # Errors
     ///
-    /// If the trace cannot be read, which names the line at fault, or a flag is out of range.
+    /// If a flag is out of range, or the trace cannot be read. An error in the trace names its line.
     pub fn workload(&self, engines: usize, capacity: &EngineCapacity) -> Result<SimulationWorkload, String> {
         if self.block_tokens.0 > MAX_BLOCK_TOKENS || self.block_tokens.0 < 8 {
             return Err(format!("--block-tokens must be from 8 to {MAX_BLOCK_TOKENS}"));
@@ -124,14 +128,14 @@ impl WorkloadArgs {
             workload.requests.iter_mut().for_each(|request| request.at *= scaled_span / span);
             workload.load = Some(busy / scaled_span);
         } else if load.is_some() && workload.requests.len() > 1 {
-            return Err("--load needs engines that take time, and timestamps that differ or --poisson".to_owned());
+            return Err("--load needs finite engine rates, and either distinct timestamps or --poisson".to_owned());
         }
         Ok(workload)
     }
 }
 
 impl SimulationWorkload {
-    /// When the last request comes.
+    /// The arrival time of the last request.
     #[must_use]
     pub fn seconds(&self) -> f64 {
         self.requests.last().map_or(0.0, |last| last.at)
@@ -143,14 +147,15 @@ impl SimulationWorkload {
         request.blocks.len() as f64 * f64::from(self.block_tokens)
     }
 
-    /// A request's path and body. It is streamed, and asks for its usage.
+    /// Renders a request as an HTTP path and body. The request is streamed, and asks for usage.
     #[must_use]
     pub fn render(&self, request: &WorkloadRequest) -> (&'static str, String) {
         const WORDS: &str = " the lock keeper winds the paddle";
         let filler = WORDS.repeat(self.block_tokens as usize / 8);
         let text = |blocks: &[u64]| {
             blocks.iter().fold(String::new(), |mut text, id| {
-                // The id comes first, with its low digits first, so that blocks differ from their first bytes.
+                // Each block starts with its id, bit-reversed, so that even consecutive ids differ in their first
+                // bytes.
                 let _infallible =
                     write!(text, "{:016x}{}", id.reverse_bits(), &filler[..4 * self.block_tokens as usize - 16]);
                 text
@@ -171,7 +176,7 @@ impl SimulationWorkload {
         ("/v1/chat/completions", format!(r#"{{{options},"messages":[{}]}}"#, messages.collect::<Vec<_>>().join(",")))
     }
 
-    /// A cache as large as those of this many engines, for [`WorkloadRequest::touch`].
+    /// A prefix cache with the total size of `engines` engines, for [`WorkloadRequest::touch`].
     pub(super) fn cache(&self, engines: usize, capacity: &EngineCapacity) -> PrefixCache {
         PrefixCache::new(engines * (capacity.cache_tokens.0 / self.block_tokens) as usize, size_of::<u64>())
     }
@@ -182,7 +187,8 @@ impl SimulationWorkload {
         hits as f64 / self.requests.iter().map(|request| request.blocks.len()).sum::<usize>() as f64
     }
 
-    /// The time that one engine would need for it all, by its prefill or by its seats.
+    /// A lower bound on the time that one engine needs for the whole workload: the longer of the total prefill time,
+    /// and the total slot time divided by the number of slots.
     fn min_service_seconds(&self, capacity: &EngineCapacity) -> f64 {
         let input: f64 = self.requests.iter().map(|request| self.input_tokens(request)).sum();
         let output: f64 = self.requests.iter().map(|request| f64::from(request.output_tokens - 1)).sum();
@@ -192,7 +198,7 @@ impl SimulationWorkload {
 }
 
 impl WorkloadRequest {
-    /// Caches its prompt, and returns how many of its blocks were cached already.
+    /// Caches the prompt, and returns how many of its leading blocks were already cached.
     pub(super) fn touch(&self, cache: &mut PrefixCache) -> usize {
         cache.touch(0, &self.blocks.iter().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>()) / size_of::<u64>()
     }

@@ -1,7 +1,8 @@
-//! What takes most of a request's time, and what to try. The live page and the planner give the same advice.
+//! The causes of latency, with advice for when each is the bottleneck. Shared by the live page and the planner.
 
 use serde::Serialize;
 
+/// A category of the time that a request takes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
 pub enum LatencyCause {
@@ -17,14 +18,14 @@ pub enum LatencyCause {
     Compute,
     Prefill,
     Decode,
-    /// Prefill and decode together, where they cannot be told apart.
+    /// Prefill and decode together, for a response that was not streamed.
     Generate,
-    /// One of a user's own pipeline.
+    /// A stage of a user-defined pipeline.
     Stage,
 }
 
 impl LatencyCause {
-    /// Its name, its verdict, and its advice.
+    /// The cause's name, verdict and advice.
     fn texts(self) -> [&'static str; 3] {
         match self {
             Self::Gateway => [
@@ -51,7 +52,7 @@ impl LatencyCause {
             Self::Retries => [
                 "retries",
                 "Retries",
-                "Mend or remove the backend that fails. If it hangs, lower timeouts.first_token or set retry.hedge_after.",
+                "Fix or remove the backend that fails. If it hangs, lower timeouts.first_token or set retry.hedge_after.",
             ],
             Self::Tokenize => ["tokenize", "Tokenizer-bound", "Give the engine more CPU, or shorten the prompts."],
             Self::Batching => ["batching", "Batching-bound", "Shorten the wait for a batch to fill."],
@@ -76,7 +77,7 @@ impl LatencyCause {
             Self::Generate => {
                 ["generate", "Engine-bound", "Stream the requests, so that prefill and decode can be told apart."]
             }
-            Self::Stage => ["stage", "Stage-bound", "Speed that stage up, or run it beside another."],
+            Self::Stage => ["stage", "Stage-bound", "Speed that stage up, or run it in parallel with another."],
         }
     }
 
@@ -84,6 +85,7 @@ impl LatencyCause {
         self.texts()[0]
     }
 
+    /// The heading that is shown when this cause is the bottleneck.
     pub fn verdict(self) -> &'static str {
         self.texts()[1]
     }

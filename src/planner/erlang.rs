@@ -1,26 +1,30 @@
-//! The wait for one of many slots, when requests arrive at random: Erlang C.
+//! Queueing delay in an M/M/c queue (Erlang C), with the Allen-Cunneen correction for other service times.
 
 use crate::stats::mean;
 
-/// Those who wait at all wait for an exponential time.
+/// The distribution of the queueing delay: exponential for requests that wait, and zero for the rest.
 #[derive(Debug, Clone, Copy)]
 pub struct ErlangQueue {
+    /// The probability that a request waits.
     pub probability: f64,
+    /// The mean delay over all requests.
     pub mean_ms: f64,
 }
 
 impl ErlangQueue {
-    /// `load` is the mean number of slots in use. `None` if the queue grows without end.
-    /// Times that are not exponential are allowed for as by Allen and Cunneen.
+    /// `load` is the offered load in erlangs: the mean number of busy slots. Returns `None` if the queue is unstable.
+    ///
+    /// `mean_ms = erlang_c * service_ms / (slots - load) * (1 + squared_cv) / 2`
     pub fn of(slots: f64, load: f64, service_ms: f64, squared_cv: f64) -> Option<Self> {
         let probability = (load < slots).then(|| erlang_c(slots, load))?;
         Some(Self { probability, mean_ms: probability * service_ms / (slots - load) * f64::midpoint(1.0, squared_cv) })
     }
 
-    /// The time that `share` of requests stay within, if each takes one of `times`, this wait, and perhaps a cold start.
-    pub fn percentile(self, times: &[f64], (cold_ms, cold_share): (f64, f64), share: f64) -> f64 {
+    /// A quantile of the total latency, found by bisection. The total is one of the equally likely `times`, plus the
+    /// queueing delay, plus a cold start of `cold_ms` with probability `cold_probability`.
+    pub fn percentile(self, times: &[f64], (cold_ms, cold_probability): (f64, f64), quantile: f64) -> f64 {
         let scale = if self.probability > 0.0 { self.mean_ms / self.probability } else { 0.0 };
-        let waits_beyond = |limit: f64| {
+        let wait_survival = |limit: f64| {
             if limit < 0.0 {
                 1.0
             } else if scale > 0.0 {
@@ -29,22 +33,25 @@ impl ErlangQueue {
                 0.0
             }
         };
-        let beyond = |limit: f64| {
+        let total_survival = |limit: f64| {
             let each = |time: &f64| {
-                (1.0 - cold_share) * waits_beyond(limit - time) + cold_share * waits_beyond(limit - time - cold_ms)
+                (1.0 - cold_probability) * wait_survival(limit - time)
+                    + cold_probability * wait_survival(limit - time - cold_ms)
             };
             mean(times.iter().map(each)).unwrap_or(0.0)
         };
         let (mut low, mut high) = (0.0, times.iter().copied().fold(0.0, f64::max) + cold_ms + 10.0 * scale);
         for _ in 0..60 {
             let middle = f64::midpoint(low, high);
-            *(if beyond(middle) > 1.0 - share + 1e-12 { &mut low } else { &mut high }) = middle;
+            *(if total_survival(middle) > 1.0 - quantile + 1e-12 { &mut low } else { &mut high }) = middle;
         }
         high
     }
 }
 
-/// Sums 1/B from its top term down, so that nothing overflows, in steps that grow only as the root of the load.
+/// The Erlang C formula: the probability that a request waits.
+///
+/// Sums the reciprocal of Erlang B term by term, with no factorials to overflow, and stops early, in O(√load) steps.
 fn erlang_c(slots: f64, load: f64) -> f64 {
     let (mut inverse, mut term, mut left) = (1.0, 1.0, slots);
     while left >= 1.0 && term > inverse * 1e-17 {
@@ -82,7 +89,7 @@ mod tests {
 
     #[test]
     fn many_slots_approach_the_limit_of_halfin_and_whitt() {
-        // With one root of the load to spare, it is 1 / (1 + Φ(1) / φ(1)).
+        // With √load spare slots, the limit is 1 / (1 + Φ(1) / φ(1)).
         assert!((erlang_c(100_000.0, 100_000.0 - 315.7) - 0.2234).abs() < 1e-3);
         assert!(
             erlang_c(100_000.0, 99_999.999) > 0.999 && erlang_c(100_000.0, 10.0) < 1e-30 && erlang_c(1.0, 0.0) < 1e-30

@@ -1,4 +1,4 @@
-//! All that the planner can be told. The flags, the file's keys and the page's form are made from this one list.
+//! The planner's inputs. The flags, the YAML keys and the live page's form are all generated from [`PlanInputs`].
 
 use schemars::{JsonSchema, generate::SchemaSettings};
 use serde::{Deserialize, Serialize};
@@ -9,7 +9,7 @@ use super::{
 };
 use crate::policy::units::{ByteSize, Count, CountOrZero, Fraction, Time, TimeOrZero};
 
-/// A title begins a group.
+/// Every input. A field's doc comment is its help text, and a `title` starts a new group of fields.
 #[derive(Debug, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct PlanInputs {
@@ -18,59 +18,59 @@ pub struct PlanInputs {
     pub mode: Option<WorkMode>,
     /// Tokens in a prompt
     pub input_tokens: Option<NonNegative>,
-    /// Tokens in an answer
+    /// Tokens in a response
     pub output_tokens: Option<NonNegative>,
-    /// Prompt tokens a second
+    /// Prompt tokens per second
     pub prefill_rate: Option<PerSecond>,
-    /// Output tokens a second, for one request among as many as there are slots
+    /// Output tokens per second for one request, with every slot busy
     pub decode_rate: Option<PerSecond>,
-    /// Requests a second, or as in 600/min
+    /// Requests per second, or a rate such as 600/min
     #[schemars(title = "Load")]
     pub arrival_rate: Option<PerSecond>,
-    /// The rate to count replicas for [default: the arrival rate]
+    /// The arrival rate to size the fleet for [default: the arrival rate]
     pub peak_rate: Option<PerSecond>,
-    /// Engines [default: 1]
+    /// The number of engines [default: 1]
     pub replicas: Option<Count>,
-    /// Requests that each runs at once [default: 1]
+    /// Concurrent requests per replica [default: 1]
     pub slots: Option<Count>,
-    /// The most of the slots to plan on using [default: 80%, or 100% with a target]
+    /// The maximum slot utilization to plan for [default: 80%, or 100% with a target]
     pub max_utilization: Option<Fraction>,
-    /// The target for the first token, at p95, as in 1s
+    /// The p95 target for time to first token, as in 1s
     #[schemars(title = "Targets")]
     pub slo_ttft: Option<Time>,
-    /// The target for the time per token
+    /// The target for time per output token
     pub slo_itl: Option<Time>,
-    /// The target for the whole request, at p95
+    /// The p95 target for total request time
     pub slo_total: Option<Time>,
-    /// The share of a prompt that the prefix cache holds
+    /// The fraction of a prompt that hits the prefix cache
     #[schemars(title = "Generation")]
     pub cached: Option<Fraction>,
-    /// The share of the output tokens that stopping early saves
+    /// The fraction of output tokens that early stopping saves
     pub early_stop: Option<Fraction>,
-    /// Beams [default: 1]
+    /// The beam search width [default: 1]
     pub beams: Option<Count>,
-    /// What each further beam adds to decoding [default: 100%]
+    /// The extra decode time for each additional beam [default: 100%]
     pub beam_cost: Option<Fraction>,
-    /// What structured output adds to decoding
+    /// The extra decode time for structured output, as in 10%
     pub structured_cost: Option<Fraction>,
-    /// Tokens that speculative decoding drafts for each step
+    /// Draft tokens per step of speculative decoding
     pub draft_length: Option<CountOrZero>,
-    /// The chance that a drafted token is accepted
+    /// The probability that a draft token is accepted
     pub acceptance: Option<Fraction>,
-    /// What drafting one token takes, as a share of a step
+    /// The time to draft one token, as a fraction of a decode step
     pub draft_cost: Option<Fraction>,
     /// Images, seconds of audio, texts or jobs in a request [default: 1]
     #[schemars(title = "Other modes")]
     pub items: Option<Positive>,
-    /// How many of those are computed in a second
+    /// Items processed per second
     pub item_rate: Option<PerSecond>,
-    /// The size of one, as in 2MB
+    /// The size of one item, as in 2MB
     pub item_size: Option<ByteSize>,
-    /// The link that they cross, as in 100MB/s or 1Gbps
+    /// The bandwidth for transferring items, as in 100MB/s or 1Gbps
     pub bandwidth: Option<Bandwidth>,
-    /// A pipeline, as in "search=40ms | lookup=25ms, answer=2s"
+    /// Pipeline stages, as in "search=40ms | lookup=25ms, answer=2s"
     pub stages: Vec<StageSpec>,
-    /// The round trip, as in 20ms
+    /// The network round-trip time, as in 20ms
     #[schemars(title = "Waits")]
     pub network: Option<TimeOrZero>,
     /// The time to tokenize a prompt
@@ -79,47 +79,47 @@ pub struct PlanInputs {
     pub batch_wait: Option<TimeOrZero>,
     /// How long a cold start takes
     pub cold_start: Option<TimeOrZero>,
-    /// The share of requests that meet one
+    /// The fraction of requests that hit a cold start
     pub cold_start_probability: Option<Fraction>,
-    /// A generic model
+    /// A preset for a generic model
     #[schemars(title = "Model")]
     pub model: Option<ModelPreset>,
-    /// Its parameters, as in 8B
+    /// The parameter count, as in 8B
     pub parameters: Option<Positive>,
-    /// Those that each token uses [default: all]
+    /// The parameters that are active for each token [default: all]
     pub active_parameters: Option<Positive>,
-    /// Of its weights [default: fp16]
+    /// The precision of the weights [default: fp16]
     pub precision: Option<Precision>,
-    /// Of its KV cache [default: fp16]
+    /// The precision of the KV cache [default: fp16]
     pub kv_precision: Option<Precision>,
-    /// Its layers
+    /// The number of layers
     pub layers: Option<Count>,
-    /// Its key-value heads
+    /// The number of key-value heads
     pub kv_heads: Option<Count>,
-    /// The size of a head [default: 128]
+    /// The dimension of an attention head [default: 128]
     pub head_size: Option<Count>,
     /// A replica's memory for activations, as in 2GB
     pub activations: Option<ByteSize>,
-    /// A replica's memory for all else
+    /// A replica's memory for everything else
     pub memory_overhead: Option<ByteSize>,
-    /// A generic GPU
+    /// A preset for a generic GPU
     #[schemars(title = "Hardware")]
     pub hardware: Option<GpuPreset>,
     /// GPUs in a replica [default: 1]
     pub gpus: Option<Count>,
-    /// Of one GPU, as in 80GB
+    /// The memory of one GPU, as in 80GB
     pub memory: Option<ByteSize>,
-    /// Of one GPU, as in 2TB/s
+    /// The memory bandwidth of one GPU, as in 2TB/s
     pub memory_bandwidth: Option<Bandwidth>,
-    /// Of one GPU, dense, at 16 bits
+    /// The dense 16-bit TFLOPS of one GPU
     pub tflops: Option<Positive>,
-    /// The share of those that is reached [default: 50%]
+    /// The fraction of peak TFLOPS that is achieved [default: 50%]
     pub compute_efficiency: Option<Fraction>,
-    /// The share of the memory's bandwidth that is reached [default: 70%]
+    /// The fraction of peak memory bandwidth that is achieved [default: 70%]
     pub bandwidth_efficiency: Option<Fraction>,
-    /// Of one GPU for an hour, in any currency
+    /// The price of one GPU-hour, in any currency
     pub price: Option<NonNegative>,
-    /// Measured times of requests that did not queue, in milliseconds
+    /// Measured latencies of requests that did not queue, in milliseconds
     #[schemars(title = "Calibration")]
     pub samples: Vec<LatencySamples>,
 }
@@ -138,15 +138,18 @@ pub enum WorkMode {
     Pipeline,
 }
 
+/// The description of one input, from which its flag and its form control are built.
 #[derive(Debug, Serialize)]
 pub struct InputField {
     pub name: String,
     pub group: String,
     pub help: String,
+    /// The allowed values of an enum input. Empty for any other input.
     pub choices: Vec<String>,
 }
 
 impl InputField {
+    /// Lists the inputs in declaration order, by reading the JSON Schema of [`PlanInputs`].
     pub fn all() -> Vec<Self> {
         let schema = SchemaSettings::draft07().into_generator().into_root_schema_for::<PlanInputs>().to_value();
         let (mut group, text) = (String::new(), |value: &serde_json::Value| value.as_str().map(str::to_owned));

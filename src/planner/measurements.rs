@@ -1,10 +1,10 @@
-//! What a trial or a running gateway can tell the planner.
+//! Measurements that calibrate the planner, taken by `bench` or by a running gateway.
 
 use serde::{Deserialize, Serialize};
 
 use crate::policy::Slo;
 
-/// By the names of the planner's inputs.
+/// Measured values of planner inputs. Each field has the name of the input that it sets.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Measurements {
     pub input_tokens: Option<f64>,
@@ -20,6 +20,7 @@ pub struct Measurements {
 }
 
 impl Measurements {
+    /// Sets only the SLO targets.
     pub fn with_slo(slo: Slo) -> Self {
         let [slo_ttft, slo_itl, slo_total] =
             [slo.ttft, slo.itl, slo.total].map(|time| time.map(|time| time.to_string()));

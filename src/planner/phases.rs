@@ -1,4 +1,4 @@
-//! What one request takes when it has a slot and need not wait for it.
+//! The latency of one request without queueing, broken down into phases.
 
 use super::{
     inputs::{PlanInputs, WorkMode},
@@ -12,9 +12,10 @@ use crate::{
 };
 
 const MAX_STAGES: usize = 1000;
-/// Samples are thinned to this many, evenly by rank.
+/// Latency samples are reduced to at most this many evenly spaced quantiles.
 const MAX_DISTRIBUTION_POINTS: usize = 200;
 
+/// One part of a request's latency.
 pub struct PlanPhase {
     pub name: String,
     pub cause: LatencyCause,
@@ -31,18 +32,22 @@ impl PlanPhase {
     }
 }
 
+/// The phases of one request, and the distribution of its service time: the time for which it holds a slot.
 pub struct RequestWork {
     pub phases: Vec<PlanPhase>,
-    /// The tokens of a prompt and of an answer, and the rate at which each is got through.
+    /// The number of prompt tokens, and the prefill rate in tokens per second.
     pub input: (f64, Option<f64>),
+    /// The number of output tokens, and the decode rate in tokens per second.
     pub output: (f64, Option<f64>),
-    /// Times in a slot that are equally likely.
+    /// The service time's distribution, as equally likely values in milliseconds.
     pub service_times: Vec<f64>,
-    /// The square of their coefficient of variation, or 1 as for exponential times.
+    /// The service time's squared coefficient of variation. Without samples it is 1, as for an exponential
+    /// distribution.
     pub squared_cv: f64,
 }
 
 impl RequestWork {
+    /// Computes the phases. `roofline` supplies any token rate that the inputs leave out.
     pub fn of(inputs: &PlanInputs, roofline: Option<TokenRates>) -> Result<Self, String> {
         reject_unused(inputs)?;
         let (mode, items) = (inputs.mode.unwrap_or_default(), inputs.items.map_or(1.0, |it| it.0));
@@ -51,7 +56,7 @@ impl RequestWork {
         let [input, output] = [inputs.input_tokens, inputs.output_tokens].map(|it| repeats * it.map_or(0.0, |it| it.0));
         let input = (input, rate(inputs.prefill_rate).or(roofline.map(|rates| rates.prefill)));
         let output = (
-            output * (1.0 - share(inputs.early_stop)),
+            output * (1.0 - fraction_or_zero(inputs.early_stop)),
             rate(inputs.decode_rate).or(roofline.map(|rates| rates.decode)),
         );
 
@@ -84,7 +89,7 @@ impl RequestWork {
         }
         phases.push(PlanPhase::new(
             LatencyCause::Prefill,
-            duration_ms("prefill_rate", input.0 * (1.0 - share(inputs.cached)), input.1)?,
+            duration_ms("prefill_rate", input.0 * (1.0 - fraction_or_zero(inputs.cached)), input.1)?,
         ));
         phases.push(PlanPhase::new(
             LatencyCause::Decode,
@@ -98,15 +103,15 @@ impl RequestWork {
         }
         Err(match mode {
             WorkMode::Language => {
-                "input_tokens: there is no work to estimate; give it and `output_tokens`, or `samples`"
+                "input_tokens: there is no work to estimate; give `input_tokens` and `output_tokens`, or `samples`"
             }
-            WorkMode::Pipeline => "stages: a pipeline needs some, as in `search=40ms, answer=2s`",
-            _ => "item_rate: this mode needs it, or tokens, or `samples`",
+            WorkMode::Pipeline => "stages: a pipeline needs at least one stage, as in `search=40ms, answer=2s`",
+            _ => "item_rate: this mode needs `item_rate`, token counts or `samples`",
         }
         .to_owned())
     }
 
-    /// Scales the time in a slot to the samples' mean, and takes their spread.
+    /// Scales the service time to the samples' mean, and takes its distribution from them.
     fn calibrate(&mut self, mut samples: Vec<f64>) {
         let estimate = self.service_ms();
         let Some(measured) = mean(samples.iter().copied()) else { return self.service_times = vec![estimate] };
@@ -129,19 +134,22 @@ impl RequestWork {
         self.service_times = (0..points).map(|point| samples[(2 * point + 1) * samples.len() / (2 * points)]).collect();
     }
 
+    /// The mean time for which a request holds a slot.
     pub fn service_ms(&self) -> f64 {
         self.sum(PlanPhase::holds_a_slot)
     }
 
-    pub fn sum(&self, counts: impl Fn(&PlanPhase) -> bool) -> f64 {
-        self.phases.iter().filter(|phase| counts(phase)).fold(0.0, |sum, phase| sum + phase.ms)
+    /// The total milliseconds of the phases that match a predicate.
+    pub fn sum(&self, predicate: impl Fn(&PlanPhase) -> bool) -> f64 {
+        self.phases.iter().filter(|phase| predicate(phase)).fold(0.0, |sum, phase| sum + phase.ms)
     }
 }
 
-fn share(given: Option<Fraction>) -> f64 {
-    given.map_or(0.0, |share| share.0)
+fn fraction_or_zero(given: Option<Fraction>) -> f64 {
+    given.map_or(0.0, |fraction| fraction.0)
 }
 
+/// `amount / per_second` in milliseconds. `name` is the input that gives the rate, for error messages.
 fn duration_ms(name: &str, amount: f64, per_second: Option<f64>) -> Result<f64, String> {
     match per_second {
         Some(rate) if rate > 0.0 => Ok(1e3 * amount / rate),
@@ -152,20 +160,23 @@ fn duration_ms(name: &str, amount: f64, per_second: Option<f64>) -> Result<f64, 
     }
 }
 
+/// The multiplier on decode time from beam search, structured output and speculative decoding.
 fn decode_factor(inputs: &PlanInputs) -> Result<f64, String> {
     let drafted = f64::from(inputs.draft_length.map_or(0, |it| it.0));
     let accepted = match (inputs.draft_length, inputs.acceptance) {
         (Some(_), None) if drafted > 0.0 => return Err("acceptance: is needed with `draft_length`".to_owned()),
         (None, Some(_)) => return Err("draft_length: is needed with `acceptance`".to_owned()),
-        (_, accepted) => share(accepted),
+        (_, accepted) => fraction_or_zero(accepted),
     };
-    // A step keeps the drafts up to the first that is wrong, and one token of its own.
+    // A step yields the draft tokens before the first rejected one, plus one: `(1 - a^(k+1)) / (1 - a)` on average, for
+    // acceptance `a` and draft length `k`.
     let per_step = if accepted < 1.0 { (1.0 - accepted.powf(drafted + 1.0)) / (1.0 - accepted) } else { drafted + 1.0 };
     let beams = 1.0 + f64::from(inputs.beams.map_or(0, |it| it.0 - 1)) * inputs.beam_cost.map_or(1.0, |it| it.0);
-    Ok(beams * (1.0 + share(inputs.structured_cost)) * (1.0 + drafted * share(inputs.draft_cost)) / per_step)
+    Ok(beams * (1.0 + fraction_or_zero(inputs.structured_cost)) * (1.0 + drafted * fraction_or_zero(inputs.draft_cost))
+        / per_step)
 }
 
-/// An input that counted for nothing would make a wrong answer look like a right one.
+/// Rejects inputs that would have no effect, since ignoring one would make a wrong estimate look right.
 fn reject_unused(inputs: &PlanInputs) -> Result<(), String> {
     let mode = inputs.mode.unwrap_or_default();
     let has_items = !matches!(mode, WorkMode::Language | WorkMode::Pipeline);
@@ -176,7 +187,7 @@ fn reject_unused(inputs: &PlanInputs) -> Result<(), String> {
         (
             "output_tokens",
             inputs.output_tokens.is_some_and(|it| it.0 > 0.0) && mode == WorkMode::Embedding,
-            "an embedding has none",
+            "an embedding has no output tokens",
         ),
         (
             "peak_rate",
@@ -187,7 +198,7 @@ fn reject_unused(inputs: &PlanInputs) -> Result<(), String> {
         (
             "cold_start",
             inputs.cold_start.is_none() && inputs.cold_start_probability.is_some(),
-            "is needed with its probability",
+            "is needed with `cold_start_probability`",
         ),
         (
             "cold_start_probability",

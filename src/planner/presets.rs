@@ -1,4 +1,4 @@
-//! The generic models, GPUs and precisions that can be asked for by name.
+//! Named presets for generic models, GPUs and numeric precisions.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -20,7 +20,7 @@ pub enum ModelPreset {
 }
 
 impl ModelPreset {
-    /// Parameters, active parameters, layers and key-value heads.
+    /// `[parameters, active parameters, layers, KV heads]`.
     pub fn shape(self) -> [f64; 4] {
         match self {
             Self::Dense1 => [1e9, 1e9, 16.0, 4.0],
@@ -48,7 +48,7 @@ pub enum GpuPreset {
 }
 
 impl GpuPreset {
-    /// Bytes, bytes a second, and TFLOPS.
+    /// `[memory in bytes, memory bandwidth in bytes per second, TFLOPS]`.
     pub fn limits(self) -> [f64; 3] {
         match self {
             Self::Small => [24e9, 0.3e12, 120.0],
@@ -72,7 +72,7 @@ pub enum Precision {
     Int4,
 }
 
-/// Of one number, which has 16 bits unless that is said.
+/// The size of one weight or KV cache value. The default precision is 16 bits.
 pub fn bytes_per_value(precision: Option<Precision>) -> f64 {
     match precision {
         Some(Precision::Fp32) => 4.0,

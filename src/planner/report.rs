@@ -1,4 +1,4 @@
-//! Puts the parts of an estimate together.
+//! Combines the service time, queueing and memory models into a [`Plan`].
 
 mod text;
 
@@ -19,7 +19,9 @@ use crate::{
 
 const MAX_TOTAL_SLOTS: f64 = 1e8;
 
-/// A time that has no bound, since the queue has none, is `None`.
+/// The planner's estimate. The serialized field names are those of `plan --format json`.
+///
+/// If the queue is unstable, the times that include queueing are unbounded, and are `None`.
 #[derive(Debug, Serialize)]
 pub struct Plan {
     estimated: bool,
@@ -31,23 +33,23 @@ pub struct Plan {
     total_ms: Option<f64>,
     itl_ms: Option<f64>,
     utilization: f64,
-    /// What it would be for prefill alone, if a replica read one prompt at a time.
+    /// The utilization from prefill alone, if each replica prefilled one prompt at a time.
     #[serde(skip)]
     prefill_utilization: f64,
     wait_probability: f64,
     stable: bool,
     bottleneck: String,
     advice: &'static str,
-    /// What calibration and defaults have made of the load.
+    /// The load and fleet size that were used, after calibration and defaults.
     assumed: PlanAssumptions,
     prefill_rate: Option<f64>,
     decode_rate: Option<f64>,
-    /// Requests a second, with every slot in use.
+    /// The maximum throughput in requests per second, with every slot busy.
     capacity: f64,
     phases: Vec<ReportedPhase>,
     percentiles: IndexMap<&'static str, Percentiles>,
     slo: IndexMap<&'static str, SloVerdict>,
-    /// At peak, with one spare. `None` if no number of them would do.
+    /// The replicas for the peak rate, including one spare. `None` if no number of replicas meets the targets.
     replicas_needed: Option<u64>,
     memory: Option<MemoryEstimate>,
     cost: Option<CostEstimate>,
@@ -69,6 +71,7 @@ struct ReportedPhase {
     ms: f64,
 }
 
+/// One SLO target, and whether the estimate meets it.
 #[derive(Debug, Serialize)]
 struct SloVerdict {
     #[serde(rename = "target_ms")]
@@ -77,7 +80,7 @@ struct SloVerdict {
     met: bool,
 }
 
-/// At the arrival rate, or at capacity if there is none or it is more.
+/// The cost at the arrival rate, or at full capacity if that rate is zero or above capacity.
 #[derive(Debug, Serialize)]
 #[expect(clippy::struct_field_names)]
 struct CostEstimate {
@@ -157,7 +160,7 @@ impl Plan {
     }
 }
 
-/// The work, on any number of replicas and at any rate.
+/// Evaluates one kind of request at any replica count and arrival rate.
 struct QueueingModel<'a> {
     inputs: &'a PlanInputs,
     work: &'a RequestWork,
@@ -173,6 +176,7 @@ impl QueueingModel<'_> {
         ErlangQueue::of(self.slots(replicas), rate * service / 1e3, service, self.work.squared_cv)
     }
 
+    /// A cold start's duration in milliseconds, and its probability.
     fn cold_start(&self) -> (f64, f64) {
         (
             self.inputs.cold_start.map_or(0.0, |it| millis(it.0)),
@@ -217,7 +221,7 @@ impl QueueingModel<'_> {
         all.into_iter().filter_map(judged).collect()
     }
 
-    /// The fewest that meet the targets.
+    /// The fewest replicas that meet the targets at `rate`, found by exponential search and then bisection.
     fn replicas_for(&self, rate: f64) -> Result<Option<u64>, String> {
         let default = if self.inputs.slo_ttft.or(self.inputs.slo_total).is_some() { 1.0 } else { 0.8 };
         let max_utilization = Some(self.inputs.max_utilization.map_or(default, |it| it.0))

@@ -1,4 +1,4 @@
-//! The planner's own kinds of value, as people type them.
+//! Parsers for the value types that only planner inputs use.
 
 use std::{str::FromStr, time::Duration};
 
@@ -13,11 +13,11 @@ use crate::{
     stats::millis,
 };
 
-/// Products of inputs within this stay finite.
+/// The largest number accepted, so that products of inputs stay finite. Its reciprocal is the smallest above 0.
 const MAX_MAGNITUDE: f64 = 1e15;
 const MAX_SAMPLES: usize = 100_000;
 
-/// A number from 0 up.
+/// A number that is 0 or more.
 #[derive(Debug, Clone, Copy)]
 pub struct NonNegative(pub f64);
 text_value!(NonNegative, "a number from 0 up", "1024", ["number", "string"]);
@@ -32,6 +32,7 @@ impl FromStr for NonNegative {
     }
 }
 
+/// A number above 0.
 #[derive(Debug, Clone, Copy)]
 pub struct Positive(pub f64);
 text_value!(Positive, "a number above 0", "85", ["number", "string"]);
@@ -48,7 +49,7 @@ impl FromStr for Positive {
     }
 }
 
-/// So many a second, unless it names another period.
+/// A rate per second. It may be written with another period, as in `600/min`.
 #[derive(Debug, Clone, Copy)]
 pub struct PerSecond(pub f64);
 text_value!(PerSecond, "a rate", "85/s", ["number", "string"]);
@@ -62,7 +63,7 @@ impl FromStr for PerSecond {
     }
 }
 
-/// Bytes a second.
+/// A bandwidth in bytes per second.
 #[derive(Debug, Clone, Copy)]
 pub struct Bandwidth(pub f64);
 text_value!(Bandwidth, "a bandwidth in bytes a second, or in bits as in `1Gbps`", "100MB/s", "string");
@@ -79,7 +80,8 @@ impl FromStr for Bandwidth {
     }
 }
 
-/// Milliseconds unless they or their heading say otherwise, with spaces, line breaks, commas or semicolons between them.
+/// Measured latencies in milliseconds, parsed from a list that is separated by whitespace, commas or semicolons. A unit
+/// suffix or a column header may give another unit.
 #[derive(Debug, Clone)]
 pub struct LatencySamples(pub Vec<f64>);
 text_value!(LatencySamples, "a list of times in milliseconds", "120, 135.5, 180", "string");
@@ -99,9 +101,9 @@ impl FromStr for LatencySamples {
                 word.escape_debug().to_string()
             ));
         }
-        // A column that is copied has its heading.
-        let heading = words.iter().take_while(|word| word.starts_with(|c: char| c.is_alphabetic() || c == '(')).count();
-        let is_in_seconds = words[..heading]
+        // A column pasted from a spreadsheet starts with its header.
+        let header = words.iter().take_while(|word| word.starts_with(|c: char| c.is_alphabetic() || c == '(')).count();
+        let is_in_seconds = words[..header]
             .iter()
             .flat_map(|word| word.split(|c: char| !c.is_alphabetic()))
             .any(|word| matches!(&*word.to_lowercase(), "s" | "sec" | "secs" | "seconds"));
@@ -113,36 +115,37 @@ impl FromStr for LatencySamples {
                 .filter(|_| !word.ends_with(char::is_alphabetic));
             bare.or_else(|| word.parse().ok().map(|TimeOrZero(time)| millis(time))).ok_or_else(|| invalid::<Self>(word))
         };
-        let times =
-            words[heading..].iter().flat_map(|word| word.split(',')).map(time).collect::<Result<Vec<_>, _>>()?;
+        let times = words[header..].iter().flat_map(|word| word.split(',')).map(time).collect::<Result<Vec<_>, _>>()?;
         match times.len() {
             0 => Err(invalid::<Self>(text)),
-            _ if times.iter().all(|time| *time == 0.0) => Err("they are all 0".to_owned()),
+            _ if times.iter().all(|time| *time == 0.0) => Err("every sample is 0".to_owned()),
             1..=MAX_SAMPLES => Ok(Self(times)),
             _ => Err(format!("there may be at most {MAX_SAMPLES}")),
         }
     }
 }
 
-/// As `1,200` is.
+/// Whether the comma could be a thousands separator, as in `1,200`.
 fn has_thousands_separator(word: &str) -> bool {
     word.split_once(',').is_some_and(|(head, tail)| head.len() < 3 && tail.len() == 3)
 }
 
-/// A step of a pipeline: it has a time, or it is a group whose members run side by side.
+/// A pipeline stage: either a fixed time, or a group of stages that run in parallel.
 #[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 pub struct PipelineStage {
     pub name: Option<String>,
     pub time: Option<TimeOrZero>,
     pub parallel: Vec<StageSpec>,
+    /// Stages that run one after another. Only the inline syntax sets this.
     #[serde(skip)]
     pub sequential: Vec<StageSpec>,
 }
 
+/// A stage as it is written in the inputs: inline text, or a map.
 pub type StageSpec = Shorthand<InlineStages, PipelineStage>;
 
-/// Stages on one line. Commas part those that follow each other, and bars those that run side by side.
+/// The inline syntax for stages: commas separate sequential stages, and `|` separates parallel ones.
 #[derive(Debug, Clone)]
 pub struct InlineStages(Vec<StageSpec>);
 text_value!(InlineStages, "a list of stages", "search=40ms | lookup=25ms, answer=2s", "string");
@@ -178,7 +181,7 @@ impl From<InlineStages> for PipelineStage {
 }
 
 impl PipelineStage {
-    /// The names and times that add up. A group counts as its slowest member.
+    /// The names and times on the critical path. A parallel group contributes its slowest member.
     pub fn steps(&self) -> Result<Vec<(String, Duration)>, String> {
         let each = |stages: &[StageSpec]| stages.iter().map(|stage| stage.steps()).collect::<Result<Vec<_>, _>>();
         let total = |steps: &Vec<(String, Duration)>| steps.iter().map(|(_, time)| *time).sum::<Duration>();

@@ -1,4 +1,4 @@
-//! Streams one chat from an endpoint, and times its tokens.
+//! The benchmark's HTTP client, which streams chat completions and times their tokens.
 
 use std::{
     sync::{
@@ -32,9 +32,10 @@ use crate::{
 };
 
 const MAX_EVENT_BYTES: usize = 8 << 20;
-/// An answer keeps a fair sample of this many of its gaps.
+/// The size of each stream's reservoir sample of inter-token gaps.
 const MAX_GAP_SAMPLES: usize = 256;
 
+/// A client for one endpoint, shared by all of the benchmark's requests.
 pub struct BenchClient {
     pub network: Arc<dyn Network>,
     pub endpoint: Endpoint,
@@ -47,23 +48,27 @@ pub struct BenchClient {
     pub state: BenchClientState,
 }
 
+/// What a client learns and accumulates as it runs.
 #[derive(Default)]
 pub struct BenchClientState {
-    /// The engine can be made to go on to `max_tokens`. Other servers refuse the member that asks for that.
+    /// Whether the endpoint accepts `ignore_eos`, which makes it generate up to `max_tokens`. Other servers reject it.
     can_ignore_eos: bool,
     sent: AtomicUsize,
+    /// Requests that were sent again because a keep-alive connection failed.
     resent: AtomicUsize,
+    /// Idle keep-alive connections.
     idle: Mutex<Vec<Connection>>,
 }
 
-/// Times are in milliseconds.
+/// The measurements of one successful stream. Times are in milliseconds from when the request was due.
 #[derive(Default)]
 pub struct StreamTimings {
     pub ttft: f64,
     pub last_token: f64,
     pub total: f64,
+    /// A reservoir sample of the gaps between token events.
     pub gaps: Vec<f32>,
-    /// The events that held some of the answer.
+    /// The number of events that carried output.
     pub events: usize,
     pub input_tokens: Option<u64>,
     pub output_tokens: u64,
@@ -71,7 +76,7 @@ pub struct StreamTimings {
 }
 
 impl BenchClient {
-    /// Asks what the endpoint serves. With no `model`, it takes the first.
+    /// Queries `/v1/models` for the kind of engine, and picks the first model listed if `model` is empty.
     pub async fn discover_model(mut self) -> Result<Arc<Self>, String> {
         let fetch = net::fetch(
             &*self.network,
@@ -79,11 +84,12 @@ impl BenchClient {
             self.tls.as_ref(),
             net::get(&self.endpoint, "/v1/models", self.key.as_ref()),
         );
-        let answer = timeout(Duration::from_secs(10), fetch)
+        let response = timeout(Duration::from_secs(10), fetch)
             .await
             .map_err(|_| format!("{} did not answer within 10 s", self.endpoint))?;
-        let answer = answer.map_err(|error| format!("cannot reach {}: {}", self.endpoint, net::root_cause(&error)))?;
-        let list: Value = serde_json::from_slice(answer.body()).unwrap_or_default();
+        let response =
+            response.map_err(|error| format!("cannot reach {}: {}", self.endpoint, net::root_cause(&error)))?;
+        let list: Value = serde_json::from_slice(response.body()).unwrap_or_default();
         let mut models = list["data"].as_array().into_iter().flatten();
         let model =
             models.find(|model| model["id"].as_str().is_some_and(|id| self.model.is_empty() || id == self.model));
@@ -91,18 +97,18 @@ impl BenchClient {
             model.is_some_and(|model| matches!(model["owned_by"].as_str(), Some("vllm" | "sglang" | "llamacpp")));
         match model.and_then(|model| model["id"].as_str()) {
             Some(id) => id.clone_into(&mut self.model),
-            None if matches!(answer.status().as_u16(), 401 | 403) && self.model.is_empty() => {
+            None if matches!(response.status().as_u16(), 401 | 403) && self.model.is_empty() => {
                 return Err(format!(
                     "{} answered {}; give a key that it accepts with --api-key",
                     self.endpoint,
-                    answer.status()
+                    response.status()
                 ));
             }
             None if self.model.is_empty() => {
                 return Err(format!(
-                    "{}/v1/models ({}) names no model; give one with --model",
+                    "{}/v1/models ({}) lists no model; choose one with --model",
                     self.endpoint,
-                    answer.status()
+                    response.status()
                 ));
             }
             None => {}
@@ -114,11 +120,12 @@ impl BenchClient {
         self.state.resent.load(Relaxed)
     }
 
+    /// Whether the file of prompts ran out, so that some were sent more than once.
     pub(super) fn has_repeated(&self) -> bool {
         self.prompts.count().is_some_and(|count| self.state.sent.load(Relaxed) > count)
     }
 
-    /// The error is why it failed, in words that are the same for failures of one kind.
+    /// Sends one request and times its stream. Failures of one kind have the same message, so that they can be grouped.
     pub(super) async fn stream_chat(self: Arc<Self>, due: Instant) -> Result<StreamTimings, String> {
         let messages = self.prompts.messages(self.state.sent.fetch_add(1, Relaxed));
         let mut body = json!({"model": self.model, "messages": messages, "max_tokens": self.output_tokens, "stream": true, "stream_options": {"include_usage": true}});
@@ -127,15 +134,16 @@ impl BenchClient {
         }
         let exchange = async {
             let (mut connection, response) = self.send(&body.to_string().into()).await?;
-            let answer = read_stream(&mut connection, response, due).await?;
+            let timings = read_stream(&mut connection, response, due).await?;
             self.state.idle.lock().push(connection);
-            Ok(answer)
+            Ok(timings)
         };
         timeout(self.timeout.0, exchange)
             .await
-            .unwrap_or_else(|_| Err(format!("not over within {} (--timeout)", self.timeout)))
+            .unwrap_or_else(|_| Err(format!("timed out after {} (--timeout)", self.timeout)))
     }
 
+    /// Sends a request on an idle connection if there is one, and otherwise on a new connection.
     async fn send(&self, body: &Bytes) -> Result<(Connection, Parts), String> {
         let request = || {
             let mut request = net::post(&self.endpoint, "/v1/chat/completions", self.key.as_ref(), body.clone());
@@ -144,7 +152,7 @@ impl BenchClient {
         };
         let idle =
             std::iter::from_fn(|| self.state.idle.lock().pop()).find_map(|mut idle| idle.is_ready().then_some(idle));
-        // One that fails may have been closed as it was taken up.
+        // The server may have closed the idle connection just as it was reused, so a failure is retried on a new one.
         if let Some(mut idle) = idle {
             if let Ok(response) = idle.send(request()).await {
                 return Ok((idle, response));
@@ -159,10 +167,11 @@ impl BenchClient {
     }
 }
 
+/// Reads a response to its end, and records when each token arrives.
 async fn read_stream(connection: &mut Connection, head: Parts, due: Instant) -> Result<StreamTimings, String> {
     let mut buffer = BytesMut::new();
     let is_stream = head.status.is_success() && headers::is_event_stream(&head.headers);
-    let mut answer =
+    let mut timings =
         StreamTimings { is_simulated: head.headers.contains_key("x-simulated"), ..StreamTimings::default() };
     let (mut summary, mut is_done) = (ReplySummary::default(), false);
     while let Some(data) = connection.data().await.map_err(|_| "the stream broke")? {
@@ -172,7 +181,7 @@ async fn read_stream(connection: &mut Connection, head: Parts, due: Instant) -> 
             let unit = buffer.split_to(length);
             let Some(event) = sse::SseEvent::parse(&unit) else { continue };
             match summary.read_event(Dialect::OpenAi, &event, None) {
-                PayloadKind::Token(_) => answer.record_token(now),
+                PayloadKind::Token(_) => timings.record_token(now),
                 PayloadKind::Done => is_done = true,
                 PayloadKind::Error { .. } | PayloadKind::Aborted => {
                     return Err(format!("an error event{}", error_suffix(&event.data)));
@@ -186,27 +195,28 @@ async fn read_stream(connection: &mut Connection, head: Parts, due: Instant) -> 
     }
     match () {
         () if !head.status.is_success() => Err(format!("{}{}", head.status, error_suffix(&buffer))),
-        () if !is_stream => Err("the answer was not streamed".to_owned()),
+        () if !is_stream => Err("the response was not streamed".to_owned()),
         () if !is_done && summary.finished_choices == 0 => Err("the stream ended early".to_owned()),
-        () if answer.events == 0 => Err("the answer had no token".to_owned()),
+        () if timings.events == 0 => Err("the response had no tokens".to_owned()),
         () => {
-            let output_tokens = summary.usage.output.filter(|count| *count > 0).unwrap_or(answer.events as u64);
+            let output_tokens = summary.usage.output.filter(|count| *count > 0).unwrap_or(timings.events as u64);
             Ok(StreamTimings {
                 total: millis(due.elapsed()),
                 input_tokens: summary.usage.input.filter(|count| *count > 0),
                 output_tokens,
-                ..answer
+                ..timings
             })
         }
     }
 }
 
+/// Formats the message of an error body as `: message`. Empty if it has none.
 fn error_suffix(error: &[u8]) -> String {
     envelope::error_message(error).map(|message| format!(": {}", printable(&message))).unwrap_or_default()
 }
 
 impl StreamTimings {
-    #[expect(clippy::cast_possible_truncation, reason = "a gap needs no more")]
+    #[expect(clippy::cast_possible_truncation, reason = "f32 is precise enough for a gap")]
     fn record_token(&mut self, now: f64) {
         let gap = (now - std::mem::replace(&mut self.last_token, now)) as f32;
         match self.events {
@@ -217,7 +227,7 @@ impl StreamTimings {
         self.events += 1;
     }
 
-    /// The mean time from one token to the next. An event may hold several.
+    /// The mean time per output token (TPOT) after the first. Counts tokens, since an event may carry several.
     pub fn time_per_token(&self) -> Option<f64> {
         (self.output_tokens > 1 && self.events > 1)
             .then(|| (self.last_token - self.ttft) / (self.output_tokens - 1) as f64)

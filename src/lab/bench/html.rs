@@ -1,4 +1,4 @@
-//! A trial's report as one page, with plots, no script and no outside request.
+//! A benchmark's report as one self-contained HTML page, with SVG plots and no scripts.
 
 use super::{
     report::{BenchReport, LevelResult},
@@ -11,7 +11,7 @@ const PLOT_WIDTH: f64 = 460.0;
 const PLOT_BOTTOM: f64 = 160.0;
 const PLOT_HEIGHT: f64 = 148.0;
 
-/// A level's median, and its p95 if it has one.
+/// Extracts the plotted values of a level: the solid line's (the median) and the dashed line's (p95), if any.
 type PlotMetric = fn(&LevelResult) -> [Option<f64>; 2];
 
 impl BenchReport {
@@ -52,10 +52,11 @@ impl BenchReport {
         )
     }
 
+    /// Draws one metric against the load levels as SVG, with a line for the SLO `target`.
     fn plot(&self, title: &str, target: Option<f64>, metric: PlotMetric) -> String {
         let values = self.endpoints().flat_map(|results| &results.levels).flat_map(metric).flatten();
         let highest = values.fold(1e-3, f64::max);
-        // A target that is far above would flatten the lines.
+        // Omit a target far above the data, which would flatten the lines.
         let target = target.filter(|target| *target <= 4.0 * highest);
         let highest = highest.max(target.unwrap_or(0.0));
         let unit = 10f64.powf((highest / 4.0).log10().floor());
@@ -111,6 +112,7 @@ fn concat_map<T>(items: impl IntoIterator<Item = T>, markup: impl FnMut(T) -> St
     items.into_iter().map(markup).collect()
 }
 
+/// Escapes each text and wraps it in a `tag` element.
 fn elements(tag: &str, texts: impl IntoIterator<Item = impl AsRef<str>>) -> String {
     concat_map(texts, |text| format!("<{tag}>{}</{tag}>", escape(text.as_ref())))
 }

@@ -1,4 +1,4 @@
-//! When a trial's requests are sent.
+//! Closed-loop and open-loop load generation.
 
 use std::{fmt, sync::Arc, time::Duration};
 
@@ -9,16 +9,17 @@ use crate::{lab::clock::wait_until, policy::units::round_to_u64, stats::round_si
 
 const MAX_IN_FLIGHT: usize = 10_000;
 
+/// The load that one level of a benchmark applies.
 #[derive(Debug, Clone, Copy)]
 pub enum LoadLevel {
-    /// So many users, who each send again when their answer is over.
+    /// Closed loop: this many users, each of whom sends a request when their previous one ends.
     Concurrency(u32),
-    /// So many a second, at random times, whatever becomes of the earlier ones.
+    /// Open loop: this many requests per second with Poisson arrivals, however many are in flight.
     Rate(f64),
 }
 
 impl LoadLevel {
-    /// Every user sends at least one.
+    /// The number of requests to send at this level. A closed loop sends at least one for each user.
     pub(super) fn requests(self, requested: Option<usize>) -> usize {
         match self {
             Self::Concurrency(users) => requested.unwrap_or((5 * users as usize).max(10)).max(users as usize),
@@ -28,17 +29,18 @@ impl LoadLevel {
         }
     }
 
+    /// Sends the requests, and returns their results in order of completion. `progress` gets the number completed.
     pub(super) async fn run(
         self,
         client: &Arc<BenchClient>,
         requests: usize,
         progress: impl Fn(usize),
     ) -> Vec<Result<StreamTimings, String>> {
-        let (mut running, mut answers, mut sent) = (JoinSet::new(), Vec::new(), 0);
+        let (mut running, mut responses, mut sent) = (JoinSet::new(), Vec::new(), 0);
         let (began, arrival_times) = (Instant::now(), self.arrival_times(requests));
-        while answers.len() < requests {
+        while responses.len() < requests {
             let has_room = !matches!(self, Self::Concurrency(users) if running.len() >= users as usize);
-            // An open loop counts from when a request was due, so that a late sender hides no delay.
+            // An open loop measures from when a request was due, to avoid coordinated omission if the sender is late.
             let due = arrival_times.get(sent).map_or_else(Instant::now, |time| began + *time);
             tokio::select! {
                 biased;
@@ -47,19 +49,22 @@ impl LoadLevel {
                     if running.len() < MAX_IN_FLIGHT {
                         running.spawn(client.clone().stream_chat(due));
                     } else {
-                        answers.push(Err(format!("not sent, with {MAX_IN_FLIGHT} requests unanswered")));
+                        responses.push(Err(format!("not sent: {MAX_IN_FLIGHT} requests were already in flight")));
                     }
                 }
-                Some(answer) = running.join_next() => {
-                    answers.push(answer.unwrap_or_else(|error| Err(error.to_string())));
-                    progress(answers.len());
+                Some(timings) = running.join_next() => {
+                    responses.push(timings.unwrap_or_else(|error| Err(error.to_string())));
+                    progress(responses.len());
                 }
             }
         }
-        answers
+        responses
     }
 
-    /// Poisson arrivals, given their number, so that even a short trial has the rate that was asked for. Each endpoint gets the same.
+    /// The arrival times of an open loop; empty for a closed loop.
+    ///
+    /// Arrivals are a Poisson process conditioned on their number, so that even a short run has the requested
+    /// rate. The seed is fixed, so that both endpoints get the same times.
     fn arrival_times(self, requests: usize) -> Vec<Duration> {
         let (Self::Rate(rate), mut random) = (self, fastrand::Rng::with_seed(1)) else { return Vec::new() };
         let mut arrival_times: Vec<_> =

@@ -1,4 +1,4 @@
-//! What a trial asks: made-up prompts, or those in a file of text, JSON Lines or CSV.
+//! A benchmark's prompts: synthetic, or read from a text, JSON Lines or CSV file.
 
 use std::path::Path;
 
@@ -7,22 +7,24 @@ use serde_json::{Value, json};
 use crate::{policy::read_text, stats::printable};
 
 const MAX_FILE_MIB: usize = 256;
-/// A prompt is looked for under these names, in this order.
+/// The column or member names that may hold a prompt, in order of preference.
 const PROMPT_KEYS: [&str; 10] =
     ["messages", "prompt", "prompts", "question", "query", "instruction", "input", "text", "content", "message"];
-/// A heading may be this far down, below a title.
+/// How many rows are searched for the header row, since a title may precede it.
 const MAX_TITLE_ROWS: usize = 10;
-/// Each is one token to most models, and four bytes with its space.
+/// The vocabulary of synthetic prompts. With its space, each word is four bytes, and one token for most models.
 const WORDS: &str = "the and for you not are all can one our out day get has his how man new now old see two way who its let put say she too use run";
 
+/// Where a benchmark's prompts come from.
 pub enum PromptSource {
-    /// Of about this many tokens. No two begin alike, so that no prefix cache helps.
+    /// Random prompts of about this many tokens. They share no prefix, so that prefix caching does not help.
     Synthetic(u32),
+    /// Each prompt's `messages` array, in file order.
     FromFile(Vec<Value>),
 }
 
 impl PromptSource {
-    /// `column` is the name under which each prompt is.
+    /// Reads prompts from a file. `column` names the CSV column or JSON member that holds them.
     pub fn read(path: &Path, column: Option<&str>) -> Result<Self, String> {
         let failed = |problem: String| format!("{}: {problem}", path.display());
         let text = read_text(path, MAX_FILE_MIB).map_err(failed)?;
@@ -38,14 +40,15 @@ impl PromptSource {
         Some(prompts.map_err(failed)?)
             .filter(|prompts| !prompts.is_empty())
             .map(Self::FromFile)
-            .ok_or_else(|| failed("it holds no prompt".to_owned()))
+            .ok_or_else(|| failed("the file holds no prompt".to_owned()))
     }
 
-    /// `None` if there is no end of them.
+    /// The number of distinct prompts. `None` if it is unlimited.
     pub(super) fn count(&self) -> Option<usize> {
         if let Self::FromFile(prompts) = self { Some(prompts.len()) } else { None }
     }
 
+    /// The `messages` array of the nth request. Prompts from a file repeat when they run out.
     pub(super) fn messages(&self, number: usize) -> Value {
         match self {
             Self::FromFile(prompts) => prompts[number % prompts.len()].clone(),
@@ -58,6 +61,7 @@ impl PromptSource {
     }
 }
 
+/// Wraps text as a single user message. `None` if it is blank.
 fn from_text(text: &str) -> Option<Value> {
     (!text.trim().is_empty()).then(|| json!([{"role": "user", "content": text.trim()}]))
 }
@@ -66,7 +70,7 @@ fn is_chat(values: &[Value]) -> bool {
     values.iter().all(|message| message["role"].is_string())
 }
 
-/// Where among `names` the prompt is.
+/// The index in `names` of the column or member that holds the prompt.
 fn prompt_index<'a>(names: &(impl Iterator<Item = &'a str> + Clone), column: Option<&str>) -> Option<usize> {
     let wanted = column.as_ref().map_or(&PROMPT_KEYS[..], std::slice::from_ref);
     wanted.iter().find_map(|wanted| names.clone().position(|name| name.trim().eq_ignore_ascii_case(wanted.trim())))
@@ -75,30 +79,30 @@ fn prompt_index<'a>(names: &(impl Iterator<Item = &'a str> + Clone), column: Opt
 fn not_found<'a>(names: impl Iterator<Item = &'a str>, column: Option<&str>) -> String {
     let names = printable(&names.collect::<Vec<_>>().join(", "));
     format!(
-        "nothing is named `{}`; choose with --column from: {names}. A table needs a heading",
+        "no column or member is named `{}`; choose with --column from: {names}. A table needs a header row",
         column.unwrap_or("prompt")
     )
 }
 
-/// JSON values one after another, or one array of them.
+/// Parses a sequence of JSON records, or a single array of them.
 fn parse_json(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
     let mut records = serde_json::Deserializer::from_str(text)
         .into_iter()
         .collect::<Result<Vec<Value>, _>>()
-        .map_err(|error| format!("it is not JSON: {error}"))?;
+        .map_err(|error| format!("invalid JSON: {error}"))?;
     if let [only] = &records[..]
         && let Some(all) = only.get("prompts").unwrap_or(only).as_array().filter(|all| !is_chat(all))
     {
         records = all.clone();
     }
     let prompt = |record: &Value| {
-        // In Alpaca's format, a prompt is the two together.
+        // In Alpaca's format, the prompt is `instruction` followed by `input`.
         if let (None, Some(instruction), Some(input)) =
             (column, record["instruction"].as_str(), record["input"].as_str())
         {
             return Ok(from_text(&format!("{instruction}\n\n{input}")));
         }
-        // A line of an OpenAI batch has its request in `body`.
+        // A line of an OpenAI batch file has its request in `body`.
         let value = match record.get("body").filter(|body| body.is_object()).unwrap_or(record) {
             Value::Object(members) => {
                 let names = members.keys().map(String::as_str);
@@ -111,19 +115,19 @@ fn parse_json(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
         match value {
             Value::String(text) => Ok(from_text(text)),
             Value::Array(messages) if is_chat(messages) => {
-                // A recorded chat ends with the answer that is to be asked for.
+                // Drop a recorded chat's trailing assistant messages, which the model is to generate.
                 let asked = messages.iter().rposition(|message| message["role"] != "assistant");
                 Ok(asked.map(|last| messages[..=last].into()))
             }
             Value::Null => Ok(None),
-            _ => Err("its prompt is neither text nor a list of messages".to_owned()),
+            _ => Err("the prompt is neither text nor a list of messages".to_owned()),
         }
     };
     let numbered = |(at, record)| prompt(record).map_err(|problem| format!("record {}: {problem}", at + 1)).transpose();
     records.iter().enumerate().filter_map(numbered).collect()
 }
 
-/// The delimiter is the one with which a heading is found.
+/// Parses a CSV table. The delimiter is the candidate that gives the widest header row with a prompt column.
 fn parse_table(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
     let rows = |delimiter: u8| {
         let reader = csv::ReaderBuilder::new()
@@ -133,13 +137,13 @@ fn parse_table(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
             .from_reader(text.as_bytes());
         reader.into_records().flatten().filter(|row| row.iter().any(|cell| !cell.trim().is_empty()))
     };
-    let heading = |delimiter| {
+    let header = |delimiter| {
         let place = |(at, row): (usize, csv::StringRecord)| {
             Some((delimiter, at, row.len(), prompt_index(&row.iter(), column)?))
         };
         rows(delimiter).take(MAX_TITLE_ROWS).enumerate().find_map(place)
     };
-    let Some((delimiter, at, width, column)) = b",;\t|".iter().copied().filter_map(heading).max_by_key(|found| found.2)
+    let Some((delimiter, at, width, column)) = b",;\t|".iter().copied().filter_map(header).max_by_key(|found| found.2)
     else {
         let first = b",;\t|".iter().filter_map(|delimiter| rows(*delimiter).next()).max_by_key(csv::StringRecord::len);
         return first.map_or(Ok(Vec::new()), |first| Err(not_found(first.iter(), column)));
@@ -148,13 +152,15 @@ fn parse_table(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
     let rows = rows(if width == 1 { 0 } else { delimiter }).skip(at + 1);
     let prompt = |row: csv::StringRecord| {
         let (line, start) = row.position().map_or((0, 0), |at| (at.line(), usize::try_from(at.byte()).unwrap_or(0)));
-        // The reader takes all that follows an unclosed quote for one cell.
+        // The CSV reader treats everything after an unclosed quote as one cell.
         let reaches_eof = row.iter().next_back().is_some_and(|last| last.contains('\n') && text.ends_with(last));
         if reaches_eof && text.get(start..).is_some_and(|rest| rest.matches('"').count() % 2 == 1) {
             return Some(Err(format!("line {line} opens a quote that is never closed")));
         }
         if row.iter().skip(width).any(|cell| !cell.trim().is_empty()) {
-            return Some(Err(format!("line {line} has more cells than the heading; put its prompt in double quotes")));
+            return Some(Err(format!(
+                "line {line} has more cells than the header row; put its prompt in double quotes"
+            )));
         }
         from_text(row.get(column)?).map(Ok)
     };

@@ -1,4 +1,4 @@
-//! What a trial found.
+//! A benchmark's results. The serialized field names are those of `bench --format json`.
 
 use std::time::Duration;
 
@@ -15,41 +15,47 @@ use crate::{
     stats::{Percentiles, mean, printable, round_significant},
 };
 
-/// A level meets its targets only if no more than this share of its requests fail.
+/// A level meets the SLO only if at most this fraction of its requests fail.
 const MAX_ERROR_RATE: f64 = 0.01;
+/// Any further distinct error messages are counted together as `others`.
 const MAX_ERROR_REASONS: usize = 8;
 
+/// The results of a whole benchmark.
 #[derive(Serialize)]
 pub struct BenchReport {
     #[serde(flatten)]
     pub first: EndpointResults,
+    /// The second endpoint's results, in a comparison.
     pub compared: Option<EndpointResults>,
-    /// It was not stopped part way.
+    /// False if the benchmark was interrupted.
     pub complete: bool,
     pub slo_ms: IndexMap<&'static str, f64>,
 }
 
-/// Of one endpoint.
+/// The results for one endpoint.
 #[derive(Serialize)]
 pub struct EndpointResults {
     pub url: String,
     pub model: String,
     pub simulated: bool,
     pub prompts_repeated: bool,
-    /// Requests that a kept connection dropped unanswered.
+    /// Requests that were sent again because a keep-alive connection failed before responding.
     pub resent: usize,
+    /// The results for a single user.
     pub baseline: LevelResult,
     pub levels: Vec<LevelResult>,
     /// The concurrency or rate of the highest level that meets the targets.
     highest_meeting_slo: Option<serde_json::Value>,
+    /// The calibration that `plan --from` reads.
     measured: Option<Measurements>,
 }
 
+/// The results of one endpoint at one load level.
 #[derive(Serialize)]
 pub struct LevelResult {
     #[serde(skip)]
     pub load: LoadLevel,
-    /// In an open loop, the mean that came about.
+    /// The number of users, or in an open loop the measured mean concurrency.
     pub concurrency: serde_json::Value,
     pub rate: Option<f64>,
     pub requests: usize,
@@ -57,9 +63,9 @@ pub struct LevelResult {
     pub error_reasons: IndexMap<String, usize>,
     seconds: f64,
     pub ttft_ms: Option<Percentiles>,
-    /// Of all gaps between events that held tokens.
+    /// Inter-token latency: percentiles of all the gaps between token events.
     pub itl_ms: Option<Percentiles>,
-    /// Of each answer's mean time per token.
+    /// Time per output token: percentiles of each response's mean.
     pub tpot_ms: Option<Percentiles>,
     pub total_ms: Option<Percentiles>,
     pub requests_per_s: f64,
@@ -73,27 +79,31 @@ pub struct LevelResult {
 
 impl LevelResult {
     pub fn of(load: LoadLevel, results: &[Result<StreamTimings, String>], time: Duration, slo: Slo) -> Self {
-        let (answers, seconds, mut error_reasons) = (|| results.iter().flatten(), time.as_secs_f64(), IndexMap::new());
+        let (responses, seconds, mut error_reasons) =
+            (|| results.iter().flatten(), time.as_secs_f64(), IndexMap::new());
         for reason in results.iter().filter_map(|result| result.as_ref().err()) {
             let is_listed = error_reasons.len() < MAX_ERROR_REASONS || error_reasons.contains_key(reason);
             *error_reasons.entry(if is_listed { reason.clone() } else { "others".to_owned() }).or_default() += 1;
         }
-        let gaps = answers().flat_map(|answer| {
-            let weight = (answer.events - 1) as f64 / answer.gaps.len() as f64;
-            answer.gaps.iter().map(move |gap| (f64::from(*gap), weight))
+        let gaps = responses().flat_map(|timings| {
+            let weight = (timings.events - 1) as f64 / timings.gaps.len() as f64;
+            timings.gaps.iter().map(move |gap| (f64::from(*gap), weight))
         });
         let (ttft_ms, total_ms) =
-            (Percentiles::of(answers().map(|it| it.ttft)), Percentiles::of(answers().map(|it| it.total)));
-        let (tpot_ms, errors) =
-            (Percentiles::of(answers().filter_map(StreamTimings::time_per_token)), results.len() - answers().count());
+            (Percentiles::of(responses().map(|it| it.ttft)), Percentiles::of(responses().map(|it| it.total)));
+        let (tpot_ms, errors) = (
+            Percentiles::of(responses().filter_map(StreamTimings::time_per_token)),
+            results.len() - responses().count(),
+        );
         let mut judged = slo.targets().into_iter().zip([ttft_ms, tpot_ms, total_ms]);
         let is_met = judged
             .all(|((_, target), found)| target.is_none_or(|target| found.is_some_and(|found| found.p95 <= target)));
         let (concurrency, rate) = match load {
             LoadLevel::Concurrency(users) => (users.into(), None),
-            LoadLevel::Rate(rate) => {
-                (round_significant(answers().map(|it| it.total).sum::<f64>().abs() / 1e3 / seconds).into(), Some(rate))
-            }
+            LoadLevel::Rate(rate) => (
+                round_significant(responses().map(|it| it.total).sum::<f64>().abs() / 1e3 / seconds).into(),
+                Some(rate),
+            ),
         };
         Self {
             load,
@@ -107,26 +117,27 @@ impl LevelResult {
             itl_ms: Percentiles::weighted(gaps),
             tpot_ms,
             total_ms,
-            requests_per_s: round_significant(answers().count() as f64 / seconds),
+            requests_per_s: round_significant(responses().count() as f64 / seconds),
             output_tokens_per_s: round_significant(
-                answers().fold(0.0, |sum, it| sum + it.output_tokens as f64) / seconds,
+                responses().fold(0.0, |sum, it| sum + it.output_tokens as f64) / seconds,
             ),
-            input_tokens: mean(answers().filter_map(|it| Some(it.input_tokens? as f64))).map(round_significant),
-            output_tokens: mean(answers().map(|it| it.output_tokens as f64)).map(round_significant),
+            input_tokens: mean(responses().filter_map(|it| Some(it.input_tokens? as f64))).map(round_significant),
+            output_tokens: mean(responses().map(|it| it.output_tokens as f64)).map(round_significant),
             meets_slo: slo
                 .targets()
                 .iter()
                 .any(|(_, target)| target.is_some())
                 .then_some(is_met && errors as f64 <= MAX_ERROR_RATE * results.len() as f64),
-            is_simulated: answers().any(|it| it.is_simulated),
+            is_simulated: responses().any(|it| it.is_simulated),
         }
     }
 
-    /// Why, if no request was answered.
+    /// The first error message, if every request failed.
     pub fn total_failure(&self) -> Option<&String> {
         self.error_reasons.keys().next().filter(|_| self.errors == self.requests)
     }
 
+    /// The rate or the concurrency, for ordering levels.
     fn load_value(&self) -> f64 {
         self.rate.or(self.concurrency.as_f64()).unwrap_or(0.0)
     }
@@ -154,6 +165,7 @@ impl EndpointResults {
         self.highest_meeting_slo = self.best().map(|best| best.rate.map_or(best.concurrency.clone(), Into::into));
     }
 
+    /// The highest level that meets the SLO.
     pub fn best(&self) -> Option<&LevelResult> {
         self.levels
             .iter()
@@ -161,7 +173,8 @@ impl EndpointResults {
             .max_by(|a, b| a.load_value().total_cmp(&b.load_value()))
     }
 
-    /// Prefill is as for one user. Decoding is as at the most throughput, and the slots are those that were then busy.
+    /// Derives the planner's inputs. The prefill rate comes from the single-user baseline. The decode rate comes from
+    /// the level with the highest throughput, and the slots from Little's law at that level.
     fn planner_measurements(&self, slo: Slo) -> Option<Measurements> {
         let busiest = self
             .levels
@@ -182,6 +195,7 @@ impl EndpointResults {
 }
 
 impl BenchReport {
+    /// Returns `None` if no endpoint was measured.
     pub fn new(found: Vec<EndpointResults>, slo: Slo, complete: bool) -> Option<Self> {
         let mut found =
             found.into_iter().map(|results| EndpointResults { measured: results.planner_measurements(slo), ..results });
@@ -193,6 +207,7 @@ impl BenchReport {
         std::iter::once(&self.first).chain(&self.compared)
     }
 
+    /// The SLO target with this name, in milliseconds.
     pub fn target(&self, name: &str) -> Option<f64> {
         self.slo_ms.get(name).copied()
     }

@@ -1,4 +1,4 @@
-//! Trials of a simulated engine, in virtual time.
+//! Benchmarks of a simulated engine, in virtual time.
 
 use std::{future::pending, io};
 
@@ -32,7 +32,8 @@ impl Network for InMemoryNetwork {
     }
 }
 
-/// Alone, a request takes 250 ms of prefill and 19 gaps of 40 ms.
+/// A benchmark of one engine for each string of flags. An uncontended request takes 250 ms of prefill, then 19
+/// inter-token gaps of 40 ms.
 async fn benchmark(engines: &[&str], loads: &[LoadLevel], requests: usize) -> Benchmark {
     let mut clients = Vec::new();
     for flags in engines {
@@ -97,7 +98,7 @@ async fn an_open_loop_keeps_sending_to_an_engine_that_falls_behind() {
             .unwrap()
     );
     assert_near(&report["levels"][0]["requests_per_s"], 0.02);
-    // The last is sent after 20 s, and finished after 80.
+    // The last request is sent after 20 s, and finishes after 80 s.
     assert_near(&report["levels"][1]["total_ms"]["p99"], 61_000.0);
     assert_eq!(report["highest_meeting_slo"], 0.02);
 }

@@ -1,4 +1,4 @@
-//! A trial's report in words and tables.
+//! A benchmark's report as text and CSV, and the rows and notes that the HTML report shares.
 
 use super::report::{BenchReport, EndpointResults, LevelResult};
 use crate::stats::{output, output::Render, with_commas};
@@ -21,7 +21,7 @@ pub const HEADINGS: [&str; 14] = [
 ];
 
 impl LevelResult {
-    /// Under [`HEADINGS`].
+    /// The level's table row, in the order of [`HEADINGS`].
     fn cells(&self, name: String) -> Vec<String> {
         let times = [self.ttft_ms, self.itl_ms, self.total_ms].into_iter().flat_map(|times| match times {
             Some(times) => times.values().map(|ms| with_commas(ms, usize::from(ms < 1000.0))),
@@ -72,19 +72,19 @@ impl EndpointResults {
             .then(|| "The prompts ran out and were sent again, so a prefix cache may have helped.".to_owned());
         let resent = (self.resent > 0).then(|| {
             format!(
-                "{} requests were dropped by a kept connection and sent again, and are not counted as errors.",
+                "{} requests were dropped by a keep-alive connection and sent again, and are not counted as errors.",
                 self.resent
             )
         });
         let no_tpot = self.baseline.tpot_ms.is_none().then(|| {
-            "Each answer came in one event, so its time per token is not known, and meets no target.".to_owned()
+            "Each response came in one event, so the time per token is unknown and cannot meet a target.".to_owned()
         });
         errors.chain(resent).chain(no_tpot).chain(repeats).chain(verdict).collect()
     }
 }
 
 impl BenchReport {
-    /// What is said of the trial as a whole.
+    /// Notes on the benchmark as a whole: how the endpoints compare, and whether it was interrupted.
     pub fn notes(&self) -> Vec<String> {
         let ratio = |a: Option<f64>, b: Option<f64>| {
             a.zip(b).filter(|(a, _)| *a > 0.0).map_or("-".to_owned(), |(a, b)| format!("{:.2}×", b / a))
@@ -100,7 +100,7 @@ impl BenchReport {
         };
         let compared =
             self.first.levels.iter().zip(self.compared.iter().flat_map(|second| &second.levels)).map(compare);
-        compared.chain((!self.complete).then(|| "The trial was stopped part way.".to_owned())).collect()
+        compared.chain((!self.complete).then(|| "The benchmark was interrupted.".to_owned())).collect()
     }
 }
 

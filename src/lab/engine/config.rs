@@ -3,31 +3,31 @@
 use super::fault::ScriptedFault;
 use crate::policy::units::{Count, CountOrZero, TimeOrZero, parse_amount};
 
-/// How the simulated engine behaves.
+/// The simulated engine's settings.
 #[derive(Debug, Clone, clap::Parser)]
 pub struct EngineConfig {
-    /// The name in /v1/models. Requests may name any model
+    /// The model name listed in /v1/models. Requests may name any model
     #[arg(long, default_value = "simulated")]
     pub model: String,
-    /// Its speed and size
+    /// The engine's speed and size
     #[command(flatten)]
     pub capacity: EngineCapacity,
-    /// Requests that may wait. More are answered 503
+    /// The maximum number of queued requests. Further requests get a 503
     #[arg(long, value_name = "N", default_value = "100k")]
     pub max_queue: CountOrZero,
-    /// The unit in which prefixes are cached
+    /// The block size of the prefix cache
     #[arg(long, value_name = "TOKENS", default_value = "16")]
     pub block_tokens: Count,
-    /// The length of an answer whose request sets none
+    /// The response length when the request sets no limit
     #[arg(long, value_name = "TOKENS", default_value = "32")]
     pub output_tokens: Count,
-    /// Answer 503 for this long after starting
+    /// Respond with 503 for this long after starting
     #[arg(long, value_name = "DURATION", default_value = "0s")]
     pub startup_delay: TimeOrZero,
-    /// Serve no /metrics
+    /// Do not serve /metrics
     #[arg(long)]
     pub no_metrics: bool,
-    /// status=CODE, error, reset, close or stall, then any of after=TOKENS, every=N, first=N,
+    /// Inject a fault: status=CODE, error, reset, close or stall, then any of after=TOKENS, every=N, first=N,
     /// retry-after=DURATION. For example: reset,after=5,every=10
     #[arg(long = "fault", value_name = "SCRIPT")]
     pub faults: Vec<ScriptedFault>,
@@ -36,16 +36,16 @@ pub struct EngineConfig {
 /// A simulated engine's speed and size.
 #[derive(Debug, Clone, Copy, clap::Args)]
 pub struct EngineCapacity {
-    /// Prompt tokens a second, for one request at a time
+    /// Prompt tokens per second. Requests are prefilled one at a time
     #[arg(long, value_name = "TOKENS", default_value = "10000", value_parser = parse_token_rate)]
     pub prefill_rate: f64,
-    /// Output tokens a second, for each request
+    /// Output tokens per second, for each request
     #[arg(long, value_name = "TOKENS", default_value = "50", value_parser = parse_token_rate)]
     pub decode_rate: f64,
-    /// Slow decoding as the batch grows, to half its rate with this many others running
+    /// Slow decoding as the batch grows, reaching half speed with this many other requests running
     #[arg(long, value_name = "N")]
     pub half_speed_at: Option<Count>,
-    /// Requests that run at once. The rest wait
+    /// The maximum number of running requests. The rest are queued
     #[arg(long, value_name = "N", default_value = "16")]
     pub seats: Count,
     /// The size of the prefix cache
@@ -54,7 +54,7 @@ pub struct EngineCapacity {
 }
 
 impl EngineCapacity {
-    /// The seconds from one token to the next, with this many requests running.
+    /// The inter-token latency in seconds: `(1 + (running - 1) / half_speed_at) / decode_rate`.
     pub(crate) fn token_seconds(&self, running: u32) -> f64 {
         let others = f64::from(running.saturating_sub(1));
         self.half_speed_at.map_or(1.0, |half| 1.0 + others / f64::from(half.0)) / self.decode_rate

@@ -1,4 +1,4 @@
-//! Scripted faults.
+//! Fault injection: the scripts that `--fault` takes.
 
 use std::{str::FromStr, time::Duration};
 
@@ -6,33 +6,37 @@ use http::StatusCode;
 
 use crate::policy::units::{Count, CountOrZero, TimeOrZero};
 
+/// How a request fails.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum ScriptedFaultKind {
-    /// Answers with this status at once.
+    /// Responds immediately with this status.
     Status(StatusCode),
     /// Reports a server error: in a stream, as an event that is followed by `[DONE]`.
     Error,
-    /// Breaks the connection.
+    /// Resets the connection.
     Reset,
-    /// Ends the response in good order, with the answer unfinished.
+    /// Closes the response cleanly before the generation is finished.
     Close,
-    /// Goes silent.
+    /// Stops sending and keeps the connection open.
     Stall,
 }
 
-/// What goes wrong, and for which requests.
+/// A fault to inject, and the requests that it applies to.
 #[derive(Debug, Clone, Copy)]
 pub struct ScriptedFault {
     pub(super) kind: ScriptedFaultKind,
-    /// Output tokens before it strikes.
+    /// The number of output tokens to send before failing.
     pub(super) after: u32,
+    /// The `Retry-After` header to send with a status.
     pub(super) retry_after: Option<Duration>,
+    /// Apply to every nth request.
     every: u32,
+    /// Apply only among the first n requests.
     first: Option<u32>,
 }
 
 impl ScriptedFault {
-    /// Requests are numbered from 1.
+    /// Whether the request with this serial number fails. Serial numbers start at 1.
     pub(super) fn applies_to(&self, serial: u64) -> bool {
         serial.is_multiple_of(self.every.into()) && self.first.is_none_or(|first| serial <= first.into())
     }

@@ -1,12 +1,14 @@
-//! The simulated engine's prefix cache: an LRU of blocks, each known by the hash of all up to its end.
+//! The simulated engine's prefix cache.
 
 use std::num::NonZeroUsize;
 
 use lru::LruCache;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
+/// An LRU cache of fixed-size blocks. As in vLLM, a block's key is a chained hash of the whole prefix that it ends.
 pub struct PrefixCache {
     block_bytes: usize,
+    /// `None` if the capacity is zero.
     blocks: Option<LruCache<u64, ()>>,
 }
 
@@ -24,7 +26,7 @@ impl PrefixCache {
         });
         let chain: Vec<u64> = chain.collect();
         let hits = chain.iter().take_while(|hash| blocks.contains(hash)).count();
-        // Last block first, so that a prefix outlives what follows it.
+        // Insert in reverse, so that a prefix is evicted after the blocks that extend it.
         for hash in chain.into_iter().rev() {
             blocks.put(hash, ());
         }

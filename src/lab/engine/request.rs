@@ -1,4 +1,4 @@
-//! What a request asks of the simulated engine, with its prompt as a chat template would render it.
+//! Request parsing for the simulated engine, including a minimal chat template.
 
 use serde_json::Value;
 use xxhash_rust::xxh3::xxh3_64;
@@ -6,22 +6,24 @@ use xxhash_rust::xxh3::xxh3_64;
 use super::config::EngineConfig;
 use crate::protocol::route::Route;
 
-/// The simulated tokenizer.
+/// The simulated tokenizer: every token is this many bytes.
 pub const TOKEN_BYTES: usize = 4;
 const MAX_OUTPUT_TOKENS: u32 = 1 << 20;
 const MAX_CHOICES: u32 = 128;
 const MAX_EMBEDDING_INPUTS: usize = 4096;
 
+/// A validated generation or embedding request.
 pub struct EngineRequest {
     pub route: Route,
     pub model: String,
+    /// The prompt, after the chat template is applied.
     pub prompt: Vec<u8>,
-    /// The hash of its `cache_salt`.
+    /// The hash of the request's `cache_salt`, or 0.
     pub salt: u64,
     /// The texts to embed.
     pub inputs: Vec<Vec<u8>>,
     pub output_tokens: u32,
-    /// Whether the answer ends because the request's own limit is reached.
+    /// Whether the request set a token limit, so that the finish reason is `length`.
     pub is_length_limited: bool,
     pub choices: u32,
     pub stream: bool,
@@ -93,7 +95,8 @@ impl EngineRequest {
     }
 }
 
-/// The prompt, and how many of its last bytes are an answer that is to be continued.
+/// Applies the chat template. Returns the prompt, and the length in bytes of the final assistant message if that is
+/// being continued.
 fn render_chat(body: &Value, messages: &Value, continues: bool) -> (Vec<u8>, usize) {
     let tools = body.get("tools").map(Value::to_string).unwrap_or_default();
     let mut prompt = [tools.into_bytes(), text(&body["system"]), text(&body["instructions"])].concat();
@@ -111,7 +114,7 @@ fn render_chat(body: &Value, messages: &Value, continues: bool) -> (Vec<u8>, usi
     }
 }
 
-/// Text, parts of text, or token ids, each of which becomes one token's bytes.
+/// Flattens a string, an array of content parts or an array of token ids to bytes. An id becomes `TOKEN_BYTES` bytes.
 fn text(value: &Value) -> Vec<u8> {
     match value {
         Value::String(text) => text.clone().into_bytes(),

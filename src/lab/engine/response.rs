@@ -1,4 +1,4 @@
-//! The simulated engine's replies, in each route's dialect.
+//! The simulated engine's response bodies and SSE events, in each route's API dialect.
 
 use std::time::SystemTime;
 
@@ -11,6 +11,7 @@ use crate::protocol::route::Route;
 
 const EMBEDDING_DIMENSIONS: u64 = 16;
 
+/// Renders the response to one request.
 pub struct ResponseRenderer {
     pub request: EngineRequest,
     id: String,
@@ -35,8 +36,9 @@ impl ResponseRenderer {
         }
     }
 
+    /// The body of a response that is not streamed.
     pub fn full_body(&self, generation: &EngineGeneration) -> Value {
-        let text = generation.answer();
+        let text = generation.output();
         let mut reply = match self.request.route {
             Route::Embeddings => {
                 let vectors =
@@ -61,6 +63,7 @@ impl ResponseRenderer {
         reply
     }
 
+    /// The event for one token, preceded by the opening events if it is the first.
     pub fn token_events(&mut self, word: &str, generation: &EngineGeneration) -> String {
         self.opening_events(generation)
             + &match self.request.route {
@@ -74,6 +77,7 @@ impl ResponseRenderer {
             }
     }
 
+    /// The events that end a successful stream.
     pub fn closing_events(&mut self, generation: &EngineGeneration) -> String {
         let mut events = self.opening_events(generation);
         match self.request.route {
@@ -96,6 +100,7 @@ impl ResponseRenderer {
         events
     }
 
+    /// The events that end a stream with a server error.
     pub fn error_events(&self) -> String {
         let mut error = error(StatusCode::INTERNAL_SERVER_ERROR, "a scripted fault");
         if matches!(self.request.route, Route::Responses | Route::Messages) {
@@ -105,7 +110,7 @@ impl ResponseRenderer {
         data_event(&error) + "data: [DONE]\n\n"
     }
 
-    /// The events that come before the first word, the first time that this is called.
+    /// The events that open a stream. Empty after the first call.
     fn opening_events(&mut self, generation: &EngineGeneration) -> String {
         match self.request.route {
             _ if std::mem::replace(&mut self.has_started, true) => String::new(),
@@ -182,6 +187,7 @@ impl ResponseRenderer {
     }
 }
 
+/// An error body in vLLM's format.
 pub fn error(status: StatusCode, message: &str) -> Value {
     let kind = status.canonical_reason().unwrap_or_default().replace(' ', "");
     json!({"error": {"message": message, "type": kind, "param": null, "code": status.as_u16()}})
@@ -191,7 +197,7 @@ fn output_text(text: &str) -> Value {
     json!({"type": "output_text", "text": text, "annotations": []})
 }
 
-/// A unit vector that depends on the text, and means nothing.
+/// A deterministic unit vector hashed from the text. It carries no meaning.
 fn embed(text: &[u8]) -> Vec<f64> {
     let vector: Vec<f64> =
         (0..EMBEDDING_DIMENSIONS).map(|axis| xxh3_64_with_seed(text, axis) as f64 / u64::MAX as f64 - 0.5).collect();
@@ -203,6 +209,7 @@ fn data_event(event: &Value) -> String {
     format!("data: {event}\n\n")
 }
 
+/// An SSE event whose name is its `type` member.
 fn named_event(event: &Value) -> String {
     format!("event: {}\n{}", event["type"].as_str().unwrap_or_default(), data_event(event))
 }

@@ -1,4 +1,4 @@
-//! The simulated engine's seats, clock and counters.
+//! The simulated engine's scheduler: admission, the timing of prefill and decode, and metrics.
 
 use std::{fmt::Write, sync::Arc, time::Duration};
 
@@ -15,51 +15,54 @@ use super::{
 };
 use crate::lab::clock::wait_until;
 
-/// Each is one token long.
+/// The output vocabulary. Each word is exactly one token.
 const WORDS: [&str; 32] = [
     " the", " and", " sea", " sky", " old", " new", " red", " big", " low", " far", " fog", " oak", " fox", " owl",
     " elk", " dam", " bay", " ice", " mud", " sun", " was", " has", " saw", " met", " ran", " sat", " dug", " led",
     " but", " yet", " for", " all",
 ];
 
-/// One simulated engine.
+/// The state of one simulated engine, shared by its connections.
 pub struct SimulatedEngine {
     pub(super) config: EngineConfig,
+    /// When the startup delay ends.
     pub(super) ready_at: Instant,
-    seats: Arc<Semaphore>,
-    /// Held during a prefill. It keeps when the last one ended, so that timer error does not add up.
+    /// One permit for each request that may run at once.
+    slots: Arc<Semaphore>,
+    /// Serializes prefills. Holds the scheduled end of the last one, so that timer error does not accumulate.
     prefill: tokio::sync::Mutex<Instant>,
     cache: Mutex<PrefixCache>,
     counts: Mutex<EngineCounts>,
 }
 
-/// What an engine is doing, and has done.
+/// A simulated engine's gauges and counters.
 #[derive(Debug, Default, Clone, Copy)]
 pub struct EngineCounts {
-    /// Requests to generate, whatever became of them.
+    /// Generation requests received, including those that failed or were rejected.
     pub requests: u64,
-    /// Those that wait for a seat, or for their turn to be prefilled.
+    /// Requests waiting for a slot, or for their turn to prefill.
     pub waiting: u32,
-    /// Those that are being prefilled or decoded.
+    /// Requests in prefill or decode.
     pub running: u32,
-    /// Those that were answered to the end.
+    /// Requests that ran to completion.
     pub completed: u64,
-    /// Those that were dropped before their end.
+    /// Requests dropped before completion.
     pub aborted: u64,
     prompt_tokens: usize,
     cached_tokens: usize,
     output_tokens: usize,
+    /// The prompt tokens of running requests, reported as KV cache usage.
     resident_tokens: usize,
 }
 
 impl SimulatedEngine {
-    /// Its start-up delay begins now.
+    /// Creates an engine and starts its startup delay.
     #[must_use]
     pub fn new(config: EngineConfig) -> Arc<Self> {
         let (now, block) = (Instant::now(), config.block_tokens.0 as usize);
         Arc::new(Self {
             ready_at: now + config.startup_delay.0,
-            seats: Arc::new(Semaphore::new(config.capacity.seats.0 as usize)),
+            slots: Arc::new(Semaphore::new(config.capacity.seats.0 as usize)),
             prefill: tokio::sync::Mutex::new(now),
             cache: Mutex::new(PrefixCache::new(config.capacity.cache_tokens.0 as usize / block, block * TOKEN_BYTES)),
             counts: Mutex::default(),
@@ -67,18 +70,19 @@ impl SimulatedEngine {
         })
     }
 
-    /// The counts at this instant.
+    /// A snapshot of the gauges and counters.
     pub fn counts(&self) -> EngineCounts {
         *self.counts.lock()
     }
 
+    /// Counts a request, and returns its serial number.
     pub(super) fn count_request(&self) -> u64 {
         let mut counts = self.counts.lock();
         counts.requests += 1;
         counts.requests
     }
 
-    /// `None` if the queue is full.
+    /// Queues a request. Returns `None` if the queue is full.
     pub(super) fn admit(self: &Arc<Self>, request: &EngineRequest) -> Option<EngineGeneration> {
         let mut counts = self.counts.lock();
         if counts.waiting + counts.running >= self.config.capacity.seats.0.saturating_add(self.config.max_queue.0) {
@@ -87,7 +91,7 @@ impl SimulatedEngine {
         counts.waiting += 1;
         Some(EngineGeneration {
             engine: self.clone(),
-            seat: None,
+            slot: None,
             text_hash: fnv1a(FNV_OFFSET, &request.prompt),
             text: request.prompt.clone(),
             prompt_bytes: request.prompt.len(),
@@ -104,6 +108,7 @@ impl SimulatedEngine {
         Duration::from_secs_f64(self.config.capacity.token_seconds(self.counts().running))
     }
 
+    /// Renders vLLM's metrics in the Prometheus text format.
     pub(super) fn metrics(&self) -> String {
         let (counts, config) = (self.counts(), &self.config);
         let kv_use = (counts.resident_tokens as f64 / f64::from(config.capacity.cache_tokens.0.max(1))).min(1.0);
@@ -134,20 +139,20 @@ impl SimulatedEngine {
     }
 }
 
-/// One request's work. Dropping it frees its seat.
+/// One request's generation. Dropping it frees its slot.
 pub(super) struct EngineGeneration {
     engine: Arc<SimulatedEngine>,
-    seat: Option<OwnedSemaphorePermit>,
-    /// The prompt, and the answer so far.
+    slot: Option<OwnedSemaphorePermit>,
+    /// The prompt, followed by the output so far.
     text: Vec<u8>,
     prompt_bytes: usize,
     salt: u64,
-    /// The hash of `text`.
+    /// The running hash of `text`, which picks the next word.
     text_hash: u64,
     pub cached_tokens: usize,
     target_tokens: u32,
     is_running: bool,
-    /// When the last token was due. `None` until it has been prefilled.
+    /// When the previous token was scheduled. `None` before the first token.
     due: Option<Instant>,
     completed: bool,
 }
@@ -157,15 +162,16 @@ impl EngineGeneration {
         self.prompt_bytes.div_ceil(TOKEN_BYTES)
     }
 
-    pub fn answer(&self) -> &str {
+    pub fn output(&self) -> &str {
         str::from_utf8(&self.text[self.prompt_bytes..]).unwrap_or_default()
     }
 
+    /// The number of output tokens so far.
     pub fn produced(&self) -> u32 {
         u32::try_from((self.text.len() - self.prompt_bytes) / TOKEN_BYTES).unwrap_or(u32::MAX)
     }
 
-    /// The next word, when it is due.
+    /// Waits until the next word is due, and returns it. Returns `None` once the output is complete.
     pub async fn next(&mut self) -> Option<&'static str> {
         let due = match self.due {
             Some(last) => last + self.engine.token_time(),
@@ -185,9 +191,10 @@ impl EngineGeneration {
         Some(word)
     }
 
+    /// Waits for a slot, for earlier prefills and then for this one. Returns the time at which it was due to end.
     async fn prefill(&mut self) -> Instant {
         let engine = self.engine.clone();
-        self.seat = engine.seats.clone().acquire_owned().await.ok();
+        self.slot = engine.slots.clone().acquire_owned().await.ok();
         let (admitted_at, tokens) = (Instant::now(), self.prompt_tokens());
         let mut last_end = engine.prefill.lock().await;
         {
@@ -224,7 +231,7 @@ impl Drop for EngineGeneration {
 
 const FNV_OFFSET: u64 = 0xcbf2_9ce4_8422_2325;
 
-/// FNV-1a, which gives the same hash however the text is cut into pieces.
+/// Extends an FNV-1a hash. The result does not depend on how the text is split between calls.
 fn fnv1a(hash: u64, bytes: &[u8]) -> u64 {
     bytes.iter().fold(hash, |hash, byte| (hash ^ u64::from(*byte)).wrapping_mul(0x0100_0000_01b3))
 }

@@ -1,32 +1,32 @@
-//! The simulated engine's model, moved from event to event: seats in order, one prefill at a time, and then
-//! decoding side by side.
+//! A discrete-event version of the simulated engine: FIFO admission to slots, one prefill at a time, and concurrent
+//! decoding.
 
 use std::collections::VecDeque;
 
 use crate::{call::backend::EngineGauges, lab::engine::PrefixCache};
 
-/// Requests are known by their rows.
+/// One engine's queue and cache. Requests are identified by their index in the workload.
 pub struct EngineModel {
     pub cache: PrefixCache,
-    seats: usize,
-    /// Those that have not begun. The first has a seat if any is free.
+    slots: usize,
+    /// Requests whose prefill has not started, in arrival order.
     waiting: VecDeque<usize>,
     running: u32,
     is_prefilling: bool,
 }
 
 impl EngineModel {
-    pub fn new(cache: PrefixCache, seats: u32) -> Self {
-        Self { cache, seats: seats as usize, waiting: VecDeque::new(), running: 0, is_prefilling: false }
+    pub fn new(cache: PrefixCache, slots: u32) -> Self {
+        Self { cache, slots: slots as usize, waiting: VecDeque::new(), running: 0, is_prefilling: false }
     }
 
     pub fn accept(&mut self, request: usize) {
         self.waiting.push_back(request);
     }
 
-    /// The request whose prefill begins now.
+    /// Starts the next request's prefill and returns that request, if a slot is free and no prefill is running.
     pub fn start_prefill(&mut self) -> Option<usize> {
-        let request = self.waiting.pop_front_if(|_| !self.is_prefilling && (self.running as usize) < self.seats)?;
+        let request = self.waiting.pop_front_if(|_| !self.is_prefilling && (self.running as usize) < self.slots)?;
         (self.is_prefilling, self.running) = (true, self.running + 1);
         Some(request)
     }

@@ -1,4 +1,4 @@
-//! What a simulation found, for people and for programs.
+//! The report of a simulation, as text, JSON or CSV.
 
 use serde::Serialize;
 
@@ -9,6 +9,7 @@ use crate::{
     stats::{Percentiles, mean, output::Render, rounded},
 };
 
+/// The workload's summary, and the results of each routing strategy. Field names are the JSON output's.
 #[derive(Debug, Serialize)]
 pub struct SimulationReport {
     simulated: bool,
@@ -24,14 +25,16 @@ pub struct SimulationReport {
 #[derive(Debug, Serialize)]
 struct StrategyResult {
     routing: Routing,
+    /// Whether this is the strategy that the policy selects.
     in_policy: bool,
-    /// Of the prompt tokens of the requests that were served.
+    /// The fraction of the served requests' prompt tokens that hit a prefix cache.
     hit_rate: f64,
     refused: usize,
     ttft_ms: LatencySummary,
     total_ms: LatencySummary,
 }
 
+/// The mean and percentiles of a latency, in milliseconds.
 #[derive(Debug, Serialize)]
 struct LatencySummary {
     mean: f64,
@@ -104,7 +107,7 @@ impl Render for SimulationReport {
             let (refused, total) = (strategy.refused, strategy.total_ms.mean);
             format!("{name:15} {mark} {hits:5.1}% {refused:8} {mean:14.0} {p50:8.0} {p95:8.0} {p99:8.0} {total:15.0}")
         }));
-        lines.join("\n") + "\n\n* is the policy's. Times are those of the requests that were served."
+        lines.join("\n") + "\n\n* marks the policy's strategy. Times cover only the requests that were served."
     }
 
     fn csv(&self) -> String {

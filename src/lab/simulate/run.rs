@@ -1,4 +1,4 @@
-//! One pass of a workload through the sidecars and the engines.
+//! The simulation's event loop: one run of a workload, under one routing strategy.
 
 use std::{
     collections::{BTreeMap, HashMap},
@@ -18,12 +18,12 @@ use crate::{
     protocol::reply::Usage,
 };
 
-/// A decode is played in this many steps, each at the speed that the batch then allows.
+/// Decoding is simulated in this many steps, each at the speed for the batch size when it starts.
 const DECODE_STEPS: u32 = 8;
-/// A sidecar that has had no request for this long, and has none in flight, reads no gauges.
+/// A sidecar stops scraping engine metrics once it has nothing in flight, and no request has arrived for this long.
 const SCRAPE_IDLE_TIMEOUT: Duration = Duration::from_secs(15);
 
-/// What became of a request. Times are in seconds from its arrival, and `None` if it was refused.
+/// The result of one request. Times are in seconds from its arrival, and `None` if it was refused.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct RequestResult {
     pub first_token: Option<f64>,
@@ -31,36 +31,42 @@ pub struct RequestResult {
     pub cached_tokens: f64,
 }
 
+/// A scheduled event. `Tick` and `ReadGauges` hold a sidecar's index, and the others a request's.
 enum SimulationEvent {
     Arrive(usize),
     FirstToken(usize),
-    /// With the tokens that are left.
+    /// A decode step ends, with this many tokens remaining.
     Decode(usize, u32),
     Tick(usize),
     ReadGauges(usize),
 }
 
+/// One gateway: its scheduler, and the timers that a real pool would run for it.
 struct SimulatedSidecar {
     scheduler: Scheduler<usize>,
-    /// Its next tick's place among the events.
+    /// The key of the scheduler's next tick in the event queue.
     tick: Option<(Instant, u64)>,
-    /// When its last request came, while it is reading gauges.
+    /// When the last request arrived. `None` while the sidecar is idle and not scraping.
     last_arrival: Option<Instant>,
+    /// When each engine's metrics were last scraped.
     last_scrapes: Vec<Option<Instant>>,
 }
 
+/// The state of a running simulation.
 pub struct SimulationRun<'a> {
     simulation: &'a Simulation,
     workload: &'a SimulationWorkload,
     hints: &'a [Arc<RoutingHints>],
     start: Instant,
     now: Instant,
+    /// The event queue, ordered by time and then by insertion.
     events: BTreeMap<(Instant, u64), SimulationEvent>,
     serial: u64,
     sidecars: Vec<SimulatedSidecar>,
     engines: Vec<EngineModel>,
+    /// Each engine's backend id.
     ids: Vec<BackendId>,
-    /// With its engine.
+    /// The grant and engine index of each dispatched request.
     grants: HashMap<usize, (Grant, usize)>,
     results: Vec<RequestResult>,
 }
@@ -77,7 +83,7 @@ impl<'a> SimulationRun<'a> {
         let (capacity, mut ids) = (&simulation.capacity, Vec::new());
         let sidecar = |_| {
             let scheduler = scheduler(pool.clone(), simulation.slo, now);
-            ids = scheduler.backends.states().iter().map(|seat| seat.backend.id).collect();
+            ids = scheduler.backends.states().iter().map(|state| state.backend.id).collect();
             SimulatedSidecar { scheduler, tick: None, last_arrival: None, last_scrapes: vec![None; ids.len()] }
         };
         Self {
@@ -96,6 +102,7 @@ impl<'a> SimulationRun<'a> {
         }
     }
 
+    /// Processes every event, and returns the requests' results in workload order.
     pub fn run_to_end(mut self, on_arrival: &mut impl FnMut()) -> Vec<RequestResult> {
         while let Some(((now, _), event)) = self.events.pop_first() {
             self.now = now;
@@ -172,32 +179,33 @@ impl<'a> SimulationRun<'a> {
         self.reschedule_tick(sidecar, wake);
     }
 
+    /// Scrapes the engines that are due, and schedules the next scrape unless the sidecar has gone idle.
     fn read_gauges(&mut self, index: usize) {
         let (sidecar, now) = (&mut self.sidecars[index], self.now);
-        let fleet = &mut sidecar.scheduler.backends;
-        for (seat, (engine, last_scrapes)) in self.engines.iter().zip(&mut sidecar.last_scrapes).enumerate() {
-            if let Some(interest) = fleet.scrape_plan(&fleet.states()[seat], now)
-                && last_scrapes.is_none_or(|at| now - at >= interest.interval)
+        let backends = &mut sidecar.scheduler.backends;
+        for (backend, (engine, last_scrape)) in self.engines.iter().zip(&mut sidecar.last_scrapes).enumerate() {
+            if let Some(plan) = backends.scrape_plan(&backends.states()[backend], now)
+                && last_scrape.is_none_or(|at| now - at >= plan.interval)
             {
-                *last_scrapes = Some(now);
-                fleet.report(
-                    self.ids[seat],
+                *last_scrape = Some(now);
+                backends.report(
+                    self.ids[backend],
                     BackendReport::Metrics {
                         gauges: engine.gauges(),
                         loaded_adapters: Vec::new(),
-                        in_flight: interest.in_flight,
+                        in_flight: plan.in_flight,
                     },
                     now,
                 );
             }
         }
-        if sidecar.last_arrival.take_if(|at| now - *at > SCRAPE_IDLE_TIMEOUT && fleet.in_flight() == 0).is_none() {
+        if sidecar.last_arrival.take_if(|at| now - *at > SCRAPE_IDLE_TIMEOUT && backends.in_flight() == 0).is_none() {
             self.schedule(now + ScrapePlan::MIN_INTERVAL, SimulationEvent::ReadGauges(index));
         }
         self.update(index, |_, _| {});
     }
 
-    /// Changes a scheduler and carries out what follows, as a pool does.
+    /// Applies a change to a sidecar's scheduler, then dispatches the requests that it granted, as a real pool does.
     fn update(&mut self, sidecar: usize, change: impl FnOnce(&mut Scheduler<usize>, &mut Vec<(usize, Decision)>)) {
         let (scheduler, mut decided) = (&mut self.sidecars[sidecar].scheduler, Vec::new());
         change(scheduler, &mut decided);
@@ -222,6 +230,7 @@ impl<'a> SimulationRun<'a> {
         self.schedule(self.now + Duration::from_secs_f64(seconds), SimulationEvent::FirstToken(request));
     }
 
+    /// Replaces the sidecar's pending tick. `None` cancels it.
     fn reschedule_tick(&mut self, sidecar: usize, at: Option<Instant>) {
         let planned = at.map(|at| self.schedule(at, SimulationEvent::Tick(sidecar)));
         if let Some(replaced) = std::mem::replace(&mut self.sidecars[sidecar].tick, planned) {
@@ -240,6 +249,7 @@ impl<'a> SimulationRun<'a> {
         self.workload.requests[request].sidecar % self.sidecars.len()
     }
 
+    /// The seconds since the request arrived.
     fn age(&self, request: usize) -> f64 {
         ((self.now - self.start).as_secs_f64() - self.workload.requests[request].at).max(0.0)
     }

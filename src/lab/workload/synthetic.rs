@@ -1,4 +1,4 @@
-//! Traffic that needs no file. Its size follows that of the fleet.
+//! Synthetic workloads, whose working set scales with the number of engines.
 
 use std::ops::RangeInclusive;
 
@@ -6,26 +6,29 @@ use fastrand::Rng;
 
 use super::WorkloadRequest;
 
+/// The value of `--workload`.
 #[derive(Debug, Clone, Copy, clap::ValueEnum)]
 pub enum SyntheticWorkload {
-    /// Growing histories under three long system messages, one of which has most of the traffic
+    /// Multi-turn conversations under three long system prompts, one of which has most of the traffic
     Agents,
-    /// Long documents, each asked about several times
+    /// Long documents, with several questions about each
     Documents,
-    /// Prompts that share nothing
+    /// Prompts with no shared prefix
     Unshared,
-    /// Short prompts and long answers
+    /// Short prompts and long responses
     Decode,
 }
 
 const SYSTEM_BLOCKS: u64 = 12;
 const CONVERSATIONS_PER_ENGINE: usize = 15;
-/// A history ends after one turn in this many.
+/// Each turn starts a new conversation with probability `1 / MEAN_TURNS`.
 const MEAN_TURNS: u8 = 10;
 const DOCUMENTS_PER_ENGINE: usize = 8;
+/// Each question replaces its document with probability `1 / MEAN_QUESTIONS`.
 const MEAN_QUESTIONS: u8 = 5;
 
 impl SyntheticWorkload {
+    /// Generates `count` requests. Their arrival times are left at zero.
     pub fn requests(self, count: usize, engines: usize, random: &mut Rng) -> Vec<WorkloadRequest> {
         let mut live = vec![WorkloadRequest::default(); engines * CONVERSATIONS_PER_ENGINE];
         let request = |_| {
@@ -50,6 +53,7 @@ fn random_blocks(blocks: RangeInclusive<usize>, random: &mut Rng) -> Vec<u64> {
     (0..random.usize(blocks)).map(|_| random.u64(..)).collect()
 }
 
+/// Extends or restarts a random conversation, and returns it as a request.
 fn next_turn(conversations: &mut [WorkloadRequest], random: &mut Rng) -> WorkloadRequest {
     let conversation = &mut conversations[random.usize(..conversations.len())];
     let messages = if conversation.turns.is_empty() || random.u8(..MEAN_TURNS) == 0 {
@@ -69,6 +73,7 @@ fn next_turn(conversations: &mut [WorkloadRequest], random: &mut Rng) -> Workloa
     conversation.clone()
 }
 
+/// Returns a request with a random document followed by a new question.
 fn next_question(documents: &mut [WorkloadRequest], random: &mut Rng) -> WorkloadRequest {
     let document = &mut documents[random.usize(..documents.len())];
     if document.blocks.is_empty() || random.u8(..MEAN_QUESTIONS) == 0 {

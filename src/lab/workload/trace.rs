@@ -12,11 +12,11 @@ const MAX_FILE_MIB: usize = 512;
 const MAX_BLOCKS: usize = 16 << 10;
 const MAX_OUTPUT_TOKENS: f64 = 1e6;
 
-/// The first `count` rows, in order of time and beginning at zero.
+/// Reads the first `count` requests, sorted by arrival time and shifted to start at zero.
 pub fn read(path: &Path, count: usize) -> Result<Vec<WorkloadRequest>, String> {
     let name = path.display();
     let text = read_text(path, MAX_FILE_MIB).map_err(|problem| format!("{name}: cannot be read: {problem}"))?;
-    // Files that were joined may each have had a byte-order mark.
+    // Concatenated files may each start with a byte-order mark.
     let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim()).zip(1..);
     let requests = lines.filter(|(line, _)| !line.is_empty()).take(count.min(MAX_REQUESTS as usize + 1));
     let requests =

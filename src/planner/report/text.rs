@@ -1,4 +1,4 @@
-//! An estimate, for people and for programs.
+//! A [`Plan`] as text and CSV.
 
 use serde_json::{Value, json};
 
@@ -43,7 +43,7 @@ impl Render for Plan {
 }
 
 impl Plan {
-    /// Sentences, each with its topic.
+    /// The plan's conclusions as `(topic, sentence)` pairs, for the text report and the live page.
     pub fn findings(&self) -> Vec<(&'static str, String)> {
         let (used, capacity) = (with_commas(100.0 * self.utilization, 1), self.capacity);
         let load = if self.stable {
@@ -52,7 +52,7 @@ impl Plan {
                 100.0 * self.wait_probability
             )
         } else {
-            format!("Unstable: {used}% of a capacity of {capacity} requests/s, so the queue grows without end.")
+            format!("Unstable: {used}% of a capacity of {capacity} requests/s, so the queue grows without bound.")
         };
         let PlanAssumptions { arrival_rate, peak_rate, replicas, slots, slot_ms } = self.assumed;
         let assumed = format!(
@@ -84,7 +84,9 @@ impl Plan {
         found.push(match self.replicas_needed {
             Some(_) if peak_rate == 0.0 => ("Replicas", "Give an `arrival_rate` to count them.".to_owned()),
             Some(needed) => ("Replicas", format!("{needed} at peak, of which one is spare.")),
-            None => ("Replicas", "No number of them will do: a target is missed even with no queue.".to_owned()),
+            None => {
+                ("Replicas", "No number of replicas is enough: a target is missed even without queueing.".to_owned())
+            }
         });
         found.extend(self.memory.as_ref().map(|memory| {
             let kv = memory
