@@ -1,4 +1,5 @@
-//! Talking to engines.
+//! Everything that talks to engines: the bottom of the stack, connections, health checks, metrics scraping and
+//! discovery.
 
 mod detect;
 pub mod discovery;
@@ -17,7 +18,7 @@ use http::{StatusCode, response::Parts};
 use tokio::time::Instant;
 
 use self::{
-    idle::Connections,
+    idle::ConnectionPool,
     net::{Connection, Network},
     tunnel::Tunnel,
 };
@@ -26,25 +27,25 @@ use crate::{
         Attempt, Handler,
         error::{Code, Error, Fault},
         reply,
-        reply::{AttemptTimeouts, Expected, Reply, UpstreamBody, Waiting},
+        reply::{AnswerFormat, AttemptPhase, AttemptTimeouts, Reply, UpstreamBody},
     },
     protocol::{http1, route::Dialect},
     runtime::descriptors,
 };
 
-/// A kept connection that breaks this soon was closing as the request arrived. One that breaks later
-/// may have been at work.
-const STALE_WITHIN: Duration = Duration::from_secs(1);
+/// If a reused connection breaks this soon, the engine was closing it as the request arrived, and the request is sent
+/// again on a new one. After that, the engine may have begun the work.
+const STALE_CONNECTION_WINDOW: Duration = Duration::from_secs(1);
 
 /// Makes one attempt. It resolves at the reply's first event and not at its headers, so a failure
 /// during prefill is an ordinary error, which can be retried.
 #[derive(Clone)]
-pub struct Upstream(Arc<Connections>);
+pub struct Upstream(Arc<ConnectionPool>);
 
 impl Upstream {
     /// Its connections belong to the runtime that this is called on.
     pub fn new(network: Arc<dyn Network>) -> Self {
-        Self(Connections::start(network))
+        Self(ConnectionPool::start(network))
     }
 }
 
@@ -60,51 +61,54 @@ impl Handler<Attempt> for Upstream {
     }
 }
 
-async fn exchange(connections: &Arc<Connections>, attempt: &Attempt) -> Result<Reply, Error> {
+async fn exchange(connections: &Arc<ConnectionPool>, attempt: &Attempt) -> Result<Reply, Error> {
     let Attempt { call, backend, .. } = attempt;
     let started = Instant::now();
-    let mut alarm = AttemptTimeouts::new(call.target.pool.timeouts, call.deadline, started);
-    let mut kept = connections.take(backend.connection_key, started);
+    let mut timeouts = AttemptTimeouts::new(call.target.pool.timeouts, call.deadline, started);
+    let mut reused = connections.take(backend.connection_key, started);
     let (connection, head) = loop {
-        let is_kept = kept.is_some();
-        let mut connection = match kept.take() {
+        let is_reused = reused.is_some();
+        let mut connection = match reused.take() {
             Some(connection) => connection,
-            None => Box::pin(dial(connections.network(), attempt, &mut alarm)).await?,
+            None => Box::pin(dial(connections.network(), attempt, &mut timeouts)).await?,
         };
-        match send(&mut connection, attempt, &mut alarm).await? {
+        match send(&mut connection, attempt, &mut timeouts).await? {
             Ok(head) => break (connection, head),
-            Err(error) if is_kept && !http1::is_malformed(&error) && started.elapsed() < STALE_WITHIN => {}
-            Err(error) => return Err(disconnected(&error)),
+            Err(error) if is_reused && !http1::is_malformed(&error) && started.elapsed() < STALE_CONNECTION_WINDOW => {}
+            Err(error) => return Err(disconnect_error(&error)),
         }
     };
     if head.status == StatusCode::SWITCHING_PROTOCOLS {
-        let unasked = || Error::new(Code::BackendFailed, "the engine switched protocols unasked");
-        let caller = call.upgrade.clone().ok_or_else(unasked)?;
+        let unexpected = || Error::new(Code::BackendFailed, "the engine switched protocols unasked");
+        let caller = call.upgrade.clone().ok_or_else(unexpected)?;
         let source = Box::new(Tunnel::new(caller, connection));
-        return Ok(reply::switch(head, UpstreamBody { source, alarm, charge: call.buffers.reservation() }));
+        return Ok(reply::switch_protocols(
+            head,
+            UpstreamBody { source, timeouts, charge: call.buffers.reservation() },
+        ));
     }
-    let feed = UpstreamBody {
-        source: connections.reading(backend.connection_key, connection),
-        alarm,
+    let upstream = UpstreamBody {
+        source: connections.response_body(backend.connection_key, connection),
+        timeouts,
         charge: call.buffers.reservation(),
     };
-    let expected = call.route.is_parsed().then(|| Expected {
+    let expected = call.route.is_parsed().then(|| AnswerFormat {
         dialect: Dialect::of(call.uri.path()),
         hide_usage: call.scan.include_usage.is_some(),
         choices: call.scan.choices,
         keep_draft: call.keeps_text,
     });
-    reply::open(head, feed, expected).await
+    reply::open(head, upstream, expected).await
 }
 
-async fn dial(network: &dyn Network, attempt: &Attempt, alarm: &mut AttemptTimeouts) -> Result<Connection, Error> {
+async fn dial(network: &dyn Network, attempt: &Attempt, timeouts: &mut AttemptTimeouts) -> Result<Connection, Error> {
     let timeline = &attempt.call.timeline;
     timeline.attempt(|attempt| attempt.dialed = true);
-    alarm.wait_for(Waiting::Connection, Instant::now());
-    let connection = alarm
+    timeouts.wait_for(AttemptPhase::Connection, Instant::now());
+    let connection = timeouts
         .bound(Connection::open(network, &attempt.backend.endpoint, attempt.backend.tls.as_ref()))
         .await?
-        .map_err(|error| unreachable(&error))?;
+        .map_err(|error| connect_error(&error))?;
     timeline.attempt(|attempt| attempt.connected = Some(Instant::now()));
     Ok(connection)
 }
@@ -112,14 +116,14 @@ async fn dial(network: &dyn Network, attempt: &Attempt, alarm: &mut AttemptTimeo
 async fn send(
     connection: &mut Connection,
     attempt: &Attempt,
-    alarm: &mut AttemptTimeouts,
+    timeouts: &mut AttemptTimeouts,
 ) -> Result<io::Result<Parts>, Error> {
     let now = Instant::now();
-    alarm.wait_for(if attempt.call.scan.stream { Waiting::FirstToken } else { Waiting::WholeReply }, now);
-    alarm.bound(connection.send(outgoing::request(attempt, now))).await
+    timeouts.wait_for(if attempt.call.scan.stream { AttemptPhase::FirstToken } else { AttemptPhase::WholeReply }, now);
+    timeouts.bound(connection.send(outgoing::request(attempt, now))).await
 }
 
-fn unreachable(error: &io::Error) -> Error {
+fn connect_error(error: &io::Error) -> Error {
     if descriptors::ran_out(error) {
         return Error::new(Code::Overloaded, format!("the gateway cannot open another connection: {error}"))
             .retry_in(Duration::from_secs(1));
@@ -128,7 +132,7 @@ fn unreachable(error: &io::Error) -> Error {
         .blaming(Fault::Gone)
 }
 
-fn disconnected(cause: &io::Error) -> Error {
+fn disconnect_error(cause: &io::Error) -> Error {
     let mut error =
         Error::new(Code::BackendFailed, format!("the connection to the engine broke: {}", net::root_cause(cause)));
     error.is_disconnect = true;

@@ -1,7 +1,7 @@
-//! Bounds retries to a share of recent requests, so that a failing fleet is not sent more work.
+//! Retry budgets: retries are limited to a share of recent requests, so that a failing fleet is not sent more work.
 //!
-//! The reserve lets a quiet gateway retry at all. Requests refill it, and time does not: over any
-//! span, retries are at most the share of requests plus one reserve.
+//! A fixed reserve lets a quiet gateway retry at all. Requests refill it and time does not, so over any span, `retries
+//! <= share * requests + RESERVE`.
 
 use std::{collections::VecDeque, ops::RangeInclusive, sync::Arc, time::Duration};
 
@@ -18,11 +18,13 @@ use crate::{
 };
 
 const RESERVE: f64 = 10.0;
-const MEMORY: Duration = Duration::from_secs(10);
+/// How long a request's deposit lasts.
+const WINDOW: Duration = Duration::from_secs(10);
 /// Five deposits of 0.2 must buy a retry, whatever the rounding.
-const ROUNDING: f64 = 1e-9;
+const EPSILON: f64 = 1e-9;
 
-const SAMPLES: RangeInclusive<usize> = 20..=512;
+/// How many first-token times a hedging quantile needs, and how many are kept.
+const FIRST_TOKEN_SAMPLES: RangeInclusive<usize> = 20..=512;
 
 /// Each pool's budget, by name.
 pub struct RetryBudgets(HashMap<Arc<str>, Arc<Mutex<RetryBudget>>>);
@@ -35,6 +37,7 @@ impl RetryBudgets {
         Self(policy.pools.keys().map(|name| (name.clone(), kept(name).unwrap_or_else(new))).collect())
     }
 
+    /// Counts a request, which earns a `share` of one retry.
     pub fn deposit(&self, pool: &str, share: Fraction, now: Instant) {
         if let Some(budget) = self.0.get(pool) {
             let mut budget = budget.lock();
@@ -51,7 +54,7 @@ impl RetryBudgets {
         is_allowed
     }
 
-    /// For an attempt that was paid for and not made.
+    /// Gives back an attempt that was paid for and not made.
     pub fn refund(&self, pool: &str, now: Instant) {
         if let Some(mut budget) = self.0.get(pool).map(|budget| budget.lock()) {
             budget.deposit(1.0, now);
@@ -59,23 +62,24 @@ impl RetryBudgets {
         }
     }
 
+    /// The attempts for each request, over the recent window.
     pub fn amplification(&self, pool: &str, now: Instant) -> f64 {
         let Some(mut budget) = self.0.get(pool).map(|budget| budget.lock()) else { return 1.0 };
         1.0 + budget.repeats.sum(now) / budget.requests.sum(now).max(1.0)
     }
 
-    pub fn note_first_token(&self, pool: &str, took: Duration) {
+    pub fn record_first_token(&self, pool: &str, took: Duration) {
         if let Some(mut budget) = self.0.get(pool).map(|budget| budget.lock()) {
-            budget.first_tokens.truncate(*SAMPLES.end() - 1);
+            budget.first_tokens.truncate(*FIRST_TOKEN_SAMPLES.end() - 1);
             budget.first_tokens.push_front(took);
         }
     }
 
-    /// The time within which this share of recent first tokens came. `None` while there are too few.
-    pub fn first_token_within(&self, pool: &str, share: f64) -> Option<Duration> {
+    /// The `share` quantile of recent times to first token. `None` while there are too few.
+    pub fn first_token_quantile(&self, pool: &str, share: f64) -> Option<Duration> {
         let mut times: Vec<_> = self.0.get(pool)?.lock().first_tokens.iter().copied().collect();
         let rank = usize::try_from(round_to_u64(share * times.len() as f64)).ok()?.min(times.len().checked_sub(1)?);
-        SAMPLES.contains(&times.len()).then(|| *times.select_nth_unstable(rank).1)
+        FIRST_TOKEN_SAMPLES.contains(&times.len()).then(|| *times.select_nth_unstable(rank).1)
     }
 }
 
@@ -84,13 +88,13 @@ struct RetryBudget {
     earned: SlidingWindow,
     requests: SlidingWindow,
     repeats: SlidingWindow,
-    /// The newest first, in a pool that hedges.
+    /// Times to first token, newest first. They are kept only in a pool that hedges.
     first_tokens: VecDeque<Duration>,
 }
 
 impl RetryBudget {
     fn new(now: Instant) -> Self {
-        let window = || SlidingWindow::new(MEMORY, now);
+        let window = || SlidingWindow::new(WINDOW, now);
         Self {
             reserve: RESERVE,
             earned: window(),
@@ -107,7 +111,7 @@ impl RetryBudget {
     }
 
     fn withdraw(&mut self, now: Instant) -> bool {
-        let affordable = self.earned.sum(now) + self.reserve + ROUNDING >= 1.0;
+        let affordable = self.earned.sum(now) + self.reserve + EPSILON >= 1.0;
         if affordable {
             self.reserve -= self.earned.take(1.0, now);
         }

@@ -9,7 +9,7 @@ use http::{HeaderMap, StatusCode};
 
 use crate::call::Served;
 
-/// The stable name of a failure.
+/// The stable name of a failure, as callers see it in `error.code`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Code {
     InvalidRequest,
@@ -80,11 +80,11 @@ impl Code {
 /// Whose fault a failure was.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Fault {
-    /// Another attempt would end the same way.
+    /// The request is wrong, so another attempt would end the same way.
     Caller,
-    /// The gateway said no, through no fault of an engine's.
+    /// The gateway refused it, and no engine is at fault.
     Refusal,
-    /// The engine is sound, but has no room.
+    /// The engine is healthy, but has no room.
     Busy,
     /// The engine failed, perhaps after doing some of the work.
     Backend,
@@ -101,7 +101,7 @@ pub struct Details {
     pub code: Code,
     pub status: StatusCode,
     pub fault: Fault,
-    /// The gateway's own words, safe for logs. An engine's words may quote the prompt, and stay in `engine_body`.
+    /// The gateway's own message, which is safe to log. An engine's may quote the prompt, so it stays in `engine_body`.
     pub message: Cow<'static, str>,
     pub engine_body: Option<Bytes>,
     pub headers: HeaderMap,
@@ -148,6 +148,7 @@ impl Error {
         error
     }
 
+    /// Overrides the fault that the code implies.
     pub fn blaming(mut self, fault: Fault) -> Self {
         self.fault = fault;
         self
@@ -158,7 +159,8 @@ impl Error {
         self
     }
 
-    /// In a second or two, so that callers who were refused together do not return together.
+    /// Asks for a retry in one to two seconds. The jitter keeps callers that were refused together from returning
+    /// together.
     pub fn retry_soon(self) -> Self {
         self.retry_in(Duration::from_secs_f64(1.0 + fastrand::f64()))
     }

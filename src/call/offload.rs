@@ -1,11 +1,12 @@
-//! Keeps long computations off the threads that relay streams.
+//! Moves long computations to a blocking thread, so that they do not delay the streams on a worker.
 
 use crate::call::error::{Code, Error};
 
-/// Taking this many bytes of JSON apart may take a few milliseconds.
+/// Parsing more JSON than this can take milliseconds.
 pub const MAX_INLINE: usize = 128 << 10;
 
-/// Runs `work`, which reads `bytes`, on another thread if they are many. It fails only if `work` panicked there.
+/// Runs `work` on a blocking thread if the `bytes` that it reads are many, and otherwise in place. It fails only if
+/// `work` panicked on that thread.
 pub async fn if_large<T: Send + 'static>(bytes: usize, work: impl FnOnce() -> T + Send + 'static) -> Result<T, Error> {
     if bytes <= MAX_INLINE {
         return Ok(work());

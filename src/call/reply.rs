@@ -1,8 +1,8 @@
 //! A reply, from an engine's first byte to the one moment at which the request is over.
 
 mod body;
+mod engine_reply;
 mod events;
-mod live;
 mod open;
 mod outcome;
 
@@ -14,13 +14,13 @@ mod upstream_body;
 pub use self::events::Events;
 pub use self::{
     body::{BrokenStream, ReadTimeout, Replay, ReplyBody},
-    events::{Expected, Failure, Step},
-    live::charged,
-    open::{open, switch},
+    engine_reply::with_reservation,
+    events::{AnswerFormat, Failure, Step},
+    open::{open, switch_protocols},
     outcome::{End, Outcome, Progress, Tokens},
-    timeouts::{AttemptTimeouts, Deadline, Waiting},
+    timeouts::{AttemptPhase, AttemptTimeouts, Deadline},
     transcript::{Recording, Ticket, Transcript},
-    upstream_body::{Source, UpstreamBody},
+    upstream_body::{ChunkSource, UpstreamBody},
 };
 
 pub type Reply = http::Response<ReplyBody>;

@@ -1,6 +1,6 @@
-//! Which engine holds each stored response, and whose it is.
+//! Which backend holds each stored response of the Responses API, and which caller owns it.
 //!
-//! An engine sees one caller, the gateway, so it would give any response to whoever knew its id.
+//! An engine sees only one caller, the gateway, so it would give any response to whoever knew its id.
 
 use std::{num::NonZeroUsize, sync::Arc};
 
@@ -18,16 +18,17 @@ use crate::{
     protocol::{request::ScannedRequest, route},
 };
 
-const REMEMBERED: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
+const CAPACITY: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
 
 const RESPONSE: &str = "response ";
 const CONVERSATION: &str = "conversation ";
 
-/// The responses and conversations that were last used through this gateway, by the digests of their ids.
-pub struct ResponseOwners(Mutex<LruCache<[u8; 32], Held>>);
+/// An LRU table of the responses and conversations used through this gateway, by the digests of their ids.
+pub struct ResponseOwners(Mutex<LruCache<[u8; 32], StoredResponse>>);
 
+/// Whose a stored response is, and where it is.
 #[derive(Debug, Clone)]
-pub struct Held {
+pub struct StoredResponse {
     owner: Owner,
     pub pool: Arc<str>,
     pub backend: BackendId,
@@ -35,16 +36,16 @@ pub struct Held {
 
 impl Default for ResponseOwners {
     fn default() -> Self {
-        Self(Mutex::new(LruCache::sparse(REMEMBERED)))
+        Self(Mutex::new(LruCache::sparse(CAPACITY)))
     }
 }
 
 impl ResponseOwners {
     /// Where the state that a request names is held. `None` if it names none that is known here.
     ///
-    /// Among tenants, a response that is not known might be another's, and is refused. A conversation is
-    /// made out of the gateway's sight, so it belongs to whoever uses it first.
-    pub fn find(&self, caller: &Caller, path: &str, scan: &ScannedRequest) -> Result<Option<Held>, Error> {
+    /// With tenants, an unknown response might be another tenant's, and is refused. A conversation is
+    /// created without the gateway, so it belongs to whoever uses it first.
+    pub fn find(&self, caller: &Caller, path: &str, scan: &ScannedRequest) -> Result<Option<StoredResponse>, Error> {
         let in_path = route::response_id(path);
         let responses = in_path.as_deref().into_iter().chain(scan.previous_response.as_deref());
         let may_be_unknown = caller.tenant.name.is_none();
@@ -54,7 +55,7 @@ impl ResponseOwners {
         let mut found = None;
         for (id, may_be_unknown) in ids {
             match self.0.lock().get(&id) {
-                Some(held) if held.owner == caller.owner => found = found.or(Some(held.clone())),
+                Some(stored) if stored.owner == caller.owner => found = found.or(Some(stored.clone())),
                 None if may_be_unknown => {}
                 _ => return Err(not_found()),
             }
@@ -64,7 +65,8 @@ impl ResponseOwners {
 
     /// Records the response that an engine has stored under `id`, and the conversation that the request is part of.
     pub fn record(&self, request: &Request, served: &Served, id: Option<&str>) {
-        let stored = Held { owner: request.caller.owner, pool: served.pool.clone(), backend: served.backend.id };
+        let stored =
+            StoredResponse { owner: request.caller.owner, pool: served.pool.clone(), backend: served.backend.id };
         let ids = [(RESPONSE, id), (CONVERSATION, request.scan.conversation.as_deref())];
         for id in ids.into_iter().filter_map(|(kind, id)| Some(digest(kind, id?))) {
             // An id stays with its first owner, since some engines let a caller choose it.
@@ -76,7 +78,7 @@ impl ResponseOwners {
     }
 }
 
-/// The kinds are kept apart, or a response could be claimed by naming it as a conversation.
+/// Responses and conversations are hashed apart, or a caller could claim a response by naming it as a conversation.
 fn digest(kind: &str, id: &str) -> [u8; 32] {
     Sha256::new().chain_update(kind).chain_update(id).finalize().into()
 }

@@ -31,7 +31,7 @@ use crate::{
 #[derive(Clone)]
 pub struct Timeline(Arc<Mutex<Record>>);
 
-/// It holds no prompt, answer or key.
+/// What has happened to a request. It holds no prompt, answer or key.
 #[derive(Debug, Clone)]
 pub struct Record {
     pub route: Route,
@@ -51,6 +51,7 @@ pub struct Record {
     pub is_replay: bool,
 }
 
+/// How far the request's body has been read.
 #[derive(Debug, Clone, Copy)]
 pub enum Receipt {
     /// The request was answered from its head alone.
@@ -67,7 +68,7 @@ pub enum Cached {
     /// It shared another request's generation.
     Collapsed,
     Miss,
-    /// It asked for a new answer.
+    /// Its `Cache-Control` asked for a new answer.
     Declined,
     /// It is not of a kind that is cached.
     Bypass,
@@ -89,7 +90,7 @@ impl Cached {
     }
 }
 
-/// What the body asked for.
+/// What the body asked for, and the pool that it was routed to.
 #[derive(Debug, Clone)]
 pub struct Asked {
     pub pool: Arc<str>,
@@ -99,6 +100,7 @@ pub struct Asked {
     pub temperature: Option<f64>,
 }
 
+/// One pass through a pool's queue, and the call to a backend if it got one.
 #[derive(Debug, Clone)]
 pub struct Attempt {
     pub purpose: Purpose,
@@ -106,14 +108,15 @@ pub struct Attempt {
     /// It found no engine running, and was held for one.
     pub is_cold: bool,
     pub grant: Option<Grant>,
+    /// It opened a new connection.
     pub dialed: bool,
     pub connected: Option<Instant>,
     pub failure: Option<Failure>,
     /// When the pause before the next attempt began.
     pub backoff: Option<Instant>,
-    /// In a stream that took several attempts.
+    /// When its first token came. It is set only in a stream that took several attempts.
     pub first_token: Option<Instant>,
-    /// When it was given up, in a race.
+    /// When it was cancelled, having lost a hedged race.
     pub cancelled: Option<Instant>,
 }
 
@@ -142,11 +145,12 @@ impl Purpose {
     }
 }
 
-/// The end of an attempt's wait in the queue.
+/// When an attempt left the queue, and for which backend.
 #[derive(Debug, Clone)]
 pub struct Grant {
     pub at: Instant,
     pub backend: Arc<Backend>,
+    /// Why that backend was picked.
     pub reason: &'static str,
     /// How much of the prompt the backend was thought to have cached.
     pub predicted_tokens: u64,
@@ -276,7 +280,7 @@ impl Timeline {
         attempts.push(attempt);
     }
 
-    /// Notes something about the attempt under way.
+    /// Records something about the attempt under way.
     pub fn attempt(&self, note: impl FnOnce(&mut Attempt)) {
         self.0.lock().attempts.last_mut().map(note);
     }

@@ -64,8 +64,9 @@ impl Middleware for ReserveTokens {
 struct Reservation {
     tenant: Arc<Tenant>,
     overall: Arc<Account>,
-    /// Of the tenant's budget and of everyone's, where tokens were taken.
+    /// The levels of the tenant's bucket and of the overall one, where tokens were taken from them.
     levels: [Option<BucketLevel>; 2],
+    /// What was taken from the shared store.
     paid: Prepaid,
     estimate: TokenEstimate,
     attempts: Attempts,

@@ -25,8 +25,8 @@ use crate::{
 /// A gateway that serves as a backend has the same deadline, and may report it this much sooner.
 const DEADLINE_SKEW: Duration = Duration::from_millis(20);
 
-/// No primer is made from a larger request.
-const MAX_PRIMER: usize = 1 << 20;
+/// No warm-up request is made from a larger body.
+const MAX_WARMUP_BODY_BYTES: usize = 1 << 20;
 
 #[derive(Clone)]
 pub struct Dispatch {
@@ -48,10 +48,10 @@ impl Dispatch {
             call.timeline.attempt(|attempt| attempt.is_cold = true);
         }
         let lease = pool.acquire(PickRequest::of(call)).await?;
-        if let Some(primer) = lease.grant.prediction.warmup_chunks.and_then(|pieces| primer(call, pieces)) {
-            pool.store_warmup_request(primer);
+        if let Some(warmup) = lease.grant.prediction.warmup_chunks.and_then(|chunks| warmup_request(call, chunks)) {
+            pool.store_warmup_request(warmup);
         }
-        let (backend, blame) = (lease.grant.backend.id, Blame::new(call, &lease));
+        let (backend, classifier) = (lease.grant.backend.id, FailureClassifier::new(call, &lease));
         let result = next.handle(begin_attempt(call, &lease)).await;
         let served = |is_fallback| Served {
             pool: call.target.pool_name.clone(),
@@ -63,13 +63,13 @@ impl Dispatch {
         match result {
             Ok(mut reply) => {
                 *reply.body_mut().served_mut() = Some(served(reply.headers().contains_key(headers::FALLBACK)));
-                hold_until_end(lease, blame, call, &mut reply);
+                hold_until_end(lease, classifier, call, &mut reply);
                 exchange_load(&pool, backend, call.is_from_gateway(), reply.headers_mut());
                 Ok(reply)
             }
             Err(mut error) => {
                 error.served = Some(served(false));
-                lease.release(blame.of(&error, Instant::now()));
+                lease.release(classifier.classify(&error, Instant::now()));
                 error.has_alternative = pool.has_alternative(&call.target.hints, backend, &call.attempts.failed());
                 Err(error)
             }
@@ -91,7 +91,7 @@ fn begin_attempt(call: &Call, lease: &Lease) -> Attempt {
 }
 
 /// Moves the lease into the reply, which tells the pool of its first token and of how it ends.
-fn hold_until_end(mut lease: Lease, blame: Blame, call: &Call, reply: &mut Reply) {
+fn hold_until_end(mut lease: Lease, classifier: FailureClassifier, call: &Call, reply: &mut Reply) {
     lease.record_response();
     if call.scan.stream {
         reply.body_mut().on_first_token(lease.first_token_hook());
@@ -99,64 +99,66 @@ fn hold_until_end(mut lease: Lease, blame: Blame, call: &Call, reply: &mut Reply
     let (estimate, is_parsed) = (call.estimate, call.route.is_parsed());
     reply.body_mut().on_end(move |outcome| {
         let spent = estimate.spent(&outcome.progress);
-        let ending = match &outcome.end {
+        let result = match &outcome.end {
             End::Complete => LeaseOutcome::complete(spent, outcome.progress.summary.usage),
-            End::Failed(error) => blame.of(error, outcome.at),
+            End::Failed(error) => classifier.classify(error, outcome.at),
             End::ClientGone => LeaseOutcome::ABANDONED,
         };
         let by_engine = || lease.grant.sent_at().checked_add(outcome.progress.summary.timings.prefill?);
         let first_token = outcome.progress.tokens.map(|tokens| tokens.first).or_else(by_engine);
-        lease.release(LeaseOutcome { tokens: is_parsed.then(|| spent.total()), first_token, ..ending });
+        lease.release(LeaseOutcome { tokens: is_parsed.then(|| spent.total()), first_token, ..result });
     });
 }
 
-/// Hears the load of a backend that is a gateway, and tells our own to a caller that is one.
-fn exchange_load(pool: &Arc<Pool>, backend: BackendId, is_chained: bool, reply: &mut HeaderMap) {
+/// Passes load reports between chained gateways: reads that of a backend, and adds our own for a caller.
+fn exchange_load(pool: &Arc<Pool>, backend: BackendId, is_from_gateway: bool, reply: &mut HeaderMap) {
     if let Some(load) = headers::parse_load(reply) {
         reply.remove(headers::LOAD);
         pool.report(backend, BackendReport::Workload(load));
     }
-    if is_chained {
+    if is_from_gateway {
         reply.insert(headers::LOAD, headers::load_value(pool.workload()));
     }
 }
 
-/// The request that has an engine cache this many pieces of a call's prompt.
-fn primer(call: &Call, pieces: usize) -> Option<WarmupRequest> {
+/// A request that makes an engine cache the first `chunks` of a call's prompt.
+fn warmup_request(call: &Call, chunks: usize) -> Option<WarmupRequest> {
     let prefix = &call.target.hints.prefix;
-    let body = (call.body.len() <= MAX_PRIMER).then(|| call.outgoing_body().into_vec())?;
+    let body = (call.body.len() <= MAX_WARMUP_BODY_BYTES).then(|| call.outgoing_body().into_vec())?;
     Some(WarmupRequest {
         path: call.uri.path().to_owned(),
-        body: protocol::warmup::prefix_request(call.route, &body, prefix.bytes_in(pieces))?.into(),
-        prefix: PromptPrefix { chunks: prefix.chunks[..pieces].to_vec(), first_user_message: None },
+        body: protocol::warmup::prefix_request(call.route, &body, prefix.bytes_in(chunks))?.into(),
+        prefix: PromptPrefix { chunks: prefix.chunks[..chunks].to_vec(), first_user_message: None },
     })
 }
 
-/// What decides whether a failure is held against a backend.
+/// Decides whether an attempt's failure counts against its backend.
 #[derive(Clone, Copy)]
-struct Blame {
+struct FailureClassifier {
     deadline: Deadline,
     /// The attempt was given nearly all of `timeouts.total`.
-    had_the_time: bool,
-    /// This request has failed there before. One bad request must not make a streak by itself.
+    had_full_timeout: bool,
+    /// This request has failed on that backend before. One bad request must not open a breaker by itself.
     is_repeat: bool,
 }
 
-impl Blame {
+impl FailureClassifier {
     fn new(call: &Call, lease: &Lease) -> Self {
         let grant = &lease.grant;
         Self {
             deadline: call.deadline,
-            had_the_time: call.deadline.at - grant.sent_at() >= call.target.pool.timeouts.total.0.mul_f64(0.9),
+            had_full_timeout: call.deadline.at - grant.sent_at() >= call.target.pool.timeouts.total.0.mul_f64(0.9),
             is_repeat: !grant.permit.is_probe
                 && call.attempts.failed().iter().any(|failed| failed.backend == grant.backend.id),
         }
     }
 
-    fn of(self, error: &Error, now: Instant) -> LeaseOutcome {
-        let ran_out = now + DEADLINE_SKEW >= self.deadline.at;
+    fn classify(self, error: &Error, now: Instant) -> LeaseOutcome {
+        let is_past_deadline = now + DEADLINE_SKEW >= self.deadline.at;
         match error.fault {
-            Fault::Backend | Fault::Caller if ran_out && (self.deadline.by_caller || !self.had_the_time) => {
+            Fault::Backend | Fault::Caller
+                if is_past_deadline && (self.deadline.by_caller || !self.had_full_timeout) =>
+            {
                 LeaseOutcome::ABANDONED
             }
             Fault::Backend if self.is_repeat => {

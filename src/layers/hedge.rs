@@ -35,7 +35,7 @@ pub struct Hedge {
 impl Middleware for Hedge {
     async fn call(&self, call: Call, next: &impl Handler) -> Result<Reply, Error> {
         match call.target.pool.retry.hedge_after.filter(|_| may_hedge(&call)) {
-            Some(lateness) => Box::pin(self.hedge(call, lateness, next)).await,
+            Some(after) => Box::pin(self.hedge(call, after, next)).await,
             None => next.handle(call).await,
         }
     }
@@ -49,12 +49,12 @@ fn may_hedge(call: &Call) -> bool {
 }
 
 impl Hedge {
-    async fn hedge(&self, call: Call, lateness: HedgeAfter, next: &impl Handler) -> Result<Reply, Error> {
+    async fn hedge(&self, call: Call, after: HedgeAfter, next: &impl Handler) -> Result<Reply, Error> {
         let pool = &call.target.pool_name;
-        let delay = match lateness {
+        let delay = match after {
             HedgeAfter::Delay(delay) => Some(delay.max(TIMER_RESOLUTION)),
             HedgeAfter::Quantile(share) => {
-                self.budgets.first_token_within(pool, share).map(|usual| usual + TIMER_RESOLUTION)
+                self.budgets.first_token_quantile(pool, share).map(|usual| usual + TIMER_RESOLUTION)
             }
         };
         let mut first = Box::pin(next.handle(call.clone()));
@@ -66,7 +66,7 @@ impl Hedge {
             Either::Right(_) => first.await,
         }?;
         if let Some(sent) = call.attempts.last_sent() {
-            self.budgets.note_first_token(pool, sent.at.elapsed());
+            self.budgets.record_first_token(pool, sent.at.elapsed());
         }
         Ok(reply)
     }

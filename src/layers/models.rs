@@ -27,7 +27,7 @@ use crate::{
 };
 
 /// How many of a pool's backends are asked, in turn, before the pool is left out.
-const MAX_ASKED: usize = 3;
+const MAX_BACKENDS_ASKED: usize = 3;
 
 #[derive(Clone)]
 pub struct ListModels {
@@ -79,7 +79,7 @@ impl ListModels {
                 .iter()
                 .filter(|(name, _)| tenant.may_use_pool(name) && owner.is_none_or(|owner| owner == Some(name)))
         };
-        let lists = join_all(pools().map(|(name, pool)| self.ask(name, pool, credential))).await;
+        let lists = join_all(pools().map(|(name, pool)| self.fetch_list(name, pool, credential))).await;
         if let Some(Err(error)) = lists.first().filter(|_| lists.iter().all(Result::is_err)) {
             return Err(error.clone());
         }
@@ -101,14 +101,14 @@ impl ListModels {
         Ok(union)
     }
 
-    async fn ask(
+    async fn fetch_list(
         &self,
         name: &str,
         pool: &policy::PoolConfig,
         credential: Option<&HeaderValue>,
     ) -> Result<ModelList, Error> {
         let backends = self.pools.get(name)?.usable();
-        for backend in backends.iter().take(MAX_ASKED) {
+        for backend in backends.iter().take(MAX_BACKENDS_ASKED) {
             let request = net::get(&backend.endpoint, "/v1/models", backend.credential.as_ref().or(credential));
             let Ok(Ok(response)) = timeout(
                 pool.health.timeout.0,

@@ -1,6 +1,6 @@
-//! A signal that is given once, to any number of tasks.
+//! A cancellation signal, given once to any number of tasks.
 //!
-//! A stream looks at it for every event. That reads one flag, which all streams share, and takes no lock.
+//! A stream polls its token for every event. Unlike tokio-util's token, that reads one flag and takes no lock.
 
 use std::{
     pin::Pin,
@@ -16,47 +16,48 @@ use slab::Slab;
 
 #[derive(Default)]
 pub struct CancellationSource {
-    /// It is set under the lock.
-    is_pulled: AtomicBool,
-    waiting: Mutex<Slab<Waker>>,
+    /// Set while `wakers` is locked, so that no waker is missed.
+    is_cancelled: AtomicBool,
+    wakers: Mutex<Slab<Waker>>,
 }
 
 impl CancellationSource {
     pub fn token(self: &Arc<Self>) -> CancellationToken {
-        CancellationToken { all: self.clone(), place: None }
+        CancellationToken { source: self.clone(), registered: None }
     }
 
     pub fn cancel(&self) {
-        let waiting = self.waiting.lock();
-        self.is_pulled.store(true, Relaxed);
-        waiting.iter().for_each(|(_, waker)| waker.wake_by_ref());
+        let wakers = self.wakers.lock();
+        self.is_cancelled.store(true, Relaxed);
+        wakers.iter().for_each(|(_, waker)| waker.wake_by_ref());
     }
 }
 
-/// Resolves once the cords have been pulled.
+/// A future that resolves once its source is cancelled.
 pub struct CancellationToken {
-    all: Arc<CancellationSource>,
-    place: Option<(usize, Waker)>,
+    source: Arc<CancellationSource>,
+    /// Its key among the source's wakers, and the waker that is there.
+    registered: Option<(usize, Waker)>,
 }
 
 impl Future for CancellationToken {
     type Output = ();
 
     fn poll(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<()> {
-        let Self { all, place } = &mut *self;
-        if !place.as_ref().is_some_and(|(_, known)| known.will_wake(cx.waker())) {
-            let mut waiting = all.waiting.lock();
-            let before = place.replace((waiting.insert(cx.waker().clone()), cx.waker().clone()));
-            drop(before.map(|(key, _)| waiting.remove(key)));
+        let Self { source, registered } = &mut *self;
+        if !registered.as_ref().is_some_and(|(_, known)| known.will_wake(cx.waker())) {
+            let mut wakers = source.wakers.lock();
+            let before = registered.replace((wakers.insert(cx.waker().clone()), cx.waker().clone()));
+            drop(before.map(|(key, _)| wakers.remove(key)));
         }
-        if all.is_pulled.load(Relaxed) { Poll::Ready(()) } else { Poll::Pending }
+        if source.is_cancelled.load(Relaxed) { Poll::Ready(()) } else { Poll::Pending }
     }
 }
 
 impl Drop for CancellationToken {
     fn drop(&mut self) {
-        if let Some((key, _)) = self.place {
-            self.all.waiting.lock().remove(key);
+        if let Some((key, _)) = self.registered {
+            self.source.wakers.lock().remove(key);
         }
     }
 }
@@ -68,17 +69,17 @@ mod tests {
     use super::*;
 
     #[tokio::test]
-    async fn a_pull_reaches_the_task_that_holds_a_cord_now_and_those_that_come_later() {
-        let cords = Arc::<CancellationSource>::default();
-        let mut moved = cords.token();
+    async fn cancelling_wakes_the_task_that_holds_a_token_and_resolves_later_tokens() {
+        let source = Arc::<CancellationSource>::default();
+        let mut moved = source.token();
         assert_eq!((&mut moved).now_or_never(), None);
         let task = tokio::spawn(moved);
         tokio::task::yield_now().await;
-        assert_eq!(cords.waiting.lock().len(), 1);
+        assert_eq!(source.wakers.lock().len(), 1);
 
-        cords.cancel();
+        source.cancel();
         task.await.unwrap();
-        assert_eq!(cords.token().now_or_never(), Some(()));
-        assert!(cords.waiting.lock().is_empty());
+        assert_eq!(source.token().now_or_never(), Some(()));
+        assert!(source.wakers.lock().is_empty());
     }
 }

@@ -17,7 +17,8 @@ pub fn check_room_for(connections: u32) {
     }
 }
 
-/// Whether this process or machine has none left, which is no fault of the peer or the file that was to be opened.
+/// Whether the process or the machine has no file descriptors left, which is not the fault of the peer or file being
+/// opened.
 pub fn ran_out(error: &io::Error) -> bool {
     const ENFILE: i32 = 23;
     const EMFILE: i32 = 24;

@@ -1,4 +1,4 @@
-//! Waiting for a time that keeps moving.
+//! Waiting for a deadline that keeps moving.
 
 use std::{
     pin::Pin,
@@ -7,8 +7,8 @@ use std::{
 
 use tokio::time::{Instant, Sleep};
 
-/// Ready once `due` has come. The timer is moved only if it would ring late or has rung early, so
-/// putting `due` off again and again costs nothing.
+/// Ready once `due` has come. The timer is reset only if it would fire late or has fired early, so postponing `due`
+/// again and again costs nothing.
 pub fn poll_until(mut timer: Pin<&mut Sleep>, due: Instant, cx: &mut Context<'_>) -> Poll<()> {
     if due < timer.deadline() {
         timer.as_mut().reset(due);

@@ -1,4 +1,5 @@
-//! Serves one caller's connection, in HTTP/1.1 or HTTP/2, under a watchdog that no state of it can outlast.
+//! Serves one downstream connection, in HTTP/1.1 or HTTP/2, under a watchdog that bounds the time in each of its
+//! states.
 
 pub mod state;
 mod upload;
@@ -31,7 +32,7 @@ use tower::{BoxError, Service, ServiceExt};
 use self::{
     state::DownstreamConnection,
     upload::IncomingBody,
-    watched::{Watched, WatchedBody},
+    watched::{WatchedBody, WatchedStream},
 };
 use super::acceptor::ConnectionSlot;
 use crate::{
@@ -42,7 +43,7 @@ use crate::{
 };
 
 /// What hyper may buffer for one connection, each way. A caller that stops reading makes it keep that much.
-const MAX_BUFFER: usize = 80 << 10;
+const MAX_BUFFER_BYTES: usize = 80 << 10;
 const MAX_HEAD_BYTES: u32 = 64 << 10;
 const MAX_STREAMS: u32 = 1024;
 
@@ -69,53 +70,54 @@ where
     type Body = B;
 }
 
-/// With a `drain`, it closes in good order when that stops taking requests.
+/// Serves the connection to its end. With a `drain`, it closes gracefully once that stops taking requests.
 pub async fn serve<S: HttpService>(
     stream: impl Io + 'static,
     peer: IpAddr,
-    place: ConnectionSlot,
+    slot: ConnectionSlot,
     stack: S,
     drain: Option<Arc<Drain>>,
 ) {
-    let (client, streams) = (place.connection.clone(), Streams::default());
+    let (client, streams) = (slot.connection.clone(), StreamExecutor::default());
     let service = service_fn(|request| exchange(request, peer, &client, &streams, stack.clone()));
-    let mut stream = Watched::new(stream, place);
+    let mut stream = WatchedStream::new(stream, slot);
     let serving = async {
-        let is_http2 = stream.begins_with(*b"PRI ").await;
-        let (presence, notice) = drain.and_then(|drain| drain.register_connection()).unzip();
-        stream.presence = presence;
+        let is_http2 = stream.starts_with(*b"PRI ").await;
+        let (drain_guard, shutdown) = drain.and_then(|drain| drain.register_connection()).unzip();
+        stream.drain_guard = drain_guard;
         if is_http2 {
-            client.multiplex();
+            client.set_multiplexed();
             let mut builder = http2::Builder::new(streams.clone());
             builder
                 .max_concurrent_streams(MAX_STREAMS)
                 .max_header_list_size(MAX_HEAD_BYTES)
-                .max_send_buf_size(MAX_BUFFER);
+                .max_send_buf_size(MAX_BUFFER_BYTES);
             // Boxed, so that connections in HTTP/1.1 do not pay for its size.
             let mut connection = Box::pin(builder.serve_connection(TokioIo::new(stream), service));
-            drive(connection.as_mut(), http2::Connection::graceful_shutdown, notice, &client).await;
+            drive(connection.as_mut(), http2::Connection::graceful_shutdown, shutdown, &client).await;
         } else {
             let mut builder = http1::Builder::new();
             builder.header_read_timeout(None).max_header_size(MAX_HEAD_BYTES as usize);
             // Events are small, so each is copied behind its chunk's size, and the two leave in one plain write.
-            builder.max_buf_size(MAX_BUFFER).writev(false);
+            builder.max_buf_size(MAX_BUFFER_BYTES).writev(false);
             let connection = pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
-            drive(connection, http1::UpgradeableConnection::graceful_shutdown, notice, &client).await;
+            drive(connection, http1::UpgradeableConnection::graceful_shutdown, shutdown, &client).await;
         }
     };
     guard(pin!(serving), &client).await;
 }
 
+/// Polls hyper's connection, and starts its graceful shutdown when a drain or an eviction asks for that.
 async fn drive<C: Future>(
     mut connection: Pin<&mut C>,
     close: fn(Pin<&mut C>),
-    mut notice: Option<CancellationToken>,
+    mut shutdown: Option<CancellationToken>,
     client: &DownstreamConnection,
 ) {
     let mut close = Some(close);
     poll_fn(|cx| {
-        if notice.take_if(|notice| Pin::new(notice).poll(cx).is_ready()).is_some() {
-            client.bid_farewell();
+        if shutdown.take_if(|shutdown| Pin::new(shutdown).poll(cx).is_ready()).is_some() {
+            client.close_when_idle();
         }
         if let Some(close) = close.take_if(|_| client.is_leaving()) {
             close(connection.as_mut());
@@ -125,44 +127,45 @@ async fn drive<C: Future>(
     .await;
 }
 
+/// Serves one request.
 fn exchange<S: HttpService>(
     request: Request<Incoming>,
     peer: IpAddr,
     connection: &Arc<DownstreamConnection>,
-    streams: &Streams,
+    streams: &StreamExecutor,
     stack: S,
 ) -> impl Future<Output = Result<Response<WatchedBody<S::Body>>, S::Error>> + use<S> {
-    let (connection, visit) = (connection.clone(), connection.begin());
-    // A stream of HTTP/2 can stall by itself, so it is watched as a connection of its own.
+    let (connection, request_guard) = (connection.clone(), connection.begin());
+    // An HTTP/2 stream can stall by itself, so it has a watchdog of its own.
     let own = (request.version() == Version::HTTP_2).then(|| streams.open().begin());
 
-    let serving = own.as_ref().unwrap_or(&visit).clone();
+    let serving = own.as_ref().unwrap_or(&request_guard).clone();
     let awaits_continue = request.headers().contains_key(header::EXPECT);
     let response =
         stack.oneshot(request.map(|body| RequestBody::new(IncomingBody::new(body, serving, awaits_continue, peer))));
     async move {
         let mut response = response.await?;
         if own.is_some() && response.headers_mut().remove(header::CONNECTION).is_some() {
-            connection.bid_farewell();
-        } else if connection.has_unread() {
+            connection.close_when_idle();
+        } else if connection.has_unread_body() {
             response.headers_mut().insert(header::CONNECTION, headers::CLOSE);
         }
         if response.status() != StatusCode::SWITCHING_PROTOCOLS {
-            return Ok(response.map(|body| WatchedBody::new(Some(body), visit, own)));
+            return Ok(response.map(|body| WatchedBody::new(Some(body), request_guard, own)));
         }
         // hyper would drop this body, which is the tunnel and holds its slot.
         Ok(response.map(|mut body| {
-            let tunnel = visit.clone();
+            let tunnel = request_guard.clone();
             tokio::spawn(async move {
                 while let Some(Ok(_)) = body.frame().await {}
                 drop(tunnel);
             });
-            WatchedBody::new(None, visit, None)
+            WatchedBody::new(None, request_guard, None)
         }))
     }
 }
 
-/// Runs `serving` until it ends, or `client` has been in one state for too long.
+/// The watchdog: runs `serving` until it ends, or until `client` has been in one state for too long.
 pub async fn guard<T>(mut serving: Pin<&mut impl Future<Output = T>>, client: &DownstreamConnection) -> Option<T> {
     let mut timer = pin!(sleep(Duration::from_secs(5)));
     poll_fn(|cx| match serving.as_mut().poll(cx) {
@@ -174,17 +177,18 @@ pub async fn guard<T>(mut serving: Pin<&mut impl Future<Output = T>>, client: &D
     .await
 }
 
-/// Runs the streams of HTTP/2. hyper calls the service for a stream, and straight after that hands over its task.
+/// The executor of HTTP/2 streams, which gives each its watchdog. hyper calls the service for a stream and straight
+/// after that spawns its task, so the stream's state is handed over through this slot.
 #[derive(Clone, Default)]
-struct Streams(Arc<Mutex<Option<Arc<DownstreamConnection>>>>);
+struct StreamExecutor(Arc<Mutex<Option<Arc<DownstreamConnection>>>>);
 
-impl Streams {
+impl StreamExecutor {
     fn open(&self) -> Arc<DownstreamConnection> {
         self.0.lock().insert(DownstreamConnection::new(Instant::now())).clone()
     }
 }
 
-impl<F: Future<Output = ()> + Send + 'static> Executor<F> for Streams {
+impl<F: Future<Output = ()> + Send + 'static> Executor<F> for StreamExecutor {
     fn execute(&self, stream: F) {
         let client = self.0.lock().take().unwrap_or_else(|| DownstreamConnection::new(Instant::now()));
         tokio::spawn(async move { guard(pin!(stream), &client).await });

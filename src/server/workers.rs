@@ -1,7 +1,7 @@
 //! The threads that serve requests.
 //!
 //! Each has its own runtime, stack and connections to the engines, so both halves of a stream stay on
-//! one thread. The first also accepts, and deals new connections out in turn.
+//! one thread. The first also accepts, and hands new connections to the workers round robin.
 
 use std::{
     hash::{BuildHasher, RandomState},
@@ -22,8 +22,8 @@ pub struct Workers {
 }
 
 impl Workers {
-    pub fn start(app: &Arc<App>, listener: Listener, doorman: Acceptor) -> io::Result<Self> {
-        let (mut threads, mut hands) = (Vec::new(), Vec::new());
+    pub fn start(app: &Arc<App>, listener: Listener, acceptor: Acceptor) -> io::Result<Self> {
+        let (mut threads, mut workers) = (Vec::new(), Vec::new());
         for index in 0..app.current().policy.server.workers.count() {
             // Name lookups use the blocking threads too, and a few slow ones must not hold up the rest.
             let runtime = runtime::Builder::new_current_thread().enable_all().max_blocking_threads(32).build()?;
@@ -32,7 +32,7 @@ impl Workers {
                 let _within = handle.enter();
                 stack::build(app)
             };
-            hands.push((handle, stack));
+            workers.push((handle, stack));
             let (stop, stopped) = oneshot::channel();
             let thread = thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
                 // Trace ids must differ between Pods, which the default seed does not promise.
@@ -42,35 +42,35 @@ impl Workers {
             threads.push((stop, thread));
         }
 
-        let first = hands[0].0.clone();
+        let first = workers[0].0.clone();
         let (mut turn, app) = (0, app.clone());
-        let most = {
+        let max_connections = {
             let app = app.clone();
             move || app.current().policy.server.max_connections.0 as usize
         };
-        first.spawn(doorman.clone().accept(listener, most, move |stream, peer, place| {
-            turn = (turn + 1) % hands.len();
-            let (worker, stack) = hands[turn].clone();
+        first.spawn(acceptor.clone().accept(listener, max_connections, move |stream, peer, slot| {
+            turn = (turn + 1) % workers.len();
+            let (worker, stack) = workers[turn].clone();
             // A socket belongs to the runtime that polls it, so it moves as a plain one.
             let stream = stream.into_std();
             let tls = app.current().policy.server.tls.as_ref().and_then(|tls| tls.config.0.clone());
-            let (drain, doorman) = (app.drain.clone(), doorman.clone());
+            let (drain, acceptor) = (app.drain.clone(), acceptor.clone());
             worker.spawn(async move {
                 let stream = stream.and_then(TcpStream::from_std).ok()?;
-                connection::guard(pin!(stream.readable()), &place.connection).await;
+                connection::guard(pin!(stream.readable()), &slot.connection).await;
                 // A client expects a kept connection to be closed at any time, but not a new one.
-                if place.connection.is_leaving() {
-                    doorman.refuse(stream);
+                if slot.connection.is_leaving() {
+                    acceptor.refuse(stream);
                     return None;
                 }
                 let stream: Box<dyn Io> = match tls {
                     Some(config) => {
                         let mut handshake = Box::pin(handshake::accept(stream, peer, config));
-                        Box::new(Box::pin(connection::guard(handshake.as_mut(), &place.connection)).await??)
+                        Box::new(Box::pin(connection::guard(handshake.as_mut(), &slot.connection)).await??)
                     }
                     None => Box::new(stream),
                 };
-                connection::serve(stream, peer, place, stack, Some(drain)).await;
+                connection::serve(stream, peer, slot, stack, Some(drain)).await;
                 Some(())
             });
         }));

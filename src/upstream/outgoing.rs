@@ -31,7 +31,7 @@ pub fn request(attempt: &Attempt, now: Instant) -> EncodedRequest {
     )
 }
 
-/// They replace the caller's of the same names.
+/// The headers that the gateway sets. They replace the caller's of the same names.
 fn own_headers(
     Attempt { call, backend, traceparent }: &Attempt,
     now: Instant,

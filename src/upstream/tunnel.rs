@@ -9,7 +9,7 @@ use hyper_util::rt::TokioIo;
 use tokio::io::{AsyncReadExt, copy, split};
 
 use crate::{
-    call::{error::Error, reply::Source},
+    call::{error::Error, reply::ChunkSource},
     upstream::net::Connection,
 };
 
@@ -22,7 +22,7 @@ impl Tunnel {
             let (from_engine, mut to_engine) = split(engine);
             let mut from_engine = early.as_ref().chain(from_engine);
             let (mut from_caller, mut to_caller) = split(TokioIo::new(caller.await.ok()?));
-            // A WebSocket is never half open, so either end's closing is the end.
+            // A WebSocket is never half open, so it ends when either side closes.
             tokio::select! {
                 _ = copy(&mut from_engine, &mut to_caller) => Some(()),
                 _ = copy(&mut from_caller, &mut to_engine) => Some(()),
@@ -31,7 +31,7 @@ impl Tunnel {
     }
 }
 
-impl Source for Tunnel {
+impl ChunkSource for Tunnel {
     fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Error>> {
         self.0.as_mut().poll(cx).map(|_| Ok(None))
     }

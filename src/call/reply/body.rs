@@ -17,8 +17,8 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::{
+    engine_reply::EngineReply,
     events::{Failure, Step},
-    live::Live,
     outcome::{End, Outcome, Progress},
 };
 use crate::{
@@ -59,7 +59,7 @@ struct BodyState {
 /// Where the rest of a body comes from.
 #[expect(clippy::large_enum_variant, reason = "it is boxed already, and each event would follow one more pointer")]
 enum BodyOrigin {
-    Engine(Live),
+    Engine(EngineReply),
     Layer(Box<dyn Replay>),
     None,
 }
@@ -112,7 +112,7 @@ impl ReplyBody {
     }
 
     /// An engine's reply that has got as far as `first`.
-    pub(super) fn live(live: Live, first: Step, progress: Progress) -> Self {
+    pub(super) fn live(live: EngineReply, first: Step, progress: Progress) -> Self {
         let is_stream = live.events.is_some();
         let mut body = Self::new(Bytes::new(), BodyOrigin::Engine(live), None, progress);
         body.0.is_stream = is_stream;
@@ -245,10 +245,10 @@ impl BodyState {
         self.ready = step.bytes;
         let Some(result) = step.end else { return };
         match mem::replace(&mut self.origin, BodyOrigin::None) {
-            BodyOrigin::Engine(live) if result.is_ok() => live.feed.source.finish(),
-            BodyOrigin::Engine(Live { events: Some(events), feed, .. }) => {
+            BodyOrigin::Engine(live) if result.is_ok() => live.upstream.source.finish(),
+            BodyOrigin::Engine(EngineReply { events: Some(events), upstream, .. }) => {
                 let (draft, has_shown_usage) = (events.draft, events.has_shown_usage);
-                self.partial = Some(Box::new(BrokenStream { draft, has_shown_usage, charge: feed.charge }));
+                self.partial = Some(Box::new(BrokenStream { draft, has_shown_usage, charge: upstream.charge }));
             }
             layer @ BodyOrigin::Layer(_) => self.origin = layer,
             BodyOrigin::Engine(_) | BodyOrigin::None => {}
@@ -333,7 +333,7 @@ impl Body for ReplyBody {
         let remaining = match &self.0.origin {
             _ if self.0.is_stream => None,
             _ if self.0.result.is_some() => Some(0),
-            BodyOrigin::Engine(live) => live.feed.source.remaining(),
+            BodyOrigin::Engine(live) => live.upstream.source.remaining(),
             BodyOrigin::Layer(source) => source.remaining(),
             BodyOrigin::None => Some(0),
         };

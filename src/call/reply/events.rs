@@ -1,7 +1,7 @@
-//! Follows an event stream as it is relayed.
+//! Reads a stream of server-sent events as it is relayed: counts tokens, finds usage, and notices errors and the end.
 //!
-//! Only whole events pass, so an error event can always follow, and the caller receives the same
-//! bytes however the reads fall. A read that holds whole events passes without being copied.
+//! Only whole events are passed on, so an error event can always follow, and the caller receives the same bytes however
+//! the reads were split. A read that holds whole events is passed on without being copied.
 
 use std::mem;
 
@@ -22,48 +22,54 @@ use crate::{
     },
 };
 
-/// The last event of a response repeats the whole answer, so this is generous.
-const MAX_EVENT: usize = 8 << 20;
+/// The last event of a Responses stream repeats the whole answer, so this is generous.
+const MAX_EVENT_BYTES: usize = 8 << 20;
 
-/// What the request leads the gateway to expect of an answer that it reads.
+/// How to read an answer, going by its request.
 #[derive(Debug, Clone, Copy)]
-pub struct Expected {
+pub struct AnswerFormat {
     pub dialect: Dialect,
+    /// Whether to remove the usage chunk, which the gateway asked for and the caller did not.
     pub hide_usage: bool,
+    /// How many choices a complete answer has.
     pub choices: u32,
+    /// Whether to keep the text, for resuming.
     pub keep_draft: bool,
 }
 
+/// The state of one event stream.
 pub struct Events {
     dialect: Dialect,
-    /// The usage chunk was the gateway's idea, not the caller's.
+
     hide_usage: bool,
     choices: u32,
+    /// The start of an event whose end has not arrived.
     unfinished: BytesMut,
     mould: EventTemplate,
-    /// How many events have shown that the engine is at work.
+    /// How many events have been read, not counting comments and heartbeats.
     pub count: u64,
-    /// `None` if the stream will not be resumed.
+    /// The answer so far. `None` if the stream will not be resumed.
     pub draft: Option<PartialAnswer>,
-    /// Whether the usage chunk has passed.
+    /// Whether the caller has been sent the usage chunk.
     pub has_shown_usage: bool,
 }
 
-/// What to send on, and whether the reply is over.
+/// The next bytes for the caller, and how the reply ends if these are the last.
 #[derive(Default)]
 pub struct Step {
     pub bytes: Bytes,
     pub end: Option<Result<(), Failure>>,
 }
 
+/// An error that ends a reply which has begun.
 pub struct Failure {
     pub error: Error,
-    /// The event that tells the caller, unless the stream is resumed.
+    /// The error event for the caller, unless the stream is resumed. It is empty if the reply is not a stream.
     pub event: Bytes,
 }
 
 impl Failure {
-    /// With an event for it, if the reply has a `dialect` of events.
+    /// A failure with an error event in `dialect`, or with none if the reply is not a stream.
     pub fn told(error: Error, dialect: Option<Dialect>) -> Self {
         let envelope =
             |dialect| ErrorEnvelope { dialect, status: error.status, code: error.code.name(), message: &error.message };
@@ -78,7 +84,7 @@ impl From<Error> for Failure {
 }
 
 impl Events {
-    pub fn new(Expected { dialect, hide_usage, choices, keep_draft }: Expected) -> Self {
+    pub fn new(AnswerFormat { dialect, hide_usage, choices, keep_draft }: AnswerFormat) -> Self {
         Self {
             dialect,
             hide_usage,
@@ -91,11 +97,12 @@ impl Events {
         }
     }
 
-    /// How much has arrived of an event that has not ended.
+    /// How many bytes have arrived of an event that has not ended.
     pub fn waiting(&self) -> usize {
         self.unfinished.len()
     }
 
+    /// Reads the next `chunk` from the engine, and returns the whole events that it completes.
     pub fn push(&mut self, chunk: Bytes, progress: &mut Progress, now: Instant) -> Step {
         let bytes = if self.unfinished.is_empty() {
             if let Some(text) = self.mould.match_text(&chunk) {
@@ -110,20 +117,20 @@ impl Events {
             self.unfinished.extend_from_slice(&chunk);
             match sse::frame_len(&self.unfinished, from) {
                 Some(_) => mem::take(&mut self.unfinished).freeze(),
-                None if self.unfinished.len() > MAX_EVENT => {
-                    return self.fail(Bytes::new(), broken("sent an event larger than 8 MiB"));
+                None if self.unfinished.len() > MAX_EVENT_BYTES => {
+                    return self.fail(Bytes::new(), engine_failure("sent an event larger than 8 MiB"));
                 }
                 None => return Step::default(),
             }
         };
 
-        // What passes is `kept`, followed by `bytes[start..at]`.
+        // The bytes to pass on are `kept`, followed by `bytes[start..at]`.
         let (mut kept, mut start, mut at) = (Bytes::new(), 0, 0);
         while let Some(len) = sse::frame_len(&bytes[at..], 0) {
             let unit = at..at + len;
             at = unit.end;
             let Some(event) = SseEvent::parse(&bytes[unit.clone()]) else { continue };
-            let through = |end: usize| join(kept.clone(), bytes.slice(start..end));
+            let through = |end: usize| concat(kept.clone(), bytes.slice(start..end));
             match progress.summary.read_event(self.dialect, &event, self.draft.as_mut()) {
                 PayloadKind::Heartbeat | PayloadKind::Unrecognized => continue,
                 PayloadKind::Token(text) => {
@@ -140,10 +147,10 @@ impl Events {
                 PayloadKind::UsageOnly => self.has_shown_usage = true,
                 PayloadKind::Data => {}
                 PayloadKind::Done if self.count == 0 && self.dialect == Dialect::OpenAi => {
-                    return self.fail(through(unit.start), broken("ended its stream without an answer"));
+                    return self.fail(through(unit.start), engine_failure("ended its stream without an answer"));
                 }
                 PayloadKind::Done => return Step { bytes: through(at), end: Some(Ok(())) },
-                PayloadKind::Aborted => return self.fail(through(unit.start), broken("aborted the answer")),
+                PayloadKind::Aborted => return self.fail(through(unit.start), engine_failure("aborted the answer")),
                 PayloadKind::Error { status, sdk_raises } => {
                     let error = Error::from_engine(status, Some(Bytes::copy_from_slice(&event.data)));
                     return if sdk_raises {
@@ -156,12 +163,12 @@ impl Events {
             self.count += 1;
         }
         self.unfinished.extend_from_slice(&bytes[at..]);
-        Step { bytes: join(kept, bytes.slice(start..at)), end: None }
+        Step { bytes: concat(kept, bytes.slice(start..at)), end: None }
     }
 
-    /// The engine has ended its reply in good order, but the dialect's last event has not been seen.
+    /// Handles the end of the engine's HTTP response, when the dialect's final event has not been seen.
     pub fn close(&mut self, progress: &mut Progress, now: Instant) -> Step {
-        // That event may lack only its blank line. Any other fragment is no event at all.
+        // The final event is accepted if it lacks only its blank line. Any other fragment is dropped.
         let mut last = Bytes::new();
         if !self.unfinished.is_empty() {
             let (before, finished) = (self.count, progress.summary.finished_choices);
@@ -176,7 +183,7 @@ impl Events {
         if self.dialect == Dialect::OpenAi && progress.summary.finished_choices >= self.choices.max(1) {
             return Step { bytes: last, end: Some(Ok(())) };
         }
-        self.fail(last, broken("ended its stream before the answer was complete"))
+        self.fail(last, engine_failure("ended its stream before the answer was complete"))
     }
 
     /// Ends the stream with `before` and then an error event.
@@ -190,12 +197,13 @@ impl Events {
     }
 }
 
-pub fn broken(what: &str) -> Error {
+/// An engine's failure. `what` completes the sentence "the engine ...".
+pub fn engine_failure(what: &str) -> Error {
     Error::new(Code::BackendFailed, format!("the engine {what}"))
 }
 
-/// Copies only if both have something in them.
-pub fn join(first: Bytes, second: Bytes) -> Bytes {
+/// Concatenates two buffers, and copies only if neither is empty.
+pub fn concat(first: Bytes, second: Bytes) -> Bytes {
     match (first.is_empty(), second.is_empty()) {
         (true, _) => second,
         (_, true) => first,

@@ -1,5 +1,7 @@
-//! Reads an engine's response for as long as its failure can still be an ordinary error: a stream
-//! to its first event, and any other answer to its end.
+//! Turns an engine's response into a reply.
+//!
+//! It reads for as long as a failure can still be an ordinary, retryable error: a stream up to its first event, and any
+//! other answer to its end.
 
 use std::{future::poll_fn, time::SystemTime};
 
@@ -10,10 +12,10 @@ use tokio::time::Instant;
 use super::{
     Reply,
     body::ReplyBody,
-    events::{Events, Expected, Step, broken, join},
-    live::{Live, charged},
+    engine_reply::{EngineReply, with_reservation},
+    events::{AnswerFormat, Events, Step, concat, engine_failure},
     outcome::Progress,
-    timeouts::Waiting,
+    timeouts::AttemptPhase,
     upstream_body::UpstreamBody,
 };
 use crate::{
@@ -27,18 +29,19 @@ use crate::{
     },
 };
 
-/// An answer larger than this is relayed unread. So is one that is not small, while memory is short.
-const MAX_HELD: usize = 32 << 20;
-const SMALL: usize = 128 << 10;
-const MAX_ERROR: usize = 1 << 20;
+/// An answer that is not streamed is buffered and parsed up to this size. A larger one is relayed unparsed.
+const MAX_BUFFERED_ANSWER_BYTES: usize = 32 << 20;
+/// An answer up to this size is buffered even when memory is short.
+const UNRESERVED_ANSWER_BYTES: usize = 128 << 10;
+const MAX_ERROR_BYTES: usize = 1 << 20;
 /// Comments before the first event are kept for the caller up to this size.
-const MAX_PRELUDE: usize = 4 << 10;
+const MAX_PRELUDE_BYTES: usize = 4 << 10;
 
-/// With nothing `expected`, a successful reply is relayed unread.
-pub async fn open(mut head: Parts, mut feed: UpstreamBody, expected: Option<Expected>) -> Result<Reply, Error> {
+/// With no `expected` format, a successful reply is relayed without being parsed.
+pub async fn open(mut head: Parts, mut upstream: UpstreamBody, expected: Option<AnswerFormat>) -> Result<Reply, Error> {
     headers::strip_hop_by_hop(&mut head.headers, |_| false);
     if head.status.is_client_error() || head.status.is_server_error() {
-        return Err(engine_error(head, feed).await);
+        return Err(engine_error(head, upstream).await);
     }
     let is_stream = headers::is_event_stream(&head.headers);
     if is_stream {
@@ -46,41 +49,41 @@ pub async fn open(mut head: Parts, mut feed: UpstreamBody, expected: Option<Expe
     }
     let readable = head.status == StatusCode::OK && !head.headers.contains_key(header::CONTENT_ENCODING);
     let body = match expected.filter(|_| readable) {
-        Some(expected) if is_stream => first_event(feed, expected).await?,
-        Some(_) => match gather(&mut feed, SMALL, MAX_HELD).await? {
-            Gathered::Whole(bytes) => {
-                feed.source.finish();
+        Some(expected) if is_stream => first_event(upstream, expected).await?,
+        Some(_) => match buffer_body(&mut upstream, UNRESERVED_ANSWER_BYTES, MAX_BUFFERED_ANSWER_BYTES).await? {
+            BufferedBody::Whole(bytes) => {
+                upstream.source.finish();
                 answer(bytes)?
             }
-            Gathered::Start(bytes) => {
+            BufferedBody::Start(bytes) => {
                 let progress =
                     Progress { is_unread: true, summary: ReplySummary::from_body_start(&bytes), ..Progress::default() };
-                unread(feed, bytes, progress)
+                unread(upstream, bytes, progress)
             }
         },
-        None => unread(feed, Bytes::new(), Progress::default()),
+        None => unread(upstream, Bytes::new(), Progress::default()),
     };
     let mut reply = Reply::new(body);
     (*reply.status_mut(), *reply.headers_mut()) = (head.status, head.headers);
     Ok(reply)
 }
 
-/// The reply that begins a WebSocket. It may be silent for any time, so only its deadline applies.
-pub fn switch(mut head: Parts, feed: UpstreamBody) -> Reply {
+/// The 101 reply that begins a WebSocket. A WebSocket may be silent for any time, so only the deadline applies.
+pub fn switch_protocols(mut head: Parts, upstream: UpstreamBody) -> Reply {
     headers::strip_hop_by_hop(&mut head.headers, |_| false);
     head.headers.extend(headers::WEBSOCKET);
-    let mut reply = Reply::new(ReplyBody::live(Live::new(feed, None), Step::default(), Progress::default()));
+    let mut reply = Reply::new(ReplyBody::live(EngineReply::new(upstream, None), Step::default(), Progress::default()));
     (*reply.status_mut(), *reply.headers_mut()) = (head.status, head.headers);
     reply
 }
 
-async fn engine_error(head: Parts, mut feed: UpstreamBody) -> Error {
-    // The status is the verdict, even if the body then fails to arrive.
+async fn engine_error(head: Parts, mut upstream: UpstreamBody) -> Error {
+    // The status decides the error, even if the body then fails to arrive.
     let mut error = Error::from_engine(head.status, None);
     error.retry_after = headers::retry_after(&head.headers, SystemTime::now());
-    feed.alarm.wait_for(Waiting::More, Instant::now());
-    if let Ok(Gathered::Whole(body)) = gather(&mut feed, MAX_ERROR, MAX_ERROR).await {
-        feed.source.finish();
+    upstream.timeouts.wait_for(AttemptPhase::More, Instant::now());
+    if let Ok(BufferedBody::Whole(body)) = buffer_body(&mut upstream, MAX_ERROR_BYTES, MAX_ERROR_BYTES).await {
+        upstream.source.finish();
         error.engine_body = Some(body).filter(|body| !body.is_empty());
     }
     // A gateway that is draining will not take this request or any other, and has done no work on it.
@@ -93,20 +96,23 @@ async fn engine_error(head: Parts, mut feed: UpstreamBody) -> Error {
     error
 }
 
-async fn first_event(mut feed: UpstreamBody, expected: Expected) -> Result<ReplyBody, Error> {
-    feed.alarm.expect_tokens(Instant::now());
-    let mut live = Live::new(feed, Some(Events::new(expected)));
+async fn first_event(mut upstream: UpstreamBody, expected: AnswerFormat) -> Result<ReplyBody, Error> {
+    upstream.timeouts.expect_tokens(Instant::now());
+    let mut live = EngineReply::new(upstream, Some(Events::new(expected)));
     let (mut progress, mut prelude) = (Progress::default(), Bytes::new());
     loop {
         let step = poll_fn(|cx| live.poll_step(&mut progress, cx)).await;
         let begun = live.events.as_ref().is_some_and(|events| events.count > 0);
         match step.end {
             Some(Err(failure)) if !begun => return Err(failure.error),
-            None if !begun && prelude.len() > MAX_PRELUDE => {}
-            None if !begun => prelude = join(prelude, step.bytes),
+            None if !begun && prelude.len() > MAX_PRELUDE_BYTES => {}
+            None if !begun => prelude = concat(prelude, step.bytes),
             end => {
-                let bytes =
-                    if prelude.is_empty() { step.bytes } else { charged(join(prelude, step.bytes), &live.feed.charge) };
+                let bytes = if prelude.is_empty() {
+                    step.bytes
+                } else {
+                    with_reservation(concat(prelude, step.bytes), &live.upstream.charge)
+                };
                 return Ok(ReplyBody::live(live, Step { bytes, end }, progress));
             }
         }
@@ -118,46 +124,47 @@ fn answer(bytes: Bytes) -> Result<ReplyBody, Error> {
     match progress.summary.read_whole(&bytes) {
         PayloadKind::Done => Ok(ReplyBody::whole(bytes, progress)),
         PayloadKind::Error { status, .. } => Err(Error::from_engine(status, Some(bytes))),
-        PayloadKind::Aborted => Err(broken("aborted the answer")),
-        _ => Err(broken("answered 200 with something that is not a completion")),
+        PayloadKind::Aborted => Err(engine_failure("aborted the answer")),
+        _ => Err(engine_failure("answered 200 with something that is not a completion")),
     }
 }
 
-fn unread(mut feed: UpstreamBody, bytes: Bytes, progress: Progress) -> ReplyBody {
-    feed.alarm.wait_for(Waiting::More, Instant::now());
-    let end = (feed.source.remaining() == Some(0)).then_some(Ok(()));
-    ReplyBody::live(Live::new(feed, None), Step { bytes, end }, progress)
+fn unread(mut upstream: UpstreamBody, bytes: Bytes, progress: Progress) -> ReplyBody {
+    upstream.timeouts.wait_for(AttemptPhase::More, Instant::now());
+    let end = (upstream.source.remaining() == Some(0)).then_some(Ok(()));
+    ReplyBody::live(EngineReply::new(upstream, None), Step { bytes, end }, progress)
 }
 
-enum Gathered {
+/// As much of a body as could be buffered.
+enum BufferedBody {
     Whole(Bytes),
     Start(Bytes),
 }
 
-/// What lies between `small` and `limit` is kept only if the memory can be spared.
-async fn gather(feed: &mut UpstreamBody, small: usize, limit: usize) -> Result<Gathered, Error> {
-    let declared = feed.source.remaining().and_then(|bytes| bytes.try_into().ok()).filter(|bytes| *bytes <= limit);
-    let mut gathered = Vec::new();
+/// Buffers a body of up to `limit` bytes. Beyond `small` bytes, it does so only while memory can be spared.
+async fn buffer_body(upstream: &mut UpstreamBody, small: usize, limit: usize) -> Result<BufferedBody, Error> {
+    let declared = upstream.source.remaining().and_then(|bytes| bytes.try_into().ok()).filter(|bytes| *bytes <= limit);
+    let mut buffered = Vec::new();
     loop {
         let now = Instant::now();
         // Some servers send their headers at once, and only then generate.
-        if !gathered.is_empty() {
-            feed.alarm.wait_for(Waiting::More, now);
+        if !buffered.is_empty() {
+            upstream.timeouts.wait_for(AttemptPhase::More, now);
         }
-        feed.alarm.check(now)?;
-        let chunk = match feed.chunk().await? {
-            None => return Ok(Gathered::Whole(feed.charge.attach(gathered.into()))),
-            Some(chunk) if gathered.is_empty() && feed.source.remaining() == Some(0) => {
-                return Ok(Gathered::Whole(chunk));
+        upstream.timeouts.check(now)?;
+        let chunk = match upstream.chunk().await? {
+            None => return Ok(BufferedBody::Whole(upstream.charge.attach(buffered.into()))),
+            Some(chunk) if buffered.is_empty() && upstream.source.remaining() == Some(0) => {
+                return Ok(BufferedBody::Whole(chunk));
             }
             Some(chunk) => chunk,
         };
-        let arrived = gathered.len() + chunk.len();
-        let has_room =
-            arrived <= limit && feed.charge.try_resize(buffers::capacity_for(arrived, declared).saturating_sub(small));
-        buffers::append(&mut gathered, &chunk, declared.filter(|_| has_room));
-        if !has_room && feed.source.remaining() != Some(0) {
-            return Ok(Gathered::Start(feed.charge.attach(gathered.into())));
+        let arrived = buffered.len() + chunk.len();
+        let has_room = arrived <= limit
+            && upstream.charge.try_resize(buffers::capacity_for(arrived, declared).saturating_sub(small));
+        buffers::append(&mut buffered, &chunk, declared.filter(|_| has_room));
+        if !has_room && upstream.source.remaining() != Some(0) {
+            return Ok(BufferedBody::Start(upstream.charge.attach(buffered.into())));
         }
     }
 }

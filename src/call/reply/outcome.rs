@@ -13,18 +13,18 @@ use crate::{
 /// What has been observed of a reply.
 #[derive(Debug, Default, Clone)]
 pub struct Progress {
-    /// Only a stream shows when its tokens were made.
+    /// When its tokens arrived. Only a stream shows that.
     pub tokens: Option<Tokens>,
     /// When a reply that is not streamed had wholly arrived.
     pub arrived: Option<Instant>,
-    /// It is a whole answer, but one that was too large to read.
+    /// It is a complete answer that was too large to parse.
     pub is_unread: bool,
     pub summary: ReplySummary,
-    /// The usage chunk, if the caller did not ask for it.
+    /// The usage chunk, if it was removed because the caller did not ask for it.
     pub withheld: Option<Bytes>,
 }
 
-/// The events that carried some of the answer. One may hold several tokens.
+/// The times of the events that carried some of the answer. One event may hold several tokens.
 #[derive(Debug, Clone, Copy)]
 pub struct Tokens {
     pub first: Instant,
@@ -42,7 +42,8 @@ impl Progress {
         tokens.events += 1;
     }
 
-    /// By the engine's count, or else one for each event. A running count may lag behind the events.
+    /// The engine's count, or else one for each event. Before the answer has finished it is the larger of the two,
+    /// since an engine's running count may lag.
     pub fn output_tokens(&self) -> Option<u64> {
         let reported = self.summary.usage.output;
         if self.summary.finished_choices > 0 && reported.is_some() {
@@ -62,6 +63,7 @@ impl Progress {
     }
 }
 
+/// How a request ended.
 #[derive(Debug, Clone)]
 pub enum End {
     Complete,
@@ -70,7 +72,7 @@ pub enum End {
     ClientGone,
 }
 
-/// What the end hooks are told.
+/// What the end hooks are given: how the request ended, who served it, and what it used.
 #[derive(Debug)]
 pub struct Outcome {
     pub end: End,

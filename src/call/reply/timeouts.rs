@@ -1,6 +1,6 @@
-//! The four timeouts of an attempt, on one timer.
+//! The four timeouts of an attempt (connect, first token, idle and total), on one timer.
 //!
-//! Progress only notes the time, so an event costs no timer registration.
+//! Progress only stores the time, and the timer is moved when it fires early, so an event costs no timer registration.
 
 use std::{
     future::poll_fn,
@@ -20,13 +20,13 @@ use crate::{
 #[derive(Debug, Clone, Copy)]
 pub struct Deadline {
     pub at: Instant,
-    /// The caller chose it. Missing it is then no evidence against an engine.
+    /// The caller set it, with `x-sluicegate-timeout`. Missing it then does not count against the backend.
     pub by_caller: bool,
 }
 
 /// What an attempt is waiting for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Waiting {
+pub enum AttemptPhase {
     Connection,
     /// A reply that is not streamed sends nothing until it is done, so only the deadline applies.
     WholeReply,
@@ -37,28 +37,35 @@ pub enum Waiting {
 pub struct AttemptTimeouts {
     timeouts: TimeoutsConfig,
     deadline: Deadline,
-    waiting: Waiting,
+    waiting: AttemptPhase,
     since: Instant,
     timer: Pin<Box<Sleep>>,
 }
 
 impl AttemptTimeouts {
     pub fn new(timeouts: TimeoutsConfig, deadline: Deadline, now: Instant) -> Self {
-        Self { timeouts, deadline, waiting: Waiting::WholeReply, since: now, timer: Box::pin(sleep_until(deadline.at)) }
-    }
-
-    pub fn wait_for(&mut self, waiting: Waiting, now: Instant) {
-        (self.waiting, self.since) = (waiting, now);
-    }
-
-    /// A stream has begun, whatever the request asked for.
-    pub(super) fn expect_tokens(&mut self, now: Instant) {
-        if self.waiting != Waiting::FirstToken {
-            self.wait_for(Waiting::FirstToken, now);
+        Self {
+            timeouts,
+            deadline,
+            waiting: AttemptPhase::WholeReply,
+            since: now,
+            timer: Box::pin(sleep_until(deadline.at)),
         }
     }
 
-    /// Runs `future` until the alarm rings.
+    /// Starts the timeout for `waiting`.
+    pub fn wait_for(&mut self, waiting: AttemptPhase, now: Instant) {
+        (self.waiting, self.since) = (waiting, now);
+    }
+
+    /// Starts the first-token timeout if it is not running, for an engine that streams though it was not asked to.
+    pub(super) fn expect_tokens(&mut self, now: Instant) {
+        if self.waiting != AttemptPhase::FirstToken {
+            self.wait_for(AttemptPhase::FirstToken, now);
+        }
+    }
+
+    /// Runs `future` until the current timeout expires.
     pub async fn bound<T>(&mut self, future: impl Future<Output = T>) -> Result<T, Error> {
         let mut future = pin!(future);
         poll_fn(|cx| match future.as_mut().poll(cx) {
@@ -73,17 +80,17 @@ impl AttemptTimeouts {
         poll_until(self.timer.as_mut(), due, cx).map(|()| self.error())
     }
 
-    /// For an engine that sends so fast that nobody ever waits on the timer.
+    /// Checks the timeout without the timer, which is never polled while an engine sends without a pause.
     pub(super) fn check(&self, now: Instant) -> Result<(), Error> {
         if now < self.due() { Ok(()) } else { Err(self.error()) }
     }
 
     fn limit(&self) -> Option<Time> {
         match self.waiting {
-            Waiting::Connection => Some(self.timeouts.connect),
-            Waiting::WholeReply => None,
-            Waiting::FirstToken => Some(self.timeouts.first_token),
-            Waiting::More => Some(self.timeouts.idle),
+            AttemptPhase::Connection => Some(self.timeouts.connect),
+            AttemptPhase::WholeReply => None,
+            AttemptPhase::FirstToken => Some(self.timeouts.first_token),
+            AttemptPhase::More => Some(self.timeouts.idle),
         }
     }
 
@@ -98,18 +105,18 @@ impl AttemptTimeouts {
             _ if at_deadline && self.deadline.by_caller => {
                 ("the request was not done within its `x-sluicegate-timeout`".to_owned(), Fault::Caller)
             }
-            Waiting::Connection if !at_deadline => {
+            AttemptPhase::Connection if !at_deadline => {
                 (format!("could not connect to the engine within {connect} (`timeouts.connect`)"), Fault::Gone)
             }
-            Waiting::FirstToken if !at_deadline => {
+            AttemptPhase::FirstToken if !at_deadline => {
                 (format!("the engine sent no token within {first_token} (`timeouts.first_token`)"), Fault::Backend)
             }
-            Waiting::More if !at_deadline => {
+            AttemptPhase::More if !at_deadline => {
                 (format!("the engine sent nothing more for {idle} (`timeouts.idle`)"), Fault::Backend)
             }
-            // An engine that is still producing has only been asked for too much.
+            // An engine that is still producing is not at fault: the caller asked for more than fits in the time.
             waiting => {
-                let fault = if waiting == Waiting::More { Fault::Caller } else { Fault::Backend };
+                let fault = if waiting == AttemptPhase::More { Fault::Caller } else { Fault::Backend };
                 (format!("the request was not done within {total} (`timeouts.total`)"), fault)
             }
         };

@@ -11,28 +11,29 @@ use super::timeouts::AttemptTimeouts;
 use crate::call::{buffers::BufferReservation, error::Error};
 
 /// Where a reply's bytes come from. Dropping it cancels the engine's work.
-pub trait Source: Send {
-    /// `None` when the engine has ended its reply in good order.
+pub trait ChunkSource: Send {
+    /// The next bytes, or `None` at the proper end of the response.
     fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Error>>;
 
-    /// How much is still to come, if the engine said.
+    /// How many bytes are still to come, if the engine declared a length.
     fn remaining(&self) -> Option<u64>;
 
-    /// The answer is complete, so there is nothing to cancel and the connection may serve again.
+    /// Called when the answer is complete, so that the connection can be reused instead of closed.
     fn finish(self: Box<Self>);
 }
 
+/// The body of an engine's response.
 pub struct UpstreamBody {
-    pub source: Box<dyn Source>,
-    pub alarm: AttemptTimeouts,
-    /// For what is kept of the reply, beyond what any reply may keep.
+    pub source: Box<dyn ChunkSource>,
+    pub timeouts: AttemptTimeouts,
+    /// The memory reserved for what is buffered of it.
     pub charge: BufferReservation,
 }
 
 impl UpstreamBody {
     pub(super) fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Error>> {
         match self.source.poll_chunk(cx) {
-            Poll::Pending => self.alarm.poll(cx).map(Err),
+            Poll::Pending => self.timeouts.poll(cx).map(Err),
             ready @ Poll::Ready(_) => ready,
         }
     }

@@ -1,4 +1,4 @@
-//! Cuts a request's time into phases. Each starts where the last one ended, so they leave no gaps.
+//! Splits a request's time into phases. Each starts where the last one ended, so they add up to the whole.
 
 use std::time::Duration;
 
@@ -14,7 +14,7 @@ pub enum Kind {
     Cache,
     Queue,
     Backoff,
-    /// Holds the kinds below.
+    /// The parent of the kinds below.
     Attempt,
     Connect,
     EngineQueue,
@@ -76,20 +76,22 @@ impl Totals {
         self.0[kind as usize]
     }
 
-    /// The phases that took place, less the attempts that only hold others.
+    /// The phases that took place, without `Attempt`, whose time is in its children.
     pub fn iter(&self) -> impl Iterator<Item = (Kind, Duration)> {
         Kind::ALL.into_iter().filter(|kind| *kind != Kind::Attempt).filter_map(|kind| Some((kind, self.get(kind)?)))
     }
 }
 
-struct Cutter<F> {
+/// Walks along a request's time, and emits each phase as its end is found.
+struct PhaseSplitter<F> {
     visit: F,
     at: Instant,
     attempt: usize,
 }
 
-impl<F: FnMut(Phase)> Cutter<F> {
-    fn cut(&mut self, kind: Kind, end: Instant) {
+impl<F: FnMut(Phase)> PhaseSplitter<F> {
+    /// Emits a phase from the end of the last one to `end`.
+    fn emit(&mut self, kind: Kind, end: Instant) {
         let (start, end) = (self.at, end.max(self.at));
         (self.visit)(Phase { kind, start, end, attempt: self.attempt });
         if kind != Kind::Attempt {
@@ -97,12 +99,12 @@ impl<F: FnMut(Phase)> Cutter<F> {
         }
     }
 
-    /// Cuts the time up to a first token, using the engine's own figure for the prefill if it gave one.
+    /// Emits the time up to a first token. If the engine `reported` its prefill time, the rest was spent in its queue.
     fn prefill(&mut self, first_token: Instant, reported: Option<Duration>) {
         if let Some(reported) = reported {
-            self.cut(Kind::EngineQueue, self.before(first_token, reported));
+            self.emit(Kind::EngineQueue, self.before(first_token, reported));
         }
-        self.cut(Kind::Prefill, first_token);
+        self.emit(Kind::Prefill, first_token);
     }
 
     fn before(&self, end: Instant, length: Duration) -> Instant {
@@ -113,27 +115,27 @@ impl<F: FnMut(Phase)> Cutter<F> {
 impl Record {
     /// Visits the phases up to `end`, in order. `progress` is that of the last attempt.
     pub fn phases(&self, progress: &Progress, end: Instant, visit: impl FnMut(Phase)) {
-        let mut cutter = Cutter { visit, at: self.started, attempt: 0 };
+        let mut splitter = PhaseSplitter { visit, at: self.started, attempt: 0 };
         match self.receipt {
             Receipt::Skipped => {}
-            Receipt::Reading => return cutter.cut(Kind::Receive, end),
-            Receipt::Done(at) => cutter.cut(Kind::Receive, at),
+            Receipt::Reading => return splitter.emit(Kind::Receive, end),
+            Receipt::Done(at) => splitter.emit(Kind::Receive, at),
         }
         let start_of = |index: usize| self.attempts.get(index).map_or(end, |attempt| attempt.queued);
-        cutter.cut(Kind::Admit, self.consulted.unwrap_or(start_of(0)));
+        splitter.emit(Kind::Admit, self.consulted.unwrap_or(start_of(0)));
         if self.consulted.is_some() {
-            cutter.cut(Kind::Cache, start_of(0));
+            splitter.emit(Kind::Cache, start_of(0));
         }
         for (index, attempt) in self.attempts.iter().enumerate() {
-            cutter.attempt = index;
+            splitter.attempt = index;
             let next = start_of(index + 1);
-            cutter.cut(Kind::Queue, attempt.grant.as_ref().map_or(next, |grant| grant.at));
+            splitter.emit(Kind::Queue, attempt.grant.as_ref().map_or(next, |grant| grant.at));
             if attempt.grant.is_some() {
                 let progress = (index + 1 == self.attempts.len()).then_some(progress);
-                self.cut_attempt(&mut cutter, attempt, progress, attempt.backoff.unwrap_or(next));
+                self.split_attempt(&mut splitter, attempt, progress, attempt.backoff.unwrap_or(next));
             }
             if attempt.backoff.is_some() {
-                cutter.cut(Kind::Backoff, next);
+                splitter.emit(Kind::Backoff, next);
             }
         }
     }
@@ -146,32 +148,32 @@ impl Record {
         Totals(totals)
     }
 
-    fn cut_attempt(
+    fn split_attempt(
         &self,
-        cutter: &mut Cutter<impl FnMut(Phase)>,
+        splitter: &mut PhaseSplitter<impl FnMut(Phase)>,
         attempt: &Attempt,
         progress: Option<&Progress>,
         end: Instant,
     ) {
-        cutter.cut(Kind::Attempt, end);
+        splitter.emit(Kind::Attempt, end);
         if attempt.dialed {
-            cutter.cut(Kind::Connect, attempt.connected.unwrap_or(end));
+            splitter.emit(Kind::Connect, attempt.connected.unwrap_or(end));
             if attempt.connected.is_none() {
                 return;
             }
         }
         let first_token = progress.and_then(|progress| {
             let timings = progress.summary.timings;
-            let reported = || Some(cutter.before(progress.arrived?, timings.prefill.and(timings.decode)?));
+            let reported = || Some(splitter.before(progress.arrived?, timings.prefill.and(timings.decode)?));
             Some((progress.tokens.map(|tokens| tokens.first).or_else(reported)?, timings.prefill))
         });
         match attempt.first_token.map(|at| (at, None)).or(first_token) {
             Some((first_token, prefill)) => {
-                cutter.prefill(first_token, prefill);
-                cutter.cut(Kind::Decode, end);
+                splitter.prefill(first_token, prefill);
+                splitter.emit(Kind::Decode, end);
             }
-            None if self.asked.as_ref().is_some_and(|asked| asked.stream) => cutter.cut(Kind::Prefill, end),
-            None => cutter.cut(Kind::Generate, end),
+            None if self.asked.as_ref().is_some_and(|asked| asked.stream) => splitter.emit(Kind::Prefill, end),
+            None => splitter.emit(Kind::Generate, end),
         }
     }
 }

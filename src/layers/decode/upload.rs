@@ -15,27 +15,29 @@ use crate::{
     policy::ServerConfig,
 };
 
-/// An upload may fall silent for this long. Each byte earns time at the least rate, up to this much ahead.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long an upload may be silent. Each byte that arrives extends its deadline at the minimum rate, up to this far
+/// ahead.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 const MIN_BYTES_PER_SECOND: f64 = 16.0 * 1024.0;
 
 /// The body counts against `max_buffered` until the last slice of it is dropped.
 pub async fn read(upload: &mut RequestBody, allowance: &BufferBudget, server: &ServerConfig) -> Result<Bytes, Error> {
     let declared = upload.remaining().map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
-    // A mere promise is not charged, or it could take the whole budget.
-    check(server, declared.unwrap_or(0), allowance.used().saturating_add(declared.unwrap_or(0)))?;
-    let (mut charge, mut body, mut due) = (allowance.reservation(), Vec::new(), Instant::now() + PATIENCE);
+    // A declared length reserves nothing, or one caller could take the whole budget without sending a byte.
+    check_size(server, declared.unwrap_or(0), allowance.used().saturating_add(declared.unwrap_or(0)))?;
+    let (mut charge, mut body, mut due) = (allowance.reservation(), Vec::new(), Instant::now() + IDLE_TIMEOUT);
     while let Some(chunk) = next(upload, due).await? {
         let arrived = body.len() + chunk.len();
         let room = buffers::capacity_for(arrived, declared);
         if room > charge.bytes() {
-            check(server, arrived, charge.grow(room - charge.bytes()))?;
+            check_size(server, arrived, charge.grow(room - charge.bytes()))?;
         }
         if declared == Some(chunk.len()) {
             return Ok(charge.attach(chunk));
         }
         buffers::append(&mut body, &chunk, declared);
-        due = (due + Duration::from_secs_f64(chunk.len() as f64 / MIN_BYTES_PER_SECOND)).min(Instant::now() + PATIENCE);
+        due = (due + Duration::from_secs_f64(chunk.len() as f64 / MIN_BYTES_PER_SECOND))
+            .min(Instant::now() + IDLE_TIMEOUT);
     }
     Ok(charge.attach(body.into()))
 }
@@ -59,7 +61,7 @@ async fn next(upload: &mut RequestBody, due: Instant) -> Result<Option<Bytes>, E
     })
 }
 
-fn check(server: &ServerConfig, this_body: usize, all_bodies: usize) -> Result<(), Error> {
+fn check_size(server: &ServerConfig, this_body: usize, all_bodies: usize) -> Result<(), Error> {
     let (max_body, max_buffered) = (server.max_body.0, server.max_buffered.0);
     if this_body > max_body.min(max_buffered) {
         let (limit, key) = (max_body, "max_body").min((max_buffered, "max_buffered"));

@@ -1,11 +1,11 @@
-//! What a reply remembers of the attempts that broke, so that it reads and counts as one.
+//! What a resumed stream remembers of the attempts that broke, so that its events and token counts read as one answer.
 
 use bytes::Bytes;
 
 use crate::{
     call::{
         buffers::BufferReservation,
-        reply::{BrokenStream, Progress, Tokens, charged},
+        reply::{BrokenStream, Progress, Tokens, with_reservation},
     },
     protocol::{
         reply::{PartialAnswer, ReplySummary, Usage},
@@ -15,21 +15,21 @@ use crate::{
 };
 
 /// What the caller has of the answer, from all attempts.
-pub enum Sent {
-    /// As the inside of a JSON string, with its tokens.
+pub enum SentSoFar {
+    /// Plain text, as the inside of a JSON string, and its length in tokens.
     Text(String, u64),
-    /// All of it, but not the events that follow.
+    /// The whole answer, but not the closing events.
     Everything,
-    /// Something that no engine could go on from.
-    Mixed,
+    /// Something that no engine could continue from, such as a tool call.
+    Unresumable,
 }
 
 pub struct Splice {
     route: Route,
-    /// Of the attempts that broke, together.
+    /// The combined progress of the attempts that broke.
     earlier: Option<Progress>,
     draft: PartialAnswer,
-    /// For the draft.
+    /// For the draft's memory.
     charge: BufferReservation,
     block: TextBlockState,
     has_shown_usage: bool,
@@ -48,7 +48,7 @@ impl Splice {
     }
 
     /// Takes in an attempt that broke, and says what the caller now has.
-    pub fn add_broken(&mut self, progress: Progress, partial: BrokenStream) -> Sent {
+    pub fn add_broken(&mut self, progress: Progress, partial: BrokenStream) -> SentSoFar {
         self.charge.grow(partial.charge.bytes());
         let latest = partial.draft.unwrap_or(PartialAnswer { is_unresumable: true, ..PartialAnswer::default() });
         let so_far = self.whole(progress);
@@ -60,30 +60,32 @@ impl Splice {
             () if so_far.summary.finished_choices > 0
                 && (self.route != Route::Messages || self.draft.is_block_closed) =>
             {
-                Sent::Everything
+                SentSoFar::Everything
             }
-            () if self.draft.is_unresumable || self.draft.is_block_closed => Sent::Mixed,
-            () => Sent::Text(self.draft.text.clone(), so_far.output_tokens().unwrap_or(0)),
+            () if self.draft.is_unresumable || self.draft.is_block_closed => SentSoFar::Unresumable,
+            () => SentSoFar::Text(self.draft.text.clone(), so_far.output_tokens().unwrap_or(0)),
         };
         self.earlier = Some(so_far);
         self.block = if self.draft.is_block_opened { TextBlockState::Open } else { TextBlockState::Continued };
         sent
     }
 
-    pub fn stitch(&mut self, events: Bytes) -> Bytes {
-        let (Some(seam), mut block) = (self.seam(), self.block) else { return events };
-        let stitched = seam.rewrite_events(&events, &mut block);
+    /// Rewrites a later attempt's events to carry the first one's id, and usage for the whole answer.
+    pub fn rewrite_events(&mut self, events: Bytes) -> Bytes {
+        let (Some(resume_point), mut block) = (self.resume_point(), self.block) else { return events };
+        let stitched = resume_point.rewrite_events(&events, &mut block);
         self.block = block;
-        charged(stitched, &self.charge)
+        with_reservation(stitched, &self.charge)
     }
 
-    pub fn ending(&mut self, input: u64, shows_usage: bool) -> Bytes {
+    /// The closing events of an answer that needs no further attempt. `input` is an estimate of the prompt's tokens.
+    pub fn closing_events(&mut self, input: u64, shows_usage: bool) -> Bytes {
         let Some(earlier) = &mut self.earlier else { return Bytes::new() };
         let usage = earlier.summary.usage;
         let usage = Usage { input: usage.input.or(Some(input)), output: earlier.output_tokens(), ..usage };
         earlier.summary.usage = usage;
         let shown = (shows_usage && !self.has_shown_usage).then_some(usage);
-        self.seam().map(|seam| seam.closing_events(shown)).unwrap_or_default()
+        self.resume_point().map(|resume_point| resume_point.closing_events(shown)).unwrap_or_default()
     }
 
     /// The progress of the whole reply, given that of its last attempt.
@@ -111,7 +113,7 @@ impl Splice {
         Progress { tokens, summary, ..Progress::default() }
     }
 
-    fn seam(&self) -> Option<ResumePoint<'_>> {
+    fn resume_point(&self) -> Option<ResumePoint<'_>> {
         let earlier = self.earlier.as_ref()?;
         Some(ResumePoint {
             route: self.route,

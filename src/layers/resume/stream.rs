@@ -21,7 +21,7 @@ use futures_util::{
 
 use super::{
     Resumer, Resumption,
-    splice::{Sent, Splice},
+    splice::{SentSoFar, Splice},
 };
 use crate::{
     call::{
@@ -66,11 +66,11 @@ impl<H: Handler> ResumableStream<H> {
         let splice =
             self.splice.get_or_insert_with(|| Box::new(Splice::new(resumer.call.route, partial.charge.new_empty())));
         let resumption = match splice.add_broken(progress, partial) {
-            Sent::Everything => ready(Resumption::Complete).boxed(),
-            Sent::Text(text, tokens) if error.fault != Fault::Caller => {
+            SentSoFar::Everything => ready(Resumption::Complete).boxed(),
+            SentSoFar::Text(text, tokens) if error.fault != Fault::Caller => {
                 async move { resumer.resume(error, text, tokens).await }.boxed()
             }
-            Sent::Text(..) | Sent::Mixed => ready(Resumption::Failed).boxed(),
+            SentSoFar::Text(..) | SentSoFar::Unresumable => ready(Resumption::Failed).boxed(),
         };
         self.state = ResumeState::Resuming(failure, resumption);
     }
@@ -83,7 +83,7 @@ impl<H: Handler> ResumableStream<H> {
                 Step::default()
             }
             (_, Resumption::Complete, Some(splice)) => {
-                let bytes = splice.ending(round_to_u64(call.estimate.input), call.scan.include_usage.is_none());
+                let bytes = splice.closing_events(round_to_u64(call.estimate.input), call.scan.include_usage.is_none());
                 Step { bytes, end: Some(Ok(())) }
             }
             (ResumeState::Resuming(failure, _), ..) => Step { bytes: Bytes::new(), end: Some(Err(failure)) },
@@ -98,7 +98,7 @@ impl<H: Handler> Replay for ResumableStream<H> {
             ResumeState::Streaming(body) => {
                 let mut step = ready!(body.poll_step(cx));
                 if let Some(splice) = &mut self.splice {
-                    step.bytes = splice.stitch(step.bytes);
+                    step.bytes = splice.rewrite_events(step.bytes);
                 }
                 if let Some(partial) = body.take_broken()
                     && let Some(Err(failure)) = step.end.take()

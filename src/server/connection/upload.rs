@@ -13,7 +13,7 @@ use hyper::body::Incoming;
 use tokio::time::{Instant, timeout};
 use tower::BoxError;
 
-use super::state::{HEAD_TIMEOUT, Serving};
+use super::state::{ActiveRequest, HEAD_TIMEOUT};
 use crate::call::{Upload, reply::ReadTimeout};
 
 /// An unwanted body up to this size is read and discarded, to keep the connection.
@@ -22,14 +22,14 @@ const MAX_DISCARD_BYTES: u64 = 256 << 10;
 /// If it is dropped unread, the caller can still read the refusal.
 pub struct IncomingBody {
     body: Option<Incoming>,
-    serving: Serving,
+    serving: ActiveRequest,
     /// The caller sent `Expect: 100-continue`, and sends no body until it is asked to.
     awaits_continue: bool,
     peer: IpAddr,
 }
 
 impl IncomingBody {
-    pub fn new(body: Incoming, serving: Serving, awaits_continue: bool, peer: IpAddr) -> Self {
+    pub fn new(body: Incoming, serving: ActiveRequest, awaits_continue: bool, peer: IpAddr) -> Self {
         Self { body: Some(body), serving, awaits_continue, peer }
     }
 }

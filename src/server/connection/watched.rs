@@ -1,4 +1,4 @@
-//! A socket and a body that tell their client's state what happens to them.
+//! Wrappers of a socket and of a response body that report reads and blocked writes to the connection's watchdog.
 
 use std::{
     io::{self, IoSlice},
@@ -20,40 +20,40 @@ use crate::{
     call::drain::ConnectionGuard,
     server::{
         acceptor::ConnectionSlot,
-        connection::state::{DownstreamConnection, Serving},
+        connection::state::{ActiveRequest, DownstreamConnection},
     },
     upstream::net::Io,
 };
 
-/// Closing a socket with unread data resets it, which can destroy a refusal before the caller reads
-/// it. So what is still being uploaded is discarded for this long first.
-const LINGER: Duration = Duration::from_secs(5);
+/// Lingering close. Closing a socket with unread data resets it, which can destroy a refusal before the caller reads
+/// it. So what is still being uploaded is first discarded for this long.
+const LINGER_TIMEOUT: Duration = Duration::from_secs(5);
 
-pub struct Watched<I: Io + 'static> {
+pub struct WatchedStream<I: Io + 'static> {
     /// Taken only when this is dropped.
     stream: Option<(I, ConnectionSlot)>,
     client: Arc<DownstreamConnection>,
     /// Its first bytes, which are still to be passed on.
     peeked: Bytes,
-    pub presence: Option<ConnectionGuard>,
+    pub drain_guard: Option<ConnectionGuard>,
     is_flushing: bool,
     is_shut_down: bool,
 }
 
-impl<I: Io> Watched<I> {
-    pub fn new(stream: I, place: ConnectionSlot) -> Self {
+impl<I: Io> WatchedStream<I> {
+    pub fn new(stream: I, slot: ConnectionSlot) -> Self {
         Self {
-            client: place.connection.clone(),
-            stream: Some((stream, place)),
+            client: slot.connection.clone(),
+            stream: Some((stream, slot)),
             peeked: Bytes::new(),
-            presence: None,
+            drain_guard: None,
             is_flushing: false,
             is_shut_down: false,
         }
     }
 
-    /// It takes nothing out of the stream.
-    pub async fn begins_with(&mut self, start: [u8; 4]) -> bool {
+    /// Peeks at the first bytes, which later reads still return.
+    pub async fn starts_with(&mut self, start: [u8; 4]) -> bool {
         let mut first = [0; 4];
         let is_read = self.read_exact(&mut first).await.is_ok();
         self.peeked = if is_read { Bytes::copy_from_slice(&first) } else { Bytes::new() };
@@ -65,20 +65,20 @@ impl<I: Io> Watched<I> {
     }
 }
 
-impl<I: Io> Drop for Watched<I> {
+impl<I: Io> Drop for WatchedStream<I> {
     fn drop(&mut self) {
         let unread = self.stream.take().filter(|_| self.is_shut_down && self.client.may_send_more());
-        if let Some(((mut stream, place), runtime)) = unread.zip(Handle::try_current().ok()) {
-            let presence = self.presence.take();
+        if let Some(((mut stream, slot), runtime)) = unread.zip(Handle::try_current().ok()) {
+            let drain_guard = self.drain_guard.take();
             runtime.spawn(async move {
-                drop(timeout(LINGER, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await);
-                drop((presence, place));
+                drop(timeout(LINGER_TIMEOUT, tokio::io::copy(&mut stream, &mut tokio::io::sink())).await);
+                drop((drain_guard, slot));
             });
         }
     }
 }
 
-impl<I: Io> AsyncRead for Watched<I> {
+impl<I: Io> AsyncRead for WatchedStream<I> {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         if !self.peeked.is_empty() {
             let length = self.peeked.len().min(buf.remaining());
@@ -90,15 +90,15 @@ impl<I: Io> AsyncRead for Watched<I> {
             return Poll::Ready(Ok(()));
         }
         ready!(self.stream()?.poll_read(cx, buf))?;
-        self.client.read_some();
+        self.client.record_read();
         Poll::Ready(Ok(()))
     }
 }
 
-impl<I: Io> AsyncWrite for Watched<I> {
+impl<I: Io> AsyncWrite for WatchedStream<I> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
         let written = self.stream()?.poll_write(cx, buf);
-        self.client.wrote(written.is_pending());
+        self.client.record_write(written.is_pending());
         written
     }
 
@@ -108,7 +108,7 @@ impl<I: Io> AsyncWrite for Watched<I> {
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let written = self.stream()?.poll_write_vectored(cx, bufs);
-        self.client.wrote(written.is_pending());
+        self.client.record_write(written.is_pending());
         written
     }
 
@@ -121,7 +121,7 @@ impl<I: Io> AsyncWrite for Watched<I> {
         let flushed = self.stream()?.poll_flush(cx);
         if flushed.is_pending() || self.is_flushing {
             self.is_flushing = flushed.is_pending();
-            self.client.wrote(self.is_flushing);
+            self.client.record_write(self.is_flushing);
         }
         flushed
     }
@@ -135,15 +135,16 @@ impl<I: Io> AsyncWrite for Watched<I> {
 /// A response's body, which keeps its connection from counting as idle.
 pub struct WatchedBody<B: Body> {
     body: Option<B>,
-    /// It waits for one turn, in which hyper sends what came before. At an error, hyper drops what it has not sent.
+    /// An error that is held back for one poll, so that hyper first writes the frames before it. At an error, hyper
+    /// drops what it has not written.
     failure: Option<B::Error>,
-    _connection: Serving,
-    /// Of HTTP/2. Its caller has stopped reading if a frame is taken, and no more is asked for.
-    stream: Option<Serving>,
+    _connection: ActiveRequest,
+    /// Set in HTTP/2, where a caller has stopped reading if hyper takes a frame and asks for no more.
+    stream: Option<ActiveRequest>,
 }
 
 impl<B: Body> WatchedBody<B> {
-    pub fn new(body: Option<B>, connection: Serving, stream: Option<Serving>) -> Self {
+    pub fn new(body: Option<B>, connection: ActiveRequest, stream: Option<ActiveRequest>) -> Self {
         Self { body, failure: None, _connection: connection, stream }
     }
 }
@@ -163,8 +164,8 @@ impl<B: Body<Error: Unpin> + Unpin> Body for WatchedBody<B> {
             return Poll::Pending;
         }
         if let Some(stream) = &self.stream {
-            stream.client().wrote(false);
-            stream.client().wrote(frame.is_ready());
+            stream.client().record_write(false);
+            stream.client().record_write(frame.is_ready());
         }
         frame
     }

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{assert_json, is_json};
 use crate::{
-    call::reply::{Events, Expected, Progress},
+    call::reply::{AnswerFormat, Events, Progress},
     protocol::{
         convert,
         reply::{PartialAnswer, ReplySummary},
@@ -28,7 +28,7 @@ pub fn check(reply: &[u8]) {
         (Route::Messages, Dialect::Anthropic, false),
         (Route::Responses, Dialect::Responses, false),
     ] {
-        let expected = Expected { dialect, hide_usage, choices: 1, keep_draft: true };
+        let expected = AnswerFormat { dialect, hide_usage, choices: 1, keep_draft: true };
         let at_once = relay(expected, iter::once(reply));
         let mut rest = reply;
         let units = iter::from_fn(|| rest.split_off(..sse::frame_len(rest, 0).unwrap_or(rest.len().max(1))));
@@ -65,7 +65,7 @@ impl PartialEq for Relayed {
     }
 }
 
-fn relay<'a>(expected: Expected, mut reads: impl Iterator<Item = &'a [u8]>) -> Relayed {
+fn relay<'a>(expected: AnswerFormat, mut reads: impl Iterator<Item = &'a [u8]>) -> Relayed {
     let (mut events, mut progress, now) = (Events::new(expected), Progress::default(), Instant::now());
     let mut passed = Vec::new();
     let end = loop {
