@@ -1,12 +1,13 @@
-//! What gateways share through Valkey or Redis.
+//! The shared store: budgets, cached answers and idempotency keys that gateways share through Valkey or Redis.
 //!
-//! Every change is one script on one key, so it is atomic, and keys spread over a cluster. Scripts read the store's
-//! clock and no gateway's. Every key expires, and has the version of its format in its name.
+//! Every change is one Lua script on one key, so it is atomic and keys can spread over a cluster. Scripts read the
+//! store's clock, never a gateway's. Every key has a TTL, and the version of its format in its name.
 
 mod answers;
 mod budgets;
 mod claims;
 mod client;
+mod cluster;
 mod node;
 pub mod prepaid;
 mod record;
@@ -29,29 +30,29 @@ use crate::{
     upstream::net::Network,
 };
 
-const FORMAT: &str = "v1";
-/// A larger answer would hold up everything else on the connection, and stays with the gateway that made it.
-const MAX_VALUE: usize = 4 << 20;
-/// How long work that no request waits for may take.
-const PERSISTENCE: Duration = Duration::from_secs(10);
+const FORMAT_VERSION: &str = "v1";
+/// The largest answer that is shared. A larger one would block the other commands on the multiplexed connection.
+const MAX_VALUE_BYTES: usize = 4 << 20;
+/// The time limit for operations that no request waits for, such as refunds and releases.
+const BACKGROUND_TIMEOUT: Duration = Duration::from_secs(10);
 
-/// The store, under one policy.
+/// The store's operations, configured by one policy snapshot.
 pub struct SharedStore {
     policy: policy::StoreConfig,
     pub client: Arc<StoreClient>,
 }
 
-/// The store was slow or away. [`StoreClient::status`] says why.
+/// The store was down, timed out or returned an error. [`StoreClient::status`] has the cause.
 #[derive(Debug)]
 pub struct StoreUnavailable;
 
-/// Lua, which finds the store's time in milliseconds in `now`.
-struct Script {
+/// A Lua script and its SHA-1 digest, for `EVALSHA`. A prelude sets `now` to the store's time in milliseconds.
+struct LuaScript {
     source: String,
     digest: String,
 }
 
-impl Script {
+impl LuaScript {
     fn new(body: &str) -> Self {
         let source = format!("local time = redis.call('TIME')\nlocal now = time[1] * 1000 + time[2] / 1000\n{body}");
         Self { digest: redis::Script::new(&source).get_hash().to_owned(), source }
@@ -59,10 +60,11 @@ impl Script {
 }
 
 impl SharedStore {
-    /// The connection of `before` is kept, if it is to the same place.
-    pub fn new(policy: &policy::StoreConfig, before: Option<&Self>, network: &Arc<dyn Network>) -> Arc<Self> {
-        let kept = before.filter(|before| before.policy.url == policy.url).map(|before| before.client.clone());
-        let client = kept.unwrap_or_else(|| Arc::new(StoreClient::new(policy, network.clone())));
+    /// Reuses the client of the `previous` snapshot, and so its connections, if the URL is unchanged.
+    pub fn new(policy: &policy::StoreConfig, previous: Option<&Self>, network: &Arc<dyn Network>) -> Arc<Self> {
+        let reused =
+            previous.filter(|previous| previous.policy.url == policy.url).map(|previous| previous.client.clone());
+        let client = reused.unwrap_or_else(|| Arc::new(StoreClient::new(policy, network.clone())));
         client.reconfigure(policy);
         Arc::new(Self { policy: policy.clone(), client })
     }
@@ -71,47 +73,51 @@ impl SharedStore {
         self.policy.share.contains(&what)
     }
 
+    /// Whether the first connection attempt has ended, in success or failure. Readiness waits for that.
     pub fn has_been_probed(&self) -> bool {
         self.client.has_been_probed()
     }
 
-    /// `None` if the request is to go on by what this process knows.
+    /// Applies `store.on_failure` to a failed operation: an error under `refuse`, and under `local` a `None`, which
+    /// tells the caller to fall back on this process's state.
     pub fn or_local<T>(&self, result: Result<T, StoreUnavailable>) -> Result<Option<T>, Error> {
         if result.is_err() && self.policy.on_failure == OnFailure::Refuse {
-            let message =
-                "the store that gateways share cannot be used (`store.on_failure`); the admin port's /status says why";
+            let message = "the shared store is unavailable (`store.on_failure`); the admin port's /status says why";
             return Err(Error::new(Code::StoreUnavailable, message).retry_soon());
         }
         Ok(result.ok())
     }
 
+    /// `PREFIX:v1:KIND:{NAME}`. The braces make `name` the hash tag that picks the key's cluster slot.
     fn key(&self, kind: &str, name: &str) -> String {
-        format!("{}:{FORMAT}:{kind}:{{{name}}}", self.policy.prefix.0)
+        format!("{}:{FORMAT_VERSION}:{kind}:{{{name}}}", self.policy.prefix.0)
     }
 
+    /// Runs a script within `store.timeout`.
     async fn run<T: FromRedisValue>(
         &self,
-        script: &Script,
+        script: &LuaScript,
         key: &str,
         arguments: impl Fn(&mut Cmd) -> &mut Cmd,
     ) -> Result<T, StoreUnavailable> {
-        self.client.within(self.policy.timeout.0, self.send(script, key, arguments)).await
+        self.client.with_timeout(self.policy.timeout.0, self.send(script, key, arguments)).await
     }
 
-    /// Tries until the store has answered, or what was to be undone has expired. It must be safe to run twice.
-    async fn insist(&self, script: &Script, key: &str, arguments: impl Fn(&mut Cmd) -> &mut Cmd) {
-        let trying = async {
+    /// Retries a script until it succeeds, or until [`BACKGROUND_TIMEOUT`], by when the lease or claim that it releases
+    /// has expired anyway. The script must be idempotent.
+    async fn run_until_answered(&self, script: &LuaScript, key: &str, arguments: impl Fn(&mut Cmd) -> &mut Cmd) {
+        let retries = async {
             while self.send::<()>(script, key, &arguments).await.is_err() {
-                sleep(node::RETRY).await;
+                sleep(node::RECONNECT_INTERVAL).await;
             }
         };
-        drop(timeout(PERSISTENCE, trying).await);
+        drop(timeout(BACKGROUND_TIMEOUT, retries).await);
     }
 
-    /// The caller bounds the time.
+    /// Runs a script with no timeout. The caller must apply one.
     async fn send<T: FromRedisValue>(
         &self,
-        script: &Script,
+        script: &LuaScript,
         key: &str,
         arguments: impl Fn(&mut Cmd) -> &mut Cmd,
     ) -> Result<T, StoreUnavailable> {
@@ -124,20 +130,23 @@ impl SharedStore {
     }
 }
 
-/// Runs `work` to its end even if nobody waits for it, so that whatever it takes in the store is given back.
+/// Runs `work` in its own task, so that it completes even if the caller is cancelled, and releases whatever it acquired
+/// in the store.
 pub async fn detached<T: Send + 'static>(
     work: impl Future<Output = Result<T, Error>> + Send + 'static,
 ) -> Result<T, Error> {
-    tokio::spawn(work).await.unwrap_or_else(|_| Err(Error::new(Code::Internal, "a call to the store was lost")))
+    tokio::spawn(work)
+        .await
+        .unwrap_or_else(|_| Err(Error::new(Code::Internal, "a store operation panicked or was cancelled")))
 }
 
-/// For `Drop`, which may run when the runtime is gone. What is not done then expires.
-fn in_background(work: impl Future<Output = ()> + Send + 'static) {
+/// Spawns `work` if there is a runtime: `Drop` may run after shutdown. Whatever is then not released expires.
+fn spawn_cleanup(work: impl Future<Output = ()> + Send + 'static) {
     drop(tokio::runtime::Handle::try_current().map(|runtime| runtime.spawn(work)));
 }
 
-/// A name that no other gateway will choose.
-fn unique() -> String {
+/// A random 128-bit id, which identifies the holder of a lease or claim among all gateways.
+fn unique_id() -> String {
     use std::hash::{BuildHasher, RandomState};
     format!("{:016x}{:016x}", RandomState::new().hash_one(0), fastrand::u64(..))
 }

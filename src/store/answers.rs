@@ -1,24 +1,26 @@
-//! The exact cache for a whole fleet.
+//! The store's side of the exact cache: cached answers, and a log of purges.
 //!
-//! A purge deletes nothing, since keys cannot be searched cheaply. It notes its time, and answers that were begun before
-//! that are no longer served. Each lookup also learns of new purges, so that a gateway can apply them to its own memory.
+//! A purge deletes nothing, since keys cannot be scanned cheaply. It records a timestamp, and answers whose generation
+//! began before it are no longer served. Each lookup also returns new purges, which the gateway applies to its local
+//! cache.
 
 use std::{sync::LazyLock, time::Duration};
 
 use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 
-use super::{Script, SharedStore, StoreUnavailable, record};
+use super::{LuaScript, SharedStore, StoreUnavailable, record};
 
-/// A purge is remembered for this long beyond the life of an answer, for those that were under way.
-const PURGE_MARGIN: Duration = Duration::from_hours(24);
+/// A purge is kept for the cache's TTL plus this margin, which covers answers that were still being generated.
+const PURGE_RETENTION_MARGIN: Duration = Duration::from_hours(24);
 
-static GET: LazyLock<Script> = LazyLock::new(|| Script::new("return {redis.call('GET', KEYS[1])}"));
-static PUT: LazyLock<Script> =
-    LazyLock::new(|| Script::new("return redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[1])"));
+static GET: LazyLock<LuaScript> = LazyLock::new(|| LuaScript::new("return {redis.call('GET', KEYS[1])}"));
+static PUT: LazyLock<LuaScript> =
+    LazyLock::new(|| LuaScript::new("return redis.call('SET', KEYS[1], ARGV[2], 'PX', ARGV[1])"));
 
-static PURGE: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(
+/// Records a purge of one scope at the current time, and trims those past their retention.
+static PURGE: LazyLock<LuaScript> = LazyLock::new(|| {
+    LuaScript::new(
         "local scope, memory = ARGV[1], tonumber(ARGV[2])
         redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now - memory)
         redis.call('ZADD', KEYS[1], now, scope)
@@ -26,9 +28,10 @@ static PURGE: LazyLock<Script> = LazyLock::new(|| {
     )
 });
 
-/// The time; the last purge of any of the scopes; and the purges since a given time, each with its own.
-static PURGES: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(
+/// Returns the current time, the time of the latest purge of any scope in `ARGV[2..]`, and every purge after the time
+/// `ARGV[1]` as a pair of scope and time.
+static GET_PURGES: LazyLock<LuaScript> = LazyLock::new(|| {
+    LuaScript::new(
         "local last = 0
         for scope = 2, #ARGV do last = math.max(last, tonumber(redis.call('ZSCORE', KEYS[1], ARGV[scope])) or 0) end
         local since = redis.call('ZRANGEBYSCORE', KEYS[1], '(' .. ARGV[1], '+inf', 'WITHSCORES')
@@ -36,31 +39,36 @@ static PURGES: LazyLock<Script> = LazyLock::new(|| {
     )
 });
 
-/// Whose answers, and which model's. `None` stands for all.
+/// The answers that a purge covers, by owner and model. `None` matches all.
 #[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct PurgeScope {
-    /// In hexadecimal.
+    /// The owner's digest, in hexadecimal.
     pub owner: Option<String>,
     pub model: Option<String>,
 }
 
-/// Times are in milliseconds, by the store's clock.
+/// A cached answer in the store. The field names are part of the stored format. Times are in milliseconds, by the
+/// store's clock.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct SharedAnswer {
+    /// When generation began, for comparison with purges.
     pub begun: f64,
+    /// When generation ended, from which the answer's age counts.
     pub made: f64,
     pub tokens: u64,
-    /// The length of the whole form, which the stream's follows. A form that it lacks is empty.
+    /// The length of the non-streamed form, after which the streamed form starts in the record.
     whole_bytes: usize,
+    /// The non-streamed and the streamed form. A missing form is empty.
     #[serde(skip)]
     pub forms: [Bytes; 2],
 }
 
-/// What a lookup has learned of purges.
-pub struct Purges {
+/// What a lookup learns from the purge log. Times are in milliseconds, by the store's clock.
+pub struct PurgeUpdate {
     pub now: f64,
-    /// The last that applies to the request.
+    /// The time of the latest purge that covers the request, or 0.
     pub last: f64,
+    /// The purges that this gateway has not seen yet, each with its time.
     pub new: Vec<(PurgeScope, f64)>,
 }
 
@@ -77,6 +85,7 @@ impl SharedAnswer {
 }
 
 impl PurgeScope {
+    /// The scope's member name in the sorted set of purges.
     fn name(&self) -> String {
         serde_json::to_string(self).unwrap_or_default()
     }
@@ -89,27 +98,34 @@ impl SharedStore {
         Ok(record.and_then(SharedAnswer::decode))
     }
 
+    /// Best effort: an answer that is too large, or a failed write, is ignored.
     pub async fn put_answer(&self, key: &[u8], answer: &SharedAnswer, ttl: Duration) {
         let Some(record) = record::write(answer, &answer.forms) else { return };
         let (key, ttl) = (self.key("answer", &hex::encode(key)), ttl.as_millis().max(1).to_string());
         drop(self.run::<()>(&PUT, &key, |command| command.arg(&ttl).arg(&record)).await);
     }
 
+    /// Records a purge. `ttl` is the cache's.
     pub async fn purge(&self, scope: &PurgeScope, ttl: Duration) -> Result<(), StoreUnavailable> {
-        let memory = (ttl + PURGE_MARGIN).as_millis().to_string();
-        self.run(&PURGE, &self.key("purges", "all"), |command| command.arg(scope.name()).arg(&memory)).await
+        let retention = (ttl + PURGE_RETENTION_MARGIN).as_millis().to_string();
+        self.run(&PURGE, &self.key("purges", "all"), |command| command.arg(scope.name()).arg(&retention)).await
     }
 
-    /// For a request with this `owner` and `model`, at a gateway that has heard of all purges up to `since`.
-    pub async fn get_purges(&self, owner: &[u8], model: Option<&str>, since: f64) -> Result<Purges, StoreUnavailable> {
+    /// Reads the purge log for a request with this `owner` and `model`. The gateway has seen all purges up to `since`.
+    pub async fn get_purges(
+        &self,
+        owner: &[u8],
+        model: Option<&str>,
+        since: f64,
+    ) -> Result<PurgeUpdate, StoreUnavailable> {
         let (owners, models) = ([None, Some(hex::encode(owner))], [None, model.map(str::to_owned)]);
         let scopes = owners.iter().flat_map(|owner| {
             models.iter().map(|model| PurgeScope { owner: owner.clone(), model: model.clone() }.name())
         });
         let scopes: Vec<_> = scopes.collect();
         let (now, last, new): (f64, f64, Vec<(String, f64)>) =
-            self.run(&PURGES, &self.key("purges", "all"), |command| command.arg(since).arg(&scopes)).await?;
-        Ok(Purges {
+            self.run(&GET_PURGES, &self.key("purges", "all"), |command| command.arg(since).arg(&scopes)).await?;
+        Ok(PurgeUpdate {
             now,
             last,
             new: new.iter().filter_map(|(scope, at)| Some((serde_json::from_str(scope).ok()?, *at))).collect(),

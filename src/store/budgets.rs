@@ -1,4 +1,4 @@
-//! Budgets for a whole fleet: buckets of requests and of tokens, and leases on concurrency.
+//! Fleet-wide budgets: token buckets for requests and tokens, and expiring leases for the concurrency limit.
 
 use std::{
     sync::{Arc, LazyLock},
@@ -11,17 +11,19 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{PERSISTENCE, Script, SharedStore, StoreUnavailable, in_background, unique};
+use super::{BACKGROUND_TIMEOUT, LuaScript, SharedStore, StoreUnavailable, spawn_cleanup, unique_id};
 use crate::{call::tenant::BucketLevel, policy::BucketConfig};
 
-/// The lease of a gateway that has died ends after this long.
-const LEASE: Duration = Duration::from_secs(10);
-/// A caller's last request may have ended a moment ago, with its lease not yet given back.
-const RELEASE_LAG: Duration = Duration::from_millis(5);
+/// A lease expires after this long unless it is renewed, which frees the slots of a gateway that has died.
+const LEASE_TTL: Duration = Duration::from_secs(10);
+/// A refused lease is retried once after this delay. The caller's previous request may have just ended, with the
+/// release of its lease still in flight.
+const LEASE_RETRY_DELAY: Duration = Duration::from_millis(5);
 
-/// Takes `cost` if the balance is at least `least`. A full bucket needs no key.
-static SPEND: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(
+/// Refills a token bucket, then deducts `cost` unless the balance is below the optional minimum, `least`. Returns
+/// whether it deducted, and the balance. The key expires once the bucket is full, since a missing key means full.
+static SPEND: LazyLock<LuaScript> = LazyLock::new(|| {
+    LuaScript::new(
         "local capacity, per_ms, cost, least = tonumber(ARGV[1]), ARGV[2] / 1000, tonumber(ARGV[3]), tonumber(ARGV[4])
         local held = redis.call('HMGET', KEYS[1], 'balance', 'at')
         local balance = math.min(capacity, (tonumber(held[1]) or capacity) + math.max(0, now - (tonumber(held[2]) or now)) * per_ms)
@@ -33,9 +35,9 @@ static SPEND: LazyLock<Script> = LazyLock::new(|| {
     )
 });
 
-/// Takes or renews a lease, unless `limit` others are held. A length of 0 gives it back.
-static HOLD: LazyLock<Script> = LazyLock::new(|| {
-    Script::new(
+/// Acquires or renews a lease for `length` ms, unless the optional `limit` is reached. A `length` of 0 releases it.
+static LEASE: LazyLock<LuaScript> = LazyLock::new(|| {
+    LuaScript::new(
         "local holder, length, limit = ARGV[1], tonumber(ARGV[2]), tonumber(ARGV[3])
         if length == 0 then return redis.call('ZREM', KEYS[1], holder) end
         redis.call('ZREMRANGEBYSCORE', KEYS[1], '-inf', now)
@@ -46,6 +48,7 @@ static HOLD: LazyLock<Script> = LazyLock::new(|| {
     )
 });
 
+/// A token bucket whose balance is in the store.
 #[derive(Clone)]
 pub struct SharedBucket {
     store: Arc<SharedStore>,
@@ -53,78 +56,80 @@ pub struct SharedBucket {
     bucket: BucketConfig,
 }
 
-/// A request that counts as under way until this is dropped.
+/// One slot under a fleet-wide concurrency limit. A background task renews the lease until this is dropped.
 pub struct ConcurrencyLease {
-    _held: oneshot::Sender<()>,
+    _release_on_drop: oneshot::Sender<()>,
 }
 
 impl SharedStore {
-    /// `kind` is `requests` or `tokens`.
+    /// The bucket of one account. `kind` is `requests` or `tokens`.
     pub fn bucket(self: &Arc<Self>, kind: &str, account: &str, bucket: BucketConfig) -> SharedBucket {
         SharedBucket { store: self.clone(), key: self.key(kind, account), bucket }
     }
 
-    /// `None` if `limit` are under way.
+    /// `None` if the account already has `limit` requests in flight.
     pub async fn acquire_lease(
         self: &Arc<Self>,
         account: &str,
         limit: u32,
     ) -> Result<Option<ConcurrencyLease>, StoreUnavailable> {
-        let (store, key, holder) = (self.clone(), self.key("concurrent", account), unique());
-        let (was_up, length) = (self.client.is_up(), LEASE.as_secs() * 1000);
-        let take = || self.run::<bool>(&HOLD, &key, |command| command.arg(&holder).arg(length).arg(limit));
+        let (store, key, holder) = (self.clone(), self.key("concurrent", account), unique_id());
+        let (was_up, ttl_ms) = (self.client.is_up(), LEASE_TTL.as_secs() * 1000);
+        let take = || self.run::<bool>(&LEASE, &key, |command| command.arg(&holder).arg(ttl_ms).arg(limit));
         let mut taken = take().await;
         if matches!(taken, Ok(false)) {
-            sleep(RELEASE_LAG).await;
+            sleep(LEASE_RETRY_DELAY).await;
             taken = take().await;
         }
         if matches!(taken, Ok(false)) || taken.is_err() && !was_up {
             return taken.map(|_| None);
         }
-        // One whose answer was late may have been taken all the same, so it is given back too.
-        let (keeper, mut released) = oneshot::channel();
-        in_background(async move {
-            while timeout(LEASE / 3, &mut released).await.is_err() {
-                drop(store.run::<()>(&HOLD, &key, |command| command.arg(&holder).arg(length)).await);
+        // A call that timed out may still have acquired the lease, so the task that releases it starts in that case
+        // too.
+        let (release, mut released) = oneshot::channel();
+        spawn_cleanup(async move {
+            while timeout(LEASE_TTL / 3, &mut released).await.is_err() {
+                drop(store.run::<()>(&LEASE, &key, |command| command.arg(&holder).arg(ttl_ms)).await);
             }
-            store.insist(&HOLD, &key, |command| command.arg(&holder).arg(0)).await;
+            store.run_until_answered(&LEASE, &key, |command| command.arg(&holder).arg(0)).await;
         });
-        taken.map(|_| Some(ConcurrencyLease { _held: keeper }))
+        taken.map(|_| Some(ConcurrencyLease { _release_on_drop: release }))
     }
 }
 
 impl SharedBucket {
-    /// The level that is left, and the wait if there was too little. More than it holds passes when it is full, into debt.
+    /// Takes `cost` from the bucket. Returns the remaining level and, if the balance was too low, the time until it
+    /// suffices. A cost above the capacity is allowed when the bucket is full, and leaves a negative balance.
     pub async fn take(&self, cost: f64) -> Result<(BucketLevel, Option<Duration>), StoreUnavailable> {
         let (capacity, rate) = (self.bucket.capacity(), self.bucket.rate.per_second());
         let mut spending = Box::pin(self.clone().spend(cost, Some(cost.min(capacity))).fuse());
-        let answer = self.store.client.within(self.store.policy.timeout.0, &mut spending).await;
+        let answer = self.store.client.with_timeout(self.store.policy.timeout.0, &mut spending).await;
         if !spending.is_terminated() {
-            // The request goes on without it, so what it takes is nobody's.
+            // The request proceeds without this answer, so refund the cost if the script still deducts it.
             let bucket = self.clone();
-            in_background(async move {
-                if let Ok(Ok((true, _))) = timeout(PERSISTENCE, spending).await {
+            spawn_cleanup(async move {
+                if let Ok(Ok((true, _))) = timeout(BACKGROUND_TIMEOUT, spending).await {
                     bucket.refund(cost);
                 }
             });
         }
         let (is_taken, remaining) = answer?;
-        let time_to = |balance: f64| Duration::from_secs_f64(((balance - remaining) / rate).clamp(0.0, 1e9));
+        let time_until = |balance: f64| Duration::from_secs_f64(((balance - remaining) / rate).clamp(0.0, 1e9));
         Ok((
-            BucketLevel { capacity, remaining, full_in: time_to(capacity) },
-            (!is_taken).then(|| time_to(cost.min(capacity))),
+            BucketLevel { capacity, remaining, full_in: time_until(capacity) },
+            (!is_taken).then(|| time_until(cost.min(capacity))),
         ))
     }
 
-    /// Takes more, if the amount is negative.
+    /// Returns `amount` to the bucket in the background. A negative amount is an extra charge.
     pub fn refund(self, amount: f64) {
         if amount != 0.0 {
-            in_background(async move { drop(timeout(PERSISTENCE, self.spend(-amount, None)).await) });
+            spawn_cleanup(async move { drop(timeout(BACKGROUND_TIMEOUT, self.spend(-amount, None)).await) });
         }
     }
 
-    async fn spend(self, cost: f64, least: Option<f64>) -> Result<(bool, f64), StoreUnavailable> {
+    async fn spend(self, cost: f64, min_balance: Option<f64>) -> Result<(bool, f64), StoreUnavailable> {
         let numbers = [self.bucket.capacity(), self.bucket.rate.per_second(), cost];
-        self.store.send(&SPEND, &self.key, |command| command.arg(&numbers).arg(least)).await
+        self.store.send(&SPEND, &self.key, |command| command.arg(&numbers).arg(min_balance)).await
     }
 }

@@ -1,11 +1,12 @@
-//! Whether the store is worth using, and which of its nodes has a key.
+//! The store's client, with a fail-fast gate in front of its connections.
 //!
-//! While the store is down, requests fail at once, and one task tries again.
+//! A lost connection or a streak of timeouts marks the store as down. Operations then fail at once, so no request waits
+//! for it, while one background task reconnects.
 
-use std::{collections::HashMap, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use parking_lot::Mutex;
-use redis::{Cmd, FromRedisValue, RedisResult, aio::MultiplexedConnection};
+use redis::{Cmd, FromRedisValue, cluster_routing::Slot};
 use serde::Serialize;
 use tokio::{
     sync::Notify,
@@ -13,54 +14,58 @@ use tokio::{
 };
 
 use super::{
-    StoreUnavailable, node,
-    node::{Node, RETRY},
+    StoreUnavailable, cluster,
+    cluster::Topology,
+    node,
+    node::{RECONNECT_INTERVAL, StoreNode},
 };
 use crate::{policy, upstream::net::Network};
 
-/// A pause makes many answers late at once, so it takes this long with none on time to give the store up.
-const SILENCE: Duration = Duration::from_millis(500);
-/// How long the status shows why an operation failed.
-const MEMORY: Duration = Duration::from_secs(10);
-const MOST_REDIRECTS: usize = 3;
-const MOST_NODES: usize = 256;
+/// The store is marked down once every operation has timed out for this long. The limit is a duration and not a count,
+/// because one short pause times out many operations at once.
+const MAX_TIMEOUT_STREAK: Duration = Duration::from_millis(500);
+/// How long `/status` shows a failed operation's cause. No further failure is logged within this time of another.
+const FAILURE_TTL: Duration = Duration::from_secs(10);
 
+/// The connections to one store, and whether it is up. It outlives reloads that keep the URL.
 pub struct StoreClient {
     network: Arc<dyn Network>,
-    state: Mutex<State>,
-    given_up: Notify,
+    state: Mutex<StoreClientState>,
+    /// Wakes [`Self::maintain_connection`].
+    marked_down: Notify,
 }
 
-struct State {
+struct StoreClientState {
     policy: policy::StoreConfig,
-    /// `None` until it has been tried.
-    nodes: Option<Result<Nodes, String>>,
+    /// The connections while the store is up, or why it is down. `None` until the first attempt has ended.
+    topology: Option<Result<Topology, String>>,
+    /// When the current streak of timeouts began.
+    timing_out_since: Option<Instant>,
     last_failure: Option<(Instant, String)>,
     failures: u64,
 }
 
-struct Nodes {
-    first: Node,
-    /// The other nodes of a cluster, as they have been heard of, and the slots that they are known to have.
-    others: HashMap<String, Node>,
-    slots: HashMap<u16, Node>,
-    late_since: Option<Instant>,
-}
-
+/// The `store` member of `/status`.
 #[derive(Debug, Serialize)]
 pub struct StoreStatus {
     pub address: String,
     #[serde(rename = "up")]
     pub is_up: bool,
     pub problem: Option<String>,
-    /// Operations that it did not answer.
+    /// The number of operations that failed or timed out.
     pub failures: u64,
 }
 
 impl StoreClient {
     pub(super) fn new(policy: &policy::StoreConfig, network: Arc<dyn Network>) -> Self {
-        let state = State { policy: policy.clone(), nodes: None, last_failure: None, failures: 0 };
-        Self { network, state: Mutex::new(state), given_up: Notify::new() }
+        let state = StoreClientState {
+            policy: policy.clone(),
+            topology: None,
+            timing_out_since: None,
+            last_failure: None,
+            failures: 0,
+        };
+        Self { network, state: Mutex::new(state), marked_down: Notify::new() }
     }
 
     pub(super) fn reconfigure(&self, policy: &policy::StoreConfig) {
@@ -68,171 +73,110 @@ impl StoreClient {
     }
 
     pub(super) fn has_been_probed(&self) -> bool {
-        self.state.lock().nodes.is_some()
+        self.state.lock().topology.is_some()
     }
 
     pub(super) fn is_up(&self) -> bool {
-        self.state.lock().up().is_some()
+        self.state.lock().connected().is_some()
     }
 
     pub fn status(&self) -> StoreStatus {
         let state = &mut *self.state.lock();
-        let problem = match &state.nodes {
-            Some(Ok(_)) => state.last_failure.clone().filter(|(at, _)| at.elapsed() < MEMORY).map(|(_, why)| why),
+        let problem = match &state.topology {
+            Some(Ok(_)) => state.last_failure.clone().filter(|(at, _)| at.elapsed() < FAILURE_TTL).map(|(_, why)| why),
             Some(Err(problem)) => Some(problem.clone()),
-            None => Some("it has not been tried yet".to_owned()),
+            None => Some("the first connection attempt has not ended yet".to_owned()),
         };
         let address = state.policy.url.server.authority().to_owned();
-        StoreStatus { address, is_up: state.up().is_some(), problem, failures: state.failures }
+        StoreStatus { address, is_up: state.connected().is_some(), problem, failures: state.failures }
     }
 
-    /// Connects, and again whenever the connection is given up. It never returns.
+    /// Connects, and reconnects whenever the store is marked down. Never returns.
     pub async fn maintain_connection(self: Arc<Self>) {
         loop {
             let policy = self.state.lock().policy.clone();
-            let (server, given_up) = (policy.url.server.clone(), self.given_up.notified());
-            let first = Node::open(self.network.clone(), server.clone(), policy);
-            if first.clone().connection().await.is_ok() {
-                let nodes =
-                    Nodes { first: first.clone(), others: HashMap::new(), slots: HashMap::new(), late_since: None };
+            let (server, marked_down) = (policy.url.server.clone(), self.marked_down.notified());
+            let seed = StoreNode::open(self.network.clone(), server.clone(), policy);
+            if seed.clone().connection().await.is_ok() {
                 let mut state = self.state.lock();
-                (state.nodes, state.last_failure) = (Some(Ok(nodes)), None);
-                tracing::info!(store = server.authority(), "the store is in use");
+                (state.topology, state.last_failure) = (Some(Ok(Topology::new(seed.clone()))), None);
+                state.timing_out_since = None;
+                tracing::info!(store = server.authority(), "the store is up");
             }
             tokio::select! {
-                problem = first.lost() => self.give_up(&mut self.state.lock(), problem),
-                () = given_up => {}
+                problem = seed.failed() => self.mark_down(&mut self.state.lock(), problem),
+                () = marked_down => {}
             }
-            sleep(RETRY).await;
+            sleep(RECONNECT_INTERVAL).await;
         }
     }
 
-    fn give_up(&self, state: &mut State, problem: String) {
-        if !matches!(&state.nodes, Some(Err(known)) if *known == problem) {
-            tracing::warn!(problem, "the store is not in use");
+    /// Closes the gate and drops the connections. A cause is logged only when it changes.
+    fn mark_down(&self, state: &mut StoreClientState, problem: String) {
+        if !matches!(&state.topology, Some(Err(known)) if *known == problem) {
+            tracing::warn!(problem, "the store is down");
         }
-        state.nodes = Some(Err(problem));
-        self.given_up.notify_waiters();
+        state.topology = Some(Err(problem));
+        self.marked_down.notify_waiters();
     }
 
-    /// Waits for `query` no longer than a request may.
-    pub(super) async fn within<T>(
+    /// Waits for `query` for up to `limit`, and marks the store down after a streak of timeouts.
+    pub(super) async fn with_timeout<T>(
         &self,
         limit: Duration,
         query: impl Future<Output = Result<T, StoreUnavailable>>,
     ) -> Result<T, StoreUnavailable> {
         let (answer, state) = (timeout(limit, query).await, &mut *self.state.lock());
-        let is_news = state.last_failure.as_ref().is_none_or(|(at, _)| at.elapsed() > SILENCE + limit);
-        let late_since = state.up().and_then(|nodes| {
-            nodes.late_since =
-                answer.is_err().then(|| nodes.late_since.filter(|_| !is_news).unwrap_or_else(Instant::now));
-            nodes.late_since
-        });
-        match late_since {
-            Some(since) if since.elapsed() >= SILENCE => self.give_up(state, node::late(limit)),
-            Some(_) => state.note(node::late(limit)),
+        let is_new_streak = state.last_failure.as_ref().is_none_or(|(at, _)| at.elapsed() > MAX_TIMEOUT_STREAK + limit);
+        state.timing_out_since = (answer.is_err() && state.connected().is_some())
+            .then(|| state.timing_out_since.filter(|_| !is_new_streak).unwrap_or_else(Instant::now));
+        match state.timing_out_since {
+            Some(since) if since.elapsed() >= MAX_TIMEOUT_STREAK => self.mark_down(state, node::timeout_message(limit)),
+            Some(_) => state.record_failure(node::timeout_message(limit)),
             None => {}
         }
         answer.map_err(|_| StoreUnavailable).flatten().inspect_err(|_| state.failures += 1)
     }
 
-    /// `full` is the command with its script spelled out, for a node that does not know it.
+    /// Sends `command`, an `EVALSHA`, to the node that has `key`, or fails at once if the store is down. `with_source`
+    /// builds the equivalent `EVAL`, for a node that has not cached the script.
     pub(super) async fn query<T: FromRedisValue>(
         &self,
         key: &str,
         command: Cmd,
-        full: impl Fn() -> Cmd,
+        with_source: impl Fn() -> Cmd,
     ) -> Result<T, StoreUnavailable> {
-        let node =
-            self.state.lock().up().map(|nodes| {
-                nodes.slots.get(&slot(key)).filter(|node| !node.is_spent()).unwrap_or(&nodes.first).clone()
-            });
-        let (answer, state) = (self.ask(node.ok_or(StoreUnavailable)?, command, full).await, &mut *self.state.lock());
+        let node = self.state.lock().connected().map(|topology| topology.node_for(key)).ok_or(StoreUnavailable)?;
+        let peer = |address: &str, slot| self.peer(address, slot);
+        let (answer, state) = (cluster::send(node, command, with_source, peer).await, &mut *self.state.lock());
         match answer {
             Ok(Ok(value)) => return Ok(value),
-            // After a failover, a new connection may reach the new primary.
-            Ok(Err(error)) if error.code() == Some("READONLY") => self.give_up(state, node::explain(&error)),
-            Ok(Err(error)) => state.note(node::explain(&error)),
-            Err(problem) => state.note(problem),
+            // The node has become a replica in a failover. A new connection may reach the new primary.
+            Ok(Err(error)) if error.code() == Some("READONLY") => self.mark_down(state, node::describe_error(&error)),
+            Ok(Err(error)) => state.record_failure(node::describe_error(&error)),
+            Err(problem) => state.record_failure(problem),
         }
         Err(StoreUnavailable)
     }
 
-    /// The outer error is why there was no connection.
-    async fn ask<T: FromRedisValue>(
-        &self,
-        node: Node,
-        command: Cmd,
-        full: impl Fn() -> Cmd,
-    ) -> Result<RedisResult<T>, String> {
-        let mut connection = node.connection().await?;
-        let mut answer = command.query_async(&mut connection).await;
-        for _ in 0..MOST_REDIRECTS {
-            let Err(error) = &answer else { break };
-            answer = match (error.code(), error.redirect_node()) {
-                (Some("NOSCRIPT"), _) => full().query_async(&mut connection).await,
-                (Some("MOVED"), Some((address, slot))) => {
-                    connection = self.other(address, Some(slot)).await?;
-                    full().query_async(&mut connection).await
-                }
-                (_, Some((address, _))) => {
-                    let (mut importing, mut asking) = (self.other(address, None).await?, redis::pipe());
-                    asking.cmd("ASKING").ignore().add_command(full());
-                    asking.query_async(&mut importing).await.map(|(value,)| value)
-                }
-                _ => break,
-            };
-        }
-        Ok(answer)
-    }
-
-    /// The connection to another node of a cluster, which now has `slot`.
-    async fn other(&self, address: &str, slot: Option<u16>) -> Result<MultiplexedConnection, String> {
-        let failed = |problem| format!("the cluster's node {address}: {problem}");
-        let node = self.state.lock().other(&self.network, address, slot).map_err(failed)?;
-        node.connection().await.map_err(failed)
+    /// The cluster node that a redirect names. See [`Topology::peer`].
+    fn peer(&self, address: &str, slot: Option<Slot>) -> Result<StoreNode, String> {
+        let StoreClientState { policy, topology: Some(Ok(topology)), .. } = &mut *self.state.lock() else {
+            return Err("the store is down".to_owned());
+        };
+        topology.peer(&self.network, policy, address, slot)
     }
 }
 
-impl State {
-    fn up(&mut self) -> Option<&mut Nodes> {
-        self.nodes.as_mut()?.as_mut().ok()
+impl StoreClientState {
+    fn connected(&mut self) -> Option<&mut Topology> {
+        self.topology.as_mut()?.as_mut().ok()
     }
 
-    fn note(&mut self, problem: String) {
-        if self.last_failure.as_ref().is_none_or(|(at, _)| at.elapsed() >= MEMORY) {
-            tracing::warn!(problem, "the store has failed an operation");
+    fn record_failure(&mut self, problem: String) {
+        if self.last_failure.as_ref().is_none_or(|(at, _)| at.elapsed() >= FAILURE_TTL) {
+            tracing::warn!(problem, "a store operation failed");
         }
         self.last_failure = Some((Instant::now(), problem));
-    }
-
-    fn other(&mut self, network: &Arc<dyn Network>, address: &str, slot: Option<u16>) -> Result<Node, String> {
-        let Self { policy, nodes: Some(Ok(nodes)), .. } = self else { return Err("the store is given up".to_owned()) };
-        nodes.others.retain(|_, node| !node.is_spent());
-        if !nodes.others.contains_key(address) && nodes.others.len() == MOST_NODES {
-            return Err("it is one too many".to_owned());
-        }
-        let server = format!("{}://{address}", if policy.url.server.is_tls() { "https" } else { "http" }).parse()?;
-        let node = nodes
-            .others
-            .entry(address.to_owned())
-            .or_insert_with(|| Node::open(network.clone(), server, policy.clone()));
-        nodes.slots.extend(slot.map(|slot| (slot, node.clone())));
-        Ok(node.clone())
-    }
-}
-
-/// A cluster's CRC-16 of the part of a key in braces.
-fn slot(key: &str) -> u16 {
-    let tag = key.split(['{', '}']).nth(1).unwrap_or(key);
-    let shift = |crc: u16, _| if crc & 0x8000 == 0 { crc << 1 } else { (crc << 1) ^ 0x1021 };
-    tag.bytes().fold(0, |crc, byte| (0..8).fold(crc ^ (u16::from(byte) << 8), shift)) % 16_384
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn slots_follow_the_clusters_checksum() {
-        assert_eq!(super::slot("p:v1:kind:{123456789}"), 0x31c3);
     }
 }

@@ -1,4 +1,7 @@
-//! One connection to one server. A task of its own makes it and watches it, so that no request's haste can spoil that.
+//! One multiplexed connection to one Valkey or Redis server.
+//!
+//! A task of its own connects and sends heartbeats, so a request that times out or is cancelled cannot abort a
+//! handshake.
 
 use std::{convert::Infallible, sync::Arc, time::Duration};
 
@@ -15,69 +18,75 @@ use crate::{
     upstream::{net, net::Network},
 };
 
-pub const RETRY: Duration = Duration::from_millis(500);
-const PATIENCE: Duration = Duration::from_secs(2);
-const HEARTBEAT: Duration = Duration::from_secs(2);
+/// The wait between a connection's failure and the next attempt.
+pub const RECONNECT_INTERVAL: Duration = Duration::from_millis(500);
+const CONNECT_TIMEOUT: Duration = Duration::from_secs(2);
+const HEARTBEAT_INTERVAL: Duration = Duration::from_secs(2);
+/// A heartbeat may take this long, or `store.timeout` if that is longer.
+const MIN_HEARTBEAT_TIMEOUT: Duration = Duration::from_secs(2);
 
-/// `None` while it connects.
-type State = Option<Result<MultiplexedConnection, String>>;
+/// The connection, or why it failed. `None` while connecting.
+type StoreNodeState = Option<Result<MultiplexedConnection, String>>;
 
-/// Dropping the last copy closes the connection.
+/// A handle on the connection. Dropping the last clone closes it. A failed node is replaced, not reconnected.
 #[derive(Clone)]
-pub struct Node(watch::Receiver<State>);
+pub struct StoreNode(watch::Receiver<StoreNodeState>);
 
-impl Node {
+impl StoreNode {
+    /// Starts connecting in the background.
     pub fn open(network: Arc<dyn Network>, server: Endpoint, policy: policy::StoreConfig) -> Self {
-        let (tell, state) = watch::channel(None);
+        let (publish, state) = watch::channel(None);
         tokio::spawn(async move {
             tokio::select! {
-                Err(problem) = hold(&*network, &server, &policy, &tell) => drop(tell.send(Some(Err(problem)))),
-                () = tell.closed() => return,
+                Err(problem) = connect_and_monitor(&*network, &server, &policy, &publish) => drop(publish.send(Some(Err(problem)))),
+                () = publish.closed() => return,
             }
-            sleep(RETRY).await;
+            sleep(RECONNECT_INTERVAL).await;
         });
         Self(state)
     }
 
+    /// Waits until the connection attempt has ended.
     pub async fn connection(mut self) -> Result<MultiplexedConnection, String> {
         let state = self.0.wait_for(Option::is_some).await.ok().and_then(|state| state.clone());
         state.unwrap_or_else(|| Err("the gateway is stopping".to_owned()))
     }
 
-    /// Resolves once the connection has failed.
-    pub async fn lost(mut self) -> String {
+    /// Resolves with the cause once the connection has failed.
+    pub async fn failed(mut self) -> String {
         drop(self.0.wait_for(|state| matches!(state, Some(Err(_)))).await);
         self.connection().await.err().unwrap_or_default()
     }
 
-    /// Whether it failed long enough ago to be tried again.
-    pub fn is_spent(&self) -> bool {
+    /// Whether the connection failed at least [`RECONNECT_INTERVAL`] ago, which is when its task exits.
+    pub fn is_due_for_reconnect(&self) -> bool {
         self.0.has_changed().is_err()
     }
 }
 
-async fn hold(
+/// Connects, publishes the connection, and sends heartbeats until one fails or the connection closes.
+async fn connect_and_monitor(
     network: &dyn Network,
     server: &Endpoint,
     policy: &policy::StoreConfig,
-    tell: &watch::Sender<State>,
+    publish: &watch::Sender<StoreNodeState>,
 ) -> Result<Infallible, String> {
     let mut driver = JoinSet::new();
-    let connected = timeout(PATIENCE, connect(network, server, policy, &mut driver)).await;
+    let connected = timeout(CONNECT_TIMEOUT, connect(network, server, policy, &mut driver)).await;
     let mut connection = connected.map_err(|_| {
         if server.is_tls() {
-            "it did not accept a connection, or begin TLS, in time"
+            "the server did not accept a connection, or begin TLS, in time"
         } else {
-            "it did not accept a connection in time"
+            "the server did not accept a connection in time"
         }
     })??;
-    // A store that is slow, or that will not run scripts, is not taken into use.
+    // The connection is published only if the server runs a script within `store.timeout`.
     probe(&mut connection, policy.timeout.0).await?;
-    tell.send_replace(Some(Ok(connection.clone())));
-    while timeout(HEARTBEAT, driver.join_next()).await.is_err() {
-        probe(&mut connection, PATIENCE.max(policy.timeout.0)).await?;
+    publish.send_replace(Some(Ok(connection.clone())));
+    while timeout(HEARTBEAT_INTERVAL, driver.join_next()).await.is_err() {
+        probe(&mut connection, MIN_HEARTBEAT_TIMEOUT.max(policy.timeout.0)).await?;
     }
-    Err("it closed the connection".to_owned())
+    Err("the server closed the connection".to_owned())
 }
 
 async fn connect(
@@ -92,40 +101,44 @@ async fn connect(
     let stream = net::dial(network, server, policy.tls.as_ref()).await.map_err(|error| net::root_cause(&error))?;
     let config = AsyncConnectionConfig::new().set_response_timeout(None).set_connection_timeout(None);
     let (connection, driver) =
-        MultiplexedConnection::new_with_config(&login, stream, config).await.map_err(|error| explain(&error))?;
+        MultiplexedConnection::new_with_config(&login, stream, config).await.map_err(|error| describe_error(&error))?;
     drivers.spawn(driver);
     Ok(connection)
 }
 
+/// Runs a trivial script, which checks both the latency and the permission to run scripts.
 async fn probe(connection: &mut MultiplexedConnection, limit: Duration) -> Result<(), String> {
     let answer =
         timeout(limit, redis::cmd("EVAL").arg("return redis.call('TIME')").arg(0).exec_async(connection)).await;
-    answer.map_err(|_| late(limit))?.map_err(|error| explain(&error))
+    answer.map_err(|_| timeout_message(limit))?.map_err(|error| describe_error(&error))
 }
 
-pub fn late(limit: Duration) -> String {
-    format!("it did not answer within {limit:?} (`store.timeout`)")
+pub fn timeout_message(limit: Duration) -> String {
+    format!("the server did not answer within {limit:?} (`store.timeout`)")
 }
 
-pub fn explain(error: &RedisError) -> String {
-    let said = error.to_string();
+/// The cause of an error and, where it is known, the remedy, for `/status` and the log.
+pub fn describe_error(error: &RedisError) -> String {
+    let message = error.to_string();
     match error.code() {
-        // Errors in logging in lose their code and their cause.
-        _ if said.contains("CertificateRequired") => {
-            "TLS: it requires a client certificate; set `tls.cert` and `tls.key`".to_owned()
+        // `redis` drops the code and source of an error during login, so these arms also match on the message.
+        _ if message.contains("CertificateRequired") => {
+            "TLS: the server requires a client certificate; set `tls.cert` and `tls.key`".to_owned()
         }
-        code if code == Some("NOAUTH") || said.contains("Authentication required") => {
-            "it requires a password, as in `redis://:PASSWORD@host`".to_owned()
+        code if code == Some("NOAUTH") || message.contains("Authentication required") => {
+            "the server requires a password, as in `redis://:PASSWORD@host`".to_owned()
         }
         _ if error.kind() == redis::ErrorKind::AuthenticationFailed => {
-            "it refused the user name or password in `store.url`".to_owned()
+            "the server refused the user name or password in `store.url`".to_owned()
         }
-        code if code == Some("NOPERM") || said.contains("no permissions") => {
-            format!("its user lacks a permission: {said}")
+        code if code == Some("NOPERM") || message.contains("no permissions") => {
+            format!("the store's user lacks a permission: {message}")
         }
-        _ if error.kind() == redis::ErrorKind::Parse => "it does not answer as Valkey or Redis would".to_owned(),
+        _ if error.kind() == redis::ErrorKind::Parse => {
+            "the server does not answer as Valkey or Redis would".to_owned()
+        }
         _ if error.is_connection_dropped() => format!("{}; if it speaks TLS, use `rediss://`", net::root_cause(error)),
         _ if error.is_io_error() => net::root_cause(error),
-        _ => said,
+        _ => message,
     }
 }

@@ -1,6 +1,9 @@
-//! The semantic cache. A stored answer serves a rewording only if the verifier and the embeddings both say so.
+//! The semantic cache: serves a stored answer to a rewording of its question.
 //!
-//! The cheap tests come first, so a request waits for the model only when it is about to be a hit.
+//! A lookup has three stages, cheapest first, so a request waits for the model only when it is about to be a hit. The
+//! [`index`] finds stored questions with nearly the same words. The rule-based [`verifier`] rejects those that may ask
+//! something else. The [`embedder`] then checks the cosine similarity of the best one. The [`audit`] module measures
+//! how often hits are wrong.
 
 mod audit;
 mod embedder;
@@ -18,9 +21,9 @@ use tokio::time::Instant;
 pub use self::index::IndexGuard;
 use self::{
     audit::{AuditStatus, Auditor},
-    embedder::{Embedder, Embedding, State, Urgency, similarity},
+    embedder::{EmbedPriority, Embedder, EmbedderState, Embedding, cosine_similarity},
     index::{IndexPosition, QuestionIndex},
-    verifier::Gist,
+    verifier::ParsedPrompt,
 };
 use super::{
     key::CacheKey,
@@ -34,13 +37,14 @@ use crate::{
     upstream::net::Network,
 };
 
-/// A longer question is not looked up. Few are asked twice, and each byte is work for the verifier.
-const MAX_QUESTION: usize = 1536;
-/// A task is set this early in a conversation.
-const TASK_BYTES: usize = 4096;
-/// What a question takes in the index, and beside its text.
-const LISTING_BYTES: usize = 640;
+/// Longer questions are not looked up: they are rarely repeated, and the verifier's cost grows with length.
+const MAX_QUESTION_BYTES: usize = 1536;
+/// How much of the body before the question, and after it, is scanned for an instruction such as "translate".
+const TASK_SCAN_BYTES: usize = 4096;
+/// The memory that an indexed question takes besides its text and embedding. It counts against `max_size`.
+const INDEX_OVERHEAD_BYTES: usize = 640;
 
+/// The semantic cache of one policy snapshot. It indexes the exact cache's entries, and holds no answers itself.
 #[derive(Clone)]
 pub struct SemanticCache {
     policy: Arc<policy::SemanticCacheConfig>,
@@ -49,54 +53,58 @@ pub struct SemanticCache {
     auditor: Arc<Auditor>,
 }
 
-/// A request's question.
+/// A request's question (its last user message), parsed for lookup.
 pub struct SemanticQuery {
     text: Box<str>,
-    gist: Gist,
-    place: IndexPosition,
+    parsed: ParsedPrompt,
+    position: IndexPosition,
     request_id: Box<str>,
-    asked: Instant,
+    received_at: Instant,
     embedding: OnceLock<Embedding>,
 }
 
-/// A stored answer whose question the verifier has passed.
+/// A cached answer whose question the verifier has accepted. The embeddings have yet to confirm it.
 pub struct SemanticCandidate {
     key: CacheKey,
     pub entry: Arc<CacheEntry>,
-    least_similarity: f32,
-    /// Its question, less the manners.
+    /// The cosine similarity that the verifier requires for this pair of questions.
+    min_similarity: f32,
+    /// The stored question without greetings and thanks, which is the text to embed.
     core: Box<str>,
 }
 
+/// The `cache.semantic` member of `/status`.
 #[derive(Debug, Serialize)]
 pub struct SemanticStatus {
     pub mode: SemanticMode,
     #[serde(rename = "match")]
     pub level: MatchLevel,
     pub model: String,
-    pub state: State,
-    /// Why requests go on uncached, or why the last one did.
+    pub state: EmbedderState,
+    /// Why the model is unavailable, or why the last embedding failed.
     pub problem: Option<String>,
-    /// Embeddings that were wanted for a lookup, and did not come in time.
+    /// Embeddings that a lookup needed, but that failed or timed out.
     pub skipped: u64,
     #[serde(flatten)]
     pub audits: AuditStatus,
 }
 
 impl SemanticCache {
-    pub fn new(policy: &policy::SemanticCacheConfig, before: Option<&Self>, network: &Arc<dyn Network>) -> Self {
-        // Reads the word lists, which the first request would otherwise wait for.
-        Gist::of("", policy.level);
+    /// Keeps the index and audit counters of the `previous` snapshot, and its embedder if the model is unchanged.
+    pub fn new(policy: &policy::SemanticCacheConfig, previous: Option<&Self>, network: &Arc<dyn Network>) -> Self {
+        // Loads the word lists now, so that the first request does not wait for that.
+        ParsedPrompt::parse("", policy.level);
         Self {
-            embedder: Embedder::for_policy(policy, before.map(|before| &before.embedder), network),
-            index: before.map(|before| before.index.clone()).unwrap_or_default(),
-            auditor: before.map(|before| before.auditor.clone()).unwrap_or_default(),
+            embedder: Embedder::for_policy(policy, previous.map(|previous| &previous.embedder), network),
+            index: previous.map(|previous| previous.index.clone()).unwrap_or_default(),
+            auditor: previous.map(|previous| previous.auditor.clone()).unwrap_or_default(),
             policy: Arc::new(policy.clone()),
         }
     }
 
+    /// Whether readiness should still wait for the model.
     pub fn is_loading(&self) -> bool {
-        self.embedder.is_awaited()
+        self.embedder.delays_readiness()
     }
 
     pub fn status(&self) -> SemanticStatus {
@@ -105,104 +113,119 @@ impl SemanticCache {
         SemanticStatus { mode, level, model, state, problem, skipped, audits: self.auditor.status() }
     }
 
-    /// `None` for a request that the semantic cache leaves alone.
+    /// Extracts and parses the request's question. `None` if the request bypasses the semantic cache.
     pub fn query(&self, request: &Call) -> Option<SemanticQuery> {
         if request.body.len() > MAX_INLINE || self.embedder.vocabulary().is_none() {
             return None;
         }
         let question = question::find(request.route, &request.body)?;
-        let text = question.text().filter(|text| text.len() <= MAX_QUESTION)?;
+        let text = question.text().filter(|text| text.len() <= MAX_QUESTION_BYTES)?;
         let around = [&request.body[..question.range().start], &request.body[question.range().end..]];
-        if around.iter().any(|part| verifier::sets_a_task(&part[..part.len().min(TASK_BYTES)], self.policy.level)) {
+        if around.iter().any(|part| verifier::sets_a_task(&part[..part.len().min(TASK_SCAN_BYTES)], self.policy.level))
+        {
             return None;
         }
         let request_id = headers::text(&request.headers, &headers::REQUEST_ID).unwrap_or_default();
         Some(self.build_query(CacheKey::of(request, Some(question.range().start))?, &text, request_id))
     }
 
+    /// `context` is the cache key of the request without its question.
     fn build_query(&self, context: CacheKey, text: &str, request_id: &str) -> SemanticQuery {
-        let gist = Gist::of(text, self.policy.level);
-        let place = IndexPosition { partition: (context, gist.anchor(), self.embedder.id), sketch: gist.sketch() };
+        let parsed = ParsedPrompt::parse(text, self.policy.level);
+        let position = IndexPosition {
+            partition: (context, parsed.exact_terms_hash(), self.embedder.id),
+            sketch: parsed.sketch(),
+        };
         SemanticQuery {
             text: text.into(),
-            gist,
-            place,
+            parsed,
+            position,
             request_id: request_id.into(),
-            asked: Instant::now(),
+            received_at: Instant::now(),
             embedding: OnceLock::new(),
         }
     }
 
-    /// The answer to serve, among those that `suits` accepts.
+    /// Finds an answer to serve, among the entries that `is_usable` accepts. Always `None` in shadow mode.
     pub async fn look_up(
         &self,
         query: &SemanticQuery,
         answers: &LocalCache,
-        suits: impl Fn(&CacheEntry) -> bool,
+        is_usable: impl Fn(&CacheEntry) -> bool,
     ) -> Option<SemanticCandidate> {
-        let candidate = (self.policy.mode == SemanticMode::Serve).then(|| self.candidate(query, answers, suits))??;
-        let urgency = Urgency::Within(self.policy.timeout);
-        self.confirms(query, &candidate, urgency).await?.then_some(candidate)
+        let candidate =
+            (self.policy.mode == SemanticMode::Serve).then(|| self.best_candidate(query, answers, is_usable))??;
+        let priority = EmbedPriority::Foreground(self.policy.timeout);
+        self.embeddings_agree(query, &candidate, priority).await?.then_some(candidate)
     }
 
-    fn candidate(
+    /// Of the nearest questions that the verifier accepts, the one that needs the lowest similarity.
+    fn best_candidate(
         &self,
         query: &SemanticQuery,
         answers: &LocalCache,
-        suits: impl Fn(&CacheEntry) -> bool,
+        is_usable: impl Fn(&CacheEntry) -> bool,
     ) -> Option<SemanticCandidate> {
         let vocabulary = self.embedder.vocabulary()?;
-        let verified = self.index.shortlist(query.place, Gist::NEAR).into_iter().filter_map(|key| {
-            let entry = answers.get(&key).filter(|entry| suits(entry))?;
-            let text = &entry.question.as_ref()?.text;
-            let gist = Gist::of(text, self.policy.level);
-            let (least_similarity, core) = (verifier::verify(&query.gist, &gist, vocabulary)?, text[gist.core].into());
-            Some(SemanticCandidate { key, entry, least_similarity, core })
-        });
-        verified.min_by(|a, b| a.least_similarity.total_cmp(&b.least_similarity))
+        let verified =
+            self.index.nearest(query.position, ParsedPrompt::MAX_SKETCH_DISTANCE).into_iter().filter_map(|key| {
+                let entry = answers.get(&key).filter(|entry| is_usable(entry))?;
+                let text = &entry.question.as_ref()?.text;
+                let parsed = ParsedPrompt::parse(text, self.policy.level);
+                let (min_similarity, core) =
+                    (verifier::verify(&query.parsed, &parsed, vocabulary)?, text[parsed.core].into());
+                Some(SemanticCandidate { key, entry, min_similarity, core })
+            });
+        verified.min_by(|a, b| a.min_similarity.total_cmp(&b.min_similarity))
     }
 
-    /// `None` if the embeddings could not be had.
-    async fn confirms(&self, query: &SemanticQuery, candidate: &SemanticCandidate, urgency: Urgency) -> Option<bool> {
+    /// Whether the two questions' embeddings are similar enough. `None` if either is unavailable.
+    async fn embeddings_agree(
+        &self,
+        query: &SemanticQuery,
+        candidate: &SemanticCandidate,
+        priority: EmbedPriority,
+    ) -> Option<bool> {
         let stored = &candidate.entry.question.as_ref()?.embedding;
-        let (ours, theirs) = tokio::join!(
-            self.embedder.embed_once(&query.embedding, &query.text[query.gist.core.clone()], urgency),
-            self.embedder.embed_once(stored, &candidate.core, urgency),
+        let (new, old) = tokio::join!(
+            self.embedder.embed_cached(&query.embedding, &query.text[query.parsed.core.clone()], priority),
+            self.embedder.embed_cached(stored, &candidate.core, priority),
         );
-        Some(similarity(ours?, theirs?) >= candidate.least_similarity)
+        Some(cosine_similarity(new?, old?) >= candidate.min_similarity)
     }
 
-    /// In shadow mode, what the request would have been served.
+    /// In shadow mode, the candidate that a lookup would have found when the request arrived.
     pub fn shadow_candidate(&self, query: &SemanticQuery, answers: &LocalCache) -> Option<SemanticCandidate> {
         (self.policy.mode == SemanticMode::Shadow)
-            .then(|| self.candidate(query, answers, |entry| entry.stored_at <= query.asked))?
+            .then(|| self.best_candidate(query, answers, |entry| entry.stored_at <= query.received_at))?
     }
 
-    /// Puts a question in the index, for as long as what is returned lives.
+    /// Adds a question to the index. Dropping the returned value removes it.
     pub fn index_question(&self, query: &SemanticQuery, key: CacheKey) -> Box<CachedQuestion> {
         Box::new(CachedQuestion {
             text: query.text.clone(),
             request_id: query.request_id.clone(),
             embedding: query.embedding.clone(),
-            index_bytes: LISTING_BYTES + self.embedder.dimensions(),
-            index_guard: Mutex::new(Some(self.index.insert(query.place, key))),
+            index_bytes: INDEX_OVERHEAD_BYTES + self.embedder.dimensions(),
+            index_guard: Mutex::new(Some(self.index.insert(query.position, key))),
         })
     }
 
-    /// Embeds a stored question if the model has the time, and compares its answer with the `earlier` one.
+    /// Background work after an answer is stored. If the embeddings confirm the `earlier` shadow candidate, counts a
+    /// shadow hit and compares the two answers. Then embeds the new question, if the model is idle.
     pub fn follow_up(&self, query: SemanticQuery, entry: Arc<CacheEntry>, earlier: Option<SemanticCandidate>) {
         let semantic = self.clone();
         tokio::spawn(async move {
             if let Some(earlier) = earlier
-                && semantic.confirms(&query, &earlier, Urgency::Patient).await?
+                && semantic.embeddings_agree(&query, &earlier, EmbedPriority::Background).await?
             {
-                semantic.auditor.would_have_hit(earlier.entry.response.tokens);
+                semantic.auditor.count_shadow_hit(earlier.entry.response.tokens);
                 semantic.compare(&earlier.entry, &entry.response, &query.request_id).await;
             }
-            let (stored, core) = (&entry.question.as_ref()?.embedding, &query.text[query.gist.core.clone()]);
+            let (stored, core) = (&entry.question.as_ref()?.embedding, &query.text[query.parsed.core.clone()]);
             match query.embedding.get() {
                 Some(known) => stored.set(known.clone()).ok(),
-                None => semantic.embedder.embed_once(stored, core, Urgency::IfIdle).await.map(drop),
+                None => semantic.embedder.embed_cached(stored, core, EmbedPriority::IfIdle).await.map(drop),
             }
         });
     }

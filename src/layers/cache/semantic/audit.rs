@@ -1,4 +1,4 @@
-//! Checks semantic hits against what the engine would have said.
+//! Audits semantic hits: compares the cached answer with a freshly generated one, to estimate how often hits are wrong.
 
 use std::sync::{
     Arc,
@@ -15,7 +15,7 @@ use tokio::{
 
 use super::{
     SemanticCache, SemanticCandidate,
-    embedder::{Urgency, similarity},
+    embedder::{EmbedPriority, cosine_similarity},
     verifier,
 };
 use crate::{
@@ -32,13 +32,15 @@ use crate::{
     protocol::headers,
 };
 
-/// A hit that comes while this many are being checked is not checked.
-const AT_ONCE: usize = 16;
-const MAX_ANSWER: usize = 16 << 20;
-/// Answers are compared by their beginnings, which fit any model's window.
-const COMPARED_BYTES: usize = 500;
-const LEAST_SIMILARITY: f32 = 0.75;
+/// Hits are not audited while this many audits are running.
+const MAX_CONCURRENT_AUDITS: usize = 16;
+const MAX_ANSWER_BYTES: usize = 16 << 20;
+/// Only this prefix of each answer is compared, so that it fits in any embedding model's context window.
+const COMPARED_PREFIX_BYTES: usize = 500;
+/// Two answers disagree if the cosine similarity of their embeddings is lower.
+const MIN_ANSWER_SIMILARITY: f32 = 0.75;
 
+/// The audits' concurrency limit and counters. It outlives reloads.
 pub struct Auditor {
     permits: Arc<Semaphore>,
     shadow_hits: AtomicU64,
@@ -47,6 +49,7 @@ pub struct Auditor {
     disagreed: AtomicU64,
 }
 
+/// The audit counters in `/status`.
 #[derive(Debug, Serialize)]
 pub struct AuditStatus {
     /// In shadow mode, the requests that would have hit, and the tokens that they would have saved.
@@ -60,12 +63,12 @@ pub struct AuditStatus {
 impl Default for Auditor {
     fn default() -> Self {
         let [shadow_hits, shadow_tokens, agreed, disagreed] = <[AtomicU64; 4]>::default();
-        Self { permits: Arc::new(Semaphore::new(AT_ONCE)), shadow_hits, shadow_tokens, agreed, disagreed }
+        Self { permits: Arc::new(Semaphore::new(MAX_CONCURRENT_AUDITS)), shadow_hits, shadow_tokens, agreed, disagreed }
     }
 }
 
 impl Auditor {
-    pub fn would_have_hit(&self, tokens: u64) {
+    pub fn count_shadow_hit(&self, tokens: u64) {
         self.shadow_hits.fetch_add(1, Relaxed);
         self.shadow_tokens.fetch_add(tokens, Relaxed);
     }
@@ -79,7 +82,8 @@ impl Auditor {
 }
 
 impl SemanticCache {
-    /// For the policy's share of hits, has `next` answer the call after all, and evicts the hit if they disagree.
+    /// For the policy's share of hits, regenerates the answer through `next` in the background, and evicts the cached
+    /// one if the two disagree.
     pub fn audit(&self, hit: SemanticCandidate, answers: &Arc<LocalCache>, call: &Call, next: &impl Handler) {
         if fastrand::f64() >= self.policy.audit.0 {
             return;
@@ -96,17 +100,18 @@ impl SemanticCache {
         });
     }
 
-    /// Whether a stored answer agrees with a fresh one. `None` if that cannot be told.
+    /// Compares a cached answer with a fresh one, counts the result, and returns whether they agree. `None` if either
+    /// has no text, or the embeddings are unavailable.
     pub(super) async fn compare(&self, stored: &CacheEntry, fresh: &CachedResponse, request_id: &str) -> Option<bool> {
-        let (ours, theirs) = (stored.response.text()?, fresh.text()?);
-        let [ours, theirs] = [&ours, &theirs].map(|text| text[..text.floor_char_boundary(COMPARED_BYTES)].trim());
-        let agrees = ours == theirs
-            || verifier::may_agree(ours, theirs) && {
+        let (old, new) = (stored.response.text()?, fresh.text()?);
+        let [old, new] = [&old, &new].map(|text| text[..text.floor_char_boundary(COMPARED_PREFIX_BYTES)].trim());
+        let agrees = old == new
+            || verifier::may_agree(old, new) && {
                 let (a, b) = tokio::join!(
-                    self.embedder.embed(ours, Urgency::Patient),
-                    self.embedder.embed(theirs, Urgency::Patient)
+                    self.embedder.embed(old, EmbedPriority::Background),
+                    self.embedder.embed(new, EmbedPriority::Background)
                 );
-                similarity(&a?, &b?) >= LEAST_SIMILARITY
+                cosine_similarity(&a?, &b?) >= MIN_ANSWER_SIMILARITY
             };
         if !agrees {
             let stored_request_id = stored.question.as_ref().map(|question| &*question.request_id);
@@ -117,7 +122,7 @@ impl SemanticCache {
     }
 }
 
-/// The same call, as the gateway's own: last in the queue, and past any cache behind this one.
+/// A copy of the call for an audit: at batch priority, with a fresh deadline, and bypassing any upstream cache.
 fn at_leisure(call: &Call) -> Call {
     let started = Instant::now();
     let deadline = Deadline { at: started + call.target.pool.timeouts.total.0, by_caller: false };
@@ -134,14 +139,14 @@ fn at_leisure(call: &Call) -> Call {
     }
 }
 
+/// Reads a reply to its end. `None` if it is incomplete or over [`MAX_ANSWER_BYTES`].
 async fn record(reply: Reply) -> Option<Recording> {
-    let ((head, mut body), (tell, ended)) = (reply.into_parts(), oneshot::channel());
+    let ((head, mut body), (on_end, ended)) = (reply.into_parts(), oneshot::channel());
     body.on_end(|outcome| {
-        drop(
-            tell.send(matches!(outcome.end, End::Complete).then(|| (outcome.progress.clone(), outcome.served.clone()))),
-        )
+        let is_complete = matches!(outcome.end, End::Complete);
+        drop(on_end.send(is_complete.then(|| (outcome.progress.clone(), outcome.served.clone()))));
     });
-    let chunks = vec![Limited::new(body, MAX_ANSWER).collect().await.ok()?.to_bytes()];
+    let chunks = vec![Limited::new(body, MAX_ANSWER_BYTES).collect().await.ok()?.to_bytes()];
     let (progress, served) = ended.await.ok()??;
     Some(Recording { status: head.status, headers: head.headers, chunks, progress, served })
 }

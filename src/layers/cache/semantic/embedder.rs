@@ -1,4 +1,6 @@
-//! Turns text into vectors, by a model in this process or at an endpoint. It may always fail, and says why.
+//! Computes text embeddings, with a model in this process or at an OpenAI-style endpoint.
+//!
+//! An embedding is best effort. If it fails, the request proceeds uncached, and the cause is kept for `/status`.
 
 mod endpoint;
 #[cfg(feature = "embedding")]
@@ -25,7 +27,7 @@ use tokio::{
 };
 use xxhash_rust::xxh3::xxh3_64;
 
-use self::{endpoint::Remote, worker::Worker};
+use self::{endpoint::EmbeddingsClient, worker::ModelThread};
 use super::verifier::Vocabulary;
 use crate::{
     policy,
@@ -33,171 +35,184 @@ use crate::{
     upstream::net::Network,
 };
 
-/// How long readiness waits for a model.
-const AWAITED: Duration = Duration::from_mins(1);
-/// Texts that may be waiting, or being embedded.
-const AT_ONCE: usize = 32;
-const PATIENCE: Time = Time::secs(10);
+/// How long readiness waits for the model to load.
+const MAX_READINESS_DELAY: Duration = Duration::from_mins(1);
+/// The most texts that may be queued or running. Further ones fail at once.
+const MAX_PENDING_TEXTS: usize = 32;
+/// The time limit for an embedding that no request waits for.
+const BACKGROUND_TIMEOUT: Time = Time::secs(10);
 
-/// Scaled so that its largest component is ±127.
+/// A vector quantized to 8 bits, scaled so that its largest component is ±127.
 pub type Embedding = Box<[i8]>;
 
+/// How long an embedding may take, and whether it is skipped under load.
 #[derive(Debug, Clone, Copy)]
-pub enum Urgency {
-    /// A request is waiting.
-    Within(Time),
-    Patient,
-    /// It can be done later, should it turn out to be needed.
+pub enum EmbedPriority {
+    /// A request is waiting, for up to this long.
+    Foreground(Time),
+    /// No request is waiting, but the result is needed.
+    Background,
+    /// A precomputation, skipped if the model is busy. A lookup that needs the embedding computes it then.
     IfIdle,
 }
 
+/// The model's state, as `/status` reports it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "snake_case")]
-pub enum State {
+pub enum EmbedderState {
     Loading,
     Ready,
     Unavailable,
 }
 
+/// Where the model comes from.
 #[derive(Debug, Clone, PartialEq)]
-enum Source {
+enum ModelSource {
+    /// A name on the Hugging Face hub.
     Hub(String),
     Folder(PathBuf),
+    /// An embeddings server, the model to ask it for, and its credential.
     Endpoint(Endpoint, Option<String>, Option<http::HeaderValue>),
 }
 
-enum Engine {
-    Local(Worker),
-    Remote(Remote),
+enum EmbedderBackend {
+    Local(ModelThread),
+    Remote(EmbeddingsClient),
 }
 
-/// Why there is no vector.
-enum Failure {
-    /// It would be cut to the model's window, and then be like any text that begins the same way.
+/// Why a text was not embedded.
+enum EmbedError {
+    /// The text exceeds the model's context window. Truncated, it would match any text with the same beginning.
     #[cfg_attr(not(feature = "embedding"), expect(dead_code))]
     TooLong,
     Unavailable(String),
 }
 
+/// One embedding model, with a limit on its queue and a record of its failures.
 pub struct Embedder {
-    /// Vectors can be compared only if this is the same.
+    /// Identifies the model. Embeddings are comparable only under the same id.
     pub id: u64,
-    source: Source,
-    engine: Engine,
+    source: ModelSource,
+    backend: EmbedderBackend,
     started: Instant,
     permits: Semaphore,
     dimensions: AtomicUsize,
-    /// Since the last success.
+    /// The cause of the latest failure, until a success clears it.
     problem: Mutex<Option<String>>,
     skipped: AtomicU64,
 }
 
 impl Embedder {
-    /// `before`, if the policy still names it.
+    /// Reuses `previous` if the policy still names the same model, and otherwise starts loading the new one.
     pub fn for_policy(
         policy: &policy::SemanticCacheConfig,
-        before: Option<&Arc<Self>>,
+        previous: Option<&Arc<Self>>,
         network: &Arc<dyn Network>,
     ) -> Arc<Self> {
         let (name, folder) =
             (policy.model.as_deref().unwrap_or(policy::SemanticCacheConfig::DEFAULT_MODEL), &policy.folder);
         let source = match &policy.endpoint {
             Some(endpoint) => {
-                Source::Endpoint(endpoint.clone(), policy.model.clone(), policy.api_key.clone().map(|key| key.0))
+                ModelSource::Endpoint(endpoint.clone(), policy.model.clone(), policy.api_key.clone().map(|key| key.0))
             }
             None if name.starts_with(['.', '/']) || name.matches('/').count() != 1 || folder.join(name).is_dir() => {
-                Source::Folder(folder.join(name))
+                ModelSource::Folder(folder.join(name))
             }
-            None => Source::Hub(name.to_owned()),
+            None => ModelSource::Hub(name.to_owned()),
         };
-        if let Some(same) = before.filter(|before| before.source == source) {
+        if let Some(same) = previous.filter(|previous| previous.source == source) {
             return same.clone();
         }
-        let engine = match source.clone() {
-            Source::Endpoint(endpoint, model, key) => {
-                Engine::Remote(Remote::new(network.clone(), endpoint, model, key))
+        let backend = match source.clone() {
+            ModelSource::Endpoint(endpoint, model, key) => {
+                EmbedderBackend::Remote(EmbeddingsClient::new(network.clone(), endpoint, model, key))
             }
-            local => Engine::Local(Worker::start(local)),
+            local => EmbedderBackend::Local(ModelThread::start(local)),
         };
         Arc::new(Self {
             id: xxh3_64(source.to_string().as_bytes()),
             source,
-            engine,
+            backend,
             started: Instant::now(),
-            permits: Semaphore::new(AT_ONCE),
+            permits: Semaphore::new(MAX_PENDING_TEXTS),
             dimensions: AtomicUsize::new(0),
             problem: Mutex::default(),
             skipped: AtomicU64::new(0),
         })
     }
 
-    /// `None` until there is a model.
+    /// `None` until the model is loaded.
     pub fn vocabulary(&self) -> Option<&Vocabulary> {
-        match &self.engine {
-            Engine::Local(worker) => worker.vocabulary(),
-            Engine::Remote(remote) => Some(&remote.vocabulary),
+        match &self.backend {
+            EmbedderBackend::Local(worker) => worker.vocabulary(),
+            EmbedderBackend::Remote(remote) => Some(&remote.vocabulary),
         }
     }
 
+    /// The length of the latest embedding, or 0 before the first.
     pub fn dimensions(&self) -> usize {
         self.dimensions.load(Relaxed)
     }
 
-    pub fn is_awaited(&self) -> bool {
-        self.status().0 == State::Loading && self.started.elapsed() < AWAITED
+    pub fn delays_readiness(&self) -> bool {
+        self.status().0 == EmbedderState::Loading && self.started.elapsed() < MAX_READINESS_DELAY
     }
 
-    /// Its state, its problem, and how many lookups it has let down.
-    pub fn status(&self) -> (State, Option<String>, u64) {
-        let absence = if let Engine::Local(worker) = &self.engine { worker.absence() } else { None };
-        let (state, problem) =
-            absence.map_or_else(|| (State::Ready, self.problem.lock().clone()), |(state, why)| (state, Some(why)));
+    /// The state, the current problem, and the number of foreground embeddings that have failed or timed out.
+    pub fn status(&self) -> (EmbedderState, Option<String>, u64) {
+        let unavailability =
+            if let EmbedderBackend::Local(worker) = &self.backend { worker.unavailability() } else { None };
+        let (state, problem) = unavailability
+            .map_or_else(|| (EmbedderState::Ready, self.problem.lock().clone()), |(state, why)| (state, Some(why)));
         (state, problem, self.skipped.load(Relaxed))
     }
 
-    pub async fn embed_once<'a>(
+    /// The embedding in `cell`, which is first computed from `text` if the cell is empty.
+    pub async fn embed_cached<'a>(
         &self,
         cell: &'a OnceLock<Embedding>,
         text: &str,
-        urgency: Urgency,
+        priority: EmbedPriority,
     ) -> Option<&'a [i8]> {
         if cell.get().is_none() {
-            drop(cell.set(self.embed(text, urgency).await?));
+            drop(cell.set(self.embed(text, priority).await?));
         }
         cell.get().map(|embedding| &**embedding)
     }
 
-    pub async fn embed(&self, text: &str, urgency: Urgency) -> Option<Embedding> {
-        let spare = if matches!(self.engine, Engine::Local(_)) { AT_ONCE } else { AT_ONCE / 2 };
-        let limit = match urgency {
-            Urgency::IfIdle if self.permits.available_permits() < spare => return None,
-            Urgency::Within(limit) => limit,
-            Urgency::Patient | Urgency::IfIdle => PATIENCE,
+    /// `None` if the text is too long, the model is busy or failing, or the priority's time limit passes.
+    pub async fn embed(&self, text: &str, priority: EmbedPriority) -> Option<Embedding> {
+        let idle_permits =
+            if matches!(self.backend, EmbedderBackend::Local(_)) { MAX_PENDING_TEXTS } else { MAX_PENDING_TEXTS / 2 };
+        let limit = match priority {
+            EmbedPriority::IfIdle if self.permits.available_permits() < idle_permits => return None,
+            EmbedPriority::Foreground(limit) => limit,
+            EmbedPriority::Background | EmbedPriority::IfIdle => BACKGROUND_TIMEOUT,
         };
-        let late = |_| Err(Failure::Unavailable(format!("an embedding took longer than {limit}")));
-        match timeout(limit.0, self.vector(text)).await.unwrap_or_else(late) {
+        let timed_out = |_| Err(EmbedError::Unavailable(format!("an embedding took longer than {limit}")));
+        match timeout(limit.0, self.vector(text)).await.unwrap_or_else(timed_out) {
             Ok(vector) => {
-                if matches!(urgency, Urgency::Within(_)) || self.skipped.load(Relaxed) == 0 {
+                if matches!(priority, EmbedPriority::Foreground(_)) || self.skipped.load(Relaxed) == 0 {
                     *self.problem.lock() = None;
                 }
                 self.dimensions.store(vector.len(), Relaxed);
                 Some(quantize(&vector))
             }
-            Err(Failure::TooLong) => None,
-            Err(Failure::Unavailable(problem)) => {
-                self.skipped.fetch_add(matches!(urgency, Urgency::Within(_)).into(), Relaxed);
+            Err(EmbedError::TooLong) => None,
+            Err(EmbedError::Unavailable(problem)) => {
+                self.skipped.fetch_add(matches!(priority, EmbedPriority::Foreground(_)).into(), Relaxed);
                 *self.problem.lock() = Some(problem);
                 None
             }
         }
     }
 
-    async fn vector(&self, text: &str) -> Result<Vec<f32>, Failure> {
-        let busy = |_| Failure::Unavailable(format!("the model is busy, with {AT_ONCE} texts waiting"));
+    async fn vector(&self, text: &str) -> Result<Vec<f32>, EmbedError> {
+        let busy = |_| EmbedError::Unavailable(format!("the model is busy, with {MAX_PENDING_TEXTS} texts waiting"));
         let _permit = self.permits.try_acquire().map_err(busy)?;
-        match &self.engine {
-            Engine::Local(worker) => worker.embed(text).await,
-            Engine::Remote(remote) => remote.embed(text).await.map_err(Failure::Unavailable),
+        match &self.backend {
+            EmbedderBackend::Local(worker) => worker.embed(text).await,
+            EmbedderBackend::Remote(remote) => remote.embed(text).await.map_err(EmbedError::Unavailable),
         }
     }
 }
@@ -208,7 +223,7 @@ impl fmt::Display for Embedder {
     }
 }
 
-impl fmt::Display for Source {
+impl fmt::Display for ModelSource {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Hub(name) => f.write_str(name),
@@ -226,8 +241,8 @@ fn quantize(vector: &[f32]) -> Embedding {
     vector.iter().map(|value| (value / largest * 127.0).round() as i8).collect()
 }
 
-/// The cosine. It is not a number, and so reaches no threshold, if either is empty or they are unlike in length.
-pub fn similarity(a: &[i8], b: &[i8]) -> f32 {
+/// NaN, which passes no threshold, if either vector is empty or their lengths differ.
+pub fn cosine_similarity(a: &[i8], b: &[i8]) -> f32 {
     let dot = |a: &[i8], b: &[i8]| a.iter().zip(b).map(|(a, b)| f32::from(*a) * f32::from(*b)).sum::<f32>();
     if a.len() == b.len() { dot(a, b) / (dot(a, a) * dot(b, b)).sqrt() } else { f32::NAN }
 }

@@ -1,4 +1,4 @@
-//! The semantic cache without a gateway, for measuring it.
+//! A harness that runs the semantic cache without a gateway, for the accuracy and latency benchmarks.
 
 use std::{sync::Arc, time::Duration};
 
@@ -7,8 +7,8 @@ use sha2::{Digest, Sha256};
 use tokio::time::{Instant, sleep};
 
 use super::{
-    MAX_QUESTION, SemanticCache,
-    embedder::{State, Urgency, similarity},
+    MAX_QUESTION_BYTES, SemanticCache,
+    embedder::{EmbedPriority, EmbedderState, cosine_similarity},
 };
 use crate::{
     Policy,
@@ -21,13 +21,15 @@ use crate::{
     upstream::net::{Network, Tcp},
 };
 
-/// A semantic cache and the responses that it indexes.
+/// A semantic cache, with the local cache that it indexes.
 pub struct SemanticHarness {
     semantic: SemanticCache,
     local: LocalCache,
 }
 
 impl SemanticHarness {
+    /// Waits until the model is loaded.
+    ///
     /// # Errors
     ///
     /// If the policy has no semantic cache, or its model cannot be loaded.
@@ -35,7 +37,7 @@ impl SemanticHarness {
         let (cache, network) = (&policy.settings.cache, Arc::new(Tcp) as Arc<dyn Network>);
         let semantic = cache.semantic.as_ref().ok_or("no semantic cache")?;
         let semantic = SemanticCache::new(semantic, None, &network);
-        while semantic.status().state == State::Loading {
+        while semantic.status().state == EmbedderState::Loading {
             sleep(Duration::from_millis(10)).await;
         }
         semantic
@@ -44,7 +46,7 @@ impl SemanticHarness {
             .map_or(Ok(Self { semantic, local: LocalCache::new(cache.exact.unwrap_or_default()) }), Err)
     }
 
-    /// Stores an answer to a question, in the partition of `context`. It is embedded when it is first needed.
+    /// Stores an empty answer to `question`, in the partition of `context`. The question is embedded on first use.
     pub fn store(&self, context: u64, question: &str) {
         let key = CacheKey(Sha256::new().chain_update(context.to_le_bytes()).chain_update(question).finalize().into());
         let entry = CacheEntry {
@@ -64,13 +66,13 @@ impl SemanticHarness {
     /// Whether a question would be served from the cache.
     pub async fn hits(&self, context: u64, question: &str) -> bool {
         let query = self.semantic.build_query(partition(context), question, "");
-        question.len() <= MAX_QUESTION && self.semantic.look_up(&query, &self.local, |_| true).await.is_some()
+        question.len() <= MAX_QUESTION_BYTES && self.semantic.look_up(&query, &self.local, |_| true).await.is_some()
     }
 
-    /// `None` if either is past the model's window.
+    /// The cosine similarity of two texts. `None` if either exceeds the model's context window.
     pub async fn similarity(&self, a: &str, b: &str) -> Option<f32> {
-        let embed = |text| self.semantic.embedder.embed(text, Urgency::Patient);
-        Some(similarity(&embed(a).await?, &embed(b).await?))
+        let embed = |text| self.semantic.embedder.embed(text, EmbedPriority::Background);
+        Some(cosine_similarity(&embed(a).await?, &embed(b).await?))
     }
 
     /// How many answers are stored.

@@ -1,6 +1,6 @@
-//! Finds the stored questions that have nearly the words of a new one.
+//! Nearest-neighbour search over stored questions, by the Hamming distance between 128-bit sketches of their words.
 //!
-//! A partition is scanned whole. That reads 16 bytes for each question, and makes removal trivial.
+//! A search scans one partition linearly. That reads only 16 bytes for each question, and keeps removal trivial.
 
 use std::{
     collections::HashMap,
@@ -15,59 +15,64 @@ use parking_lot::RwLock;
 
 use crate::layers::cache::key::CacheKey;
 
-/// How many are worth a closer look.
-const SHORTLIST: usize = 8;
+/// The most questions that a search hands to the verifier.
+const MAX_CANDIDATES: usize = 8;
 
-/// Where a question belongs. Only those of one partition are ever compared.
+/// A question's partition and sketch. Questions are compared only within a partition.
 #[derive(Debug, Clone, Copy)]
 pub struct IndexPosition {
     pub partition: PartitionId,
     pub sketch: u128,
 }
 
-/// All of the request but its question; the terms of the question that cannot be reworded; the embedding model.
+/// What two questions must share exactly: the cache key of the rest of the request, the hash of the terms that cannot
+/// be reworded, and the id of the embedding model.
 pub type PartitionId = (CacheKey, u64, u64);
 
+/// Maps questions to the cache keys of their answers.
 #[derive(Default)]
 pub struct QuestionIndex {
-    partitions: RwLock<HashMap<PartitionId, Partition>>,
-    serial: AtomicU64,
+    partitions: RwLock<HashMap<PartitionId, IndexPartition>>,
+    next_id: AtomicU64,
 }
 
-/// Both are in the same order.
+/// Parallel arrays: `sketches[i]` belongs to the `i`th entry of `keys`, which maps an [`IndexGuard`]'s id to a cache
+/// key.
 #[derive(Default)]
-struct Partition {
+struct IndexPartition {
     sketches: Vec<u128>,
     keys: IndexMap<u64, CacheKey>,
 }
 
-/// A question stays in the index until this is dropped.
+/// Removes a question from the index when dropped, so the index follows the cache's evictions.
 pub struct IndexGuard {
     index: Arc<QuestionIndex>,
     partition: PartitionId,
-    serial: u64,
+    id: u64,
 }
 
 impl QuestionIndex {
     pub fn insert(self: &Arc<Self>, IndexPosition { partition, sketch }: IndexPosition, key: CacheKey) -> IndexGuard {
-        let (serial, mut partitions) = (self.serial.fetch_add(1, Relaxed), self.partitions.write());
-        let listed = partitions.entry(partition).or_default();
-        listed.sketches.push(sketch);
-        listed.keys.insert(serial, key);
-        IndexGuard { index: self.clone(), partition, serial }
+        let (id, mut partitions) = (self.next_id.fetch_add(1, Relaxed), self.partitions.write());
+        let entries = partitions.entry(partition).or_default();
+        entries.sketches.push(sketch);
+        entries.keys.insert(id, key);
+        IndexGuard { index: self.clone(), partition, id }
     }
 
-    /// Those whose sketches differ in at most `near` bits: the closest first, and among equals the newest.
-    pub fn shortlist(&self, place: IndexPosition, mut near: u32) -> Vec<CacheKey> {
+    /// The keys of up to [`MAX_CANDIDATES`] questions whose sketches differ in at most `max_distance` bits. The closest
+    /// come first, and among equals the newest.
+    pub fn nearest(&self, position: IndexPosition, mut max_distance: u32) -> Vec<CacheKey> {
         let partitions = self.partitions.read();
-        let Some(Partition { sketches, keys }) = partitions.get(&place.partition) else { return Vec::new() };
+        let Some(IndexPartition { sketches, keys }) = partitions.get(&position.partition) else { return Vec::new() };
         let mut best: Vec<(u32, CacheKey)> = Vec::new();
         for (at, sketch) in sketches.iter().enumerate().rev() {
-            let distance = (sketch ^ place.sketch).count_ones();
-            if distance <= near {
+            let distance = (sketch ^ position.sketch).count_ones();
+            if distance <= max_distance {
                 best.insert(best.partition_point(|(closer, _)| *closer <= distance), (distance, keys[at]));
-                best.truncate(SHORTLIST);
-                near = best.get(SHORTLIST - 1).map_or(near, |(farthest, _)| farthest.saturating_sub(1));
+                best.truncate(MAX_CANDIDATES);
+                max_distance =
+                    best.get(MAX_CANDIDATES - 1).map_or(max_distance, |(farthest, _)| farthest.saturating_sub(1));
             }
         }
         best.into_iter().map(|(_, key)| key).collect()
@@ -77,8 +82,8 @@ impl QuestionIndex {
 impl Drop for IndexGuard {
     fn drop(&mut self) {
         let mut partitions = self.index.partitions.write();
-        let Some(Partition { sketches, keys }) = partitions.get_mut(&self.partition) else { return };
-        if let Some((at, ..)) = keys.swap_remove_full(&self.serial) {
+        let Some(IndexPartition { sketches, keys }) = partitions.get_mut(&self.partition) else { return };
+        if let Some((at, ..)) = keys.swap_remove_full(&self.id) {
             sketches.swap_remove(at);
         }
         if keys.is_empty() {

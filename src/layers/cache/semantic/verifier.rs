@@ -1,140 +1,162 @@
-//! Decides whether two prompts ask the same thing.
+//! A rule-based paraphrase check: decides whether two prompts ask the same thing.
 //!
-//! Embeddings cannot tell opposites from synonyms, or "A to B" from "B to A". So the verifier assumes that every
-//! difference matters, unless it is of a kind that is listed here or in `english.txt`. The terms of the two prompts
-//! must pair off, one to one and in order, but for a few that may be left over and phrases that keep their roles.
+//! Embeddings cannot tell antonyms from synonyms, or "A to B" from "B to A". So the verifier assumes that every
+//! difference matters, unless a rule here or a list in `english.txt` allows it.
+//!
+//! Each prompt is parsed into terms ([`prompt`]). The two lists of terms must then align one to one and in order
+//! ([`alignment`]), except for a few unmatched terms, and for phrases that can move without changing their roles
+//! ([`reordering`]).
 
+mod alignment;
 mod answers;
-mod exchange;
-mod framing;
-mod gist;
 mod lexicon;
-mod pairing;
+mod politeness;
+mod prompt;
+mod reordering;
+mod stemming;
 mod tokens;
 mod typo;
+mod verbatim;
+mod word_order;
 
 use std::collections::HashSet;
 
-pub use self::{answers::may_agree, gist::Gist};
 use self::{
-    gist::{Opening, Term},
+    alignment::{Aligner, Variation},
     lexicon::Lexicon,
-    pairing::{Liberty, Pairing},
-    tokens::{Gap, Kind},
+    prompt::{PromptTerm, RequestForm},
+    tokens::{Separator, TokenKind},
 };
+pub use self::{answers::may_agree, prompt::ParsedPrompt};
 use crate::policy::MatchLevel;
 
-/// The words that a model knows. Without them, no typo is forgiven.
+/// The words that the embedding model knows. Only an unknown word can be a typo, and an empty set allows no typos.
 pub type Vocabulary = HashSet<Box<str>>;
 
-/// How many terms may be left over, and how many of those may be outside the list of optional words.
-const MOST_SPARE: (usize, usize) = (4, 3);
+/// The most terms, in both prompts together, that may be left without a counterpart.
+const MAX_UNMATCHED_TERMS: usize = 4;
+/// The most unmatched terms that may be outside the lexicon's `optional` list, under `match: relaxed`.
+const MAX_ADDED_TERMS: usize = 3;
 
-/// In a prompt with more terms, none may.
-const LONGEST: usize = 48;
+/// In a prompt with more terms than this, every term needs a counterpart.
+const MAX_TERMS_TO_DROP_FROM: usize = 48;
 
-/// How close the prompts' embeddings must be for them to ask the same thing. `None` if no closeness would do.
+/// Returns the cosine similarity that the prompts' embeddings must reach for a hit, or `None` if the prompts may differ
+/// in meaning however similar those are.
 ///
-/// Both must have been read for the same level.
-pub fn verify(a: &Gist, b: &Gist, vocabulary: &Vocabulary) -> Option<f32> {
-    let (lexicon, mut gists) = (
+/// Unmatched terms are dropped one at a time until the rest align. Both prompts must be parsed at the same level.
+pub fn verify(a: &ParsedPrompt, b: &ParsedPrompt, vocabulary: &Vocabulary) -> Option<f32> {
+    let (lexicon, mut prompts) = (
         Lexicon::of(a.level),
         [(a, b), (b, a)].map(|(one, other)| one.joined_as_in(other).unwrap_or_else(|| one.clone())),
     );
     let (mut dropped, mut added) = ([Vec::new(), Vec::new()], 0);
     loop {
-        let ([a, b], spared) = (&gists, dropped[0].len() + dropped[1].len());
-        if let Some(liberty) = Pairing::new(a, b, vocabulary).whole() {
-            return Some(least_similarity(
-                if spared > 0 { liberty.max(Liberty::Wording) } else { liberty },
+        let ([a, b], dropped_count) = (&prompts, dropped[0].len() + dropped[1].len());
+        if let Some(variation) = Aligner::new(a, b, vocabulary).align() {
+            return Some(min_similarity(
+                if dropped_count > 0 { variation.max(Variation::Wording) } else { variation },
                 added > 0,
                 a,
             ));
         }
-        if a.terms.len().max(b.terms.len()) > LONGEST {
+        if a.terms.len().max(b.terms.len()) > MAX_TERMS_TO_DROP_FROM {
             return None;
         }
         let optional = (0..2).find_map(|side| {
-            Some((side, spare(&gists[side], &gists[1 - side]).find(|at| is_optional(&gists[side], *at, lexicon))?))
+            Some((
+                side,
+                unmatched(&prompts[side], &prompts[1 - side]).find(|at| is_optional(&prompts[side], *at, lexicon))?,
+            ))
         });
         let (side, at) = optional.or_else(|| {
             let side = usize::from(b.terms.len() > a.terms.len());
-            let (longer, shorter) = (&gists[side], &gists[1 - side]);
+            let (longer, shorter) = (&prompts[side], &prompts[1 - side]);
             added += 1;
-            // With a word dropped from the other prompt too, one would have been put in place of another.
-            let may_add = a.level == MatchLevel::Relaxed && added <= MOST_SPARE.1 && dropped[1 - side].is_empty();
+            // If the other prompt has lost a word too, this is a substitution and not an addition.
+            let may_add = a.level == MatchLevel::Relaxed && added <= MAX_ADDED_TERMS && dropped[1 - side].is_empty();
             Some((
                 side,
-                spare(longer, shorter).next().filter(|at| may_add && is_harmless(&longer.terms, *at, lexicon))?,
+                unmatched(longer, shorter).next().filter(|at| may_add && may_be_added(&longer.terms, *at, lexicon))?,
             ))
         })?;
-        dropped[side].push(lexicon.auxiliaries.contains(&*gists[side].terms[at].key));
-        if spared == MOST_SPARE.0 || dropped.iter().all(|verbs| verbs.contains(&true)) {
+        dropped[side].push(lexicon.auxiliaries.contains(&*prompts[side].terms[at].key));
+        if dropped_count == MAX_UNMATCHED_TERMS || dropped.iter().all(|verbs| verbs.contains(&true)) {
             return None;
         }
-        gists[side] = gists[side].without(at);
+        prompts[side] = prompts[side].without(at);
     }
 }
 
-/// Whether a conversation sets a task, such as translation, that depends on the very words of its last message.
+/// Whether a conversation sets a task, such as translation, that depends on the exact words of its last message.
 pub fn sets_a_task(conversation: &[u8], level: MatchLevel) -> bool {
     let (lexicon, text) =
         (Lexicon::of(level), String::from_utf8_lossy(conversation).to_ascii_lowercase().replace("\\n", " "));
     text.split(|c: char| !c.is_ascii_alphabetic()).any(|word| lexicon.tasks.contains(word))
 }
 
-fn is_optional(prompt: &Gist, at: usize, lexicon: &Lexicon) -> bool {
+/// Whether the term at `at` is a filler word, in a position where dropping it keeps the meaning.
+fn is_optional(prompt: &ParsedPrompt, at: usize, lexicon: &Lexicon) -> bool {
     let (term, rest) = (&prompt.terms[at], &prompt.terms[at + 1..]);
-    let is_placed = match &*term.key {
+    let is_droppable_here = match &*term.key {
         "why" => rest.is_empty(),
-        "best" => prompt.opening == Opening::What && at == 0 && rest.iter().take(3).any(|term| term.is_plural),
+        "best" => prompt.form == RequestForm::What && at == 0 && rest.iter().take(3).any(|term| term.is_plural),
         "more" => {
-            prompt.opening == Opening::HowTo
-                && rest.first().is_none_or(|next| !next.link.is_empty() && next.link != "than")
+            prompt.form == RequestForm::HowTo
+                && rest.first().is_none_or(|next| !next.connective.is_empty() && next.connective != "than")
         }
         "i" | "it" => at > 0 && lexicon.auxiliaries.contains(&*prompt.terms[at - 1].key),
         verb if lexicon.auxiliaries.contains(verb) => at > 0,
         _ => true,
     };
-    let is_compounded = term.gap == Gap::Hyphen || rest.first().is_some_and(|next| next.gap == Gap::Hyphen);
-    lexicon.optional.contains(&*term.key) && term.kind == Kind::Word && is_placed && !is_compounded && !term.is_name()
+    let is_compounded =
+        term.separator == Separator::Hyphen || rest.first().is_some_and(|next| next.separator == Separator::Hyphen);
+    lexicon.optional.contains(&*term.key)
+        && term.kind == TokenKind::Word
+        && is_droppable_here
+        && !is_compounded
+        && !term.is_name()
 }
 
-/// The terms that `ours` has more often than `theirs`, leaving out any that stands where theirs does.
-fn spare<'a>(ours: &'a Gist, theirs: &'a Gist) -> impl Iterator<Item = usize> + 'a {
-    let count = |gist: &Gist, term: &Term| gist.terms.iter().filter(|other| other.key == term.key).count();
+/// The positions of the terms that occur more often in `ours` than in `theirs`, after the prompts' common prefix.
+fn unmatched<'a>(ours: &'a ParsedPrompt, theirs: &'a ParsedPrompt) -> impl Iterator<Item = usize> + 'a {
+    let count =
+        |prompt: &ParsedPrompt, term: &PromptTerm| prompt.terms.iter().filter(|other| other.key == term.key).count();
     let shared = ours.terms.iter().zip(&theirs.terms).take_while(|(a, b)| a.key == b.key).count();
     (shared..ours.terms.len()).filter(move |at| count(ours, &ours.terms[*at]) > count(theirs, &ours.terms[*at]))
 }
 
-/// Whether the embeddings may judge a word that only one prompt has. They are blind to some.
-fn is_harmless(terms: &[Term], at: usize, lexicon: &Lexicon) -> bool {
+/// Whether the embeddings can be trusted to judge a word that only one prompt has. They barely register negations,
+/// names, units and the like, which do change the meaning.
+fn may_be_added(terms: &[PromptTerm], at: usize, lexicon: &Lexicon) -> bool {
     let (term, next) = (&terms[at], terms.get(at + 1));
-    let is_compounded = term.gap == Gap::Hyphen || next.is_some_and(|next| next.gap == Gap::Hyphen);
+    let is_compounded =
+        term.separator == Separator::Hyphen || next.is_some_and(|next| next.separator == Separator::Hyphen);
     let is_repeated = terms[at.saturating_sub(1)..].iter().take(3).filter(|near| near.key == term.key).count() > 1;
-    let is_decisive =
-        is_repeated || [&*term.key, &term.stem, term.link].iter().any(|word| lexicon.decisive.contains(word));
-    term.kind == Kind::Word
+    let is_significant =
+        is_repeated || [&*term.key, &term.stem, term.connective].iter().any(|word| lexicon.significant.contains(word));
+    term.kind == TokenKind::Word
         && term.stem.len() > 1
         && !term.is_name()
         && !is_compounded
-        && !is_decisive
-        && (at == 0 || terms[at - 1].kind != Kind::Number)
+        && !is_significant
+        && (at == 0 || terms[at - 1].kind != TokenKind::Number)
         && !term.stem.starts_with("un")
         && !term.stem.starts_with("non")
         && !lexicon.languages.contains(&*term.stem)
 }
 
-fn least_similarity(liberty: Liberty, has_additions: bool, prompt: &Gist) -> f32 {
-    match (liberty, prompt.level) {
-        // One word moves the embedding of a long prompt less.
+/// The similarity threshold for the largest variation between two prompts.
+fn min_similarity(variation: Variation, has_additions: bool, prompt: &ParsedPrompt) -> f32 {
+    match (variation, prompt.level) {
+        // 1 - 0.108 × 7 / n, for n terms clamped to 7..=14: one word moves a longer prompt's embedding less.
         _ if has_additions => {
             1.0 - 0.108 * 7.0 / f32::from(u8::try_from(prompt.terms.len().clamp(7, 14)).unwrap_or(u8::MAX))
         }
-        (Liberty::Typo, _) => 0.5,
-        (Liberty::Surface, _) => 0.7,
-        (Liberty::Wording, MatchLevel::Relaxed) => 0.76,
-        (Liberty::Wording, MatchLevel::Strict) => 0.8,
+        (Variation::Typo, _) => 0.5,
+        (Variation::Surface, _) => 0.7,
+        (Variation::Wording, MatchLevel::Relaxed) => 0.76,
+        (Variation::Wording, MatchLevel::Strict) => 0.8,
     }
 }
 
@@ -148,8 +170,9 @@ mod tests {
 
     fn passes(a: &str, b: &str, level: MatchLevel) -> bool {
         let vocabulary = ["address", "desert", "dessert", "sulfate", "form", "from"].map(Box::from).into();
-        let (a, b) = (Gist::of(a, level), Gist::of(b, level));
-        let is_near = a.anchor() == b.anchor() && (a.sketch() ^ b.sketch()).count_ones() <= Gist::NEAR;
+        let (a, b) = (ParsedPrompt::parse(a, level), ParsedPrompt::parse(b, level));
+        let is_near = a.exact_terms_hash() == b.exact_terms_hash()
+            && (a.sketch() ^ b.sketch()).count_ones() <= ParsedPrompt::MAX_SKETCH_DISTANCE;
         is_near && verify(&a, &b, &vocabulary).is_some()
     }
 
@@ -228,7 +251,7 @@ mod tests {
         fn no_text_panics(a in PROMPT, b in PROMPT) {
             for level in LEVELS {
                 passes(&a, &b, level);
-                prop_assert!(a.get(Gist::of(&a, level).core).is_some());
+                prop_assert!(a.get(ParsedPrompt::parse(&a, level).core).is_some());
             }
             may_agree(&a, &b);
         }

@@ -1,4 +1,4 @@
-//! An OpenAI-style embeddings server.
+//! A client for an OpenAI-style `/v1/embeddings` endpoint, with keep-alive connections.
 
 use std::{sync::Arc, time::Duration};
 
@@ -16,21 +16,21 @@ use crate::{
     },
 };
 
-/// Engines close an idle connection after 5 s.
-const MAX_IDLE: Duration = Duration::from_secs(4);
+/// How long an idle connection is reused. Engines close one after 5 s.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(4);
 const MAX_DIMENSIONS: usize = 8192;
 
-pub struct Remote {
+pub struct EmbeddingsClient {
     network: Arc<dyn Network>,
     endpoint: Endpoint,
     model: Option<String>,
     key: Option<HeaderValue>,
     idle: Mutex<Vec<(Connection, Instant)>>,
-    /// Empty, since a server does not tell.
+    /// Always empty, since the API does not expose the model's vocabulary. The verifier then accepts no typos.
     pub vocabulary: Vocabulary,
 }
 
-impl Remote {
+impl EmbeddingsClient {
     pub fn new(network: Arc<dyn Network>, endpoint: Endpoint, model: Option<String>, key: Option<HeaderValue>) -> Self {
         Self { network, endpoint, model, key, idle: Mutex::default(), vocabulary: Vocabulary::new() }
     }
@@ -44,14 +44,14 @@ impl Remote {
 
         let unreachable =
             |error: std::io::Error| format!("the embeddings endpoint cannot be reached: {}", net::root_cause(&error));
-        let mut connection = match self.kept() {
-            Some(kept) => kept,
+        let mut connection = match self.take_idle() {
+            Some(idle) => idle,
             None => Connection::open(&*self.network, &self.endpoint, None).await.map_err(unreachable)?,
         };
         let response = connection.fetch(&self.endpoint, request).await.map_err(unreachable)?;
         self.idle.lock().push((connection, Instant::now()));
         if !response.status().is_success() {
-            // Its words may quote the prompt.
+            // The error's body is left out, because it may quote the prompt.
             return Err(format!("the embeddings endpoint answered {}", response.status()));
         }
         let reply = serde_json::from_slice::<Value>(response.body()).ok();
@@ -63,9 +63,10 @@ impl Remote {
             .ok_or_else(|| "the embeddings endpoint answered with no vector".to_owned())
     }
 
-    fn kept(&self) -> Option<Connection> {
+    /// The most recently used connection that is still open.
+    fn take_idle(&self) -> Option<Connection> {
         let mut idle = self.idle.lock();
-        idle.retain_mut(|(connection, since)| since.elapsed() < MAX_IDLE && connection.is_ready());
+        idle.retain_mut(|(connection, since)| since.elapsed() < IDLE_TIMEOUT && connection.is_ready());
         idle.pop().map(|(connection, _)| connection)
     }
 }

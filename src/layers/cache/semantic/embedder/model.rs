@@ -1,4 +1,4 @@
-//! A sentence-embedding model in ONNX, on one thread.
+//! An in-process sentence-embedding model: a word-piece tokenizer, an ONNX encoder on one thread, and mean pooling.
 
 use std::{collections::HashMap, error::Error, fs, path::Path, sync::Arc};
 
@@ -6,57 +6,65 @@ use rten::{ModelOptions, NodeId, RunOptions, ThreadPool, Value, op_registry};
 use rten_text::Tokenizer;
 use serde::Deserialize;
 
-use super::{Failure, Source, hub};
+use super::{EmbedError, ModelSource, hub};
 use crate::layers::cache::semantic::verifier::Vocabulary;
 
-const TOKENIZER: &str = "tokenizer.json";
-/// The first that is there is used.
-const WEIGHTS: [&str; 4] = ["onnx/model_quantized.onnx", "onnx/model.onnx", "model_quantized.onnx", "model.onnx"];
-/// Sentence models are trained on no more tokens than this.
-const WINDOW: usize = 256;
+const TOKENIZER_FILE: &str = "tokenizer.json";
+/// Where a model's weights may be, in order of preference.
+const WEIGHT_FILES: [&str; 4] = ["onnx/model_quantized.onnx", "onnx/model.onnx", "model_quantized.onnx", "model.onnx"];
+/// The context window. Sentence models are not trained on longer inputs.
+const MAX_TOKENS: usize = 256;
 
-pub struct Model {
+pub struct EmbeddingModel {
     graph: rten::Model,
     tokenizer: Tokenizer,
     pool: Arc<ThreadPool>,
 }
 
-impl Model {
-    pub fn load(source: &Source, progress: &dyn Fn(String)) -> Result<(Self, Vocabulary), String> {
+impl EmbeddingModel {
+    /// Loads the model, downloading it first if need be. `progress` receives lines for `/status`.
+    pub fn load(source: &ModelSource, progress: &dyn Fn(String)) -> Result<(Self, Vocabulary), String> {
         let folder = match source {
-            Source::Hub(name) => &hub::fetch(name, &[&[TOKENIZER], &WEIGHTS], progress)?,
-            Source::Folder(folder) if folder.is_dir() => folder,
+            ModelSource::Hub(name) => &hub::fetch(name, &[&[TOKENIZER_FILE], &WEIGHT_FILES], progress)?,
+            ModelSource::Folder(folder) if folder.is_dir() => folder,
             _ => return Err(format!("`{source}` is neither a folder nor a name on the hub, such as `owner/model`")),
         };
-        let weights = WEIGHTS.iter().map(|name| folder.join(name)).find(|path| path.is_file());
-        let weights = weights.ok_or_else(|| format!("{} has none of {}", folder.display(), WEIGHTS.join(", ")))?;
-        let unfit = |path: &Path, error: Box<dyn Error>| format!("cannot load {}: {error}", path.display());
+        let weights = WEIGHT_FILES.iter().map(|name| folder.join(name)).find(|path| path.is_file());
+        let weights = weights.ok_or_else(|| format!("{} has none of {}", folder.display(), WEIGHT_FILES.join(", ")))?;
+        let load_error = |path: &Path, error: Box<dyn Error>| format!("cannot load {}: {error}", path.display());
 
-        let path = folder.join(TOKENIZER);
-        let (tokenizer, vocabulary) = read_tokenizer(&path).map_err(|error| unfit(&path, error))?;
+        let path = folder.join(TOKENIZER_FILE);
+        let (tokenizer, vocabulary) = read_tokenizer(&path).map_err(|error| load_error(&path, error))?;
         let pool = Arc::new(ThreadPool::with_num_threads(1));
-        let graph = pool.run(|| options().load_file(&weights)).map_err(|error| unfit(&weights, error.into()))?;
+        let graph = pool.run(|| options().load_file(&weights)).map_err(|error| load_error(&weights, error.into()))?;
         let model = Self { graph, tokenizer, pool };
-        // This shows that it runs, and spares the first request its warming up.
+        // A warm-up run, which also proves that the model works.
         model
-            .run(&model.tokenizer.encode("a test", None).map_err(|error| unfit(&path, error.into()))?.into_token_ids())
-            .map_err(|error| unfit(&weights, error))?;
+            .run(
+                &model
+                    .tokenizer
+                    .encode("a test", None)
+                    .map_err(|error| load_error(&path, error.into()))?
+                    .into_token_ids(),
+            )
+            .map_err(|error| load_error(&weights, error))?;
         Ok((model, vocabulary))
     }
 
-    pub fn embed(&self, text: &str) -> Result<Vec<f32>, Failure> {
-        let failed = |error: Box<dyn Error>| Failure::Unavailable(format!("the model failed: {error}"));
+    pub fn embed(&self, text: &str) -> Result<Vec<f32>, EmbedError> {
+        let failed = |error: Box<dyn Error>| EmbedError::Unavailable(format!("the model failed: {error}"));
         // rten-text 0.27 counts each piece's "##" into its offset, and panics if that passes the end of the text.
+        // Trailing spaces prevent this, and add no tokens.
         let padded = format!("{text}{:1$}", "", 2 * text.len());
         let tokens =
             self.tokenizer.encode(padded.as_str(), None).map_err(|_| failed("its tokenizer refused a text".into()))?;
-        if tokens.token_ids().len() > WINDOW {
-            return Err(Failure::TooLong);
+        if tokens.token_ids().len() > MAX_TOKENS {
+            return Err(EmbedError::TooLong);
         }
         self.run(tokens.token_ids()).map_err(failed)
     }
 
-    /// The sum of the tokens' vectors, which points the same way as their mean.
+    /// The sum of the tokens' vectors. For cosine similarity, that is equivalent to their mean.
     fn run(&self, tokens: &[u32]) -> Result<Vec<f32>, Box<dyn Error>> {
         let input = |id: &NodeId| {
             let values = match self.graph.node_info(*id).and_then(|node| node.name()) {
@@ -69,14 +77,17 @@ impl Model {
         let inputs = self.graph.input_ids().iter().map(input).collect::<Result<_, _>>()?;
         let mut options = RunOptions::default();
         options.thread_pool = Some(self.pool.clone());
-        let [output] =
-            self.graph.run_n(inputs, [*self.graph.output_ids().first().ok_or("it has no output")?], Some(options))?;
+        let [output] = self.graph.run_n(
+            inputs,
+            [*self.graph.output_ids().first().ok_or("the model has no output")?],
+            Some(options),
+        )?;
         let ([_, _, width], states) = output.into_shape_vec::<f32, 3>()?;
         Ok((0..width).map(|axis| states.iter().skip(axis).step_by(width).sum()).collect())
     }
 }
 
-/// Only the operators that text encoders use, which keeps the others out of the binary.
+/// Registers only the operators that text encoders use, which keeps the others out of the binary.
 fn options() -> ModelOptions {
     let mut options = ModelOptions::with_ops(op_registry!(
         Add,
@@ -126,14 +137,14 @@ fn options() -> ModelOptions {
 
 fn read_tokenizer(path: &Path) -> Result<(Tokenizer, Vocabulary), Box<dyn Error>> {
     #[derive(Deserialize)]
-    struct File {
-        model: Pieces,
+    struct TokenizerFile {
+        model: WordPieceModel,
     }
     #[derive(Deserialize)]
-    struct Pieces {
+    struct WordPieceModel {
         vocab: HashMap<Box<str>, u32>,
     }
     let text = fs::read_to_string(path)?;
     let tokenizer = Tokenizer::from_json(&text)?;
-    Ok((tokenizer, serde_json::from_str::<File>(&text)?.model.vocab.into_keys().collect()))
+    Ok((tokenizer, serde_json::from_str::<TokenizerFile>(&text)?.model.vocab.into_keys().collect()))
 }

@@ -1,16 +1,17 @@
-//! Stands in for the model in a build without the `embedding` feature.
+//! A stub for the in-process model, in a build without the `embedding` feature.
 
-use super::{Failure, Source};
+pub use self::NoModel as EmbeddingModel;
+use super::{EmbedError, ModelSource};
 use crate::layers::cache::semantic::verifier::Vocabulary;
 
-pub enum Model {}
+pub enum NoModel {}
 
-impl Model {
-    pub fn load(_: &Source, _: &dyn Fn(String)) -> Result<(Self, Vocabulary), String> {
+impl NoModel {
+    pub fn load(_: &ModelSource, _: &dyn Fn(String)) -> Result<(Self, Vocabulary), String> {
         Err("this build lacks the `embedding` feature; set `cache.semantic.endpoint`".to_owned())
     }
 
-    pub fn embed(&self, _: &str) -> Result<Vec<f32>, Failure> {
+    pub fn embed(&self, _: &str) -> Result<Vec<f32>, EmbedError> {
         match *self {}
     }
 }

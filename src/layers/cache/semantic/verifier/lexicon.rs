@@ -1,4 +1,4 @@
-//! The word lists of `english.txt`.
+//! The lexicon: the word lists and rewrite rules of `english.txt`, parsed once for each match level.
 
 use std::{
     collections::{HashMap, HashSet},
@@ -7,19 +7,20 @@ use std::{
 
 use crate::policy::MatchLevel;
 
-type Entries = Vec<(&'static str, &'static str)>;
-pub type List = HashSet<&'static str>;
+/// A section's words or phrases, each with its replacement, which is empty in a plain list.
+type LexiconEntries = Vec<(&'static str, &'static str)>;
+pub type WordSet = HashSet<&'static str>;
 
-/// Runs of words, each with what it is rewritten to.
-pub struct Phrases {
-    /// By their first words, the longest first.
+/// Phrases with their replacements, for longest-match lookup.
+pub struct PhraseTable {
+    /// Keyed by first word, and sorted longest first.
     by_first: HashMap<&'static str, Vec<(Vec<&'static str>, &'static str)>>,
 }
 
-impl Phrases {
-    fn new(entries: Entries) -> Self {
+impl PhraseTable {
+    fn new(entries: LexiconEntries) -> Self {
         let mut by_first = HashMap::<_, Vec<(Vec<_>, _)>>::new();
-        // A later entry beats an earlier one.
+        // Reversed, so that a later entry overrides an earlier one.
         for (phrase, form) in entries.into_iter().rev() {
             let words: Vec<_> = phrase.split_whitespace().collect();
             by_first.entry(words[0]).or_default().push((words, form));
@@ -30,8 +31,8 @@ impl Phrases {
         Self { by_first }
     }
 
-    /// The length and the form of each phrase that `words` begin with, the longest first.
-    pub fn starting<'a>(
+    /// The length and replacement of each phrase that `words` start with, longest first.
+    pub fn prefixes_of<'a>(
         &self,
         words: impl Iterator<Item = &'a str> + Clone,
     ) -> impl Iterator<Item = (usize, &'static str)> {
@@ -42,42 +43,43 @@ impl Phrases {
     }
 }
 
+/// One field for each section of `english.txt`, whose comments say what the sections mean.
 pub struct Lexicon {
-    pub greetings: Phrases,
-    pub entreaties: Phrases,
-    pub preambles: Phrases,
-    pub courtesies: List,
-    pub small_talk: List,
-    pub smiles: List,
-    pub separable: List,
-    pub pleas: Phrases,
-    pub spelling: Phrases,
-    pub phrases: Phrases,
+    pub greetings: PhraseTable,
+    pub request_prefixes: PhraseTable,
+    pub preambles: PhraseTable,
+    pub courtesies: WordSet,
+    pub small_talk: WordSet,
+    pub emoticons: WordSet,
+    pub phrasal_verbs: WordSet,
+    pub request_suffixes: PhraseTable,
+    pub spelling: PhraseTable,
+    pub phrases: PhraseTable,
     pub synonyms: HashMap<&'static str, &'static str>,
-    pub alike_links: Entries,
-    pub instructions: List,
-    pub questions: List,
-    pub auxiliaries: List,
-    pub mentions: List,
-    pub tasks: List,
-    pub languages: List,
-    pub foreign: List,
-    pub cased: List,
-    pub cased_with_care: List,
-    pub links: List,
-    pub weak_links: List,
-    pub idioms: List,
-    pub measures: List,
-    pub labels: List,
-    pub whole_words: List,
-    pub optional: List,
-    pub institutions: List,
-    pub months: List,
-    pub prefixes: List,
-    pub titles: List,
-    pub decisive: List,
-    pub conjunctions: List,
-    pub commissions: List,
+    pub equivalent_connectives: LexiconEntries,
+    pub instructions: WordSet,
+    pub questions: WordSet,
+    pub auxiliaries: WordSet,
+    pub metalinguistic: WordSet,
+    pub tasks: WordSet,
+    pub languages: WordSet,
+    pub foreign: WordSet,
+    pub case_sensitive: WordSet,
+    pub sometimes_case_sensitive: WordSet,
+    pub connectives: WordSet,
+    pub omissible_connectives: WordSet,
+    pub idioms: WordSet,
+    pub measures: WordSet,
+    pub labels: WordSet,
+    pub stemming_exceptions: WordSet,
+    pub optional: WordSet,
+    pub institutions: WordSet,
+    pub months: WordSet,
+    pub prefixes: WordSet,
+    pub titles: WordSet,
+    pub significant: WordSet,
+    pub conjunctions: WordSet,
+    pub creation_verbs: WordSet,
 }
 
 impl Lexicon {
@@ -93,56 +95,56 @@ impl Lexicon {
     fn read(level: MatchLevel) -> Self {
         let sections = sections(level);
         let entries = |name: &str| sections[name].clone();
-        let phrases = |name| Phrases::new(entries(name));
+        let phrases = |name| PhraseTable::new(entries(name));
         let list = |name| entries(name).into_iter().map(|(word, _)| word).collect();
         let named: HashMap<_, _> = entries("synonyms").into_iter().collect();
-        // A form may itself stand for another.
+        // A canonical form may itself be a synonym of another, so follow the chain.
         let root =
             |form| std::iter::successors(Some(form), |form| named.get(form).copied()).take(4).last().unwrap_or(form);
         let synonyms = named.keys().map(|word| (*word, root(*word))).collect();
         Self {
             greetings: phrases("greetings"),
-            entreaties: phrases("entreaties"),
+            request_prefixes: phrases("request prefixes"),
             preambles: phrases("preambles"),
             courtesies: list("courtesies"),
             small_talk: list("small talk"),
-            smiles: list("smiles"),
-            separable: list("separable"),
-            pleas: phrases("pleas"),
+            emoticons: list("emoticons"),
+            phrasal_verbs: list("phrasal verbs"),
+            request_suffixes: phrases("request suffixes"),
             spelling: phrases("spelling"),
             phrases: phrases("phrases"),
             synonyms,
-            alike_links: entries("alike links"),
+            equivalent_connectives: entries("equivalent connectives"),
             instructions: list("instructions"),
             questions: list("questions"),
             auxiliaries: list("auxiliaries"),
-            mentions: list("mentions"),
+            metalinguistic: list("metalinguistic"),
             tasks: list("tasks"),
             languages: list("languages"),
             foreign: list("foreign"),
-            cased: list("cased"),
-            cased_with_care: list("cased with care"),
-            links: list("links"),
-            weak_links: list("weak links"),
+            case_sensitive: list("case sensitive"),
+            sometimes_case_sensitive: list("sometimes case sensitive"),
+            connectives: list("connectives"),
+            omissible_connectives: list("omissible connectives"),
             idioms: list("idioms"),
             measures: list("measures"),
             labels: list("labels"),
-            whole_words: list("whole words"),
+            stemming_exceptions: list("stemming exceptions"),
             optional: list("optional"),
             institutions: list("institutions"),
             months: list("months"),
             prefixes: list("prefixes"),
             titles: list("titles"),
-            decisive: list("decisive"),
+            significant: list("significant"),
             conjunctions: list("conjunctions"),
-            commissions: list("commissions"),
+            creation_verbs: list("creation verbs"),
         }
     }
 }
 
-/// Each section's words or phrases, with their forms.
-fn sections(level: MatchLevel) -> HashMap<&'static str, Entries> {
-    let (mut sections, mut name, mut form) = (HashMap::<_, Entries>::new(), "", "");
+/// Parses `english.txt`. At the relaxed level, each section `NAME relaxed` is merged into `NAME`.
+fn sections(level: MatchLevel) -> HashMap<&'static str, LexiconEntries> {
+    let (mut sections, mut name, mut form) = (HashMap::<_, LexiconEntries>::new(), "", "");
     for line in include_str!("english.txt").lines().filter(|line| !line.starts_with('#')) {
         if let Some(heading) = line.strip_prefix('[').and_then(|rest| rest.strip_suffix(']')) {
             (name, form) =
