@@ -4,9 +4,9 @@
 
 use std::{env, sync::LazyLock};
 
-use sluicegate::testing::fuzz::{Check, TARGETS};
+use sluicegate::testing::fuzz::{FuzzTarget, TARGETS};
 
-static CHECK: LazyLock<Check> = LazyLock::new(|| {
+static CHECK: LazyLock<FuzzTarget> = LazyLock::new(|| {
     let wanted = env::var("FUZZ_TARGET").unwrap_or_default();
     let target = TARGETS.into_iter().find(|(name, _)| *name == wanted);
     target.expect("FUZZ_TARGET should name a folder of fuzz/seeds").1

@@ -1,4 +1,13 @@
-//! All knowledge of formats: routes, JSON, event streams and the engines' dialects.
+//! Wire formats: routes, JSON, server-sent events, HTTP/1.1, the three API dialects, and the differences between engines.
+//!
+//! | Subject | Modules |
+//! |---|---|
+//! | Syntax | [`json`], [`sse`], [`http1`], [`multipart`], [`query`], [`headers`], [`cache_control`] |
+//! | Reading a request | [`route`], [`request`], [`prompt`], [`prefix`], [`canonical`], [`question`] |
+//! | Changing or deriving a request | [`edit`], [`continuation`], [`warmup`] |
+//! | Reading a reply | [`reply`], [`event_template`] |
+//! | Writing a reply | [`envelope`], [`convert`], [`resumed_stream`] |
+//! | Engines | [`engine`], [`metrics`], [`model_list`] |
 //!
 //! Nothing here reads a clock or a socket, and nothing panics on any input.
 
@@ -7,6 +16,7 @@ pub mod canonical;
 pub mod continuation;
 pub mod convert;
 pub mod edit;
+pub mod engine;
 pub mod envelope;
 pub mod event_template;
 pub mod headers;

@@ -7,7 +7,10 @@ use std::{borrow::Cow, fmt, time::Duration};
 use bytes::Bytes;
 use http::{HeaderMap, StatusCode};
 
-use crate::call::Served;
+use crate::{
+    call::Served,
+    protocol::engine::{EngineErrorClass, classify_error},
+};
 
 /// The stable name of a failure, as callers see it in `error.code`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -136,11 +139,10 @@ impl Error {
 
     /// An engine's own error, which keeps its status and body.
     pub fn from_engine(status: StatusCode, body: Option<Bytes>) -> Self {
-        let code = match status.as_u16() {
-            429 | 503 | 529 => Code::EngineBusy,
-            // 424 is how TGI reports a failed generation. 501 is llama.cpp's "not with this model".
-            408 | 424 | 500 | 502.. => Code::BackendFailed,
-            _ => Code::EngineRefused,
+        let code = match classify_error(status) {
+            EngineErrorClass::Busy => Code::EngineBusy,
+            EngineErrorClass::Failed => Code::BackendFailed,
+            EngineErrorClass::Refused => Code::EngineRefused,
         };
         let mut error = Self::new(code, format!("the engine reported an error with status {}", status.as_u16()));
         error.status = status;

@@ -1,4 +1,4 @@
-//! Changes to a request body that leave every other byte as the caller sent it.
+//! Zero-copy edits to a request body, which leave every other byte as the caller sent it.
 
 use std::{collections::VecDeque, io::IoSlice, ops::Range};
 
@@ -20,18 +20,18 @@ impl EditedBody {
     pub fn new(original: &Bytes, edits: impl IntoIterator<Item = Edit>) -> Self {
         let mut edits: Vec<Edit> = edits.into_iter().collect();
         edits.sort_by_key(|edit| edit.range.start);
-        let mut pieces = VecDeque::with_capacity(2 * edits.len() + 2);
+        let mut segments = VecDeque::with_capacity(2 * edits.len() + 2);
         let mut at = 0;
         for edit in edits {
-            pieces.extend([original.slice(at..edit.range.start), edit.text]);
+            segments.extend([original.slice(at..edit.range.start), edit.text]);
             at = edit.range.end;
         }
-        pieces.push_back(original.slice(at..));
-        pieces.retain(|piece| !piece.is_empty());
-        Self(pieces)
+        segments.push_back(original.slice(at..));
+        segments.retain(|segment| !segment.is_empty());
+        Self(segments)
     }
 
-    /// `head` must not be empty.
+    /// Puts the HTTP head before the body, so that one vectored write sends both. `head` must not be empty.
     pub fn prepend(&mut self, head: Bytes) {
         self.0.push_front(head);
     }
@@ -47,16 +47,16 @@ impl Buf for EditedBody {
     }
 
     fn chunk(&self) -> &[u8] {
-        self.0.front().map_or(&[], |piece| piece)
+        self.0.front().map_or(&[], |segment| segment)
     }
 
     fn chunks_vectored<'a>(&'a self, slices: &mut [IoSlice<'a>]) -> usize {
-        slices.iter_mut().zip(&self.0).map(|(slice, piece)| *slice = IoSlice::new(piece)).count()
+        slices.iter_mut().zip(&self.0).map(|(slice, segment)| *slice = IoSlice::new(segment)).count()
     }
 
     fn advance(&mut self, mut count: usize) {
-        while let Some(piece) = self.0.pop_front_if(|piece| piece.len() <= count) {
-            count -= piece.len();
+        while let Some(segment) = self.0.pop_front_if(|segment| segment.len() <= count) {
+            count -= segment.len();
         }
         if count > 0 {
             self.0[0].advance(count);

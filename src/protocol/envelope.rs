@@ -1,4 +1,4 @@
-//! Errors in the shapes that the official SDKs raise.
+//! Error envelopes: each dialect's JSON for an error, in the shape that makes the official SDKs raise an exception.
 
 use bytes::Bytes;
 use http::StatusCode;
@@ -16,15 +16,16 @@ pub struct ErrorEnvelope<'a> {
 }
 
 impl ErrorEnvelope<'_> {
+    /// The error as the body of a reply.
     pub fn body(self) -> Bytes {
         self.json().to_string().into()
     }
 
-    /// The error as a stream's last event. The SDKs take a stream that merely stops for a success.
+    /// The error as a stream's last event. Without one, the SDKs treat a stream that stops early as a success.
     pub fn event(self) -> Bytes {
         let mut data = self.json();
         if self.dialect == Dialect::Responses {
-            // The dialect's own error event is flat, but the SDKs raise only on `error`.
+            // The dialect's own error event is flat, but the SDKs raise only on a nested `error` member. Send both.
             data["type"] = "error".into();
             data["code"] = self.code.into();
             data["message"] = self.message.into();
@@ -55,13 +56,14 @@ impl ErrorEnvelope<'_> {
     }
 }
 
-/// The words in an engine's error, whichever shape it has.
+/// Extracts the message from an engine's error body, whether that is nested or flat.
 pub fn error_message(data: &[u8]) -> Option<String> {
     let error: Value = serde_json::from_slice(data).ok()?;
-    let places = ["/error/message", "/error", "/message"];
-    places.iter().find_map(|place| error.pointer(place)?.as_str()).map(str::to_owned)
+    let pointers = ["/error/message", "/error", "/message"];
+    pointers.iter().find_map(|pointer| error.pointer(pointer)?.as_str()).map(str::to_owned)
 }
 
+/// Extracts `error.code` from an error body, if it is a string.
 pub fn error_code(data: &[u8]) -> Option<String> {
     Some(serde_json::from_slice::<Value>(data).ok()?.pointer("/error/code")?.as_str()?.to_owned())
 }

@@ -1,39 +1,41 @@
-//! Recognises a token's event by its likeness to an earlier one, which spares it the parsing.
+//! The fast path for streamed tokens: matches an event against the bytes of an earlier one, instead of parsing it.
 //!
 //! An engine writes the same bytes around each token's text. An event that differs from an earlier one only inside that
-//! string is valid if the string is, and can say nothing new but its text.
+//! string is valid JSON if the string is, and carries no new information but its text.
 
 use std::ops::Range;
 
 use super::json;
 
 /// Larger events hold such things as log probabilities, which differ each time.
-const MAX_BYTES: usize = 512;
+const MAX_EVENT_BYTES: usize = 512;
 
+/// The bytes around the text of a stream's token events. The default matches nothing.
 #[derive(Debug, Default)]
 pub struct EventTemplate {
-    /// An event less its string, which stood `at` this offset.
-    around: Vec<u8>,
-    at: usize,
+    /// The event's bytes, with the string and its quotes removed.
+    surrounding: Vec<u8>,
+    /// The offset at which the string was removed.
+    string_at: usize,
 }
 
 impl EventTemplate {
-    /// `unit` must hold no news but the inside of a string, at `text`.
-    pub fn learn(&mut self, unit: &[u8], text: Range<usize>) {
-        // Any other ending could depend on the byte after it.
-        if unit.len() <= MAX_BYTES && unit.ends_with(b"\n\n") {
-            self.at = text.start - 1;
-            self.around.clear();
-            self.around.reserve_exact(unit.len());
-            self.around.extend_from_slice(&unit[..self.at]);
-            self.around.extend_from_slice(&unit[text.end + 1..]);
+    /// Makes `frame` the template. Its only new information must be the contents of the string at `text`.
+    pub fn learn(&mut self, frame: &[u8], text: Range<usize>) {
+        // With any other line ending, where the frame ends could depend on the next byte.
+        if frame.len() <= MAX_EVENT_BYTES && frame.ends_with(b"\n\n") {
+            self.string_at = text.start - 1;
+            self.surrounding.clear();
+            self.surrounding.reserve_exact(frame.len());
+            self.surrounding.extend_from_slice(&frame[..self.string_at]);
+            self.surrounding.extend_from_slice(&frame[text.end + 1..]);
         }
     }
 
-    /// The text of `unit`, still escaped, if it has some and is otherwise the same.
-    pub fn match_text<'a>(&self, unit: &'a [u8]) -> Option<&'a str> {
-        let (before, after) = self.around.split_at(self.at);
-        let string = unit.strip_prefix(before)?.strip_suffix(after).filter(|_| !after.is_empty())?;
+    /// The text of `frame`, still escaped, if it is not empty and the rest of the frame matches the template.
+    pub fn match_text<'a>(&self, frame: &'a [u8]) -> Option<&'a str> {
+        let (before, after) = self.surrounding.split_at(self.string_at);
+        let string = frame.strip_prefix(before)?.strip_suffix(after).filter(|_| !after.is_empty())?;
         json::string(string).filter(|text| !text.is_empty())
     }
 }
@@ -43,7 +45,7 @@ mod tests {
     use super::*;
 
     #[test]
-    fn only_one_whole_string_fits() {
+    fn only_one_whole_string_matches() {
         let event = |text: &str| format!("data: {{\"text\":\"{text}\"}}\n\n");
         let mut template = EventTemplate::default();
         assert_eq!(template.match_text(br#""a""#), None);

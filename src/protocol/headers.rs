@@ -34,24 +34,21 @@ const EMPTY: HeaderValue = HeaderValue::from_static("");
 pub const CLOSE: HeaderValue = HeaderValue::from_static("close");
 pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
+/// The headers that ask for, or accept, an upgrade to WebSocket.
 pub const WEBSOCKET: [(HeaderName, HeaderValue); 2] = [
     (header::CONNECTION, HeaderValue::from_static("upgrade")),
     (header::UPGRADE, HeaderValue::from_static("websocket")),
 ];
 
-/// Headers with which a caller could jump vLLM's queue or pick its rank.
-pub const ENGINE_CONTROLS: [HeaderName; 2] =
-    [HeaderName::from_static("x-vllm-priority"), HeaderName::from_static("x-data-parallel-rank")];
-
-/// Removes the headers that describe one hop's connection or framing, and those that `also` picks.
+/// Removes the hop-by-hop headers (RFC 9110, section 7.6.1), the framing headers, and any for which `also` is true.
 pub fn strip_hop_by_hop(headers: &mut HeaderMap, also: impl Fn(&HeaderName) -> bool) {
-    let listed: SmallVec<[&str; 2]> = headers
+    let named_in_connection: SmallVec<[&str; 2]> = headers
         .get_all(header::CONNECTION)
         .iter()
         .filter_map(|value| value.to_str().ok())
         .flat_map(|list| list.split(',').map(str::trim))
         .collect();
-    let is_hop = |name: &str| {
+    let is_hop_by_hop = |name: &str| {
         matches!(
             name,
             "connection"
@@ -65,27 +62,28 @@ pub fn strip_hop_by_hop(headers: &mut HeaderMap, also: impl Fn(&HeaderName) -> b
                 | "trailer"
                 | "transfer-encoding"
                 | "upgrade"
-        ) || listed.iter().any(|token| token.eq_ignore_ascii_case(name))
+        ) || named_in_connection.iter().any(|token| token.eq_ignore_ascii_case(name))
     };
-    let doomed: SmallVec<[HeaderName; 4]> =
-        headers.keys().filter(|name| is_hop(name.as_str()) || also(name)).cloned().collect();
-    drop(listed);
-    for name in doomed {
+    let to_remove: SmallVec<[HeaderName; 4]> =
+        headers.keys().filter(|name| is_hop_by_hop(name.as_str()) || also(name)).cloned().collect();
+    drop(named_in_connection);
+    for name in to_remove {
         headers.remove(name);
     }
 }
 
-/// Removes what an earlier request was told of its budgets and of the load, from a reply that another now reads.
+/// Prepares a stored reply for another request: removes the rate-limit and load headers, which are out of date, and the
+/// hop-by-hop ones.
 pub fn strip_per_request(headers: &mut HeaderMap) {
     strip_hop_by_hop(headers, |name| name.as_str().starts_with("x-ratelimit-") || name == LOAD);
 }
 
-/// A copy to keep. Values that were received are slices of a connection's buffer, and would pin all of it.
+/// Copies headers for long-term storage. Received values are slices of a connection's buffer, and would pin all of it.
 pub fn deep_copy(headers: &HeaderMap) -> HeaderMap {
     headers.iter().map(|(name, value)| (name.clone(), concat_value(&[value.as_bytes()]))).collect()
 }
 
-/// A header's value, if it is there and is text.
+/// A header's value, if it is present and is visible ASCII.
 pub fn text<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
 }
@@ -95,7 +93,7 @@ pub fn value(text: String) -> HeaderValue {
     HeaderValue::try_from(text).unwrap_or(EMPTY)
 }
 
-/// A value from parts that are known to be fit for one. It costs much less than formatting them.
+/// Concatenates bytes that are known to be valid in a header value. It costs much less than `format!`.
 pub fn concat_value(parts: &[&[u8]]) -> HeaderValue {
     let mut text = SmallVec::<[u8; 64]>::new();
     for part in parts {
@@ -124,24 +122,26 @@ pub fn is_event_stream(headers: &HeaderMap) -> bool {
         .is_some_and(|kind| kind.eq_ignore_ascii_case(EVENT_STREAM))
 }
 
-/// Whether a refusal is from a gateway's or a provider's limits on one caller. Engines send no such headers.
+/// Whether a 429 comes from a gateway's or a provider's limit on one caller, and not from an overloaded engine. Engines
+/// send no rate-limit headers.
 pub fn is_caller_rate_limit(status: StatusCode, headers: &HeaderMap) -> bool {
     status == StatusCode::TOO_MANY_REQUESTS
         && headers.keys().any(|name| name == SHOULD_RETRY || name.as_str().contains("ratelimit"))
 }
 
-/// What a gateway tells those in front of it, in `x-sluicegate-load`.
+/// Formats `x-sluicegate-load`, in which a gateway reports its load to the gateways in front of it.
 pub fn load_value(load: BackendLoad) -> HeaderValue {
     value(format!("requests={}, prefill={}", round_to_u64(load.requests), round_to_u64(load.prefill)))
 }
 
+/// Parses `x-sluicegate-load`.
 pub fn parse_load(headers: &HeaderMap) -> Option<BackendLoad> {
     let members = text(headers, &LOAD)?.split(',').filter_map(|member| member.trim().split_once('='));
     let count = |name| members.clone().find(|member| member.0 == name)?.1.parse::<u32>().ok().map(f64::from);
     Some(BackendLoad { requests: count("requests")?, prefill: count("prefill")? })
 }
 
-/// How long an engine asks to be left alone, up to a day.
+/// The delay in `retry-after-ms`, or else in `Retry-After` (seconds or a date), capped at a day.
 pub fn retry_after(headers: &HeaderMap, now: SystemTime) -> Option<Duration> {
     let number = |name, unit: f64| Duration::try_from_secs_f64(text(headers, &name)?.parse::<f64>().ok()? * unit).ok();
     let date = || {

@@ -1,4 +1,4 @@
-//! HTTP/1.1 as a client speaks it, with no I/O: requests to bytes here, and bytes to responses in [`ResponseDecoder`].
+//! A sans-I/O HTTP/1.1 client codec: [`EncodedRequest`] serialises a request, and [`ResponseDecoder`] parses its response.
 
 mod decoder;
 
@@ -9,23 +9,25 @@ pub use self::decoder::{BodyPart, ResponseDecoder, is_malformed};
 use super::{edit::EditedBody, headers};
 
 /// Enough for the head of a request from an SDK.
-const USUAL_HEAD: usize = 1024;
+const HEAD_CAPACITY_BYTES: usize = 1024;
 
-/// A request as it is sent, and what reads the response to it.
+/// A serialised request, with the decoder for its response.
 pub struct EncodedRequest {
     pub bytes: EditedBody,
     pub decoder: ResponseDecoder,
 }
 
 impl EncodedRequest {
-    /// `base` goes before the path of `uri`, and must be a path too. The framing is that of `body`, whatever `headers` say.
+    /// Serialises a request. `base` is prefixed to the path of `uri`, and must be a valid path too.
+    ///
+    /// Any `Host` or framing header in `headers` is ignored: `host` and the length of `body` are sent instead.
     pub fn new<'a>(
         method: &Method,
         (host, base, uri): (&HeaderValue, &str, &Uri),
         headers: impl IntoIterator<Item = (&'a HeaderName, &'a HeaderValue)>,
         mut body: EditedBody,
     ) -> Self {
-        let mut head = Vec::with_capacity(USUAL_HEAD);
+        let mut head = Vec::with_capacity(HEAD_CAPACITY_BYTES);
         let mut write = |parts: &[&[u8]]| parts.iter().for_each(|part| head.extend_from_slice(part));
         write(&[method.as_str().as_bytes(), b" ", base.as_bytes(), uri.path().as_bytes()]);
         if let Some(query) = uri.query() {
@@ -42,10 +44,10 @@ impl EncodedRequest {
         }
         write(&[b"\r\n"]);
         body.prepend(head.into());
-        Self { bytes: body, decoder: ResponseDecoder::after(method) }
+        Self { bytes: body, decoder: ResponseDecoder::for_method(method) }
     }
 
-    /// One of the gateway's own requests.
+    /// Serialises a request that the gateway makes itself, such as a health check.
     pub fn to(host: &str, request: &Request<Bytes>) -> Self {
         let (host, body) = (headers::concat_value(&[host.as_bytes()]), EditedBody::new(request.body(), []));
         Self::new(request.method(), (&host, "", request.uri()), request.headers(), body)
@@ -62,9 +64,9 @@ mod tests {
 
     #[test]
     fn a_request_has_one_host_and_is_framed_by_its_body_alone() {
-        let lying = Request::post("/a?b").header("content-length", 9).header("transfer-encoding", "chunked");
+        let misframed = Request::post("/a?b").header("content-length", 9).header("transfer-encoding", "chunked");
         assert_eq!(
-            sent(lying.header("x", "y"), "hi"),
+            sent(misframed.header("x", "y"), "hi"),
             "POST /a?b HTTP/1.1\r\nhost: h\r\nx: y\r\ncontent-length: 2\r\n\r\nhi"
         );
         assert_eq!(sent(Request::post("/"), ""), "POST / HTTP/1.1\r\nhost: h\r\ncontent-length: 0\r\n\r\n");

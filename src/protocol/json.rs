@@ -1,8 +1,8 @@
-//! A validating JSON reader that builds nothing and says where each value lies.
+//! A validating, zero-copy JSON scanner that reports the byte range of each value.
 //!
 //! Editing a body in place needs byte offsets, and reading a streamed event must not allocate.
 //! `serde_json` offers neither. A document is read once, front to back: a visitor descends into the
-//! members that it wants, and the rest are checked and passed over.
+//! members that it wants, and the rest are validated and skipped.
 
 use std::{borrow::Cow, fmt, ops::Range, str::FromStr};
 
@@ -10,23 +10,23 @@ use wide::{u8x16, u8x32};
 
 /// Arrays and objects may nest this deep.
 pub const MAX_DEPTH: u32 = 128;
-/// Prompts are mostly plain text, so strings are searched this many bytes at a time.
-const BLOCK: usize = 32;
+/// Most of a request is strings, so they are scanned with SIMD, this many bytes at a time.
+const BLOCK_BYTES: usize = 32;
 
 /// Why, and at which byte, a document is not acceptable JSON.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Malformed {
+pub struct JsonError {
     problem: &'static str,
     at: usize,
 }
 
-impl fmt::Display for Malformed {
+impl fmt::Display for JsonError {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{} at byte {}", self.problem, self.at)
     }
 }
 
-pub type Result<T = ()> = std::result::Result<T, Malformed>;
+pub type JsonResult<T = ()> = Result<T, JsonError>;
 
 /// One value, exactly as it was written.
 #[derive(Debug, Clone, Copy)]
@@ -44,11 +44,11 @@ impl<'a> RawJson<'a> {
         self.raw == "null"
     }
 
-    /// Whether this is a string or an array with something in it.
+    /// Whether this is a non-empty string or a non-empty array.
     pub fn is_non_empty(self) -> bool {
         match self.raw.as_bytes() {
-            [b'"', inside @ .., b'"'] => !inside.is_empty(),
-            [b'[', inside @ .., b']'] => !inside.trim_ascii().is_empty(),
+            [b'"', contents @ .., b'"'] => !contents.is_empty(),
+            [b'[', contents @ .., b']'] => !contents.trim_ascii().is_empty(),
             _ => false,
         }
     }
@@ -58,7 +58,7 @@ impl<'a> RawJson<'a> {
         self.raw.strip_prefix('"')?.strip_suffix('"')
     }
 
-    /// A string's contents. `None` for other values, and for a lone surrogate.
+    /// A string's contents, unescaped. `None` for other values, and for a lone surrogate.
     pub fn text(self) -> Option<Cow<'a, str>> {
         let escaped = self.escaped()?;
         if escaped.contains('\\') {
@@ -73,24 +73,25 @@ impl<'a> RawJson<'a> {
     }
 }
 
-/// A position in a document, always at the start of a value when a visitor holds it.
+/// A cursor in a document. A visitor receives it at the start of a value, and either reads that whole value or leaves
+/// it to be skipped.
 pub struct JsonReader<'a> {
     text: &'a str,
     at: usize,
     depth: u32,
-    needless_escapes: usize,
+    optional_escapes: usize,
 }
 
-/// Engines accept a byte-order mark, and `curl -d @file` sends one if the file has it.
+/// Removes a UTF-8 byte-order mark. Engines accept one, and `curl -d @file` sends one if the file has it.
 pub fn strip_bom(bytes: &[u8]) -> &[u8] {
     bytes.strip_prefix("\u{feff}".as_bytes()).unwrap_or(bytes)
 }
 
-/// Checks that `bytes` hold exactly one JSON value, and lets `visit` look into it.
-pub fn read<'a>(bytes: &'a [u8], visit: impl FnOnce(&mut JsonReader<'a>) -> Result) -> Result {
+/// Validates that `bytes` hold exactly one JSON value, and calls `visit` on it.
+pub fn read<'a>(bytes: &'a [u8], visit: impl FnOnce(&mut JsonReader<'a>) -> JsonResult) -> JsonResult {
     let text = simdutf8::compat::from_utf8(bytes)
-        .map_err(|error| Malformed { problem: "text that is not UTF-8", at: error.valid_up_to() })?;
-    let mut reader = JsonReader { text, at: bytes.len() - strip_bom(bytes).len(), depth: 0, needless_escapes: 0 };
+        .map_err(|error| JsonError { problem: "text that is not UTF-8", at: error.valid_up_to() })?;
+    let mut reader = JsonReader { text, at: bytes.len() - strip_bom(bytes).len(), depth: 0, optional_escapes: 0 };
     reader.whitespace();
     let start = reader.at;
     visit(&mut reader)?;
@@ -101,13 +102,13 @@ pub fn read<'a>(bytes: &'a [u8], visit: impl FnOnce(&mut JsonReader<'a>) -> Resu
     }
 }
 
-/// The inside of `bytes`, still escaped, if they are exactly one string.
+/// The contents of a string, still escaped, if `bytes` are exactly one valid JSON string.
 pub fn string(bytes: &[u8]) -> Option<&str> {
     let text = str::from_utf8(bytes).ok()?;
-    let inside = text.strip_prefix('"')?.strip_suffix('"')?;
-    let mut reader = JsonReader { text, at: 0, depth: 0, needless_escapes: 0 };
-    let is_plain = || bytes.len() <= BLOCK && inside.bytes().all(|byte| !matches!(byte, ..b' ' | b'"' | b'\\'));
-    (is_plain() || reader.string().is_ok() && reader.peek().is_none()).then_some(inside)
+    let contents = text.strip_prefix('"')?.strip_suffix('"')?;
+    let mut reader = JsonReader { text, at: 0, depth: 0, optional_escapes: 0 };
+    let is_plain = || bytes.len() <= BLOCK_BYTES && contents.bytes().all(|byte| !matches!(byte, ..b' ' | b'"' | b'\\'));
+    (is_plain() || reader.string().is_ok() && reader.peek().is_none()).then_some(contents)
 }
 
 impl<'a> JsonReader<'a> {
@@ -115,9 +116,9 @@ impl<'a> JsonReader<'a> {
         self.at
     }
 
-    /// How many `\u` and `\/` it has passed. Only these have another spelling.
-    pub fn needless_escapes(&self) -> usize {
-        self.needless_escapes
+    /// The number of `\u` and `\/` escapes read so far. A string without any has only one spelling.
+    pub fn optional_escapes(&self) -> usize {
+        self.optional_escapes
     }
 
     pub fn at_object(&self) -> bool {
@@ -128,21 +129,21 @@ impl<'a> JsonReader<'a> {
         self.peek() == Some(b'[')
     }
 
-    /// Takes the value as a whole.
-    pub fn value(&mut self) -> Result<RawJson<'a>> {
-        self.spanning(Self::skip)
+    /// Reads the value without descending into it.
+    pub fn value(&mut self) -> JsonResult<RawJson<'a>> {
+        self.capture(Self::skip)
     }
 
-    /// Runs `visit` on the value, and then returns it as a whole.
-    pub fn spanning(&mut self, visit: impl FnOnce(&mut Self) -> Result) -> Result<RawJson<'a>> {
+    /// Runs `visit`, which must read the value, and returns the text that it read.
+    pub fn capture(&mut self, visit: impl FnOnce(&mut Self) -> JsonResult) -> JsonResult<RawJson<'a>> {
         let at = self.at;
         visit(self)?;
         let raw = &self.text[at..self.at];
         Ok(RawJson { raw, at })
     }
 
-    /// Visits each member by its decoded name. Any other kind of value is passed over.
-    pub fn members(&mut self, mut visit: impl FnMut(&mut Self, &str) -> Result) -> Result {
+    /// Visits each member by its decoded name. Any other kind of value is skipped.
+    pub fn members(&mut self, mut visit: impl FnMut(&mut Self, &str) -> JsonResult) -> JsonResult {
         if !self.at_object() {
             return self.skip();
         }
@@ -155,8 +156,8 @@ impl<'a> JsonReader<'a> {
         Ok(())
     }
 
-    /// Visits each element. Any other kind of value is passed over.
-    pub fn elements(&mut self, mut visit: impl FnMut(&mut Self) -> Result) -> Result {
+    /// Visits each element. Any other kind of value is skipped.
+    pub fn elements(&mut self, mut visit: impl FnMut(&mut Self) -> JsonResult) -> JsonResult {
         if !self.at_array() {
             return self.skip();
         }
@@ -169,8 +170,8 @@ impl<'a> JsonReader<'a> {
         Ok(())
     }
 
-    /// Enters a list. Returns whether there is anything in it.
-    fn open(&mut self, close: u8) -> Result<bool> {
+    /// Enters an array or an object. Returns whether it has any items.
+    fn open(&mut self, close: u8) -> JsonResult<bool> {
         if self.depth == MAX_DEPTH {
             return self.fail("nesting more than 128 levels deep");
         }
@@ -181,9 +182,9 @@ impl<'a> JsonReader<'a> {
         Ok(has_more)
     }
 
-    /// Moves on from the item whose value is at `start`. Returns whether another follows.
+    /// Advances past the item whose value is at `start`. Returns whether another follows.
     #[inline(never)]
-    fn next(&mut self, start: usize, close: u8) -> Result<bool> {
+    fn next(&mut self, start: usize, close: u8) -> JsonResult<bool> {
         self.finish(start)?;
         if self.eat(b',') {
             self.whitespace();
@@ -193,8 +194,8 @@ impl<'a> JsonReader<'a> {
         if self.eat(close) { Ok(false) } else { self.fail("expected ',' or a closing bracket") }
     }
 
-    /// Passes over the value at `start`, if its visitor has left it.
-    fn finish(&mut self, start: usize) -> Result {
+    /// Skips the value at `start` if its visitor did not read it, and then any whitespace.
+    fn finish(&mut self, start: usize) -> JsonResult {
         if self.at == start {
             self.skip()?;
         }
@@ -202,9 +203,9 @@ impl<'a> JsonReader<'a> {
         Ok(())
     }
 
-    /// Reads a member up to its value.
+    /// Reads a member's name and the colon after it.
     #[inline(never)]
-    fn name(&mut self) -> Result<Cow<'a, str>> {
+    fn name(&mut self) -> JsonResult<Cow<'a, str>> {
         if self.peek() != Some(b'"') {
             return self.fail("expected a member's name in double quotes");
         }
@@ -212,7 +213,7 @@ impl<'a> JsonReader<'a> {
         let name = if self.short_string() {
             Cow::Borrowed(&self.text[start..self.at - 1])
         } else {
-            self.spanning(Self::string)?.text().unwrap_or_default()
+            self.capture(Self::string)?.text().unwrap_or_default()
         };
         self.whitespace();
         if !self.eat(b':') {
@@ -222,28 +223,28 @@ impl<'a> JsonReader<'a> {
         Ok(name)
     }
 
-    fn skip(&mut self) -> Result {
+    fn skip(&mut self) -> JsonResult {
         match self.peek() {
             Some(b'"') if self.short_string() => Ok(()),
             Some(b'"') => self.string(),
             Some(b'{') => self.members(|_, _| Ok(())),
             Some(b'[') => self.elements(|_| Ok(())),
             Some(b'-' | b'0'..=b'9') => self.number(),
-            Some(b't') => self.word("true"),
-            Some(b'f') => self.word("false"),
-            _ => self.word("null"),
+            Some(b't') => self.literal("true"),
+            Some(b'f') => self.literal("false"),
+            _ => self.literal("null"),
         }
     }
 
-    fn word(&mut self, word: &str) -> Result {
-        if !self.rest().starts_with(word.as_bytes()) {
+    fn literal(&mut self, literal: &str) -> JsonResult {
+        if !self.rest().starts_with(literal.as_bytes()) {
             return self.fail("expected a value");
         }
-        self.at += word.len();
+        self.at += literal.len();
         Ok(())
     }
 
-    /// Passes over a string if it is short and has no escapes, as most names are.
+    /// Skips a string if it is under 16 bytes and has no escapes, as most names are. Returns whether it did.
     #[inline]
     fn short_string(&mut self) -> bool {
         let Some(block) = self.rest()[1..].first_chunk() else { return false };
@@ -255,18 +256,18 @@ impl<'a> JsonReader<'a> {
         is_short
     }
 
-    fn string(&mut self) -> Result {
+    fn string(&mut self) -> JsonResult {
         self.at += 1;
         loop {
             self.at += match self.rest() {
                 [b'"', ..] => break,
-                [b'\\', b'"' | b'\\' | b'b' | b'f' | b'n' | b'r' | b't', ..] => 2,
-                [b'\\', b'/', ..] => self.needless_escape(2),
+                [b'\\', b'"' | b'b' | b'\\' | b'f' | b'n' | b'r' | b't', ..] => 2,
+                [b'\\', b'/', ..] => self.count_optional_escape(2),
                 [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(|x| x.is_ascii_hexdigit()) => {
-                    self.needless_escape(6)
+                    self.count_optional_escape(6)
                 }
                 [b'\\', ..] => return self.fail("an invalid escape"),
-                rest @ [b' '..=u8::MAX, ..] => prose(rest),
+                rest @ [b' '..=u8::MAX, ..] => prose_len(rest),
                 _ => return self.fail("an unescaped control character, such as a line break, in a string"),
             };
         }
@@ -274,12 +275,12 @@ impl<'a> JsonReader<'a> {
         Ok(())
     }
 
-    fn needless_escape(&mut self, length: usize) -> usize {
-        self.needless_escapes += 1;
+    fn count_optional_escape(&mut self, length: usize) -> usize {
+        self.optional_escapes += 1;
         length
     }
 
-    fn number(&mut self) -> Result {
+    fn number(&mut self) -> JsonResult {
         self.eat(b'-');
         if !self.eat(b'0') {
             self.digits()?;
@@ -294,7 +295,7 @@ impl<'a> JsonReader<'a> {
         Ok(())
     }
 
-    fn digits(&mut self) -> Result {
+    fn digits(&mut self) -> JsonResult {
         let count = self.rest().iter().take_while(|b| b.is_ascii_digit()).count();
         if count == 0 {
             return self.fail("expected a digit");
@@ -324,23 +325,25 @@ impl<'a> JsonReader<'a> {
     }
 
     #[cold]
-    fn fail<T>(&self, problem: &'static str) -> Result<T> {
+    fn fail<T>(&self, problem: &'static str) -> JsonResult<T> {
         let problem = self.peek().map_or("an unexpected end", |_| problem);
-        Err(Malformed { problem, at: self.at })
+        Err(JsonError { problem, at: self.at })
     }
 }
 
-/// How many leading bytes of a string are plain text, `\n` or `\"`. Prompts hold little else. The first must be plain.
-fn prose(bytes: &[u8]) -> usize {
+/// The length of the leading run of plain text, `\n` and `\"` in a string. The first byte must be plain text.
+///
+/// This is the cheapest scan, and prose holds little else. It may stop early, but never inside an escape.
+fn prose_len(bytes: &[u8]) -> usize {
     let mut rest = bytes;
     let stops = loop {
         let Some(block) = rest.first_chunk() else {
-            let mut padded = [0; BLOCK + 1];
+            let mut padded = [0; BLOCK_BYTES + 1];
             padded[..rest.len()].copy_from_slice(rest);
-            break stops(&padded);
+            break prose_stops(&padded);
         };
-        match stops(block) {
-            0 => rest = &rest[BLOCK..],
+        match prose_stops(block) {
+            0 => rest = &rest[BLOCK_BYTES..],
             stops => break stops,
         }
     };
@@ -348,9 +351,10 @@ fn prose(bytes: &[u8]) -> usize {
     before + usize::from(bytes[before] != b'\\')
 }
 
-/// A bit for each byte that is followed by a control character, a closing quote, or the rest of an unusual escape.
+/// Sets a bit for each byte that is followed by a control character or by what may be the closing quote, and for each
+/// backslash that is followed by anything but `n` or `"`.
 #[inline]
-fn stops(block: &[u8; BLOCK + 1]) -> u32 {
+fn prose_stops(block: &[u8; BLOCK_BYTES + 1]) -> u32 {
     let ([these @ .., _], [_, next @ ..]) = (block, block);
     let (these, next) = (u8x32::from_array(*these), u8x32::from_array(*next));
     let is = |bytes: u8x32, byte| bytes.simd_eq(u8x32::splat(byte));
@@ -363,7 +367,7 @@ mod tests {
 
     use super::*;
 
-    fn check(text: &str) -> Result {
+    fn check(text: &str) -> JsonResult {
         read(text.as_bytes(), |_| Ok(()))
     }
 
@@ -382,7 +386,7 @@ mod tests {
 
     #[test]
     fn an_escape_may_straddle_two_blocks() {
-        for before in 0..=2 * BLOCK {
+        for before in 0..=2 * BLOCK_BYTES {
             let string = |middle: &str| format!(r#""{}{middle}""#, "x".repeat(before));
             for good in ["", r#"\""#, r"\\", r#"\\\""#, r"\u00e9\n"] {
                 assert_eq!(check(&string(good)), Ok(()));
@@ -390,6 +394,21 @@ mod tests {
             for bad in [r"\", r#"\\""#, r"\u00e", "\u{1f}"] {
                 assert!(check(&string(bad)).is_err(), "{}", string(bad));
             }
+        }
+    }
+
+    #[test]
+    fn an_escape_in_code_may_straddle_two_blocks() {
+        for before in 0..=2 * BLOCK_BYTES {
+            let (start, end) = (format!(r#""\t{}"#, "x".repeat(before)), format!(r#""{}"#, " ".repeat(BLOCK_BYTES)));
+            for backslashes in 0..=BLOCK_BYTES + 2 {
+                for last in ["", "n", "x", "\"", "u00e9", "\n"] {
+                    let text = format!("{start}{}{last}{end}", r"\".repeat(backslashes));
+                    assert_eq!(check(&text).is_ok(), serde_json::from_str::<String>(&text).is_ok(), "{text}");
+                }
+            }
+            let error = check(&format!(r"{start}\x{end}")).unwrap_err();
+            assert_eq!(error.to_string(), format!("an invalid escape at byte {}", start.len()));
         }
     }
 
@@ -402,6 +421,17 @@ mod tests {
 
     proptest! {
         #![proptest_config(crate::seeded(4000))]
+
+        #[test]
+        fn strings_dense_with_escapes_are_read_as_serde_json_reads_them(
+            valid in r#"(\\[\\\\\\"ntrbf/]|\\u00e9|[ntx中]{1,9}){0,60}"#,
+            flaw in r#"[\\"\x01]?"#,
+            at in 0..200usize,
+        ) {
+            let (before, after) = valid.split_at(valid.floor_char_boundary(at));
+            let text = format!(r#""{before}{flaw}{after}""#);
+            prop_assert_eq!(check(&text).is_ok(), serde_json::from_str::<String>(&text).is_ok(), "{}", text);
+        }
 
         #[test]
         fn accepts_exactly_what_serde_json_accepts(

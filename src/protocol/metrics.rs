@@ -1,10 +1,13 @@
-//! Reads an engine's load from its Prometheus metrics.
+//! Parses an engine's load from the Prometheus text format.
+//!
+//! The metrics' names are in each [`EngineProfile`]. Those of every engine are recognised, whichever was detected.
 
 use xxhash_rust::xxh3::xxh3_64;
 
+use super::engine::{AdapterMetric, EngineProfile};
 use crate::policy::units::round_to_u64;
 
-/// What an engine's metrics say of its load, from all its callers.
+/// An engine's load as its metrics report it. It includes the requests of other gateways and callers.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct EngineGauges {
     pub running: u32,
@@ -13,10 +16,10 @@ pub struct EngineGauges {
     pub kv_use: f64,
 }
 
-/// The work on a backend.
+/// The outstanding work on a backend.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct BackendLoad {
-    /// Running or waiting.
+    /// Requests that are running or waiting.
     pub requests: f64,
     /// Tokens that are still to be prefilled.
     pub prefill: f64,
@@ -32,37 +35,42 @@ impl ModelId {
     }
 }
 
-/// `None` if the text has no gauge of waiting requests.
+/// Sums the request gauges over all ranks, and takes the highest KV use. `None` if no gauge counts waiting requests.
 pub fn parse_gauges(text: &str) -> Option<EngineGauges> {
-    let (mut running, mut waiting, mut kv_use) = (Total::default(), Total::default(), 0.0f64);
-    for (name, labels, value) in text.lines().filter_map(series) {
+    let (mut running, mut waiting, mut kv_use) = (GaugeSum::default(), GaugeSum::default(), 0.0f64);
+    for (name, labels, value) in text.lines().filter_map(parse_series) {
         // Where Prometheus has rewritten the names, the colon is an underscore.
-        match name.split_once([':', '_']).unwrap_or_default() {
-            ("vllm", "num_requests_running") | ("sglang", "num_running_reqs") | ("llamacpp", "requests_processing") => {
-                running.add(labels, value);
-            }
-            ("vllm", "num_requests_waiting") | ("sglang", "num_queue_reqs") | ("llamacpp", "requests_deferred") => {
-                waiting.add(labels, value);
-            }
-            ("vllm", "kv_cache_usage_perc" | "gpu_cache_usage_perc") | ("sglang", "token_usage") => {
-                kv_use = kv_use.max(value);
-            }
-            _ => {}
+        let (prefix, name) = name.split_once([':', '_']).unwrap_or_default();
+        let Some(names) = EngineProfile::by_identifier(prefix).and_then(|profile| profile.metrics.as_ref()) else {
+            continue;
+        };
+        if name == names.running {
+            running.add(labels, value);
+        } else if name == names.waiting {
+            waiting.add(labels, value);
+        } else if names.kv_use.contains(&name) {
+            kv_use = kv_use.max(value);
         }
     }
     Some(EngineGauges { running: running.get().unwrap_or(0), waiting: waiting.get()?, kv_use })
 }
 
-/// The adapters that vLLM has on its GPU, or is loading. Old series stay, and the value of each is its time.
+/// The LoRA adapters that the engine has on its GPU, or is loading.
 pub fn parse_adapters(text: &str) -> Vec<ModelId> {
-    let infos = text.lines().filter(|line| line.contains("lora_requests_info")).filter_map(series);
-    let Some((_, labels, _)) = infos.max_by(|a, b| a.2.total_cmp(&b.2)) else { return Vec::new() };
-    let lists = ["running_lora_adapters", "waiting_lora_adapters"].into_iter().filter_map(|name| label(labels, name));
-    let names = lists.flat_map(|list| list.split(',')).map(str::trim).filter(|name| !name.is_empty());
-    names.map(ModelId::of).collect()
+    let metrics = EngineProfile::ALL.into_iter().filter_map(|profile| profile.metrics.as_ref()?.adapters.as_ref());
+    metrics.flat_map(|metric| adapter_names(text, metric)).map(ModelId::of).collect()
 }
 
-fn series(line: &str) -> Option<(&str, &str, f64)> {
+/// The adapters in the newest series of `metric`. Stale series stay in the text, and the value of each is its timestamp.
+fn adapter_names<'a>(text: &'a str, metric: &'a AdapterMetric) -> impl Iterator<Item = &'a str> {
+    let all = text.lines().filter(|line| line.contains(metric.name)).filter_map(parse_series);
+    let labels = all.max_by(|a, b| a.2.total_cmp(&b.2)).map_or("", |(_, labels, _)| labels);
+    let lists = metric.labels.iter().filter_map(move |name| label(labels, name));
+    lists.flat_map(|list| list.split(',')).map(str::trim).filter(|name| !name.is_empty())
+}
+
+/// Splits a line into its name, labels and value. `None` unless the value is finite and not negative.
+fn parse_series(line: &str) -> Option<(&str, &str, f64)> {
     let (name, rest) = line.split_at(line.find(['{', ' ', '\t'])?);
     // A label's value may hold spaces and braces, but the number and the timestamp after it cannot.
     let (labels, numbers) = rest.rsplit_once('}').unwrap_or(("", rest));
@@ -72,14 +80,16 @@ fn series(line: &str) -> Option<(&str, &str, f64)> {
 
 /// The sum of a gauge over an engine's ranks.
 #[derive(Default)]
-struct Total(Option<f64>);
+struct GaugeSum(Option<f64>);
 
-impl Total {
-    /// `SGLang` has a series for each priority beside their total, and may repeat all on each tensor-parallel rank.
+impl GaugeSum {
+    /// Adds a series, unless that would count requests twice: SGLang has a series for each priority beside their total,
+    /// and may repeat all of them on each tensor-parallel rank.
     fn add(&mut self, labels: &str, value: f64) {
-        let is_part = label(labels, "priority").is_some_and(|priority| !priority.is_empty());
-        let is_copy = label(labels, "dp_rank").is_none() && label(labels, "tp_rank").is_some_and(|rank| rank != "0");
-        if !is_part && !is_copy {
+        let is_one_priority = label(labels, "priority").is_some_and(|priority| !priority.is_empty());
+        let is_duplicate =
+            label(labels, "dp_rank").is_none() && label(labels, "tp_rank").is_some_and(|rank| rank != "0");
+        if !is_one_priority && !is_duplicate {
             *self.0.get_or_insert(0.0) += value;
         }
     }
@@ -89,6 +99,7 @@ impl Total {
     }
 }
 
+/// The value of the label `name`.
 fn label<'a>(labels: &'a str, name: &str) -> Option<&'a str> {
     let mut starts = labels.match_indices(name).filter(|(at, _)| labels[..*at].trim_end().ends_with(['{', ',']));
     starts.find_map(|(at, _)| labels[at + name.len()..].strip_prefix("=\"")?.split('"').next())

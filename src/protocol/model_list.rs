@@ -1,9 +1,9 @@
-//! The list that `GET /v1/models` returns.
+//! The list of models, as engines return it and as the gateway serves it.
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-/// A list of models.
+/// The body of `GET /v1/models`.
 #[derive(Debug, Default, Serialize, Deserialize)]
 #[serde(tag = "object", rename = "list")]
 pub struct ModelList {
@@ -23,19 +23,20 @@ impl ModelList {
         self.data.iter().find(|entry| entry.id == id)
     }
 
-    /// The models that are adapters on another.
+    /// The LoRA adapters: the models that have a `parent`.
     pub fn adapters(&self) -> impl Iterator<Item = &ModelEntry> {
         let is_adapter = |entry: &&ModelEntry| entry.details.get("parent").is_some_and(Value::is_string);
         self.data.iter().filter(is_adapter)
     }
 
-    /// The engine's name for itself.
+    /// The first `owned_by`, which engines set to their own name.
     pub fn owner(&self) -> Option<&str> {
         self.data.iter().find_map(|entry| entry.details.get("owned_by")?.as_str())
     }
 }
 
 impl ModelEntry {
+    /// An entry for a model that no engine has listed.
     pub fn new(id: &str, owner: &str) -> Self {
         let details = [("object", "model".into()), ("created", 0.into()), ("owned_by", owner.into())];
         Self {
@@ -44,6 +45,7 @@ impl ModelEntry {
         }
     }
 
+    /// A copy under another id, as for an alias.
     pub fn renamed(&self, id: &str) -> Self {
         Self { id: id.to_owned(), details: self.details.clone() }
     }

@@ -1,114 +1,123 @@
-//! A prompt as a chain of hashes, each of which stands for all of it up to that point. It holds no text.
+//! A prompt as a hash chain, for prefix-cache-aware routing. No text is kept.
 //!
-//! Where a piece ends depends only on what came before, so two prompts that begin alike have the same
-//! first pieces. Pieces grow with the offset, so that a prompt of any size has a few hundred at most.
+//! The prompt is split into chunks, and each chunk's hash covers the whole prompt up to its end. A chunk's boundary
+//! depends only on what precedes it, so two prompts with a common prefix have the same leading chunks. Chunks grow with
+//! their offset, so a prompt of any size has at most a few hundred:
+//!
+//! ```text
+//! chunk size = max(256, offset / 16) bytes
+//! ```
 
 use std::ops::Range;
 
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
-const SMALLEST_PIECE: usize = 256;
-/// Further in, a piece is at most this fraction of all that came before it.
-const FRACTION: usize = 16;
+const MIN_CHUNK_BYTES: usize = 256;
+/// A chunk's size is its offset divided by this, if that exceeds the minimum.
+const CHUNK_GROWTH_DIVISOR: usize = 16;
 
+/// One chunk of a prompt. Until [`PromptPrefix::chained`] is called, its hash covers only its own bytes.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct PrefixChunk {
     pub hash: u64,
-    /// In bytes from the start of the prompt.
+    /// The offset of its end, in bytes from the start of the prompt.
     pub end: usize,
 }
 
+/// A prompt's chunks, in order.
 #[derive(Debug, Clone, Default)]
 pub struct PromptPrefix {
     pub chunks: Vec<PrefixChunk>,
-    /// The user's first message, in a prompt that has turns.
+    /// The byte range of the first user message, if the prompt has messages.
     pub first_user_message: Option<Range<usize>>,
 }
 
 impl PromptPrefix {
-    /// Joins the parts of a prompt. `question` is within the last.
-    pub(super) fn of(parts: [Cutter; 3], first_user_message: Option<Range<usize>>) -> Self {
+    /// Concatenates the tools, the system prompt and the messages. `first_user_message` is relative to the last of them.
+    pub(super) fn from_parts(parts: [PromptChunker; 3], first_user_message: Option<Range<usize>>) -> Self {
         let (mut chunks, mut start) = (Vec::<PrefixChunk>::new(), 0);
         for mut part in parts {
-            part.cut();
-            start = chunks.last().map_or(0, |piece| piece.end);
+            part.end_chunk();
+            start = chunks.last().map_or(0, |chunk| chunk.end);
             if chunks.is_empty() {
                 chunks = part.chunks;
             } else {
-                chunks.extend(part.chunks.iter().map(|piece| PrefixChunk { end: start + piece.end, ..*piece }));
+                chunks.extend(part.chunks.iter().map(|chunk| PrefixChunk { end: start + chunk.end, ..*chunk }));
             }
         }
-        Self {
-            chunks,
-            first_user_message: first_user_message
-                .map(|first_user_message| start + first_user_message.start..start + first_user_message.end),
-        }
+        Self { chunks, first_user_message: first_user_message.map(|range| start + range.start..start + range.end) }
     }
 
-    /// Makes each hash depend on `seed` and on all before it. A body may name its model last, so this is a step apart.
+    /// Chains the hashes, so that each depends on `seed` and on every earlier chunk.
+    ///
+    /// This is a separate step because the seed includes the model, which a body may name after its prompt.
     pub fn chained(mut self, mut seed: u64) -> Self {
-        for piece in &mut self.chunks {
-            seed = xxh3_64_with_seed(&piece.hash.to_le_bytes(), seed);
-            piece.hash = seed;
+        for chunk in &mut self.chunks {
+            seed = xxh3_64_with_seed(&chunk.hash.to_le_bytes(), seed);
+            chunk.hash = seed;
         }
         self
     }
 
-    /// The bytes in this many leading pieces.
+    /// The length in bytes of this many leading chunks.
     pub fn bytes_in(&self, chunks: usize) -> usize {
         chunks.checked_sub(1).map_or(0, |last| self.chunks[last].end)
     }
 
-    /// The share of the prompt that is in this many leading pieces.
+    /// The share of the prompt that is in this many leading chunks.
     pub fn share_in(&self, chunks: usize) -> f64 {
         self.bytes_in(chunks) as f64 / self.bytes_in(self.chunks.len()).max(1) as f64
     }
 }
 
-/// Cuts one part of a prompt into pieces, as it is read.
+/// Splits one part of a prompt into hashed chunks, as it is read.
 #[derive(Default)]
-pub(super) struct Cutter {
+pub(super) struct PromptChunker {
     chunks: Vec<PrefixChunk>,
+    /// The running hash of the unfinished chunk.
     hash: u64,
-    pub at: usize,
-    last_cut: usize,
+    /// The bytes added so far.
+    pub offset: usize,
+    chunk_start: usize,
 }
 
-impl Cutter {
-    pub fn text(&mut self, mut text: &[u8]) {
-        // A guess at its pieces, which spares the list most of its growing.
-        self.chunks.reserve((text.len() / SMALLEST_PIECE).min(128));
+impl PromptChunker {
+    /// Adds text, which may be split at any byte.
+    pub fn push_text(&mut self, mut text: &[u8]) {
+        // Reserving an estimate avoids most reallocations.
+        self.chunks.reserve((text.len() / MIN_CHUNK_BYTES).min(128));
         while !text.is_empty() {
-            let (head, tail) = text.split_at(text.len().min(self.last_cut + self.piece_size() - self.at));
-            self.atom(head, head.len());
+            let (head, tail) = text.split_at(text.len().min(self.chunk_start + self.chunk_size() - self.offset));
+            self.push_indivisible(head, head.len());
             text = tail;
         }
     }
 
-    /// Adds what cannot be matched in part, and counts as `size` bytes of text.
-    pub fn atom(&mut self, bytes: &[u8], size: usize) {
+    /// Adds an item that is never split between chunks, such as an image or a token id. It counts as `size` bytes.
+    pub fn push_indivisible(&mut self, bytes: &[u8], size: usize) {
         self.hash = xxh3_64_with_seed(bytes, self.hash);
-        self.at += size;
-        if self.at - self.last_cut >= self.piece_size() {
-            self.cut();
+        self.offset += size;
+        if self.offset - self.chunk_start >= self.chunk_size() {
+            self.end_chunk();
         }
     }
 
-    /// Cuts at the end of a message, where other prompts are likely to part from this one, unless the piece would be tiny.
-    pub fn pause(&mut self) {
-        if self.at - self.last_cut >= self.piece_size() / 4 {
-            self.cut();
+    /// Ends the chunk at the end of a message, where other prompts are likely to diverge, unless it would be tiny.
+    pub fn end_message(&mut self) {
+        if self.offset - self.chunk_start >= self.chunk_size() / 4 {
+            self.end_chunk();
         }
     }
 
-    pub fn cut(&mut self) {
-        if self.at > self.last_cut {
-            self.chunks.push(PrefixChunk { hash: std::mem::take(&mut self.hash), end: self.at });
-            self.last_cut = self.at;
+    /// Ends the current chunk, unless it is empty.
+    pub fn end_chunk(&mut self) {
+        if self.offset > self.chunk_start {
+            self.chunks.push(PrefixChunk { hash: std::mem::take(&mut self.hash), end: self.offset });
+            self.chunk_start = self.offset;
         }
     }
 
-    fn piece_size(&self) -> usize {
-        (self.last_cut / FRACTION).max(SMALLEST_PIECE)
+    fn chunk_size(&self) -> usize {
+        (self.chunk_start / CHUNK_GROWTH_DIVISOR).max(MIN_CHUNK_BYTES)
     }
 }

@@ -1,9 +1,10 @@
-//! The model that a WebSocket names in its query.
+//! Reads and replaces the `model` query parameter, which is how a WebSocket request names its model.
 
 use http::Uri;
 
 use super::request::MAX_MODEL_BYTES;
 
+/// The `model` parameter. It is an error, with a message for the caller, if it is repeated or too long.
 pub fn model(uri: &Uri) -> Result<Option<String>, String> {
     let mut named =
         form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()).filter(|(name, _)| name == "model");
@@ -14,6 +15,7 @@ pub fn model(uri: &Uri) -> Result<Option<String>, String> {
     }
 }
 
+/// The path and query of `uri`, with `model` set.
 pub fn with_model(uri: &Uri, model: &str) -> Option<Uri> {
     let others = form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()).filter(|(name, _)| name != "model");
     let query =

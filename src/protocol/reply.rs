@@ -1,7 +1,7 @@
-//! What an engine's reply says, in any dialect: tokens, usage, timings, the end, or an error.
+//! Parses an engine's reply, in any dialect, for its tokens, usage, timings, end and errors.
 //!
-//! The dialects' member names do not collide, so one reading serves them all, for events and whole
-//! replies alike. Reading an ordinary token's event allocates nothing.
+//! The dialects' member names do not collide, so one parser serves them all, for events and whole replies alike. Parsing
+//! an ordinary token's event allocates nothing.
 
 use std::time::Duration;
 
@@ -9,14 +9,14 @@ use http::StatusCode;
 
 use super::{
     json,
-    json::{JsonReader, RawJson},
+    json::{JsonReader, JsonResult, RawJson},
     route::Dialect,
     sse::SseEvent,
 };
 
-/// An engine cannot make a record grow past this many finish reasons, or labels past this length.
-const MAX_REASONS: usize = 16;
-const MAX_LABEL: usize = 256;
+/// Bounds on what an engine can make a [`ReplySummary`] hold: finish reasons, and bytes of an id, a model or a reason.
+const MAX_FINISH_REASONS: usize = 16;
+const MAX_LABEL_BYTES: usize = 256;
 
 /// Token counts, as the engine reported them.
 #[derive(Debug, Default, Clone, Copy, PartialEq, Eq)]
@@ -27,14 +27,14 @@ pub struct Usage {
     pub cached: Option<u64>,
 }
 
-/// The engine's own clock.
+/// Durations as the engine measured them.
 #[derive(Debug, Default, Clone, Copy)]
 pub struct EngineTimings {
     pub prefill: Option<Duration>,
     pub decode: Option<Duration>,
 }
 
-/// What a reply has said of itself so far. It holds none of the answer.
+/// A reply's metadata, accumulated over its events. It holds none of the answer's text.
 #[derive(Debug, Default, Clone)]
 pub struct ReplySummary {
     pub id: Option<String>,
@@ -46,14 +46,14 @@ pub struct ReplySummary {
     pub finished_choices: u32,
 }
 
-/// The answer so far, kept so that another engine can go on from it.
+/// The answer so far, kept so that another engine can continue it if the stream breaks.
 #[derive(Debug, Default, Clone)]
 pub struct PartialAnswer {
-    /// As the inside of a JSON string.
+    /// JSON-escaped, without quotes.
     pub text: String,
-    /// It holds something other than one run of text, or too much of that.
+    /// The answer is more than one run of plain text (it has reasoning or a tool call, say), or is too long to keep.
     pub is_unresumable: bool,
-    /// Whether Anthropic's first block has been opened, and closed.
+    /// Whether the first content block of an Anthropic stream has been started, and stopped.
     pub is_block_opened: bool,
     pub is_block_closed: bool,
 }
@@ -61,6 +61,7 @@ pub struct PartialAnswer {
 impl PartialAnswer {
     const MAX_BYTES: usize = 1 << 20;
 
+    /// Frees the text, and marks the answer as one that cannot be resumed.
     pub fn discard(&mut self) {
         (self.is_unresumable, self.text) = (true, String::new());
     }
@@ -73,184 +74,193 @@ impl PartialAnswer {
         }
     }
 
-    fn add(&mut self, kind: &[u8], seen: &Seen<'_>) {
-        self.is_unresumable |= seen.other || kind == b"content_block_start" && self.is_block_opened;
+    fn add(&mut self, kind: &[u8], fields: &PayloadFields<'_>) {
+        self.is_unresumable |= fields.has_other_output || kind == b"content_block_start" && self.is_block_opened;
         self.is_block_opened |= kind == b"content_block_start";
         self.is_block_closed |= kind == b"content_block_stop";
-        self.push_text(seen.text);
+        self.push_text(fields.text);
     }
 }
 
-/// What an event or a whole reply means for the request.
+/// The classification of an event or of a whole reply.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum PayloadKind {
-    /// A heartbeat: no proof of progress.
+    /// A keep-alive, which does not show that the engine is making progress.
     Heartbeat,
-    /// Some of the answer. If the only news is text, with the offsets in the event's data between which that lies.
+    /// Part of the answer. If text is all that it adds, this holds the start and end of that text in the event's data.
     Token(Option<(usize, usize)>),
     /// Any other part of a healthy reply.
     Data,
     /// The extra chunk that `include_usage` asks for.
     UsageOnly,
+    /// The end of a stream, or a whole reply that succeeded.
     Done,
-    /// An error, with the status that it stands for.
+    /// An error, with its equivalent HTTP status.
     Error {
         status: StatusCode,
+        /// Whether the official SDK raises an exception for an error in this shape. It skips any other.
         sdk_raises: bool,
     },
-    /// The engine gave up without reporting an error.
+    /// The engine stopped generating, with the finish reason `abort` or `error` and no error object.
     Aborted,
-    /// Not JSON, or nothing like an answer.
+    /// Not JSON, or JSON with none of the members of an answer.
     Unrecognized,
 }
 
 impl ReplySummary {
+    /// Classifies one event, records its metadata, and adds its text to `partial`.
     pub fn read_event(
         &mut self,
         dialect: Dialect,
         event: &SseEvent<'_>,
-        draft: Option<&mut PartialAnswer>,
+        partial: Option<&mut PartialAnswer>,
     ) -> PayloadKind {
         if event.data.trim_ascii() == b"[DONE]" {
             return PayloadKind::Done;
         }
-        let seen = match self.read(&event.data) {
+        let fields = match self.read(&event.data) {
             Err(_) if event.name != b"error" => return PayloadKind::Unrecognized,
-            seen => seen.unwrap_or_default(),
+            fields => fields.unwrap_or_default(),
         };
-        let kind = if event.name.is_empty() { seen.kind.as_bytes() } else { event.name };
-        if seen.error || matches!(kind, b"error" | b"response.failed") {
-            // Whether the official SDK will tell its caller: it skips errors in any other shape.
+        let kind = if event.name.is_empty() { fields.kind.as_bytes() } else { event.name };
+        if fields.has_error || matches!(kind, b"error" | b"response.failed") {
             let sdk_raises = match dialect {
                 Dialect::Anthropic => event.name == b"error",
-                _ => seen.top_level_error || kind == b"response.failed",
+                _ => fields.is_error_top_level || kind == b"response.failed",
             };
-            return PayloadKind::Error { status: seen.status(), sdk_raises };
+            return PayloadKind::Error { status: fields.status(), sdk_raises };
         }
-        if seen.aborted {
-            // The event is not passed on, so nothing has finished.
+        if fields.is_aborted {
+            // This event is not forwarded, so its finish reason must not count.
             self.finished_choices = self.finished_choices.saturating_sub(1);
             return PayloadKind::Aborted;
         }
-        if let Some(draft) = draft {
-            draft.add(kind, &seen);
+        if let Some(partial) = partial {
+            partial.add(kind, &fields);
         }
         match kind {
             b"message_stop" | b"response.completed" | b"response.incomplete" => PayloadKind::Done,
             b"ping" | b"keepalive" => PayloadKind::Heartbeat,
-            b"" | b"content_block_delta" if seen.token => PayloadKind::Token(seen.only_text()),
-            _ if seen.token => PayloadKind::Token(None),
-            _ if seen.usage && seen.choices == 0 && dialect == Dialect::OpenAi => PayloadKind::UsageOnly,
+            b"" | b"content_block_delta" if fields.has_token => PayloadKind::Token(fields.only_text()),
+            _ if fields.has_token => PayloadKind::Token(None),
+            _ if fields.has_usage && fields.choices == 0 && dialect == Dialect::OpenAi => PayloadKind::UsageOnly,
             _ => PayloadKind::Data,
         }
     }
 
-    /// The id of a reply that is not read. Engines put it first, and a stored response is known by it.
+    /// Extracts only the id, from the start of a reply that is not parsed in full. Engines put the id first, and it is
+    /// needed to record who owns a stored response.
     pub fn from_body_start(start: &[u8]) -> Self {
         let mut read = Self::default();
         read.read_whole(start[..start.len().min(4096)].utf8_chunks().next().map_or("", |text| text.valid()).as_bytes());
         Self { id: read.id, ..Self::default() }
     }
 
+    /// Classifies a reply that is not streamed, and records its metadata.
     pub fn read_whole(&mut self, body: &[u8]) -> PayloadKind {
         match self.read(body) {
-            Ok(seen) if seen.error => PayloadKind::Error { status: seen.status(), sdk_raises: true },
-            Ok(seen) if seen.aborted => PayloadKind::Aborted,
-            Ok(seen) if seen.answer => PayloadKind::Done,
+            Ok(fields) if fields.has_error => PayloadKind::Error { status: fields.status(), sdk_raises: true },
+            Ok(fields) if fields.is_aborted => PayloadKind::Aborted,
+            Ok(fields) if fields.has_answer => PayloadKind::Done,
             _ => PayloadKind::Unrecognized,
         }
     }
 
-    fn read<'a>(&mut self, bytes: &'a [u8]) -> json::Result<Seen<'a>> {
-        let mut seen = Seen::default();
-        json::read(bytes, |reader| self.object(reader, &mut seen, true))?;
-        Ok(seen)
+    fn read<'a>(&mut self, bytes: &'a [u8]) -> JsonResult<PayloadFields<'a>> {
+        let mut fields = PayloadFields::default();
+        json::read(bytes, |reader| self.read_object(reader, &mut fields, true))?;
+        Ok(fields)
     }
 
     /// Reads a reply or chunk, or the `response` or `message` that an event wraps.
-    fn object<'a>(&mut self, reader: &mut JsonReader<'a>, seen: &mut Seen<'a>, top: bool) -> json::Result {
+    fn read_object<'a>(
+        &mut self,
+        reader: &mut JsonReader<'a>,
+        fields: &mut PayloadFields<'a>,
+        is_top_level: bool,
+    ) -> JsonResult {
         reader.members(|reader, name| {
             match name {
-                "id" if self.id.is_none() => self.id = label(reader.value()?),
-                "model" if self.model.is_none() => self.model = label(reader.value()?),
+                "id" if self.id.is_none() => self.id = bounded_string(reader.value()?),
+                "model" if self.model.is_none() => self.model = bounded_string(reader.value()?),
                 "created" if self.created.is_none() => self.created = reader.value()?.number(),
                 "content_block" => reader.members(|reader, name| {
-                    seen.other |= name == "type" && reader.value()?.escaped() != Some("text");
+                    fields.has_other_output |= name == "type" && reader.value()?.escaped() != Some("text");
                     Ok(())
                 })?,
                 "choices" => {
-                    seen.answer = true;
-                    reader.elements(|choice| self.choice(choice, seen))?;
+                    fields.has_answer = true;
+                    reader.elements(|choice| self.read_choice(choice, fields))?;
                 }
-                "data" | "output" | "content" => seen.answer = true,
+                "data" | "output" | "content" => fields.has_answer = true,
                 "usage" if reader.at_object() => {
-                    seen.usage = true;
-                    self.usage(reader)?;
+                    fields.has_usage = true;
+                    self.read_usage(reader)?;
                 }
                 "timings" | "metrics" => {
-                    seen.timed |= reader.at_object();
-                    self.timings(reader)?;
+                    fields.has_timings |= reader.at_object();
+                    self.read_timings(reader)?;
                 }
-                "type" if top => seen.kind = reader.value()?.escaped().unwrap_or_default(),
-                "response" | "message" if top => self.object(reader, seen, false)?,
-                "delta" => self.delta(reader, seen)?,
-                "stop_reason" => self.finish(reader.value()?, seen),
-                "error" => seen.read_error(reader, top)?,
+                "type" if is_top_level => fields.kind = reader.value()?.escaped().unwrap_or_default(),
+                "response" | "message" if is_top_level => self.read_object(reader, fields, false)?,
+                "delta" => self.read_delta(reader, fields)?,
+                "stop_reason" => self.record_finish_reason(reader.value()?, fields),
+                "error" => fields.read_error(reader, is_top_level)?,
                 // SGLang's errors are flat.
-                "object" if reader.value()?.raw == r#""error""# => seen.error = true,
-                "code" => seen.code = Some(reader.value()?),
+                "object" if reader.value()?.raw == r#""error""# => fields.has_error = true,
+                "code" => fields.code = Some(reader.value()?),
                 _ => {}
             }
             Ok(())
         })
     }
 
-    fn choice<'a>(&mut self, reader: &mut JsonReader<'a>, seen: &mut Seen<'a>) -> json::Result {
-        seen.choices += 1;
+    fn read_choice<'a>(&mut self, reader: &mut JsonReader<'a>, fields: &mut PayloadFields<'a>) -> JsonResult {
+        fields.choices += 1;
         reader.members(|reader, name| {
             match name {
-                "delta" => self.delta(reader, seen)?,
-                "text" => seen.say(reader.value()?),
-                "finish_reason" => self.finish(reader.value()?, seen),
+                "delta" => self.read_delta(reader, fields)?,
+                "text" => fields.record_text(reader.value()?),
+                "finish_reason" => self.record_finish_reason(reader.value()?, fields),
                 _ => {}
             }
             Ok(())
         })
     }
 
-    fn delta<'a>(&mut self, reader: &mut JsonReader<'a>, seen: &mut Seen<'a>) -> json::Result {
+    fn read_delta<'a>(&mut self, reader: &mut JsonReader<'a>, fields: &mut PayloadFields<'a>) -> JsonResult {
         if !reader.at_object() {
-            seen.token |= reader.value()?.is_non_empty();
+            fields.has_token |= reader.value()?.is_non_empty();
             return Ok(());
         }
         reader.members(|reader, name| {
             match name {
                 "role" | "type" | "stop_sequence" => {}
-                "stop_reason" => self.finish(reader.value()?, seen),
-                "content" | "text" => seen.say(reader.value()?),
+                "stop_reason" => self.record_finish_reason(reader.value()?, fields),
+                "content" | "text" => fields.record_text(reader.value()?),
                 // Reasoning, a tool call, or whatever an engine invents next.
                 _ => {
                     let value = reader.value()?;
-                    seen.token |= value.is_non_empty();
-                    seen.other |= value.is_non_empty() || value.raw.starts_with('{');
+                    fields.has_token |= value.is_non_empty();
+                    fields.has_other_output |= value.is_non_empty() || value.raw.starts_with('{');
                 }
             }
             Ok(())
         })
     }
 
-    fn finish(&mut self, reason: RawJson<'_>, seen: &mut Seen<'_>) {
-        let Some(reason) = label(reason) else { return };
-        seen.finished = true;
-        seen.aborted |= matches!(reason.as_str(), "abort" | "error");
+    fn record_finish_reason(&mut self, reason: RawJson<'_>, fields: &mut PayloadFields<'_>) {
+        let Some(reason) = bounded_string(reason) else { return };
+        fields.has_finish_reason = true;
+        fields.is_aborted |= matches!(reason.as_str(), "abort" | "error");
         self.finished_choices = self.finished_choices.saturating_add(1);
-        if self.finish_reasons.len() < MAX_REASONS {
+        if self.finish_reasons.len() < MAX_FINISH_REASONS {
             self.finish_reasons.push(reason);
         }
     }
 
     /// Counts are cumulative in every dialect, so a later one replaces an earlier one.
-    fn usage(&mut self, reader: &mut JsonReader<'_>) -> json::Result {
+    fn read_usage(&mut self, reader: &mut JsonReader<'_>) -> JsonResult {
         let mut new = Usage::default();
         // Anthropic's `input_tokens` leaves out what was read from or written to the cache.
         let (mut read, mut written) = (None::<u64>, None::<u64>);
@@ -281,7 +291,7 @@ impl ReplySummary {
     }
 
     /// Reads llama.cpp's `timings` or vLLM's `metrics`.
-    fn timings(&mut self, reader: &mut JsonReader<'_>) -> json::Result {
+    fn read_timings(&mut self, reader: &mut JsonReader<'_>) -> JsonResult {
         reader.members(|reader, name| {
             let field = match name {
                 "prompt_ms" | "time_to_first_token_ms" => &mut self.timings.prefill,
@@ -295,45 +305,49 @@ impl ReplySummary {
     }
 }
 
-/// What one document held.
+/// What was found in one event or whole reply.
 #[derive(Default)]
 #[expect(clippy::struct_excessive_bools, reason = "independent observations")]
-struct Seen<'a> {
+struct PayloadFields<'a> {
+    /// The top-level `type`.
     kind: &'a str,
     choices: usize,
-    answer: bool,
-    token: bool,
-    /// Its text, still escaped, and whether it has any other part of an answer.
+    /// Whether there is a member that a successful whole reply has.
+    has_answer: bool,
+    /// Whether there is generated output of any kind.
+    has_token: bool,
+    /// The generated text, still escaped, and its offset.
     text: &'a str,
-    other: bool,
     text_at: usize,
-    finished: bool,
-    timed: bool,
-    usage: bool,
-    aborted: bool,
-    error: bool,
-    top_level_error: bool,
+    /// Whether there is output besides one string of text.
+    has_other_output: bool,
+    has_finish_reason: bool,
+    has_timings: bool,
+    has_usage: bool,
+    is_aborted: bool,
+    has_error: bool,
+    is_error_top_level: bool,
     code: Option<RawJson<'a>>,
     error_type: &'a str,
 }
 
-impl<'a> Seen<'a> {
-    fn say(&mut self, content: RawJson<'a>) {
+impl<'a> PayloadFields<'a> {
+    fn record_text(&mut self, content: RawJson<'a>) {
         if content.is_non_empty() {
-            self.other |= !self.text.is_empty() || content.escaped().is_none();
-            (self.token, self.text) = (true, content.escaped().unwrap_or_default());
+            self.has_other_output |= !self.text.is_empty() || content.escaped().is_none();
+            (self.has_token, self.text) = (true, content.escaped().unwrap_or_default());
             self.text_at = content.range().start + 1;
         }
     }
 
-    /// Where its text lies, if all else that it has said would change nothing by being said again.
+    /// The range of the text, if the rest of the event could be repeated with no effect. Such an event can be a template.
     fn only_text(&self) -> Option<(usize, usize)> {
-        let has_other_news = self.other || self.usage || self.finished || self.timed;
-        (!self.text.is_empty() && !has_other_news).then_some((self.text_at, self.text_at + self.text.len()))
+        let has_other_effects = self.has_other_output || self.has_usage || self.has_finish_reason || self.has_timings;
+        (!self.text.is_empty() && !has_other_effects).then_some((self.text_at, self.text_at + self.text.len()))
     }
 
-    fn read_error(&mut self, reader: &mut JsonReader<'a>, top: bool) -> json::Result {
-        let error = reader.spanning(|error| {
+    fn read_error(&mut self, reader: &mut JsonReader<'a>, is_top_level: bool) -> JsonResult {
+        let error = reader.capture(|error| {
             error.members(|reader, name| {
                 match name {
                     "code" => self.code = Some(reader.value()?),
@@ -344,17 +358,17 @@ impl<'a> Seen<'a> {
             })
         })?;
         if error.is_non_empty() || error.raw.starts_with('{') {
-            self.error = true;
-            self.top_level_error |= top;
+            self.has_error = true;
+            self.is_error_top_level |= is_top_level;
         }
         Ok(())
     }
 
-    /// A `code` may be a status, a status in quotes, or a word.
+    /// The error's HTTP status, from its `code` (a status, a quoted status or a name) or else its `type`. The default is 502.
     fn status(&self) -> StatusCode {
         let code = self.code.map_or("", |code| code.escaped().unwrap_or(code.raw));
         let numeric = StatusCode::from_bytes(code.as_bytes()).ok();
-        let by_word = |word: &str| match word {
+        let by_name = |word: &str| match word {
             "invalid_request_error" | "invalid_prompt" | "context_length_exceeded" | "BadRequestError" => {
                 Some(StatusCode::BAD_REQUEST)
             }
@@ -365,36 +379,37 @@ impl<'a> Seen<'a> {
         };
         numeric
             .filter(|status| status.is_client_error() || status.is_server_error())
-            .or_else(|| by_word(code))
-            .or_else(|| by_word(self.error_type))
+            .or_else(|| by_name(code))
+            .or_else(|| by_name(self.error_type))
             .unwrap_or(StatusCode::BAD_GATEWAY)
     }
 }
 
-fn label(value: RawJson<'_>) -> Option<String> {
+/// A non-empty string, truncated to `MAX_LABEL_BYTES`.
+fn bounded_string(value: RawJson<'_>) -> Option<String> {
     let text = value.text()?;
-    (!text.is_empty()).then(|| text[..text.floor_char_boundary(MAX_LABEL)].to_owned())
+    (!text.is_empty()).then(|| text[..text.floor_char_boundary(MAX_LABEL_BYTES)].to_owned())
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn meaning(dialect: Dialect, unit: &str) -> PayloadKind {
-        ReplySummary::default().read_event(dialect, &SseEvent::parse(unit.as_bytes()).unwrap(), None)
+    fn classify(dialect: Dialect, frame: &str) -> PayloadKind {
+        ReplySummary::default().read_event(dialect, &SseEvent::parse(frame.as_bytes()).unwrap(), None)
     }
 
     #[test]
     fn text_that_looks_like_protocol_is_only_text() {
         for text in ["[DONE]", "error", r#"\"usage\":{"#] {
-            let unit = format!(r#"data: {{"choices":[{{"delta":{{"content":"{text}"}}}}],"error":null}}"#);
-            assert_eq!(meaning(Dialect::OpenAi, &unit), PayloadKind::Token(Some((33, 33 + text.len()))));
+            let frame = format!(r#"data: {{"choices":[{{"delta":{{"content":"{text}"}}}}],"error":null}}"#);
+            assert_eq!(classify(Dialect::OpenAi, &frame), PayloadKind::Token(Some((33, 33 + text.len()))));
         }
     }
 
     #[test]
     fn a_role_is_no_token_but_reasoning_and_tool_calls_are() {
-        let delta = |delta| meaning(Dialect::OpenAi, &format!(r#"data: {{"choices":[{{"delta":{delta}}}]}}"#));
+        let delta = |delta| classify(Dialect::OpenAi, &format!(r#"data: {{"choices":[{{"delta":{delta}}}]}}"#));
         assert_eq!(delta(r#"{"role":"assistant","content":"","tool_calls":[]}"#), PayloadKind::Data);
         assert_eq!(delta(r#"{"reasoning":"x"}"#), PayloadKind::Token(None));
         assert_eq!(delta(r#"{"tool_calls":[{"index":0}]}"#), PayloadKind::Token(None));
@@ -410,9 +425,9 @@ mod tests {
             (r#""broken""#, 502),
         ] {
             let status = StatusCode::from_u16(expected).unwrap();
-            let unit = format!(r#"data: {{"error":{error}}}"#);
-            assert_eq!(meaning(Dialect::OpenAi, &unit), PayloadKind::Error { status, sdk_raises: true });
-            assert_eq!(meaning(Dialect::Anthropic, &unit), PayloadKind::Error { status, sdk_raises: false });
+            let frame = format!(r#"data: {{"error":{error}}}"#);
+            assert_eq!(classify(Dialect::OpenAi, &frame), PayloadKind::Error { status, sdk_raises: true });
+            assert_eq!(classify(Dialect::Anthropic, &frame), PayloadKind::Error { status, sdk_raises: false });
         }
     }
 

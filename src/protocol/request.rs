@@ -1,4 +1,4 @@
-//! One pass over a request body: what the gateway needs to know of it, and where it may edit it.
+//! Scans a request body in one pass, for the members that the gateway acts on and the byte ranges that it may edit.
 //!
 //! A member that the gateway acts on may appear only once. Parsers disagree on which of two copies
 //! counts, so a caller could otherwise show the gateway one model and the engine another.
@@ -10,18 +10,18 @@ use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     edit::Edit,
-    json,
-    json::{JsonReader, RawJson},
+    engine, json,
+    json::{JsonReader, JsonResult, RawJson},
     multipart,
     prefix::PromptPrefix,
-    prompt::{Prompt, PromptSize},
+    prompt::{PromptScanner, PromptSize},
     route::Route,
 };
 use crate::policy::units::round_to_u64;
 
 pub const MAX_MODEL_BYTES: usize = 256;
 
-/// What a request body says.
+/// What the gateway needs to know about a request body.
 #[derive(Debug, Clone, Default)]
 pub struct ScannedRequest {
     pub model: Option<ModelField>,
@@ -30,12 +30,12 @@ pub struct ScannedRequest {
     pub temperature: Option<f64>,
     /// How many choices a complete answer has.
     pub choices: u32,
-    /// Not yet chained.
+    /// Its hashes are not yet chained: see [`PromptPrefix::chained`].
     pub prefix: PromptPrefix,
     pub size: PromptSize,
-    /// Of the whole body. It is no proof of identity.
+    /// A non-cryptographic hash of the whole body, so equal hashes do not prove equal bodies.
     pub hash: u64,
-    /// The ids of what an engine has stored, and this request continues from.
+    /// The ids of the response and of the conversation, stored on an engine, that this request continues.
     pub previous_response: Option<String>,
     pub conversation: Option<String>,
     pub prompt_cache_key: Option<String>,
@@ -43,29 +43,31 @@ pub struct ScannedRequest {
     pub salt: Option<CacheSaltField>,
     /// The first member that only a trusted caller may send.
     pub engine_control: Option<String>,
-    /// Asks for usage on a stream whose caller did not.
+    /// The edit that sets `stream_options.include_usage`, if the request is streamed and does not set it.
     pub include_usage: Option<Edit>,
 }
 
 impl ScannedRequest {
+    /// Whether the request continues from state that is stored on one engine.
     pub fn is_follow_up(&self) -> bool {
         self.previous_response.is_some() || self.conversation.is_some()
     }
 }
 
-/// A body's `cache_salt`, or the place for one.
+/// A body's `cache_salt`, or the position at which to insert one.
 #[derive(Debug, Clone)]
 pub struct CacheSaltField {
-    /// As it was written.
+    /// The caller's value, as raw JSON.
     pub given: Option<String>,
     range: Range<usize>,
-    is_alone: bool,
+    /// Whether the body has no members, so that an inserted one takes no comma.
+    is_body_empty: bool,
 }
 
 impl CacheSaltField {
-    /// `salt` must need no escapes.
+    /// The edit that sets `cache_salt`. `salt` must need no escapes.
     pub fn replaced(&self, salt: &str) -> Edit {
-        let text = match (&self.given, self.is_alone) {
+        let text = match (&self.given, self.is_body_empty) {
             (Some(_), _) => format!(r#""{salt}""#),
             (None, true) => format!(r#""cache_salt":"{salt}""#),
             (None, false) => format!(r#""cache_salt":"{salt}","#),
@@ -74,36 +76,38 @@ impl CacheSaltField {
     }
 }
 
-/// The model that a body names, and where.
+/// The model that a body names, with the byte range of its value.
 #[derive(Debug, Clone)]
 pub struct ModelField {
     pub name: String,
     range: Range<usize>,
-    quoted: bool,
+    /// True for a JSON string, and false for a form field.
+    is_quoted: bool,
 }
 
 impl ModelField {
+    /// The edit that replaces the model with `name`.
     pub fn renamed(&self, name: &str) -> Edit {
-        let text = if self.quoted { serde_json::Value::from(name).to_string() } else { name.to_owned() };
+        let text = if self.is_quoted { serde_json::Value::from(name).to_string() } else { name.to_owned() };
         Edit { range: self.range.clone(), text: text.into() }
     }
 }
 
-/// Reads `body`. The error is a sentence for the caller.
+/// Scans a JSON or multipart `body`. An error is a message for the caller.
 pub fn scan(route: Route, content_type: &str, body: &[u8]) -> Result<ScannedRequest, String> {
     // Engines differ in whether they heed the content type, so whatever might be taken for JSON is
     // checked as JSON.
     let start = json::strip_bom(body).trim_ascii_start();
     let is_json = route.is_parsed()
         || start.starts_with(b"{")
-        || !body.is_empty() && (content_type.is_empty() || names_json(content_type));
+        || !body.is_empty() && (content_type.is_empty() || is_json_content_type(content_type));
     let scan = if is_json {
         scan_json(route, body)?
     } else {
         let model = multipart::field(content_type, body, "model")?.map(|range| ModelField {
             name: String::from_utf8_lossy(&body[range.clone()]).into_owned(),
             range,
-            quoted: false,
+            is_quoted: false,
         });
         ScannedRequest { model, hash: xxh3_64(body), ..ScannedRequest::default() }
     };
@@ -115,17 +119,17 @@ pub fn scan(route: Route, content_type: &str, body: &[u8]) -> Result<ScannedRequ
     }
 }
 
-fn names_json(content_type: &str) -> bool {
+fn is_json_content_type(content_type: &str) -> bool {
     let essence = content_type.split(';').next().unwrap_or_default();
     essence.trim().to_ascii_lowercase().ends_with("json")
 }
 
 fn scan_json(route: Route, body: &[u8]) -> Result<ScannedRequest, String> {
-    let mut found = Members::default();
+    let mut found = TopLevelMembers::default();
     let mut object_at = None;
     json::read(body, |reader| {
         object_at = reader.at_object().then(|| reader.offset());
-        reader.members(|reader, name| found.take(route, reader, name))
+        reader.members(|reader, name| found.read_member(route, reader, name))
     })
     .map_err(|error| format!("the request body is not valid JSON: {error}"))?;
 
@@ -137,7 +141,7 @@ fn scan_json(route: Route, body: &[u8]) -> Result<ScannedRequest, String> {
     }
     let model = found.model.filter(|model| !model.is_null()).map(|model| {
         let name = model.text().ok_or("`model` must be a string")?.into_owned();
-        Ok::<_, &str>(ModelField { name, range: model.range(), quoted: true })
+        Ok::<_, &str>(ModelField { name, range: model.range(), is_quoted: true })
     });
     let stream = match found.stream.map(|stream| stream.raw) {
         Some("true") => true,
@@ -157,7 +161,7 @@ fn scan_json(route: Route, body: &[u8]) -> Result<ScannedRequest, String> {
         salt: object_at.filter(|_| route.is_parsed()).map(|at| CacheSaltField {
             given: found.cache_salt.map(|salt| salt.raw.to_owned()),
             range: found.cache_salt.map_or(at + 1..at + 1, RawJson::range),
-            is_alone: body[at + 1..].trim_ascii_start().starts_with(b"}"),
+            is_body_empty: body[at + 1..].trim_ascii_start().starts_with(b"}"),
         }),
         include_usage: object_at.filter(|_| asks_for_usage).and_then(|at| found.usage_edit(at)),
         engine_control: found.engine_control,
@@ -168,20 +172,15 @@ fn scan_json(route: Route, body: &[u8]) -> Result<ScannedRequest, String> {
     })
 }
 
-/// Members that have the engine dial another host, or store a response under an id of the caller's choosing.
-fn is_engine_control(route: Route, name: &str) -> bool {
-    name == "kv_transfer_params" || name.starts_with("bootstrap_") || route == Route::Responses && name == "request_id"
-}
-
-/// Engines take `100.0` and `"100"` for 100, so a budget must too.
+/// Parses a count leniently. Engines accept `100.0` and `"100"` as 100, so token budgets must too.
 fn count(value: RawJson<'_>) -> Option<u32> {
     let number = value.escaped().unwrap_or(value.raw).trim().parse::<f64>().ok().filter(|number| *number >= 0.0)?;
     Some(u32::try_from(round_to_u64(number)).unwrap_or(u32::MAX))
 }
 
-/// The top-level members of interest, as they are met.
+/// The top-level members that the gateway acts on, collected during the scan.
 #[derive(Default)]
-struct Members<'a> {
+struct TopLevelMembers<'a> {
     model: Option<RawJson<'a>>,
     stream: Option<RawJson<'a>>,
     stream_options: Option<RawJson<'a>>,
@@ -191,32 +190,33 @@ struct Members<'a> {
     temperature: Option<f64>,
     n: Option<u32>,
     prompts: u32,
-    prompt: Prompt,
+    prompt: PromptScanner,
     previous_response: Option<String>,
     conversation: Option<String>,
     prompt_cache_key: Option<String>,
     cache_salt: Option<RawJson<'a>>,
     engine_control: Option<String>,
+    /// A bit for each of `UNIQUE_MEMBERS` that has been read.
     seen: u16,
     repeated: Option<&'static str>,
 }
 
-impl<'a> Members<'a> {
-    fn take(&mut self, route: Route, reader: &mut JsonReader<'a>, name: &str) -> json::Result {
-        self.note(name);
+impl<'a> TopLevelMembers<'a> {
+    fn read_member(&mut self, route: Route, reader: &mut JsonReader<'a>, name: &str) -> JsonResult {
+        self.check_unique(name);
         match name {
             "model" => self.model = Some(reader.value()?),
-            _ if is_engine_control(route, name) => {
+            _ if engine::is_control_member(route, name) => {
                 let control = (!reader.value()?.is_null()).then(|| name.chars().take(64).collect());
                 self.engine_control = self.engine_control.take().or(control);
             }
             "previous_response_id" if matches!(route, Route::Responses | Route::Relayed) => {
-                self.previous_response = self.id(reader)?;
+                self.previous_response = self.read_id(reader)?;
             }
             _ if !route.is_parsed() => {}
             "stream" => self.stream = Some(reader.value()?),
-            "stream_options" => self.stream_options(reader)?,
-            // Only the names that the engine will heed on this route.
+            "stream_options" => self.read_stream_options(reader)?,
+            // Only the limits that the engine honours on this route.
             "max_tokens" if route != Route::Responses => self.max_tokens = count(reader.value()?),
             "max_output_tokens" if route == Route::Responses => self.max_tokens = count(reader.value()?),
             "max_completion_tokens" if route == Route::Chat => self.max_completion_tokens = count(reader.value()?),
@@ -225,19 +225,19 @@ impl<'a> Members<'a> {
             "system" | "instructions" => self.prompt.system(reader)?,
             "messages" => self.prompt.messages(reader)?,
             "input" if route == Route::Responses => self.prompt.messages(reader)?,
-            "input" if route == Route::Embeddings => drop(self.prompt.bare(reader)?),
+            "input" if route == Route::Embeddings => drop(self.prompt.raw_input(reader)?),
             "tools" | "functions" => self.prompt.tools(reader.value()?),
-            "conversation" if route == Route::Responses => self.conversation = self.id(reader)?,
+            "conversation" if route == Route::Responses => self.conversation = self.read_id(reader)?,
             "prompt_cache_key" => self.prompt_cache_key = reader.value()?.text().map(Cow::into_owned),
             "cache_salt" => self.cache_salt = Some(reader.value()?),
-            "prompt" if route == Route::Completions => self.prompts = self.prompt.bare(reader)?,
+            "prompt" if route == Route::Completions => self.prompts = self.prompt.raw_input(reader)?,
             _ => {}
         }
         Ok(())
     }
 
-    fn note(&mut self, name: &str) {
-        const ONCE: [&str; 13] = [
+    fn check_unique(&mut self, name: &str) {
+        const UNIQUE_MEMBERS: [&str; 13] = [
             "model",
             "stream",
             "stream_options",
@@ -252,18 +252,18 @@ impl<'a> Members<'a> {
             "conversation",
             "cache_salt",
         ];
-        if let Some(index) = ONCE.iter().position(|once| *once == name) {
+        if let Some(index) = UNIQUE_MEMBERS.iter().position(|unique| *unique == name) {
             if self.seen & (1 << index) != 0 {
-                self.repeated = Some(ONCE[index]);
+                self.repeated = Some(UNIQUE_MEMBERS[index]);
             }
             self.seen |= 1 << index;
         }
     }
 
-    /// An id is a string, or an object that has one as its `id`.
-    fn id(&mut self, reader: &mut JsonReader<'a>) -> json::Result<Option<String>> {
+    /// Reads an id, which is either a string or an object with an `id` member.
+    fn read_id(&mut self, reader: &mut JsonReader<'a>) -> JsonResult<Option<String>> {
         let mut inner = None;
-        let outer = reader.spanning(|object| {
+        let outer = reader.capture(|object| {
             object.members(|reader, name| {
                 if name == "id" && inner.replace(reader.value()?).is_some() {
                     self.repeated = Some("id");
@@ -274,8 +274,8 @@ impl<'a> Members<'a> {
         Ok(inner.unwrap_or(outer).text().filter(|id| !id.is_empty()).map(Cow::into_owned))
     }
 
-    fn stream_options(&mut self, reader: &mut JsonReader<'a>) -> json::Result {
-        let options = reader.spanning(|options| {
+    fn read_stream_options(&mut self, reader: &mut JsonReader<'a>) -> JsonResult {
+        let options = reader.capture(|options| {
             options.members(|reader, name| {
                 if name == "include_usage" && self.include_usage.replace(reader.value()?).is_some() {
                     self.repeated = Some("include_usage");
@@ -287,6 +287,7 @@ impl<'a> Members<'a> {
         Ok(())
     }
 
+    /// The edit that turns `include_usage` on. `None` if it is on already, or if `stream_options` is invalid.
     fn usage_edit(&self, object_at: usize) -> Option<Edit> {
         let after = |brace: usize| brace + 1..brace + 1;
         let (range, text) = match (self.stream_options, self.include_usage) {
@@ -297,7 +298,7 @@ impl<'a> Members<'a> {
                 Some("}") => (after(options.range().start), r#""include_usage":true"#),
                 Some(_) => (after(options.range().start), r#""include_usage":true,"#),
                 None if options.is_null() => (options.range(), r#"{"include_usage":true}"#),
-                // Not an object: the engine will say so.
+                // Not an object: leave it for the engine to reject.
                 None => return None,
             },
         };
@@ -311,7 +312,7 @@ mod tests {
     use crate::protocol::edit::EditedBody;
 
     fn hashes(route: Route, body: &str) -> Vec<u64> {
-        scan(route, "", body.as_bytes()).unwrap().prefix.chained(0).chunks.iter().map(|piece| piece.hash).collect()
+        scan(route, "", body.as_bytes()).unwrap().prefix.chained(0).chunks.iter().map(|chunk| chunk.hash).collect()
     }
 
     #[test]
@@ -344,7 +345,7 @@ mod tests {
     }
 
     #[test]
-    fn prompts_share_pieces_to_within_a_sixteenth_of_where_they_part() {
+    fn prompts_share_chunks_to_within_a_sixteenth_of_where_they_diverge() {
         for (item, is_text) in [("text", true), ("1234,", false)] {
             for shared in [100, 3000, 100_000] {
                 let prefix = |end: &str| {

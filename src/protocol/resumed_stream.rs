@@ -1,4 +1,7 @@
-//! Makes the events of a continuation read as the rest of the stream that it continues.
+//! Rewrites the events of a [continuation](super::continuation), so that the caller sees one uninterrupted stream.
+//!
+//! They get the original id, model and creation time, lose their opening events, and have their usage and their block
+//! indices corrected.
 
 use bytes::Bytes;
 use serde_json::{Value, json};
@@ -10,52 +13,56 @@ use super::{
     sse::SseEvent,
 };
 
-/// What the caller has been sent so far.
+/// What the caller had been sent when its stream broke.
 pub struct ResumePoint<'a> {
     pub route: Route,
     pub summary: &'a ReplySummary,
     pub draft: &'a PartialAnswer,
+    /// The output tokens in the partial answer.
     pub tokens: u64,
 }
 
-/// What has become of the block of text that was open when an Anthropic stream broke.
+/// The state of the text block that was open when an Anthropic stream broke.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum TextBlockState {
+    /// The continuation has not yet started a block.
     Open,
-    /// The continuation's blocks are numbered as the caller's are.
+    /// The continuation extends the block, or none was open, so its block indices need no change.
     Continued,
-    /// The continuation began with something else, so its blocks come after.
+    /// The continuation began with something other than text, so the block was closed and later indices shift by one.
     Closed,
 }
 
 impl ResumePoint<'_> {
-    /// `events` are whole.
+    /// Rewrites complete frames of the continuation.
     pub fn rewrite_events(&self, mut events: &[u8], block: &mut TextBlockState) -> Bytes {
-        let mut stitched = Vec::with_capacity(events.len());
+        let mut rewritten = Vec::with_capacity(events.len());
         while !events.is_empty() {
-            // Only the byte after it showed that an event which ends in LF CR is whole, and that byte may not be here.
-            let unit;
-            (unit, events) = events.split_at(sse::frame_len(events, 0).unwrap_or(events.len()));
-            let data = SseEvent::parse(unit).and_then(|event| serde_json::from_slice::<Value>(&event.data).ok());
+            // A frame that ends in LF CR is known to be complete only from the next byte, which may not be in `events`.
+            let frame;
+            (frame, events) = events.split_at(sse::frame_len(events, 0).unwrap_or(events.len()));
+            let data = SseEvent::parse(frame).and_then(|event| serde_json::from_slice::<Value>(&event.data).ok());
             match data.filter(Value::is_object) {
                 Some(data) => {
-                    let events = renumber(data, block).into_iter().flatten().filter_map(|data| self.rewrite(data));
-                    stitched.extend(events.flat_map(|data| self.event(&data).into_bytes()));
+                    let events =
+                        renumber_blocks(data, block).into_iter().flatten().filter_map(|data| self.rewrite_event(data));
+                    rewritten.extend(events.flat_map(|data| self.format_event(&data).into_bytes()));
                 }
-                None => stitched.extend_from_slice(unit),
+                None => rewritten.extend_from_slice(frame),
             }
         }
-        stitched.into()
+        rewritten.into()
     }
 
-    /// The events that end an answer which is whole, but whose engine did not say so. `usage` is to be shown.
+    /// Synthesises the final events of an answer that is complete, but whose engine did not send them. A usage chunk is
+    /// included if `usage` is given.
     pub fn closing_events(&self, usage: Option<Usage>) -> Bytes {
         let is_finished = self.summary.finished_choices > 0;
         if self.route == Route::Messages {
             let stop = json!({"type": "message_delta", "delta": {"stop_reason": "max_tokens", "stop_sequence": null}, "usage": {"output_tokens": self.tokens}});
             let closing = (!self.draft.is_block_closed).then(|| json!({"type": "content_block_stop", "index": 0}));
             let events = [closing, (!is_finished).then_some(stop), Some(json!({"type": "message_stop"}))];
-            return events.iter().flatten().map(|data| self.event(data)).collect::<String>().into();
+            return events.iter().flatten().map(|data| self.format_event(data)).collect::<String>().into();
         }
         let (object, choice) = match self.route {
             Route::Chat => ("chat.completion.chunk", json!({"index": 0, "delta": {}, "finish_reason": "length"})),
@@ -69,48 +76,48 @@ impl ResumePoint<'_> {
             chunk
         });
         let events = [(!is_finished).then(|| chunk(json!([choice]))), usage];
-        (events.iter().flatten().map(|data| self.event(data)).collect::<String>() + "data: [DONE]\n\n").into()
+        (events.iter().flatten().map(|data| self.format_event(data)).collect::<String>() + "data: [DONE]\n\n").into()
     }
 
-    /// `None` for an event that would only repeat the stream's opening.
-    fn rewrite(&self, mut data: Value) -> Option<Value> {
+    /// Restores the original metadata in one event. `None` for an event that only repeats the stream's opening role.
+    fn rewrite_event(&self, mut data: Value) -> Option<Value> {
         let ReplySummary { id, created, model, .. } = self.summary;
-        for (name, first) in [("id", json!(id)), ("created", json!(created)), ("model", json!(model))] {
-            if let Some(value) = data.get_mut(name).filter(|_| !first.is_null()) {
-                *value = first;
+        for (name, original) in [("id", json!(id)), ("created", json!(created)), ("model", json!(model))] {
+            if let Some(value) = data.get_mut(name).filter(|_| !original.is_null()) {
+                *value = original;
             }
         }
         if let Some(usage) = data.get_mut("usage").filter(|usage| usage.is_object()) {
-            self.recount(usage);
+            self.correct_usage(usage);
         }
         let had_role =
             data.pointer_mut("/choices/0/delta").and_then(|delta| delta.as_object_mut()?.shift_remove("role"));
         let (choice, is_blank) = (&data["choices"][0], |value: &Value| value.is_null() || value == "");
-        let says_nothing = choice["delta"].as_object().is_some_and(|delta| delta.values().all(is_blank));
-        (had_role.is_none() || !says_nothing || !choice["finish_reason"].is_null()).then_some(data)
+        let is_empty_delta = choice["delta"].as_object().is_some_and(|delta| delta.values().all(is_blank));
+        (had_role.is_none() || !is_empty_delta || !choice["finish_reason"].is_null()).then_some(data)
     }
 
-    /// What the continuation took for the end of its prompt was output.
-    fn recount(&self, usage: &mut Value) {
+    /// Moves the partial answer from input to output tokens: the continuation counted it as part of its prompt.
+    fn correct_usage(&self, usage: &mut Value) {
         let count = |usage: &Value, pointer| usage.pointer(pointer).and_then(Value::as_u64);
-        let fresh = count(usage, "/input_tokens").unwrap_or(0);
+        let uncached = count(usage, "/input_tokens").unwrap_or(0);
         let input = count(usage, "/prompt_tokens").map(|input| input.saturating_sub(self.tokens));
         let changes: [(&str, &dyn Fn(u64) -> u64); 6] = [
             ("/prompt_tokens", &|count| count.saturating_sub(self.tokens)),
             ("/prompt_tokens_details/cached_tokens", &|count| count.min(input.unwrap_or(count))),
             ("/completion_tokens", &|count| count.saturating_add(self.tokens)),
             ("/input_tokens", &|count| count.saturating_sub(self.tokens)),
-            ("/cache_read_input_tokens", &|count| count.saturating_sub(self.tokens.saturating_sub(fresh))),
+            ("/cache_read_input_tokens", &|count| count.saturating_sub(self.tokens.saturating_sub(uncached))),
             ("/output_tokens", &|count| count.saturating_add(self.tokens)),
         ];
         for (pointer, change) in changes {
-            if let Some((count, place)) = count(usage, pointer).zip(usage.pointer_mut(pointer)) {
-                *place = change(count).into();
+            if let Some((count, target)) = count(usage, pointer).zip(usage.pointer_mut(pointer)) {
+                *target = change(count).into();
             }
         }
     }
 
-    fn event(&self, data: &Value) -> String {
+    fn format_event(&self, data: &Value) -> String {
         match data["type"].as_str().filter(|name| self.route == Route::Messages && !name.contains(['\n', '\r'])) {
             Some(name) => format!("event: {name}\ndata: {data}\n\n"),
             None => format!("data: {data}\n\n"),
@@ -118,8 +125,8 @@ impl ResumePoint<'_> {
     }
 }
 
-/// What stands for one of a continuation's events, given the block that the caller has open.
-fn renumber(mut data: Value, block: &mut TextBlockState) -> [Option<Value>; 2] {
+/// Maps one Anthropic event of a continuation to the events (none, one or two) that fit the caller's open block.
+fn renumber_blocks(mut data: Value, block: &mut TextBlockState) -> [Option<Value>; 2] {
     let mut closing = None;
     match (data["type"].as_str(), *block) {
         (Some("message_start"), _) => return [None, None],

@@ -16,13 +16,13 @@ pub enum Route {
     Responses,
     Messages,
     Models,
-    /// Passed on without looking at the reply.
+    /// Proxied without parsing the prompt or the reply.
     Relayed,
     /// Served only if `server.passthrough` lists it.
     Unknown,
 }
 
-/// The shape of a route's errors and events.
+/// The API family of a route, which decides the format of its errors and events.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Dialect {
     OpenAi,
@@ -32,7 +32,7 @@ pub enum Dialect {
 
 impl Route {
     pub fn of(method: &Method, path: &str) -> Self {
-        const RELAYED_TREES: [&str; 3] = ["/v1/audio/", "/v1/images/", "/v1/responses/"];
+        const RELAYED_PREFIXES: [&str; 3] = ["/v1/audio/", "/v1/images/", "/v1/responses/"];
         match (method, path) {
             (&Method::POST, "/v1/chat/completions") => Self::Chat,
             (&Method::POST, "/v1/completions") => Self::Completions,
@@ -41,17 +41,17 @@ impl Route {
             (&Method::POST, "/v1/messages") => Self::Messages,
             (&Method::POST, "/v1/rerank" | "/v1/messages/count_tokens") | (&Method::GET, REALTIME) => Self::Relayed,
             (&Method::GET, _) if path == "/v1/models" || path.starts_with("/v1/models/") => Self::Models,
-            _ if RELAYED_TREES.iter().any(|tree| path.starts_with(tree)) && is_normalized(path) => Self::Relayed,
+            _ if RELAYED_PREFIXES.iter().any(|prefix| path.starts_with(prefix)) && is_normalized(path) => Self::Relayed,
             _ => Self::Unknown,
         }
     }
 
-    /// Whether the gateway reads this route's prompts and replies.
+    /// Whether the gateway parses this route's prompts and replies.
     pub fn is_parsed(self) -> bool {
         !matches!(self, Self::Models | Self::Relayed | Self::Unknown)
     }
 
-    /// The name in spans, metrics and logs. The understood ones are OpenTelemetry's.
+    /// The operation's name in spans, metrics and logs. Those of the parsed routes are OpenTelemetry's.
     pub fn operation(self) -> &'static str {
         match self {
             Self::Chat | Self::Responses | Self::Messages => "chat",
@@ -82,13 +82,15 @@ pub fn response_id(path: &str) -> Option<Cow<'_, str>> {
     (!matches!(id, "input_tokens" | "compact")).then(|| percent_decode_str(id).decode_utf8_lossy())
 }
 
-/// Whether a path means only what it says. A server that decodes or normalises
-/// `/v1/audio/../../invocations` would otherwise be led out of the tree that was allowed.
+/// Whether a path has no dot segments, empty segments, backslashes or percent-encoded `.`, `/`, `\` or `%`.
+///
+/// This prevents path traversal: a backend that decodes or normalises `/v1/audio/../../invocations` would serve a path
+/// outside the allowed prefix.
 pub fn is_normalized(path: &str) -> bool {
-    let hidden = |escape: &str| {
+    let is_encoded_separator = |escape: &str| {
         ["2e", "2f", "5c", "25"].iter().any(|code| escape.get(..2).is_some_and(|hex| hex.eq_ignore_ascii_case(code)))
     };
     !path.contains('\\')
-        && !path.split('%').skip(1).any(hidden)
+        && !path.split('%').skip(1).any(is_encoded_separator)
         && path.split('/').skip(1).all(|segment| !segment.is_empty() && !segment.starts_with('.'))
 }

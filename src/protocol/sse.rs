@@ -1,11 +1,12 @@
-//! Server-sent events, framed on bytes. Lines may end in LF, CRLF or CR.
+//! Server-sent events (SSE): splits a byte stream into frames, and parses their fields. Lines may end in LF, CRLF or CR.
+//!
+//! A frame is an event with its terminating blank line, or a comment line or line break between events.
 
 use std::borrow::Cow;
 
 use memchr::memchr2_iter;
 
-/// The length of the first whole unit in `bytes`: an event with its blank line, or a comment line or
-/// line break between events. Bytes before `from` are known to end no unit.
+/// The length of the first frame in `bytes`, if it is complete. The search for its end begins at `from`.
 pub fn frame_len(bytes: &[u8], from: usize) -> Option<usize> {
     let mut breaks = memchr2_iter(b'\n', b'\r', &bytes[from..]).map(|at| from + at);
     if matches!(bytes.first()?, b':' | b'\n' | b'\r') {
@@ -21,7 +22,7 @@ pub fn frame_len(bytes: &[u8], from: usize) -> Option<usize> {
     })
 }
 
-/// Where to go on looking once more bytes follow an unfinished unit of `len` bytes.
+/// The `from` to give [`frame_len`] once more bytes follow an incomplete frame of `len` bytes.
 pub fn rescan_from(len: usize) -> usize {
     len.saturating_sub(2)
 }
@@ -31,26 +32,26 @@ pub fn rescan_from(len: usize) -> usize {
 pub struct SseEvent<'a> {
     pub name: &'a [u8],
     pub data: Cow<'a, [u8]>,
-    /// Where the data lies in its unit, if it is on one line.
+    /// The offset of the data in its frame, if it is on one line.
     pub at: Option<usize>,
 }
 
 impl<'a> SseEvent<'a> {
-    /// `None` for a unit without data, which no client would act on.
-    pub fn parse(unit: &'a [u8]) -> Option<Self> {
+    /// `None` for a frame without data, which clients ignore.
+    pub fn parse(frame: &'a [u8]) -> Option<Self> {
         let mut name: &[u8] = b"";
         let mut data: Option<Cow<'a, [u8]>> = None;
         let (mut start, mut at) = (0, None);
-        for end in memchr2_iter(b'\n', b'\r', unit).chain([unit.len()]) {
-            let line = &unit[start..end];
+        for end in memchr2_iter(b'\n', b'\r', frame).chain([frame.len()]) {
+            let line = &frame[start..end];
             start = end + 1;
-            if let Some(value) = value_of(line, b"data:") {
+            if let Some(value) = field_value(line, b"data:") {
                 at = data.is_none().then_some(end - value.len());
                 match &mut data {
                     None => data = Some(Cow::Borrowed(value)),
                     Some(data) => data.to_mut().extend(b"\n".iter().chain(value)),
                 }
-            } else if let Some(value) = value_of(line, b"event:") {
+            } else if let Some(value) = field_value(line, b"event:") {
                 name = value;
             }
         }
@@ -58,7 +59,7 @@ impl<'a> SseEvent<'a> {
     }
 }
 
-fn value_of<'a>(line: &'a [u8], field: &[u8]) -> Option<&'a [u8]> {
+fn field_value<'a>(line: &'a [u8], field: &[u8]) -> Option<&'a [u8]> {
     let value = line.strip_prefix(field)?;
     Some(value.strip_prefix(b" ").unwrap_or(value))
 }

@@ -1,56 +1,60 @@
-//! Cuts a request down to the beginning that it shares with others, to be sent only for an engine to cache it.
+//! Builds warm-up requests: a caller's request, truncated to the prefix that it shares with other requests.
+//!
+//! Sending one fills a new backend's prefix cache. Its answer is discarded.
 
 use serde_json::value::RawValue;
 
-use super::{raw_object, raw_object::Members, route::Route};
+use super::{raw_object, raw_object::RawObject, route::Route};
 
-/// The members that are kept whole. They shape a prompt, or say where it is cached.
-const KEPT: [&str; 5] = ["model", "tools", "functions", "cache_salt", "chat_template_kwargs"];
+/// Members that are copied unchanged, because they affect how a prompt is rendered or where it is cached.
+const COPIED_MEMBERS: [&str; 5] = ["model", "tools", "functions", "cache_salt", "chat_template_kwargs"];
 /// Messages, their parts and their text nest no deeper.
-const DEPTH: u8 = 6;
+const MAX_CONTENT_DEPTH: u8 = 6;
 
-/// A request with no more of `body`'s prompt than its first `bytes`, which asks for as little as it may.
+/// Truncates `body`'s prompt to its first `bytes`, and asks for the fewest output tokens that the route allows.
 ///
-/// Bytes are counted as they were written, as [`prompt`](super::prompt) counts them, or it would keep what is one caller's own.
+/// Bytes are counted still escaped, as [`prompt`](super::prompt) counts them. Counting them unescaped would keep text
+/// beyond the shared prefix, which is private to one caller.
 pub fn prefix_request(route: Route, body: &[u8], bytes: usize) -> Option<Vec<u8>> {
     let body = raw_object::of_request(body)?;
     let raw = |name: &str| body.get(name).map(|value| value.get());
-    let mut primer: Vec<_> = KEPT.into_iter().filter_map(|name| Some((name, raw(name)?.to_owned()))).collect();
+    let mut request: Vec<_> =
+        COPIED_MEMBERS.into_iter().filter_map(|name| Some((name, raw(name)?.to_owned()))).collect();
     let tools = ["tools", "functions"].into_iter().filter_map(raw).filter(|tools| tools.contains('{'));
     let mut left = bytes.checked_sub(tools.map(str::len).sum())?;
     for name in ["system", "instructions"] {
-        primer.extend(raw(name).map(|system| (name, shorten(system, &mut left, DEPTH))));
+        request.extend(raw(name).map(|system| (name, truncate(system, &mut left, MAX_CONTENT_DEPTH))));
     }
-    let (member, limit, least) = match route {
+    let (member, limit, min_output) = match route {
         Route::Completions => ("prompt", "max_tokens", "1"),
         Route::Responses => ("input", "max_output_tokens", "16"),
         _ => ("messages", "max_tokens", "1"),
     };
-    let prompt = shorten(raw(member)?, &mut left, DEPTH);
-    primer.extend([
-        (member, if route == Route::Completions { prompt } else { with_question(prompt) }),
-        (limit, least.to_owned()),
+    let prompt = truncate(raw(member)?, &mut left, MAX_CONTENT_DEPTH);
+    request.extend([
+        (member, if route == Route::Completions { prompt } else { ending_with_user(prompt) }),
+        (limit, min_output.to_owned()),
     ]);
-    Some(object(primer).into_bytes())
+    Some(object(request).into_bytes())
 }
 
-/// Templates and engines want the user to have the last word.
-fn with_question(prompt: String) -> String {
-    const QUESTION: &str = r#"{"role":"user","content":"."}"#;
-    let is_users = |turn: &Members<'_>| turn.get("role").is_some_and(|role| role.get() == r#""user""#);
-    match serde_json::from_str::<Vec<Members<'_>>>(&prompt).map(|turns| turns.last().map(is_users)) {
-        Ok(Some(false)) => format!("{},{QUESTION}]", &prompt[..prompt.len() - 1]),
-        Ok(None) => format!("[{QUESTION}]"),
+/// Adds a placeholder user message unless `prompt` ends in one, as chat templates and engines require.
+fn ending_with_user(prompt: String) -> String {
+    const PLACEHOLDER: &str = r#"{"role":"user","content":"."}"#;
+    let is_from_user = |turn: &RawObject<'_>| turn.get("role").is_some_and(|role| role.get() == r#""user""#);
+    match serde_json::from_str::<Vec<RawObject<'_>>>(&prompt).map(|turns| turns.last().map(is_from_user)) {
+        Ok(Some(false)) => format!("{},{PLACEHOLDER}]", &prompt[..prompt.len() - 1]),
+        Ok(None) => format!("[{PLACEHOLDER}]"),
         _ if prompt == r#""""# => r#"".""#.to_owned(),
         _ => prompt,
     }
 }
 
-/// The JSON of `content`, with `left` bytes of its text.
-fn shorten(content: &str, left: &mut usize, depth: u8) -> String {
-    let inner = |value: &RawValue, left: &mut usize| shorten(value.get(), left, depth - 1);
+/// Truncates the JSON `content` to at most `left` bytes of text, and subtracts from `left` what it used.
+fn truncate(content: &str, left: &mut usize, depth: u8) -> String {
+    let inner = |value: &RawValue, left: &mut usize| truncate(value.get(), left, depth - 1);
     if let Some(text) = content.strip_prefix('"').and_then(|rest| rest.strip_suffix('"')) {
-        // A cut may fall inside an escape, or a pair of them.
+        // The cut may fall inside an escape or a surrogate pair (12 bytes), so back up until the string is valid.
         let ends = (0..=text.len().min(*left)).rev().take(12).filter_map(|end| text.get(..end));
         *left = left.saturating_sub(text.len());
         let mut strings = ends.map(|text| format!(r#""{text}""#));
@@ -66,7 +70,7 @@ fn shorten(content: &str, left: &mut usize, depth: u8) -> String {
         let parts: Vec<_> = parts.into_iter().map_while(|part| (*left > 0).then(|| inner(part, left))).collect();
         return format!("[{}]", parts.join(","));
     }
-    if let (1.., Ok(part)) = (depth, serde_json::from_str::<Members<'_>>(content))
+    if let (1.., Ok(part)) = (depth, serde_json::from_str::<RawObject<'_>>(content))
         && (part.contains_key("role") || part.contains_key("text"))
     {
         let members = part.iter().filter_map(|(name, value)| match name.as_str() {
@@ -80,11 +84,12 @@ fn shorten(content: &str, left: &mut usize, depth: u8) -> String {
         });
         return object(members.collect());
     }
-    // Media and tool calls cannot be cut.
+    // Media and tool calls cannot be truncated, so the prefix ends here.
     *left = 0;
     r#"{"type":"text","text":"."}"#.to_owned()
 }
 
+/// Serialises an object from names that need no escapes and values that are already JSON.
 fn object(members: Vec<(&str, String)>) -> String {
     let members: Vec<_> = members.into_iter().map(|(name, value)| format!(r#""{name}":{value}"#)).collect();
     format!("{{{}}}", members.join(","))
@@ -96,7 +101,7 @@ mod tests {
 
     use super::*;
 
-    fn primer(route: Route, body: &Value, bytes: usize) -> Value {
+    fn warmup(route: Route, body: &Value, bytes: usize) -> Value {
         serde_json::from_slice(&prefix_request(route, body.to_string().as_bytes(), bytes).unwrap()).unwrap()
     }
 
@@ -105,15 +110,15 @@ mod tests {
         let body =
             br#"{"messages":[{"role":"system","content":"\u4e2d\ud83d\ude00"},{"role":"user","content":"secret"}]}"#;
         for (bytes, kept) in [(18, "中😀"), (17, "中")] {
-            let primer: Value = serde_json::from_slice(&prefix_request(Route::Chat, body, bytes).unwrap()).unwrap();
-            assert_eq!([&primer["messages"][0]["content"], &primer["messages"][1]["content"]], [kept, "."]);
+            let request: Value = serde_json::from_slice(&prefix_request(Route::Chat, body, bytes).unwrap()).unwrap();
+            assert_eq!([&request["messages"][0]["content"], &request["messages"][1]["content"]], [kept, "."]);
         }
     }
 
     #[test]
-    fn a_byte_order_mark_is_passed_over() {
-        let primer = prefix_request(Route::Completions, "\u{feff}{\"prompt\":\"ab\"}".as_bytes(), 1).unwrap();
-        assert_eq!(primer, br#"{"prompt":"a","max_tokens":1}"#);
+    fn a_byte_order_mark_is_skipped() {
+        let request = prefix_request(Route::Completions, "\u{feff}{\"prompt\":\"ab\"}".as_bytes(), 1).unwrap();
+        assert_eq!(request, br#"{"prompt":"a","max_tokens":1}"#);
     }
 
     #[test]
@@ -121,9 +126,9 @@ mod tests {
         let system = json!({"role": "system", "content": "é\nshared"});
         let chat = json!({"model": "m", "user": "ann", "stream": true, "messages": [system, {"role": "user", "content": "secret"}]});
         let expected = json!({"model": "m", "messages": [system, {"role": "user", "content": "."}], "max_tokens": 1});
-        assert_eq!(primer(Route::Chat, &chat, 10), expected);
-        assert_eq!(primer(Route::Chat, &chat, 12)["messages"][1]["content"], "se");
-        assert_eq!(primer(Route::Completions, &json!({"prompt": [1, 2, 3]}), 8)["prompt"], json!([1, 2]));
-        assert_eq!(primer(Route::Responses, &json!({"instructions": "shared", "input": "secret"}), 6)["input"], ".");
+        assert_eq!(warmup(Route::Chat, &chat, 10), expected);
+        assert_eq!(warmup(Route::Chat, &chat, 12)["messages"][1]["content"], "se");
+        assert_eq!(warmup(Route::Completions, &json!({"prompt": [1, 2, 3]}), 8)["prompt"], json!([1, 2]));
+        assert_eq!(warmup(Route::Responses, &json!({"instructions": "shared", "input": "secret"}), 6)["input"], ".");
     }
 }

@@ -12,7 +12,7 @@ use tokio::time::Instant;
 use super::finished::{Finished, RequestEnd};
 use crate::{
     call::timeline::{Attempt, Cached, Failure, Kind, Phase, new_span_id},
-    policy::Engine,
+    protocol::engine::EngineProfile,
     stats::millis,
 };
 
@@ -159,7 +159,10 @@ fn request_attributes(finished: &Finished<'_>) -> Attributes {
         attributes.maybe("gen_ai.request.temperature", asked.temperature);
         attributes.put("gen_ai.request.stream", asked.stream);
     }
-    attributes.maybe("gen_ai.provider.name", record.grants().next_back().map(|grant| provider(grant.backend.engine())));
+    attributes.maybe(
+        "gen_ai.provider.name",
+        record.grants().next_back().map(|grant| EngineProfile::of(grant.backend.engine()).provider_name),
+    );
 
     let summary = &progress.summary;
     let reasons = Some(&summary.finish_reasons).filter(|reasons| !reasons.is_empty());
@@ -173,15 +176,6 @@ fn request_attributes(finished: &Finished<'_>) -> Attributes {
     attributes.count("gen_ai.usage.output_tokens", progress.output_tokens());
     attributes.count("gen_ai.usage.cache_read.input_tokens", summary.usage.cached);
     attributes
-}
-
-fn provider(engine: Engine) -> &'static str {
-    match engine {
-        Engine::Vllm => "vllm",
-        Engine::Sglang => "sglang",
-        Engine::LlamaCpp => "llama.cpp",
-        Engine::Auto | Engine::OpenAi => "openai",
-    }
 }
 
 #[derive(Default)]

@@ -1,54 +1,52 @@
-//! Tells engines apart by what they call themselves.
+//! Detects a backend's kind of engine, its LoRA adapters and its slots. [`EngineProfile`] says what to look for.
 
 use std::io;
 
 use super::monitor::BackendMonitor;
-use crate::{balance::BackendReport, call::backend::ModelId, policy::Engine, protocol::model_list::ModelList};
+use crate::{
+    balance::BackendReport,
+    call::backend::ModelId,
+    policy::Engine,
+    protocol::{engine::EngineProfile, model_list::ModelList},
+};
 
-pub const MODELS: &str = "/v1/models";
+pub const MODELS_PATH: &str = "/v1/models";
 
-/// Each engine's `owned_by`, which is also the prefix of its metrics.
-const NAMES: [(&str, Engine); 3] = [("vllm", Engine::Vllm), ("sglang", Engine::Sglang), ("llamacpp", Engine::LlamaCpp)];
-
-/// Finds its engine, unless that is `stated`, its adapters and its slots. `None` if the backend could not be asked.
-pub async fn all(monitor: &BackendMonitor, stated: Engine) -> Option<()> {
-    if stated != Engine::Auto {
-        monitor.backend.set_engine(stated);
+/// Probes the backend and reports what it finds. `None` if a probe failed, so that detection should be tried again.
+///
+/// The kind of engine is detected only if `configured` is `Auto`.
+pub async fn probe(monitor: &BackendMonitor, configured: Engine) -> Option<()> {
+    if configured != Engine::Auto {
+        monitor.backend.set_engine(configured);
     }
-    let catalog = catalog(monitor).await?;
-    if stated == Engine::Auto {
-        monitor.backend.set_engine(engine(monitor, &catalog).await?);
+    let models = fetch_models(monitor).await?;
+    if configured == Engine::Auto {
+        monitor.backend.set_engine(detect_engine(monitor, &models).await?.kind);
     }
-    *monitor.backend.adapters.lock() = catalog.adapters().cloned().collect();
-    monitor.report(BackendReport::Adapters(catalog.adapters().map(|entry| ModelId::of(&entry.id)).collect()));
-    monitor.report(BackendReport::Slots(slots(monitor).await.ok()?));
+    *monitor.backend.adapters.lock() = models.adapters().cloned().collect();
+    monitor.report(BackendReport::Adapters(models.adapters().map(|entry| ModelId::of(&entry.id)).collect()));
+    monitor.report(BackendReport::Slots(fetch_slots(monitor).await.ok()?));
     Some(())
 }
 
-async fn catalog(monitor: &BackendMonitor) -> Option<ModelList> {
-    let models = monitor.get(MODELS).await.ok().filter(|response| !response.status().is_server_error())?;
-    Some(serde_json::from_slice(models.body()).unwrap_or_default())
+/// A reply that is not a list of models, such as a 401, counts as an empty list. A 5xx counts as a failure.
+async fn fetch_models(monitor: &BackendMonitor) -> Option<ModelList> {
+    let response = monitor.get(MODELS_PATH).await.ok().filter(|response| !response.status().is_server_error())?;
+    Some(serde_json::from_slice(response.body()).unwrap_or_default())
 }
 
-async fn engine(monitor: &BackendMonitor, catalog: &ModelList) -> Option<Engine> {
-    if let Some(engine) = catalog.owner().and_then(named) {
-        return Some(engine);
+async fn detect_engine(monitor: &BackendMonitor, models: &ModelList) -> Option<&'static EngineProfile> {
+    if let Some(profile) = models.owner().and_then(EngineProfile::by_identifier) {
+        return Some(profile);
     }
-    // The list may need a key that only callers have. Metrics seldom do.
+    // Listing models may need an API key that only callers have. Reading metrics seldom does.
     let metrics = monitor.get("/metrics").await.ok()?;
-    let by_prefix = String::from_utf8_lossy(metrics.body()).lines().find_map(|line| named(line.split_once(':')?.0));
-    Some(by_prefix.unwrap_or(Engine::OpenAi))
+    Some(EngineProfile::from_metrics(&String::from_utf8_lossy(metrics.body())))
 }
 
-fn named(name: &str) -> Option<Engine> {
-    NAMES.iter().find(|(known, _)| *known == name).map(|(_, engine)| *engine)
-}
-
-/// How many requests llama.cpp runs at once. The other engines do not say.
-async fn slots(monitor: &BackendMonitor) -> io::Result<Option<u32>> {
-    if monitor.backend.engine() != Engine::LlamaCpp {
-        return Ok(None);
-    }
-    let props: serde_json::Value = serde_json::from_slice(monitor.get("/props").await?.body()).unwrap_or_default();
-    Ok(props["total_slots"].as_u64().and_then(|slots| u32::try_from(slots).ok()).filter(|slots| *slots > 0))
+/// How many requests the engine runs at once, if it is of a kind that reports this.
+async fn fetch_slots(monitor: &BackendMonitor) -> io::Result<Option<u32>> {
+    let Some(endpoint) = &EngineProfile::of(monitor.backend.engine()).slots else { return Ok(None) };
+    let body: serde_json::Value = serde_json::from_slice(monitor.get(endpoint.path).await?.body()).unwrap_or_default();
+    Ok(body[endpoint.member].as_u64().and_then(|slots| u32::try_from(slots).ok()).filter(|slots| *slots > 0))
 }

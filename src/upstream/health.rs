@@ -32,7 +32,7 @@ pub async fn run(monitor: &BackendMonitor) {
     loop {
         let pool = monitor.pool.policy();
         let policy = &pool.health;
-        let mut path = if has_health_route { policy.path.0.as_str() } else { detect::MODELS };
+        let mut path = if has_health_route { policy.path.0.as_str() } else { detect::MODELS_PATH };
         let outcome = timeout(policy.timeout.0, check(monitor, &mut path)).await;
         timeouts = if outcome.is_ok() { 0 } else { timeouts + 1 };
         let health = match outcome {
@@ -51,7 +51,7 @@ pub async fn run(monitor: &BackendMonitor) {
             warm_up(monitor).await;
         }
         current = health;
-        has_health_route = path != detect::MODELS;
+        has_health_route = path != detect::MODELS_PATH;
         if current != BackendHealth::Up {
             // What comes back at this address may be another program.
             (detected, has_health_route) = (None, true);
@@ -59,7 +59,7 @@ pub async fn run(monitor: &BackendMonitor) {
             .is_none_or(|(configured, at)| configured != pool.engine || at.elapsed() >= DETECTION_INTERVAL)
         {
             // Detection comes before the report, so that requests held in a cold start find the engine's limit set.
-            let mut detecting = pin!(timeout(policy.timeout.0, detect::all(monitor, pool.engine)));
+            let mut detecting = pin!(timeout(policy.timeout.0, detect::probe(monitor, pool.engine)));
             let found = if let Ok(found) = timeout(MAX_DETECTION_DELAY, &mut detecting).await {
                 found
             } else {
@@ -85,7 +85,7 @@ async fn check(monitor: &BackendMonitor, path: &mut &str) -> Option<BackendHealt
     let mut response = monitor.get(path).await;
     let is_absent = |status| matches!(status, StatusCode::NOT_FOUND | StatusCode::METHOD_NOT_ALLOWED);
     if response.as_ref().is_ok_and(|response| is_absent(response.status())) {
-        *path = detect::MODELS;
+        *path = detect::MODELS_PATH;
         response = monitor.get(path).await;
     }
     if let Some(load) = response.as_ref().ok().and_then(|response| headers::parse_load(response.headers())) {

@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use crate::{
     call::Attempt,
-    protocol::{headers, http1::EncodedRequest},
+    protocol::{engine, headers, http1::EncodedRequest},
 };
 
 pub fn request(attempt: &Attempt, now: Instant) -> EncodedRequest {
@@ -17,7 +17,7 @@ pub fn request(attempt: &Attempt, now: Instant) -> EncodedRequest {
     let is_passed_on = |name: &HeaderName| {
         // A gateway behind this one would take a continuation for another request under the same key.
         name != headers::IDEMPOTENCY_KEY
-            && (call.target.pool.trust_callers || !headers::ENGINE_CONTROLS.contains(name))
+            && (call.target.pool.trust_callers || !engine::is_control_header(name))
             && (backend.credential.is_none() || name != headers::API_KEY)
             && own.iter().all(|(own, _)| own != name)
     };

@@ -7,12 +7,9 @@ use tokio::time::{Instant, sleep, timeout};
 use super::monitor::BackendMonitor;
 use crate::{
     balance::{BackendReport, ScrapePlan},
-    policy::Engine,
-    protocol::metrics,
+    protocol::{engine::EngineProfile, metrics},
 };
 
-/// llama.cpp does not cancel abandoned requests if it is asked more often than every second or so.
-const LLAMA_CPP_MIN_INTERVAL: Duration = Duration::from_secs(2);
 /// The interval after a scrape that failed or found no gauges.
 const NO_METRICS_INTERVAL: Duration = Duration::from_secs(5);
 /// A reading that takes longer would be stale.
@@ -27,11 +24,8 @@ pub async fn run(monitor: &BackendMonitor) {
     loop {
         sleep(ScrapePlan::MIN_INTERVAL).await;
         let Some(plan) = monitor.pool.scrape_plan(monitor.backend.id) else { continue };
-        let interval = match monitor.backend.engine() {
-            Engine::Auto | Engine::OpenAi => continue,
-            Engine::LlamaCpp => plan.interval.max(LLAMA_CPP_MIN_INTERVAL),
-            Engine::Vllm | Engine::Sglang => plan.interval,
-        };
+        let Some(profile) = &EngineProfile::of(monitor.backend.engine()).metrics else { continue };
+        let interval = plan.interval.max(profile.min_scrape_interval);
         let interval =
             if last_scrape.is_some_and(|(_, found)| !found) { interval.max(NO_METRICS_INTERVAL) } else { interval };
         if last_scrape.is_some_and(|(at, _)| {

@@ -1,28 +1,28 @@
-//! What must hold of our parsers, whatever they are given. `fuzz/run` looks for inputs on which a check panics.
+//! Fuzz targets: the invariants of our parsers. `fuzz/run` searches for inputs on which a target panics.
 //!
-//! A check takes its input as it would arrive, so any captured request, stream or policy is a seed.
+//! A target takes its input as it would arrive on the wire, so any captured request, stream or policy is a seed.
 
 mod events;
-mod gauges;
 mod http;
+mod metrics;
 mod request;
 mod units;
 
 use serde::de::IgnoredAny;
 
 /// Panics if a parser mishandles the input.
-pub type Check = fn(&[u8]);
+pub type FuzzTarget = fn(&[u8]);
 
-/// Each has a folder of its name in `fuzz/seeds`.
-pub const TARGETS: [(&str, Check); 5] = [
+/// The targets by name. Each has a folder of that name in `fuzz/seeds`.
+pub const TARGETS: [(&str, FuzzTarget); 5] = [
     ("events", events::check),
-    ("gauges", gauges::check),
+    ("metrics", metrics::check),
     ("http", http::check),
     ("request", request::check),
     ("units", units::check),
 ];
 
-/// By the grammar alone, which allows lone surrogates, numbers of any size and any depth.
+/// Whether `bytes` are JSON by the grammar alone, which allows lone surrogates, numbers of any size and any depth.
 fn is_json(bytes: &[u8]) -> bool {
     str::from_utf8(bytes).is_ok_and(|text| serde_json::from_str::<IgnoredAny>(text).is_ok())
 }

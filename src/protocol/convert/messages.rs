@@ -1,8 +1,8 @@
-//! Anthropic's messages.
+//! Stream conversion for Anthropic's Messages API.
 
 use serde_json::{Value, json};
 
-use super::merge::{append, into_members, slot, with};
+use super::merge::{append, element_at, into_members, with_members};
 
 pub fn to_whole(events: Vec<Value>) -> Option<Value> {
     let (mut whole, mut input) = (json!({}), Value::Null);
@@ -13,10 +13,11 @@ pub fn to_whole(events: Vec<Value>) -> Option<Value> {
             "ping" | "message_stop" => {}
             "message_start" => whole = into_members(event["message"].take())?.into(),
             "content_block_start" => {
-                *slot(&mut whole["content"], &event["index"])? = into_members(event["content_block"].clone())?.into();
+                *element_at(&mut whole["content"], &event["index"])? =
+                    into_members(event["content_block"].clone())?.into();
             }
             "content_block_delta" => {
-                let block = slot(&mut whole["content"], &event["index"])?.as_object_mut()?;
+                let block = element_at(&mut whole["content"], &event["index"])?.as_object_mut()?;
                 for (name, more) in into_members(delta)?.into_iter().filter(|(name, _)| name != "type") {
                     match name.as_str() {
                         "text" | "thinking" | "signature" => append(block.entry(name).or_insert(Value::Null), more)?,
@@ -27,7 +28,7 @@ pub fn to_whole(events: Vec<Value>) -> Option<Value> {
             }
             "content_block_stop" => {
                 if let Some(json) = input.take().as_str().filter(|json| !json.is_empty()) {
-                    let block = slot(&mut whole["content"], &event["index"])?.as_object_mut()?;
+                    let block = element_at(&mut whole["content"], &event["index"])?.as_object_mut()?;
                     block.insert("input".to_owned(), serde_json::from_str(json).ok()?);
                 }
             }
@@ -44,21 +45,21 @@ pub fn to_whole(events: Vec<Value>) -> Option<Value> {
 
 pub fn to_stream(whole: &Value) -> Option<Vec<Value>> {
     let blank = [("content", json!([])), ("stop_reason", Value::Null), ("stop_sequence", Value::Null)];
-    let mut events = vec![json!({"type": "message_start", "message": with(whole, blank)?})];
+    let mut events = vec![json!({"type": "message_start", "message": with_members(whole, blank)?})];
     for (index, block) in whole["content"].as_array()?.iter().enumerate() {
         let delta = |name: &str| json!({"type": format!("{name}_delta"), name: block[name]});
         let (start, deltas) = match block["type"].as_str()? {
-            "text" => (with(block, [("text", "".into())])?, vec![delta("text")]),
+            "text" => (with_members(block, [("text", "".into())])?, vec![delta("text")]),
             "thinking" => {
                 let signature = block.get("signature").map(|_| delta("signature"));
                 (
-                    with(block, [("thinking", "".into()), ("signature", "".into())])?,
+                    with_members(block, [("thinking", "".into()), ("signature", "".into())])?,
                     [delta("thinking")].into_iter().chain(signature).collect(),
                 )
             }
             "tool_use" => {
                 let input = json!({"type": "input_json_delta", "partial_json": block["input"].to_string()});
-                (with(block, [("input", json!({}))])?, vec![input])
+                (with_members(block, [("input", json!({}))])?, vec![input])
             }
             _ => return None,
         };

@@ -1,4 +1,4 @@
-//! An engine's reply: where the reads fall makes no difference, and the events that we write hold JSON.
+//! Fuzzes the reply path: how a stream is split into reads makes no difference, and the events that we write hold JSON.
 
 use std::iter;
 
@@ -31,24 +31,24 @@ pub fn check(reply: &[u8]) {
         let expected = AnswerFormat { dialect, hide_usage, choices: 1, keep_draft: true };
         let at_once = relay(expected, iter::once(reply));
         let mut rest = reply;
-        let units = iter::from_fn(|| rest.split_off(..sse::frame_len(rest, 0).unwrap_or(rest.len().max(1))));
-        assert_eq!(relay(expected, units), at_once, "an event at a time");
-        // A byte at a time is slow, and only the hidden chunk makes one dialect's framing differ from another's.
+        let frames = iter::from_fn(|| rest.split_off(..sse::frame_len(rest, 0).unwrap_or(rest.len().max(1))));
+        assert_eq!(relay(expected, frames), at_once, "an event at a time");
+        // One-byte reads are slow, so they run once: dialects are framed alike, except where the usage chunk is hidden.
         for size in iter::once(2 + reply.len() % 97).chain(hide_usage.then_some(1)) {
             assert_eq!(relay(expected, reply.chunks(size)), at_once, "in reads of {size}");
         }
         assert!(hide_usage || [reply, b"\n\n"].concat().starts_with(&at_once.passed));
         assert_json(format!(r#""{}""#, at_once.draft.text).as_bytes());
         if route != Route::Responses {
-            stitch(route, &at_once);
+            check_resuming(route, &at_once);
         }
-        recast(route, reply);
+        check_conversion(route, reply);
     }
 }
 
-/// What the caller is sent, and what the gateway has learned.
+/// The result of relaying a stream: what the caller is sent, and what the gateway recorded.
 #[derive(Debug)]
-struct Relayed {
+struct RelayedStream {
     passed: Bytes,
     error_event: Option<Bytes>,
     withheld: Option<Bytes>,
@@ -57,15 +57,15 @@ struct Relayed {
     draft: PartialAnswer,
 }
 
-impl PartialEq for Relayed {
+impl PartialEq for RelayedStream {
     fn eq(&self, other: &Self) -> bool {
-        let learned = |relayed: &Self| format!("{} {:?} {:?}", relayed.tokens, relayed.summary, relayed.draft);
+        let recorded = |relayed: &Self| format!("{} {:?} {:?}", relayed.tokens, relayed.summary, relayed.draft);
         (&self.passed, &self.error_event, &self.withheld) == (&other.passed, &other.error_event, &other.withheld)
-            && learned(self) == learned(other)
+            && recorded(self) == recorded(other)
     }
 }
 
-fn relay<'a>(expected: AnswerFormat, mut reads: impl Iterator<Item = &'a [u8]>) -> Relayed {
+fn relay<'a>(expected: AnswerFormat, mut reads: impl Iterator<Item = &'a [u8]>) -> RelayedStream {
     let (mut events, mut progress, now) = (Events::new(expected), Progress::default(), Instant::now());
     let mut passed = Vec::new();
     let end = loop {
@@ -78,7 +78,7 @@ fn relay<'a>(expected: AnswerFormat, mut reads: impl Iterator<Item = &'a [u8]>) 
             break end;
         }
     };
-    Relayed {
+    RelayedStream {
         passed: passed.into(),
         error_event: end.err().map(|failure| failure.event),
         tokens: progress.output_tokens().unwrap_or(0),
@@ -88,35 +88,37 @@ fn relay<'a>(expected: AnswerFormat, mut reads: impl Iterator<Item = &'a [u8]>) 
     }
 }
 
-/// Takes a stream for the continuation of itself.
-fn stitch(route: Route, Relayed { passed, tokens, summary, draft, .. }: &Relayed) {
-    let seam = ResumePoint { route, summary, draft, tokens: *tokens };
+/// Rewrites a stream as if it were its own continuation, which must add no invalid events.
+fn check_resuming(route: Route, RelayedStream { passed, tokens, summary, draft, .. }: &RelayedStream) {
+    let resume_point = ResumePoint { route, summary, draft, tokens: *tokens };
     let mut block = if draft.is_block_opened { TextBlockState::Open } else { TextBlockState::Continued };
-    assert_eq!(foreign(&seam.rewrite_events(passed, &mut block)), foreign(passed));
-    assert_eq!(foreign(&seam.closing_events(Some(summary.usage))), [""; 0]);
+    assert_eq!(invalid_events(&resume_point.rewrite_events(passed, &mut block)), invalid_events(passed));
+    assert_eq!(invalid_events(&resume_point.closing_events(Some(summary.usage))), [""; 0]);
 }
 
-fn recast(route: Route, reply: &[u8]) {
-    let unfold = |whole: &Value| {
-        convert::to_stream(route, whole).inspect(|stream| assert_eq!(foreign(stream.as_bytes()), [""; 0], "{stream}"))
+/// Converting between a stream and a whole reply writes valid events, and preserves the answer's text.
+fn check_conversion(route: Route, reply: &[u8]) {
+    let to_stream = |whole: &Value| {
+        convert::to_stream(route, whole)
+            .inspect(|stream| assert_eq!(invalid_events(stream.as_bytes()), [""; 0], "{stream}"))
     };
     if let Ok(whole) = serde_json::from_slice(reply) {
         convert::answer_text(&whole);
-        unfold(&whole).and_then(|stream| convert::to_whole(route, stream.as_bytes()));
+        to_stream(&whole).and_then(|stream| convert::to_whole(route, stream.as_bytes()));
     }
     if let Some(whole) = convert::to_whole(route, reply)
-        && let Some(again) = unfold(&whole).and_then(|stream| convert::to_whole(route, stream.as_bytes()))
+        && let Some(again) = to_stream(&whole).and_then(|stream| convert::to_whole(route, stream.as_bytes()))
     {
         assert_eq!(convert::answer_text(&again), convert::answer_text(&whole));
     }
 }
 
-/// The data of each event that is neither JSON nor `[DONE]`. The stream must be of whole events.
-fn foreign(stream: &[u8]) -> Vec<String> {
+/// The data of each event that is neither JSON nor `[DONE]`. The stream must end at the end of a frame.
+fn invalid_events(stream: &[u8]) -> Vec<String> {
     // A last CR is known to end a line only once something follows it.
     let mut stream = &*[stream, if stream.ends_with(b"\r") { b"\n" } else { b"" }].concat();
-    let units = iter::from_fn(|| stream.split_off(..sse::frame_len(stream, 0)?));
-    let data = units.filter_map(SseEvent::parse).map(|event| event.data);
+    let frames = iter::from_fn(|| stream.split_off(..sse::frame_len(stream, 0)?));
+    let data = frames.filter_map(SseEvent::parse).map(|event| event.data);
     let found = data.filter(|data| !is_json(data) && **data != *b"[DONE]");
     let found = found.map(|data| data.escape_ascii().to_string()).collect();
     assert!(stream.is_empty(), "an unfinished event: {}", stream.escape_ascii());

@@ -1,4 +1,4 @@
-//! Responses: how they are split into reads changes nothing, and what is read is what hyper's client reads.
+//! Fuzzes the HTTP/1.1 response decoder: the split into reads makes no difference, and it agrees with hyper's client.
 
 use std::{
     io,
@@ -16,21 +16,22 @@ use tokio::io::AsyncWriteExt;
 
 use crate::protocol::http1::{BodyPart, ResponseDecoder};
 
-type Whole = (StatusCode, HeaderMap, Vec<u8>);
+type DecodedResponse = (StatusCode, HeaderMap, Vec<u8>);
 
 pub fn check(input: &[u8]) {
-    let whole = ours(input, usize::MAX).ok();
+    let whole = decode(input, usize::MAX).ok();
     for size in [1, 7] {
-        assert_eq!(ours(input, size).ok(), whole, "in reads of {size}");
+        assert_eq!(decode(input, size).ok(), whole, "in reads of {size}");
     }
-    // Each is stricter than the other about some malformed lines, but they may not find different messages.
-    if let Some((ours, hypers)) = whole.zip(hypers(input)) {
+    // Each is stricter than the other about some malformed lines, but if both accept, they must agree.
+    if let Some((ours, hypers)) = whole.zip(decode_with_hyper(input)) {
         assert_eq!(ours, hypers);
     }
 }
 
-fn ours(input: &[u8], size: usize) -> io::Result<Whole> {
-    let (mut decoder, mut reads, mut body) = (ResponseDecoder::after(&Method::GET), input.chunks(size), Vec::new());
+fn decode(input: &[u8], size: usize) -> io::Result<DecodedResponse> {
+    let (mut decoder, mut reads, mut body) =
+        (ResponseDecoder::for_method(&Method::GET), input.chunks(size), Vec::new());
     let head = loop {
         match decoder.head()? {
             Some(head) => break head,
@@ -46,8 +47,8 @@ fn ours(input: &[u8], size: usize) -> io::Result<Whole> {
     }
 }
 
-/// Nothing here waits on anything outside, so polling in turn runs it to its end.
-fn hypers(input: &[u8]) -> Option<Whole> {
+/// Decodes with hyper's client. All its I/O is in memory, so polling in a loop completes it without a runtime.
+fn decode_with_hyper(input: &[u8]) -> Option<DecodedResponse> {
     let (near, mut far) = tokio::io::duplex(input.len() + 1024);
     let (mut sender, connection) = http1::handshake(TokioIo::new(near)).now_or_never()?.ok()?;
     let (response, cx) =
@@ -73,7 +74,7 @@ mod tests {
     #[test]
     fn both_read_every_seed() {
         for seed in fs::read_dir("fuzz/seeds/http").unwrap().map(|entry| fs::read(entry.unwrap().path()).unwrap()) {
-            assert_eq!(Some(ours(&seed, 1).unwrap()), hypers(&seed));
+            assert_eq!(Some(decode(&seed, 1).unwrap()), decode_with_hyper(&seed));
         }
     }
 }

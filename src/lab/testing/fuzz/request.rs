@@ -1,4 +1,4 @@
-//! A request's body: we read it as `serde_json` does, and what we make of it is JSON too.
+//! Fuzzes the request scan: it agrees with `serde_json`, and every body that we edit or derive is valid JSON.
 
 use bytes::Bytes;
 use serde_json::{Map, Value};
@@ -11,7 +11,7 @@ use crate::{
         continuation::Continuation,
         edit::{Edit, EditedBody},
         json,
-        json::{JsonReader, strip_bom},
+        json::{JsonReader, JsonResult, strip_bom},
         multipart, question, request,
         request::{MAX_MODEL_BYTES, ScannedRequest},
         route::Route,
@@ -23,34 +23,34 @@ const ROUTES: [Route; 6] =
     [Route::Chat, Route::Completions, Route::Embeddings, Route::Responses, Route::Messages, Route::Relayed];
 
 pub fn check(body: &[u8]) {
-    as_form(body);
-    let document = Document::read(body);
+    check_form(body);
+    let document = ParsedBody::read(body);
     for route in ROUTES {
         let scan = request::scan(route, "application/json", body);
         assert!(scan.is_err() || body.is_empty() || is_json(strip_bom(body)));
         if let Some(document) = &document {
-            compare(route, document, scan.as_ref());
+            check_scan(route, document, scan.as_ref());
         }
         let Ok(scan) = scan else { continue };
-        derive(route, body, &scan);
+        check_derived(route, body, &scan);
         if let Some(document) = &document {
-            edit(route, body, &scan, document.value.clone());
-            respell(route, body, document);
+            check_edits(route, body, &scan, document.value.clone());
+            check_digest(route, body, document);
         }
     }
 }
 
-/// A body on which both readers agree.
+/// A body that our scanner and `serde_json` both accept, and parse to the same value.
 #[derive(Default)]
-struct Document {
+struct ParsedBody {
     value: Value,
     /// Each name that an object repeats, with that object's depth.
     repeats: Vec<(u32, String)>,
-    /// Whether `serde_json` would write one of its numbers otherwise.
-    has_odd_numbers: bool,
+    /// Whether `serde_json` would serialise one of its numbers differently.
+    has_noncanonical_numbers: bool,
 }
 
-impl Document {
+impl ParsedBody {
     /// `None` also for lone surrogates, huge numbers and the deepest nesting, which no `Value` holds.
     fn read(body: &[u8]) -> Option<Self> {
         match json::read(body, |_| Ok(())) {
@@ -58,7 +58,7 @@ impl Document {
             Err(error) => assert!(!is_json(strip_bom(body)) || error.to_string().starts_with("nesting"), "{error}"),
         }
         let theirs: Value = serde_json::from_slice(strip_bom(body)).ok()?;
-        // `serde_json` takes an object with this name in it for one of its own.
+        // `serde_json` treats an object with such a member as one of its internal types.
         if memchr::memmem::find(body, b"$serde_json::private").is_some() {
             return None;
         }
@@ -68,7 +68,7 @@ impl Document {
         Some(ours)
     }
 
-    fn build(&mut self, reader: &mut JsonReader<'_>, depth: u32) -> json::Result<Value> {
+    fn build(&mut self, reader: &mut JsonReader<'_>, depth: u32) -> JsonResult<Value> {
         if reader.at_object() {
             let mut members = Map::new();
             reader.members(|reader, name| {
@@ -86,12 +86,13 @@ impl Document {
         }
         let scalar = reader.value()?;
         let value: Value = scalar.text().map_or_else(|| scalar.raw.parse().expect("a scalar"), Value::from);
-        self.has_odd_numbers |= value.as_number().is_some_and(|number| number.to_string() != scalar.raw);
+        self.has_noncanonical_numbers |= value.as_number().is_some_and(|number| number.to_string() != scalar.raw);
         Ok(value)
     }
 }
 
-fn compare(route: Route, Document { value, repeats, .. }: &Document, scan: Result<&ScannedRequest, &String>) {
+/// The scan accepts exactly the bodies that it should, and finds the values that `serde_json` does.
+fn check_scan(route: Route, ParsedBody { value, repeats, .. }: &ParsedBody, scan: Result<&ScannedRequest, &String>) {
     let (model, stream) = (&value["model"], &value["stream"]);
     let is_acceptable = (model.is_null() || model.as_str().is_some_and(|name| name.len() <= MAX_MODEL_BYTES))
         && (!route.is_parsed() || value.is_object() && (stream.is_null() || stream.is_boolean()));
@@ -127,8 +128,8 @@ fn compare(route: Route, Document { value, repeats, .. }: &Document, scan: Resul
     }
 }
 
-/// All the edits together change their own members and nothing else.
-fn edit(route: Route, body: &[u8], scan: &ScannedRequest, mut expected: Value) {
+/// Applied together, the edits change their own members and nothing else.
+fn check_edits(route: Route, body: &[u8], scan: &ScannedRequest, mut expected: Value) {
     const NAME: &str = "a \"new\" name";
     let rename = scan.model.as_ref().map(|model| model.renamed(NAME));
     if rename.is_some() {
@@ -144,21 +145,21 @@ fn edit(route: Route, body: &[u8], scan: &ScannedRequest, mut expected: Value) {
         expected["stream_options"]["include_usage"] = true.into();
     }
     let edited =
-        spliced(body, [rename, scan.salt.as_ref().map(|salt| salt.replaced("salt")), scan.include_usage.clone()]);
+        apply_edits(body, [rename, scan.salt.as_ref().map(|salt| salt.replaced("salt")), scan.include_usage.clone()]);
     assert_eq!(serde_json::from_slice(strip_bom(&edited)).ok(), Some(expected));
     assert_eq!(request::scan(route, "application/json", &edited).err(), None);
 }
 
 /// Spacing and escapes make no difference to the digest.
-fn respell(route: Route, body: &[u8], document: &Document) {
-    if route == Route::Chat && document.repeats.is_empty() && !document.has_odd_numbers {
-        let respelled = document.value.to_string();
-        assert_eq!(canonical::digest(route, body, None), canonical::digest(route, respelled.as_bytes(), None));
+fn check_digest(route: Route, body: &[u8], document: &ParsedBody) {
+    if route == Route::Chat && document.repeats.is_empty() && !document.has_noncanonical_numbers {
+        let reserialized = document.value.to_string();
+        assert_eq!(canonical::digest(route, body, None), canonical::digest(route, reserialized.as_bytes(), None));
     }
 }
 
-/// What the caches, a primer and a continuation make of a body that was accepted.
-fn derive(route: Route, body: &[u8], scan: &ScannedRequest) {
+/// What is derived from an accepted body (the caches' keys, a warm-up request, a continuation) is valid.
+fn check_derived(route: Route, body: &[u8], scan: &ScannedRequest) {
     let question = question::find(route, body);
     if let Some(question) = question {
         assert_json(&body[question.range()]);
@@ -166,10 +167,10 @@ fn derive(route: Route, body: &[u8], scan: &ScannedRequest) {
     canonical::digest(route, body, question.map(|question| question.range().start));
 
     let prompt_bytes = scan.prefix.bytes_in(scan.prefix.chunks.len());
-    for primer in
+    for request_body in
         [prompt_bytes / 2, prompt_bytes].into_iter().filter_map(|bytes| warmup::prefix_request(route, body, bytes))
     {
-        assert_json(&primer);
+        assert_json(&request_body);
     }
     for engine in [Engine::Vllm, Engine::LlamaCpp] {
         if continuation::is_supported(engine, route)
@@ -180,11 +181,14 @@ fn derive(route: Route, body: &[u8], scan: &ScannedRequest) {
     }
 }
 
-/// As a form whose boundary is `b`, and as one whose first line is its content type.
-fn as_form(body: &[u8]) {
+/// Reads the input as a form whose boundary is `b`, and as one whose first line is its content type.
+fn check_form(body: &[u8]) {
     let model = |body: &[u8]| request::scan(Route::Relayed, "multipart/form-data; boundary=b", body).ok()?.model;
     if let Some(found) = model(body) {
-        assert_eq!(model(&spliced(body, [Some(found.renamed("new"))])).map(|model| model.name).as_deref(), Some("new"));
+        assert_eq!(
+            model(&apply_edits(body, [Some(found.renamed("new"))])).map(|model| model.name).as_deref(),
+            Some("new")
+        );
     }
     let (content_type, rest) = body.split_at(memchr::memchr(b'\n', body).unwrap_or(0));
     if let Ok(Some(field)) = multipart::field(&String::from_utf8_lossy(content_type), rest, "model") {
@@ -192,6 +196,6 @@ fn as_form(body: &[u8]) {
     }
 }
 
-fn spliced(body: &[u8], edits: impl IntoIterator<Item = Option<Edit>>) -> Vec<u8> {
+fn apply_edits(body: &[u8], edits: impl IntoIterator<Item = Option<Edit>>) -> Vec<u8> {
     EditedBody::new(&Bytes::copy_from_slice(body), edits.into_iter().flatten()).into_vec()
 }

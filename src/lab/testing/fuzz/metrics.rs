@@ -1,4 +1,4 @@
-//! An engine's metrics and list of models, and lines of headers: what is read from them is in range.
+//! Fuzzes the parsers of engines' metrics, model lists and headers: every value that they return is in range.
 
 use std::time::{Duration, SystemTime};
 
@@ -15,20 +15,20 @@ pub fn check(input: &[u8]) {
     assert!(metrics::parse_gauges(&text).is_none_or(|gauges| gauges.kv_use.is_finite() && gauges.kv_use >= 0.0));
     metrics::parse_adapters(&text);
 
-    if let Ok(catalog) = serde_json::from_slice::<ModelList>(input) {
-        let again: ModelList = serde_json::from_value(json!(catalog)).expect("a list that we wrote");
-        assert_eq!(json!(again), json!(catalog));
-        assert_eq!((again.owner(), again.adapters().count()), (catalog.owner(), catalog.adapters().count()));
+    if let Ok(models) = serde_json::from_slice::<ModelList>(input) {
+        let again: ModelList = serde_json::from_value(json!(models)).expect("a list that we wrote");
+        assert_eq!(json!(again), json!(models));
+        assert_eq!((again.owner(), again.adapters().count()), (models.owner(), models.adapters().count()));
     }
 
     let header = |line: &[u8]| {
         let (name, value) = line.split_at(memchr::memchr(b':', line)?);
         Some((HeaderName::from_bytes(name).ok()?, HeaderValue::from_bytes(value[1..].trim_ascii()).ok()?))
     };
-    read_headers(input.split(|byte| *byte == b'\n').filter_map(header).take(100).collect());
+    check_headers(input.split(|byte| *byte == b'\n').filter_map(header).take(100).collect());
 }
 
-fn read_headers(mut sent: HeaderMap) {
+fn check_headers(mut sent: HeaderMap) {
     assert!(CacheControl::parse(&sent).max_age <= Some(Duration::from_secs(1_000_000_000)));
     assert!(headers::retry_after(&sent, SystemTime::UNIX_EPOCH) <= Some(Duration::from_hours(24)));
     if let Some(load) = headers::parse_load(&sent) {
