@@ -261,7 +261,8 @@ impl<'a> JsonReader<'a> {
         loop {
             self.at += match self.rest() {
                 [b'"', ..] => break,
-                [b'\\', b'"' | b'b' | b'\\' | b'f' | b'n' | b'r' | b't', ..] => 2,
+                [b'\\', b'"' | b'b' | b'f' | b'n', ..] => 2,
+                rest @ [b'\\', b'\\' | b'r' | b't', ..] => code_len(rest),
                 [b'\\', b'/', ..] => self.count_optional_escape(2),
                 [b'\\', b'u', a, b, c, d, ..] if [a, b, c, d].iter().all(|x| x.is_ascii_hexdigit()) => {
                     self.count_optional_escape(6)
@@ -359,6 +360,44 @@ fn prose_stops(block: &[u8; BLOCK_BYTES + 1]) -> u32 {
     let (these, next) = (u8x32::from_array(*these), u8x32::from_array(*next));
     let is = |bytes: u8x32, byte| bytes.simd_eq(u8x32::splat(byte));
     ((is(these, b'\\') ^ is(next, b'"')) & !is(next, b'n') | is(next & u8x32::splat(0xe0), 0)).to_bitmask()
+}
+
+/// The length of the leading run of plain text, `\n`, `\"`, `\\`, `\t` and `\r` in a string. It must begin with one of
+/// those escapes. It may stop early, but never inside an escape.
+///
+/// Source code and JSON inside a string have such an escape every few bytes. This scan does more work on each block than
+/// [`prose_len`], but does not branch on each escape.
+fn code_len(bytes: &[u8]) -> usize {
+    let (mut at, mut is_in_escape) = (0, false);
+    while let Some(block) = bytes[at..].first_chunk() {
+        let block = u8x32::from_array(*block);
+        let is = |byte| block.simd_eq(u8x32::splat(byte));
+        let is_control = (block & u8x32::splat(0xe0)).simd_eq(u8x32::splat(0));
+        let may_be_escaped = (is(b'"') | is(b'\\') | is(b'n') | is(b't') | is(b'r')).to_bitmask();
+        let must_be_escaped = (is(b'"') | is_control).to_bitmask();
+        let starts = escape_starts(is(b'\\').to_bitmask() & !u32::from(is_in_escape));
+        let escaped = starts << 1 | u32::from(is_in_escape);
+        let stops = escaped & !may_be_escaped | !escaped & must_be_escaped;
+        if stops != 0 {
+            let stop = stops.trailing_zeros();
+            (at, is_in_escape) = (at + stop as usize, escaped >> stop & 1 == 1);
+            break;
+        }
+        (at, is_in_escape) = (at + BLOCK_BYTES, starts >> (BLOCK_BYTES - 1) == 1);
+    }
+    // With less than a block left in the document, only the first escape is taken.
+    (at - usize::from(is_in_escape)).max(2)
+}
+
+/// Of a bitmask of backslashes, keeps those that begin an escape: the first, third, fifth and so on of each run.
+///
+/// As in simdjson, an addition finds the runs that begin on an odd bit: its carry ripples through them and clears them.
+fn escape_starts(backslashes: u32) -> u32 {
+    const EVEN_BITS: u32 = 0x5555_5555;
+    let run_starts = backslashes & !(backslashes << 1);
+    let even_runs = backslashes & backslashes.wrapping_add(run_starts & !EVEN_BITS);
+    let odd_runs = backslashes & !even_runs;
+    even_runs & EVEN_BITS | odd_runs & !EVEN_BITS
 }
 
 #[cfg(test)]

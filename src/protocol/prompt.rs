@@ -5,6 +5,7 @@
 
 use std::ops::Range;
 
+use smallvec::SmallVec;
 use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
@@ -20,7 +21,8 @@ pub const MEDIA_TOKENS: u16 = 1000;
 /// The tokens that a chat template adds to each message.
 const TOKENS_PER_MESSAGE: f64 = 4.0;
 
-type LongRanges = Vec<Range<usize>>;
+/// Inline, so that a request with a few long messages needs no allocation.
+type LongRanges = SmallVec<[Range<usize>; 4]>;
 
 /// The counts from which a prompt's tokens are estimated.
 #[derive(Debug, Default, Clone, Copy)]
