@@ -1,4 +1,4 @@
-//! The least that a proxy on hyper and tokio does: the floor under Sluicegate's cost.
+//! A minimal proxy on hyper and tokio: the lower bound on Sluicegate's cost.
 
 use std::net::SocketAddr;
 
@@ -12,7 +12,7 @@ use tokio::{
 
 use crate::rig::Result;
 
-/// Each caller's connection has one of its own to the backend, and nothing is looked at.
+/// Gives each caller's connection its own connection to the backend, and inspects nothing.
 pub async fn serve(backend: SocketAddr) -> Result<()> {
     let listener = TcpListener::bind("127.0.0.1:0").await?;
     eprintln!("serving listen={}", listener.local_addr()?);

@@ -1,4 +1,4 @@
-//! A proxy on the first core, in front of the backend.
+//! The proxies under test, each pinned to the first core and in front of the mock backend.
 
 use std::{net::SocketAddr, process::Command, time::Duration};
 
@@ -15,8 +15,8 @@ pub struct Contender {
     pub tenants: usize,
 }
 
-/// What is added to the stack that is measured: budgets of requests and tokens, routing by prefix, the breaker, resumable
-/// streams and metrics.
+/// Optional features to turn on. Request and token budgets, prefix routing, the circuit breaker, resumable streams and
+/// metrics are always on.
 #[derive(Clone, Copy, Default)]
 pub struct Extras {
     pub access_log: bool,
@@ -24,7 +24,7 @@ pub struct Extras {
     pub cache: bool,
     pub tenants: usize,
     pub workers: Option<usize>,
-    /// Spares a test with thousands of streams the wait for the limit to be found.
+    /// A fixed concurrency limit, so that a run with thousands of streams need not wait for the adaptive one to grow.
     pub concurrency: Option<usize>,
 }
 
@@ -47,7 +47,7 @@ impl Extras {
 }
 
 impl Contender {
-    /// The peers that are installed and `wanted`, a bare proxy, the build that `BASELINE` names, and this one.
+    /// Starts the peers that are installed and `wanted`, a bare proxy, the build that `BASELINE` names, and this one.
     pub async fn all(backend: SocketAddr, extras: Extras, wanted: &[Peer]) -> Result<Vec<Self>> {
         let mut all = Vec::new();
         for peer in wanted {
@@ -69,7 +69,7 @@ impl Contender {
         Self::ready(name, Server::gateway_of(&program(), &extras.policy(backend))?, extras.tenants.max(1)).await
     }
 
-    /// A router takes a while to accept its backend.
+    /// Waits until the proxy answers, since some routers take a while to accept their backend.
     async fn ready(name: &str, server: Server, tenants: usize) -> Result<Self> {
         for _ in 0..300 {
             if Caller::connect(server.address, 1000).await?.ask(0).await.is_ok() {

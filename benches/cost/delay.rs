@@ -17,7 +17,7 @@ use crate::{
     rig::{Result, free_address, quantile},
 };
 
-/// One request at a time, to the backend itself and to each contender in turn.
+/// The latency that each contender adds to a direct request, with one request in flight at a time.
 pub async fn latency(backend: SocketAddr, contenders: &[Contender], bytes: usize, count: usize) -> Result<()> {
     let mut callers = vec![(Caller::connect(backend, bytes).await?, Vec::new())];
     for contender in contenders {
@@ -40,7 +40,7 @@ pub async fn latency(backend: SocketAddr, contenders: &[Contender], bytes: usize
     Ok(())
 }
 
-/// How late a stream's latest event is, alone and while 30 MB bodies pass one after another.
+/// Head-of-line blocking: the worst delay to a stream's events, alone and while 30 MB bodies are sent back to back.
 pub async fn stall(contenders: &[Contender]) -> Result<()> {
     println!("\n{:20} {:>8} {:>14}", "ms late, at worst", "alone", "beside 30 MB");
     for contender in contenders {
@@ -60,14 +60,14 @@ pub async fn stall(contenders: &[Contender]) -> Result<()> {
             beside.push(tokio::try_join!(reader.stream(), flood)?.0);
         }
         let late = |gaps: &[Duration]| {
-            quantile(gaps.iter().map(|gap| gap.saturating_sub(backend::GAP).as_secs_f64() * 1e3), 0.5)
+            quantile(gaps.iter().map(|gap| gap.saturating_sub(backend::EVENT_INTERVAL).as_secs_f64() * 1e3), 0.5)
         };
         println!("  {:18} {:8.1} {:14.1}", contender.name, late(&alone), late(&beside));
     }
     Ok(())
 }
 
-/// From starting the process to its first 200 on `/readyz`.
+/// The time from starting the process to its first 200 on `/readyz`.
 pub async fn start_up(backend: SocketAddr) -> Result<()> {
     println!("\n{:20} {:>8} {:>8}", "ms until ready", "median", "worst");
     for tenants in [0, 100, 10_000] {

@@ -6,6 +6,7 @@
 //!
 //!     cargo bench --bench cost -- [PART]... [PEER]...
 
+mod agent;
 mod backend;
 mod bare;
 mod caller;
@@ -26,12 +27,25 @@ use self::{
     rig::{Peer, Result, pin},
 };
 
-/// The gateway's own, for the bare proxy.
+/// The gateway's allocator, so that the bare proxy is a fair baseline.
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const PARTS: [&str; 12] =
-    ["1kb", "64kb", "1mb", "events", "latency", "memory", "stall", "start", "telemetry", "tenants", "cache", "workers"];
+const PARTS: [&str; 13] = [
+    "1kb",
+    "64kb",
+    "1mb",
+    "agent",
+    "events",
+    "latency",
+    "memory",
+    "stall",
+    "start",
+    "telemetry",
+    "tenants",
+    "cache",
+    "workers",
+];
 
 #[tokio::main(flavor = "current_thread")]
 async fn main() -> Result<()> {
@@ -45,15 +59,15 @@ async fn main() -> Result<()> {
     }
     pin(std::process::id(), "1")?;
     rlimit::increase_nofile_limit(u64::MAX)?;
-    let (backend, peers) = (backend::start()?, named(&Peer::ALL, Peer::name, &words));
-    for part in named(&PARTS, |part| part, &words) {
+    let (backend, peers) = (backend::start()?, select(&Peer::ALL, Peer::name, &words));
+    for part in select(&PARTS, |part| part, &words) {
         run(part, backend, &peers).await?;
     }
     Ok(())
 }
 
-/// All of them, if `words` name none.
-fn named<T: Copy>(all: &[T], name: impl Fn(T) -> &'static str, words: &[String]) -> Vec<T> {
+/// The items of `all` that `words` name, or every item if they name none.
+fn select<T: Copy>(all: &[T], name: impl Fn(T) -> &'static str, words: &[String]) -> Vec<T> {
     let some: Vec<T> = all.iter().copied().filter(|one| words.iter().any(|word| word == name(*one))).collect();
     if some.is_empty() { all.to_vec() } else { some }
 }
@@ -68,6 +82,7 @@ async fn run(part: &str, backend: SocketAddr, peers: &[Peer]) -> Result<()> {
         "1kb" => Load::Requests(1000).compare("1 KB request", &everyone().await?).await,
         "64kb" => Load::Requests(64_000).compare("64 KB request", &everyone().await?).await,
         "1mb" => Load::Requests(1_000_000).compare("1 MB request", &everyone().await?).await,
+        "agent" => Load::AgentTurns.compare("400 KB agent turn", &everyone().await?).await,
         "events" => Load::Events.compare("Streamed event", &everyone().await?).await,
         "latency" => {
             for (bytes, count) in [(1000, 4000), (64_000, 2000), (1_000_000, 400)] {
@@ -108,7 +123,7 @@ async fn memory(contenders: Vec<Contender>) -> Result<()> {
         let idle = server.resident_memory()?;
         let hold = async |_| {
             let mut caller = Caller::connect(server.address, 1000).await?;
-            caller.hold().await.map(|stream| (caller, stream))
+            caller.open_slow_stream().await.map(|stream| (caller, stream))
         };
         let mut streams = Vec::new();
         for _ in 0..4 {
