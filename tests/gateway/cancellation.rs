@@ -177,6 +177,8 @@ impl Sweep {
 
     /// Returns whether the request finished within that many polls.
     async fn cancel_after(&self, polls: usize, reached: &mut BTreeSet<Phase>) -> bool {
+        // With the same backoff jitter in every run, successive cancellations step through one and the same timeline.
+        fastrand::seed(1);
         let (net, scripts) = (Net::default(), self.scripts());
         // One mock plays both backends, so that the scripts do not depend on the routing.
         let mock = net.mock("a", scripts.clone());
