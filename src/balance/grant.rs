@@ -1,17 +1,16 @@
-//! What a scheduler answers, and what it is told afterwards.
+//! What the scheduler grants to a request, and what it is told when the attempt has ended.
 
 use std::sync::Arc;
 
 use tokio::time::Instant;
 
 use super::{
-    affinity::Prediction,
-    breaker::{BreakerVerdict, Permit},
-    limit::{Flight, Landing},
-    queue::QueueClaim,
+    circuit_breaker::{BreakerPermit, BreakerVerdict},
+    concurrency_limit::{LimitSignal, SentRequest},
+    fair_queue::QueueClaim,
+    picker::{CachePrediction, RoutingReason},
+    poison_detector::RequestFingerprint,
     refusal::Refusal,
-    routing::Reason,
-    suspects::RequestFingerprint,
 };
 use crate::{
     call::{
@@ -22,44 +21,49 @@ use crate::{
     protocol::{reply::Usage, route::Route},
 };
 
-/// A slot on a backend. It must be released exactly once.
+/// The scheduler's final answer to a request.
+pub type Decision = Result<SlotGrant, Refusal>;
+
+/// A slot on a backend, with all that the scheduler needs to learn from the attempt. It must be released exactly once.
 #[derive(Debug)]
-pub struct Grant {
+pub struct SlotGrant {
     pub backend: Arc<Backend>,
-    pub reason: Reason,
-    pub permit: Permit,
-    pub sent_request: Flight,
-    /// The tokens that it is expected to prefill, and whether none of ours were ahead of them.
-    pub work: f64,
-    pub was_alone: bool,
+    pub reason: RoutingReason,
+    pub permit: BreakerPermit,
+    pub sent_request: SentRequest,
+    /// The tokens that the engine is expected to prefill: the prompt, less what it has cached.
+    pub prefill_tokens: f64,
+    /// Whether no prefill of this gateway's was ahead of it, so that its TTFT measures the engine's speed.
+    pub was_next_to_prefill: bool,
     pub fingerprint: RequestFingerprint,
-    /// For a hedge, the backend that it races.
-    pub rival: Option<BackendId>,
+    /// For a hedge, the backend of the attempt that it races.
+    pub hedged_backend: Option<BackendId>,
     pub route: Route,
-    pub prediction: Prediction,
-    /// What its tenant was charged in the queue, if it waited there.
-    pub turn: Option<QueueClaim>,
+    pub prediction: CachePrediction,
+    /// What the fair queue charged its tenant, if the request waited there.
+    pub queue_charge: Option<QueueClaim>,
 }
 
-impl Grant {
+impl SlotGrant {
     pub fn sent_at(&self) -> Instant {
-        self.sent_request.sent
+        self.sent_request.sent_at
     }
 }
 
-/// How an attempt ended.
+/// How an attempt ended, as each part of the scheduler needs to know it.
 #[derive(Debug, Clone, Copy)]
 pub struct LeaseOutcome {
     pub verdict: BreakerVerdict,
-    pub landing: Landing,
-    /// It counts among the backend's failures, even if its breaker is not told.
+    pub limit_signal: LimitSignal,
+    /// Whether it counts in the backend's `failures`, which it may do even if the verdict is neutral.
     pub is_failure: bool,
-    pub is_gone: bool,
-    /// The tokens that it took, where that is known.
+    /// Whether the engine could not be reached or has died, and so has lost its cache.
+    pub is_unreachable: bool,
+    /// The input and output tokens that the attempt really used, if they are known.
     pub tokens: Option<f64>,
-    /// Of a reply that was completed.
+    /// The engine's token counts, if the reply was completed.
     pub usage: Option<Usage>,
-    /// Of any reply that had one.
+    /// When the first token came, whether or not the reply was completed.
     pub first_token: Option<Instant>,
 }
 
@@ -67,9 +71,9 @@ impl LeaseOutcome {
     /// The caller left, which says nothing for or against the backend.
     pub const ABANDONED: Self = Self {
         verdict: BreakerVerdict::Neutral,
-        landing: Landing::Cut,
+        limit_signal: LimitSignal::Interrupted,
         is_failure: false,
-        is_gone: false,
+        is_unreachable: false,
         tokens: None,
         usage: None,
         first_token: None,
@@ -78,7 +82,7 @@ impl LeaseOutcome {
     pub fn complete(spent: SpentTokens, usage: Usage) -> Self {
         Self {
             verdict: BreakerVerdict::Success,
-            landing: Landing::Complete(spent),
+            limit_signal: LimitSignal::Complete(spent),
             usage: Some(usage),
             ..Self::ABANDONED
         }
@@ -88,12 +92,10 @@ impl LeaseOutcome {
         let is_failure = matches!(fault, Fault::Backend | Fault::Gone);
         Self {
             verdict: if is_failure { BreakerVerdict::Failure } else { BreakerVerdict::Neutral },
-            landing: if fault == Fault::Busy { Landing::Busy } else { Landing::Failed },
+            limit_signal: if fault == Fault::Busy { LimitSignal::Busy } else { LimitSignal::Failed },
             is_failure,
-            is_gone: fault == Fault::Gone,
+            is_unreachable: fault == Fault::Gone,
             ..Self::ABANDONED
         }
     }
 }
-
-pub type Decision = Result<Grant, Refusal>;

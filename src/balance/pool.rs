@@ -1,4 +1,8 @@
-//! The shell around a scheduler: its lock, its clock, and the leases that free their own slots.
+//! A pool as the rest of the gateway uses it: a [`Scheduler`] behind a lock, with a timer, and leases that free their
+//! own slots.
+//!
+//! A request that finds room takes the lock twice, to acquire its slot and to release it. A stream takes it once more,
+//! at its first token.
 
 use std::sync::Arc;
 
@@ -10,14 +14,14 @@ use tokio::{
 };
 
 use super::{
-    grant::{Decision, Grant, LeaseOutcome},
+    grant::{Decision, LeaseOutcome, SlotGrant},
     refusal::Refusal,
+    report::{BackendHealth, BackendReport, ScrapePlan, WarmupRequest},
     request::PickRequest,
-    scheduler::{Arrival, Scheduler, Ticket},
+    scheduler::{Arrival, QueueTicket, Scheduler},
     status::PoolStatus,
 };
 use crate::{
-    balance::{BackendHealth, BackendReport, ScrapePlan, WarmupRequest},
     call::{
         FailedAttempt, RoutingHints,
         backend::{Backend, BackendId, BackendLoad},
@@ -27,21 +31,22 @@ use crate::{
     policy::{Endpoint, Settings},
 };
 
-type Waiter = oneshot::Sender<Result<Lease, Refusal>>;
+/// Delivers the scheduler's decision to a request that is waiting in [`Pool::acquire`].
+type DecisionSender = oneshot::Sender<Result<Lease, Refusal>>;
 
 /// The pools of one policy, by name.
 pub struct Pools(IndexMap<Arc<str>, Arc<Pool>>);
 
 impl Pools {
-    /// A pool that `before` has too is the same pool, with its waiters and its counts.
-    pub fn new(policy: &Settings, before: Option<&Self>) -> Self {
+    /// A pool whose name is in `previous` too is reconfigured in place, and keeps its waiters and its state.
+    pub fn new(policy: &Settings, previous: Option<&Self>) -> Self {
         let pools = policy.pools.iter().map(|(name, settings)| {
-            let pool = if let Some(pool) = before.and_then(|pools| pools.0.get(name)) {
+            let pool = if let Some(pool) = previous.and_then(|pools| pools.0.get(name)) {
                 pool.update(|scheduler, now, _| scheduler.reconfigure(settings.clone(), policy.slo, now));
                 pool.clone()
             } else {
                 let scheduler = Mutex::new(Scheduler::new(settings.clone(), policy.slo, Instant::now()));
-                Arc::new(Pool { name: name.clone(), scheduler, clock: Arc::default() })
+                Arc::new(Pool { name: name.clone(), scheduler, timer: Arc::default() })
             };
             (name.clone(), pool)
         });
@@ -68,100 +73,125 @@ impl Pools {
     }
 }
 
+/// A group of interchangeable backends, with the queue of requests that are waiting for them.
 pub struct Pool {
     pub name: Arc<str>,
-    scheduler: Mutex<Scheduler<Waiter>>,
-    /// Tells the clock that it is needed sooner than it thought, or no longer.
-    clock: Arc<Notify>,
+    scheduler: Mutex<Scheduler<DecisionSender>>,
+    /// Wakes [`run_timer`](Self::run_timer) when a tick is needed sooner than planned, or when the pool is dropped.
+    timer: Arc<Notify>,
 }
 
 impl Pool {
+    /// The backends that the policy lists or discovery has found, whatever their health.
     pub fn backends(&self) -> Vec<Arc<Backend>> {
         let scheduler = self.scheduler.lock();
-        scheduler.backends.states().iter().filter(|seat| !seat.is_leaving).map(|seat| seat.backend.clone()).collect()
+        scheduler
+            .backends
+            .states()
+            .iter()
+            .filter(|state| !state.is_leaving)
+            .map(|state| state.backend.clone())
+            .collect()
     }
 
+    /// The backends that are up, and whose breakers allow a request.
     pub fn usable(&self) -> Vec<Arc<Backend>> {
-        self.scheduler.lock().backends.usable(Instant::now()).map(|seat| seat.backend.clone()).collect()
+        self.scheduler.lock().backends.usable(Instant::now()).map(|state| state.backend.clone()).collect()
     }
 
     /// Whether discovery has been tried, and every backend has had its first health check.
     pub fn is_checked(&self) -> bool {
         let backends = &self.scheduler.lock().backends;
         backends.policy.discover.is_some() == backends.discovered.is_some()
-            && backends.states().iter().all(|seat| seat.health != BackendHealth::Unknown)
+            && backends.states().iter().all(|state| state.health != BackendHealth::Unknown)
     }
 
+    /// Whether the pool is holding requests until a backend comes up.
     pub fn is_cold(&self) -> bool {
         self.scheduler.lock().backends.is_cold()
     }
 
+    /// Applies the result of a lookup by service discovery.
     pub fn set_discovered(self: &Arc<Self>, found: Result<Vec<Endpoint>, String>) {
-        self.update(|scheduler, now, _| scheduler.backends.discover(found, now));
+        self.update(|scheduler, now, _| scheduler.backends.set_discovered(found, now));
     }
 
     pub fn status(&self) -> PoolStatus {
         PoolStatus::of(&mut self.scheduler.lock(), Instant::now())
     }
 
-    /// The pool's clock, which must run for waits to end. It stops once the pool is no longer used.
+    /// The task that ticks the scheduler. Waiters time out only while it runs. It ends once the pool has been dropped.
     pub fn run_timer(self: &Arc<Self>) -> impl Future<Output = ()> + use<> {
-        let (pool, clock) = (Arc::downgrade(self), self.clock.clone());
+        let (pool, timer) = (Arc::downgrade(self), self.timer.clone());
         async move {
-            while let Some(wake) = pool.upgrade().map(|pool| pool.update(Scheduler::tick)) {
-                match wake {
-                    Some(wake) => drop(timeout_at(wake, clock.notified()).await),
-                    None => clock.notified().await,
+            while let Some(next_tick) = pool.upgrade().map(|pool| pool.update(Scheduler::tick)) {
+                match next_tick {
+                    Some(next_tick) => drop(timeout_at(next_tick, timer.notified()).await),
+                    None => timer.notified().await,
                 }
             }
         }
     }
 
+    /// Waits for a slot on a backend. Dropping the future gives up the request's place in the queue.
     pub async fn acquire(self: &Arc<Self>, request: PickRequest) -> Result<Lease, Error> {
-        let (sender, granted) = oneshot::channel();
+        let mut receiver = None;
         let arrival = self.update(|scheduler, now, decided| {
-            // A breaker may have cooled down since the clock last looked, and waiters come first.
-            scheduler.settle(now, decided);
-            scheduler.arrive(request, sender, now, decided)
+            // A breaker's cooldown may have ended since the last tick, and waiters come before a new request.
+            scheduler.dispatch_waiters(now, decided);
+            let open_channel = || {
+                let channel = oneshot::channel();
+                receiver = Some(channel.1);
+                channel.0
+            };
+            scheduler.arrive(request, open_channel, now, decided)
         });
         let decision = match arrival {
             Arrival::Decided(decision) => self.lease(decision),
             Arrival::Queued(ticket) => {
-                let _place = Place { pool: self, ticket };
-                granted.await.map_err(|_| Error::new(Code::Internal, "a place in the queue was lost"))?
+                let lost = || Error::new(Code::Internal, "the queue dropped a request without a decision");
+                let guard = QueueGuard { pool: self, ticket };
+                let decision = receiver.ok_or_else(lost)?.await.map_err(|_| lost())?;
+                // The waiter has left the queue, so there is no need to take the lock to cancel it.
+                std::mem::forget(guard);
+                decision
             }
         };
-        decision.map_err(|refusal| refusal.explain(&self.name, fastrand::f64()))
+        decision.map_err(|refusal| refusal.into_error(&self.name, fastrand::f64()))
     }
 
+    /// Whether a retry could go to a backend that is neither `failed` nor among those `tried` before.
     pub fn has_alternative(&self, hints: &RoutingHints, failed: BackendId, tried: &[FailedAttempt]) -> bool {
-        let is_fresh = |id| id != failed && tried.iter().all(|tried| tried.backend != id);
-        self.scheduler.lock().backends.able(hints, Instant::now()).any(|(_, seat)| is_fresh(seat.backend.id))
+        let is_untried = |id| id != failed && tried.iter().all(|tried| tried.backend != id);
+        self.scheduler.lock().backends.eligible(hints, Instant::now()).any(|(_, state)| is_untried(state.backend.id))
     }
 
+    /// This gateway's work on the pool, in flight and queued.
     pub fn workload(&self) -> BackendLoad {
         self.scheduler.lock().workload(Instant::now())
     }
 
-    pub fn store_warmup_request(&self, primer: WarmupRequest) {
-        self.scheduler.lock().backends.affinity.keep(primer);
+    /// Stores the request that a grant's `prediction.warmup_chunks` asked for.
+    pub fn store_warmup_request(&self, request: WarmupRequest) {
+        self.scheduler.lock().backends.pickers.prefix_affinity.store_warmup_request(request);
     }
 
-    /// Changes the scheduler, and delivers what follows once the lock is free. The message is the
-    /// lease itself, so one whose waiter has just left frees its own slot.
+    /// Changes the scheduler under its lock, and then delivers the resulting decisions outside the lock.
+    ///
+    /// A waiter is sent the lease itself, so if it has just left, the lease is dropped and frees its own slot.
     fn update<T>(
         self: &Arc<Self>,
-        change: impl FnOnce(&mut Scheduler<Waiter>, Instant, &mut Vec<(Waiter, Decision)>) -> T,
+        change: impl FnOnce(&mut Scheduler<DecisionSender>, Instant, &mut Vec<(DecisionSender, Decision)>) -> T,
     ) -> T {
         let mut decided = Vec::new();
         let mut scheduler = self.scheduler.lock();
         let now = Instant::now();
         let result = change(&mut scheduler, now, &mut decided);
-        scheduler.settle(now, &mut decided);
-        let wants_tick = scheduler.wants_tick();
+        scheduler.dispatch_waiters(now, &mut decided);
+        let needs_earlier_tick = scheduler.needs_earlier_tick();
         drop(scheduler);
-        if wants_tick {
-            self.clock.notify_one();
+        if needs_earlier_tick {
+            self.timer.notify_one();
         }
         for (waiter, decision) in decided {
             drop(waiter.send(self.lease(decision)));
@@ -170,30 +200,28 @@ impl Pool {
     }
 
     fn lease(self: &Arc<Self>, decision: Decision) -> Result<Lease, Refusal> {
-        decision.map(|grant| Lease { pool: self.clone(), grant, ending: LeaseOutcome::ABANDONED })
+        decision.map(|grant| Lease { pool: self.clone(), grant, outcome: LeaseOutcome::ABANDONED })
     }
 }
 
-impl Drop for Pool {
-    fn drop(&mut self) {
-        self.clock.notify_one();
-    }
-}
-
+/// What the monitor of each backend calls.
 impl Pool {
     pub fn policy(&self) -> Arc<policy::PoolConfig> {
         self.scheduler.lock().backends.policy.clone()
     }
 
+    /// Whether the backend passed its last health check.
     pub fn is_up(&self, backend: BackendId) -> bool {
-        self.scheduler.lock().backends.seat(backend).is_some_and(|seat| seat.health == BackendHealth::Up)
+        self.scheduler.lock().backends.state(backend).is_some_and(|state| state.health == BackendHealth::Up)
     }
 
+    /// How often to scrape the backend's metrics, or `None` while they are of no use.
     pub fn scrape_plan(&self, backend: BackendId) -> Option<ScrapePlan> {
         let backends = &self.scheduler.lock().backends;
-        backends.scrape_plan(backends.states().iter().find(|seat| seat.backend.id == backend)?, Instant::now())
+        backends.scrape_plan(backends.state(backend)?, Instant::now())
     }
 
+    /// What to send to a backend that has come up, before any caller's request, hottest first.
     pub fn warmup_requests(&self, backend: BackendId) -> Vec<Arc<WarmupRequest>> {
         self.scheduler.lock().backends.warmup_requests(backend, Instant::now())
     }
@@ -203,51 +231,59 @@ impl Pool {
     }
 }
 
-/// A place in the queue, given up when dropped.
-struct Place<'a> {
-    pool: &'a Pool,
-    ticket: Ticket,
+impl Drop for Pool {
+    fn drop(&mut self) {
+        self.timer.notify_one();
+    }
 }
 
-impl Drop for Place<'_> {
+/// Removes a request from the queue if its future is dropped while it waits.
+struct QueueGuard<'a> {
+    pool: &'a Pool,
+    ticket: QueueTicket,
+}
+
+impl Drop for QueueGuard<'_> {
     fn drop(&mut self) {
         self.pool.scheduler.lock().cancel(self.ticket, Instant::now());
     }
 }
 
-/// A slot on a backend. Dropping it frees the slot, and says nothing for or against the backend.
+/// A slot on a backend, which is freed when this is dropped. Without [`release`](Self::release), the attempt counts as
+/// abandoned: neither for nor against the backend.
 pub struct Lease {
     pool: Arc<Pool>,
-    pub grant: Grant,
-    ending: LeaseOutcome,
+    pub grant: SlotGrant,
+    outcome: LeaseOutcome,
 }
 
 impl Lease {
-    /// The engine has begun to answer.
+    /// Records that the engine has begun to answer, which closes its breaker if this attempt is the probe.
     pub fn record_response(&mut self) {
         if self.grant.permit.is_probe {
-            let Grant { backend, permit, .. } = &mut self.grant;
+            let SlotGrant { backend, permit, .. } = &mut self.grant;
             self.pool.update(|scheduler, now, _| {
-                scheduler.backends.seat(backend.id).map(|seat| seat.breaker.answered(permit, now))
+                scheduler.backends.state_mut(backend.id).map(|state| state.breaker.record_response(permit, now))
             });
             tracing::info!(pool = &*self.pool.name, backend = backend.url, "circuit breaker closed");
         }
     }
 
-    /// What to call at a stream's first token.
+    /// A callback for a stream's first token.
     pub fn first_token_hook(&self) -> impl FnOnce() + use<> {
-        let (pool, backend, in_flight) = (self.pool.clone(), self.grant.backend.id, self.grant.sent_request);
-        move || pool.update(|scheduler, now, _| scheduler.backends.first_token(backend, in_flight, now))
+        let (pool, backend, request) = (self.pool.clone(), self.grant.backend.id, self.grant.sent_request);
+        move || pool.update(|scheduler, now, _| scheduler.backends.record_first_token(backend, request, now))
     }
 
-    pub fn release(mut self, ending: LeaseOutcome) {
-        self.ending = ending;
+    /// Frees the slot, and tells the scheduler how the attempt ended.
+    pub fn release(mut self, outcome: LeaseOutcome) {
+        self.outcome = outcome;
     }
 }
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        if self.pool.update(|scheduler, now, _| scheduler.release(&self.grant, self.ending, now)) {
+        if self.pool.update(|scheduler, now, _| scheduler.release(&self.grant, self.outcome, now)) {
             tracing::warn!(pool = &*self.pool.name, backend = self.grant.backend.url, "circuit breaker opened");
         }
     }

@@ -1,98 +1,108 @@
-//! Why a scheduler gives no slot, and how a caller is told.
+//! The reasons for which the scheduler refuses a request, and the error that the caller gets for each.
 
 use std::time::Duration;
 
 use crate::call::error::{Code, Error};
 
+const DEFAULT_RETRY_AFTER: Duration = Duration::from_secs(1);
+const MIN_RETRY_AFTER: Duration = Duration::from_millis(250);
+/// Jitter adds up to half of `Retry-After`, or half of this if it is less.
+const MAX_JITTERED_WAIT: Duration = Duration::from_secs(10);
+
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum Refusal {
     QueueFull,
-    /// With the wait that was foreseen.
-    WouldMiss(Bound, Duration),
-    Missed(Bound),
+    /// The predicted wait, which is given, would exceed this limit.
+    WaitTooLong(WaitLimit, Duration),
+    /// The request has waited until this limit.
+    TimedOut(WaitLimit),
     AllDown,
-    HolderAway,
-    HolderGone,
-    Poisonous,
+    /// The backend that holds the request's stored response is down, or its breaker is open.
+    PinnedBackendUnusable,
+    /// The backend that held the request's stored response has left the pool.
+    PinnedBackendRemoved,
+    /// The same request keeps failing on several backends.
+    PoisonRequest,
     /// With the time until the first breaker lets a probe through.
-    AllOpen(Duration),
+    AllBreakersOpen(Duration),
 }
 
-/// What limits a wait.
+/// A limit on the time that a request may spend in the queue.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Bound {
-    Target,
+pub enum WaitLimit {
+    Ttft,
     Deadline,
     MaxWait,
     ColdStart,
 }
 
 impl Refusal {
-    /// `jitter` is from 0 to 1: callers that were refused together should not return together.
-    pub fn explain(self, pool: &str, jitter: f64) -> Error {
-        const SOON: Duration = Duration::from_secs(1);
-        const LEAST: Duration = Duration::from_millis(250);
+    /// The error for the caller. `jitter`, from 0 to 1, lengthens its `Retry-After`, so that callers which were refused
+    /// together do not return together.
+    pub fn into_error(self, pool: &str, jitter: f64) -> Error {
         let (code, message, wait) = match self {
             Self::QueueFull => (
                 Code::Overloaded,
                 format!("every backend of pool `{pool}` is busy and its queue is full; try again shortly"),
-                SOON,
+                DEFAULT_RETRY_AFTER,
             ),
-            Self::WouldMiss(bound, wait) => (
+            Self::WaitTooLong(limit, wait) => (
                 Code::Overloaded,
                 format!(
                     "pool `{pool}` is busy: a wait of about {wait:.1?} would not fit in {}; try again later",
-                    bound.name()
+                    limit.name()
                 ),
-                wait.max(LEAST),
+                wait.max(MIN_RETRY_AFTER),
             ),
-            Self::Missed(Bound::ColdStart) => (
+            Self::TimedOut(WaitLimit::ColdStart) => (
                 Code::NoBackend,
-                format!("no backend of pool `{pool}` started within {}", Bound::ColdStart.name()),
-                SOON,
+                format!("no backend of pool `{pool}` started within {}", WaitLimit::ColdStart.name()),
+                DEFAULT_RETRY_AFTER,
             ),
-            Self::Missed(bound) => (
-                if bound == Bound::Target { Code::Overloaded } else { Code::QueueTimeout },
-                format!("no backend of pool `{pool}` had room within {}; try again shortly", bound.name()),
-                SOON,
+            Self::TimedOut(limit) => (
+                if limit == WaitLimit::Ttft { Code::Overloaded } else { Code::QueueTimeout },
+                format!("no backend of pool `{pool}` had room within {}; try again shortly", limit.name()),
+                DEFAULT_RETRY_AFTER,
             ),
             Self::AllDown => (
                 Code::NoBackend,
                 format!(
                     "no backend of pool `{pool}` that has this model is passing its health check; the admin port's /status says why"
                 ),
-                SOON,
+                DEFAULT_RETRY_AFTER,
             ),
-            Self::HolderGone => {
+            Self::PinnedBackendRemoved => {
                 let message = "the backend that held this response has left the pool; send the whole input instead";
                 return Error::new(Code::ResponseNotFound, message);
             }
-            Self::Poisonous => {
+            Self::PoisonRequest => {
                 let message = format!("this request has kept failing on several backends of pool `{pool}`; change it");
                 let mut error = Error::new(Code::CircuitOpen, message);
                 error.retries_spent = true;
                 return error;
             }
-            Self::HolderAway => (
+            Self::PinnedBackendUnusable => (
                 Code::NoBackend,
                 "the backend that holds this response is not usable; try again shortly, or send the whole input"
                     .to_owned(),
-                SOON,
+                DEFAULT_RETRY_AFTER,
             ),
-            Self::AllOpen(wait) => (
+            Self::AllBreakersOpen(wait) => (
                 Code::CircuitOpen,
-                format!("every backend of pool `{pool}` has been failing and is resting; try again shortly"),
-                wait.max(SOON),
+                format!(
+                    "every backend of pool `{pool}` has been failing, and its circuit breaker is open; try again shortly"
+                ),
+                wait.max(DEFAULT_RETRY_AFTER),
             ),
         };
-        Error::new(code, message).retry_in(wait + wait.min(10 * SOON).mul_f64(jitter / 2.0))
+        Error::new(code, message).retry_in(wait + wait.min(MAX_JITTERED_WAIT).mul_f64(jitter / 2.0))
     }
 }
 
-impl Bound {
+impl WaitLimit {
     fn name(self) -> &'static str {
         match self {
-            Self::Target => "`slo.ttft`",
+            Self::Ttft => "`slo.ttft`",
             Self::Deadline => "the request's timeout",
             Self::MaxWait => "`queue.max_wait`",
             Self::ColdStart => "`queue.cold_start_wait`",

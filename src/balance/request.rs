@@ -1,36 +1,40 @@
-//! What a scheduler is asked.
+//! A request as the scheduler sees it.
 
 use std::sync::Arc;
 
 use tokio::time::Instant;
 
-use super::{queue::QueueClaim, suspects::RequestFingerprint};
+use super::{fair_queue::QueueClaim, poison_detector::RequestFingerprint};
 use crate::{
     call::{Call, FailedAttempt, RoutingHints, timeline::Purpose},
     protocol::route::Route,
 };
 
-/// What a request counts for in the queue until it has run. A caller's word must not move the queue's clock far.
-const LEAST_TOKENS: f64 = 1.0;
-const MOST_TOKENS: f64 = 32_768.0;
-/// A relayed request has no tokens to go by.
-const RELAYED_TOKENS: f64 = 256.0;
+/// Bounds on what the fair queue charges for a request before it has run. The estimate rests on the caller's
+/// `max_tokens`, which must not be able to move the queue's virtual time far.
+const MIN_CLAIM_TOKENS: f64 = 1.0;
+const MAX_CLAIM_TOKENS: f64 = 32_768.0;
+/// The charge for a request on a relayed route, whose tokens are unknown.
+const RELAYED_CLAIM_TOKENS: f64 = 256.0;
 
-/// Each of two requests in a batch slows each step of the other by about a token of prefill.
-const INTERFERENCE: f64 = 2.0;
+/// Two requests in one batch slow each other's every step, each by about the time of one token of prefill.
+const INTERFERENCE_PER_OUTPUT_TOKEN: f64 = 2.0;
 
-/// What a request needs of a backend.
+/// All that the scheduler needs to queue a request and to pick its backend.
 #[derive(Debug)]
 pub struct PickRequest {
     pub claim: QueueClaim,
     pub route: Route,
     pub hints: Arc<RoutingHints>,
+    /// An estimate, as is `output_tokens`.
     pub prompt_tokens: f64,
     pub output_tokens: f64,
     pub is_stream: bool,
+    /// The request's earlier attempts, whose backends are avoided.
     pub tried: Vec<FailedAttempt>,
     pub purpose: Purpose,
     pub fingerprint: RequestFingerprint,
+    /// When the request's first byte arrived, which `slo.ttft` counts from.
     pub started: Instant,
     pub deadline: Instant,
 }
@@ -38,13 +42,13 @@ pub struct PickRequest {
 impl PickRequest {
     pub fn of(call: &Call) -> Self {
         let (caller, estimate) = (&call.caller, call.estimate);
-        let tokens = if call.route.is_parsed() { estimate.input + estimate.output } else { RELAYED_TOKENS };
+        let tokens = if call.route.is_parsed() { estimate.input + estimate.output } else { RELAYED_CLAIM_TOKENS };
         Self {
             claim: QueueClaim {
                 tenant: caller.tenant.id,
                 class: caller.priority,
                 weight: caller.settings.weight.0,
-                tokens: tokens.clamp(LEAST_TOKENS, MOST_TOKENS),
+                tokens: tokens.clamp(MIN_CLAIM_TOKENS, MAX_CLAIM_TOKENS),
                 bytes: call.body.len(),
             },
             route: call.route,
@@ -60,8 +64,8 @@ impl PickRequest {
         }
     }
 
-    /// What it costs to decode beside one more request, in tokens of prefill.
+    /// The cost of decoding this request beside one other, in tokens of prefill.
     pub fn interference(&self) -> f64 {
-        INTERFERENCE * self.output_tokens.clamp(LEAST_TOKENS, MOST_TOKENS)
+        INTERFERENCE_PER_OUTPUT_TOKEN * self.output_tokens.clamp(MIN_CLAIM_TOKENS, MAX_CLAIM_TOKENS)
     }
 }

@@ -1,100 +1,110 @@
-//! A pool's waiters and its fleet. It does no I/O and is told the time.
+//! The scheduler of one pool: its queue of waiters and its backends. It does no I/O and is told the time, so the
+//! simulator runs the same code.
 //!
-//! A waiter holds no backend: choosing one and taking its slot are a single step, made when there is
-//! room. After any change, the owner calls [`Scheduler::settle`] and delivers what it decided.
+//! Binding is late. A waiter holds no backend: choosing one and taking its slot are a single step, made when there is
+//! room. After any change, the owner calls [`Scheduler::dispatch_waiters`] and delivers the decisions.
 
-use std::{collections::BTreeMap, ops::RangeInclusive, sync::Arc, time::Duration};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
 use super::{
-    fleet::{BackendSet, Placement},
-    forecast::{Due, Forecast, Pressure},
-    grant::{Decision, Grant, LeaseOutcome},
-    queue::{Fullness, Place, Queue},
-    refusal::{Bound, Refusal},
+    backend_set::{BackendSet, Placement},
+    fair_queue::{FairQueue, QueueBound, QueueKey},
+    grant::{Decision, LeaseOutcome, SlotGrant},
+    load_shedding::{LoadShedder, TtftDeadline, WaitForecast},
+    refusal::{Refusal, WaitLimit},
     request::PickRequest,
 };
 use crate::{
     call::{backend::BackendLoad, timeline::Purpose},
     policy,
-    policy::{Priority, Routing, Slo},
+    policy::{Priority, Slo},
     stats::{Ewma, SlidingWindow},
 };
 
-/// While requests wait, the backends' limits are looked at this often.
-const TICK: Duration = Duration::from_millis(250);
+/// While requests are waiting, the scheduler ticks at least this often, so that the concurrency limits can probe.
+const TICK_INTERVAL: Duration = Duration::from_millis(250);
 /// Refused requests count as demand for this long.
-const DEMAND_MEMORY: Duration = Duration::from_secs(10);
+const DEMAND_WINDOW: Duration = Duration::from_secs(10);
 
-/// This many waiters for each backend, within those bounds, may pass over a free one for one that they
-/// prefer. The next takes it.
-const LOOKAHEAD: (usize, RangeInclusive<usize>) = (4, 32..=128);
-/// Shorter prefills pass a waiter for this multiple of its own prefill's time, and never for longer than that.
-const HANDICAP: (f64, Duration) = (4.0, Duration::from_secs(5));
+/// How many waiters may pass over a free backend for a full one that they prefer. The next waiter takes the free one.
+const LOOKAHEAD_PER_BACKEND: usize = 4;
+const MIN_LOOKAHEAD: usize = 32;
+const MAX_LOOKAHEAD: usize = 128;
+/// Shortest job first, within a tenant: a waiter is ranked as if it had arrived later by this multiple of its prefill
+/// time.
+const HANDICAP_FACTOR: f64 = 4.0;
+const MAX_HANDICAP: Duration = Duration::from_secs(5);
 
+/// What became of a request on arrival.
 pub enum Arrival {
     Decided(Decision),
-    Queued(Ticket),
+    Queued(QueueTicket),
 }
 
+/// Identifies a waiter, so that its owner can cancel it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Ticket {
+pub enum QueueTicket {
+    /// A request that has had an attempt already.
     Retry(u64),
-    First(Place),
+    /// A request that is in the fair queue for its first attempt.
+    First(QueueKey),
 }
 
-struct Waiter<W> {
+struct QueuedRequest<W> {
     request: PickRequest,
     arrived: Instant,
-    /// From then on it takes any backend that has room.
-    patient_until: Instant,
-    /// `None` if no target applies to it.
-    due: Option<Due>,
-    token: W,
+    /// Until then the request may pass over a free backend for one that it prefers. Afterwards it takes any with room.
+    selective_until: Instant,
+    /// `None` if `slo.ttft` does not apply to it.
+    ttft_deadline: Option<TtftDeadline>,
+    notifier: W,
 }
 
-/// `W` is whatever the owner needs to reach a waiter.
+/// `W` is whatever the owner needs to notify a waiter of its decision.
 pub struct Scheduler<W> {
     pub backends: BackendSet,
-    target: Option<Duration>,
-    /// They go first, having waited their turn once.
-    retries: BTreeMap<u64, Waiter<W>>,
+    ttft_target: Option<Duration>,
+    /// Retries bypass the fair queue and go first, in order of arrival, since they have waited their turn once.
+    retries: BTreeMap<u64, QueuedRequest<W>>,
     serial: u64,
-    queue: Queue<Waiter<W>>,
-    pressure: Pressure,
+    queue: FairQueue<QueuedRequest<W>>,
+    shedder: LoadShedder,
     was_overloaded: bool,
     /// When the last cold start ended. `None` during one.
     warm_since: Option<Instant>,
-    /// The tokens that requests were expected to take.
-    tokens: Ewma,
+    /// The tokens that recent requests were expected to use.
+    claimed_tokens: Ewma,
+    /// Recent refusals, for [`demand`](Self::demand).
     refused: SlidingWindow,
     /// When the owner has been told to call [`tick`](Self::tick).
-    wake: Option<Instant>,
-    is_wake_late: bool,
+    next_tick: Option<Instant>,
+    /// Whether a new waiter needs a tick before `next_tick`.
+    is_next_tick_too_late: bool,
 }
 
 impl<W> Scheduler<W> {
     pub fn new(policy: Arc<policy::PoolConfig>, slo: Slo, now: Instant) -> Self {
         Self {
             backends: BackendSet::new(policy, now),
-            target: slo.ttft.map(|ttft| ttft.0),
+            ttft_target: slo.ttft.map(|ttft| ttft.0),
             retries: BTreeMap::new(),
             serial: 0,
-            queue: Queue::new(),
-            pressure: Pressure::new(now),
+            queue: FairQueue::new(),
+            shedder: LoadShedder::new(now),
             was_overloaded: false,
             warm_since: Some(now),
-            tokens: Ewma::default(),
-            refused: SlidingWindow::new(DEMAND_MEMORY, now),
-            wake: None,
-            is_wake_late: false,
+            claimed_tokens: Ewma::default(),
+            refused: SlidingWindow::new(DEMAND_WINDOW, now),
+            next_tick: None,
+            is_next_tick_too_late: false,
         }
     }
 
     pub fn reconfigure(&mut self, policy: Arc<policy::PoolConfig>, slo: Slo, now: Instant) {
         self.backends.reconfigure(policy, now);
-        self.target = slo.ttft.map(|ttft| ttft.0);
+        self.ttft_target = slo.ttft.map(|ttft| ttft.0);
     }
 
     pub fn queued(&self) -> usize {
@@ -105,99 +115,115 @@ impl<W> Scheduler<W> {
         self.queue.len_of(class) + self.retries.values().filter(|retry| retry.request.claim.class == class).count()
     }
 
-    /// The requests that would be under way if the fleet had room for all that were lately offered.
+    /// The requests that would be in flight if the pool had room for all that were lately offered:
+    /// `queued + in flight + refusals per second × seconds in a slot`.
     pub fn demand(&mut self, now: Instant) -> f64 {
-        let held = Some(self.backends.mean(now, |seat| seat.limit.held_seconds())).filter(|held| *held > 0.0);
-        let refused = self.refused.sum(now) / DEMAND_MEMORY.as_secs_f64() * held.unwrap_or(1.0);
+        let slot_seconds =
+            Some(self.backends.mean(now, |state| state.limit.mean_slot_seconds())).filter(|mean| *mean > 0.0);
+        let refused = self.refused.sum(now) / DEMAND_WINDOW.as_secs_f64() * slot_seconds.unwrap_or(1.0);
         self.queued() as f64 + f64::from(self.backends.in_flight()) + refused.ceil()
     }
 
-    /// All that this gateway has taken on.
+    /// This gateway's work on the pool, in flight and queued.
     pub fn workload(&self, now: Instant) -> BackendLoad {
         let (sent, queued) = (self.backends.workload(now), self.queued() as f64);
-        BackendLoad { requests: sent.requests + queued, prefill: sent.prefill + queued * self.backends.typical_work() }
+        BackendLoad {
+            requests: sent.requests + queued,
+            prefill: sent.prefill + queued * self.backends.mean_prefill_tokens(),
+        }
     }
 
     pub fn is_overloaded(&self, now: Instant) -> bool {
-        self.target.is_some_and(|target| self.pressure.is_overloaded(target, now))
+        self.ttft_target.is_some_and(|target| self.shedder.is_overloaded(target, now))
     }
 
-    /// If the request has to wait, a full queue may shed another for it, or shed it at once.
+    /// Grants a new request a slot, refuses it, or queues it. `notifier` is called only if it is queued.
+    ///
+    /// If that overfills the queue, the waiter that is shed is added to `decided`. It may be this request itself.
     pub fn arrive(
         &mut self,
         request: PickRequest,
-        token: W,
+        notifier: impl FnOnce() -> W,
         now: Instant,
         decided: &mut Vec<(W, Decision)>,
     ) -> Arrival {
-        self.tokens.add(request.claim.tokens, now);
+        self.claimed_tokens.add(request.claim.tokens, now);
         if request.deadline <= now {
-            return Arrival::Decided(Err(Refusal::Missed(Bound::Deadline)));
+            return Arrival::Decided(Err(Refusal::TimedOut(WaitLimit::Deadline)));
         }
-        if self.backends.suspects.is_barred(request.fingerprint, now) {
-            return Arrival::Decided(Err(Refusal::Poisonous));
+        if self.backends.poison.is_blocked(request.fingerprint, now) {
+            return Arrival::Decided(Err(Refusal::PoisonRequest));
         }
         if self.queued() == 0 {
-            self.backends.erase_pencil();
+            self.backends.clear_reservations();
         }
         if request.purpose == Purpose::Hedge {
-            // Capacity is spare only if nobody is waiting for it.
-            return Arrival::Decided(match (self.queued() == 0).then(|| self.backends.decide(&request, false, now)) {
+            // A hedge never waits. It uses spare capacity, and capacity is spare only if nobody is waiting for it.
+            return Arrival::Decided(match (self.queued() == 0).then(|| self.backends.place(&request, false, now)) {
                 Some(Placement::Decided(decision)) => decision,
                 _ => Err(Refusal::QueueFull),
             });
         }
-        let (patience, bounds) = (self.patience(&request, now), self.backends.policy.queue);
-        let has_place = self.queued() < bounds.max_requests.0 as usize
+        let (selective_wait, bounds) = (self.selective_wait(&request, now), self.backends.policy.queue);
+        let fits_in_queue = self.queued() < bounds.max_requests.0 as usize
             && self.queue.bytes() + request.claim.bytes <= bounds.max_bytes.0;
-        let (due, work) = match self.backends.decide(&request, has_place && !patience.is_zero(), now) {
+        let may_wait = fits_in_queue && !selective_wait.is_zero();
+        let (admission, prefill_tokens) = match self.backends.place(&request, may_wait, now) {
             Placement::Decided(Ok(grant)) => return Arrival::Decided(Ok(grant)),
             Placement::Decided(Err(refusal)) => (Err(refusal), 0.0),
-            Placement::Wait { work, by_choice: true } => {
-                (Ok(self.target_for(&request).map(|target| Due::lenient(request.started, target))), work)
+            Placement::Wait { prefill_tokens, by_choice: true } => {
+                let target = self.ttft_target_for(&request);
+                (Ok(target.map(|target| TtftDeadline::lenient(request.started, target))), prefill_tokens)
             }
-            Placement::Wait { work, by_choice: false } => (self.judge(&request, work, now), work),
+            Placement::Wait { prefill_tokens, by_choice: false } => {
+                (self.admit_to_queue(&request, prefill_tokens, now), prefill_tokens)
+            }
         };
-        let waiter = match due {
-            Ok(due) => Waiter { request, arrived: now, patient_until: now + patience, due, token },
+        let waiter = match admission {
+            Ok(ttft_deadline) => QueuedRequest {
+                request,
+                arrived: now,
+                selective_until: now + selective_wait,
+                ttft_deadline,
+                notifier: notifier(),
+            },
             Err(refusal) => {
                 self.refused.add(1.0, now);
                 return Arrival::Decided(Err(refusal));
             }
         };
-        let wake = self.next_change(&waiter, now).min(now + TICK);
-        self.is_wake_late |= self.wake.is_none_or(|planned| wake < planned);
+        let next_tick = self.next_event(&waiter, now).min(now + TICK_INTERVAL);
+        self.is_next_tick_too_late |= self.next_tick.is_none_or(|planned| next_tick < planned);
         let ticket = if waiter.request.tried.is_empty() {
-            let is_by_prefix = self.backends.policy.routing == Routing::PrefixAffinity;
-            let seconds = if is_by_prefix { HANDICAP.0 * work / self.backends.prefill_rate.get() } else { 0.0 };
-            let handicap = Duration::try_from_secs_f64(seconds).unwrap_or(HANDICAP.1).min(HANDICAP.1).min(patience / 2);
-            Ticket::First(self.queue.push(waiter.request.claim, now + handicap, waiter))
+            let handicap = self.handicap(prefill_tokens).min(selective_wait / 2);
+            QueueTicket::First(self.queue.push(waiter.request.claim, now + handicap, waiter))
         } else {
             self.serial += 1;
             self.retries.insert(self.serial, waiter);
-            Ticket::Retry(self.serial)
+            QueueTicket::Retry(self.serial)
         };
         self.shed(ticket, now, decided);
         Arrival::Queued(ticket)
     }
 
-    /// A caller that gives up on a cold pool still wanted it.
-    pub fn cancel(&mut self, ticket: Ticket, now: Instant) {
+    /// Removes a waiter whose caller has left. During a cold start it still counts as demand, so that the pool is
+    /// scaled up.
+    pub fn cancel(&mut self, ticket: QueueTicket, now: Instant) {
         if self.remove(ticket).is_some() && self.backends.is_cold() {
             self.refused.add(1.0, now);
         }
     }
 
-    /// Returns whether this opened the backend's breaker.
-    pub fn release(&mut self, grant: &Grant, ending: LeaseOutcome, now: Instant) -> bool {
-        if let Some(claim) = grant.turn {
-            self.queue.settle(claim, ending.tokens.unwrap_or(claim.tokens));
+    /// Frees a grant's slot. Returns whether the outcome opened the backend's breaker.
+    pub fn release(&mut self, grant: &SlotGrant, outcome: LeaseOutcome, now: Instant) -> bool {
+        if let Some(claim) = grant.queue_charge {
+            self.queue.reconcile(claim, outcome.tokens.unwrap_or(claim.tokens));
         }
-        self.backends.release(grant, ending, now)
+        self.backends.release(grant, outcome, now)
     }
 
-    /// Decides for every waiter that can be decided for.
-    pub fn settle(&mut self, now: Instant, decided: &mut Vec<(W, Decision)>) {
+    /// Grants a slot to every waiter that can have one now, and refuses those that never can.
+    pub fn dispatch_waiters(&mut self, now: Instant, decided: &mut Vec<(W, Decision)>) {
         self.warm_since = (!self.backends.is_cold()).then(|| self.warm_since.unwrap_or(now));
         if self.queued() == 0 {
             return;
@@ -210,175 +236,198 @@ impl<W> Scheduler<W> {
             if self.backends.is_full(now) {
                 break;
             }
-            self.backends.erase_pencil();
-            if let Placement::Decided(decision) = self.backends.decide(&self.retries[&serial].request, false, now) {
-                decided.extend(self.retries.remove(&serial).map(|retry| (retry.token, decision)));
+            self.backends.clear_reservations();
+            if let Placement::Decided(decision) = self.backends.place(&self.retries[&serial].request, false, now) {
+                decided.extend(self.retries.remove(&serial).map(|retry| (retry.notifier, decision)));
             }
         }
         while self.queue.len() > 0
-            && let Some((place, decision)) = self.next_decision(now)
+            && let Some((key, decision)) = self.next_decision(now)
         {
             match decision {
-                Ok(grant) => decided.extend(self.queue.serve(place).map(|waiter| (waiter.token, Ok(grant)))),
-                Err(refusal) => self.refuse(Ticket::First(place), refusal, now, decided),
+                Ok(grant) => decided.extend(self.queue.serve(key).map(|waiter| (waiter.notifier, Ok(grant)))),
+                Err(refusal) => self.refuse(QueueTicket::First(key), refusal, now, decided),
             }
         }
     }
 
-    /// Does what time alone brings about, and returns when it next might.
+    /// Expires waiters and lets the concurrency limits probe. Returns when to call it again, or `None` if nobody waits.
     pub fn tick(&mut self, now: Instant, decided: &mut Vec<(W, Decision)>) -> Option<Instant> {
         self.expire(now, decided);
         if self.queued() > 0 {
-            self.backends.press(now);
+            self.backends.probe_limits(now);
         }
-        let reopenings = self.backends.states().iter().filter_map(|seat| seat.breaker.reopens(now));
-        let expiry = self.waiters().map(|(_, waiter)| self.next_change(waiter, now)).min();
-        self.wake = expiry.map(|expiry| reopenings.fold(expiry.min(now + TICK), Instant::min));
-        self.wake
+        let cooldown_ends = self.backends.states().iter().filter_map(|state| state.breaker.cooldown_end(now));
+        let expiry = self.waiters().map(|(_, waiter)| self.next_event(waiter, now)).min();
+        self.next_tick = expiry.map(|expiry| cooldown_ends.fold(expiry.min(now + TICK_INTERVAL), Instant::min));
+        self.next_tick
     }
 
-    /// Whether [`tick`](Self::tick) has come to be needed sooner than it said.
-    pub fn wants_tick(&mut self) -> bool {
-        std::mem::take(&mut self.is_wake_late)
+    /// Whether [`tick`](Self::tick) is now needed sooner than it last said. Asking clears the flag.
+    pub fn needs_earlier_tick(&mut self) -> bool {
+        std::mem::take(&mut self.is_next_tick_too_late)
     }
 
-    /// The first waiter, in the order of their turns, that is not going to wait any longer.
-    fn next_decision(&mut self, now: Instant) -> Option<(Place, Decision)> {
+    /// The first waiter, in the queue's order, that can be granted a slot or must be refused.
+    fn next_decision(&mut self, now: Instant) -> Option<(QueueKey, Decision)> {
         if self.backends.is_cold() || self.backends.is_full(now) {
             return None;
         }
-        self.backends.erase_pencil();
-        let lookahead = (LOOKAHEAD.0 * self.backends.states().len()).clamp(*LOOKAHEAD.1.start(), *LOOKAHEAD.1.end());
+        self.backends.clear_reservations();
+        let lookahead = (LOOKAHEAD_PER_BACKEND * self.backends.states().len()).clamp(MIN_LOOKAHEAD, MAX_LOOKAHEAD);
         let (mut passed, mut blocked) = (0, None);
-        for (place, waiter) in self.queue.in_order() {
-            if let (expiry, bound) = self.expiry(waiter, now)
+        for (key, waiter) in self.queue.in_order() {
+            if let (expiry, limit) = self.expiry(waiter, now)
                 && expiry <= now
             {
-                return Some((place, Err(Refusal::Missed(bound))));
+                return Some((key, Err(Refusal::TimedOut(limit))));
             }
-            // One that needs a certain backend or adapter holds up nobody, and is not weighed in vain.
+            // Skip a waiter whose pinned backend or adapter has no room. It blocks nobody, and is not scored in vain.
             let needs = Some((waiter.request.hints.model, waiter.request.hints.pinned_backend));
             if needs == blocked || self.backends.is_full_for(&waiter.request.hints, now) {
                 blocked = needs;
                 continue;
             }
-            match self.backends.decide(&waiter.request, passed < lookahead && now < waiter.patient_until, now) {
+            match self.backends.place(&waiter.request, passed < lookahead && now < waiter.selective_until, now) {
                 Placement::Decided(Ok(grant)) => {
-                    return Some((place, Ok(Grant { turn: Some(waiter.request.claim), ..grant })));
+                    return Some((key, Ok(SlotGrant { queue_charge: Some(waiter.request.claim), ..grant })));
                 }
-                Placement::Decided(refusal) => return Some((place, refusal)),
+                Placement::Decided(refusal) => return Some((key, refusal)),
                 Placement::Wait { by_choice, .. } => passed += usize::from(by_choice),
             }
         }
         None
     }
 
-    /// How long a request may wait for a backend that it prefers: half the time that it has.
-    fn patience(&self, request: &PickRequest, now: Instant) -> Duration {
-        let target = self.target_for(request).unwrap_or(Duration::MAX);
-        let allowed = (request.deadline - now).min(self.backends.policy.queue.max_wait.0).min(target);
+    /// How long a request may wait for a backend that it prefers: half of the time that it may wait at all.
+    fn selective_wait(&self, request: &PickRequest, now: Instant) -> Duration {
+        let ttft_target = self.ttft_target_for(request).unwrap_or(Duration::MAX);
+        let allowed = (request.deadline - now).min(self.backends.policy.queue.max_wait.0).min(ttft_target);
         if request.tried.is_empty() { allowed / 2 } else { Duration::ZERO }
     }
 
-    fn target_for(&self, request: &PickRequest) -> Option<Duration> {
-        self.target.filter(|_| request.claim.class != Priority::Batch)
+    /// For how long after its arrival a waiter may be overtaken by its tenant's shorter prefills.
+    fn handicap(&self, prefill_tokens: f64) -> Duration {
+        if !self.backends.picker().predicts_cache_hits() {
+            return Duration::ZERO;
+        }
+        let seconds = HANDICAP_FACTOR * prefill_tokens / self.backends.prefill_rate.get();
+        Duration::try_from_secs_f64(seconds).unwrap_or(MAX_HANDICAP).min(MAX_HANDICAP)
     }
 
-    fn next_change(&self, waiter: &Waiter<W>, now: Instant) -> Instant {
+    fn ttft_target_for(&self, request: &PickRequest) -> Option<Duration> {
+        self.ttft_target.filter(|_| request.claim.class != Priority::Batch)
+    }
+
+    /// When time alone next changes a waiter's state: it expires, or stops being selective.
+    fn next_event(&self, waiter: &QueuedRequest<W>, now: Instant) -> Instant {
         let (expiry, _) = self.expiry(waiter, now);
-        if waiter.patient_until > now { expiry.min(waiter.patient_until) } else { expiry }
+        if waiter.selective_until > now { expiry.min(waiter.selective_until) } else { expiry }
     }
 
-    /// Whether a request that found no room may wait, and until when.
-    fn judge(&mut self, request: &PickRequest, work: f64, now: Instant) -> Result<Option<Due>, Refusal> {
+    /// Load shedding: refuses a request that found no room if its predicted wait is too long. Otherwise returns its
+    /// deadline for `slo.ttft`, if it has one.
+    fn admit_to_queue(
+        &mut self,
+        request: &PickRequest,
+        prefill_tokens: f64,
+        now: Instant,
+    ) -> Result<Option<TtftDeadline>, Refusal> {
         let (max_wait, max_bytes) = (self.backends.policy.queue.max_wait.0, self.backends.policy.queue.max_bytes.0);
         if max_wait.is_zero() && !self.backends.is_cold() || request.claim.bytes > max_bytes {
             return Err(Refusal::QueueFull);
         }
-        let can_be_turned_away = request.claim.class != Priority::Batch && request.tried.is_empty();
-        let Some(pace) = self.backends.pace(now).filter(|_| can_be_turned_away) else { return Ok(None) };
-        let size = (request.claim.tokens / self.tokens.get().unwrap_or(1.0)).min(1.0);
-        let forecast = Forecast {
+        let is_sheddable = request.claim.class != Priority::Batch && request.tried.is_empty();
+        let Some(admission_rate) = self.backends.admission_rate(now).filter(|_| is_sheddable) else { return Ok(None) };
+        let relative_size = (request.claim.tokens / self.claimed_tokens.get().unwrap_or(1.0)).min(1.0);
+        let forecast = WaitForecast {
             turns_ahead: self.retries.len() as f64 + self.queue.turns_ahead(request.claim),
-            pace,
-            first_token: self.backends.mean(now, |seat| Some(seat.limit.first_token_seconds(work))),
-            service: size * self.backends.mean(now, |seat| seat.limit.held_seconds()),
+            admission_rate,
+            ttft: self.backends.mean(now, |state| Some(state.limit.expected_ttft_seconds(prefill_tokens))),
+            service_time: relative_size * self.backends.mean(now, |state| state.limit.mean_slot_seconds()),
         };
-        let foreseen = Duration::try_from_secs_f64(forecast.wait()).unwrap_or(Duration::MAX);
-        let due = self
-            .target
-            .map(|target| self.pressure.admit(request.claim.tenant, &forecast, target, request.started, now));
-        let bound = match due {
-            Some(None) => Bound::Target,
-            _ if foreseen > max_wait => Bound::MaxWait,
-            _ if forecast.wait() + forecast.service > (request.deadline - now).as_secs_f64() => Bound::Deadline,
-            _ => return Ok(due.flatten()),
+        let predicted_wait = Duration::try_from_secs_f64(forecast.wait()).unwrap_or(Duration::MAX);
+        let ttft_deadline = self
+            .ttft_target
+            .map(|target| self.shedder.admit(request.claim.tenant, &forecast, target, request.started, now));
+        let limit = match ttft_deadline {
+            Some(None) => WaitLimit::Ttft,
+            _ if predicted_wait > max_wait => WaitLimit::MaxWait,
+            _ if forecast.wait() + forecast.service_time > (request.deadline - now).as_secs_f64() => {
+                WaitLimit::Deadline
+            }
+            _ => return Ok(ttft_deadline.flatten()),
         };
-        Err(Refusal::WouldMiss(bound, foreseen))
+        Err(Refusal::WaitTooLong(limit, predicted_wait))
     }
 
-    /// When a waiter's time is up, as things stand. A cold start's wait is not counted against the others.
-    fn expiry(&self, waiter: &Waiter<W>, now: Instant) -> (Instant, Bound) {
+    /// When a waiter expires as things stand, and by which limit. Time spent in a cold start does not count against
+    /// `max_wait` or `slo.ttft`.
+    fn expiry(&self, waiter: &QueuedRequest<W>, now: Instant) -> (Instant, WaitLimit) {
         let queue = self.backends.policy.queue;
         let wait = match self.warm_since {
-            None => (waiter.arrived + queue.cold_start_wait.0, Bound::ColdStart),
-            // Even with no wait allowed, those that were held get the slots that have just come.
-            Some(since) => (waiter.arrived.max(since) + queue.max_wait.0.max(Duration::from_nanos(1)), Bound::MaxWait),
+            None => (waiter.arrived + queue.cold_start_wait.0, WaitLimit::ColdStart),
+            // The nanosecond lets requests held in a cold start take the new slots, even if `max_wait` is zero.
+            Some(since) => {
+                (waiter.arrived.max(since) + queue.max_wait.0.max(Duration::from_nanos(1)), WaitLimit::MaxWait)
+            }
         };
-        let due = waiter.due.filter(|_| self.warm_since.is_some_and(|since| since <= waiter.arrived));
-        let target = due.map(|due| match self.is_overloaded(now) {
-            true if due.is_doubtful => (now, Bound::Target),
-            true => (due.strictly, Bound::Target),
-            false => (due.at_all, Bound::Target),
+        let ttft_deadline =
+            waiter.ttft_deadline.filter(|_| self.warm_since.is_some_and(|since| since <= waiter.arrived));
+        let ttft = ttft_deadline.map(|deadline| match self.is_overloaded(now) {
+            true if deadline.is_marginal => (now, WaitLimit::Ttft),
+            true => (deadline.strict, WaitLimit::Ttft),
+            false => (deadline.lenient, WaitLimit::Ttft),
         });
-        [(waiter.request.deadline, Bound::Deadline), wait]
+        [(waiter.request.deadline, WaitLimit::Deadline), wait]
             .into_iter()
-            .chain(target)
+            .chain(ttft)
             .min_by_key(|(at, _)| *at)
             .unwrap_or(wait)
     }
 
     fn expire(&mut self, now: Instant, decided: &mut Vec<(W, Decision)>) {
         let expiries = self.waiters().map(|(ticket, waiter)| (ticket, self.expiry(waiter, now)));
-        for (ticket, (_, bound)) in expiries.filter(|(_, (at, _))| *at <= now).collect::<Vec<_>>() {
-            self.refuse(ticket, Refusal::Missed(bound), now, decided);
+        for (ticket, (_, limit)) in expiries.filter(|(_, (at, _))| *at <= now).collect::<Vec<_>>() {
+            self.refuse(ticket, Refusal::TimedOut(limit), now, decided);
         }
     }
 
-    /// Brings the queue back within its bounds, which `newcomer` may have broken.
-    fn shed(&mut self, newcomer: Ticket, now: Instant, decided: &mut Vec<(W, Decision)>) {
+    /// Sheds waiters until the queue is back within its bounds, which `newcomer` may have exceeded.
+    fn shed(&mut self, newcomer: QueueTicket, now: Instant, decided: &mut Vec<(W, Decision)>) {
         let bounds = self.backends.policy.queue;
-        let places = bounds.max_requests.0 as usize;
+        let max_requests = bounds.max_requests.0 as usize;
         loop {
-            let is_too_long = self.queued() > places;
+            let is_too_long = self.queued() > max_requests;
             if !is_too_long && self.queue.bytes() <= bounds.max_bytes.0 {
                 return;
             }
-            let bound = if is_too_long { Fullness::Places(places) } else { Fullness::Bytes(bounds.max_bytes.0) };
-            let shed = self.queue.least_deserving(bound).map_or(newcomer, Ticket::First);
-            self.refuse(shed, Refusal::QueueFull, now, decided);
-            // Bounds that a reload has lowered turn newcomers away, and not those that were let in.
-            if shed == newcomer || is_too_long && self.queue.bytes() <= bounds.max_bytes.0 {
+            let bound =
+                if is_too_long { QueueBound::Requests(max_requests) } else { QueueBound::Bytes(bounds.max_bytes.0) };
+            let victim = self.queue.shed_victim(bound).map_or(newcomer, QueueTicket::First);
+            self.refuse(victim, Refusal::QueueFull, now, decided);
+            // If a reload has lowered the bounds, refuse newcomers, but do not shed all who were admitted before.
+            if victim == newcomer || is_too_long && self.queue.bytes() <= bounds.max_bytes.0 {
                 return;
             }
         }
     }
 
-    fn refuse(&mut self, ticket: Ticket, refusal: Refusal, now: Instant, decided: &mut Vec<(W, Decision)>) {
+    fn refuse(&mut self, ticket: QueueTicket, refusal: Refusal, now: Instant, decided: &mut Vec<(W, Decision)>) {
         self.refused.add(1.0, now);
-        decided.extend(self.remove(ticket).map(|waiter| (waiter.token, Err(refusal))));
+        decided.extend(self.remove(ticket).map(|waiter| (waiter.notifier, Err(refusal))));
     }
 
-    fn remove(&mut self, ticket: Ticket) -> Option<Waiter<W>> {
+    fn remove(&mut self, ticket: QueueTicket) -> Option<QueuedRequest<W>> {
         match ticket {
-            Ticket::Retry(serial) => self.retries.remove(&serial),
-            Ticket::First(place) => self.queue.remove(place),
+            QueueTicket::Retry(serial) => self.retries.remove(&serial),
+            QueueTicket::First(key) => self.queue.remove(key),
         }
     }
 
-    fn waiters(&self) -> impl Iterator<Item = (Ticket, &Waiter<W>)> {
-        let retries = self.retries.iter().map(|(serial, retry)| (Ticket::Retry(*serial), retry));
-        retries.chain(self.queue.iter().map(|(place, waiter)| (Ticket::First(place), waiter)))
+    fn waiters(&self) -> impl Iterator<Item = (QueueTicket, &QueuedRequest<W>)> {
+        let retries = self.retries.iter().map(|(serial, retry)| (QueueTicket::Retry(*serial), retry));
+        retries.chain(self.queue.iter().map(|(key, waiter)| (QueueTicket::First(key), waiter)))
     }
 }
 

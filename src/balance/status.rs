@@ -1,4 +1,4 @@
-//! A pool at one instant, as `/status` and the gauges show it.
+//! A snapshot of a pool, as `/status` and the gauges show it. The field names are those of the JSON.
 
 use std::collections::BTreeMap;
 
@@ -6,11 +6,8 @@ use indexmap::IndexMap;
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::{routing::Reason, scheduler::Scheduler};
-use crate::{
-    balance::BackendHealth,
-    policy::{Engine, Priority, Routing},
-};
+use super::{picker::RoutingReason, report::BackendHealth, scheduler::Scheduler};
+use crate::policy::{Engine, Priority, Routing};
 
 #[derive(Debug, Serialize)]
 pub struct PoolStatus {
@@ -18,10 +15,11 @@ pub struct PoolStatus {
     pub queued: usize,
     pub queued_by_priority: IndexMap<&'static str, usize>,
     pub in_flight: u32,
+    /// The requests that would be in flight if the pool had room for all, for autoscaling.
     pub demand: f64,
-    /// Whether `slo.ttft` is being held to strictly.
+    /// Whether `slo.ttft` is being enforced strictly.
     pub overloaded: bool,
-    /// The pieces of prompts that the prefix index knows.
+    /// How many chunks of prompts are in the prefix index.
     pub indexed_pieces: usize,
     pub discovery: Option<DiscoveryStatus>,
     pub backends: Vec<BackendStatus>,
@@ -30,31 +28,31 @@ pub struct PoolStatus {
 #[derive(Debug, Serialize)]
 pub struct DiscoveryStatus {
     pub found: usize,
-    /// Why those may be out of date.
+    /// Why the last lookup failed, in which case `found` may be out of date.
     pub problem: Option<String>,
 }
 
 #[derive(Debug, Serialize)]
 pub struct BackendStatus {
     pub url: String,
-    /// `None` until it has been detected.
+    /// `None` until the engine has been detected.
     pub engine: Option<Engine>,
     pub health: &'static str,
-    /// Why it is down.
+    /// Why the backend is down.
     pub problem: Option<String>,
     pub breaker: &'static str,
     pub weight: f64,
-    /// The share of its weight that it has reached.
+    /// The share of its weight that the backend has reached in slow start.
     pub ramp: f64,
     pub limit: u32,
     pub in_flight: u32,
     pub awaiting_first_token: u32,
     pub attempts: u64,
     pub failures: u64,
-    /// Requests that other gateways are thought to have on it.
+    /// The requests that other gateways are estimated to have on this backend.
     pub others_in_flight: f64,
-    pub chosen_for: BTreeMap<Reason, u64>,
-    /// In the replies that said how many were cached.
+    pub chosen_for: BTreeMap<RoutingReason, u64>,
+    /// This and the next two count only the replies that said how many tokens were cached.
     pub prompt_tokens: u64,
     pub predicted_cached_tokens: u64,
     pub delivered_cached_tokens: u64,
@@ -63,31 +61,31 @@ pub struct BackendStatus {
 impl PoolStatus {
     pub(super) fn of<W>(scheduler: &mut Scheduler<W>, now: Instant) -> Self {
         let (demand, backends) = (scheduler.demand(now), &scheduler.backends);
-        let statuses = backends.states().iter().map(|seat| {
-            let (health, problem) = match &seat.health {
-                _ if seat.is_leaving => ("leaving", None),
+        let statuses = backends.states().iter().map(|state| {
+            let (health, problem) = match &state.health {
+                _ if state.is_leaving => ("leaving", None),
                 BackendHealth::Unknown => ("unknown", None),
                 BackendHealth::Up => ("up", None),
                 BackendHealth::Down(problem) => ("down", Some(problem.clone())),
             };
             BackendStatus {
-                url: seat.backend.url.clone(),
-                engine: Some(seat.backend.engine()).filter(|engine| *engine != Engine::Auto),
+                url: state.backend.url.clone(),
+                engine: Some(state.backend.engine()).filter(|engine| *engine != Engine::Auto),
                 health,
                 problem,
-                breaker: seat.breaker.state(now),
-                weight: seat.weight,
-                ramp: seat.ramp(backends.policy.warmup.ramp.0, now),
-                limit: seat.limit.value(backends.policy.concurrency),
-                in_flight: seat.in_flight(),
-                awaiting_first_token: seat.limit.awaiting_first_token(),
-                attempts: seat.tally.chosen.values().sum(),
-                failures: seat.tally.failures,
-                others_in_flight: seat.burden.others(backends.prefill_rate.get(), now).requests.round(),
-                chosen_for: seat.tally.chosen.clone(),
-                prompt_tokens: seat.tally.prompted,
-                predicted_cached_tokens: seat.tally.predicted,
-                delivered_cached_tokens: seat.tally.delivered,
+                breaker: state.breaker.state_name(now),
+                weight: state.weight,
+                ramp: state.slow_start.factor(backends.policy.warmup.ramp.0, now),
+                limit: state.limit.value(backends.policy.concurrency),
+                in_flight: state.in_flight(),
+                awaiting_first_token: state.limit.awaiting_first_token(),
+                attempts: state.counters.chosen_for.values().sum(),
+                failures: state.counters.failures,
+                others_in_flight: state.load.others(backends.prefill_rate.get(), now).requests.round(),
+                chosen_for: state.counters.chosen_for.clone(),
+                prompt_tokens: state.counters.prompt_tokens,
+                predicted_cached_tokens: state.counters.predicted_cached_tokens,
+                delivered_cached_tokens: state.counters.delivered_cached_tokens,
             }
         });
         Self {
@@ -97,11 +95,11 @@ impl PoolStatus {
             in_flight: backends.in_flight(),
             demand,
             overloaded: scheduler.is_overloaded(now),
-            indexed_pieces: backends.affinity.indexed(),
-            discovery: backends
-                .discovered
-                .as_ref()
-                .map(|it| DiscoveryStatus { found: it.endpoints.len(), problem: it.problem.clone() }),
+            indexed_pieces: backends.pickers.prefix_affinity.indexed_chunks(),
+            discovery: backends.discovered.as_ref().map(|discovered| DiscoveryStatus {
+                found: discovered.endpoints.len(),
+                problem: discovered.problem.clone(),
+            }),
             backends: statuses.collect(),
         }
     }

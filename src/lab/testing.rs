@@ -122,7 +122,7 @@ impl PoolScheduler {
             &self.0.backends.policy,
             now,
         );
-        match self.0.arrive(pick_request, 0, now, &mut Vec::new()) {
+        match self.0.arrive(pick_request, || 0, now, &mut Vec::new()) {
             Arrival::Decided(decision) => decision.ok().map(|grant| grant.backend.url.clone()),
             Arrival::Queued(_) => None,
         }

@@ -3,14 +3,18 @@ use proptest::prelude::*;
 use super::*;
 use crate::{
     Policy,
-    balance::{BackendHealth, QueueClaim, RequestFingerprint},
+    balance::{BackendHealth, QueueClaim, RequestFingerprint, picker::RoutingReason},
     call::{
         RoutingHints,
         error::Fault,
         tenant::{SpentTokens, TenantId},
         timeline::Purpose,
     },
-    protocol::{reply::Usage, route::Route},
+    protocol::{
+        prefix::{PrefixChunk, PromptPrefix},
+        reply::Usage,
+        route::Route,
+    },
 };
 
 fn pool(backends: &str) -> Arc<policy::PoolConfig> {
@@ -47,18 +51,40 @@ fn request(pick: usize, now: Instant) -> PickRequest {
 }
 
 #[test]
-fn absurd_counts_from_an_engine_do_not_overflow_its_tally() {
+fn absurd_counts_from_an_engine_do_not_overflow_its_counters() {
     let now = Instant::now();
     let mut scheduler = Scheduler::new(pool("a:1"), Slo::default(), now);
     for _ in 0..2 {
-        let Arrival::Decided(Ok(mut grant)) = scheduler.arrive(request(0, now), (), now, &mut Vec::new()) else {
+        let Arrival::Decided(Ok(mut grant)) = scheduler.arrive(request(0, now), || (), now, &mut Vec::new()) else {
             panic!("there was room");
         };
         grant.prediction.share = 1.0;
         let usage = Usage { input: Some(u64::MAX), output: None, cached: Some(1) };
         scheduler.release(&grant, LeaseOutcome::complete(SpentTokens::default(), usage), now);
     }
-    assert_eq!(scheduler.backends.states()[0].tally.predicted, u64::MAX);
+    assert_eq!(scheduler.backends.states()[0].counters.predicted_cached_tokens, u64::MAX);
+}
+
+#[test]
+fn a_sole_backend_is_indexed_and_the_index_outlasts_a_change_of_routing() {
+    let now = Instant::now();
+    let mut scheduler = Scheduler::new(pool("a:1"), Slo::default(), now);
+    let chunks = vec![PrefixChunk { hash: 1, end: 256 }, PrefixChunk { hash: 2, end: 512 }];
+    let hints =
+        Arc::new(RoutingHints { prefix: PromptPrefix { chunks, first_user_message: None }, ..RoutingHints::default() });
+    let mut send = |backends: &str| {
+        scheduler.reconfigure(pool(backends), Slo::default(), now);
+        let request = PickRequest { hints: hints.clone(), ..request(1, now) };
+        let Arrival::Decided(Ok(grant)) = scheduler.arrive(request, || (), now, &mut Vec::new()) else {
+            panic!("there was room");
+        };
+        scheduler.release(&grant, LeaseOutcome::complete(SpentTokens::default(), Usage::default()), now);
+        (grant.reason, grant.prediction.share)
+    };
+    assert_eq!(send("a:1"), (RoutingReason::Home, 0.0));
+    assert_eq!(send("a:1"), (RoutingReason::Home, 1.0));
+    assert_eq!(send("a:1, routing: round_robin"), (RoutingReason::RoundRobin, 0.0));
+    assert_eq!(send("[a:1, b:1]"), (RoutingReason::Prefix, 1.0));
 }
 
 proptest! {
@@ -74,19 +100,19 @@ proptest! {
         for (id, (action, pick)) in steps.into_iter().enumerate() {
             let mut decided = Vec::new();
             match action {
-                0..=3 => match scheduler.arrive(request(pick, now), id, now, &mut decided) {
+                0..=3 => match scheduler.arrive(request(pick, now), || id, now, &mut decided) {
                     Arrival::Decided(decision) => grants.extend(decision),
                     Arrival::Queued(ticket) => drop(waiting.insert(id, ticket)),
                 },
                 4 | 5 if !grants.is_empty() => {
-                    let ending = [LeaseOutcome::complete(SpentTokens::default(), Usage::default()), LeaseOutcome::failed(Fault::Backend), LeaseOutcome::ABANDONED][pick % 3];
-                    scheduler.release(&grants.swap_remove(pick % grants.len()), ending, now);
+                    let outcome = [LeaseOutcome::complete(SpentTokens::default(), Usage::default()), LeaseOutcome::failed(Fault::Backend), LeaseOutcome::ABANDONED][pick % 3];
+                    scheduler.release(&grants.swap_remove(pick % grants.len()), outcome, now);
                 }
                 6 => waiting.pop_last().into_iter().for_each(|(_, ticket)| scheduler.cancel(ticket, now)),
                 7 => {
                     let health = if pick % 2 == 0 { BackendHealth::Up } else { BackendHealth::Down(String::new()) };
                     let backend = scheduler.backends.states()[pick / 2 % 2].backend.id;
-                    scheduler.backends.seat(backend).unwrap().set_health(health, now);
+                    scheduler.backends.state_mut(backend).unwrap().set_health(health, now);
                 }
                 8 => scheduler.reconfigure(pools[pick % 2].clone(), slo, now),
                 _ => {
@@ -94,7 +120,7 @@ proptest! {
                     scheduler.tick(now, &mut decided);
                 }
             }
-            scheduler.settle(now, &mut decided);
+            scheduler.dispatch_waiters(now, &mut decided);
             for (id, decision) in decided {
                 prop_assert!(waiting.remove(&id).is_some(), "decided twice");
                 grants.extend(decision);
@@ -103,12 +129,12 @@ proptest! {
             prop_assert_eq!(scheduler.queued(), waiting.len());
             prop_assert!(waiting.len() <= 4);
             prop_assert_eq!(scheduler.backends.in_flight() as usize, grants.len());
-            for seat in scheduler.backends.states() {
-                let held = grants.iter().filter(|grant| grant.backend.id == seat.backend.id).count();
-                prop_assert_eq!(seat.in_flight() as usize, held);
+            for state in scheduler.backends.states() {
+                let held = grants.iter().filter(|grant| grant.backend.id == state.backend.id).count();
+                prop_assert_eq!(state.in_flight() as usize, held);
                 prop_assert!(held <= 2);
-                let all_patient = scheduler.waiters().all(|(_, waiter)| now < waiter.patient_until);
-                prop_assert!(all_patient || held == 2 || !seat.is_usable(now));
+                let all_selective = scheduler.waiters().all(|(_, waiter)| now < waiter.selective_until);
+                prop_assert!(all_selective || held == 2 || !state.is_usable(now));
             }
         }
     }

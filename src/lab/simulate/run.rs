@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::{Simulation, engine::EngineModel, pick_request, scheduler};
 use crate::{
-    balance::{Arrival, BackendReport, Decision, Grant, LeaseOutcome, Scheduler, ScrapePlan},
+    balance::{Arrival, BackendReport, Decision, LeaseOutcome, Scheduler, ScrapePlan, SlotGrant},
     call::{RoutingHints, backend::BackendId, tenant::SpentTokens},
     lab::workload::SimulationWorkload,
     policy,
@@ -67,7 +67,7 @@ pub struct SimulationRun<'a> {
     /// Each engine's backend id.
     ids: Vec<BackendId>,
     /// The grant and engine index of each dispatched request.
-    grants: HashMap<usize, (Grant, usize)>,
+    grants: HashMap<usize, (SlotGrant, usize)>,
     results: Vec<RequestResult>,
 }
 
@@ -132,8 +132,8 @@ impl<'a> SimulationRun<'a> {
         let tokens = SpentTokens { input: self.workload.input_tokens(row), output: row.output_tokens.into() };
         let pick_request = pick_request(self.hints[request].clone(), tokens, &self.simulation.pool, now);
         self.update(sidecar, |scheduler, decided| {
-            scheduler.settle(now, decided);
-            if let Arrival::Decided(decision) = scheduler.arrive(pick_request, request, now, decided) {
+            scheduler.dispatch_waiters(now, decided);
+            if let Arrival::Decided(decision) = scheduler.arrive(pick_request, || request, now, decided) {
                 decided.push((request, decision));
             }
         });
@@ -145,7 +145,9 @@ impl<'a> SimulationRun<'a> {
         self.results[request].first_token = Some(self.age(request));
         self.engines[engine].end_prefill();
         self.start_prefill(engine);
-        self.update(self.sidecar_of(request), |scheduler, _| scheduler.backends.first_token(backend, in_flight, now));
+        self.update(self.sidecar_of(request), |scheduler, _| {
+            scheduler.backends.record_first_token(backend, in_flight, now);
+        });
         self.decode(request, self.workload.requests[request].output_tokens - 1);
     }
 
@@ -209,8 +211,8 @@ impl<'a> SimulationRun<'a> {
     fn update(&mut self, sidecar: usize, change: impl FnOnce(&mut Scheduler<usize>, &mut Vec<(usize, Decision)>)) {
         let (scheduler, mut decided) = (&mut self.sidecars[sidecar].scheduler, Vec::new());
         change(scheduler, &mut decided);
-        scheduler.settle(self.now, &mut decided);
-        if scheduler.wants_tick() {
+        scheduler.dispatch_waiters(self.now, &mut decided);
+        if scheduler.needs_earlier_tick() {
             self.reschedule_tick(sidecar, Some(self.now));
         }
         for (request, grant) in decided.into_iter().filter_map(|(request, decision)| Some((request, decision.ok()?))) {

@@ -1,0 +1,84 @@
+//! The pool's side of monitoring: what it asks of a backend's monitor, and what it does with the monitor's reports.
+
+use std::{sync::Arc, time::Duration};
+
+use tokio::time::Instant;
+
+use super::BackendSet;
+use crate::{
+    balance::{
+        backend_state::BackendState,
+        report::{BackendHealth, BackendReport, ScrapePlan, WarmupRequest},
+    },
+    call::backend::{BackendId, BackendLoad},
+    policy::Concurrency,
+};
+
+/// How often a backend that is in use is scraped, unless it is near its limit or the pool is large.
+const SCRAPE_INTERVAL: Duration = Duration::from_secs(1);
+/// For routing, a pool scrapes at most about one backend in this time, so that many sidecars do not swamp a large fleet.
+const SCRAPE_INTERVAL_PER_BACKEND: Duration = Duration::from_millis(125);
+/// A pool that has sent nothing for this long stops scraping for routing.
+const SCRAPE_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+
+impl BackendSet {
+    /// How often to scrape a backend's metrics, or `None` while neither its limit nor routing has a use for them.
+    pub fn scrape_plan(&self, state: &BackendState, now: Instant) -> Option<ScrapePlan> {
+        let in_flight = state.in_flight();
+        let for_limit = match self.policy.concurrency {
+            Concurrency::Auto if 2 * in_flight >= state.limit.value(Concurrency::Auto) => {
+                Some(ScrapePlan::MIN_INTERVAL)
+            }
+            Concurrency::Auto if in_flight > 0 => Some(SCRAPE_INTERVAL),
+            _ => None,
+        };
+        let is_routing_by_load = self.states.len() > 1
+            && self.picker().uses_load()
+            && self.last_sent.is_some_and(|sent| now - sent < SCRAPE_IDLE_TIMEOUT);
+        let for_routing = is_routing_by_load
+            .then(|| SCRAPE_INTERVAL_PER_BACKEND.mul_f64(self.states.len() as f64).max(SCRAPE_INTERVAL));
+        Some(ScrapePlan { in_flight, interval: for_limit.or(for_routing).filter(|_| state.is_up())? })
+    }
+
+    /// What to send to a backend that has come up, hottest first. There is no warm-up if no other backend is usable,
+    /// since callers are then waiting for this one.
+    pub fn warmup_requests(&mut self, backend: BackendId, now: Instant) -> Vec<Arc<WarmupRequest>> {
+        let has_usable_peer = self.usable(now).any(|state| state.backend.id != backend);
+        if has_usable_peer { self.pickers.prefix_affinity.warmup_requests() } else { Vec::new() }
+    }
+
+    /// Applies a report about a backend, unless that backend has left the pool.
+    pub fn report(&mut self, backend: BackendId, report: BackendReport, now: Instant) {
+        let mean_prefill_tokens = self.mean_prefill_tokens();
+        let Some(position) = self.position(backend) else { return };
+        let state = &mut self.states[position];
+        match report {
+            BackendReport::Health(health) => {
+                // A backend that is down may be restarting, and would come back with an empty cache.
+                if matches!(health, BackendHealth::Down(_)) {
+                    self.pickers.prefix_affinity.reset_backend(state.index);
+                    state.adapters.loaded.clear();
+                }
+                state.set_health(health, now);
+            }
+            BackendReport::Slots(slots) => state.limit.set_reported_slots(slots),
+            BackendReport::Adapters(listed) => state.adapters.listed = listed,
+            BackendReport::Metrics { gauges, loaded_adapters, in_flight } => {
+                state.adapters.loaded = loaded_adapters;
+                state.limit.record_gauges(gauges, in_flight, now);
+                // Whatever this gateway did not send is other gateways', as is the same share of the engine's queue.
+                let total = f64::from(gauges.running) + f64::from(gauges.waiting);
+                let requests = (total - f64::from(state.in_flight().max(in_flight))).max(0.0);
+                let prefill = mean_prefill_tokens * f64::from(gauges.waiting) * requests / total.max(1.0);
+                state.load.record_others(BackendLoad { requests, prefill }, now);
+            }
+            BackendReport::Workload(total) => {
+                let requests = (total.requests - f64::from(state.in_flight())).max(0.0);
+                let prefill = (total.prefill - state.load.own_prefill(self.prefill_rate.get(), now)).max(0.0);
+                let others = if requests > 0.0 { BackendLoad { requests, prefill } } else { BackendLoad::default() };
+                state.load.record_others(others, now);
+            }
+            BackendReport::WarmedUp(request) => self.pickers.prefix_affinity.record_warmed_up(state.index, &request),
+        }
+    }
+}

@@ -1,0 +1,222 @@
+//! Places one request: finds its candidates, lets the picker choose among them, and takes a slot on the chosen backend.
+
+use std::time::Duration;
+
+use smallvec::SmallVec;
+use tokio::time::Instant;
+
+use super::BackendSet;
+use crate::{
+    balance::{
+        backend_state::BackendState,
+        grant::{Decision, SlotGrant},
+        picker::{CachePrediction, Candidate, CandidateLoad, Pick, RoutingReason},
+        refusal::Refusal,
+        request::PickRequest,
+    },
+    call::{RoutingHints, backend::BackendLoad, timeline::Purpose},
+    protocol::continuation,
+};
+
+/// The assumed wait for a slot on a full backend, until one of its requests has been timed.
+const DEFAULT_SLOT_WAIT_SECONDS: f64 = 1.0;
+
+/// Prefill waits are divided by `1 + CONGESTION_DISCOUNT × the prefills queued on the median backend`.
+///
+/// When every backend has a prefill queue, a cache miss delays far more requests than a shorter wait would speed up.
+/// Chasing the shortest wait would then cause the very misses that make the queues.
+const CONGESTION_DISCOUNT: f64 = 0.5;
+
+/// The result of trying to place a request.
+#[expect(clippy::large_enum_variant, reason = "a grant is the usual case, and is not stored")]
+pub enum Placement {
+    Decided(Decision),
+    Wait {
+        /// The tokens that the request is likely to prefill once it is sent.
+        prefill_tokens: f64,
+        /// Whether it has passed over a backend with room, for a full one that it prefers.
+        by_choice: bool,
+    },
+}
+
+impl BackendSet {
+    /// Takes a slot for `request`, refuses it, or says that it must wait.
+    ///
+    /// If it `may_wait`, the picker may prefer a full backend to one with room. The request's load is then reserved on
+    /// that backend until [`clear_reservations`](Self::clear_reservations), so that the waiters behind it count it.
+    pub fn place(&mut self, request: &PickRequest, may_wait: bool, now: Instant) -> Placement {
+        self.find_candidates(request, now);
+        if self.candidates.is_empty() && !self.is_cold() {
+            return Placement::Decided(Err(self.why_no_candidates(request, now)));
+        }
+        match self.pickers.get_mut(self.policy.routing).pick(request, &self.candidates, &mut self.states, may_wait) {
+            Some(Pick::Send { position, prefill_tokens, reason, prediction }) => {
+                Placement::Decided(Ok(self.take_slot(request, position, prefill_tokens, reason, prediction, now)))
+            }
+            Some(Pick::WaitFor { position, prefill_tokens }) => {
+                let reserved = &mut self.states[position].load.reserved;
+                *reserved =
+                    BackendLoad { requests: reserved.requests + 1.0, prefill: reserved.prefill + prefill_tokens };
+                Placement::Wait {
+                    prefill_tokens,
+                    by_choice: self.candidates.iter().any(|candidate| candidate.has_room),
+                }
+            }
+            None => Placement::Wait { prefill_tokens: request.prompt_tokens, by_choice: false },
+        }
+    }
+
+    /// Forgets which backends the waiters prefer. Call it before going through the queue from its head.
+    pub fn clear_reservations(&mut self) {
+        self.states.iter_mut().for_each(|state| state.load.reserved = BackendLoad::default());
+    }
+
+    /// The usable backends that could serve a request, with their positions, including any that have already failed it.
+    ///
+    /// A resumed stream needs an engine that can continue it. A request for a stored response needs the backend that it
+    /// is pinned to. Otherwise, a request for a LoRA adapter needs a backend that lists the adapter.
+    pub fn eligible<'a>(
+        &'a self,
+        hints: &'a RoutingHints,
+        now: Instant,
+    ) -> impl Iterator<Item = (usize, &'a BackendState)> + Clone {
+        let has_adapter = |state: &BackendState| state.adapters.listed.contains(&hints.model);
+        let is_adapter = self.states.iter().any(|state| !state.is_leaving && has_adapter(state));
+        self.states.iter().enumerate().filter(move |(_, state)| {
+            state.is_usable(now)
+                && hints.continues.is_none_or(|route| continuation::is_supported(state.backend.engine(), route))
+                && hints.pinned_backend.map_or(!is_adapter || has_adapter(state), |pinned| pinned == state.backend.id)
+        })
+    }
+
+    fn find_candidates(&mut self, request: &PickRequest, now: Instant) {
+        let mut candidates = std::mem::take(&mut self.candidates);
+        // A backend that has failed this request is used again only if there is no other, and only after its backoff.
+        let last_failure = |state: &BackendState| request.tried.iter().rfind(|tried| tried.backend == state.backend.id);
+        let eligible = self.eligible(&request.hints, now);
+        let any_untried = eligible.clone().any(|(_, state)| last_failure(state).is_none());
+        let allowed = eligible
+            .filter(|(_, state)| last_failure(state).is_none_or(|tried| !any_untried && tried.not_before <= now));
+        candidates.clear();
+        candidates.extend(allowed.map(|(position, state)| Candidate {
+            position,
+            has_room: state.limit.has_room(self.policy.concurrency, now),
+            weight: state.weight,
+            load: CandidateLoad::default(),
+        }));
+
+        let mean_weight = mean(&candidates, |candidate| candidate.weight);
+        for candidate in &mut candidates {
+            candidate.weight *= self.slow_start_factor(candidate, now) / mean_weight;
+        }
+        if candidates.len() > 1 {
+            self.estimate_loads(&mut candidates, now);
+        }
+        self.candidates = candidates;
+    }
+
+    /// Fills in the loads of two or more candidates.
+    fn estimate_loads(&self, candidates: &mut [Candidate], now: Instant) {
+        for candidate in &mut *candidates {
+            candidate.load = self.load_of(candidate, now);
+        }
+        let mean_requests = mean(candidates, |candidate| candidate.load.requests);
+        let congestion =
+            1.0 + CONGESTION_DISCOUNT * median_prefill_wait(candidates) / self.mean_prefill_tokens().max(1.0);
+        for candidate in candidates {
+            candidate.load.prefill_wait /= congestion;
+            // Slow start adds up to one phantom request. An idle backend would otherwise win, however low its weight.
+            candidate.load.requests += (1.0 - self.slow_start_factor(candidate, now)) * mean_requests.min(1.0);
+        }
+    }
+
+    fn load_of(&self, candidate: &Candidate, now: Instant) -> CandidateLoad {
+        let (state, rate) = (&self.states[candidate.position], self.prefill_rate.get());
+        let (others, reserved) = (state.load.others(rate, now), state.load.reserved);
+        let (in_flight, limit) = (f64::from(state.in_flight()), f64::from(state.limit.value(self.policy.concurrency)));
+        let ends_to_await = in_flight + reserved.requests + 1.0 - limit;
+        let seconds_between_ends = state.load.decode_seconds.get().map(|usual| {
+            // If nothing has ended for longer than a request usually takes, the current ones are taking at least that.
+            usual.max(state.limit.since_last_end(now).as_secs_f64() - self.mean_prefill_tokens() / rate) / limit
+        });
+        let slot_wait_seconds = if ends_to_await > 0.0 {
+            seconds_between_ends.map_or(DEFAULT_SLOT_WAIT_SECONDS, |seconds| ends_to_await * seconds)
+        } else {
+            0.0
+        };
+        CandidateLoad {
+            // One of the other gateways' requests is ignored: a single one in an old reading is no sign of more load.
+            requests: in_flight + (others.requests - 1.0).max(0.0) + reserved.requests,
+            prefill_wait: state.load.own_prefill(rate, now) + others.prefill + reserved.prefill,
+            // The extra token makes a backend with room win a tie.
+            slot_wait: slot_wait_seconds * rate + f64::from(u8::from(!candidate.has_room)),
+            is_shared: state.load.is_shared(now),
+        }
+    }
+
+    fn slow_start_factor(&self, candidate: &Candidate, now: Instant) -> f64 {
+        self.states[candidate.position].slow_start.factor(self.policy.warmup.ramp.0, now)
+    }
+
+    fn take_slot(
+        &mut self,
+        request: &PickRequest,
+        position: usize,
+        prefill_tokens: f64,
+        reason: RoutingReason,
+        prediction: CachePrediction,
+        now: Instant,
+    ) -> SlotGrant {
+        self.prefill_tokens.add(prefill_tokens, now);
+        self.last_sent = Some(now);
+        let (state, rate) = (&mut self.states[position], self.prefill_rate.get());
+        let permit = state.breaker.permit(self.policy.breaker, now);
+        let reason = match request.hints.pinned_backend {
+            _ if permit.is_probe => RoutingReason::Probe,
+            Some(_) => RoutingReason::Response,
+            None => reason,
+        };
+        *state.counters.chosen_for.entry(reason).or_default() += 1;
+        let was_next_to_prefill = state.load.own_prefill(rate, now) == 0.0;
+        let sent_request = state.limit.record_send(request.is_stream, prefill_tokens, now);
+        state.load.record_send(sent_request.serial, prefill_tokens, request.is_stream, rate, now);
+        SlotGrant {
+            backend: state.backend.clone(),
+            reason,
+            permit,
+            sent_request,
+            prefill_tokens,
+            was_next_to_prefill,
+            fingerprint: request.fingerprint,
+            hedged_backend: request
+                .tried
+                .first()
+                .filter(|_| request.purpose == Purpose::Hedge)
+                .map(|tried| tried.backend),
+            route: request.route,
+            prediction,
+            queue_charge: None,
+        }
+    }
+
+    fn why_no_candidates(&self, request: &PickRequest, now: Instant) -> Refusal {
+        if let Some(pinned) = request.hints.pinned_backend {
+            let is_listed = self.states.iter().any(|state| state.backend.id == pinned && !state.is_leaving);
+            return if is_listed { Refusal::PinnedBackendUnusable } else { Refusal::PinnedBackendRemoved };
+        }
+        let open = self.states.iter().filter(|state| state.is_up() && !state.is_usable(now));
+        let cooldowns = open.map(|state| state.breaker.cooldown_end(now).map_or(Duration::ZERO, |end| end - now));
+        cooldowns.min().map_or(Refusal::AllDown, Refusal::AllBreakersOpen)
+    }
+}
+
+fn mean(candidates: &[Candidate], value: impl Fn(&Candidate) -> f64) -> f64 {
+    candidates.iter().map(value).sum::<f64>() / candidates.len() as f64
+}
+
+/// The lower median, which one stalled backend cannot move.
+fn median_prefill_wait(candidates: &[Candidate]) -> f64 {
+    let mut waits: SmallVec<[f64; 32]> = candidates.iter().map(|candidate| candidate.load.prefill_wait).collect();
+    let Some(last) = waits.len().checked_sub(1) else { return 0.0 };
+    *waits.select_nth_unstable_by(last / 2, f64::total_cmp).1
+}

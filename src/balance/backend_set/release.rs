@@ -1,0 +1,105 @@
+//! Frees an attempt's slot, and feeds its outcome to the limit, the load estimate, the prefix index and the breaker.
+
+use tokio::time::Instant;
+
+use super::BackendSet;
+use crate::{
+    balance::{
+        circuit_breaker::BreakerVerdict,
+        grant::{LeaseOutcome, SlotGrant},
+        outlier_ejection,
+        report::BackendHealth,
+    },
+    policy::units::round_to_u64,
+    protocol::reply::Usage,
+};
+
+/// A shorter answer is no fair sample of the time per output token.
+const MIN_TOKENS_FOR_TPOT: u64 = 8;
+
+impl BackendSet {
+    /// Frees a grant's slot. Returns whether this was the failure that opened the backend's breaker.
+    pub fn release(&mut self, grant: &SlotGrant, outcome: LeaseOutcome, now: Instant) -> bool {
+        let Some(position) = self.position(grant.backend.id) else { return false };
+        let (state, affinity) = (&mut self.states[position], &mut self.pickers.prefix_affinity);
+        state.limit.record_end(grant.sent_request, outcome.limit_signal, now);
+        state.load.record_end(grant.sent_request.serial, now);
+        state.counters.failures += u64::from(outcome.is_failure);
+        if outcome.is_unreachable {
+            affinity.reset_backend(state.index);
+            // It is down until its next health check, so that requests are held and do not spend their attempts on it.
+            if !self.policy.queue.cold_start_wait.0.is_zero() {
+                state.health = BackendHealth::Down("it could not be reached".to_owned());
+            }
+        }
+        match outcome.usage {
+            Some(usage) => self.record_complete_reply(position, grant, usage, outcome.first_token, now),
+            None if outcome.first_token.is_none() => affinity.record_aborted(state.index, grant.prediction),
+            None => {}
+        }
+        let opened = self.update_breakers(position, grant, outcome, now);
+        if self.states[position].is_leaving {
+            self.states.retain(|state| !state.is_leaving || state.in_flight() > 0);
+        }
+        opened
+    }
+
+    /// Learns from the token counts and the timing of a complete reply.
+    fn record_complete_reply(
+        &mut self,
+        position: usize,
+        grant: &SlotGrant,
+        usage: Usage,
+        first_token: Option<Instant>,
+        now: Instant,
+    ) {
+        let (state, rate) = (&mut self.states[position], self.prefill_rate.get());
+        let input = usage.input.unwrap_or(0);
+        let cached = self.pickers.prefix_affinity.record_reply(state.index, grant.prediction, grant.route, usage);
+        if let Some(cached) = cached {
+            state.counters.add_cache_usage(input, round_to_u64(grant.prediction.share * input as f64), cached);
+        }
+
+        let prefill_tokens = cached.map_or(grant.prefill_tokens, |cached| (input as f64 - cached as f64).max(0.0));
+        let expected_ttft = prefill_tokens / rate;
+        let ttft = first_token.map(|at| (at - grant.sent_at()).as_secs_f64());
+        let decode_seconds = ((now - grant.sent_at()).as_secs_f64() - ttft.unwrap_or(expected_ttft)).max(0.0);
+        state.load.decode_seconds.add(decode_seconds, now);
+        if let Some(ttft) = ttft.filter(|_| grant.was_next_to_prefill) {
+            self.prefill_rate.add(prefill_tokens, ttft, now);
+            // On a shared engine, the request may have waited behind other gateways' prefills.
+            if !state.load.is_shared(now) {
+                state.outlier.record_ttft(ttft, expected_ttft);
+            }
+        }
+        if let Some(output) = usage.output.filter(|output| *output >= MIN_TOKENS_FOR_TPOT) {
+            state.outlier.record_tpot(decode_seconds / output as f64);
+        }
+    }
+
+    /// Gives the verdict to the backend's breaker, unless the request itself is to blame, and ejects a backend that this
+    /// attempt has shown to be slow. Returns whether the verdict opened the breaker.
+    fn update_breakers(&mut self, position: usize, grant: &SlotGrant, outcome: LeaseOutcome, now: Instant) -> bool {
+        let (policy, mut verdict) = (self.policy.breaker, outcome.verdict);
+        if verdict == BreakerVerdict::Success {
+            self.poison.record_success(grant.fingerprint, now);
+            if let Some(loser) = grant.hedged_backend.and_then(|backend| self.position(backend)) {
+                let state = &mut self.states[loser];
+                state.outlier.lost_hedges += 1;
+                // A probe that loses to a hedge has failed. Otherwise the backend would be probed for ever.
+                if state.breaker.is_half_open(now) {
+                    state.breaker.open_for_slowness(policy, now);
+                }
+                outlier_ejection::eject_if_slow(&mut self.states, loser, policy, now);
+            }
+            self.states[position].outlier.lost_hedges = 0;
+            outlier_ejection::eject_if_slow(&mut self.states, position, policy, now);
+        } else if outcome.is_failure
+            && !outcome.is_unreachable
+            && self.poison.record_failure(grant.fingerprint, grant.backend.id, policy, now)
+        {
+            verdict = BreakerVerdict::Neutral;
+        }
+        self.states[position].breaker.record(grant.permit, verdict, policy, now)
+    }
+}

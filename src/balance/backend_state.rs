@@ -1,0 +1,107 @@
+//! The scheduler's state for one backend.
+
+use std::{collections::BTreeMap, sync::Arc};
+
+use tokio::time::Instant;
+
+use super::{
+    circuit_breaker::CircuitBreaker, concurrency_limit::ConcurrencyLimit, load_estimate::LoadEstimate,
+    outlier_ejection::OutlierDetector, picker::RoutingReason, prefix_index::BackendIndex, report::BackendHealth,
+    slow_start::SlowStart,
+};
+use crate::call::backend::{Backend, ModelId};
+
+/// All that a pool has counted and learned about one backend. It survives reloads.
+#[derive(Debug)]
+pub struct BackendState {
+    pub backend: Arc<Backend>,
+    pub index: BackendIndex,
+    pub weight: f64,
+    pub health: BackendHealth,
+    /// Whether the backend has been removed from the pool. Its state is kept until its requests have ended, so that the
+    /// count in flight is right if it is added again.
+    pub is_leaving: bool,
+    pub slow_start: SlowStart,
+    pub breaker: CircuitBreaker,
+    pub outlier: OutlierDetector,
+    pub limit: ConcurrencyLimit,
+    pub load: LoadEstimate,
+    pub adapters: LoraAdapters,
+    /// Its current weight in smooth weighted round robin, which `least_loaded` also uses to break ties.
+    pub round_robin_credit: f64,
+    pub counters: BackendCounters,
+}
+
+/// The LoRA adapters of one backend.
+#[derive(Debug, Default)]
+pub struct LoraAdapters {
+    /// The adapters that it can serve.
+    pub listed: Vec<ModelId>,
+    /// The adapters that are on its GPU.
+    pub loaded: Vec<ModelId>,
+}
+
+/// A backend's totals, for `/status` and the metrics.
+#[derive(Debug, Default)]
+pub struct BackendCounters {
+    pub chosen_for: BTreeMap<RoutingReason, u64>,
+    pub failures: u64,
+    /// This and the next two count only the replies that said how many tokens were cached.
+    pub prompt_tokens: u64,
+    pub predicted_cached_tokens: u64,
+    pub delivered_cached_tokens: u64,
+}
+
+impl BackendState {
+    pub fn new(backend: Arc<Backend>, index: BackendIndex, now: Instant) -> Self {
+        Self {
+            backend,
+            index,
+            weight: 1.0,
+            health: BackendHealth::Unknown,
+            is_leaving: false,
+            slow_start: SlowStart::default(),
+            breaker: CircuitBreaker::new(now),
+            outlier: OutlierDetector::default(),
+            limit: ConcurrencyLimit::new(now),
+            load: LoadEstimate::new(now),
+            adapters: LoraAdapters::default(),
+            round_robin_credit: 0.0,
+            counters: BackendCounters::default(),
+        }
+    }
+
+    pub fn in_flight(&self) -> u32 {
+        self.limit.in_flight()
+    }
+
+    /// Whether the backend is in the pool and not known to be down.
+    pub fn is_up(&self) -> bool {
+        !self.is_leaving && !matches!(self.health, BackendHealth::Down(_))
+    }
+
+    /// Whether the backend would be sent a request if it had room: it is up, and its breaker allows one.
+    pub fn is_usable(&self, now: Instant) -> bool {
+        self.is_up() && self.breaker.admits(now)
+    }
+
+    pub fn set_health(&mut self, health: BackendHealth, now: Instant) {
+        if self.health != BackendHealth::Up && health == BackendHealth::Up {
+            self.slow_start.start(now);
+            // Failures from while the backend was down say nothing about it now that it has recovered.
+            if self.health != BackendHealth::Unknown {
+                self.breaker.reset(now);
+            }
+        }
+        self.health = health;
+    }
+}
+
+impl BackendCounters {
+    /// Counts a reply that said how many of its tokens were cached. It saturates, since an engine may report anything.
+    pub fn add_cache_usage(&mut self, prompt: u64, predicted: u64, delivered: u64) {
+        self.prompt_tokens = self.prompt_tokens.saturating_add(prompt);
+        self.predicted_cached_tokens = self.predicted_cached_tokens.saturating_add(predicted);
+        self.delivered_cached_tokens = self.delivered_cached_tokens.saturating_add(delivered);
+    }
+}
