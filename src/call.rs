@@ -17,6 +17,7 @@ pub mod reply;
 mod request;
 pub mod response_owners;
 mod served;
+pub mod single_flight;
 mod target;
 pub mod tenant;
 pub mod timeline;

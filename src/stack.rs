@@ -93,7 +93,10 @@ pub fn inner(app: &App, snapshot: &Snapshot, upstream: Upstream) -> impl Stack<D
         // Chooses the pool and the model. Every layer below is given a `Call`.
         .layer(Router { policy: policy.clone(), owners: app.response_owners.clone() }.layer())
         // Outside the token budget, so that a repeated request is not charged.
-        .layer(Deduplicate { ledger: app.ledger.clone(), policy: policy.idempotency, store: idempotency_store }.layer())
+        .layer(
+            Deduplicate { table: app.idempotency.clone(), policy: policy.idempotency, store: idempotency_store }
+                .layer(),
+        )
         // A hit needs neither tokens nor a slot, and requests that share a generation are charged once.
         .layer(ResponseCache { caches: caches.clone() }.layer())
         // Outside retries, so that it learns which backend answered in the end.

@@ -27,7 +27,7 @@ impl App {
         if timeout_at(deadline, self.until_idle()).await.is_err() {
             tracing::warn!("ending what is left at `server.drain_timeout`");
             drain.cancel_requests();
-            self.ledger.stop_lingering();
+            self.idempotency.stop_lingering();
             drop(timeout_at(Instant::now() + FLUSH_TIMEOUT, self.until_idle()).await);
         }
         // The last requests' refunds to the store are sent in the background.
@@ -40,7 +40,7 @@ impl App {
     async fn until_idle(&self) {
         while self.drain.in_flight() > 0
             || self.drain.has_connections()
-            || self.ledger.status(Instant::now()).running > 0
+            || self.idempotency.status(Instant::now()).running > 0
         {
             sleep(POLL_INTERVAL).await;
         }

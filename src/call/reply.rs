@@ -7,7 +7,6 @@ mod open;
 mod outcome;
 
 mod timeouts;
-mod transcript;
 mod upstream_body;
 
 #[cfg(feature = "testing")]
@@ -19,7 +18,6 @@ pub use self::{
     open::{open, switch_protocols},
     outcome::{End, Outcome, Progress, Tokens},
     timeouts::{AttemptPhase, AttemptTimeouts, Deadline},
-    transcript::{Recording, Ticket, Transcript},
     upstream_body::{ChunkSource, UpstreamBody},
 };
 

@@ -4,11 +4,11 @@
 //! Responses are stored once, in the [`LocalCache`], by exact key. The semantic cache is an index into it, so the two
 //! have the same size limit, TTL and rules on who may share a response.
 
-mod consult;
+mod coalescing;
 mod counters;
 mod fill;
-mod flights;
 mod key;
+mod layer;
 mod local;
 mod response;
 mod semantic;
@@ -20,15 +20,16 @@ use serde::Serialize;
 
 #[cfg(feature = "testing")]
 pub use self::semantic::harness::SemanticHarness;
-pub use self::{consult::ResponseCache, local::Purge};
 use self::{
+    coalescing::CacheFlights,
     counters::{CacheCounters, CacheCounts},
-    flights::Flights,
     local::LocalCache,
     semantic::{SemanticCache, SemanticStatus},
     shared::SharedCache,
 };
+pub use self::{layer::ResponseCache, local::Purge};
 use crate::{
+    call::error::Code,
     policy::{ExactCacheConfig, Settings, SharedFeature},
     store::{SharedStore, StoreUnavailable},
     upstream::net::Network,
@@ -40,7 +41,7 @@ pub struct Caches {
     /// Whether `cache.exact` is set. If not, stored responses are served only by the semantic cache.
     is_exact: bool,
     local: Arc<LocalCache>,
-    flights: Arc<Flights>,
+    flights: Arc<CacheFlights>,
     counters: Arc<CacheCounters>,
     semantic: Option<SemanticCache>,
     shared: Option<SharedCache>,
@@ -73,7 +74,7 @@ impl Caches {
             });
         let (local, flights, counters) = match before {
             Some(before) => (before.local.clone(), before.flights.clone(), before.counters.clone()),
-            None => (Arc::new(LocalCache::new(config)), Arc::default(), Arc::default()),
+            None => (Arc::new(LocalCache::new(config)), CacheFlights::new(Code::Overloaded, 0), Arc::default()),
         };
         local.resize(config);
         let store = store.filter(|store| store.shares(SharedFeature::Cache) && policy.cache.exact.is_some());
@@ -114,6 +115,12 @@ impl Caches {
 
     pub fn status(&self) -> CacheStatus {
         let ((entries, bytes), semantic) = (self.local.size(), self.semantic.as_ref().map(SemanticCache::status));
-        CacheStatus { entries, bytes, in_flight: self.flights.len(), counts: self.counters.snapshot(), semantic }
+        CacheStatus {
+            entries,
+            bytes,
+            in_flight: self.flights.running_flights(),
+            counts: self.counters.snapshot(),
+            semantic,
+        }
     }
 }

@@ -1,7 +1,10 @@
-//! `Idempotency-Key`: one generation, however often it is asked for.
+//! The `Idempotency-Key` layer: a request costs one generation, however often it is repeated.
+//!
+//! A repeat joins the first request's generation while it runs (single-flight), and is replayed its reply afterwards.
+//! The generation runs in a task of its own, so that it survives a caller that disconnects and retries.
 
-mod ledger;
 mod shared;
+mod table;
 
 use std::sync::Arc;
 
@@ -9,14 +12,15 @@ use futures_util::FutureExt;
 use http::{HeaderValue, Method, header};
 use tokio::time::Instant;
 
-use self::ledger::{Claim, Found, Keep};
-pub use self::ledger::{Ledger, LedgerStatus};
+pub use self::table::{IdempotencyStatus, IdempotencyTable};
+use self::table::{KeyClaim, KeyDigest, KeyLookup, RequestDigest, Retention};
 use crate::{
     call::{
         Call, Handler, ReplyFuture, Request,
         error::{Code, Error},
         offload,
-        reply::{Reply, Ticket},
+        reply::Reply,
+        single_flight::Subscription,
     },
     layers::Middleware,
     policy::IdempotencyConfig,
@@ -28,7 +32,7 @@ const MAX_KEY_BYTES: usize = 255;
 
 #[derive(Clone)]
 pub struct Deduplicate {
-    pub ledger: Arc<Ledger>,
+    pub table: Arc<IdempotencyTable>,
     pub policy: IdempotencyConfig,
     /// `None` unless keys are shared with other gateways.
     pub store: Option<Arc<SharedStore>>,
@@ -44,47 +48,48 @@ impl Middleware for Deduplicate {
 }
 
 impl Deduplicate {
-    async fn deduplicate(&self, key: [u8; 32], call: Call, next: &impl Handler) -> Result<Reply, Error> {
+    async fn deduplicate(&self, key: KeyDigest, call: Call, next: &impl Handler) -> Result<Reply, Error> {
         let request = call.request.clone();
         let fingerprint = offload::if_large(call.body.len(), move || fingerprint(&request)).await?;
-        let reply =
-            match self.ledger.find(key, fingerprint, Dialect::of(call.uri.path()), self.policy, Instant::now())? {
-                Found::New(claim, ticket) => {
-                    match &self.store {
-                        Some(store) => {
-                            tokio::spawn(shared::generate(claim, store.claim(key, fingerprint), next.clone(), call))
-                        }
-                        None => tokio::spawn(generate(claim, next.handle_owned(call))),
-                    };
-                    ticket.reply().left_future()
-                }
-                Found::Known(ticket) => {
-                    call.timeline.replayed();
-                    let deadline = call.deadline.at;
-                    drop(call);
-                    repeat(ticket, deadline).right_future()
-                }
-            };
+        let dialect = Dialect::of(call.uri.path());
+        let reply = match self.table.join_or_claim(key, fingerprint, dialect, self.policy, Instant::now())? {
+            KeyLookup::New(claim, subscription) => {
+                match &self.store {
+                    Some(store) => {
+                        tokio::spawn(shared::generate(claim, store.claim(key, fingerprint), next.clone(), call))
+                    }
+                    None => tokio::spawn(generate(claim, next.handle_owned(call))),
+                };
+                subscription.reply().left_future()
+            }
+            KeyLookup::Repeat(subscription) => {
+                call.timeline.replayed();
+                let deadline = call.deadline.at;
+                drop(call);
+                replay(subscription, deadline).right_future()
+            }
+        };
         reply.await
     }
 }
 
-/// Runs apart from any caller, until the reply is over or nobody has wanted it for `linger`.
-async fn generate(claim: Claim, answer: ReplyFuture) {
+/// The generation's task. It runs until the reply ends, or until no caller has wanted it for `linger`.
+async fn generate(claim: KeyClaim, result: ReplyFuture) {
     tokio::select! {
-        () = async { claim.record(answer.await, Keep::Here).await } => {}
-        () = claim.unwanted(None) => {}
+        () = async { claim.record(result.await, Retention::Local).await } => {}
+        () = claim.abandoned(None) => {}
     }
 }
 
-async fn repeat(ticket: Ticket, deadline: Instant) -> Result<Reply, Error> {
-    let mut reply = ticket.follow(deadline).await?;
+/// The reply to a repeated request.
+async fn replay(subscription: Subscription, deadline: Instant) -> Result<Reply, Error> {
+    let mut reply = subscription.follow(deadline).await?;
     reply.headers_mut().insert(headers::REPLAYED, HeaderValue::from_static("true"));
     Ok(reply)
 }
 
-/// The digest of the key and its owner.
-fn key(call: &Call) -> Result<Option<[u8; 32]>, Error> {
+/// Validates the request's `Idempotency-Key` and hashes it with its owner. `None` unless it is a POST that has one.
+fn key(call: &Call) -> Result<Option<KeyDigest>, Error> {
     let mut values = call.headers.get_all(headers::IDEMPOTENCY_KEY).iter().map(HeaderValue::as_bytes);
     let Some(key) = values.next().filter(|_| call.method == Method::POST) else { return Ok(None) };
     let key = key.strip_prefix(b"\"").and_then(|key| key.strip_suffix(b"\"")).unwrap_or(key);
@@ -95,8 +100,8 @@ fn key(call: &Call) -> Result<Option<[u8; 32]>, Error> {
     Ok(Some(blake3::keyed_hash(&call.caller.owner.0, key).into()))
 }
 
-/// A form's boundary is left out, since the SDKs choose a new one for each try.
-fn fingerprint(request: &Request) -> [u8; 32] {
+/// Hashes the path, query and body. A multipart form's boundary is left out: SDKs choose a new one for each try.
+fn fingerprint(request: &Request) -> RequestDigest {
     let target = request.uri.path_and_query().map_or("", |target| target.as_str());
     let (mut digest, mut at) = (blake3::Hasher::new(), 0);
     digest.update(target.as_bytes()).update(b" ");

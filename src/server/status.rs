@@ -13,7 +13,7 @@ use crate::{
         drain::Stage,
         tenant::{Account, BucketLevel},
     },
-    layers::{cache::CacheStatus, idempotency::LedgerStatus},
+    layers::{cache::CacheStatus, idempotency::IdempotencyStatus},
     store::StoreStatus,
     telemetry::Exporter,
 };
@@ -35,7 +35,7 @@ pub struct Status {
     /// How many copies of `tenants.default` there are.
     pub unlisted_tenants: usize,
     pub cache: Option<CacheStatus>,
-    pub idempotency: LedgerStatus,
+    pub idempotency: IdempotencyStatus,
     /// By pool: the attempts for each request, over the last 10 s.
     pub retry_amplification: IndexMap<Arc<str>, f64>,
     pub telemetry: TelemetryStatus,
@@ -93,7 +93,7 @@ impl Status {
             tenants: IndexMap::new(),
             unlisted_tenants: current.tenants.unlisted(),
             cache: current.caches.as_ref().map(|caches| caches.status()),
-            idempotency: app.ledger.status(now),
+            idempotency: app.idempotency.status(now),
             retry_amplification: current
                 .policy
                 .pools

@@ -13,7 +13,7 @@ use serde::{Deserialize, Serialize};
 use tokio::time::sleep;
 
 use super::{LuaScript, SharedStore, StoreUnavailable, record, spawn_cleanup, unique_id};
-use crate::call::reply::Recording;
+use crate::call::single_flight::RecordedReply;
 
 /// A claim expires after this long unless it is renewed, which frees the keys of a gateway that has died.
 const CLAIM_TTL_MS: u64 = 8000;
@@ -154,7 +154,7 @@ impl SharedClaim {
     }
 
     /// Stores the answer for `ttl`. With no `recording`, releases the key for a retry instead.
-    pub async fn settle(&self, recording: Option<&Recording>, ttl: Duration) {
+    pub async fn settle(&self, recording: Option<&RecordedReply>, ttl: Duration) {
         let ClaimIdentity { store, key, fingerprint_and_holder } = &*self.identity;
         let pending = ClaimSettlement::new(recording.and_then(encode), ttl);
         if self.pending.lock().as_mut().map(|previous| *previous = pending.clone()).is_some()
@@ -201,7 +201,7 @@ impl Drop for SharedClaim {
     }
 }
 
-fn encode(recording: &Recording) -> Option<Vec<u8>> {
+fn encode(recording: &RecordedReply) -> Option<Vec<u8>> {
     let headers =
         recording.headers.iter().filter_map(|(name, value)| Some((name.to_string(), value.to_str().ok()?.to_owned())));
     record::write(

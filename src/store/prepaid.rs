@@ -24,7 +24,8 @@ pub struct Prepaid {
 }
 
 impl Prepaid {
-    /// The levels of the tenant's and the overall bucket. `None` for one that the store was not asked about, or did not answer for.
+    /// The levels of the tenant's and the overall bucket. `None` for one that the store was not asked about, or did
+    /// not answer for.
     pub fn levels(&self) -> [Option<BucketLevel>; 2] {
         self.buckets.each_ref().map(|taken| taken.as_ref().map(|(_, level)| *level))
     }

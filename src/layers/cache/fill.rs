@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{
     Caches,
-    flights::Flight,
+    coalescing::CacheFlight,
     key::CacheKey,
     local::{CacheEntry, PurgeEpoch},
     response::CachedResponse,
@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     call,
-    call::{Call, offload, reply::Recording, tenant::Owner, timeline::Cached},
+    call::{Call, offload, single_flight::RecordedReply, tenant::Owner, timeline::Cached},
     protocol::{headers, route::Route},
 };
 
@@ -68,26 +68,30 @@ impl CacheFill {
 
     /// Records the reply and stores it. Runs until the last reader has left, even after the reply has ended, because a
     /// slow reader keeps the buffered reply alive and its memory must stay counted.
-    pub async fn run(self, flight: Flight, answer: call::ReplyFuture) {
+    pub async fn run(self, flight: CacheFlight, answer: call::ReplyFuture) {
         let max_bytes = self.caches.config.max_size.0.max(MIN_IN_FLIGHT_BYTES);
-        let settle = async |recording: Option<Recording>| {
+        let on_finish = async |recording: Option<RecordedReply>| {
             if let Some(recording) = recording {
-                self.store(recording, flight.joins()).await;
+                self.store(recording, flight.broadcast().joins()).await;
             }
+            // Only after storing, so that an identical request finds either the flight or the entry.
             flight.close();
         };
         let recording = async {
-            flight.transcript.record(answer.await, |bytes| flight.cover(bytes, max_bytes), settle).await;
+            flight
+                .broadcast()
+                .record(answer.await, |bytes| flight.try_buffer(bytes, max_bytes, |_| 0), on_finish)
+                .await;
             pending::<()>().await;
         };
         tokio::select! {
             () = recording => {}
-            () = flight.deserted() => {}
+            () = flight.abandoned() => {}
         }
     }
 
     /// Stores the response if it is cacheable. `joins` is the number of requests that shared the generation.
-    async fn store(self, recording: Recording, joins: u64) -> Option<()> {
+    async fn store(self, recording: RecordedReply, joins: u64) -> Option<()> {
         let Self { caches, key, route, choices, .. } = self;
         caches.counters.add_saved_tokens(Cached::Collapsed, recording.progress.total_tokens().saturating_mul(joins));
         // A resumed reply is not cached: with quantized weights, it may differ from what one engine would have said.

@@ -9,7 +9,8 @@ use serde_json::Value;
 use crate::{
     call::{
         Request,
-        reply::{Progress, Recording, Reply, ReplyBody},
+        reply::{Progress, Reply, ReplyBody},
+        single_flight::RecordedReply,
     },
     protocol::{cache_control::CacheControl, convert, headers, route::Route},
 };
@@ -72,8 +73,8 @@ impl CachedStream {
 
 impl CachedResponse {
     /// `None` unless the reply is cacheable: complete, successful, and from the model that was asked for.
-    pub fn from_recording(route: Route, choices: u32, recording: &Recording) -> Option<Self> {
-        let Recording { status, headers: response_headers, chunks, progress, served } = recording;
+    pub fn from_recording(route: Route, choices: u32, recording: &RecordedReply) -> Option<Self> {
+        let RecordedReply { status, headers: response_headers, chunks, progress, served } = recording;
         let (summary, is_stream) = (&progress.summary, headers::is_event_stream(response_headers));
         let was_parsed = if is_stream {
             !response_headers.contains_key(header::CONTENT_ENCODING)

@@ -1,4 +1,4 @@
-//! A key that is new to this gateway, but that another may have.
+//! Idempotency across gateways: a key that is new here is claimed in the shared store before anything is generated.
 
 use std::time::Duration;
 
@@ -6,8 +6,8 @@ use http::HeaderValue;
 use tokio::time::{sleep, timeout_at};
 
 use super::{
-    ledger,
-    ledger::{Claim, Keep},
+    table,
+    table::{KeyClaim, Retention},
 };
 use crate::{
     call::{
@@ -19,52 +19,61 @@ use crate::{
     store::{ClaimResult, SharedClaim},
 };
 
-const FIRST_LOOK: Duration = Duration::from_millis(10);
-const LONGEST_LOOK: Duration = Duration::from_millis(250);
+/// The store is polled for another gateway's reply, with exponential backoff between these two intervals.
+const INITIAL_POLL_INTERVAL: Duration = Duration::from_millis(10);
+const MAX_POLL_INTERVAL: Duration = Duration::from_millis(250);
+/// How many polls in a row may fail, once another gateway is known to be generating, before the store counts as down.
+const MAX_POLL_FAILURES: u8 = 8;
 
-pub async fn generate(claim: Claim, shared: SharedClaim, next: impl Handler, call: Call) {
-    let late = |_| {
+/// The generation's task. It replays another gateway's reply if there is or will be one, and otherwise generates the
+/// reply while renewing the claim in the store.
+pub async fn generate(claim: KeyClaim, shared: SharedClaim, next: impl Handler, call: Call) {
+    let deadline_error = |_| {
         Error::new(Code::BackendTimeout, "the request that this one repeats was not answered in time")
             .blaming(Fault::Caller)
     };
+    let acquiring = timeout_at(call.deadline.at, acquire_or_wait(&shared));
     let found = tokio::select! {
-        found = timeout_at(call.deadline.at, wait(&shared)) => found.map_err(late).flatten().transpose(),
-        () = claim.unwanted(None) => return,
+        found = acquiring => found.map_err(deadline_error).flatten().transpose(),
+        () = claim.abandoned(None) => return,
     };
-    if let Some(answer) = found {
-        if answer.is_ok() {
+    if let Some(result) = found {
+        if result.is_ok() {
             call.timeline.replayed();
         }
-        // The store has it, and knows when it expires.
-        return claim.record(answer, Keep::Nowhere).await;
+        // It is not kept here too, since only the store knows when it expires.
+        return claim.record(result, Retention::Discard).await;
     }
-    let recording = async { claim.record(next.handle(call).await, Keep::Shared(&shared)).await };
+    let recording = async { claim.record(next.handle(call).await, Retention::LocalAndShared(&shared)).await };
     tokio::select! {
         () = recording => {}
         () = shared.keep_renewing() => {}
-        () = claim.unwanted(Some(&shared)) => {}
+        () = claim.abandoned(Some(&shared)) => {}
     }
 }
 
-/// Another gateway's answer, once it has one. `None` if the generation falls to this one.
-async fn wait(shared: &SharedClaim) -> Result<Option<Reply>, Error> {
-    let (mut pause, mut misses) = (FIRST_LOOK, None);
+/// Waits for another gateway's reply. `None` means that this gateway must generate it: the claim was acquired, or the
+/// store is down and the policy allows going on locally.
+async fn acquire_or_wait(shared: &SharedClaim) -> Result<Option<Reply>, Error> {
+    let (mut interval, mut failures) = (INITIAL_POLL_INTERVAL, None);
     loop {
         match shared.try_acquire().await {
             Ok(ClaimResult::Acquired) => return Ok(None),
-            Ok(ClaimResult::KeyReused) => return Err(ledger::reused()),
-            Ok(ClaimResult::InProgress) => misses = Some(0),
-            Ok(ClaimResult::Completed(answer)) => {
-                let mut reply = answer.map(|body| ReplyBody::whole(body, Progress::default()));
+            Ok(ClaimResult::KeyReused) => return Err(table::key_reused()),
+            Ok(ClaimResult::InProgress) => failures = Some(0),
+            Ok(ClaimResult::Completed(stored)) => {
+                let mut reply = stored.map(|body| ReplyBody::whole(body, Progress::default()));
                 headers::strip_per_request(reply.headers_mut());
                 reply.headers_mut().insert(headers::REPLAYED, HeaderValue::from_static("true"));
                 return Ok(Some(reply));
             }
-            // A generation is known to be running, so a moment's silence is no reason to pay for another.
-            Err(_) if misses.is_some_and(|misses| misses < 8) => misses = misses.map(|misses: u8| misses + 1),
-            Err(away) => return shared.store().or_local(Err(away)),
+            // A generation is known to be running, so a brief store outage is no reason to pay for a second one.
+            Err(_) if failures.is_some_and(|failures| failures < MAX_POLL_FAILURES) => {
+                failures = failures.map(|failures: u8| failures + 1);
+            }
+            Err(unavailable) => return shared.store().or_local(Err(unavailable)),
         }
-        sleep(pause).await;
-        pause = LONGEST_LOOK.min(2 * pause);
+        sleep(interval).await;
+        interval = MAX_POLL_INTERVAL.min(2 * interval);
     }
 }

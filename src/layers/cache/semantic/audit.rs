@@ -21,7 +21,8 @@ use super::{
 use crate::{
     call::{
         Call, Handler, Request,
-        reply::{Deadline, End, Recording, Reply},
+        reply::{Deadline, End, Reply},
+        single_flight::RecordedReply,
         timeline::Purpose,
     },
     layers::cache::{
@@ -140,7 +141,7 @@ fn at_leisure(call: &Call) -> Call {
 }
 
 /// Reads a reply to its end. `None` if it is incomplete or over [`MAX_ANSWER_BYTES`].
-async fn record(reply: Reply) -> Option<Recording> {
+async fn record(reply: Reply) -> Option<RecordedReply> {
     let ((head, mut body), (on_end, ended)) = (reply.into_parts(), oneshot::channel());
     body.on_end(|outcome| {
         let is_complete = matches!(outcome.end, End::Complete);
@@ -148,5 +149,5 @@ async fn record(reply: Reply) -> Option<Recording> {
     });
     let chunks = vec![Limited::new(body, MAX_ANSWER_BYTES).collect().await.ok()?.to_bytes()];
     let (progress, served) = ended.await.ok()??;
-    Some(Recording { status: head.status, headers: head.headers, chunks, progress, served })
+    Some(RecordedReply { status: head.status, headers: head.headers, chunks, progress, served })
 }

@@ -1,4 +1,5 @@
-//! The layer that answers from the caches.
+//! The cache layer. It tries the exact cache, then the semantic cache, then an identical running request, and only then
+//! starts a generation.
 
 use std::sync::Arc;
 
@@ -6,7 +7,7 @@ use http::{HeaderValue, header};
 use tokio::time::Instant;
 
 use super::{
-    Caches, fill::CacheFill, flights::Boarding, key, key::CacheKey, local::CacheEntry, response::ResponseFormat,
+    Caches, coalescing::TimeLimit, fill::CacheFill, key, key::CacheKey, local::CacheEntry, response::ResponseFormat,
 };
 use crate::{
     call::{
@@ -14,6 +15,7 @@ use crate::{
         error::Error,
         offload,
         reply::Reply,
+        single_flight::JoinResult,
         timeline::{Cached, Timeline},
     },
     layers::Middleware,
@@ -31,13 +33,13 @@ impl Middleware for ResponseCache {
         let Some(caches) = self.caches.as_ref().filter(|_| call.route.is_parsed()) else {
             return next.handle(call).await;
         };
-        let (mut reply, result) = Box::pin(caches.answer(call, next)).await?;
+        let (mut reply, result) = Box::pin(caches.respond(call, next)).await?;
         reply.headers_mut().append(headers::CACHE_STATUS, status(result));
         Ok(reply)
     }
 }
 
-/// RFC 9211
+/// The value of the `Cache-Status` header (RFC 9211).
 fn status(result: Cached) -> HeaderValue {
     HeaderValue::from_static(match result {
         Cached::Hit => "sluicegate; hit",
@@ -50,17 +52,21 @@ fn status(result: Cached) -> HeaderValue {
 }
 
 impl Caches {
-    async fn answer(self: &Arc<Self>, call: Call, next: &impl Handler) -> Result<(Reply, Cached), Error> {
-        let (directives, timeline) = (CacheControl::parse(&call.headers), call.timeline.clone());
-        let Some(key) = self.key(&call, directives).await else {
-            let result = self.note(&timeline, if directives.no_store { Cached::Declined } else { Cached::Bypass });
+    /// Returns the reply, and how the cache took part in it.
+    async fn respond(self: &Arc<Self>, call: Call, next: &impl Handler) -> Result<(Reply, Cached), Error> {
+        let (cache_control, timeline) = (CacheControl::parse(&call.headers), call.timeline.clone());
+        let Some(key) = self.key(&call, cache_control).await else {
+            let result =
+                self.record_result(&timeline, if cache_control.no_store { Cached::Declined } else { Cached::Bypass });
             return Ok((next.handle(call).await?, result));
         };
-        let (format, may_reuse) = (ResponseFormat::of(&call), directives.may_reuse());
-        let suits = |entry: &CacheEntry| {
-            may_reuse && entry.response.has_format(format) && directives.max_age.is_none_or(|most| entry.age() <= most)
+        let (format, may_reuse) = (ResponseFormat::of(&call), cache_control.may_reuse());
+        let is_usable = |entry: &CacheEntry| {
+            may_reuse
+                && entry.response.has_format(format)
+                && cache_control.max_age.is_none_or(|max_age| entry.age() <= max_age)
         };
-        let exact = || self.local.get(&key).filter(|entry| self.is_exact && suits(entry));
+        let exact = || self.local.get(&key).filter(|entry| self.is_exact && is_usable(entry));
         let lookup_time = match &self.shared {
             Some(shared) => Box::pin(shared.sync(key, &call, may_reuse && exact().is_none())).await,
             None => None,
@@ -71,11 +77,11 @@ impl Caches {
 
         let query = self.semantic.as_ref().and_then(|semantic| semantic.query(&call));
         if !self.is_exact && query.is_none() {
-            let result = self.note(&timeline, Cached::Bypass);
+            let result = self.record_result(&timeline, Cached::Bypass);
             return Ok((next.handle(call).await?, result));
         }
         if let Some((semantic, query)) = self.semantic.as_ref().zip(query.as_ref())
-            && let Some(found) = Box::pin(semantic.look_up(query, &self.local, suits)).await
+            && let Some(found) = Box::pin(semantic.look_up(query, &self.local, is_usable)).await
             && let Some(reply) = self.hit(&found.entry, &call, Cached::SemanticHit)
         {
             semantic.audit(found, &self.local, &call, next);
@@ -84,33 +90,34 @@ impl Caches {
 
         let (dialect, epoch) =
             (Dialect::of(call.uri.path()), self.local.epoch(call.caller.owner, call.target.model.as_deref()));
-        let (flight, ticket) = if self.is_exact && may_reuse {
-            let id = (key, format, call.caller.priority, epoch);
-            match self
-                .flights
-                .board(id, dialect, (call.started, call.deadline.at), || self.hit(&*exact()?, &call, Cached::Hit))
+        let (flight, subscription) = if self.is_exact && may_reuse {
+            let time_limit = TimeLimit::new(call.started, call.deadline.at);
+            match self.flights.join((key, format, call.caller.priority, epoch), |leader| time_limit.may_follow(*leader))
             {
-                Boarding::Lead(flight, ticket) => (flight, ticket),
-                Boarding::Landed(reply) => return Ok(reply),
-                Boarding::Follow(ticket) => {
-                    let result = self.note(&timeline, Cached::Collapsed);
+                // A flight may have stored its response and closed since the lookup above.
+                JoinResult::Vacant(vacancy) => match exact().and_then(|entry| self.hit(&entry, &call, Cached::Hit)) {
+                    Some(hit) => return Ok(hit),
+                    None => vacancy.lead(time_limit, dialect),
+                },
+                JoinResult::Follower(subscription) => {
+                    let result = self.record_result(&timeline, Cached::Collapsed);
                     let deadline = call.deadline.at;
                     drop(call);
-                    return Ok((ticket.follow(deadline).await?, result));
+                    return Ok((subscription.follow(deadline).await?, result));
                 }
             }
         } else {
-            self.flights.solo(dialect)
+            self.flights.lead_private(dialect)
         };
-        let result = self.note(&timeline, if may_reuse { Cached::Miss } else { Cached::Declined });
+        let result = self.record_result(&timeline, if may_reuse { Cached::Miss } else { Cached::Declined });
         let fill = CacheFill::new(self.clone(), &call, key, (epoch, lookup_time), query, may_reuse);
         tokio::spawn(fill.run(flight, next.handle_owned(call)));
-        Ok((ticket.reply().await?, result))
+        Ok((subscription.reply().await?, result))
     }
 
-    /// `None` if the request is to pass the caches by.
-    async fn key(&self, call: &Call, directives: CacheControl) -> Option<CacheKey> {
-        if directives.no_store || !key::is_cacheable(call, self.config.when) {
+    /// `None` if the request bypasses the cache.
+    async fn key(&self, call: &Call, cache_control: CacheControl) -> Option<CacheKey> {
+        if cache_control.no_store || !key::is_cacheable(call, self.config.when) {
             return None;
         }
         call.timeline.cache_consulted(Instant::now());
@@ -118,15 +125,16 @@ impl Caches {
         offload::if_large(bytes, move || CacheKey::of(&call, None)).await.ok()?
     }
 
+    /// Builds the reply for a hit, and counts it. `None` if the entry lacks the format that the request wants.
     fn hit(&self, entry: &CacheEntry, call: &Call, result: Cached) -> Option<(Reply, Cached)> {
         let mut reply = entry.response.to_reply(ResponseFormat::of(call))?;
         reply.headers_mut().insert(header::AGE, entry.age().as_secs().into());
-        self.note(&call.timeline, result);
+        self.record_result(&call.timeline, result);
         self.counters.add_saved_tokens(result, entry.response.tokens);
         Some((reply, result))
     }
 
-    fn note(&self, timeline: &Timeline, result: Cached) -> Cached {
+    fn record_result(&self, timeline: &Timeline, result: Cached) -> Cached {
         timeline.cache_result(result);
         self.counters.count(result);
         result
