@@ -20,6 +20,7 @@ use crate::{
     },
     policy::SharedFeature,
     protocol::headers,
+    telemetry::Recorder,
     upstream::Upstream,
 };
 
@@ -37,6 +38,7 @@ impl<S, In> Stack<In> for S where
 /// What one worker keeps across reloads.
 struct WorkerState {
     requests: Arc<InFlightRequests>,
+    recorder: Arc<Recorder>,
     upstream: Upstream,
 }
 
@@ -45,7 +47,11 @@ struct WorkerState {
 /// The layers are built once for each policy snapshot. A request holds on to the ones that it began with, so it sees
 /// one policy to its end.
 pub fn build(app: &Arc<App>) -> impl Stack<HttpRequest> + use<> {
-    let worker = WorkerState { requests: app.drain.register_worker(), upstream: Upstream::new(app.network.clone()) };
+    let worker = WorkerState {
+        requests: app.drain.register_worker(),
+        recorder: Arc::new(app.telemetry.recorder()),
+        upstream: Upstream::new(app.network.clone()),
+    };
     let shared = app.clone();
     let layers = PerSnapshot::new(app, move |snapshot| outer(&shared, snapshot, &worker));
     ServiceBuilder::new()
@@ -66,7 +72,7 @@ fn outer(app: &App, snapshot: &Snapshot, worker: &WorkerState) -> impl Stack<Htt
         .layer(AnswerHealth { pools: pools.clone(), drain: app.drain.clone() }.layer())
         // Outside all that can refuse, so that refusals are counted too.
         .layer(
-            Observe { telemetry: app.telemetry.clone(), requests: requests.clone(), sample, slo: policy.slo }.layer(),
+            Observe { recorder: worker.recorder.clone(), requests: requests.clone(), sample, slo: policy.slo }.layer(),
         )
         // Below here a failure is an `Error`. Above, it is a response.
         .layer(Respond.layer())

@@ -1,14 +1,15 @@
-//! Metrics, the access log, spans and the live page's history, all made from one record of each request.
+//! Metrics, the access log, spans and the live page's history, all derived from one record of each finished request.
 //!
-//! A request only ever appends to a bounded buffer. If a log or a collector cannot keep up, records
-//! are dropped and counted.
+//! Each worker records into its own [`Recorder`], and a reader merges the recorders before it reads. Log lines and
+//! traces go into bounded queues: if the log or the collector cannot keep up, they are dropped and counted.
 
-mod access;
+mod access_log;
 mod export;
 pub mod finished;
 mod history;
 mod log_writer;
 mod metrics;
+mod recorder;
 mod spans;
 
 use std::{
@@ -19,56 +20,76 @@ use std::{
     },
 };
 
+use parking_lot::Mutex;
+use prometheus::proto::MetricFamily;
 use tokio::time::Instant;
 
-pub use self::{export::Exporter, history::View, log_writer::LogWriter, metrics::Metrics};
-use self::{export::Tracing, finished::Finished, history::History};
+use self::{
+    export::ExportConfig,
+    history::{History, HistoryReport},
+    metrics::Metrics,
+    recorder::RecorderShard,
+};
+pub use self::{export::SpanExporter, history::HistoryQuery, log_writer::LogWriter, recorder::Recorder};
 use crate::{
     policy,
     policy::{Settings, Slo},
     upstream::net::Network,
 };
 
+/// The telemetry that all workers share.
 pub struct Telemetry {
     pub metrics: Metrics,
-    pub history: History,
+    history: History,
+    /// The state of every live [`Recorder`].
+    shards: Mutex<Vec<Arc<RecorderShard>>>,
     pub access_log: LogWriter,
-    logs_access: AtomicBool,
-    pub exporter: Option<Exporter>,
+    access_log_enabled: AtomicBool,
+    /// `None` if tracing is off.
+    pub exporter: Option<SpanExporter>,
 }
 
 impl Telemetry {
     pub fn new(policy: &Settings, network: Arc<dyn Network>, log: Box<dyn Write + Send>) -> Result<Self, String> {
-        let tracing = Tracing::configure(&policy.telemetry, |name| std::env::var(name).ok())?;
+        let export = ExportConfig::from_policy_and_env(&policy.telemetry, |name| std::env::var(name).ok())?;
         let telemetry = Self {
             metrics: Metrics::new().map_err(|error| error.to_string())?,
             history: History::new(Instant::now()),
             access_log: LogWriter::start(log).map_err(|error| error.to_string())?,
-            logs_access: AtomicBool::default(),
-            exporter: tracing.map(|tracing| Exporter::new(tracing, network)).transpose()?,
+            shards: Mutex::default(),
+            access_log_enabled: AtomicBool::default(),
+            exporter: export.map(|config| SpanExporter::new(config, network)).transpose()?,
         };
         telemetry.reconfigure(&policy.telemetry);
         Ok(telemetry)
     }
 
+    /// Applies the settings that a reload may change.
     pub fn reconfigure(&self, policy: &policy::TelemetryConfig) {
-        self.logs_access.store(policy.access_log, Relaxed);
+        self.access_log_enabled.store(policy.access_log, Relaxed);
         self.exporter.iter().for_each(|exporter| exporter.reconfigure(policy));
     }
 
-    /// The share of new traces to sample, if tracing is on.
+    /// The fraction of new traces to sample, if tracing is on.
     pub fn sample_ratio(&self, policy: &policy::TelemetryConfig) -> Option<f64> {
-        self.exporter.as_ref().map(|exporter| policy.sample.map_or(exporter.sample, |share| share.0))
+        self.exporter.as_ref().map(|exporter| policy.sample.map_or(exporter.default_sample_ratio, |share| share.0))
     }
 
-    pub fn emit(&self, finished: &Finished<'_>, slo: Slo) {
-        self.metrics.record(finished, slo);
-        self.history.record(finished);
-        if self.logs_access.load(Relaxed) {
-            self.access_log.push(&access::line(finished));
-        }
-        if let Some(exporter) = self.exporter.as_ref().filter(|_| finished.record.trace.sampled == Some(true)) {
-            exporter.push(finished);
-        }
+    /// Creates a recorder. Call this once for each worker thread.
+    pub fn recorder(self: &Arc<Self>) -> Recorder {
+        Recorder::new(self.clone())
+    }
+
+    /// The request metrics, including every request that has been recorded so far. `in_flight` is the value for the
+    /// gauge of requests in flight.
+    pub fn gather_metrics(&self, in_flight: usize) -> Vec<MetricFamily> {
+        self.shards.lock().iter().for_each(|shard| shard.flush_metrics());
+        self.metrics.gather(in_flight)
+    }
+
+    /// Summarises the recent requests that match `query`. This is slow, so run it on a blocking thread.
+    pub fn history_report(&self, query: &HistoryQuery, slo: Slo, now: Instant) -> HistoryReport {
+        self.shards.lock().iter().for_each(|shard| shard.flush_history(&self.history));
+        self.history.report(query, slo, now)
     }
 }

@@ -14,7 +14,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 pub use self::{
-    phases::{Kind, Phase},
+    phases::{Kind, Phase, Totals},
     trace::{Trace, new_span_id},
 };
 use crate::{

@@ -17,7 +17,7 @@ use crate::{
     policy::Slo,
     protocol::{headers, route::Route},
     telemetry::{
-        Telemetry,
+        Recorder,
         finished::{Finished, RequestEnd, RequestInfo},
     },
 };
@@ -26,7 +26,7 @@ const MAX_PATH_BYTES: usize = 200;
 
 #[derive(Clone)]
 pub struct Observe {
-    pub telemetry: Arc<Telemetry>,
+    pub recorder: Arc<Recorder>,
     pub requests: Arc<InFlightRequests>,
     /// The share of new traces to sample, if tracing is on.
     pub sample: Option<f64>,
@@ -52,7 +52,7 @@ impl Observe {
         let trace = Trace::new(headers::text(&head.headers, &headers::TRACEPARENT), self.sample);
         let timeline = Timeline::new(route, trace, body.started());
         let observation = Observation {
-            telemetry: self.telemetry.clone(),
+            recorder: self.recorder.clone(),
             timeline: timeline.clone(),
             head: Some(RequestInfo {
                 id: headers::text(&head.headers, &headers::REQUEST_ID).unwrap_or_default().to_owned(),
@@ -69,7 +69,7 @@ impl Observe {
 
 /// A request whose record is still to be emitted.
 struct Observation {
-    telemetry: Arc<Telemetry>,
+    recorder: Arc<Recorder>,
     timeline: Timeline,
     /// Taken when the record is emitted.
     head: Option<RequestInfo>,
@@ -81,7 +81,7 @@ struct Observation {
 impl Observation {
     fn emit(&mut self, outcome: &Outcome) {
         let Some(head) = self.head.take() else { return };
-        self.telemetry.emit(
+        self.recorder.record(
             &Finished {
                 head: Cow::Owned(head),
                 record: Cow::Borrowed(&self.timeline.read()),

@@ -12,7 +12,7 @@ pub fn render(app: &App) -> Result<String> {
     scrape.pools(&status)?;
     status.cache.iter().try_for_each(|cache| scrape.cache(cache))?;
     TextEncoder::new()
-        .encode_to_string(&[app.telemetry.metrics.gather(app.drain.in_flight()), scrape.0.gather()].concat())
+        .encode_to_string(&[app.telemetry.gather_metrics(app.drain.in_flight()), scrape.0.gather()].concat())
 }
 
 struct Scrape(Registry);

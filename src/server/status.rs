@@ -15,7 +15,7 @@ use crate::{
     },
     layers::{cache::CacheStatus, idempotency::IdempotencyStatus},
     store::StoreStatus,
-    telemetry::Exporter,
+    telemetry::SpanExporter,
 };
 
 #[derive(Debug, Serialize)]
@@ -102,8 +102,8 @@ impl Status {
                 .collect(),
             telemetry: TelemetryStatus {
                 tracing: exporter.is_some(),
-                collector_problem: exporter.and_then(Exporter::problem),
-                dropped_traces: exporter.map_or(0, Exporter::dropped),
+                collector_problem: exporter.and_then(SpanExporter::problem),
+                dropped_traces: exporter.map_or(0, SpanExporter::dropped),
                 dropped_log_lines: app.telemetry.access_log.dropped(),
             },
         }

@@ -1,4 +1,4 @@
-//! Sends spans to a collector, as OTLP over HTTP.
+//! Exports spans to an OpenTelemetry collector, as OTLP over HTTP.
 //!
 //! Workers queue records, and the spans are built here, off their threads. That is why the SDK's
 //! batch processor is not used: it would need the spans built first.
@@ -18,42 +18,43 @@ use http::{Request, Response, Uri};
 use opentelemetry::{Key, KeyValue};
 use opentelemetry_http::{HttpClient, HttpError};
 use opentelemetry_otlp::{Protocol, RetryPolicy, WithExportConfig, WithHttpConfig};
-use opentelemetry_sdk::{Resource, trace::SpanExporter};
+use opentelemetry_sdk::{Resource, trace::SpanExporter as _};
 use parking_lot::Mutex;
 use tokio::time::{sleep, timeout};
 
-use super::{finished::Finished, spans::SpanMaker};
+use super::{finished::Finished, spans::SpanBuilder};
 use crate::{
     policy,
     policy::{ClientTls, Collector, units::Fraction},
     upstream::{net, net::Network},
 };
 
-/// In requests, each of which makes about eight spans.
-const MAX_QUEUED: usize = 8192;
-const MAX_BATCH: usize = 256;
-const INTERVAL: Duration = Duration::from_millis(200);
+/// Each trace is one request, which makes about eight spans.
+const MAX_QUEUED_TRACES: usize = 8192;
+const MAX_BATCH_TRACES: usize = 256;
+const EXPORT_INTERVAL: Duration = Duration::from_millis(200);
 
-/// Where spans go, and for what share of requests unless the policy says.
+/// Where and how to export spans.
 #[derive(Debug, PartialEq)]
-pub struct Tracing {
+pub struct ExportConfig {
     collector: Collector,
+    /// The fraction of new traces to sample, unless the policy sets one.
     sample: f64,
     timeout: Duration,
-    /// The files of the authority, the client certificate and its key.
+    /// The files of the CA, the client certificate and its key.
     certificates: [Option<PathBuf>; 3],
 }
 
-impl Tracing {
-    /// The policy beats the `OTEL_*` variables. `None` if neither names a collector.
-    pub fn configure(
+impl ExportConfig {
+    /// The policy overrides the `OTEL_*` variables. `None` if neither names a collector.
+    pub fn from_policy_and_env(
         policy: &policy::TelemetryConfig,
         variable: impl Fn(&str) -> Option<String>,
     ) -> Result<Option<Self>, String> {
         let variable =
             |name: &str| variable(name).map(|value| value.trim().to_owned()).filter(|value| !value.is_empty());
         let is = |name: &str, wanted: &str| variable(name).is_some_and(|value| value.eq_ignore_ascii_case(wanted));
-        // A setting for traces beats the general one.
+        // A variable for traces overrides the general one.
         let otlp = |setting: &str| {
             let names = [format!("OTEL_EXPORTER_OTLP_TRACES_{setting}"), format!("OTEL_EXPORTER_OTLP_{setting}")];
             names.into_iter().find_map(|name| Some((variable(&name)?, name)))
@@ -91,44 +92,45 @@ impl Tracing {
     }
 }
 
-pub struct Exporter {
-    /// For a policy that sets none.
-    pub(super) sample: f64,
+/// A bounded queue of finished requests, which are turned into spans and sent in batches.
+pub struct SpanExporter {
+    /// Used if the policy sets no ratio.
+    pub(super) default_sample_ratio: f64,
     otlp: opentelemetry_otlp::SpanExporter,
-    link: Arc<Link>,
+    client: Arc<CollectorClient>,
     queue: Mutex<VecDeque<Finished<'static>>>,
-    /// Held while sending, so that a last flush waits for a batch that is on its way.
+    /// Held while sending, so that the flush at shutdown waits for a batch in flight.
     sending: tokio::sync::Mutex<()>,
     dropped: AtomicU64,
 }
 
-impl Exporter {
-    pub fn new(tracing: Tracing, network: Arc<dyn Network>) -> Result<Self, String> {
-        let Tracing { collector, sample, timeout, certificates: [ca, cert, key] } = tracing;
-        let by_variables = collector.0.is_tls().then(|| ClientTls { ca, cert, key, ..ClientTls::default() }.loaded());
-        let by_variables = by_variables.transpose().map_err(|problem| format!("OTEL_EXPORTER_OTLP_*: {problem}"))?;
-        let link = Arc::new(Link {
+impl SpanExporter {
+    pub fn new(config: ExportConfig, network: Arc<dyn Network>) -> Result<Self, String> {
+        let ExportConfig { collector, sample, timeout, certificates: [ca, cert, key] } = config;
+        let env_tls = collector.0.is_tls().then(|| ClientTls { ca, cert, key, ..ClientTls::default() }.loaded());
+        let env_tls = env_tls.transpose().map_err(|problem| format!("OTEL_EXPORTER_OTLP_*: {problem}"))?;
+        let client = Arc::new(CollectorClient {
             network,
             collector,
             timeout,
-            by_variables,
-            by_policy: Mutex::default(),
+            env_tls,
+            policy_tls: Mutex::default(),
             problem: Mutex::default(),
         });
         let mut otlp = opentelemetry_otlp::SpanExporter::builder()
             .with_http()
             .with_protocol(Protocol::HttpBinary)
-            .with_endpoint(link.collector.0.to_string())
-            .with_shared_http_client(link.clone())
-            // Its pauses would block the thread.
+            .with_endpoint(client.collector.0.to_string())
+            .with_shared_http_client(client.clone())
+            // The library's backoff would block the thread.
             .with_retry_policy(RetryPolicy::disabled())
             .build()
             .map_err(|error| format!("cannot export spans: {error}"))?;
         otlp.set_resource(&resource());
         Ok(Self {
-            sample,
+            default_sample_ratio: sample,
             otlp,
-            link,
+            client,
             queue: Mutex::default(),
             sending: tokio::sync::Mutex::default(),
             dropped: AtomicU64::new(0),
@@ -136,43 +138,44 @@ impl Exporter {
     }
 
     pub(super) fn reconfigure(&self, policy: &policy::TelemetryConfig) {
-        self.link.by_policy.lock().clone_from(&policy.tls);
+        self.client.policy_tls.lock().clone_from(&policy.tls);
     }
 
     pub(super) fn push(&self, finished: &Finished<'_>) {
         let finished = finished.to_owned();
         let mut queue = self.queue.lock();
-        if queue.len() < MAX_QUEUED {
+        if queue.len() < MAX_QUEUED_TRACES {
             queue.push_back(finished);
         } else {
             self.dropped.fetch_add(1, Relaxed);
         }
     }
 
-    /// How many requests' spans were lost.
+    /// How many traces were lost, to a full queue or a failed export.
     pub fn dropped(&self) -> u64 {
         self.dropped.load(Relaxed)
     }
 
     /// Why the last export failed, if it did.
     pub fn problem(&self) -> Option<String> {
-        self.link.problem.lock().clone()
+        self.client.problem.lock().clone()
     }
 
-    /// It never returns.
+    /// Exports at a fixed interval, and never returns.
     pub async fn run(&self) {
         loop {
-            sleep(INTERVAL).await;
+            sleep(EXPORT_INTERVAL).await;
             self.flush().await;
         }
     }
 
+    /// Exports everything that is queued.
     pub async fn flush(&self) {
         let _sending = self.sending.lock().await;
         while let Some(batch) = self.next_batch() {
-            let (maker, mut spans) = (SpanMaker::new(), Vec::new());
+            let (builder, mut spans) = (SpanBuilder::new(), Vec::new());
             for finished in &batch {
-                maker.make(finished, &mut spans);
+                builder.build(finished, &mut spans);
             }
             if self.otlp.export(spans).await.is_err() {
                 self.dropped.fetch_add(batch.len() as u64, Relaxed);
@@ -182,12 +185,12 @@ impl Exporter {
 
     fn next_batch(&self) -> Option<Vec<Finished<'static>>> {
         let mut queue = self.queue.lock();
-        let count = queue.len().min(MAX_BATCH);
+        let count = queue.len().min(MAX_BATCH_TRACES);
         (count > 0).then(|| queue.drain(..count).collect())
     }
 }
 
-/// What the `OTEL_*` variables say of this process, with our own name in place of `unknown_service`.
+/// The resource that the `OTEL_*` variables describe, with our own name in place of `unknown_service`.
 fn resource() -> Resource {
     let name = Resource::builder().build().get(&Key::from_static_str("service.name"));
     let builder = Resource::builder().with_attribute(KeyValue::new("service.version", env!("CARGO_PKG_VERSION")));
@@ -199,21 +202,23 @@ fn resource() -> Resource {
     .build()
 }
 
+/// The exporter's HTTP client, which uses the gateway's own network and TLS code.
 #[derive(Debug)]
-struct Link {
+struct CollectorClient {
     network: Arc<dyn Network>,
     collector: Collector,
     timeout: Duration,
-    by_variables: Option<ClientTls>,
-    by_policy: Mutex<Option<ClientTls>>,
+    env_tls: Option<ClientTls>,
+    /// Overrides `env_tls`, and may change at a reload.
+    policy_tls: Mutex<Option<ClientTls>>,
     problem: Mutex<Option<String>>,
 }
 
 #[async_trait::async_trait]
-impl HttpClient for Link {
+impl HttpClient for CollectorClient {
     async fn send_bytes(&self, mut request: Request<Bytes>) -> Result<Response<Bytes>, HttpError> {
         *request.uri_mut() = request.uri().path_and_query().cloned().map(Uri::from).unwrap_or_default();
-        let tls = self.by_policy.lock().clone().or_else(|| self.by_variables.clone());
+        let tls = self.policy_tls.lock().clone().or_else(|| self.env_tls.clone());
         let result =
             match timeout(self.timeout, net::fetch(&*self.network, &self.collector.0, tls.as_ref(), request)).await {
                 Ok(Ok(response)) if response.status().is_success() => Ok(response),
@@ -234,10 +239,10 @@ impl HttpClient for Link {
 mod tests {
     use super::*;
 
-    fn configure(variables: &[(&str, &str)]) -> Result<Option<Tracing>, String> {
+    fn configure(variables: &[(&str, &str)]) -> Result<Option<ExportConfig>, String> {
         let variable =
             |name: &str| variables.iter().find(|(known, _)| *known == name).map(|(_, value)| (*value).to_owned());
-        Tracing::configure(&policy::TelemetryConfig::default(), variable)
+        ExportConfig::from_policy_and_env(&policy::TelemetryConfig::default(), variable)
     }
 
     #[test]

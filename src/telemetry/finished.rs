@@ -1,4 +1,4 @@
-//! A request that is over.
+//! A finished request, from which all telemetry is derived.
 
 use std::{borrow::Cow, time::Duration};
 
@@ -10,7 +10,7 @@ use crate::call::{
     timeline::{Failure, Record},
 };
 
-/// What the request's head said.
+/// The parts of a request's head that telemetry reports.
 #[derive(Debug, Clone)]
 pub struct RequestInfo {
     pub id: String,
@@ -19,6 +19,7 @@ pub struct RequestInfo {
     pub path: String,
 }
 
+/// How a request ended.
 #[derive(Debug, Clone)]
 pub enum RequestEnd {
     Complete,
@@ -26,19 +27,30 @@ pub enum RequestEnd {
     ClientGone,
 }
 
-/// It borrows, and is copied only if it has to wait for export.
+/// Everything that is known about a finished request. The parts are borrowed, and cloned only to queue a trace for export.
 #[derive(Debug)]
 pub struct Finished<'a> {
     pub head: Cow<'a, RequestInfo>,
     pub record: Cow<'a, Record>,
     pub progress: Cow<'a, Progress>,
-    /// `None` if the caller left before there was one.
+    /// `None` if the caller disconnected before the response began.
     pub status: Option<StatusCode>,
     pub ending: RequestEnd,
     pub at: Instant,
 }
 
 impl Finished<'_> {
+    /// The pool's name. Empty if the request ended before it was routed.
+    pub fn pool_label(&self) -> &str {
+        self.record.asked.as_ref().map_or("", |asked| &asked.pool)
+    }
+
+    /// The name of the tenant's entry in the policy, which a caller cannot choose. Empty if there is no tenant.
+    pub fn tenant_label(&self) -> &str {
+        self.record.tenant.as_ref().map_or("", |name| &name.listed)
+    }
+
+    /// `ok`, `client_gone` or an error code.
     pub fn outcome(&self) -> &'static str {
         match &self.ending {
             RequestEnd::Complete => "ok",
@@ -58,25 +70,26 @@ impl Finished<'_> {
         self.at - self.record.started
     }
 
-    /// As the caller saw it, from the request's first byte.
+    /// Measured as the caller sees it, from the request's first byte.
     pub fn time_to_first_token(&self) -> Option<Duration> {
         self.progress.tokens.map(|tokens| tokens.first - self.record.started)
     }
 
-    /// In the order of [`Slo::targets`](crate::policy::Slo::targets).
-    pub fn times(&self) -> [Option<Duration>; 3] {
+    /// Time to first token, time per token and total time, in the order of
+    /// [`Slo::targets`](crate::policy::Slo::targets).
+    pub fn latencies(&self) -> [Option<Duration>; 3] {
         [self.time_to_first_token(), self.progress.time_per_token(), Some(self.total())]
     }
 
-    /// A caller who left shows how long it would wait, and a WebSocket how long it would talk. Neither is a latency.
-    pub fn is_timed(&self) -> bool {
+    /// Whether its duration is a latency. That of a failure, a disconnect or a WebSocket session is not.
+    pub fn has_latency(&self) -> bool {
         matches!(self.ending, RequestEnd::Complete)
             && self.record.asked.is_some()
             && self.status != Some(StatusCode::SWITCHING_PROTOCOLS)
     }
 
-    /// Its caller left without having seen any of an answer.
-    pub fn is_given_up(&self) -> bool {
+    /// Whether the caller disconnected before receiving any of the answer.
+    pub fn is_abandoned(&self) -> bool {
         matches!(self.ending, RequestEnd::ClientGone)
             && self.record.asked.is_some()
             && self.progress.tokens.is_none()

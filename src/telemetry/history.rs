@@ -1,104 +1,138 @@
-//! The last quarter of an hour of requests, for the live page.
+//! The last 15 minutes of requests, for the live page: a queue of 5 s slices, each with a series for each pool and tenant.
 //!
-//! Counts are exact. Times are those of a fair sample, so neither the memory nor a request's cost grows with the traffic.
+//! Counts are exact. Latencies come from reservoir sampling, so neither memory nor a request's cost grows with traffic.
+//!
+//! Each worker counts in a [`SeriesCursor`] of its own, and locks the history only for a request that may have to be
+//! kept: as a sample, as one of the slowest, or as the first with its error code. Of `n` requests in a series that has
+//! room for `k` samples, that is about `k × (1 + ln(n / k))`. No worker holds samples, so more workers need no more.
 
-mod insight;
+mod report;
+mod reservoir;
 mod sample;
+mod series;
+mod waterfall;
 
-use std::{collections::VecDeque, sync::Arc, time::Duration};
+use std::{collections::VecDeque, time::Duration};
 
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
-pub use self::insight::View;
-use self::sample::{Sample, Waterfall};
+pub use self::report::{HistoryQuery, HistoryReport};
+use self::series::{HistorySeries, SeriesBuffer};
 use super::finished::Finished;
 
-const SLICE: Duration = Duration::from_secs(5);
-const SLICES: u64 = 180;
-/// The samples of one slice, which its series share.
-const SAMPLES: usize = 512;
-const LEAST_SAMPLES: usize = 8;
-/// In one slice. Further tenants are counted as one.
-const MOST_SERIES: usize = 100;
-/// A series keeps one slow request for each this many samples that it has room for, and one at least.
-const SAMPLES_FOR_A_WATERFALL: usize = 128;
-/// A view shows this many of the slowest requests, and as many of the latest failures.
-const LISTED: usize = 5;
+const SLICE_DURATION: Duration = Duration::from_secs(5);
+const MAX_SLICES: u64 = 180;
+/// Divided among the slice's series.
+const SAMPLES_PER_SLICE: usize = 512;
+const MIN_SAMPLES_PER_SERIES: usize = 8;
+/// Beyond this, each pool's further tenants are counted together as `(others)`.
+const MAX_SERIES_PER_SLICE: usize = 100;
+/// A report lists this many of the slowest requests, and as many of the latest failures.
+const MAX_LISTED_REQUESTS: usize = 5;
 
 pub struct History {
-    began: Instant,
-    slices: Mutex<VecDeque<Slice>>,
+    started: Instant,
+    /// Oldest first. A period with no requests has no slice.
+    slices: Mutex<VecDeque<TimeSlice>>,
 }
 
 #[derive(Clone)]
-struct Slice {
+struct TimeSlice {
+    /// Slices since [`History::started`].
     number: u64,
-    series: Vec<Series>,
-    /// Of the series, by the hashes of their names. Only the newest slice needs them.
-    places: HashMap<u64, usize>,
+    series: Vec<HistorySeries>,
+    /// Indexes into `series`, by a hash of pool and tenant. Only the newest slice keeps them.
+    indexes: HashMap<u64, usize>,
 }
 
-/// One tenant's requests to one pool. Either name may be empty.
-#[derive(Clone, Default)]
-struct Series {
-    pool: Arc<str>,
-    tenant: Arc<str>,
-    requests: u64,
-    failures: Vec<(&'static str, u64)>,
-    output_tokens: u64,
-    /// How many requests the samples stand for.
-    timed: usize,
-    /// Shared, so that a reader copies no more than a pointer under the lock.
-    samples: Arc<Vec<Sample>>,
-    room: usize,
-    /// The requests that met a cold start, and those of them that were never answered.
-    cold: u64,
-    cold_in_vain: u64,
-    slowest: Vec<Arc<Waterfall>>,
-    /// The first with each code.
-    failed: Vec<Arc<Waterfall>>,
+/// One worker's handle on the series of one pool and tenant.
+#[derive(Default)]
+pub struct SeriesCursor {
+    /// The slice's number and the series' index in it. `None` before the first request.
+    position: Option<(u64, usize)>,
+    buffer: SeriesBuffer,
 }
 
 impl History {
     pub(super) fn new(now: Instant) -> Self {
-        Self { began: now, slices: Mutex::default() }
+        Self { started: now, slices: Mutex::default() }
     }
 
-    pub(super) fn record(&self, finished: &Finished<'_>) {
-        let (number, mut slices) = (self.slice_at(finished.at), self.slices.lock());
-        if slices.back().is_none_or(|last| last.number < number) {
-            slices.retain(|slice| slice.number + SLICES > number);
-            let mut places = slices.back_mut().map(|last| std::mem::take(&mut last.places)).unwrap_or_default();
-            places.clear();
-            compact(&mut slices);
-            slices.push_back(Slice { number, series: Vec::new(), places });
+    /// Every request given to one `cursor` must have the same pool and tenant.
+    pub(super) fn record(&self, cursor: &mut SeriesCursor, finished: &Finished<'_>) {
+        let (number, sample_key) = (self.slice_number(finished.at), fastrand::f64());
+        if cursor.position.is_some_and(|(slice, _)| slice >= number) && cursor.buffer.try_count(finished, sample_key) {
+            return;
         }
-        let (record, mut latest) = (&finished.record, slices.iter_mut().rev());
-        let pool = record.asked.as_ref().map_or("", |asked| &asked.pool);
-        if let Some(slice) = latest.next() {
-            let before = latest.next().map_or(&[][..], |before| &before.series);
-            slice.series_of(pool, record.tenant.as_ref().map_or("", |name| &name.listed), before).record(finished);
+
+        let mut slices = self.slices.lock();
+        cursor.flush(&mut slices);
+        if slices.back().is_none_or(|newest| newest.number < number) {
+            open_slice(&mut slices, number);
+        }
+        let mut newest_first = slices.iter_mut().rev();
+        let Some(slice) = newest_first.next() else { return };
+        let index = match cursor.position {
+            Some((number, index)) if number == slice.number => index,
+            _ => {
+                let previous = newest_first.next().map_or(&[][..], |previous| &previous.series);
+                slice.series_index(finished.pool_label(), finished.tenant_label(), previous)
+            }
+        };
+        slice.series[index].record(finished, sample_key);
+        cursor.position = Some((slice.number, index));
+        cursor.buffer.refresh(&slice.series[index]);
+    }
+
+    /// Merges what `cursor` has counted into its series.
+    pub(super) fn flush(&self, cursor: &mut SeriesCursor) {
+        if !cursor.buffer.is_empty() {
+            cursor.flush(&mut self.slices.lock());
         }
     }
 
-    fn slice_at(&self, time: Instant) -> u64 {
-        (time - self.began).as_secs() / SLICE.as_secs()
+    fn slice_number(&self, time: Instant) -> u64 {
+        (time - self.started).as_secs() / SLICE_DURATION.as_secs()
     }
 }
 
-/// Frees the room that finished slices will not use, and the waterfalls that no view can show any more.
+impl SeriesCursor {
+    fn flush(&mut self, slices: &mut VecDeque<TimeSlice>) {
+        let Some((number, index)) = self.position else { return };
+        match slices.binary_search_by_key(&number, |slice| slice.number) {
+            Ok(at) => self.buffer.flush_into(&mut slices[at].series[index]),
+            // The slice has expired, and its counts with it.
+            Err(_) => *self = Self::default(),
+        }
+    }
+}
+
+/// Appends an empty slice, and drops those that have expired.
+fn open_slice(slices: &mut VecDeque<TimeSlice>, number: u64) {
+    slices.retain(|slice| slice.number + MAX_SLICES > number);
+    let mut indexes = slices.back_mut().map(|last| std::mem::take(&mut last.indexes)).unwrap_or_default();
+    indexes.clear();
+    compact(slices);
+    slices.push_back(TimeSlice { number, series: Vec::new(), indexes });
+}
+
+/// Frees the spare capacity of the slice that has just ended, and the waterfalls that no report can list any more.
 ///
-/// Every view ends now, so one that has a request also has all later ones of its series.
-fn compact(slices: &mut VecDeque<Slice>) {
+/// Every report's window ends now, so a report that covers a request also covers all later ones of its series. Once
+/// enough later requests are slower, or have failed, a waterfall can never be listed again.
+fn compact(slices: &mut VecDeque<TimeSlice>) {
     if let Some(last) = slices.back_mut() {
         last.series.shrink_to_fit();
-        last.series.iter_mut().filter_map(|series| Arc::get_mut(&mut series.samples)).for_each(Vec::shrink_to_fit);
+        last.series.iter_mut().for_each(|series| series.samples.shrink_to_fit());
     }
+    // By pool and tenant: the longest durations, and the number of failures, kept in later slices.
     let mut later: HashMap<(&str, &str), (Vec<Duration>, usize)> = HashMap::default();
-    for Series { pool, tenant, slowest, failed, .. } in slices.iter_mut().rev().flat_map(|slice| &mut slice.series) {
+    for HistorySeries { pool, tenant, slowest, failed, .. } in
+        slices.iter_mut().rev().flat_map(|slice| &mut slice.series)
+    {
         if slowest.is_empty() && failed.is_empty() {
             continue;
         }
@@ -106,76 +140,32 @@ fn compact(slices: &mut VecDeque<Slice>) {
         slowest.retain(|request| {
             let rank = totals.partition_point(|total| *total >= request.total);
             totals.insert(rank, request.total);
-            totals.truncate(LISTED);
-            rank < LISTED
+            totals.truncate(MAX_LISTED_REQUESTS);
+            rank < MAX_LISTED_REQUESTS
         });
-        failed.drain(..failed.len().saturating_sub(LISTED - *failures));
+        failed.drain(..failed.len().saturating_sub(MAX_LISTED_REQUESTS - *failures));
         *failures += failed.len();
     }
 }
 
-impl Slice {
-    /// A new one has room for an equal share of the samples, or for its share of the slice `before` if that is more.
-    fn series_of(&mut self, pool: &str, tenant: &str, before: &[Series]) -> &mut Series {
+impl TimeSlice {
+    /// Finds or adds the series for a pool and tenant.
+    ///
+    /// A new series gets an equal share of the slice's samples, or its share of the `previous` slice's requests if
+    /// that is more.
+    fn series_index(&mut self, pool: &str, tenant: &str, previous: &[HistorySeries]) -> usize {
         let key = |tenant: &str| xxh3_64_with_seed(tenant.as_bytes(), xxh3_64(pool.as_bytes()));
-        let has_place = self.series.len() < MOST_SERIES || self.places.contains_key(&key(tenant));
-        let tenant = if has_place { tenant } else { "(others)" };
-        let at = *self.places.entry(key(tenant)).or_insert_with(|| {
-            let (own, all) = before.iter().fold((0, 1), |(own, all), series| {
-                (if series.is(pool, tenant) { series.timed } else { own }, all + series.timed)
+        let fits = self.series.len() < MAX_SERIES_PER_SLICE || self.indexes.contains_key(&key(tenant));
+        let tenant = if fits { tenant } else { "(others)" };
+        *self.indexes.entry(key(tenant)).or_insert_with(|| {
+            let (own, all) = previous.iter().fold((0, 1), |(own, all), series| {
+                let is_own = *series.tenant == *tenant && *series.pool == *pool;
+                (if is_own { series.counts.answered } else { own }, all + series.counts.answered)
             });
-            let room = (SAMPLES / before.len().max(self.series.len() + 1)).max(SAMPLES * own / all).max(LEAST_SAMPLES);
-            self.series.push(Series { pool: pool.into(), tenant: tenant.into(), room, ..Series::default() });
+            let equal_share = SAMPLES_PER_SLICE / previous.len().max(self.series.len() + 1);
+            let capacity = equal_share.max(SAMPLES_PER_SLICE * own / all).max(MIN_SAMPLES_PER_SERIES);
+            self.series.push(HistorySeries::new(pool, tenant, capacity));
             self.series.len() - 1
-        });
-        &mut self.series[at]
-    }
-}
-
-impl Series {
-    fn is(&self, pool: &str, tenant: &str) -> bool {
-        *self.tenant == *tenant && *self.pool == *pool
-    }
-
-    fn record(&mut self, finished: &Finished<'_>) {
-        let is_cold = finished.record.attempts.iter().any(|attempt| attempt.is_cold);
-        self.requests += 1;
-        self.cold += u64::from(is_cold);
-        self.output_tokens = self.output_tokens.saturating_add(finished.progress.output_tokens().unwrap_or(0));
-        if finished.failure().is_some() || finished.is_given_up() {
-            let code = finished.outcome();
-            self.cold_in_vain += u64::from(is_cold && finished.record.grants().next().is_none());
-            if let Some((_, count)) = self.failures.iter_mut().find(|(known, _)| *known == code) {
-                *count += 1;
-            } else {
-                self.failures.push((code, 1));
-                self.failed.push(Arc::new(Waterfall::of(finished)));
-            }
-        } else if finished.is_timed() {
-            self.sample(finished);
-            let (rank, most) = (
-                self.slowest.partition_point(|slower| slower.total >= finished.total()),
-                self.room.div_ceil(SAMPLES_FOR_A_WATERFALL),
-            );
-            if rank < most {
-                self.slowest.insert(rank, Arc::new(Waterfall::of(finished)));
-                self.slowest.truncate(most);
-            }
-        }
-    }
-
-    /// Every request has the same chance of being kept.
-    fn sample(&mut self, finished: &Finished<'_>) {
-        self.timed += 1;
-        if self.samples.len() < self.room {
-            Arc::make_mut(&mut self.samples).push(Sample::of(finished));
-        } else if let Some(at) = Some(fastrand::usize(..self.timed)).filter(|at| *at < self.room) {
-            Arc::make_mut(&mut self.samples)[at] = Sample::of(finished);
-        }
-    }
-
-    /// With how many requests each stands for.
-    fn weighted(&self) -> impl Iterator<Item = (&Sample, f64)> {
-        self.samples.iter().map(|sample| (sample, self.timed as f64 / self.samples.len() as f64))
+        })
     }
 }

@@ -1,4 +1,9 @@
-//! Counters and histograms of finished requests. No label takes its value from a caller.
+//! Prometheus counters and histograms of finished requests.
+//!
+//! [`Metrics`] is the shared registry. Workers count in [`TenantMetrics`] and [`PoolMetrics`], which are flushed into
+//! it at each scrape. No label takes its value from a caller, so the number of series is bounded.
+
+mod local;
 
 use std::time::Duration;
 
@@ -6,16 +11,18 @@ use prometheus::{
     HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry, Result, proto::MetricFamily,
 };
 
+use self::local::{LazyHistogram, LocalCounters};
 use super::finished::Finished;
-use crate::{call::timeline::Kind, policy::Slo, stats::millis};
+use crate::{policy::Slo, stats::millis};
 
-const SECONDS: &[f64] = &[
+const LATENCY_BUCKETS: &[f64] = &[
     0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1.0, 1.5, 2.5, 5.0, 10.0, 20.0, 30.0, 60.0, 120.0, 300.0,
     600.0,
 ];
-const TOKEN_SECONDS: &[f64] =
+const PER_TOKEN_BUCKETS: &[f64] =
     &[0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1.0];
 
+/// The metric families that all workers share.
 pub struct Metrics {
     registry: Registry,
     in_flight: IntGauge,
@@ -24,11 +31,11 @@ pub struct Metrics {
     tokens: IntCounterVec,
     attempts: IntCounterVec,
     replays: IntCounterVec,
-    targets: IntCounterVec,
-    queue: HistogramVec,
-    first_token: HistogramVec,
-    per_token: HistogramVec,
-    total: HistogramVec,
+    slo_results: IntCounterVec,
+    queue_wait: HistogramVec,
+    time_to_first_token: HistogramVec,
+    time_per_token: HistogramVec,
+    duration: HistogramVec,
 }
 
 impl Metrics {
@@ -73,77 +80,117 @@ impl Metrics {
                 "Requests that joined or replayed another's generation.",
                 &["pool"],
             )?,
-            targets: counter(
+            slo_results: counter(
                 "sluicegate_slo_requests_total",
                 "Requests, by whether they met each target.",
                 &["pool", "target", "result"],
             )?,
-            queue: histogram("sluicegate_queue_wait_seconds", "Time spent waiting for a backend.", SECONDS)?,
-            first_token: histogram(
+            queue_wait: histogram(
+                "sluicegate_queue_wait_seconds",
+                "Time spent waiting for a backend.",
+                LATENCY_BUCKETS,
+            )?,
+            time_to_first_token: histogram(
                 "sluicegate_time_to_first_token_seconds",
                 "From a streamed request's first byte to its first token.",
-                SECONDS,
+                LATENCY_BUCKETS,
             )?,
-            per_token: histogram(
+            time_per_token: histogram(
                 "sluicegate_time_per_output_token_seconds",
                 "Each reply's mean time from one token to the next.",
-                TOKEN_SECONDS,
+                PER_TOKEN_BUCKETS,
             )?,
-            total: histogram(
+            duration: histogram(
                 "sluicegate_request_duration_seconds",
                 "From a dispatched request's first byte to its reply's last.",
-                SECONDS,
+                LATENCY_BUCKETS,
             )?,
             registry,
         })
     }
 
-    pub fn gather(&self, in_flight: usize) -> Vec<MetricFamily> {
+    pub(super) fn gather(&self, in_flight: usize) -> Vec<MetricFamily> {
         self.in_flight.set(in_flight.try_into().unwrap_or(i64::MAX));
         self.registry.gather()
     }
+}
 
-    pub(super) fn record(&self, finished: &Finished<'_>, slo: Slo) {
+/// One worker's share of the metrics that are labelled by pool and tenant.
+#[derive(Default)]
+pub struct TenantMetrics {
+    requests: LocalCounters<2>,
+    tokens: LocalCounters<1>,
+}
+
+impl TenantMetrics {
+    /// Every request given to one `TenantMetrics` must have the same pool and tenant.
+    pub fn record(&mut self, shared: &Metrics, finished: &Finished<'_>) {
         let Finished { record, progress, .. } = finished;
-        let pool = record.asked.as_ref().map_or("", |asked| &asked.pool);
-        let tenant = record.tenant.as_ref().map_or("", |name| &name.listed);
-        self.requests.with_label_values(&[pool, tenant, record.route.operation(), finished.outcome()]).inc();
-
-        record.calls().for_each(|purpose| self.attempts.with_label_values(&[pool, purpose.name()]).inc());
-        if record.is_replay {
-            self.replays.with_label_values(&[pool]).inc();
-        }
-
-        let observe = |histogram: &HistogramVec, duration: Option<Duration>| {
-            if let Some(duration) = duration {
-                histogram.with_label_values(&[pool]).observe(duration.as_secs_f64());
-            }
-        };
-        observe(&self.queue, record.totals(progress, finished.at).get(Kind::Queue));
-        let times @ [first_token, per_token, total] = finished.times();
-        observe(&self.first_token, first_token);
-        observe(&self.per_token, per_token);
-        // A flood of instant refusals would make an overloaded pool look fast.
-        observe(&self.total, record.grants().next().and(total));
-
-        // Whether a caller who left was waiting for each of those times.
-        let awaited = [record.asked.as_ref().is_some_and(|asked| asked.stream), false, true];
-        for (((name, target), time), is_awaited) in slo.targets().into_iter().zip(times).zip(awaited) {
-            let Some(target) = target else { continue };
-            let result = match time.filter(|_| finished.is_timed()) {
-                Some(time) if millis(time) <= target => "met",
-                Some(_) => "missed",
-                None if is_awaited && finished.is_given_up() && millis(finished.total()) > target => "missed",
-                None => continue,
-            };
-            self.targets.with_label_values(&[pool, name, result]).inc();
-        }
+        let labels = [finished.pool_label(), finished.tenant_label()];
+        self.requests.add(&shared.requests, &labels, [record.route.operation(), finished.outcome()], 1);
 
         let usage = progress.summary.usage;
         for (kind, count) in [("input", usage.input), ("cached", usage.cached), ("output", progress.output_tokens())] {
             if let Some(count) = count {
-                self.tokens.with_label_values(&[pool, tenant, kind]).inc_by(count);
+                self.tokens.add(&shared.tokens, &labels, [kind], count);
             }
+        }
+    }
+
+    pub fn flush(&mut self) {
+        self.requests.flush();
+        self.tokens.flush();
+    }
+}
+
+/// One worker's share of the metrics that are labelled by pool but not by tenant.
+#[derive(Default)]
+pub struct PoolMetrics {
+    attempts: LocalCounters<1>,
+    replays: LocalCounters<0>,
+    slo_results: LocalCounters<2>,
+    queue_wait: LazyHistogram,
+    time_to_first_token: LazyHistogram,
+    time_per_token: LazyHistogram,
+    duration: LazyHistogram,
+}
+
+impl PoolMetrics {
+    /// Every request given to one `PoolMetrics` must have the same pool.
+    pub fn record(&mut self, shared: &Metrics, finished: &Finished<'_>, queue_wait: Option<Duration>, slo: Slo) {
+        let (record, labels) = (&finished.record, [finished.pool_label()]);
+        record.calls().for_each(|purpose| self.attempts.add(&shared.attempts, &labels, [purpose.name()], 1));
+        if record.is_replay {
+            self.replays.add(&shared.replays, &labels, [], 1);
+        }
+
+        let latencies @ [first_token, per_token, total] = finished.latencies();
+        self.queue_wait.observe(&shared.queue_wait, &labels, queue_wait);
+        self.time_to_first_token.observe(&shared.time_to_first_token, &labels, first_token);
+        self.time_per_token.observe(&shared.time_per_token, &labels, per_token);
+        // Only requests that reached a backend: a flood of instant refusals would make an overloaded pool look fast.
+        self.duration.observe(&shared.duration, &labels, record.grants().next().and(total));
+
+        // A caller who waits past a target and leaves has missed it. For each target: can that happen?
+        let missable = [record.asked.as_ref().is_some_and(|asked| asked.stream), false, true];
+        for (((name, target), latency), is_missable) in slo.targets().into_iter().zip(latencies).zip(missable) {
+            let Some(target) = target else { continue };
+            let result = match latency.filter(|_| finished.has_latency()) {
+                Some(latency) if millis(latency) <= target => "met",
+                Some(_) => "missed",
+                None if is_missable && finished.is_abandoned() && millis(finished.total()) > target => "missed",
+                None => continue,
+            };
+            self.slo_results.add(&shared.slo_results, &labels, [name, result], 1);
+        }
+    }
+
+    pub fn flush(&mut self) {
+        self.attempts.flush();
+        self.replays.flush();
+        self.slo_results.flush();
+        for histogram in [&self.queue_wait, &self.time_to_first_token, &self.time_per_token, &self.duration] {
+            histogram.flush();
         }
     }
 }

@@ -16,26 +16,27 @@ use crate::{
     stats::millis,
 };
 
-/// Makes spans, with one reading of both clocks to turn instants into times of day.
-pub struct SpanMaker {
+/// Builds spans. It reads the monotonic and wall clocks once, to convert instants to wall-clock times.
+pub struct SpanBuilder {
     scope: InstrumentationScope,
     now: (Instant, SystemTime),
 }
 
-impl SpanMaker {
+impl SpanBuilder {
     pub fn new() -> Self {
         let scope = InstrumentationScope::builder("sluicegate").with_version(env!("CARGO_PKG_VERSION")).build();
         Self { scope, now: (Instant::now(), SystemTime::now()) }
     }
 
-    pub fn make(&self, finished: &Finished<'_>, spans: &mut Vec<SpanData>) {
+    /// Appends the request's server span and its children to `spans`.
+    pub fn build(&self, finished: &Finished<'_>, spans: &mut Vec<SpanData>) {
         let record = &finished.record;
         let (root, operation) = (new_span_id(), record.route.operation());
         let name = match record.asked.as_ref().and_then(|asked| asked.model.as_ref()) {
             Some(model) => format!("{operation} {model}").into(),
             None => operation.into(),
         };
-        let mut server = self.span(
+        let mut server = self.blank_span(
             finished,
             name,
             root,
@@ -46,20 +47,26 @@ impl SpanMaker {
         server.parent_span_is_remote = record.trace.parent.is_some();
         server.attributes = request_attributes(finished).0;
         if let Some(failure) = finished.failure() {
-            // A caller's mistake is not the server's error.
-            mark(&mut server, failure, !failure.status.is_client_error());
+            // A 4xx is the caller's error, so the server span's status stays unset.
+            record_failure(&mut server, failure, !failure.status.is_client_error());
         }
         spans.push(server);
         record.phases(&finished.progress, finished.at, |phase| {
-            spans.push(self.phase(finished, phase, record.attempts.get(phase.attempt), root));
+            spans.push(self.phase_span(finished, phase, record.attempts.get(phase.attempt), root));
         });
         if let Some(hedge) = record.lost_hedge.as_deref() {
             let phase = Phase { kind: Kind::Attempt, start: hedge.queued, end: finished.at, attempt: 1 };
-            spans.push(self.phase(finished, phase, Some(hedge), root));
+            spans.push(self.phase_span(finished, phase, Some(hedge), root));
         }
     }
 
-    fn phase(&self, finished: &Finished<'_>, mut phase: Phase, attempt: Option<&Attempt>, root: SpanId) -> SpanData {
+    fn phase_span(
+        &self,
+        finished: &Finished<'_>,
+        mut phase: Phase,
+        attempt: Option<&Attempt>,
+        root: SpanId,
+    ) -> SpanData {
         let cancelled = attempt.and_then(|attempt| attempt.cancelled).filter(|_| phase.kind == Kind::Attempt);
         phase.end = cancelled.unwrap_or(phase.end);
         let grant = attempt.and_then(|attempt| attempt.grant.as_ref());
@@ -68,26 +75,28 @@ impl SpanMaker {
             Some(grant) if phase.kind.is_within_attempt() => (new_span_id(), grant.span),
             _ => (new_span_id(), root),
         };
-        let mut span = self.span(finished, phase.kind.name().into(), id, parent, (phase.start, phase.end));
-        let mut attributes = Attributes::default();
+        let mut span = self.blank_span(finished, phase.kind.name().into(), id, parent, (phase.start, phase.end));
+        let mut attributes = SpanAttributes::default();
         match (phase.kind, grant, finished.progress.tokens) {
             (Kind::Queue, Some(grant), _) => {
-                attributes.put("sluicegate.backend", grant.backend.url.clone());
-                attributes.put("sluicegate.reason", grant.reason);
-                attributes.count("sluicegate.predicted_cached_tokens", Some(grant.predicted_tokens));
+                attributes.set("sluicegate.backend", grant.backend.url.clone());
+                attributes.set("sluicegate.reason", grant.reason);
+                attributes.set_count("sluicegate.predicted_cached_tokens", Some(grant.predicted_tokens));
             }
             (Kind::Attempt, Some(grant), _) => {
                 span.span_kind = SpanKind::Client;
-                attributes.maybe("sluicegate.purpose", attempt.map(|attempt| attempt.purpose.name()));
-                attributes.maybe("sluicegate.cancelled", cancelled.map(|_| true));
-                attributes.put("server.address", grant.backend.endpoint.host().to_owned());
-                attributes.put("server.port", i64::from(grant.backend.endpoint.port()));
-                attributes.count("http.request.resend_count", Some(phase.attempt as u64).filter(|count| *count > 0));
+                attributes.set_if_some("sluicegate.purpose", attempt.map(|attempt| attempt.purpose.name()));
+                attributes.set_if_some("sluicegate.cancelled", cancelled.map(|_| true));
+                attributes.set("server.address", grant.backend.endpoint.host().to_owned());
+                attributes.set("server.port", i64::from(grant.backend.endpoint.port()));
+                attributes
+                    .set_count("http.request.resend_count", Some(phase.attempt as u64).filter(|count| *count > 0));
             }
             (Kind::Decode, _, tokens) if phase.attempt + 1 == finished.record.attempts.len() => {
-                attributes.count("sluicegate.decode.tokens", finished.progress.output_tokens());
-                attributes.maybe("sluicegate.decode.mean_gap_ms", finished.progress.time_per_token().map(millis));
-                attributes.maybe("sluicegate.decode.longest_gap_ms", tokens.map(|tokens| millis(tokens.longest_gap)));
+                attributes.set_count("sluicegate.decode.tokens", finished.progress.output_tokens());
+                attributes.set_if_some("sluicegate.decode.mean_gap_ms", finished.progress.time_per_token().map(millis));
+                attributes
+                    .set_if_some("sluicegate.decode.longest_gap_ms", tokens.map(|tokens| millis(tokens.longest_gap)));
             }
             _ => {}
         }
@@ -98,12 +107,12 @@ impl SpanMaker {
                 .and_then(|attempt| attempt.failure.as_ref())
                 .or(finished.failure().filter(|_| cancelled.is_none()))
         {
-            mark(&mut span, failure, true);
+            record_failure(&mut span, failure, true);
         }
         span
     }
 
-    fn span(
+    fn blank_span(
         &self,
         finished: &Finished<'_>,
         name: Cow<'static, str>,
@@ -130,36 +139,37 @@ impl SpanMaker {
     }
 }
 
-fn mark(span: &mut SpanData, failure: &Failure, is_error: bool) {
+/// Sets `error.type` and, if `is_error`, the span's error status.
+fn record_failure(span: &mut SpanData, failure: &Failure, is_error: bool) {
     span.attributes.push(KeyValue::new("error.type", failure.code.name()));
     if is_error {
         span.status = Status::error(failure.message.clone());
     }
 }
 
-fn request_attributes(finished: &Finished<'_>) -> Attributes {
+fn request_attributes(finished: &Finished<'_>) -> SpanAttributes {
     let Finished { head, record, progress, .. } = finished;
-    let mut attributes = Attributes(Vec::with_capacity(24));
-    attributes.put("http.request.method", head.method.to_string());
-    attributes.put("url.path", head.path.clone());
-    attributes.maybe("http.response.status_code", finished.status.map(|status| i64::from(status.as_u16())));
-    attributes.put("sluicegate.request_id", head.id.clone());
-    attributes.put("sluicegate.outcome", finished.outcome());
+    let mut attributes = SpanAttributes(Vec::with_capacity(24));
+    attributes.set("http.request.method", head.method.to_string());
+    attributes.set("url.path", head.path.clone());
+    attributes.set_if_some("http.response.status_code", finished.status.map(|status| i64::from(status.as_u16())));
+    attributes.set("sluicegate.request_id", head.id.clone());
+    attributes.set("sluicegate.outcome", finished.outcome());
     if matches!(finished.ending, RequestEnd::ClientGone) {
-        attributes.put("error.type", finished.outcome());
+        attributes.set("error.type", finished.outcome());
     }
-    attributes.maybe("sluicegate.tenant", record.tenant.as_ref().map(|name| name.actual.clone()));
-    attributes.put("sluicegate.priority", record.priority.name());
-    attributes.maybe("sluicegate.cache", record.cached.map(Cached::name));
-    attributes.put("gen_ai.operation.name", record.route.operation());
+    attributes.set_if_some("sluicegate.tenant", record.tenant.as_ref().map(|name| name.actual.clone()));
+    attributes.set("sluicegate.priority", record.priority.name());
+    attributes.set_if_some("sluicegate.cache", record.cached.map(Cached::name));
+    attributes.set("gen_ai.operation.name", record.route.operation());
     if let Some(asked) = &record.asked {
-        attributes.put("sluicegate.pool", asked.pool.clone());
-        attributes.maybe("gen_ai.request.model", asked.model.clone());
-        attributes.maybe("gen_ai.request.max_tokens", asked.max_tokens.map(i64::from));
-        attributes.maybe("gen_ai.request.temperature", asked.temperature);
-        attributes.put("gen_ai.request.stream", asked.stream);
+        attributes.set("sluicegate.pool", asked.pool.clone());
+        attributes.set_if_some("gen_ai.request.model", asked.model.clone());
+        attributes.set_if_some("gen_ai.request.max_tokens", asked.max_tokens.map(i64::from));
+        attributes.set_if_some("gen_ai.request.temperature", asked.temperature);
+        attributes.set("gen_ai.request.stream", asked.stream);
     }
-    attributes.maybe(
+    attributes.set_if_some(
         "gen_ai.provider.name",
         record.grants().next_back().map(|grant| EngineProfile::of(grant.backend.engine()).provider_name),
     );
@@ -167,30 +177,32 @@ fn request_attributes(finished: &Finished<'_>) -> Attributes {
     let summary = &progress.summary;
     let reasons = Some(&summary.finish_reasons).filter(|reasons| !reasons.is_empty());
     let reasons = reasons.map(|reasons| Value::Array(Array::String(reasons.iter().cloned().map(Into::into).collect())));
-    attributes.maybe("gen_ai.response.id", summary.id.clone());
-    attributes.maybe("gen_ai.response.model", summary.model.clone());
-    attributes.maybe("gen_ai.response.finish_reasons", reasons);
-    attributes
-        .maybe("gen_ai.response.time_to_first_chunk", finished.time_to_first_token().map(|time| time.as_secs_f64()));
-    attributes.count("gen_ai.usage.input_tokens", summary.usage.input);
-    attributes.count("gen_ai.usage.output_tokens", progress.output_tokens());
-    attributes.count("gen_ai.usage.cache_read.input_tokens", summary.usage.cached);
+    attributes.set_if_some("gen_ai.response.id", summary.id.clone());
+    attributes.set_if_some("gen_ai.response.model", summary.model.clone());
+    attributes.set_if_some("gen_ai.response.finish_reasons", reasons);
+    attributes.set_if_some(
+        "gen_ai.response.time_to_first_chunk",
+        finished.time_to_first_token().map(|time| time.as_secs_f64()),
+    );
+    attributes.set_count("gen_ai.usage.input_tokens", summary.usage.input);
+    attributes.set_count("gen_ai.usage.output_tokens", progress.output_tokens());
+    attributes.set_count("gen_ai.usage.cache_read.input_tokens", summary.usage.cached);
     attributes
 }
 
 #[derive(Default)]
-struct Attributes(Vec<KeyValue>);
+struct SpanAttributes(Vec<KeyValue>);
 
-impl Attributes {
-    fn put(&mut self, key: &'static str, value: impl Into<Value>) {
+impl SpanAttributes {
+    fn set(&mut self, key: &'static str, value: impl Into<Value>) {
         self.0.push(KeyValue::new(key, value));
     }
 
-    fn maybe(&mut self, key: &'static str, value: Option<impl Into<Value>>) {
+    fn set_if_some(&mut self, key: &'static str, value: Option<impl Into<Value>>) {
         self.0.extend(value.map(|value| KeyValue::new(key, value)));
     }
 
-    fn count(&mut self, key: &'static str, count: Option<u64>) {
-        self.maybe(key, count.and_then(|count| i64::try_from(count).ok()));
+    fn set_count(&mut self, key: &'static str, count: Option<u64>) {
+        self.set_if_some(key, count.and_then(|count| i64::try_from(count).ok()));
     }
 }

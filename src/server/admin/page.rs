@@ -12,7 +12,7 @@ use crate::{
     planner::{InputField, PlanBuilder},
     policy::units::round_to_u64,
     stats::{mean, output::STYLE},
-    telemetry::View,
+    telemetry::HistoryQuery,
 };
 
 /// It may load nothing from elsewhere, and run no text as script.
@@ -57,19 +57,19 @@ async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> 
 async fn live(app: &App, query: &[(String, String)]) -> Result<String, Refusal> {
     let given = |name: &str| query.iter().find(|(key, _)| key == name).map(|(_, value)| value.clone());
     let window = Duration::from_secs(given("window").and_then(|seconds| seconds.parse().ok()).unwrap_or(300));
-    let (view, telemetry, current) =
-        (View { window, pool: given("pool"), tenant: given("tenant") }, app.telemetry.clone(), app.current());
+    let (selection, telemetry, current) =
+        (HistoryQuery { window, pool: given("pool"), tenant: given("tenant") }, app.telemetry.clone(), app.current());
     let (slo, now) = (current.policy.slo, Instant::now());
-    let mut insight = aside(move || telemetry.history.insight(&view, slo, now)).await?;
+    let mut report = aside(move || telemetry.history_report(&selection, slo, now)).await?;
 
-    let pool = insight.measured_pool.as_ref().and_then(|name| current.pools.get(name).ok());
-    if let Some((measured, pool)) = insight.measured.as_mut().zip(pool) {
+    let pool = report.measured_pool.as_ref().and_then(|name| current.pools.get(name).ok());
+    if let Some((measured, pool)) = report.measured.as_mut().zip(pool) {
         let limits: Vec<f64> =
             pool.status().backends.iter().filter(|it| it.health == "up").map(|it| it.limit.into()).collect();
         measured.slots = mean(limits.iter().copied()).map(round_to_u64);
         measured.replicas = measured.slots.map(|_| limits.len() as u64);
     }
-    let mut data = json!(insight);
+    let mut data = json!(report);
     data["jaeger_url"] = current
         .policy
         .telemetry

@@ -1,17 +1,24 @@
-//! The access log's line of JSON.
+//! Formats a finished request as one JSON line of the access log.
 
-use std::{ops::Not, time::SystemTime};
+use std::{fmt::Display, ops::Not, time::SystemTime};
 
+use humantime::Rfc3339Timestamp;
+use opentelemetry::TraceId;
 use serde::{Serialize, Serializer};
 
 use super::finished::Finished;
-use crate::{call::timeline::Cached, stats::millis};
+use crate::{
+    call::timeline::{Cached, Totals},
+    stats::millis,
+};
 
 #[derive(Serialize)]
-struct Line<'a> {
-    time: String,
+struct AccessLogLine<'a> {
+    #[serde(serialize_with = "display")]
+    time: Rfc3339Timestamp,
     request_id: &'a str,
-    trace_id: String,
+    #[serde(serialize_with = "display")]
+    trace_id: TraceId,
     method: &'a str,
     path: &'a str,
     status: Option<u16>,
@@ -29,7 +36,7 @@ struct Line<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     cache: Option<&'static str>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
-    failures: Vec<Failed<'a>>,
+    failures: Vec<LoggedFailure<'a>>,
     #[serde(skip_serializing_if = "Not::not")]
     unread: bool,
     input_tokens: Option<u64>,
@@ -38,24 +45,25 @@ struct Line<'a> {
     ttft_ms: Option<f64>,
     total_ms: f64,
     #[serde(serialize_with = "phases")]
-    phases_ms: &'a Finished<'a>,
+    phases_ms: &'a Totals,
 }
 
 /// An attempt that failed.
 #[derive(Serialize)]
-struct Failed<'a> {
+struct LoggedFailure<'a> {
     backend: Option<&'a str>,
     purpose: &'static str,
     error: &'a str,
 }
 
-pub fn line(finished: &Finished<'_>) -> Vec<u8> {
+/// Replaces the contents of `buffer` with the line, including its newline.
+pub fn write_line(buffer: &mut Vec<u8>, finished: &Finished<'_>, totals: &Totals) {
     let Finished { head, record, progress, .. } = finished;
     let asked = record.asked.as_ref();
-    let line = Line {
-        time: humantime::format_rfc3339_millis(SystemTime::now()).to_string(),
+    let line = AccessLogLine {
+        time: humantime::format_rfc3339_millis(SystemTime::now()),
         request_id: &head.id,
-        trace_id: record.trace.id.to_string(),
+        trace_id: record.trace.id,
         method: head.method.as_str(),
         path: &head.path,
         status: finished.status.map(|status| status.as_u16()),
@@ -75,7 +83,7 @@ pub fn line(finished: &Finished<'_>) -> Vec<u8> {
             .iter()
             .filter(|_| record.attempts.len() > 1)
             .filter_map(|attempt| {
-                Some(Failed {
+                Some(LoggedFailure {
                     backend: attempt.grant.as_ref().map(|grant| &*grant.backend.url),
                     purpose: attempt.purpose.name(),
                     error: &attempt.failure.as_ref()?.message,
@@ -88,16 +96,18 @@ pub fn line(finished: &Finished<'_>) -> Vec<u8> {
         output_tokens: progress.output_tokens(),
         ttft_ms: finished.time_to_first_token().map(millis),
         total_ms: millis(finished.total()),
-        phases_ms: finished,
+        phases_ms: totals,
     };
-    let mut bytes = Vec::with_capacity(640);
-    // Neither these fields nor a vector can fail.
-    drop(serde_json::to_writer(&mut bytes, &line));
-    bytes.push(b'\n');
-    bytes
+    buffer.clear();
+    // Serialising these fields into a vector cannot fail.
+    drop(serde_json::to_writer(&mut *buffer, &line));
+    buffer.push(b'\n');
 }
 
-fn phases<S: Serializer>(finished: &Finished<'_>, serializer: S) -> Result<S::Ok, S::Error> {
-    let totals = finished.record.totals(&finished.progress, finished.at);
+fn display<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, S::Error> {
+    serializer.collect_str(value)
+}
+
+fn phases<S: Serializer>(totals: &Totals, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_map(totals.iter().map(|(kind, duration)| (kind.name(), millis(duration))))
 }

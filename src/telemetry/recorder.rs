@@ -1,0 +1,177 @@
+//! Per-worker recording of finished requests.
+//!
+//! Counters that all workers write would bounce cache lines between cores on every request. So each worker counts in
+//! its own shard, which is merged into the shared totals whenever they are read, and when the recorder is dropped.
+//!
+//! Locks are taken in this order: the list of shards, a shard, the history.
+
+use std::sync::{Arc, atomic::Ordering::Relaxed};
+
+use foldhash::fast::RandomState;
+use indexmap::{Equivalent, IndexMap};
+use parking_lot::Mutex;
+
+use super::{
+    Telemetry, access_log,
+    finished::Finished,
+    history::{History, SeriesCursor},
+    metrics::{PoolMetrics, TenantMetrics},
+};
+use crate::{call::timeline::Kind, policy::Slo};
+
+/// Records one worker's finished requests. Any thread may use it, but it is fast only while one does.
+///
+/// It is aligned to whole cache lines, so that two workers' `Arc<Recorder>` counts never share one.
+#[repr(align(128))]
+pub struct Recorder {
+    pub telemetry: Arc<Telemetry>,
+    shard: Arc<RecorderShard>,
+}
+
+/// What one recorder has counted and not yet merged. Its lock is contended only during a merge.
+#[derive(Default)]
+#[repr(align(128))]
+pub(super) struct RecorderShard(Mutex<ShardState>);
+
+/// Pool and tenant names come from the policy and never from a caller, which bounds both maps.
+#[derive(Default)]
+struct ShardState {
+    /// By pool and tenant.
+    tenants: IndexMap<(Box<str>, Box<str>), TenantShard, RandomState>,
+    pools: IndexMap<Box<str>, PoolMetrics, RandomState>,
+    /// Reused for each line of the access log.
+    log_line: Vec<u8>,
+}
+
+/// One worker's counts of one tenant's requests to one pool.
+struct TenantShard {
+    /// An index into [`ShardState::pools`].
+    pool_index: usize,
+    metrics: TenantMetrics,
+    history: SeriesCursor,
+}
+
+/// A borrowed pool and tenant, which looks up an owned pair without allocating.
+#[derive(Hash)]
+struct PoolAndTenant<'a>(&'a str, &'a str);
+
+impl Equivalent<(Box<str>, Box<str>)> for PoolAndTenant<'_> {
+    fn equivalent(&self, (pool, tenant): &(Box<str>, Box<str>)) -> bool {
+        *self.0 == **pool && *self.1 == **tenant
+    }
+}
+
+impl Recorder {
+    pub(super) fn new(telemetry: Arc<Telemetry>) -> Self {
+        let shard = Arc::<RecorderShard>::default();
+        telemetry.shards.lock().push(shard.clone());
+        Self { telemetry, shard }
+    }
+
+    /// Adds a request to the metrics, the history, the access log and, if it is sampled, the traces.
+    pub fn record(&self, finished: &Finished<'_>, slo: Slo) {
+        let telemetry = &*self.telemetry;
+        let totals = finished.record.totals(&finished.progress, finished.at);
+        let (pool, tenant) = (finished.pool_label(), finished.tenant_label());
+
+        let mut state = self.shard.0.lock();
+        let ShardState { tenants, pools, log_line } = &mut *state;
+        let index = tenants.get_index_of(&PoolAndTenant(pool, tenant)).unwrap_or_else(|| {
+            let pool_entry = pools.entry(pool.into());
+            let pool_index = pool_entry.index();
+            pool_entry.or_default();
+            let shard = TenantShard { pool_index, metrics: TenantMetrics::default(), history: SeriesCursor::default() };
+            tenants.insert_full((pool.into(), tenant.into()), shard).0
+        });
+        let shard = &mut tenants[index];
+        shard.metrics.record(&telemetry.metrics, finished);
+        pools[shard.pool_index].record(&telemetry.metrics, finished, totals.get(Kind::Queue), slo);
+        telemetry.history.record(&mut shard.history, finished);
+        if telemetry.access_log_enabled.load(Relaxed) {
+            access_log::write_line(log_line, finished, &totals);
+            telemetry.access_log.push(log_line);
+        }
+        drop(state);
+
+        if let Some(exporter) = telemetry.exporter.as_ref().filter(|_| finished.record.trace.sampled == Some(true)) {
+            exporter.push(finished);
+        }
+    }
+}
+
+impl Drop for Recorder {
+    fn drop(&mut self) {
+        self.shard.flush_metrics();
+        self.shard.flush_history(&self.telemetry.history);
+        self.telemetry.shards.lock().retain(|shard| !Arc::ptr_eq(shard, &self.shard));
+    }
+}
+
+impl RecorderShard {
+    pub(super) fn flush_metrics(&self) {
+        let mut state = self.0.lock();
+        state.tenants.values_mut().for_each(|tenant| tenant.metrics.flush());
+        state.pools.values_mut().for_each(PoolMetrics::flush);
+    }
+
+    pub(super) fn flush_history(&self, history: &History) {
+        self.0.lock().tenants.values_mut().for_each(|tenant| history.flush(&mut tenant.history));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::{borrow::Cow, io, time::Duration};
+
+    use http::Method;
+    use serde_json::json;
+    use tokio::time::Instant;
+
+    use super::*;
+    use crate::{
+        Policy,
+        call::timeline::{Timeline, Trace},
+        protocol::route::Route,
+        telemetry::{
+            HistoryQuery,
+            finished::{RequestEnd, RequestInfo},
+        },
+        upstream::net::Tcp,
+    };
+
+    fn record_one(recorder: &Recorder, at: Instant) {
+        let timeline = Timeline::new(Route::of(&Method::GET, "/"), Trace::new(None, None), at);
+        let finished = Finished {
+            head: Cow::Owned(RequestInfo { id: String::new(), method: Method::GET, path: String::new() }),
+            record: Cow::Borrowed(&timeline.read()),
+            progress: Cow::default(),
+            status: None,
+            ending: RequestEnd::Complete,
+            at,
+        };
+        recorder.record(&finished, Slo::default());
+    }
+
+    #[test]
+    fn counts_are_exact_across_live_and_dropped_recorders() {
+        let policy: Policy = "pools: {p: {backends: a}}".parse().unwrap();
+        let telemetry = Arc::new(Telemetry::new(&policy.settings, Arc::new(Tcp), Box::new(io::sink())).unwrap());
+        let (live, dropped, start) = (telemetry.recorder(), telemetry.recorder(), Instant::now());
+        for second in 0..30 {
+            record_one(&live, start + Duration::from_secs(second));
+            record_one(&dropped, start + Duration::from_secs(second));
+        }
+        drop(dropped);
+        assert_eq!(telemetry.shards.lock().len(), 1);
+
+        let query = HistoryQuery { window: Duration::from_mins(1), ..HistoryQuery::default() };
+        // Reading twice must not count anything twice.
+        for _ in 0..2 {
+            let metrics = prometheus::TextEncoder::new().encode_to_string(&telemetry.gather_metrics(0)).unwrap();
+            assert!(metrics.lines().any(|line| line.starts_with("sluicegate_requests_total") && line.ends_with(" 60")));
+            assert!(!metrics.contains("sluicegate_tokens_total") && !metrics.contains("_bucket"), "{metrics}");
+            let report = telemetry.history_report(&query, Slo::default(), start + Duration::from_secs(30));
+            assert_eq!(json!(report)["requests"], 60);
+        }
+    }
+}
