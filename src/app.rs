@@ -1,9 +1,10 @@
-//! The state that all workers share.
+//! The state that all workers share: the current policy snapshot, what outlives a reload, and the background tasks.
 
 mod background;
 mod drain;
 mod per_snapshot;
 mod reload;
+mod supervisor;
 
 use std::{
     io::Write,
@@ -19,7 +20,11 @@ use tokio::{
     time::Instant,
 };
 
-pub use self::{per_snapshot::PerSnapshot, reload::ReloadStatus};
+pub use self::{
+    per_snapshot::PerSnapshot,
+    reload::ReloadStatus,
+    supervisor::{SupervisedTasks, Supervisor},
+};
 use crate::{
     balance::{Pools, retry_budget::RetryBudgets},
     call::{
@@ -34,6 +39,7 @@ use crate::{
     upstream::net::Network,
 };
 
+/// One gateway's shared state. Whatever depends on the policy is in its [`Snapshot`].
 pub struct App {
     pub network: Arc<dyn Network>,
     pub telemetry: Arc<Telemetry>,
@@ -41,16 +47,18 @@ pub struct App {
     pub response_owners: Arc<ResponseOwners>,
     pub idempotency: Arc<IdempotencyTable>,
     pub drain: Arc<Drain>,
+    pub supervisor: Supervisor,
     pub reloads: Mutex<ReloadStatus>,
-    /// Has the policy's file read again, whether or not it has changed.
+    /// Notify this to reload the policy's file, whether or not it has changed.
     pub reload_now: Arc<Notify>,
-    /// The policy that it started with.
-    first: Policy,
+    /// The policy at startup, whose listeners and worker count stay in effect.
+    initial_policy: Policy,
     current: watch::Sender<Arc<Snapshot>>,
+    /// Set once the first health checks are done and the embedding model is loaded.
     has_started: AtomicBool,
 }
 
-/// One policy, with the state that goes with each of its names.
+/// One version of the policy, with the state of the tenants, pools, caches and store that it names.
 pub struct Snapshot {
     pub policy: Arc<Settings>,
     pub tenants: Arc<TenantRegistry>,
@@ -66,22 +74,27 @@ impl Snapshot {
         self.store.clone().filter(|store| store.shares(what))
     }
 
-    /// Nothing here can fail, so state is touched only for a policy that will be in force.
-    fn new(policy: Arc<Settings>, before: Option<&Self>, network: &Arc<dyn Network>) -> Arc<Self> {
+    /// Carries state over from `previous`. This cannot fail, so a rejected policy never changes any state.
+    fn new(policy: Arc<Settings>, previous: Option<&Self>, network: &Arc<dyn Network>) -> Arc<Self> {
         policy.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         let store = policy
             .store
             .as_ref()
-            .map(|store| SharedStore::new(store, before.and_then(|before| before.store.as_deref()), network));
+            .map(|store| SharedStore::new(store, previous.and_then(|previous| previous.store.as_deref()), network));
         Arc::new(Self {
             tenants: Arc::new(TenantRegistry::new(
                 policy.clone(),
-                before.map(|before| &*before.tenants),
+                previous.map(|previous| &*previous.tenants),
                 Instant::now(),
             )),
-            retries: Arc::new(RetryBudgets::new(&policy, before.map(|before| &*before.retries))),
-            pools: Arc::new(Pools::new(&policy, before.map(|before| &*before.pools))),
-            caches: Caches::new(&policy, before.and_then(|before| before.caches.as_deref()), network, store.as_ref()),
+            retries: Arc::new(RetryBudgets::new(&policy, previous.map(|previous| &*previous.retries))),
+            pools: Arc::new(Pools::new(&policy, previous.map(|previous| &*previous.pools))),
+            caches: Caches::new(
+                &policy,
+                previous.and_then(|previous| previous.caches.as_deref()),
+                network,
+                store.as_ref(),
+            ),
             store,
             policy,
         })
@@ -89,6 +102,7 @@ impl Snapshot {
 }
 
 impl App {
+    /// `log` receives the access log.
     pub fn new(policy: Policy, network: Arc<dyn Network>, log: Box<dyn Write + Send>) -> Result<Self, String> {
         Ok(Self {
             telemetry: Arc::new(Telemetry::new(&policy.settings, network.clone(), log)?),
@@ -98,13 +112,15 @@ impl App {
             reloads: Mutex::default(),
             reload_now: Arc::default(),
             current: watch::Sender::new(Snapshot::new(policy.settings.clone(), None, &network)),
-            first: policy,
+            initial_policy: policy,
             has_started: AtomicBool::new(false),
             drain: Arc::default(),
+            supervisor: Supervisor::default(),
             network,
         })
     }
 
+    /// The snapshot of the policy that is now in effect.
     pub fn current(&self) -> Arc<Snapshot> {
         self.current.borrow().clone()
     }
@@ -112,7 +128,7 @@ impl App {
     /// `Err` says why the gateway should not be sent traffic.
     pub fn readiness(&self) -> Result<(), &'static str> {
         let current = self.current();
-        // A backend or a model that a reload adds does not take the gateway out of service.
+        // `has_started` is never cleared, so a backend or model that a reload adds does not make the gateway unready.
         let is_loading = current.caches.as_ref().is_some_and(|caches| caches.is_loading());
         let is_checked = current.pools.iter().all(|pool| pool.is_checked())
             && current.store.iter().all(|store| store.has_been_probed());

@@ -3,9 +3,10 @@
 pub mod acceptor;
 pub mod admin;
 pub mod connection;
-mod gauges;
+mod critical_path;
 mod handshake;
 pub mod listener;
+mod metrics;
 mod status;
 mod workers;
 
@@ -14,14 +15,14 @@ use std::{io, net::SocketAddr, sync::Arc, time::Duration};
 use futures_util::FutureExt;
 use tokio::{sync::Notify, time::timeout};
 
-use self::{acceptor::Acceptor, listener::Listener, workers::Workers};
+use self::{acceptor::Acceptor, critical_path::CriticalPathThread, listener::Listener, workers::Workers};
 use crate::{app::App, call::drain::Stage, policy::Policy, runtime::descriptors, upstream::net::Tcp};
 
-const ADMIN_CONNECTIONS: usize = 256;
-const ADMIN_IS_FULL: &str = "the admin port has as many busy connections as it may; try again shortly";
-const IS_FULL: &str =
+const MAX_ADMIN_CONNECTIONS: usize = 256;
+const ADMIN_FULL_MESSAGE: &str = "the admin port has as many busy connections as it may; try again shortly";
+const GATEWAY_FULL_MESSAGE: &str =
     "the gateway has as many busy connections as it may (`server.max_connections`); try again shortly";
-const FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
+const SPAN_FLUSH_TIMEOUT: Duration = Duration::from_secs(2);
 
 /// A gateway whose ports are open.
 ///
@@ -52,7 +53,7 @@ impl Gateway {
     ///
     /// # Errors
     ///
-    /// If a port cannot be opened, or an `OTEL_*` variable is wrong.
+    /// If a port cannot be opened, or an `OTEL_*` variable is invalid.
     pub fn bind(policy: Policy) -> io::Result<Self> {
         let listener = Listener::bind(policy.settings.server.listen.0, "`--listen` or `server.listen`")?;
         let admin = Listener::bind(policy.settings.server.admin.0, "`--admin` or `server.admin`")?;
@@ -73,15 +74,17 @@ impl Gateway {
         self.admin.address
     }
 
+    /// Notify this to reload the policy's file.
     pub(crate) fn reload_trigger(&self) -> Arc<Notify> {
         self.app.reload_now.clone()
     }
 
-    /// Serves until `stop` resolves, and then drains: it goes unready, takes requests for three more seconds, and lets
-    /// those in flight finish within `server.drain_timeout`.
+    /// Serves until `stop` resolves, and then drains: it fails `/readyz`, takes requests for three more seconds, and
+    /// lets those in flight finish within `server.drain_timeout`.
     ///
-    /// Requests are served on the gateway's own threads. The admin port, health checks, reloading and
-    /// the export of spans run on the tokio runtime that awaits this.
+    /// The gateway starts its own threads: the workers, which serve requests, and one for the queues' timers and the
+    /// store's connection. The admin port, health checks, discovery, reloading and span export run on the tokio runtime
+    /// that awaits this, so a pause in that runtime delays them but does not stall requests.
     ///
     /// # Errors
     ///
@@ -90,20 +93,21 @@ impl Gateway {
         self.run_until(stop.map(|()| Stage::Leaving)).await
     }
 
-    /// `stop` gives the stage at which draining begins.
+    /// Like [`run`](Self::run), but `stop` gives the stage at which draining begins.
     pub(crate) async fn run_until(self, stop: impl Future<Output = Stage>) -> io::Result<()> {
         let Self { app, listener, admin } = self;
-        let mut tasks = app.spawn_background();
+        let critical_path = CriticalPathThread::start()?;
+        let mut tasks = app.spawn_background(&critical_path.runtime);
         let admin_app = app.clone();
-        let doorman = |reason| Acceptor::new(app.telemetry.metrics.refused_connections.clone(), reason);
-        let serve = move |stream, peer, place| drop(tokio::spawn(admin::serve(stream, peer, place, admin_app.clone())));
-        tasks.spawn(doorman(ADMIN_IS_FULL).accept(admin, || ADMIN_CONNECTIONS, serve));
-        let workers = Workers::start(&app, listener, doorman(IS_FULL))?;
+        let acceptor = |reason| Acceptor::new(app.telemetry.metrics.refused_connections.clone(), reason);
+        let serve = move |stream, peer, slot| drop(tokio::spawn(admin::serve(stream, peer, slot, admin_app.clone())));
+        tasks.spawn("admin listener", acceptor(ADMIN_FULL_MESSAGE).accept(admin, || MAX_ADMIN_CONNECTIONS, serve));
+        let workers = Workers::start(&app, listener, acceptor(GATEWAY_FULL_MESSAGE))?;
         app.drain.advance(stop.await);
         app.drain.reaches(Stage::Drained).await;
         workers.join().await;
         if let Some(exporter) = &app.telemetry.exporter {
-            drop(timeout(FLUSH_TIMEOUT, exporter.flush()).await);
+            drop(timeout(SPAN_FLUSH_TIMEOUT, exporter.flush()).await);
         }
         let log = app.telemetry.access_log.clone();
         Ok(tokio::task::spawn_blocking(move || log.wait_until_written()).await?)

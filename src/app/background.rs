@@ -1,30 +1,30 @@
-//! The tasks that tend the gateway's state, kept in step with its policy.
+//! Starts the background tasks, and reconciles them with the policy and the discovered backends.
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
-use tokio::{
-    sync::Notify,
-    task::{AbortHandle, JoinSet},
-    time::sleep,
-};
+use tokio::{runtime::Handle, sync::Notify, task::AbortHandle, time::sleep};
 
-use super::{App, Snapshot};
+use super::{App, Snapshot, SupervisedTasks};
 use crate::{
     balance::Pool,
     upstream::{discovery, monitor::BackendMonitor},
 };
 
+const CACHE_MAINTENANCE_INTERVAL: Duration = Duration::from_secs(10);
+
 impl App {
-    /// Starts the checks of backends, discovery, the pools' clocks, reloading, draining and the export of spans. They
-    /// end when the set is dropped.
-    pub fn spawn_background(self: &Arc<Self>) -> JoinSet<()> {
-        let (mut tasks, app, telemetry) = (JoinSet::new(), self.clone(), self.telemetry.clone());
-        tasks.spawn(self.clone().tend_generations());
-        tasks.spawn(self.clone().follow_file());
-        tasks.spawn(self.clone().tidy_caches());
-        tasks.spawn(async move { app.run_drain().await });
-        tasks.spawn(async move {
+    /// Starts every background task, under supervision. Dropping the returned set aborts them.
+    ///
+    /// The tasks that requests wait on run on `critical_path`: the pools' timers and the store's connection. The rest
+    /// run on the current runtime: health checks, discovery, reloading, cache maintenance, draining and span export.
+    pub fn spawn_background(self: &Arc<Self>, critical_path: &Handle) -> SupervisedTasks {
+        let (mut tasks, app, telemetry) = (self.supervisor.task_set(), self.clone(), self.telemetry.clone());
+        tasks.spawn("task reconciler", self.clone().reconcile_tasks(critical_path.clone()));
+        tasks.spawn("policy reloader", self.clone().watch_policy_file());
+        tasks.spawn("cache maintenance", self.clone().maintain_caches());
+        tasks.spawn("drain", async move { app.run_drain().await });
+        tasks.spawn("span exporter", async move {
             if let Some(exporter) = &telemetry.exporter {
                 exporter.run().await;
             }
@@ -32,49 +32,55 @@ impl App {
         tasks
     }
 
-    async fn tidy_caches(self: Arc<Self>) {
+    async fn maintain_caches(self: Arc<Self>) {
         loop {
-            sleep(Duration::from_secs(10)).await;
+            sleep(CACHE_MAINTENANCE_INTERVAL).await;
             self.current().caches.iter().for_each(|caches| caches.evict_expired());
         }
     }
 
-    async fn tend_generations(self: Arc<Self>) {
-        let (mut generations, fleet_changed) = (self.current.subscribe(), Arc::new(Notify::new()));
-        let (mut roster, mut pools) = (Roster::default(), Vec::<Arc<Pool>>::new());
+    /// Starts and stops the tasks of pools, backends and the store, after each reload and each change in discovery.
+    async fn reconcile_tasks(self: Arc<Self>, critical_path: Handle) {
+        let (mut snapshots, backends_changed) = (self.current.subscribe(), Arc::new(Notify::new()));
+        let mut tasks = ReconciledTasks { set: self.supervisor.task_set(), by_key: HashMap::new(), critical_path };
+        let mut pools = Vec::<Arc<Pool>>::new();
         loop {
-            let current = generations.borrow_and_update().clone();
-            let before = std::mem::replace(&mut pools, current.pools.iter().cloned().collect());
-            // A clock outlives its place in the policy, for the requests that still wait on it.
-            for pool in pools.iter().filter(|pool| !before.iter().any(|known| Arc::ptr_eq(known, pool))) {
-                roster.tasks.spawn(pool.run_timer());
+            let current = snapshots.borrow_and_update().clone();
+            let previous = std::mem::replace(&mut pools, current.pools.iter().cloned().collect());
+            // A timer is never aborted, since requests may still wait in a removed pool's queue. It ends with the pool.
+            for pool in pools.iter().filter(|pool| !previous.iter().any(|known| Arc::ptr_eq(known, pool))) {
+                tasks.set.spawn_on(&tasks.critical_path, &format!("timer of pool {}", pool.name), pool.run_timer());
             }
-            self.assign(&mut roster, &current, &fleet_changed);
-            drop((before, current));
+            self.reconcile(&mut tasks, &current, &backends_changed);
+            drop((previous, current));
             tokio::select! {
-                changed = generations.changed() => if changed.is_err() { return },
-                () = fleet_changed.notified() => {}
+                changed = snapshots.changed() => if changed.is_err() { return },
+                () = backends_changed.notified() => {}
             }
         }
     }
 
-    fn assign(&self, roster: &mut Roster, current: &Snapshot, fleet_changed: &Arc<Notify>) {
-        let mut unwanted = std::mem::take(&mut roster.duties);
-        let mut want = |duty: Duty, start: &dyn Fn() -> BoxFuture<'static, ()>| {
-            let task = unwanted.remove(&duty).unwrap_or_else(|| roster.tasks.spawn(start()));
-            roster.duties.insert(duty, task);
+    /// Starts each task that `current` needs and that is not running, and aborts those that it does not need.
+    fn reconcile(&self, tasks: &mut ReconciledTasks, current: &Snapshot, backends_changed: &Arc<Notify>) {
+        let ReconciledTasks { set, by_key, critical_path } = tasks;
+        let (mut obsolete, here) = (std::mem::take(by_key), Handle::current());
+        let mut ensure = |key: TaskKey, runtime: &Handle, name: &str, start: &dyn Fn() -> BoxFuture<'static, ()>| {
+            let task = obsolete.remove(&key).unwrap_or_else(|| set.spawn_on(runtime, name, start()));
+            by_key.insert(key, task);
         };
         for pool in current.pools.iter() {
             for backend in pool.backends() {
                 let monitor =
                     || BackendMonitor { network: self.network.clone(), backend: backend.clone(), pool: pool.clone() };
-                want((Arc::as_ptr(&backend).addr(), String::new()), &|| Box::pin(monitor().run()));
+                let name = format!("monitor of backend {}", backend.url);
+                ensure(TaskKey::of(&backend), &here, &name, &|| Box::pin(monitor().run()));
             }
             let policy = pool.policy();
             if let Some(source) = &policy.discover {
                 let is_tls = policy.tls.is_some();
-                want((Arc::as_ptr(pool).addr(), format!("{source:?} {is_tls}")), &|| {
-                    let (pool, changed) = (pool.clone(), fleet_changed.clone());
+                let key = TaskKey { settings: format!("{source:?} {is_tls}"), ..TaskKey::of(pool) };
+                ensure(key, &here, &format!("discovery of pool {}", pool.name), &|| {
+                    let (pool, changed) = (pool.clone(), backends_changed.clone());
                     Box::pin(discovery::watch_backends(source.clone(), is_tls, self.network.clone(), move |found| {
                         pool.set_discovered(found);
                         changed.notify_one();
@@ -83,18 +89,33 @@ impl App {
             }
         }
         if let Some(client) = current.store.as_ref().map(|store| &store.client) {
-            want((Arc::as_ptr(client).addr(), String::new()), &|| Box::pin(client.clone().maintain_connection()));
+            ensure(TaskKey::of(client), critical_path, "store connection", &|| {
+                Box::pin(client.clone().maintain_connection())
+            });
         }
-        unwanted.values().for_each(AbortHandle::abort);
-        while roster.tasks.try_join_next().is_some() {}
+        obsolete.values().for_each(AbortHandle::abort);
     }
 }
 
-/// The address of what a task tends, which the task keeps alive, and the settings that it was started with.
-type Duty = (usize, String);
+/// The tasks that come and go with the policy and with discovery.
+struct ReconciledTasks {
+    set: SupervisedTasks,
+    by_key: HashMap<TaskKey, AbortHandle>,
+    critical_path: Handle,
+}
 
-#[derive(Default)]
-struct Roster {
-    tasks: JoinSet<()>,
-    duties: HashMap<Duty, AbortHandle>,
+/// Identifies a task, which keeps running for as long as its key is needed.
+#[derive(PartialEq, Eq, Hash)]
+struct TaskKey {
+    /// The address of the backend, pool or store client that it serves. The task keeps that alive, so the address is
+    /// not reused.
+    subject: usize,
+    /// The settings that it was started with, if a change in them must restart it.
+    settings: String,
+}
+
+impl TaskKey {
+    fn of<T>(subject: &Arc<T>) -> Self {
+        Self { subject: Arc::as_ptr(subject).addr(), settings: String::new() }
+    }
 }

@@ -1,4 +1,4 @@
-//! Puts a changed policy in force. A request keeps the policy that it began with.
+//! Hot reloading: polls the policy's files, and swaps in a new [`Snapshot`]. A request keeps the one that it began with.
 
 use std::{sync::Arc, time::Duration};
 
@@ -8,22 +8,23 @@ use tokio::{task::spawn_blocking, time::timeout};
 use super::{App, Snapshot};
 use crate::policy::{OnMissing, PolicyError, Settings};
 
-/// A change is read once it has stood for one interval. Half a file can be a valid policy with no tenants.
-const INTERVAL: Duration = Duration::from_millis(400);
+/// A change is applied only after the files have been stable for one interval: a half-written file can be a valid
+/// policy with no tenants.
+const POLL_INTERVAL: Duration = Duration::from_millis(400);
 
-/// How reloading has gone.
+/// The results of reloads, as shown in `/status`.
 #[derive(Debug, Clone, Default, Serialize)]
 pub struct ReloadStatus {
     pub applied: u64,
     pub failed: u64,
-    /// Why the file, as it now is, is not in force.
+    /// Why the latest reload failed, if it did.
     pub problem: Option<String>,
     /// The keys that differ from those in use, and that only a restart can change.
     pub needs_restart: Vec<&'static str>,
 }
 
 impl App {
-    /// Only one may run at a time.
+    /// Applies a policy, or records why it could not be read. Calls must not overlap.
     pub fn reload(&self, policy: Result<Arc<Settings>, PolicyError>) {
         let policy = match policy {
             Ok(policy) => policy,
@@ -35,7 +36,7 @@ impl App {
                 return;
             }
         };
-        let needs_restart = needs_restart(&self.first.settings, &policy);
+        let needs_restart = needs_restart(&self.initial_policy.settings, &policy);
         if policy.tenants.is_none() && self.current().policy.tenants.is_some() {
             tracing::warn!("the policy no longer has `tenants`, so anyone may call");
         }
@@ -49,8 +50,9 @@ impl App {
         *reloads = ReloadStatus { applied: reloads.applied + 1, problem: None, needs_restart, ..*reloads };
     }
 
-    pub(super) async fn follow_file(self: Arc<Self>) {
-        let Some(mut source) = self.first.source.clone().filter(|source| source.files.are_regular()) else {
+    /// Reloads when the files change, and whenever [`App::reload_now`] is notified.
+    pub(super) async fn watch_policy_file(self: Arc<Self>) {
+        let Some(mut source) = self.initial_policy.source.clone().filter(|source| source.files.are_regular()) else {
             loop {
                 self.reload_now.notified().await;
                 tracing::warn!("there is no policy file to reload");
@@ -58,27 +60,28 @@ impl App {
         };
         let mut seen = source.files.clone();
         loop {
-            let is_asked = timeout(INTERVAL, self.reload_now.notified()).await.is_ok();
-            if !is_asked {
+            let is_requested = timeout(POLL_INTERVAL, self.reload_now.notified()).await.is_ok();
+            if !is_requested {
                 let files = source.files.clone();
                 let Ok(Some(now)) = spawn_blocking(move || files.reread()).await else { continue };
-                let is_steady = std::mem::replace(&mut seen, now) == seen;
-                if !is_steady || seen == source.files {
+                let is_stable = std::mem::replace(&mut seen, now) == seen;
+                if !is_stable || seen == source.files {
                     continue;
                 }
             }
-            let mut reading = source.clone();
-            let read = spawn_blocking(move || (reading.read(OnMissing::Reject), reading));
-            if let Ok((policy, reading)) = read.await
-                && (is_asked || reading.files.is_consistent_with(&seen))
+            let mut reread_source = source.clone();
+            let read = spawn_blocking(move || (reread_source.read(OnMissing::Reject), reread_source));
+            if let Ok((policy, reread_source)) = read.await
+                && (is_requested || reread_source.files.is_consistent_with(&seen))
             {
-                source = reading;
+                source = reread_source;
                 self.reload(policy);
             }
         }
     }
 }
 
+/// The keys that differ between the two policies and take effect only at startup.
 fn needs_restart(running: &Settings, new: &Settings) -> Vec<&'static str> {
     let keys = [
         ("server.listen", running.server.listen != new.server.listen),

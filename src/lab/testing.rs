@@ -10,11 +10,11 @@ use std::{
 };
 
 use futures_util::future::BoxFuture;
-use tokio::{task::JoinSet, time::Instant};
+use tokio::{runtime::Handle, time::Instant};
 
 use crate::{
     Policy,
-    app::App,
+    app::{App, SupervisedTasks},
     balance::{Arrival, Scheduler},
     call::{RoutingHints, tenant::SpentTokens},
     lab::simulate,
@@ -36,7 +36,7 @@ type ServeConnection = dyn Fn(Box<dyn Io>, IpAddr) -> BoxFuture<'static, ()> + S
 pub struct Core {
     app: Arc<App>,
     serve: Box<ServeConnection>,
-    _tasks: JoinSet<()>,
+    _tasks: SupervisedTasks,
 }
 
 impl Core {
@@ -56,7 +56,7 @@ impl Core {
                     Some(drain.clone()),
                 ))
             }),
-            _tasks: app.spawn_background(),
+            _tasks: app.spawn_background(&Handle::current()),
             app,
         })
     }

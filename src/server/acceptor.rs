@@ -1,6 +1,7 @@
-//! Bounds the connections to one port. Each holds some memory even while it does nothing.
+//! Limits the number of connections to one port, since each holds some memory even while it is idle.
 //!
-//! Idle connections make way for new ones, so that holding many open shuts nobody out.
+//! At the limit, the connections that have been idle longest are evicted (LRU), so that a client that holds many open
+//! cannot lock others out. If none can be evicted, the new connection is refused with a 503.
 
 use std::{io::ErrorKind, net::IpAddr, sync::Arc, time::Duration};
 
@@ -22,117 +23,125 @@ use crate::{
     server::{connection::state::DownstreamConnection, listener::Listener},
 };
 
-/// A connection that has been idle for less may well have a request on its way.
-const LEAST_IDLE: Duration = Duration::from_millis(500);
-/// A search goes through all the connections. So it evicts this fraction of them, and one in vain is not repeated soon.
-const FRACTION: usize = 8;
-const REST: Duration = Duration::from_millis(50);
-/// How many callers may be reading their refusal, and for how long. Others are only disconnected.
-const REFUSALS: (usize, Duration) = (4096, Duration::from_secs(5));
-/// A caller that has been silent for this long has no more to send.
-const QUIET: Duration = Duration::from_millis(500);
+/// A connection that has been idle for less than this may well have a request on its way.
+const MIN_IDLE_TO_EVICT: Duration = Duration::from_millis(500);
+/// A scan for idle connections visits them all. To amortise that, it evicts `max / EVICTION_BATCH_DIVISOR` at once.
+const EVICTION_BATCH_DIVISOR: usize = 8;
+/// The pause after a scan that found too few idle connections.
+const FAILED_SCAN_BACKOFF: Duration = Duration::from_millis(50);
+/// How many refused connections may be kept open to be sent a 503. Further ones are closed without a response.
+const MAX_CONCURRENT_REFUSALS: usize = 4096;
+const REFUSAL_TIMEOUT: Duration = Duration::from_secs(5);
+/// A refused caller that is silent for this long is taken to have sent its whole request.
+const REFUSAL_IDLE_TIMEOUT: Duration = Duration::from_millis(500);
 
+/// The open connections of one port, by id.
 #[derive(Default)]
 struct ConnectionTable {
-    clients: HashMap<u64, Arc<DownstreamConnection>>,
-    /// Those that were evicted, and have not yet closed.
-    leaving: usize,
-    serial: u64,
-    searched_in_vain: Option<Instant>,
+    connections: HashMap<u64, Arc<DownstreamConnection>>,
+    /// How many evicted connections have not yet closed.
+    closing: usize,
+    last_id: u64,
+    last_failed_scan: Option<Instant>,
 }
 
-/// A connection's place, which is given up when this is dropped.
+/// A connection's entry in its port's table. Dropping it frees the slot.
 pub struct ConnectionSlot {
     pub connection: Arc<DownstreamConnection>,
-    crowd: Arc<Mutex<ConnectionTable>>,
-    serial: u64,
+    table: Arc<Mutex<ConnectionTable>>,
+    id: u64,
 }
 
-/// Turns away connections for which there is no place.
+/// Accepts connections up to a limit, and refuses the rest.
 #[derive(Clone)]
 pub struct Acceptor {
-    permits: Arc<Semaphore>,
+    refusal_permits: Arc<Semaphore>,
     refused: IntCounter,
-    /// What callers are told.
-    reason: &'static str,
+    /// The error message for refused callers.
+    message: &'static str,
 }
 
 impl Acceptor {
-    pub fn new(refused: IntCounter, reason: &'static str) -> Self {
-        Self { permits: Arc::new(Semaphore::new(REFUSALS.0)), refused, reason }
+    pub fn new(refused: IntCounter, message: &'static str) -> Self {
+        Self { refusal_permits: Arc::new(Semaphore::new(MAX_CONCURRENT_REFUSALS)), refused, message }
     }
 
-    /// Hands `serve` each connection for which there is a place. `most` is asked each time, since a reload may change it.
+    /// Passes each connection that gets a slot to `serve`. `max` is called each time, since a reload may change the limit.
     pub async fn accept(
         self,
         listener: Listener,
-        most: impl Fn() -> usize,
+        max: impl Fn() -> usize,
         mut serve: impl FnMut(TcpStream, IpAddr, ConnectionSlot),
     ) {
-        let crowd = Arc::default();
-        let admit = |stream, peer| match ConnectionSlot::among(&crowd, most()) {
-            Some(place) => serve(stream, peer, place),
+        let table = Arc::default();
+        let admit = |stream, peer| match ConnectionSlot::acquire(&table, max()) {
+            Some(slot) => serve(stream, peer, slot),
             None => self.refuse(stream),
         };
         listener.accept(admit).await;
     }
 
+    /// Counts a refusal, and answers it with a 503 in the background.
     pub fn refuse(&self, stream: TcpStream) {
         self.refused.inc();
-        if let Ok(permit) = self.permits.clone().try_acquire_owned() {
-            let answering = timeout(REFUSALS.1, answer_busy(stream, self.reason));
-            tokio::spawn(async { (answering.await, permit).0 });
+        if let Ok(permit) = self.refusal_permits.clone().try_acquire_owned() {
+            let responding = timeout(REFUSAL_TIMEOUT, respond_overloaded(stream, self.message));
+            tokio::spawn(async { (responding.await, permit).0 });
         }
     }
 }
 
 impl ConnectionSlot {
-    fn among(crowd: &Arc<Mutex<ConnectionTable>>, most: usize) -> Option<Self> {
-        let (serial, client) = crowd.lock().admit(most, Instant::now())?;
-        Some(Self { connection: client, crowd: crowd.clone(), serial })
+    fn acquire(table: &Arc<Mutex<ConnectionTable>>, max: usize) -> Option<Self> {
+        let (id, connection) = table.lock().admit(max, Instant::now())?;
+        Some(Self { connection, table: table.clone(), id })
     }
 
-    /// For a connection that came through no listener.
+    /// A slot in a table of its own, for an in-memory connection.
     #[cfg(feature = "testing")]
     pub fn detached() -> Self {
-        Self::among(&Arc::default(), 1).expect("an empty crowd has room")
+        Self::acquire(&Arc::default(), 1).expect("an empty table has room")
     }
 }
 
 impl ConnectionTable {
-    fn admit(&mut self, most: usize, now: Instant) -> Option<(u64, Arc<DownstreamConnection>)> {
-        if self.clients.len() >= most && self.leaving < most && self.searched_in_vain.is_none_or(|at| at + REST <= now)
+    fn admit(&mut self, max: usize, now: Instant) -> Option<(u64, Arc<DownstreamConnection>)> {
+        if self.connections.len() >= max
+            && self.closing < max
+            && self.last_failed_scan.is_none_or(|at| at + FAILED_SCAN_BACKOFF <= now)
         {
-            self.make_room(self.clients.len() - most + most.div_ceil(FRACTION), now);
+            self.evict_idle(self.connections.len() - max + max.div_ceil(EVICTION_BATCH_DIVISOR), now);
         }
-        (self.clients.len() < most).then(|| {
-            self.serial += 1;
-            (self.serial, self.clients.entry(self.serial).or_insert(DownstreamConnection::new(now)).clone())
+        (self.connections.len() < max).then(|| {
+            self.last_id += 1;
+            (self.last_id, self.connections.entry(self.last_id).or_insert(DownstreamConnection::new(now)).clone())
         })
     }
 
-    fn make_room(&mut self, wanted: usize, now: Instant) {
-        let idle = self.clients.iter().filter_map(|(serial, client)| Some((client.idle_since()?, *serial)));
-        let mut idle: Vec<_> = idle.filter(|(since, _)| *since + LEAST_IDLE <= now).collect();
+    /// Evicts up to `count` connections, longest idle first.
+    fn evict_idle(&mut self, count: usize, now: Instant) {
+        let idle = self.connections.iter().filter_map(|(id, connection)| Some((connection.idle_since()?, *id)));
+        let mut idle: Vec<_> = idle.filter(|(since, _)| *since + MIN_IDLE_TO_EVICT <= now).collect();
         idle.sort_unstable();
-        self.searched_in_vain = (idle.len() < wanted).then_some(now);
-        for client in idle.iter().take(wanted).filter_map(|(_, serial)| self.clients.remove(serial)) {
-            client.evict();
-            self.leaving += 1;
+        self.last_failed_scan = (idle.len() < count).then_some(now);
+        for connection in idle.iter().take(count).filter_map(|(_, id)| self.connections.remove(id)) {
+            connection.evict();
+            self.closing += 1;
         }
     }
 }
 
 impl Drop for ConnectionSlot {
     fn drop(&mut self) {
-        let crowd = &mut *self.crowd.lock();
-        crowd.leaving -= usize::from(crowd.clients.remove(&self.serial).is_none());
+        let table = &mut *self.table.lock();
+        table.closing -= usize::from(table.connections.remove(&self.id).is_none());
     }
 }
 
-/// It waits for the request, since a client takes an answer that comes sooner for a fault. A caller that begins TLS or
-/// HTTP/2 is only disconnected, since their handshakes would take the memory that is lacking.
-async fn answer_busy(mut stream: TcpStream, message: &str) -> Option<()> {
+/// Sends a 503 over HTTP/1.1, after the request has begun to arrive: clients treat an earlier response as a protocol error.
+///
+/// TLS and HTTP/2 connections are only closed, since their handshakes would take the memory that the limit protects.
+async fn respond_overloaded(mut stream: TcpStream, message: &str) -> Option<()> {
     let mut first = [0; 32];
     stream.peek(&mut first).await.ok().filter(|_| first[0].is_ascii_uppercase() && !first.starts_with(b"PRI"))?;
     let dialect = Dialect::of(String::from_utf8_lossy(&first).split(' ').nth(1).unwrap_or_default());
@@ -145,7 +154,7 @@ async fn answer_busy(mut stream: TcpStream, message: &str) -> Option<()> {
     stream.write_all(&[head.as_bytes(), &body].concat()).await.and(stream.shutdown().await).ok()?;
     // Closing with the request unread would reset the connection.
     loop {
-        timeout(QUIET, stream.readable()).await.ok()?.ok()?;
+        timeout(REFUSAL_IDLE_TIMEOUT, stream.readable()).await.ok()?.ok()?;
         let read = stream.try_read(&mut [0; 16 << 10]);
         match read {
             Ok(1..) => {}

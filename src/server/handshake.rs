@@ -1,4 +1,4 @@
-//! The beginning of a caller's connection under TLS.
+//! The server side of the TLS handshake with a caller.
 
 use std::{net::IpAddr, sync::Arc, time::Duration};
 
@@ -13,32 +13,37 @@ use tokio_rustls::{TlsAcceptor, server::TlsStream};
 
 use crate::upstream::net;
 
-const PATIENCE: Duration = Duration::from_secs(10);
-/// Anyone can fail a handshake, so after a failure is logged, others go unlogged for this long.
-const QUIET: Duration = Duration::from_secs(1);
-const PLAIN_REFUSAL: &[u8] =
+const HANDSHAKE_TIMEOUT: Duration = Duration::from_secs(10);
+/// Anyone can fail a handshake, so at most one failure is logged in each interval.
+const FAILURE_LOG_INTERVAL: Duration = Duration::from_secs(1);
+const PLAINTEXT_RESPONSE: &[u8] =
     b"HTTP/1.1 400 Bad Request\r\ncontent-type: text/plain\r\nconnection: close\r\n\r\nthis port speaks TLS; use https://\n";
 
+/// `None` if the handshake fails or times out. A caller that speaks plain HTTP is told to use HTTPS.
 pub async fn accept(mut stream: TcpStream, peer: IpAddr, config: Arc<ServerConfig>) -> Option<TlsStream<TcpStream>> {
     let handshake = async {
         let mut first = [0];
-        // A probe that only connects is no failure.
+        // A TCP probe connects and sends nothing, which is not worth logging.
         stream.peek(&mut first).await.ok().filter(|read| *read > 0)?;
         if first[0].is_ascii_uppercase() {
-            stream.write_all(PLAIN_REFUSAL).await.and(stream.shutdown().await).ok()?;
+            stream.write_all(PLAINTEXT_RESPONSE).await.and(stream.shutdown().await).ok()?;
             drop(tokio::io::copy(&mut (&mut stream).take(1 << 20), &mut tokio::io::sink()).await);
             return None;
         }
-        TlsAcceptor::from(config).accept(stream).await.inspect_err(|error| report(peer, &net::root_cause(error))).ok()
+        TlsAcceptor::from(config)
+            .accept(stream)
+            .await
+            .inspect_err(|error| log_failure(peer, &net::root_cause(error)))
+            .ok()
     };
-    timeout(PATIENCE, handshake).await.ok()?
+    timeout(HANDSHAKE_TIMEOUT, handshake).await.ok()?
 }
 
-fn report(peer: IpAddr, problem: &str) {
-    static LAST: Mutex<Option<Instant>> = Mutex::new(None);
-    let mut last = LAST.lock();
-    if last.is_none_or(|at| at.elapsed() >= QUIET) {
+fn log_failure(peer: IpAddr, problem: &str) {
+    static LAST_LOGGED: Mutex<Option<Instant>> = Mutex::new(None);
+    let mut last = LAST_LOGGED.lock();
+    if last.is_none_or(|at| at.elapsed() >= FAILURE_LOG_INTERVAL) {
         *last = Some(Instant::now());
-        tracing::warn!(%peer, problem, "a caller's handshake failed");
+        tracing::warn!(%peer, problem, "a caller's TLS handshake failed");
     }
 }

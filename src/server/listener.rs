@@ -1,4 +1,4 @@
-//! A port on which connections are accepted.
+//! A listening TCP socket and its accept loop.
 
 use std::{
     io,
@@ -10,14 +10,14 @@ use tokio::time::sleep;
 
 use crate::runtime::descriptors;
 
-/// A bound port that belongs to no runtime yet.
+/// A bound socket that is not yet registered with a runtime.
 pub struct Listener {
     socket: TcpListener,
     pub address: SocketAddr,
 }
 
 impl Listener {
-    /// `setting` names what the user can change if the port cannot be had.
+    /// `setting` is the flag or key that the error suggests changing if the address cannot be bound.
     pub fn bind(address: SocketAddr, setting: &str) -> io::Result<Self> {
         // The standard library's backlog of 128 would drop connections in a burst.
         const BACKLOG: i32 = 4096;
@@ -38,27 +38,27 @@ impl Listener {
         })
     }
 
-    /// Hands each new connection, and the address that it came from, to `serve`.
+    /// Passes each new connection and its peer's address to `serve`.
     pub async fn accept(self, mut serve: impl FnMut(tokio::net::TcpStream, IpAddr)) {
         let listener = match tokio::net::TcpListener::from_std(self.socket) {
             Ok(listener) => listener,
             Err(error) => return tracing::error!(address = %self.address, %error, "cannot accept connections"),
         };
-        let mut starved = false;
+        let mut out_of_descriptors = false;
         loop {
             match listener.accept().await {
                 Ok((stream, peer)) => {
-                    starved = false;
-                    // Each event must leave at once. This fails only if the caller is already gone.
+                    out_of_descriptors = false;
+                    // Nagle's algorithm would delay streamed events. This fails only if the caller is already gone.
                     if stream.set_nodelay(true).is_ok() {
                         serve(stream, peer.ip().to_canonical());
                     }
                 }
                 Err(error) => {
-                    if descriptors::ran_out(&error) && !std::mem::replace(&mut starved, true) {
-                        tracing::warn!(%error, "new connections must wait");
+                    if descriptors::ran_out(&error) && !std::mem::replace(&mut out_of_descriptors, true) {
+                        tracing::warn!(%error, "out of file descriptors; new connections must wait");
                     }
-                    sleep(Duration::from_millis(if starved { 50 } else { 1 })).await;
+                    sleep(Duration::from_millis(if out_of_descriptors { 50 } else { 1 })).await;
                 }
             }
         }

@@ -1,4 +1,4 @@
-//! The whole gateway at one instant.
+//! `/status`: a snapshot of the whole gateway. Field names are its JSON members.
 
 use std::sync::Arc;
 
@@ -19,7 +19,7 @@ use crate::{
 };
 
 #[derive(Debug, Serialize)]
-pub struct Status {
+pub struct GatewayStatus {
     pub version: &'static str,
     pub ready: bool,
     pub stage: Stage,
@@ -29,24 +29,25 @@ pub struct Status {
     pub buffered_bytes: usize,
     pub reloads: ReloadStatus,
     pub pools: IndexMap<Arc<str>, PoolStatus>,
-    /// Of all callers together.
+    /// The limits that all callers share.
     pub limits: AccountStatus,
     pub tenants: IndexMap<Arc<str>, AccountStatus>,
-    /// How many copies of `tenants.default` there are.
+    /// How many tenants are being tracked under `tenants.default`.
     pub unlisted_tenants: usize,
     pub cache: Option<CacheStatus>,
     pub idempotency: IdempotencyStatus,
-    /// By pool: the attempts for each request, over the last 10 s.
+    /// By pool: attempts divided by requests, over the last 10 s.
     pub retry_amplification: IndexMap<Arc<str>, f64>,
     pub telemetry: TelemetryStatus,
 }
 
+/// What is left of a tenant's limits, or of the shared ones.
 #[derive(Debug, Serialize)]
 pub struct AccountStatus {
     pub in_flight: u32,
     /// `None` where there is no such budget.
     pub requests_remaining: Option<f64>,
-    /// Below zero in debt.
+    /// Negative if more tokens were used than the budget had.
     pub tokens_remaining: Option<f64>,
 }
 
@@ -69,14 +70,14 @@ pub struct TelemetryStatus {
     pub dropped_log_lines: u64,
 }
 
-impl Status {
+impl GatewayStatus {
     pub fn of(app: &App) -> Self {
         let (current, now) = (app.current(), Instant::now());
         let tenants = current.tenants.listed().map(|(name, account)| (name.clone(), AccountStatus::of(account, now)));
         Self { tenants: tenants.collect(), ..Self::without_tenants(app) }
     }
 
-    /// There may be thousands of them, each behind a lock that its requests take.
+    /// Leaves `tenants` empty. There may be thousands, each behind a lock that its requests take.
     pub fn without_tenants(app: &App) -> Self {
         let (exporter, current, now) = (app.telemetry.exporter.as_ref(), app.current(), Instant::now());
         Self {

@@ -48,7 +48,8 @@ impl Workers {
             let app = app.clone();
             move || app.current().policy.server.max_connections.0 as usize
         };
-        first.spawn(acceptor.clone().accept(listener, max_connections, move |stream, peer, slot| {
+        let supervisor = app.supervisor.clone();
+        let accepting = acceptor.clone().accept(listener, max_connections, move |stream, peer, slot| {
             turn = (turn + 1) % workers.len();
             let (worker, stack) = workers[turn].clone();
             // A socket belongs to the runtime that polls it, so it moves as a plain one.
@@ -73,7 +74,8 @@ impl Workers {
                 connection::serve(stream, peer, slot, stack, Some(drain)).await;
                 Some(())
             });
-        }));
+        });
+        first.spawn(supervisor.supervise("listener", accepting));
         Ok(Self { threads })
     }
 

@@ -4,7 +4,7 @@
 //!
 //! Each worker counts in a [`SeriesCursor`] of its own, and locks the history only for a request that may have to be
 //! kept: as a sample, as one of the slowest, or as the first with its error code. Of `n` requests in a series that has
-//! room for `k` samples, that is about `k × (1 + ln(n / k))`. No worker holds samples, so more workers need no more.
+//! room for `k` samples, that is about `k × (1 + ln(n / k))`. Workers hold no samples of their own.
 
 mod report;
 mod reservoir;

@@ -81,3 +81,19 @@ async fn readiness_waits_for_the_first_checks() {
     sleep(secs(5)).await;
     assert_eq!(gate.admin("/readyz").await.status, 200);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_background_task_that_panics_fails_liveness() {
+    let (gate, _a, _b) = two("", Script::ok(), Script::ok()).await;
+    // This aborts the monitor of `b`, which is no failure.
+    gate.core.reload("pools: {p: {backends: a}}");
+    settle().await;
+    assert_eq!(gate.admin("/livez").await.status, 200);
+
+    gate.net().host("c", |_| -> std::future::Ready<()> { panic!("on purpose, in whichever task connects") });
+    gate.core.reload("pools: {p: {backends: [a, c]}}");
+    settle().await;
+    let probe = gate.admin("/livez").await;
+    assert_eq!(probe.status, 503);
+    assert!(probe.text().contains("`monitor of backend http://c"), "{probe:?}");
+}

@@ -135,3 +135,44 @@ async fn a_new_connection_that_has_made_way_is_told_why() {
     silent.read_to_string(&mut response).await.unwrap();
     assert!(response.starts_with("HTTP/1.1 503") && response.contains("server.max_connections"), "{response}");
 }
+
+#[tokio::test]
+async fn a_queue_times_out_while_the_main_runtime_is_blocked() {
+    use std::io::{Read, Write};
+
+    let mock = Mock::new([Script::ok().after(secs(600))]);
+    let policy = format!(
+        "{{server: {{listen: '127.0.0.1:0', admin: '127.0.0.1:0'}}, telemetry: {{access_log: false}},
+          pools: {{p: {{backends: '{}', concurrency: 1, queue: {{max_wait: 200ms}}}}}}}}",
+        mock.listen().await
+    );
+    let gateway = sluicegate::Gateway::bind(policy.parse().unwrap()).unwrap();
+    let (address, body) = (gateway.address(), chat("hi").to_string());
+    tokio::spawn(gateway.run(std::future::pending()));
+    let _ahead = over_tcp(address, "POST", CHAT).body(body.clone()).spawn();
+    eventually(async || mock.working() == 1).await;
+
+    // Blocking I/O stops this runtime, which is the one that awaits `run`.
+    let (mut caller, mut response) = (std::net::TcpStream::connect(address).unwrap(), String::new());
+    caller.set_read_timeout(Some(secs(20))).unwrap();
+    write!(caller, "POST {CHAT} HTTP/1.1\r\nconnection: close\r\ncontent-length: {}\r\n\r\n{body}", body.len())
+        .unwrap();
+    caller.read_to_string(&mut response).unwrap();
+    assert!(response.contains("queue_timeout"), "{response}");
+}
+
+#[tokio::test]
+async fn a_scrape_and_the_page_count_every_workers_requests() {
+    let gateway = before(&Mock::new([Script::ok()]), "workers: 3", "").await;
+    eventually(async || gateway.admin("/readyz").await.status == 200).await;
+    for _ in 0..30 {
+        assert_eq!(gateway.chat(&chat("hi")).await.status, 200);
+    }
+    gateway.becomes_idle().await;
+    let metrics = gateway.admin("/metrics").await;
+    assert_eq!(
+        [metrics.metric("sluicegate_requests_total"), metrics.metric("sluicegate_request_duration_seconds_count")],
+        [30.0; 2]
+    );
+    assert_eq!(gateway.admin("/page/live").await.json()["requests"], 30);
+}

@@ -1,4 +1,4 @@
-//! The live page: its files, and the data that it asks for. That data's shape is the page's own, and may change with it.
+//! The live page: its static files and its data routes. The data's format is private to the page, and may change.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use http::{StatusCode, Uri};
 use serde_json::json;
 use tokio::{sync::Mutex, task::spawn_blocking, time::Instant};
 
-use super::{JSON, Refusal};
+use super::{AdminError, JSON};
 use crate::{
     app::App,
     planner::{InputField, PlanBuilder},
@@ -15,10 +15,11 @@ use crate::{
     telemetry::HistoryQuery,
 };
 
-/// It may load nothing from elsewhere, and run no text as script.
-pub const CONTENT_POLICY: &str =
+/// Forbids inline scripts, `eval` and resources from other origins.
+pub const CONTENT_SECURITY_POLICY: &str =
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; base-uri 'none'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
+/// Path, content type and content.
 const FILES: [(&str, &str, &str); 8] = [
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("/page/style.css", "text/css; charset=utf-8", STYLE),
@@ -30,14 +31,14 @@ const FILES: [(&str, &str, &str); 8] = [
     ("/page/planner.js", SCRIPT, include_str!("page/planner.js")),
 ];
 
-/// With its content type.
-pub async fn get(app: &App, uri: &Uri) -> Result<(&'static str, String), Refusal> {
+/// Returns the content type and the body.
+pub async fn get(app: &App, uri: &Uri) -> Result<(&'static str, String), AdminError> {
     let query: Vec<(String, String)> =
         form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()).into_owned().collect();
     let data = match uri.path() {
         "/page/live" => live(app, &query).await?,
         "/page/fields" => json!(InputField::all()).to_string(),
-        "/page/plan" => aside(move || plan(&query)).await?,
+        "/page/plan" => run_blocking(move || plan(&query)).await?,
         path => {
             let file =
                 FILES.iter().find(|file| file.0 == path).ok_or_else(|| (StatusCode::NOT_FOUND, super::help()))?;
@@ -47,20 +48,25 @@ pub async fn get(app: &App, uri: &Uri) -> Result<(&'static str, String), Refusal
     Ok((JSON, data))
 }
 
-/// The admin port's thread also answers probes and checks backends. One job runs at a time, whoever asks and however often.
-async fn aside<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, Refusal> {
-    static TURN: Mutex<()> = Mutex::const_new(());
-    let turn = TURN.lock().await;
-    spawn_blocking(move || (work(), turn).0).await.map_err(|error| super::broken(&error))
+/// Runs slow work on a blocking thread, since this one also answers probes and checks backends. Only one job runs at a
+/// time, so that many viewers cannot take more than one core.
+async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, AdminError> {
+    static ONE_AT_A_TIME: Mutex<()> = Mutex::const_new(());
+    let permit = ONE_AT_A_TIME.lock().await;
+    spawn_blocking(move || (work(), permit).0).await.map_err(|error| super::internal_error(&error))
 }
 
-async fn live(app: &App, query: &[(String, String)]) -> Result<String, Refusal> {
-    let given = |name: &str| query.iter().find(|(key, _)| key == name).map(|(_, value)| value.clone());
-    let window = Duration::from_secs(given("window").and_then(|seconds| seconds.parse().ok()).unwrap_or(300));
-    let (selection, telemetry, current) =
-        (HistoryQuery { window, pool: given("pool"), tenant: given("tenant") }, app.telemetry.clone(), app.current());
+/// `/page/live`: the history's report, with the pool's current size for the planner.
+async fn live(app: &App, query: &[(String, String)]) -> Result<String, AdminError> {
+    let parameter = |name: &str| query.iter().find(|(key, _)| key == name).map(|(_, value)| value.clone());
+    let window = Duration::from_secs(parameter("window").and_then(|seconds| seconds.parse().ok()).unwrap_or(300));
+    let (selection, telemetry, current) = (
+        HistoryQuery { window, pool: parameter("pool"), tenant: parameter("tenant") },
+        app.telemetry.clone(),
+        app.current(),
+    );
     let (slo, now) = (current.policy.slo, Instant::now());
-    let mut report = aside(move || telemetry.history_report(&selection, slo, now)).await?;
+    let mut report = run_blocking(move || telemetry.history_report(&selection, slo, now)).await?;
 
     let pool = report.measured_pool.as_ref().and_then(|name| current.pools.get(name).ok());
     if let Some((measured, pool)) = report.measured.as_mut().zip(pool) {
@@ -80,7 +86,7 @@ async fn live(app: &App, query: &[(String, String)]) -> Result<String, Refusal> 
     Ok(data.to_string())
 }
 
-/// A mistake in the form is an ordinary answer.
+/// `/page/plan`: runs the planner on the form's fields. Invalid input gets a 200 with an `error` member.
 fn plan(query: &[(String, String)]) -> String {
     let mut builder = PlanBuilder::default();
     query.iter().filter(|(_, value)| !value.trim().is_empty()).for_each(|(name, value)| builder.set(name, value));

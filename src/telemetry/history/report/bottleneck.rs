@@ -89,10 +89,9 @@ pub fn overload_refusals(failures: impl Iterator<Item = (&'static str, u64)>) ->
 /// Among the causes for which `counts` is true: the one that takes the most time, and its percentage of their total.
 fn largest_cause(samples: &[WeightedSample<'_>], counts: impl Fn(LatencyCause) -> bool) -> Option<(LatencyCause, f64)> {
     let time = |cause| (cause, weighted_sum(samples, |sample: &RequestSample| sample.time_in(cause)));
-    let latencies: Vec<_> = CAUSES.into_iter().filter(|cause| counts(*cause)).map(time).collect();
-    let (cause, longest) =
-        latencies.iter().copied().filter(|(_, time)| *time > 0.0).max_by(|a, b| a.1.total_cmp(&b.1))?;
-    Some((cause, 100.0 * longest / latencies.iter().map(|(_, time)| time).sum::<f64>()))
+    let times: Vec<_> = CAUSES.into_iter().filter(|cause| counts(*cause)).map(time).collect();
+    let (cause, longest) = times.iter().copied().filter(|(_, time)| *time > 0.0).max_by(|a, b| a.1.total_cmp(&b.1))?;
+    Some((cause, 100.0 * longest / times.iter().map(|(_, time)| time).sum::<f64>()))
 }
 
 fn describe(cause: LatencyCause) -> &'static str {

@@ -1,0 +1,30 @@
+//! The thread for the background tasks that requests wait on: the pools' timers and the store's connection.
+//!
+//! The main runtime builds spans and renders `/status` and `/metrics`, which can take many milliseconds. Sharing it
+//! would add that time to queue timeouts and to every call to the store.
+
+use std::{io, thread};
+
+use tokio::{
+    runtime::{Builder, Handle},
+    sync::oneshot,
+};
+
+/// A thread with a runtime of its own. Dropping this stops it.
+pub struct CriticalPathThread {
+    pub runtime: Handle,
+    _stop: oneshot::Sender<()>,
+}
+
+impl CriticalPathThread {
+    pub fn start() -> io::Result<Self> {
+        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel());
+        thread::Builder::new().name("critical-path".to_owned()).spawn(move || {
+            drop(runtime.block_on(stopped));
+            // A DNS lookup that hangs must not keep the thread alive.
+            runtime.shutdown_background();
+        })?;
+        Ok(Self { runtime: handle, _stop: stop })
+    }
+}
