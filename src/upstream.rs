@@ -72,7 +72,8 @@ async fn exchange(connections: &Arc<ConnectionPool>, attempt: &Attempt) -> Resul
             Some(connection) => connection,
             None => Box::pin(dial(connections.network(), attempt, &mut timeouts)).await?,
         };
-        match send(&mut connection, attempt, &mut timeouts).await? {
+        let now = if is_reused { started } else { Instant::now() };
+        match send(&mut connection, attempt, &mut timeouts, now).await? {
             Ok(head) => break (connection, head),
             Err(error) if is_reused && !http1::is_malformed(&error) && started.elapsed() < STALE_CONNECTION_WINDOW => {}
             Err(error) => return Err(disconnect_error(&error)),
@@ -117,8 +118,8 @@ async fn send(
     connection: &mut Connection,
     attempt: &Attempt,
     timeouts: &mut AttemptTimeouts,
+    now: Instant,
 ) -> Result<io::Result<Parts>, Error> {
-    let now = Instant::now();
     timeouts.wait_for(if attempt.call.scan.stream { AttemptPhase::FirstToken } else { AttemptPhase::WholeReply }, now);
     timeouts.bound(connection.send(outgoing::request(attempt, now))).await
 }

@@ -11,6 +11,7 @@ use std::{borrow::Cow, ops::Deref, sync::Arc};
 use http::StatusCode;
 use opentelemetry::SpanId;
 use parking_lot::Mutex;
+use smallvec::SmallVec;
 use tokio::time::Instant;
 
 pub use self::{
@@ -44,7 +45,7 @@ pub struct Record {
     /// When a cache was first consulted.
     pub consulted: Option<Instant>,
     pub cached: Option<Cached>,
-    pub attempts: Vec<Attempt>,
+    pub attempts: SmallVec<[Attempt; 1]>,
     /// A hedge that did not answer first. It ran beside the attempts, and is no part of the request's time.
     pub lost_hedge: Option<Box<Attempt>>,
     /// It was answered from another request's generation.
@@ -183,7 +184,7 @@ impl Timeline {
             asked: None,
             consulted: None,
             cached: None,
-            attempts: Vec::new(),
+            attempts: SmallVec::new(),
             lost_hedge: None,
             is_replay: false,
         };
@@ -197,7 +198,7 @@ impl Timeline {
 
     /// A separate timeline of the same request, for an attempt that runs beside another.
     pub fn fork(&self) -> Self {
-        Self(Arc::new(Mutex::new(Record { attempts: Vec::new(), ..self.0.lock().clone() })))
+        Self(Arc::new(Mutex::new(Record { attempts: SmallVec::new(), ..self.0.lock().clone() })))
     }
 
     /// Takes in the attempt of a hedge's [`fork`](Self::fork), if it reached a backend.
@@ -275,9 +276,7 @@ impl Timeline {
             failure: None,
             backoff: None,
         };
-        let attempts = &mut self.0.lock().attempts;
-        attempts.reserve_exact(1);
-        attempts.push(attempt);
+        self.0.lock().attempts.push(attempt);
     }
 
     /// Records something about the attempt under way.

@@ -78,7 +78,7 @@ impl Dispatch {
 }
 
 fn begin_attempt(call: &Call, lease: &Lease) -> Attempt {
-    let (grant, now) = (&lease.grant, Instant::now());
+    let (grant, now) = (&lease.grant, lease.grant.sent_at());
     call.attempts.record_sent(SentAttempt { backend: grant.backend.id, at: now });
     let traceparent = call.timeline.dispatched(timeline::Grant {
         at: now,

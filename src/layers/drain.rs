@@ -1,7 +1,8 @@
 //! Refuses new requests late in a graceful shutdown, and ends those that outlast it.
 
-use std::sync::Arc;
+use std::{pin::pin, sync::Arc};
 
+use futures_util::future::{Either, select};
 use http::header;
 
 use crate::{
@@ -27,10 +28,9 @@ impl Middleware<Box<Inbound>> for DrainGate {
             return Err(drain::refusal());
         }
         let (mut cancelled, dialect) = (self.requests.cancelled(), Dialect::of(inbound.head.uri.path()));
-        let mut reply = tokio::select! {
-            biased;
-            reply = next.handle(inbound) => reply?,
-            () = &mut cancelled => return Err(drain::refusal()),
+        let mut reply = match select(pin!(next.handle(inbound)), &mut cancelled).await {
+            Either::Left((reply, _)) => reply?,
+            Either::Right(_) => return Err(drain::refusal()),
         };
         let dialect = headers::is_event_stream(reply.headers()).then_some(dialect);
         reply.body_mut().cancel_on(cancelled, dialect, drain::refusal);

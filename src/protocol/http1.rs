@@ -2,7 +2,7 @@
 
 mod decoder;
 
-use bytes::{Buf, Bytes};
+use bytes::{Buf, BufMut, Bytes};
 use http::{HeaderName, HeaderValue, Method, Request, Uri, header};
 
 pub use self::decoder::{BodyPart, ResponseDecoder, is_malformed};
@@ -10,6 +10,8 @@ use super::{edit::EditedBody, headers};
 
 /// Enough for the head of a request from an SDK.
 const HEAD_CAPACITY_BYTES: usize = 1024;
+/// A body up to this size is copied behind the head, since a plain write costs the kernel less than a vectored one.
+const MAX_COPIED_BODY_BYTES: usize = 4 << 10;
 
 /// A serialised request, with the decoder for its response.
 pub struct EncodedRequest {
@@ -27,7 +29,8 @@ impl EncodedRequest {
         headers: impl IntoIterator<Item = (&'a HeaderName, &'a HeaderValue)>,
         mut body: EditedBody,
     ) -> Self {
-        let mut head = Vec::with_capacity(HEAD_CAPACITY_BYTES);
+        let copied = Some(body.remaining()).filter(|bytes| *bytes <= MAX_COPIED_BODY_BYTES);
+        let mut head = Vec::with_capacity(HEAD_CAPACITY_BYTES + copied.unwrap_or(0));
         let mut write = |parts: &[&[u8]]| parts.iter().for_each(|part| head.extend_from_slice(part));
         write(&[method.as_str().as_bytes(), b" ", base.as_bytes(), uri.path().as_bytes()]);
         if let Some(query) = uri.query() {
@@ -43,6 +46,9 @@ impl EncodedRequest {
             write(&[b"content-length: ", itoa::Buffer::new().format(body.remaining()).as_bytes(), b"\r\n"]);
         }
         write(&[b"\r\n"]);
+        if copied.is_some() {
+            head.put(&mut body);
+        }
         body.prepend(head.into());
         Self { bytes: body, decoder: ResponseDecoder::for_method(method) }
     }

@@ -139,7 +139,11 @@ fn poll_send(mut stream: Pin<&mut dyn Io>, bytes: &mut EditedBody, cx: &mut Cont
     while bytes.has_remaining() {
         let mut slices = [IoSlice::new(&[]); 8];
         let count = bytes.chunks_vectored(&mut slices);
-        match ready!(stream.as_mut().poll_write_vectored(cx, &slices[..count]))? {
+        let written = match &slices[..count] {
+            [only] => stream.as_mut().poll_write(cx, only),
+            several => stream.as_mut().poll_write_vectored(cx, several),
+        };
+        match ready!(written)? {
             0 => return Poll::Ready(Err(io::ErrorKind::WriteZero.into())),
             written => bytes.advance(written),
         }
