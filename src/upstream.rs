@@ -85,19 +85,19 @@ async fn exchange(connections: &Arc<ConnectionPool>, attempt: &Attempt) -> Resul
         let source = Box::new(Tunnel::new(caller, connection));
         return Ok(reply::switch_protocols(
             head,
-            UpstreamBody { source, timeouts, charge: call.buffers.reservation() },
+            UpstreamBody { source, timeouts, reservation: call.buffers.reservation() },
         ));
     }
     let upstream = UpstreamBody {
         source: connections.response_body(backend.connection_key, connection),
         timeouts,
-        charge: call.buffers.reservation(),
+        reservation: call.buffers.reservation(),
     };
     let expected = call.route.is_parsed().then(|| AnswerFormat {
         dialect: Dialect::of(call.uri.path()),
         hide_usage: call.scan.include_usage.is_some(),
         choices: call.scan.choices,
-        keep_draft: call.keeps_text,
+        keep_text: call.keeps_text,
     });
     reply::open(head, upstream, expected).await
 }
@@ -125,7 +125,7 @@ async fn send(
 }
 
 fn connect_error(error: &io::Error) -> Error {
-    if descriptors::ran_out(error) {
+    if descriptors::are_exhausted(error) {
         return Error::new(Code::Overloaded, format!("the gateway cannot open another connection: {error}"))
             .retry_in(Duration::from_secs(1));
     }

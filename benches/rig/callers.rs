@@ -16,7 +16,7 @@ use tokio::{
 
 use super::Result;
 
-const PATIENCE: Duration = Duration::from_secs(45);
+const CALL_TIMEOUT: Duration = Duration::from_secs(45);
 
 /// A streamed request that asks for its usage.
 pub struct Ask {
@@ -50,7 +50,7 @@ pub async fn offer(asks: impl IntoIterator<Item = Result<Ask>>) -> Result<Vec<Fa
         let ask = ask?;
         let lost = Fate { sent: ask.at, is_served: false, first: f64::NAN, total: f64::NAN, usage: Value::Null };
         sleep_until(began + Duration::from_secs_f64(ask.at)).await;
-        callers.push(tokio::spawn(async { timeout(PATIENCE, call(ask)).await.unwrap_or(Ok(lost)) }));
+        callers.push(tokio::spawn(async { timeout(CALL_TIMEOUT, call(ask)).await.unwrap_or(Ok(lost)) }));
     }
     try_join_all(callers).await?.into_iter().collect()
 }

@@ -97,10 +97,10 @@ pub enum Fault {
 
 /// A failed request. It is boxed so that results stay small on the path where nothing fails.
 #[derive(Debug, Clone)]
-pub struct Error(Box<Details>);
+pub struct Error(Box<ErrorDetails>);
 
 #[derive(Debug, Clone)]
-pub struct Details {
+pub struct ErrorDetails {
     pub code: Code,
     pub status: StatusCode,
     pub fault: Fault,
@@ -122,7 +122,7 @@ pub struct Details {
 impl Error {
     pub fn new(code: Code, message: impl Into<Cow<'static, str>>) -> Self {
         let (_, status, fault) = code.row();
-        Self(Box::new(Details {
+        Self(Box::new(ErrorDetails {
             code,
             status,
             fault,
@@ -169,15 +169,15 @@ impl Error {
 }
 
 impl std::ops::Deref for Error {
-    type Target = Details;
+    type Target = ErrorDetails;
 
-    fn deref(&self) -> &Details {
+    fn deref(&self) -> &ErrorDetails {
         &self.0
     }
 }
 
 impl std::ops::DerefMut for Error {
-    fn deref_mut(&mut self) -> &mut Details {
+    fn deref_mut(&mut self) -> &mut ErrorDetails {
         &mut self.0
     }
 }

@@ -10,13 +10,13 @@ mod timeouts;
 mod upstream_body;
 
 #[cfg(feature = "testing")]
-pub use self::events::Events;
+pub use self::events::EventStream;
 pub use self::{
-    body::{BrokenStream, ReadTimeout, Replay, ReplyBody},
+    body::{BodySource, BrokenStream, ReadTimeout, ReplyBody},
     engine_reply::with_reservation,
-    events::{AnswerFormat, Failure, Step},
+    events::{AnswerFormat, BodyStep, StreamFailure},
     open::{open, switch_protocols},
-    outcome::{End, Outcome, Progress, Tokens},
+    outcome::{End, Outcome, Progress, TokenTimes},
     timeouts::{AttemptPhase, AttemptTimeouts, Deadline},
     upstream_body::{ChunkSource, UpstreamBody},
 };

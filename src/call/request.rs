@@ -49,9 +49,9 @@ impl Request {
         self.headers = headers::deep_copy(&self.headers);
         self.uri = self.uri.to_string().parse().unwrap_or_else(|_| self.uri.clone());
         if self.body.len() <= MAX_BORROWED_BODY_BYTES {
-            let mut charge = self.buffers.reservation();
-            charge.grow(self.body.len());
-            self.body = charge.attach(Bytes::copy_from_slice(&self.body));
+            let mut reservation = self.buffers.reservation();
+            reservation.grow(self.body.len());
+            self.body = reservation.attach(Bytes::copy_from_slice(&self.body));
         }
     }
 }

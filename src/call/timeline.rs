@@ -15,8 +15,8 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 pub use self::{
-    phases::{Kind, Phase, Totals},
-    trace::{Trace, new_span_id},
+    phases::{Phase, PhaseKind, PhaseTotals},
+    trace::{TraceContext, new_span_id},
 };
 use crate::{
     call::{
@@ -30,31 +30,31 @@ use crate::{
 
 /// A handle on one request's record.
 #[derive(Clone)]
-pub struct Timeline(Arc<Mutex<Record>>);
+pub struct Timeline(Arc<Mutex<RequestRecord>>);
 
 /// What has happened to a request. It holds no prompt, answer or key.
 #[derive(Debug, Clone)]
-pub struct Record {
+pub struct RequestRecord {
     pub route: Route,
-    pub trace: Trace,
+    pub trace: TraceContext,
     pub started: Instant,
     pub tenant: Option<TenantName>,
     pub priority: Priority,
-    pub receipt: Receipt,
-    pub asked: Option<Asked>,
+    pub upload: UploadState,
+    pub request: Option<RequestSummary>,
     /// When a cache was first consulted.
-    pub consulted: Option<Instant>,
-    pub cached: Option<Cached>,
-    pub attempts: SmallVec<[Attempt; 1]>,
+    pub cache_lookup: Option<Instant>,
+    pub cache_result: Option<CacheResult>,
+    pub attempts: SmallVec<[AttemptRecord; 1]>,
     /// A hedge that did not answer first. It ran beside the attempts, and is no part of the request's time.
-    pub lost_hedge: Option<Box<Attempt>>,
+    pub lost_hedge: Option<Box<AttemptRecord>>,
     /// It was answered from another request's generation.
     pub is_replay: bool,
 }
 
 /// How far the request's body has been read.
 #[derive(Debug, Clone, Copy)]
-pub enum Receipt {
+pub enum UploadState {
     /// The request was answered from its head alone.
     Skipped,
     Reading,
@@ -63,7 +63,7 @@ pub enum Receipt {
 
 /// What the caches did with a request.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Cached {
+pub enum CacheResult {
     Hit,
     SemanticHit,
     /// It shared another request's generation.
@@ -75,7 +75,7 @@ pub enum Cached {
     Bypass,
 }
 
-impl Cached {
+impl CacheResult {
     pub const ALL: [Self; 6] =
         [Self::Hit, Self::SemanticHit, Self::Collapsed, Self::Miss, Self::Declined, Self::Bypass];
 
@@ -93,7 +93,7 @@ impl Cached {
 
 /// What the body asked for, and the pool that it was routed to.
 #[derive(Debug, Clone)]
-pub struct Asked {
+pub struct RequestSummary {
     pub pool: Arc<str>,
     pub model: Option<Arc<str>>,
     pub stream: bool,
@@ -103,16 +103,16 @@ pub struct Asked {
 
 /// One pass through a pool's queue, and the call to a backend if it got one.
 #[derive(Debug, Clone)]
-pub struct Attempt {
+pub struct AttemptRecord {
     pub purpose: Purpose,
     pub queued: Instant,
     /// It found no engine running, and was held for one.
     pub is_cold: bool,
-    pub grant: Option<Grant>,
+    pub dispatch: Option<DispatchRecord>,
     /// It opened a new connection.
     pub dialed: bool,
     pub connected: Option<Instant>,
-    pub failure: Option<Failure>,
+    pub failure: Option<FailureRecord>,
     /// When the pause before the next attempt began.
     pub backoff: Option<Instant>,
     /// When its first token came. It is set only in a stream that took several attempts.
@@ -148,7 +148,7 @@ impl Purpose {
 
 /// When an attempt left the queue, and for which backend.
 #[derive(Debug, Clone)]
-pub struct Grant {
+pub struct DispatchRecord {
     pub at: Instant,
     pub backend: Arc<Backend>,
     /// Why that backend was picked.
@@ -160,30 +160,30 @@ pub struct Grant {
 
 /// The part of an error that may be recorded.
 #[derive(Debug, Clone)]
-pub struct Failure {
+pub struct FailureRecord {
     pub code: Code,
     pub status: StatusCode,
     pub message: Cow<'static, str>,
 }
 
-impl From<&Error> for Failure {
+impl From<&Error> for FailureRecord {
     fn from(error: &Error) -> Self {
         Self { code: error.code, status: error.status, message: error.message.clone() }
     }
 }
 
 impl Timeline {
-    pub fn new(route: Route, trace: Trace, started: Instant) -> Self {
-        let record = Record {
+    pub fn new(route: Route, trace: TraceContext, started: Instant) -> Self {
+        let record = RequestRecord {
             route,
             trace,
             started,
             tenant: None,
             priority: Priority::default(),
-            receipt: Receipt::Skipped,
-            asked: None,
-            consulted: None,
-            cached: None,
+            upload: UploadState::Skipped,
+            request: None,
+            cache_lookup: None,
+            cache_result: None,
             attempts: SmallVec::new(),
             lost_hedge: None,
             is_replay: false,
@@ -191,23 +191,23 @@ impl Timeline {
         Self(Arc::new(Mutex::new(record)))
     }
 
-    /// What has been recorded so far. It is for telemetry alone.
-    pub fn read(&self) -> impl Deref<Target = Record> {
+    /// What has been recorded so far. No feature may decide anything by it.
+    pub fn for_telemetry(&self) -> impl Deref<Target = RequestRecord> {
         self.0.lock()
     }
 
     /// A separate timeline of the same request, for an attempt that runs beside another.
     pub fn fork(&self) -> Self {
-        Self(Arc::new(Mutex::new(Record { attempts: SmallVec::new(), ..self.0.lock().clone() })))
+        Self(Arc::new(Mutex::new(RequestRecord { attempts: SmallVec::new(), ..self.0.lock().clone() })))
     }
 
     /// Takes in the attempt of a hedge's [`fork`](Self::fork), if it reached a backend.
     pub fn join_hedge(&self, fork: &Self, has_won: bool, now: Instant) {
-        let Some(hedge) = fork.0.lock().attempts.pop().filter(|hedge| hedge.grant.is_some()) else { return };
+        let Some(hedge) = fork.0.lock().attempts.pop().filter(|hedge| hedge.dispatch.is_some()) else { return };
         if has_won {
             self.0.lock().attempts.push(hedge);
         } else {
-            self.0.lock().lost_hedge = Some(Box::new(Attempt { cancelled: Some(now), ..hedge }));
+            self.0.lock().lost_hedge = Some(Box::new(AttemptRecord { cancelled: Some(now), ..hedge }));
         }
     }
 
@@ -222,12 +222,12 @@ impl Timeline {
     }
 
     pub fn receiving(&self) {
-        self.0.lock().receipt = Receipt::Reading;
+        self.0.lock().upload = UploadState::Reading;
     }
 
-    pub fn routed(&self, asked: Asked, now: Instant) {
+    pub fn routed(&self, request: RequestSummary, now: Instant) {
         let record = &mut *self.0.lock();
-        (record.receipt, record.asked) = (Receipt::Done(now), Some(asked));
+        (record.upload, record.request) = (UploadState::Done(now), Some(request));
     }
 
     /// The request was answered from another's generation, under the same idempotency key.
@@ -236,22 +236,22 @@ impl Timeline {
     }
 
     pub fn cache_consulted(&self, now: Instant) {
-        self.0.lock().consulted = Some(now);
+        self.0.lock().cache_lookup = Some(now);
     }
 
-    pub fn cache_result(&self, result: Cached) {
-        self.0.lock().cached = Some(result);
+    pub fn cache_result(&self, result: CacheResult) {
+        self.0.lock().cache_result = Some(result);
     }
 
     pub fn fell_back_to(&self, pool: &Arc<str>) {
-        self.0.lock().asked.iter_mut().for_each(|asked| asked.pool = pool.clone());
+        self.0.lock().request.iter_mut().for_each(|request| request.pool = pool.clone());
     }
 
     /// The attempt under way has left the queue. Returns the `traceparent` to send with it, if tracing is on.
-    pub fn dispatched(&self, grant: Grant) -> Option<String> {
+    pub fn dispatched(&self, dispatch: DispatchRecord) -> Option<String> {
         let record = &mut *self.0.lock();
-        let traceparent = record.trace.parent_header(grant.span);
-        record.attempts.last_mut()?.grant = Some(grant);
+        let traceparent = record.trace.parent_header(dispatch.span);
+        record.attempts.last_mut()?.dispatch = Some(dispatch);
         traceparent
     }
 
@@ -264,13 +264,13 @@ impl Timeline {
 
     /// Begins an attempt.
     pub fn queued(&self, purpose: Purpose, now: Instant) {
-        let attempt = Attempt {
+        let attempt = AttemptRecord {
             purpose,
             first_token: None,
             cancelled: None,
             queued: now,
             is_cold: false,
-            grant: None,
+            dispatch: None,
             dialed: false,
             connected: None,
             failure: None,
@@ -280,20 +280,20 @@ impl Timeline {
     }
 
     /// Records something about the attempt under way.
-    pub fn attempt(&self, note: impl FnOnce(&mut Attempt)) {
+    pub fn attempt(&self, note: impl FnOnce(&mut AttemptRecord)) {
         self.0.lock().attempts.last_mut().map(note);
     }
 }
 
-impl Record {
+impl RequestRecord {
     /// The attempts that got a backend.
-    pub fn grants(&self) -> impl DoubleEndedIterator<Item = &Grant> {
-        self.attempts.iter().filter_map(|attempt| attempt.grant.as_ref())
+    pub fn dispatches(&self) -> impl DoubleEndedIterator<Item = &DispatchRecord> {
+        self.attempts.iter().filter_map(|attempt| attempt.dispatch.as_ref())
     }
 
     /// Why each call to an engine was made.
     pub fn calls(&self) -> impl Iterator<Item = Purpose> {
         let all = self.attempts.iter().chain(self.lost_hedge.as_deref());
-        all.filter(|attempt| attempt.grant.is_some()).map(|attempt| attempt.purpose)
+        all.filter(|attempt| attempt.dispatch.is_some()).map(|attempt| attempt.purpose)
     }
 }

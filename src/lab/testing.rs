@@ -33,13 +33,13 @@ pub use crate::{
 type ServeConnection = dyn Fn(Box<dyn Io>, IpAddr) -> BoxFuture<'static, ()> + Send + Sync;
 
 /// A gateway on the current runtime, which may be in paused time.
-pub struct Core {
+pub struct InMemoryGateway {
     app: Arc<App>,
     serve: Box<ServeConnection>,
     _tasks: SupervisedTasks,
 }
 
-impl Core {
+impl InMemoryGateway {
     /// # Errors
     ///
     /// If telemetry cannot be set up.

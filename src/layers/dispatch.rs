@@ -15,7 +15,7 @@ use crate::{
         backend::BackendId,
         error::{Error, Fault},
         reply::{Deadline, End, Reply},
-        timeline::{self, new_span_id},
+        timeline::{DispatchRecord, new_span_id},
     },
     layers::Middleware,
     policy::units::round_to_u64,
@@ -80,7 +80,7 @@ impl Dispatch {
 fn begin_attempt(call: &Call, lease: &Lease) -> Attempt {
     let (grant, now) = (&lease.grant, lease.grant.sent_at());
     call.attempts.record_sent(SentAttempt { backend: grant.backend.id, at: now });
-    let traceparent = call.timeline.dispatched(timeline::Grant {
+    let traceparent = call.timeline.dispatched(DispatchRecord {
         at: now,
         backend: grant.backend.clone(),
         reason: grant.reason.into(),

@@ -11,7 +11,7 @@ use crate::{
         drain::{InFlightGuard, InFlightRequests},
         error::{Code, Error},
         reply::{End, Outcome, Progress, Reply},
-        timeline::{Kind, Record, Timeline, Trace},
+        timeline::{PhaseKind, RequestRecord, Timeline, TraceContext},
     },
     layers::Middleware,
     policy::Slo,
@@ -37,7 +37,7 @@ impl Middleware<HttpRequest, Box<Inbound>> for Observe {
     async fn call(&self, request: HttpRequest, next: &impl Handler<Box<Inbound>>) -> Result<Reply, Error> {
         let (mut observation, inbound) = self.begin(request);
         let mut reply = next.handle(inbound).await?;
-        add_headers(&observation.timeline.read(), &mut reply);
+        add_headers(&observation.timeline.for_telemetry(), &mut reply);
         observation.status = Some(reply.status());
         reply.body_mut().on_end(move |outcome| observation.emit(outcome));
         Ok(reply)
@@ -49,7 +49,7 @@ impl Observe {
         let (head, body) = request.into_parts();
         let path = head.uri.path();
         let route = Route::of(&head.method, path);
-        let trace = Trace::new(headers::text(&head.headers, &headers::TRACEPARENT), self.sample);
+        let trace = TraceContext::new(headers::text(&head.headers, &headers::TRACEPARENT), self.sample);
         let timeline = Timeline::new(route, trace, body.started());
         let observation = Observation {
             recorder: self.recorder.clone(),
@@ -84,7 +84,7 @@ impl Observation {
         self.recorder.record(
             &Finished {
                 head: Cow::Owned(head),
-                record: Cow::Borrowed(&self.timeline.read()),
+                record: Cow::Borrowed(&self.timeline.for_telemetry()),
                 progress: Cow::Borrowed(&outcome.progress),
                 status: self.status,
                 ending: match &outcome.end {
@@ -114,24 +114,24 @@ impl Drop for Observation {
 }
 
 /// Adds the headers that say what happened, and where to look. They replace those of a gateway behind this one.
-fn add_headers(record: &Record, reply: &mut Reply) {
+fn add_headers(record: &RequestRecord, reply: &mut Reply) {
     let timing = server_timing(record, reply.body().progress());
     let sent = reply.headers_mut();
 
     sent.insert(headers::SERVER_TIMING, headers::value(timing));
     sent.insert(headers::TRACE_ID, headers::hex(u128::from_be_bytes(record.trace.id.to_bytes())));
-    if let Some(last) = record.grants().next_back() {
+    if let Some(last) = record.dispatches().next_back() {
         sent.insert(headers::BACKEND, last.backend.label.clone());
         sent.insert(headers::ATTEMPTS, record.calls().count().into());
     }
 }
 
 /// Written digit by digit, since formatting floats would be among the most expensive steps of a request.
-fn server_timing(record: &Record, progress: &Progress) -> String {
+fn server_timing(record: &RequestRecord, progress: &Progress) -> String {
     let mut timing = String::with_capacity(128);
     let totals = record.totals(progress, Instant::now());
     // A stream's decoding has only just begun.
-    for (kind, duration) in totals.iter().filter(|(kind, _)| *kind != Kind::Decode || progress.tokens.is_none()) {
+    for (kind, duration) in totals.iter().filter(|(kind, _)| *kind != PhaseKind::Decode || progress.tokens.is_none()) {
         let micros = u64::try_from(duration.as_micros()).unwrap_or(u64::MAX);
         let (mut whole, mut fraction) = (itoa::Buffer::new(), itoa::Buffer::new());
         let separator = if timing.is_empty() { "" } else { ", " };

@@ -37,7 +37,7 @@ pub struct Resume {
 impl Middleware for Resume {
     async fn call(&self, mut call: Call, next: &impl Handler) -> Result<Reply, Error> {
         let mut reply = attempt(&call, next).await?;
-        if reply.body_mut().draft_mut().is_none_or(|draft| draft.is_none()) {
+        if reply.body_mut().partial_answer_mut().is_none_or(|partial_answer| partial_answer.is_none()) {
             return Ok(reply);
         }
         Arc::make_mut(&mut call.request).detach();
@@ -61,8 +61,8 @@ async fn attempt(call: &Call, next: &impl Handler) -> Result<Reply, Error> {
         && body.served().is_some_and(|served| {
             !served.is_fallback && continuation::is_supported(served.backend.engine(), call.route)
         });
-    if let Some(draft) = body.draft_mut().filter(|_| !can_continue) {
-        *draft = None;
+    if let Some(partial_answer) = body.partial_answer_mut().filter(|_| !can_continue) {
+        *partial_answer = None;
     }
     Ok(reply)
 }

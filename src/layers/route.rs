@@ -13,7 +13,7 @@ use crate::{
         reply::{Deadline, ReadTimeout, Reply},
         response_owners::ResponseOwners,
         tenant::TokenEstimate,
-        timeline::{Asked, Purpose},
+        timeline::{Purpose, RequestSummary},
     },
     layers::Middleware,
     policy::{self, Settings},
@@ -47,7 +47,7 @@ impl Router {
         let (pool, scan) = (&target.pool, &request.scan);
         let total = pool.timeouts.total.0;
         let allowed = request.timeout.map_or(total, |timeout| timeout.min(total));
-        let asked = Asked {
+        let asked = RequestSummary {
             pool: target.pool_name.clone(),
             model: target.model.clone(),
             stream: scan.stream,

@@ -41,7 +41,7 @@ impl WatchedFiles {
     pub fn reread(&self) -> Option<Self> {
         let mut files = Self::default();
         let is_out_of_descriptors =
-            self.0.keys().any(|path| files.read_and_hash(path).is_err_and(|error| descriptors::ran_out(&error)));
+            self.0.keys().any(|path| files.read_and_hash(path).is_err_and(|error| descriptors::are_exhausted(&error)));
         (!is_out_of_descriptors).then_some(files)
     }
 

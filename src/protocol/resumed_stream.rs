@@ -17,7 +17,7 @@ use super::{
 pub struct ResumePoint<'a> {
     pub route: Route,
     pub summary: &'a ReplySummary,
-    pub draft: &'a PartialAnswer,
+    pub partial_answer: &'a PartialAnswer,
     /// The output tokens in the partial answer.
     pub tokens: u64,
 }
@@ -60,7 +60,8 @@ impl ResumePoint<'_> {
         let is_finished = self.summary.finished_choices > 0;
         if self.route == Route::Messages {
             let stop = json!({"type": "message_delta", "delta": {"stop_reason": "max_tokens", "stop_sequence": null}, "usage": {"output_tokens": self.tokens}});
-            let closing = (!self.draft.is_block_closed).then(|| json!({"type": "content_block_stop", "index": 0}));
+            let closing =
+                (!self.partial_answer.is_block_closed).then(|| json!({"type": "content_block_stop", "index": 0}));
             let events = [closing, (!is_finished).then_some(stop), Some(json!({"type": "message_stop"}))];
             return events.iter().flatten().map(|data| self.format_event(data)).collect::<String>().into();
         }

@@ -19,7 +19,7 @@ pub fn check_room_for(connections: u32) {
 
 /// Whether the process or the machine has no file descriptors left, which is not the fault of the peer or file being
 /// opened.
-pub fn ran_out(error: &io::Error) -> bool {
+pub fn are_exhausted(error: &io::Error) -> bool {
     const ENFILE: i32 = 23;
     const EMFILE: i32 = 24;
     matches!(error.raw_os_error(), Some(ENFILE | EMFILE))

@@ -55,7 +55,7 @@ impl Listener {
                     }
                 }
                 Err(error) => {
-                    if descriptors::ran_out(&error) && !std::mem::replace(&mut out_of_descriptors, true) {
+                    if descriptors::are_exhausted(&error) && !std::mem::replace(&mut out_of_descriptors, true) {
                         tracing::warn!(%error, "out of file descriptors; new connections must wait");
                     }
                     sleep(Duration::from_millis(if out_of_descriptors { 50 } else { 1 })).await;

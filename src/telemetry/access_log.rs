@@ -8,7 +8,7 @@ use serde::{Serialize, Serializer};
 
 use super::finished::Finished;
 use crate::{
-    call::timeline::{Cached, Totals},
+    call::timeline::{CacheResult, PhaseTotals},
     stats::millis,
 };
 
@@ -45,7 +45,7 @@ struct AccessLogLine<'a> {
     ttft_ms: Option<f64>,
     total_ms: f64,
     #[serde(serialize_with = "phases")]
-    phases_ms: &'a Totals,
+    phases_ms: &'a PhaseTotals,
 }
 
 /// An attempt that failed.
@@ -57,9 +57,9 @@ struct LoggedFailure<'a> {
 }
 
 /// Replaces the contents of `buffer` with the line, including its newline.
-pub fn write_line(buffer: &mut Vec<u8>, finished: &Finished<'_>, totals: &Totals) {
+pub fn write_line(buffer: &mut Vec<u8>, finished: &Finished<'_>, totals: &PhaseTotals) {
     let Finished { head, record, progress, .. } = finished;
-    let asked = record.asked.as_ref();
+    let request = record.request.as_ref();
     let line = AccessLogLine {
         time: humantime::format_rfc3339_millis(SystemTime::now()),
         request_id: &head.id,
@@ -71,20 +71,20 @@ pub fn write_line(buffer: &mut Vec<u8>, finished: &Finished<'_>, totals: &Totals
         error: finished.failure().map(|failure| &*failure.message),
         tenant: record.tenant.as_ref().map(|name| &*name.actual),
         priority: record.priority.name(),
-        model: asked.and_then(|asked| asked.model.as_deref()),
-        stream: asked.is_some_and(|asked| asked.stream),
-        pool: asked.map(|asked| &*asked.pool),
-        backend: record.grants().next_back().map(|grant| &*grant.backend.url),
+        model: request.and_then(|request| request.model.as_deref()),
+        stream: request.is_some_and(|request| request.stream),
+        pool: request.map(|request| &*request.pool),
+        backend: record.dispatches().next_back().map(|dispatch| &*dispatch.backend.url),
         attempts: record.calls().count(),
         replayed: record.is_replay,
-        cache: record.cached.map(Cached::name),
+        cache: record.cache_result.map(CacheResult::name),
         failures: record
             .attempts
             .iter()
             .filter(|_| record.attempts.len() > 1)
             .filter_map(|attempt| {
                 Some(LoggedFailure {
-                    backend: attempt.grant.as_ref().map(|grant| &*grant.backend.url),
+                    backend: attempt.dispatch.as_ref().map(|dispatch| &*dispatch.backend.url),
                     purpose: attempt.purpose.name(),
                     error: &attempt.failure.as_ref()?.message,
                 })
@@ -108,6 +108,6 @@ fn display<S: Serializer>(value: &impl Display, serializer: S) -> Result<S::Ok, 
     serializer.collect_str(value)
 }
 
-fn phases<S: Serializer>(totals: &Totals, serializer: S) -> Result<S::Ok, S::Error> {
+fn phases<S: Serializer>(totals: &PhaseTotals, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_map(totals.iter().map(|(kind, duration)| (kind.name(), millis(duration))))
 }

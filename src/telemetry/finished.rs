@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use crate::call::{
     reply::Progress,
-    timeline::{Failure, Record},
+    timeline::{FailureRecord, RequestRecord},
 };
 
 /// The parts of a request's head that telemetry reports.
@@ -23,7 +23,7 @@ pub struct RequestInfo {
 #[derive(Debug, Clone)]
 pub enum RequestEnd {
     Complete,
-    Failed(Failure),
+    Failed(FailureRecord),
     ClientGone,
 }
 
@@ -31,7 +31,7 @@ pub enum RequestEnd {
 #[derive(Debug)]
 pub struct Finished<'a> {
     pub head: Cow<'a, RequestInfo>,
-    pub record: Cow<'a, Record>,
+    pub record: Cow<'a, RequestRecord>,
     pub progress: Cow<'a, Progress>,
     /// `None` if the caller disconnected before the response began.
     pub status: Option<StatusCode>,
@@ -42,7 +42,7 @@ pub struct Finished<'a> {
 impl Finished<'_> {
     /// The pool's name. Empty if the request ended before it was routed.
     pub fn pool_label(&self) -> &str {
-        self.record.asked.as_ref().map_or("", |asked| &asked.pool)
+        self.record.request.as_ref().map_or("", |request| &request.pool)
     }
 
     /// The name of the tenant's entry in the policy, which a caller cannot choose. Empty if there is no tenant.
@@ -59,7 +59,7 @@ impl Finished<'_> {
         }
     }
 
-    pub fn failure(&self) -> Option<&Failure> {
+    pub fn failure(&self) -> Option<&FailureRecord> {
         match &self.ending {
             RequestEnd::Failed(failure) => Some(failure),
             RequestEnd::Complete | RequestEnd::ClientGone => None,
@@ -84,14 +84,14 @@ impl Finished<'_> {
     /// Whether its duration is a latency. That of a failure, a disconnect or a WebSocket session is not.
     pub fn has_latency(&self) -> bool {
         matches!(self.ending, RequestEnd::Complete)
-            && self.record.asked.is_some()
+            && self.record.request.is_some()
             && self.status != Some(StatusCode::SWITCHING_PROTOCOLS)
     }
 
     /// Whether the caller disconnected before receiving any of the answer.
     pub fn is_abandoned(&self) -> bool {
         matches!(self.ending, RequestEnd::ClientGone)
-            && self.record.asked.is_some()
+            && self.record.request.is_some()
             && self.progress.tokens.is_none()
             && self.status.is_none()
     }

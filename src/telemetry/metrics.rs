@@ -169,10 +169,10 @@ impl PoolMetrics {
         self.time_to_first_token.observe(&shared.time_to_first_token, &labels, first_token);
         self.time_per_token.observe(&shared.time_per_token, &labels, per_token);
         // Only requests that reached a backend: a flood of instant refusals would make an overloaded pool look fast.
-        self.duration.observe(&shared.duration, &labels, record.grants().next().and(total));
+        self.duration.observe(&shared.duration, &labels, record.dispatches().next().and(total));
 
         // A caller who waits past a target and leaves has missed it. For each target: can that happen?
-        let missable = [record.asked.as_ref().is_some_and(|asked| asked.stream), false, true];
+        let missable = [record.request.as_ref().is_some_and(|request| request.stream), false, true];
         for (((name, target), latency), is_missable) in slo.targets().into_iter().zip(latencies).zip(missable) {
             let Some(target) = target else { continue };
             let result = match latency.filter(|_| finished.has_latency()) {

@@ -17,7 +17,7 @@ use super::{
     history::{History, SeriesCursor},
     metrics::{PoolMetrics, TenantMetrics},
 };
-use crate::{call::timeline::Kind, policy::Slo};
+use crate::{call::timeline::PhaseKind, policy::Slo};
 
 /// Records one worker's finished requests. Any thread may use it, but it is fast only while one does.
 ///
@@ -85,7 +85,7 @@ impl Recorder {
         });
         let shard = &mut tenants[index];
         shard.metrics.record(&telemetry.metrics, finished);
-        pools[shard.pool_index].record(&telemetry.metrics, finished, totals.get(Kind::Queue), slo);
+        pools[shard.pool_index].record(&telemetry.metrics, finished, totals.get(PhaseKind::Queue), slo);
         telemetry.history.record(&mut shard.history, finished);
         if telemetry.access_log_enabled.load(Relaxed) {
             access_log::write_line(log_line, finished, &totals);
@@ -130,7 +130,7 @@ mod tests {
     use super::*;
     use crate::{
         Policy,
-        call::timeline::{Timeline, Trace},
+        call::timeline::{Timeline, TraceContext},
         protocol::route::Route,
         telemetry::{
             HistoryQuery,
@@ -140,10 +140,10 @@ mod tests {
     };
 
     fn record_one(recorder: &Recorder, at: Instant) {
-        let timeline = Timeline::new(Route::of(&Method::GET, "/"), Trace::new(None, None), at);
+        let timeline = Timeline::new(Route::of(&Method::GET, "/"), TraceContext::new(None, None), at);
         let finished = Finished {
             head: Cow::Owned(RequestInfo { id: String::new(), method: Method::GET, path: String::new() }),
-            record: Cow::Borrowed(&timeline.read()),
+            record: Cow::Borrowed(&timeline.for_telemetry()),
             progress: Cow::default(),
             status: None,
             ending: RequestEnd::Complete,

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::finished::{Finished, RequestEnd};
 use crate::{
-    call::timeline::{Attempt, Cached, Failure, Kind, Phase, new_span_id},
+    call::timeline::{AttemptRecord, CacheResult, FailureRecord, Phase, PhaseKind, new_span_id},
     protocol::engine::EngineProfile,
     stats::millis,
 };
@@ -32,7 +32,7 @@ impl SpanBuilder {
     pub fn build(&self, finished: &Finished<'_>, spans: &mut Vec<SpanData>) {
         let record = &finished.record;
         let (root, operation) = (new_span_id(), record.route.operation());
-        let name = match record.asked.as_ref().and_then(|asked| asked.model.as_ref()) {
+        let name = match record.request.as_ref().and_then(|request| request.model.as_ref()) {
             Some(model) => format!("{operation} {model}").into(),
             None => operation.into(),
         };
@@ -55,7 +55,7 @@ impl SpanBuilder {
             spans.push(self.phase_span(finished, phase, record.attempts.get(phase.attempt), root));
         });
         if let Some(hedge) = record.lost_hedge.as_deref() {
-            let phase = Phase { kind: Kind::Attempt, start: hedge.queued, end: finished.at, attempt: 1 };
+            let phase = Phase { kind: PhaseKind::Attempt, start: hedge.queued, end: finished.at, attempt: 1 };
             spans.push(self.phase_span(finished, phase, Some(hedge), root));
         }
     }
@@ -64,35 +64,35 @@ impl SpanBuilder {
         &self,
         finished: &Finished<'_>,
         mut phase: Phase,
-        attempt: Option<&Attempt>,
+        attempt: Option<&AttemptRecord>,
         root: SpanId,
     ) -> SpanData {
-        let cancelled = attempt.and_then(|attempt| attempt.cancelled).filter(|_| phase.kind == Kind::Attempt);
+        let cancelled = attempt.and_then(|attempt| attempt.cancelled).filter(|_| phase.kind == PhaseKind::Attempt);
         phase.end = cancelled.unwrap_or(phase.end);
-        let grant = attempt.and_then(|attempt| attempt.grant.as_ref());
-        let (id, parent) = match grant {
-            Some(grant) if phase.kind == Kind::Attempt => (grant.span, root),
-            Some(grant) if phase.kind.is_within_attempt() => (new_span_id(), grant.span),
+        let dispatch = attempt.and_then(|attempt| attempt.dispatch.as_ref());
+        let (id, parent) = match dispatch {
+            Some(dispatch) if phase.kind == PhaseKind::Attempt => (dispatch.span, root),
+            Some(dispatch) if phase.kind.is_within_attempt() => (new_span_id(), dispatch.span),
             _ => (new_span_id(), root),
         };
         let mut span = self.blank_span(finished, phase.kind.name().into(), id, parent, (phase.start, phase.end));
         let mut attributes = SpanAttributes::default();
-        match (phase.kind, grant, finished.progress.tokens) {
-            (Kind::Queue, Some(grant), _) => {
-                attributes.set("sluicegate.backend", grant.backend.url.clone());
-                attributes.set("sluicegate.reason", grant.reason);
-                attributes.set_count("sluicegate.predicted_cached_tokens", Some(grant.predicted_tokens));
+        match (phase.kind, dispatch, finished.progress.tokens) {
+            (PhaseKind::Queue, Some(dispatch), _) => {
+                attributes.set("sluicegate.backend", dispatch.backend.url.clone());
+                attributes.set("sluicegate.reason", dispatch.reason);
+                attributes.set_count("sluicegate.predicted_cached_tokens", Some(dispatch.predicted_tokens));
             }
-            (Kind::Attempt, Some(grant), _) => {
+            (PhaseKind::Attempt, Some(dispatch), _) => {
                 span.span_kind = SpanKind::Client;
                 attributes.set_if_some("sluicegate.purpose", attempt.map(|attempt| attempt.purpose.name()));
                 attributes.set_if_some("sluicegate.cancelled", cancelled.map(|_| true));
-                attributes.set("server.address", grant.backend.endpoint.host().to_owned());
-                attributes.set("server.port", i64::from(grant.backend.endpoint.port()));
+                attributes.set("server.address", dispatch.backend.endpoint.host().to_owned());
+                attributes.set("server.port", i64::from(dispatch.backend.endpoint.port()));
                 attributes
                     .set_count("http.request.resend_count", Some(phase.attempt as u64).filter(|count| *count > 0));
             }
-            (Kind::Decode, _, tokens) if phase.attempt + 1 == finished.record.attempts.len() => {
+            (PhaseKind::Decode, _, tokens) if phase.attempt + 1 == finished.record.attempts.len() => {
                 attributes.set_count("sluicegate.decode.tokens", finished.progress.output_tokens());
                 attributes.set_if_some("sluicegate.decode.mean_gap_ms", finished.progress.time_per_token().map(millis));
                 attributes
@@ -102,7 +102,7 @@ impl SpanBuilder {
         }
         span.attributes = attributes.0;
         // A failure belongs to the attempt, or to the queue if there was no attempt.
-        if phase.kind == if grant.is_some() { Kind::Attempt } else { Kind::Queue }
+        if phase.kind == if dispatch.is_some() { PhaseKind::Attempt } else { PhaseKind::Queue }
             && let Some(failure) = attempt
                 .and_then(|attempt| attempt.failure.as_ref())
                 .or(finished.failure().filter(|_| cancelled.is_none()))
@@ -140,7 +140,7 @@ impl SpanBuilder {
 }
 
 /// Sets `error.type` and, if `is_error`, the span's error status.
-fn record_failure(span: &mut SpanData, failure: &Failure, is_error: bool) {
+fn record_failure(span: &mut SpanData, failure: &FailureRecord, is_error: bool) {
     span.attributes.push(KeyValue::new("error.type", failure.code.name()));
     if is_error {
         span.status = Status::error(failure.message.clone());
@@ -160,18 +160,18 @@ fn request_attributes(finished: &Finished<'_>) -> SpanAttributes {
     }
     attributes.set_if_some("sluicegate.tenant", record.tenant.as_ref().map(|name| name.actual.clone()));
     attributes.set("sluicegate.priority", record.priority.name());
-    attributes.set_if_some("sluicegate.cache", record.cached.map(Cached::name));
+    attributes.set_if_some("sluicegate.cache", record.cache_result.map(CacheResult::name));
     attributes.set("gen_ai.operation.name", record.route.operation());
-    if let Some(asked) = &record.asked {
-        attributes.set("sluicegate.pool", asked.pool.clone());
-        attributes.set_if_some("gen_ai.request.model", asked.model.clone());
-        attributes.set_if_some("gen_ai.request.max_tokens", asked.max_tokens.map(i64::from));
-        attributes.set_if_some("gen_ai.request.temperature", asked.temperature);
-        attributes.set("gen_ai.request.stream", asked.stream);
+    if let Some(request) = &record.request {
+        attributes.set("sluicegate.pool", request.pool.clone());
+        attributes.set_if_some("gen_ai.request.model", request.model.clone());
+        attributes.set_if_some("gen_ai.request.max_tokens", request.max_tokens.map(i64::from));
+        attributes.set_if_some("gen_ai.request.temperature", request.temperature);
+        attributes.set("gen_ai.request.stream", request.stream);
     }
     attributes.set_if_some(
         "gen_ai.provider.name",
-        record.grants().next_back().map(|grant| EngineProfile::of(grant.backend.engine()).provider_name),
+        record.dispatches().next_back().map(|dispatch| EngineProfile::of(dispatch.backend.engine()).provider_name),
     );
 
     let summary = &progress.summary;

@@ -98,7 +98,7 @@ async fn check(monitor: &BackendMonitor, path: &mut &str) -> Option<BackendHealt
         Ok(status) if status.is_success() || matches!(status.as_u16(), 401 | 403 | 429) => BackendHealth::Up,
         Ok(StatusCode::BAD_REQUEST) if asks_for_tls => BackendHealth::Down("it speaks TLS; use `https://`".to_owned()),
         Ok(status) => BackendHealth::Down(format!("{path} answered {status}")),
-        Err(error) if descriptors::ran_out(&error) => return None,
+        Err(error) if descriptors::are_exhausted(&error) => return None,
         Err(error) => BackendHealth::Down(net::root_cause(&error)),
     })
 }

@@ -107,7 +107,7 @@ pub async fn is_dead(network: &dyn Network, backend: &Backend, pool: &PoolConfig
     match timeout(PROBE_TIMEOUT, get_from(network, backend, pool.health.path.0.as_str())).await {
         // A 503 means that the engine has restarted and is loading, or that it is a sidecar whose own engine is down.
         Ok(Ok(response)) => response.status() == StatusCode::SERVICE_UNAVAILABLE,
-        Ok(Err(error)) => !descriptors::ran_out(&error),
+        Ok(Err(error)) => !descriptors::are_exhausted(&error),
         Err(_) => false,
     }
 }

@@ -7,7 +7,7 @@ use std::{
 };
 
 use syn::{
-    Attribute, Ident, Item, ItemImpl, ItemMod, ItemUse, Macro, Meta, UseTree, Visibility,
+    Attribute, ExprMethodCall, Ident, Item, ItemImpl, ItemMod, ItemUse, Macro, Meta, UseTree, Visibility,
     visit::{self, Visit},
 };
 
@@ -80,6 +80,7 @@ struct SourceFile {
     submodules: Vec<(ModulePath, Condition)>,
     types: Vec<(String, Condition)>,
     implements_service: bool,
+    reads_timeline: bool,
 }
 
 impl SourceFile {
@@ -167,6 +168,11 @@ impl Visit<'_> for SourceFile {
         let segments: Vec<_> = path.segments.iter().map(|segment| segment.ident.to_string()).collect();
         self.imports.extend(self.resolve(&segments));
         visit::visit_path(self, path);
+    }
+
+    fn visit_expr_method_call(&mut self, call: &ExprMethodCall) {
+        self.reads_timeline |= call.method == "for_telemetry" && self.condition != Condition::TestOnly;
+        visit::visit_expr_method_call(self, call);
     }
 
     /// A macro's arguments are not parsed, so paths are picked out of their text.
@@ -274,6 +280,12 @@ fn handwritten_services(files: &[SourceFile]) -> BTreeSet<String> {
     layers.filter(|file| file.implements_service).map(|file| format!("{}: implements `Service`", file.name)).collect()
 }
 
+fn timeline_readers(files: &[SourceFile]) -> BTreeSet<String> {
+    let features =
+        files.iter().filter(|file| file.layer() != Some("observe") && !file.name.starts_with("src/telemetry"));
+    features.filter(|file| file.reads_timeline).map(|file| format!("{}: reads the timeline", file.name)).collect()
+}
+
 #[track_caller]
 fn enforce(rule: &str, violations: BTreeSet<String>) {
     assert!(violations.is_empty(), "{rule}:\n  {}", Vec::from_iter(violations).join("\n  "));
@@ -307,6 +319,11 @@ fn only_the_adapter_implements_service() {
 }
 
 #[test]
+fn no_feature_reads_the_timeline() {
+    enforce("only telemetry may read the timeline; use `Served` or `Attempts`", timeline_readers(&library()));
+}
+
+#[test]
 fn each_rule_catches_what_it_forbids() {
     let files = [
         ("src/lib.rs", "mod call; mod layers; mod policy; mod extra;"),
@@ -315,11 +332,21 @@ fn each_rule_catches_what_it_forbids() {
         ("src/call.rs", "struct Once; fn f(_: crate::Policy, _: crate::Gateway) { enum Twice {} }"),
         ("src/layers.rs", "mod a; mod b; mod middleware; #[cfg(unix)] struct Os; #[cfg(not(unix))] struct Os;"),
         ("src/layers/a.rs", "use super::{Item, middleware::Adapter, b::B}; impl tower::Service<()> for A {}"),
-        ("src/layers/b.rs", "use crate::layers as all; mod inner { use super::B; } fn f() { all::a::f() }"),
+        (
+            "src/layers/b.rs",
+            "use crate::layers as all; mod inner { use super::B; } fn f() { all::a::f(t.for_telemetry()) }",
+        ),
         ("src/layers/middleware.rs", "impl Service<()> for Adapter {}"),
     ]
     .map(|(name, text)| SourceFile::parse(name, text));
-    let rules = [misplaced_modules, upward_imports, imports_between_layers, duplicate_type_names, handwritten_services];
+    let rules = [
+        misplaced_modules,
+        upward_imports,
+        imports_between_layers,
+        duplicate_type_names,
+        handwritten_services,
+        timeline_readers,
+    ];
     assert_eq!(
         rules.iter().flat_map(|rule| rule(&files)).collect::<Vec<_>>(),
         [
@@ -331,6 +358,7 @@ fn each_rule_catches_what_it_forbids() {
             "src/layers/b.rs: imports crate::layers::a",
             "`Twice` is declared in src/call.rs and src/policy.rs",
             "src/layers/a.rs: implements `Service`",
+            "src/layers/b.rs: reads the timeline",
         ]
     );
 }

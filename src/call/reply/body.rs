@@ -18,7 +18,7 @@ use tokio::time::Instant;
 
 use super::{
     engine_reply::EngineReply,
-    events::{Failure, Step},
+    events::{BodyStep, StreamFailure},
     outcome::{End, Outcome, Progress},
 };
 use crate::{
@@ -42,14 +42,14 @@ struct BodyState {
     ready: Bytes,
     origin: BodyOrigin,
     /// How the reply ends, once that is known. Nothing but a failure's event then follows `ready`.
-    result: Option<Result<(), Failure>>,
+    result: Option<Result<(), StreamFailure>>,
     /// The end hooks have run.
     has_ended: bool,
     is_stream: bool,
     progress: Progress,
     served: Option<Served>,
     /// Set when a stream breaks.
-    partial: Option<Box<BrokenStream>>,
+    broken: Option<Box<BrokenStream>>,
     read_timeout: Option<ReadTimeout>,
     end_hooks: SmallVec<[EndHook; USUAL_HOOKS]>,
     first_token_hook: Option<Box<dyn FnOnce() + Send>>,
@@ -60,7 +60,7 @@ struct BodyState {
 #[expect(clippy::large_enum_variant, reason = "it is boxed already, and each event would follow one more pointer")]
 enum BodyOrigin {
     Engine(EngineReply),
-    Layer(Box<dyn Replay>),
+    Layer(Box<dyn BodySource>),
     None,
 }
 
@@ -73,9 +73,9 @@ struct BodyCancellation {
 }
 
 /// A body that a layer produces from other bodies: a generation that is shared, or a stream that may be resumed.
-pub trait Replay: Send {
+pub trait BodySource: Send {
     /// The next bytes. It is not called again after a step that has an `end`.
-    fn poll_step(&mut self, progress: &mut Progress, cx: &mut Context<'_>) -> Poll<Step>;
+    fn poll_step(&mut self, progress: &mut Progress, cx: &mut Context<'_>) -> Poll<BodyStep>;
 
     /// How many bytes are still to come, if that is known.
     fn remaining(&self) -> Option<u64>;
@@ -87,10 +87,10 @@ pub trait Replay: Send {
 /// What a broken stream had sent.
 pub struct BrokenStream {
     /// `None` if the text was not kept.
-    pub draft: Option<PartialAnswer>,
+    pub partial_answer: Option<PartialAnswer>,
     pub has_shown_usage: bool,
-    /// For the draft's memory.
-    pub charge: BufferReservation,
+    /// For the partial answer's memory.
+    pub reservation: BufferReservation,
 }
 
 /// How long a caller may leave a reply unread before it is disconnected.
@@ -112,28 +112,28 @@ impl ReplyBody {
     }
 
     /// An engine's reply that has got as far as `first`.
-    pub(super) fn live(live: EngineReply, first: Step, progress: Progress) -> Self {
-        let is_stream = live.events.is_some();
-        let mut body = Self::new(Bytes::new(), BodyOrigin::Engine(live), None, progress);
+    pub(super) fn from_engine(engine: EngineReply, first: BodyStep, progress: Progress) -> Self {
+        let is_stream = engine.events.is_some();
+        let mut body = Self::new(Bytes::new(), BodyOrigin::Engine(engine), None, progress);
         body.0.is_stream = is_stream;
         body.0.apply(first);
         body
     }
 
     /// A body that a layer produces.
-    pub fn replay(source: Box<dyn Replay>, progress: Progress) -> Self {
+    pub fn from_source(source: Box<dyn BodySource>, progress: Progress) -> Self {
         Self::new(Bytes::new(), BodyOrigin::Layer(source), None, progress)
     }
 
     /// Puts a layer's source between this body and the caller. The end hooks added so far stay with the inner body.
-    pub fn wrap(self, source: impl FnOnce(Self) -> Box<dyn Replay>) -> Self {
+    pub fn wrap(self, source: impl FnOnce(Self) -> Box<dyn BodySource>) -> Self {
         let (progress, served, is_stream) = (self.0.progress.clone(), self.0.served.clone(), self.0.is_stream);
-        let mut outer = Self::replay(source(self), progress);
+        let mut outer = Self::from_source(source(self), progress);
         (outer.0.served, outer.0.is_stream) = (served, is_stream);
         outer
     }
 
-    fn new(ready: Bytes, origin: BodyOrigin, result: Option<Result<(), Failure>>, progress: Progress) -> Self {
+    fn new(ready: Bytes, origin: BodyOrigin, result: Option<Result<(), StreamFailure>>, progress: Progress) -> Self {
         Self(Box::new(BodyState {
             ready,
             origin,
@@ -142,7 +142,7 @@ impl ReplyBody {
             is_stream: false,
             progress,
             served: None,
-            partial: None,
+            broken: None,
             read_timeout: None,
             end_hooks: SmallVec::new(),
             first_token_hook: None,
@@ -176,10 +176,10 @@ impl ReplyBody {
     }
 
     /// The text of a stream so far, if that is being kept. Taking it stops the keeping.
-    pub fn draft_mut(&mut self) -> Option<&mut Option<PartialAnswer>> {
-        match (&mut self.0.origin, &mut self.0.partial) {
-            (BodyOrigin::Engine(live), _) => live.events.as_mut().map(|events| &mut events.draft),
-            (_, partial) => partial.as_mut().map(|partial| &mut partial.draft),
+    pub fn partial_answer_mut(&mut self) -> Option<&mut Option<PartialAnswer>> {
+        match (&mut self.0.origin, &mut self.0.broken) {
+            (BodyOrigin::Engine(engine), _) => engine.events.as_mut().map(|events| &mut events.partial_answer),
+            (_, broken) => broken.as_mut().map(|broken| &mut broken.partial_answer),
         }
     }
 
@@ -203,17 +203,17 @@ impl ReplyBody {
 
     /// Reads a body that a layer has [wrapped](Self::wrap). A failure's event is left in the step's `end`, and the
     /// end hooks wait for [`finish`](Self::finish).
-    pub fn poll_step(&mut self, cx: &mut Context<'_>) -> Poll<Step> {
+    pub fn poll_step(&mut self, cx: &mut Context<'_>) -> Poll<BodyStep> {
         let this = &mut *self.0;
         if this.ready.is_empty() && this.result.is_none() {
             ready!(this.poll_origin(cx));
         }
-        Poll::Ready(Step { bytes: mem::take(&mut this.ready), end: this.result.take() })
+        Poll::Ready(BodyStep { bytes: mem::take(&mut this.ready), end: this.result.take() })
     }
 
     /// After a step that failed, what the stream had sent.
     pub fn take_broken(&mut self) -> Option<BrokenStream> {
-        self.0.partial.take().map(|partial| *partial)
+        self.0.broken.take().map(|broken| *broken)
     }
 
     /// Ends a wrapped body, and runs its end hooks.
@@ -226,29 +226,30 @@ impl BodyState {
     /// Moves on by one step, which may have no bytes.
     fn poll_origin(&mut self, cx: &mut Context<'_>) -> Poll<()> {
         if let Some(cancelled) = self.cancellation.take_if(|it| Pin::new(&mut it.token).poll(cx).is_ready()) {
-            self.result = Some(Err(Failure::told((cancelled.error)(), cancelled.dialect)));
+            self.result = Some(Err(StreamFailure::with_event((cancelled.error)(), cancelled.dialect)));
             return Poll::Ready(());
         }
         let step = match &mut self.origin {
-            BodyOrigin::Engine(live) => ready!(live.poll_step(&mut self.progress, cx)),
+            BodyOrigin::Engine(engine) => ready!(engine.poll_step(&mut self.progress, cx)),
             BodyOrigin::Layer(source) => ready!(source.poll_step(&mut self.progress, cx)),
-            BodyOrigin::None => Step { bytes: Bytes::new(), end: Some(Ok(())) },
+            BodyOrigin::None => BodyStep { bytes: Bytes::new(), end: Some(Ok(())) },
         };
         self.apply(step);
         Poll::Ready(())
     }
 
-    fn apply(&mut self, step: Step) {
+    fn apply(&mut self, step: BodyStep) {
         if let Some(hook) = self.first_token_hook.take_if(|_| self.progress.tokens.is_some()) {
             hook();
         }
         self.ready = step.bytes;
         let Some(result) = step.end else { return };
         match mem::replace(&mut self.origin, BodyOrigin::None) {
-            BodyOrigin::Engine(live) if result.is_ok() => live.upstream.source.finish(),
+            BodyOrigin::Engine(engine) if result.is_ok() => engine.upstream.source.finish(),
             BodyOrigin::Engine(EngineReply { events: Some(events), upstream, .. }) => {
-                let (draft, has_shown_usage) = (events.draft, events.has_shown_usage);
-                self.partial = Some(Box::new(BrokenStream { draft, has_shown_usage, charge: upstream.charge }));
+                let (partial_answer, has_shown_usage) = (events.partial_answer, events.has_shown_usage);
+                self.broken =
+                    Some(Box::new(BrokenStream { partial_answer, has_shown_usage, reservation: upstream.reservation }));
             }
             layer @ BodyOrigin::Layer(_) => self.origin = layer,
             BodyOrigin::Engine(_) | BodyOrigin::None => {}
@@ -286,7 +287,7 @@ impl BodyState {
         if let BodyOrigin::Layer(source) = mem::replace(&mut self.origin, BodyOrigin::None) {
             source.close(&mut outcome);
         }
-        self.partial = None;
+        self.broken = None;
         self.end_hooks.drain(..).for_each(|hook| hook(&outcome));
         outcome
     }
@@ -333,7 +334,7 @@ impl Body for ReplyBody {
         let remaining = match &self.0.origin {
             _ if self.0.is_stream => None,
             _ if self.0.result.is_some() => Some(0),
-            BodyOrigin::Engine(live) => live.upstream.source.remaining(),
+            BodyOrigin::Engine(engine) => engine.upstream.source.remaining(),
             BodyOrigin::Layer(source) => source.remaining(),
             BodyOrigin::None => Some(0),
         };

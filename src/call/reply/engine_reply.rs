@@ -9,7 +9,7 @@ use bytes::Bytes;
 use tokio::time::Instant;
 
 use super::{
-    events::{Events, Step, engine_failure},
+    events::{BodyStep, EventStream, engine_failure},
     outcome::Progress,
     timeouts::AttemptPhase,
     upstream_body::UpstreamBody,
@@ -29,7 +29,7 @@ const UNRESERVED_EVENT_BYTES: usize = 128 << 10;
 pub(super) struct EngineReply {
     pub upstream: UpstreamBody,
     /// `None` for bytes that are relayed unread.
-    pub events: Option<Events>,
+    pub events: Option<EventStream>,
     /// The last step made progress. The idle timeout restarts at the next poll, so a slow caller's time is not counted
     /// against the engine.
     has_advanced: bool,
@@ -38,13 +38,13 @@ pub(super) struct EngineReply {
 }
 
 impl EngineReply {
-    pub fn new(upstream: UpstreamBody, events: Option<Events>) -> Self {
+    pub fn new(upstream: UpstreamBody, events: Option<EventStream>) -> Self {
         Self { upstream, events, has_advanced: false, large_event: None }
     }
 
-    pub fn poll_step(&mut self, progress: &mut Progress, cx: &mut Context<'_>) -> Poll<Step> {
+    pub fn poll_step(&mut self, progress: &mut Progress, cx: &mut Context<'_>) -> Poll<BodyStep> {
         if mem::take(&mut self.has_advanced) {
-            self.upstream.timeouts.wait_for(AttemptPhase::More, Instant::now());
+            self.upstream.timeouts.wait_for(AttemptPhase::NextChunk, Instant::now());
         }
         let chunk = ready!(self.upstream.poll_chunk(cx));
         let now = Instant::now();
@@ -52,10 +52,13 @@ impl EngineReply {
             (Ok(Some(chunk)), Some(events)) => {
                 let before = events.count;
                 let step = events.push(chunk, progress, now);
-                if let Some(draft) = &mut events.draft
-                    && !self.upstream.charge.try_resize(draft.text.capacity().saturating_sub(UNRESERVED_TEXT_BYTES))
+                if let Some(partial_answer) = &mut events.partial_answer
+                    && !self
+                        .upstream
+                        .reservation
+                        .try_resize(partial_answer.text.capacity().saturating_sub(UNRESERVED_TEXT_BYTES))
                 {
-                    draft.discard();
+                    partial_answer.discard();
                 }
                 self.has_advanced = events.count > before && progress.tokens.is_some();
                 let waiting = events.waiting();
@@ -64,17 +67,17 @@ impl EngineReply {
             (Ok(Some(bytes)), None) => {
                 self.has_advanced = true;
                 // hyper does not poll a body again once its declared length is sent.
-                Step { bytes, end: (self.upstream.source.remaining() == Some(0)).then_some(Ok(())) }
+                BodyStep { bytes, end: (self.upstream.source.remaining() == Some(0)).then_some(Ok(())) }
             }
             (Ok(None), Some(events)) => {
                 let step = events.close(progress, now);
                 self.reserve_for(step, 0)
             }
-            (Ok(None), None) => Step { bytes: Bytes::new(), end: Some(Ok(())) },
+            (Ok(None), None) => BodyStep { bytes: Bytes::new(), end: Some(Ok(())) },
             (Err(error), _) => self.fail(Bytes::new(), error),
         };
         if self.has_advanced {
-            self.upstream.timeouts.wait_for(AttemptPhase::More, now);
+            self.upstream.timeouts.wait_for(AttemptPhase::NextChunk, now);
         }
         if let (None, Err(error)) = (&step.end, self.upstream.timeouts.check(now)) {
             step = self.fail(step.bytes, error);
@@ -83,25 +86,25 @@ impl EngineReply {
     }
 
     /// Reserves memory for the step's events and for the `waiting` bytes of an unfinished one, or fails the stream.
-    fn reserve_for(&mut self, step: Step, waiting: usize) -> Step {
-        let charge = &self.upstream.charge;
+    fn reserve_for(&mut self, step: BodyStep, waiting: usize) -> BodyStep {
+        let reservation = &self.upstream.reservation;
         if waiting <= UNRESERVED_EVENT_BYTES {
             self.large_event = None;
-        } else if !charge.could_fit(waiting) {
+        } else if !reservation.could_fit(waiting) {
             // Another attempt would end the same way.
             let error = engine_failure("sent an event larger than `server.max_buffered`").blaming(Fault::Caller);
             return self.fail(step.bytes, error);
-        } else if !self.large_event.get_or_insert_with(|| charge.new_empty()).force_grow_to(waiting) {
+        } else if !self.large_event.get_or_insert_with(|| reservation.new_empty()).force_grow_to(waiting) {
             let message = "the gateway has no room for an event this large (`server.max_buffered`); try again shortly";
             return self.fail(step.bytes, Error::new(Code::Overloaded, message).retry_soon());
         }
-        Step { bytes: with_reservation(step.bytes, &self.upstream.charge), ..step }
+        BodyStep { bytes: with_reservation(step.bytes, &self.upstream.reservation), ..step }
     }
 
-    fn fail(&mut self, bytes: Bytes, error: Error) -> Step {
+    fn fail(&mut self, bytes: Bytes, error: Error) -> BodyStep {
         match &mut self.events {
             Some(events) => events.fail(bytes, error),
-            None => Step { bytes: Bytes::new(), end: Some(Err(error.into())) },
+            None => BodyStep { bytes: Bytes::new(), end: Some(Err(error.into())) },
         }
     }
 }
@@ -111,7 +114,7 @@ pub fn with_reservation(events: Bytes, beside: &BufferReservation) -> Bytes {
     if events.len() <= UNRESERVED_EVENT_BYTES {
         return events;
     }
-    let mut charge = beside.new_empty();
-    charge.grow(events.len());
-    charge.attach(events)
+    let mut reservation = beside.new_empty();
+    reservation.grow(events.len());
+    reservation.attach(events)
 }

@@ -34,65 +34,65 @@ pub struct AnswerFormat {
     /// How many choices a complete answer has.
     pub choices: u32,
     /// Whether to keep the text, for resuming.
-    pub keep_draft: bool,
+    pub keep_text: bool,
 }
 
 /// The state of one event stream.
-pub struct Events {
+pub struct EventStream {
     dialect: Dialect,
 
     hide_usage: bool,
     choices: u32,
     /// The start of an event whose end has not arrived.
     unfinished: BytesMut,
-    mould: EventTemplate,
+    template: EventTemplate,
     /// How many events have been read, not counting comments and heartbeats.
     pub count: u64,
     /// The answer so far. `None` if the stream will not be resumed.
-    pub draft: Option<PartialAnswer>,
+    pub partial_answer: Option<PartialAnswer>,
     /// Whether the caller has been sent the usage chunk.
     pub has_shown_usage: bool,
 }
 
 /// The next bytes for the caller, and how the reply ends if these are the last.
 #[derive(Default)]
-pub struct Step {
+pub struct BodyStep {
     pub bytes: Bytes,
-    pub end: Option<Result<(), Failure>>,
+    pub end: Option<Result<(), StreamFailure>>,
 }
 
 /// An error that ends a reply which has begun.
-pub struct Failure {
+pub struct StreamFailure {
     pub error: Error,
     /// The error event for the caller, unless the stream is resumed. It is empty if the reply is not a stream.
     pub event: Bytes,
 }
 
-impl Failure {
+impl StreamFailure {
     /// A failure with an error event in `dialect`, or with none if the reply is not a stream.
-    pub fn told(error: Error, dialect: Option<Dialect>) -> Self {
+    pub fn with_event(error: Error, dialect: Option<Dialect>) -> Self {
         let envelope =
             |dialect| ErrorEnvelope { dialect, status: error.status, code: error.code.name(), message: &error.message };
         Self { event: dialect.map(|dialect| envelope(dialect).event()).unwrap_or_default(), error }
     }
 }
 
-impl From<Error> for Failure {
+impl From<Error> for StreamFailure {
     fn from(error: Error) -> Self {
         Self { error, event: Bytes::new() }
     }
 }
 
-impl Events {
-    pub fn new(AnswerFormat { dialect, hide_usage, choices, keep_draft }: AnswerFormat) -> Self {
+impl EventStream {
+    pub fn new(AnswerFormat { dialect, hide_usage, choices, keep_text }: AnswerFormat) -> Self {
         Self {
             dialect,
             hide_usage,
             choices,
             unfinished: BytesMut::new(),
-            mould: EventTemplate::default(),
+            template: EventTemplate::default(),
             count: 0,
-            draft: keep_draft.then(PartialAnswer::default),
+            partial_answer: keep_text.then(PartialAnswer::default),
             has_shown_usage: false,
         }
     }
@@ -103,13 +103,13 @@ impl Events {
     }
 
     /// Reads the next `chunk` from the engine, and returns the whole events that it completes.
-    pub fn push(&mut self, chunk: Bytes, progress: &mut Progress, now: Instant) -> Step {
+    pub fn push(&mut self, chunk: Bytes, progress: &mut Progress, now: Instant) -> BodyStep {
         let bytes = if self.unfinished.is_empty() {
-            if let Some(text) = self.mould.match_text(&chunk) {
-                self.draft.iter_mut().for_each(|draft| draft.push_text(text));
+            if let Some(text) = self.template.match_text(&chunk) {
+                self.partial_answer.iter_mut().for_each(|partial_answer| partial_answer.push_text(text));
                 progress.token(now);
                 self.count += 1;
-                return Step { bytes: chunk, end: None };
+                return BodyStep { bytes: chunk, end: None };
             }
             chunk
         } else {
@@ -120,7 +120,7 @@ impl Events {
                 None if self.unfinished.len() > MAX_EVENT_BYTES => {
                     return self.fail(Bytes::new(), engine_failure("sent an event larger than 8 MiB"));
                 }
-                None => return Step::default(),
+                None => return BodyStep::default(),
             }
         };
 
@@ -131,17 +131,17 @@ impl Events {
             at = unit.end;
             let Some(event) = SseEvent::parse(&bytes[unit.clone()]) else { continue };
             let through = |end: usize| concat(kept.clone(), bytes.slice(start..end));
-            match progress.summary.read_event(self.dialect, &event, self.draft.as_mut()) {
+            match progress.summary.read_event(self.dialect, &event, self.partial_answer.as_mut()) {
                 PayloadKind::Heartbeat | PayloadKind::Unrecognized => continue,
                 PayloadKind::Token(text) => {
                     progress.token(now);
                     if let Some((data, (from, to))) = event.at.zip(text).filter(|_| unit.len() == bytes.len()) {
-                        self.mould.learn(&bytes, data + from..data + to);
+                        self.template.learn(&bytes, data + from..data + to);
                     }
                 }
                 PayloadKind::UsageOnly if self.hide_usage => {
                     (kept, start) = (through(unit.start), at);
-                    progress.withheld = Some(Bytes::copy_from_slice(&bytes[unit]));
+                    progress.hidden_usage = Some(Bytes::copy_from_slice(&bytes[unit]));
                     continue;
                 }
                 PayloadKind::UsageOnly => self.has_shown_usage = true,
@@ -149,12 +149,15 @@ impl Events {
                 PayloadKind::Done if self.count == 0 && self.dialect == Dialect::OpenAi => {
                     return self.fail(through(unit.start), engine_failure("ended its stream without an answer"));
                 }
-                PayloadKind::Done => return Step { bytes: through(at), end: Some(Ok(())) },
+                PayloadKind::Done => return BodyStep { bytes: through(at), end: Some(Ok(())) },
                 PayloadKind::Aborted => return self.fail(through(unit.start), engine_failure("aborted the answer")),
                 PayloadKind::Error { status, sdk_raises } => {
                     let error = Error::from_engine(status, Some(Bytes::copy_from_slice(&event.data)));
                     return if sdk_raises {
-                        Step { bytes: through(unit.start), end: Some(Err(Failure { error, event: bytes.slice(unit) })) }
+                        BodyStep {
+                            bytes: through(unit.start),
+                            end: Some(Err(StreamFailure { error, event: bytes.slice(unit) })),
+                        }
                     } else {
                         self.fail(through(unit.start), error)
                     };
@@ -163,11 +166,11 @@ impl Events {
             self.count += 1;
         }
         self.unfinished.extend_from_slice(&bytes[at..]);
-        Step { bytes: concat(kept, bytes.slice(start..at)), end: None }
+        BodyStep { bytes: concat(kept, bytes.slice(start..at)), end: None }
     }
 
     /// Handles the end of the engine's HTTP response, when the dialect's final event has not been seen.
-    pub fn close(&mut self, progress: &mut Progress, now: Instant) -> Step {
+    pub fn close(&mut self, progress: &mut Progress, now: Instant) -> BodyStep {
         // The final event is accepted if it lacks only its blank line. Any other fragment is dropped.
         let mut last = Bytes::new();
         if !self.unfinished.is_empty() {
@@ -181,19 +184,19 @@ impl Events {
         }
         // Some servers never send `[DONE]`. With every choice finished, nothing is missing.
         if self.dialect == Dialect::OpenAi && progress.summary.finished_choices >= self.choices.max(1) {
-            return Step { bytes: last, end: Some(Ok(())) };
+            return BodyStep { bytes: last, end: Some(Ok(())) };
         }
         self.fail(last, engine_failure("ended its stream before the answer was complete"))
     }
 
     /// Ends the stream with `before` and then an error event.
-    pub fn fail(&mut self, before: Bytes, error: Error) -> Step {
+    pub fn fail(&mut self, before: Bytes, error: Error) -> BodyStep {
         self.unfinished = BytesMut::new();
-        let engines_words = error.engine_body.as_deref().and_then(envelope::error_message);
-        let message = engines_words.as_deref().unwrap_or(&error.message);
+        let engine_message = error.engine_body.as_deref().and_then(envelope::error_message);
+        let message = engine_message.as_deref().unwrap_or(&error.message);
         let event =
             ErrorEnvelope { dialect: self.dialect, status: error.status, code: error.code.name(), message }.event();
-        Step { bytes: before, end: Some(Err(Failure { error, event })) }
+        BodyStep { bytes: before, end: Some(Err(StreamFailure { error, event })) }
     }
 }
 

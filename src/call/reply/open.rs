@@ -13,7 +13,7 @@ use super::{
     Reply,
     body::ReplyBody,
     engine_reply::{EngineReply, with_reservation},
-    events::{AnswerFormat, Events, Step, concat, engine_failure},
+    events::{AnswerFormat, BodyStep, EventStream, concat, engine_failure},
     outcome::Progress,
     timeouts::AttemptPhase,
     upstream_body::UpstreamBody,
@@ -72,7 +72,8 @@ pub async fn open(mut head: Parts, mut upstream: UpstreamBody, expected: Option<
 pub fn switch_protocols(mut head: Parts, upstream: UpstreamBody) -> Reply {
     headers::strip_hop_by_hop(&mut head.headers, |_| false);
     head.headers.extend(headers::WEBSOCKET);
-    let mut reply = Reply::new(ReplyBody::live(EngineReply::new(upstream, None), Step::default(), Progress::default()));
+    let mut reply =
+        Reply::new(ReplyBody::from_engine(EngineReply::new(upstream, None), BodyStep::default(), Progress::default()));
     (*reply.status_mut(), *reply.headers_mut()) = (head.status, head.headers);
     reply
 }
@@ -81,7 +82,7 @@ async fn engine_error(head: Parts, mut upstream: UpstreamBody) -> Error {
     // The status decides the error, even if the body then fails to arrive.
     let mut error = Error::from_engine(head.status, None);
     error.retry_after = headers::retry_after(&head.headers, SystemTime::now());
-    upstream.timeouts.wait_for(AttemptPhase::More, Instant::now());
+    upstream.timeouts.wait_for(AttemptPhase::NextChunk, Instant::now());
     if let Ok(BufferedBody::Whole(body)) = buffer_body(&mut upstream, MAX_ERROR_BYTES, MAX_ERROR_BYTES).await {
         upstream.source.finish();
         error.engine_body = Some(body).filter(|body| !body.is_empty());
@@ -98,11 +99,11 @@ async fn engine_error(head: Parts, mut upstream: UpstreamBody) -> Error {
 
 async fn first_event(mut upstream: UpstreamBody, expected: AnswerFormat) -> Result<ReplyBody, Error> {
     upstream.timeouts.expect_tokens(Instant::now());
-    let mut live = EngineReply::new(upstream, Some(Events::new(expected)));
+    let mut engine = EngineReply::new(upstream, Some(EventStream::new(expected)));
     let (mut progress, mut prelude) = (Progress::default(), Bytes::new());
     loop {
-        let step = poll_fn(|cx| live.poll_step(&mut progress, cx)).await;
-        let begun = live.events.as_ref().is_some_and(|events| events.count > 0);
+        let step = poll_fn(|cx| engine.poll_step(&mut progress, cx)).await;
+        let begun = engine.events.as_ref().is_some_and(|events| events.count > 0);
         match step.end {
             Some(Err(failure)) if !begun => return Err(failure.error),
             None if !begun && prelude.len() > MAX_PRELUDE_BYTES => {}
@@ -111,9 +112,9 @@ async fn first_event(mut upstream: UpstreamBody, expected: AnswerFormat) -> Resu
                 let bytes = if prelude.is_empty() {
                     step.bytes
                 } else {
-                    with_reservation(concat(prelude, step.bytes), &live.upstream.charge)
+                    with_reservation(concat(prelude, step.bytes), &engine.upstream.reservation)
                 };
-                return Ok(ReplyBody::live(live, Step { bytes, end }, progress));
+                return Ok(ReplyBody::from_engine(engine, BodyStep { bytes, end }, progress));
             }
         }
     }
@@ -130,9 +131,9 @@ fn answer(bytes: Bytes) -> Result<ReplyBody, Error> {
 }
 
 fn unread(mut upstream: UpstreamBody, bytes: Bytes, progress: Progress) -> ReplyBody {
-    upstream.timeouts.wait_for(AttemptPhase::More, Instant::now());
+    upstream.timeouts.wait_for(AttemptPhase::NextChunk, Instant::now());
     let end = (upstream.source.remaining() == Some(0)).then_some(Ok(()));
-    ReplyBody::live(EngineReply::new(upstream, None), Step { bytes, end }, progress)
+    ReplyBody::from_engine(EngineReply::new(upstream, None), BodyStep { bytes, end }, progress)
 }
 
 /// As much of a body as could be buffered.
@@ -149,11 +150,11 @@ async fn buffer_body(upstream: &mut UpstreamBody, small: usize, limit: usize) ->
         let now = Instant::now();
         // Some servers send their headers at once, and only then generate.
         if !buffered.is_empty() {
-            upstream.timeouts.wait_for(AttemptPhase::More, now);
+            upstream.timeouts.wait_for(AttemptPhase::NextChunk, now);
         }
         upstream.timeouts.check(now)?;
         let chunk = match upstream.chunk().await? {
-            None => return Ok(BufferedBody::Whole(upstream.charge.attach(buffered.into()))),
+            None => return Ok(BufferedBody::Whole(upstream.reservation.attach(buffered.into()))),
             Some(chunk) if buffered.is_empty() && upstream.source.remaining() == Some(0) => {
                 return Ok(BufferedBody::Whole(chunk));
             }
@@ -161,10 +162,10 @@ async fn buffer_body(upstream: &mut UpstreamBody, small: usize, limit: usize) ->
         };
         let arrived = buffered.len() + chunk.len();
         let has_room = arrived <= limit
-            && upstream.charge.try_resize(buffers::capacity_for(arrived, declared).saturating_sub(small));
+            && upstream.reservation.try_resize(buffers::capacity_for(arrived, declared).saturating_sub(small));
         buffers::append(&mut buffered, &chunk, declared.filter(|_| has_room));
         if !has_room && upstream.source.remaining() != Some(0) {
-            return Ok(BufferedBody::Start(upstream.charge.attach(buffered.into())));
+            return Ok(BufferedBody::Start(upstream.reservation.attach(buffered.into())));
         }
     }
 }

@@ -14,19 +14,19 @@ use crate::{
 #[derive(Debug, Default, Clone)]
 pub struct Progress {
     /// When its tokens arrived. Only a stream shows that.
-    pub tokens: Option<Tokens>,
+    pub tokens: Option<TokenTimes>,
     /// When a reply that is not streamed had wholly arrived.
     pub arrived: Option<Instant>,
     /// It is a complete answer that was too large to parse.
     pub is_unread: bool,
     pub summary: ReplySummary,
     /// The usage chunk, if it was removed because the caller did not ask for it.
-    pub withheld: Option<Bytes>,
+    pub hidden_usage: Option<Bytes>,
 }
 
 /// The times of the events that carried some of the answer. One event may hold several tokens.
 #[derive(Debug, Clone, Copy)]
-pub struct Tokens {
+pub struct TokenTimes {
     pub first: Instant,
     pub last: Instant,
     pub events: u64,
@@ -36,7 +36,7 @@ pub struct Tokens {
 impl Progress {
     pub(super) fn token(&mut self, now: Instant) {
         let tokens =
-            self.tokens.get_or_insert(Tokens { first: now, last: now, events: 0, longest_gap: Duration::ZERO });
+            self.tokens.get_or_insert(TokenTimes { first: now, last: now, events: 0, longest_gap: Duration::ZERO });
         tokens.longest_gap = tokens.longest_gap.max(now - tokens.last);
         tokens.last = now;
         tokens.events += 1;

@@ -31,7 +31,7 @@ pub enum AttemptPhase {
     /// A reply that is not streamed sends nothing until it is done, so only the deadline applies.
     WholeReply,
     FirstToken,
-    More,
+    NextChunk,
 }
 
 pub struct AttemptTimeouts {
@@ -90,7 +90,7 @@ impl AttemptTimeouts {
             AttemptPhase::Connection => Some(self.timeouts.connect),
             AttemptPhase::WholeReply => None,
             AttemptPhase::FirstToken => Some(self.timeouts.first_token),
-            AttemptPhase::More => Some(self.timeouts.idle),
+            AttemptPhase::NextChunk => Some(self.timeouts.idle),
         }
     }
 
@@ -111,12 +111,12 @@ impl AttemptTimeouts {
             AttemptPhase::FirstToken if !at_deadline => {
                 (format!("the engine sent no token within {first_token} (`timeouts.first_token`)"), Fault::Backend)
             }
-            AttemptPhase::More if !at_deadline => {
+            AttemptPhase::NextChunk if !at_deadline => {
                 (format!("the engine sent nothing more for {idle} (`timeouts.idle`)"), Fault::Backend)
             }
             // An engine that is still producing is not at fault: the caller asked for more than fits in the time.
             waiting => {
-                let fault = if waiting == AttemptPhase::More { Fault::Caller } else { Fault::Backend };
+                let fault = if waiting == AttemptPhase::NextChunk { Fault::Caller } else { Fault::Backend };
                 (format!("the request was not done within {total} (`timeouts.total`)"), fault)
             }
         };

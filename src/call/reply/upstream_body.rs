@@ -27,7 +27,7 @@ pub struct UpstreamBody {
     pub source: Box<dyn ChunkSource>,
     pub timeouts: AttemptTimeouts,
     /// The memory reserved for what is buffered of it.
-    pub charge: BufferReservation,
+    pub reservation: BufferReservation,
 }
 
 impl UpstreamBody {

@@ -27,7 +27,7 @@ use crate::{
     call::{
         Served,
         error::{Code, Error, Fault},
-        reply::{End, Failure, Progress, Replay, Reply, ReplyBody, Step, Tokens},
+        reply::{BodySource, BodyStep, End, Progress, Reply, ReplyBody, StreamFailure, TokenTimes},
     },
     protocol::{headers, reply::Usage, route::Dialect},
 };
@@ -177,7 +177,7 @@ impl ReplyBroadcast {
         // The head carries only the timings. Token counts are reported at the end.
         let (length, mut progress) = (body.size_hint().exact(), body.progress().clone());
         (progress.summary.usage, progress.tokens) =
-            (Usage::default(), progress.tokens.map(|tokens| Tokens { events: 0, ..tokens }));
+            (Usage::default(), progress.tokens.map(|tokens| TokenTimes { events: 0, ..tokens }));
         let head = RecordedHead { status, headers: headers.clone(), length, progress };
         self.0.log.send_modify(|log| log.head = Some(Ok(head)));
 
@@ -273,7 +273,7 @@ impl Subscription {
         let dialect = headers::is_event_stream(&head.headers).then_some(self.state.dialect);
         let progress = if self.is_leader { head.progress } else { Progress::default() };
         let reader = SubscriberBody { next: Box::pin(self.next(0)), at: 0, remaining: head.length, dialect };
-        let mut reply = Reply::new(ReplyBody::replay(Box::new(reader), progress));
+        let mut reply = Reply::new(ReplyBody::from_source(Box::new(reader), progress));
         (*reply.status_mut(), *reply.headers_mut()) = (head.status, head.headers);
         Ok(reply)
     }
@@ -304,12 +304,12 @@ struct SubscriberBody {
     dialect: Option<Dialect>,
 }
 
-impl Replay for SubscriberBody {
+impl BodySource for SubscriberBody {
     fn remaining(&self) -> Option<u64> {
         self.remaining
     }
 
-    fn poll_step(&mut self, progress: &mut Progress, cx: &mut Context<'_>) -> Poll<Step> {
+    fn poll_step(&mut self, progress: &mut Progress, cx: &mut Context<'_>) -> Poll<BodyStep> {
         let Some(subscription) = ready!(self.next.as_mut().poll(cx)) else {
             return Poll::Ready(self.fail(deadline_error()));
         };
@@ -335,13 +335,13 @@ impl Replay for SubscriberBody {
             });
         }
         self.next = Box::pin(subscription.next(self.at));
-        Poll::Ready(Step { bytes, end: end.map(|end| end.map_err(Into::into)) })
+        Poll::Ready(BodyStep { bytes, end: end.map(|end| end.map_err(Into::into)) })
     }
 }
 
 impl SubscriberBody {
-    fn fail(&self, error: Error) -> Step {
-        let Failure { error, event } = Failure::told(error, self.dialect);
-        Step { bytes: event, end: Some(Err(error.into())) }
+    fn fail(&self, error: Error) -> BodyStep {
+        let StreamFailure { error, event } = StreamFailure::with_event(error, self.dialect);
+        BodyStep { bytes: event, end: Some(Err(error.into())) }
     }
 }

@@ -4,11 +4,11 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Attempt, Receipt, Record};
+use super::{AttemptRecord, RequestRecord, UploadState};
 use crate::call::reply::Progress;
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum PhaseKind {
     Receive,
     Admit,
     Cache,
@@ -23,7 +23,7 @@ pub enum Kind {
     Generate,
 }
 
-impl Kind {
+impl PhaseKind {
     pub const ALL: [Self; 11] = [
         Self::Receive,
         Self::Admit,
@@ -61,7 +61,7 @@ impl Kind {
 
 #[derive(Debug, Clone, Copy)]
 pub struct Phase {
-    pub kind: Kind,
+    pub kind: PhaseKind,
     pub start: Instant,
     pub end: Instant,
     /// The index of the attempt that it belongs to.
@@ -69,16 +69,19 @@ pub struct Phase {
 }
 
 /// The time spent in each kind of phase, over all attempts.
-pub struct Totals([Option<Duration>; Kind::ALL.len()]);
+pub struct PhaseTotals([Option<Duration>; PhaseKind::ALL.len()]);
 
-impl Totals {
-    pub fn get(&self, kind: Kind) -> Option<Duration> {
+impl PhaseTotals {
+    pub fn get(&self, kind: PhaseKind) -> Option<Duration> {
         self.0[kind as usize]
     }
 
     /// The phases that took place, without `Attempt`, whose time is in its children.
-    pub fn iter(&self) -> impl Iterator<Item = (Kind, Duration)> {
-        Kind::ALL.into_iter().filter(|kind| *kind != Kind::Attempt).filter_map(|kind| Some((kind, self.get(kind)?)))
+    pub fn iter(&self) -> impl Iterator<Item = (PhaseKind, Duration)> {
+        PhaseKind::ALL
+            .into_iter()
+            .filter(|kind| *kind != PhaseKind::Attempt)
+            .filter_map(|kind| Some((kind, self.get(kind)?)))
     }
 }
 
@@ -91,10 +94,10 @@ struct PhaseSplitter<F> {
 
 impl<F: FnMut(Phase)> PhaseSplitter<F> {
     /// Emits a phase from the end of the last one to `end`.
-    fn emit(&mut self, kind: Kind, end: Instant) {
+    fn emit(&mut self, kind: PhaseKind, end: Instant) {
         let (start, end) = (self.at, end.max(self.at));
         (self.visit)(Phase { kind, start, end, attempt: self.attempt });
-        if kind != Kind::Attempt {
+        if kind != PhaseKind::Attempt {
             self.at = end;
         }
     }
@@ -102,9 +105,9 @@ impl<F: FnMut(Phase)> PhaseSplitter<F> {
     /// Emits the time up to a first token. If the engine `reported` its prefill time, the rest was spent in its queue.
     fn prefill(&mut self, first_token: Instant, reported: Option<Duration>) {
         if let Some(reported) = reported {
-            self.emit(Kind::EngineQueue, self.before(first_token, reported));
+            self.emit(PhaseKind::EngineQueue, self.before(first_token, reported));
         }
-        self.emit(Kind::Prefill, first_token);
+        self.emit(PhaseKind::Prefill, first_token);
     }
 
     fn before(&self, end: Instant, length: Duration) -> Instant {
@@ -112,52 +115,52 @@ impl<F: FnMut(Phase)> PhaseSplitter<F> {
     }
 }
 
-impl Record {
+impl RequestRecord {
     /// Visits the phases up to `end`, in order. `progress` is that of the last attempt.
     pub fn phases(&self, progress: &Progress, end: Instant, visit: impl FnMut(Phase)) {
         let mut splitter = PhaseSplitter { visit, at: self.started, attempt: 0 };
-        match self.receipt {
-            Receipt::Skipped => {}
-            Receipt::Reading => return splitter.emit(Kind::Receive, end),
-            Receipt::Done(at) => splitter.emit(Kind::Receive, at),
+        match self.upload {
+            UploadState::Skipped => {}
+            UploadState::Reading => return splitter.emit(PhaseKind::Receive, end),
+            UploadState::Done(at) => splitter.emit(PhaseKind::Receive, at),
         }
         let start_of = |index: usize| self.attempts.get(index).map_or(end, |attempt| attempt.queued);
-        splitter.emit(Kind::Admit, self.consulted.unwrap_or(start_of(0)));
-        if self.consulted.is_some() {
-            splitter.emit(Kind::Cache, start_of(0));
+        splitter.emit(PhaseKind::Admit, self.cache_lookup.unwrap_or(start_of(0)));
+        if self.cache_lookup.is_some() {
+            splitter.emit(PhaseKind::Cache, start_of(0));
         }
         for (index, attempt) in self.attempts.iter().enumerate() {
             splitter.attempt = index;
             let next = start_of(index + 1);
-            splitter.emit(Kind::Queue, attempt.grant.as_ref().map_or(next, |grant| grant.at));
-            if attempt.grant.is_some() {
+            splitter.emit(PhaseKind::Queue, attempt.dispatch.as_ref().map_or(next, |dispatch| dispatch.at));
+            if attempt.dispatch.is_some() {
                 let progress = (index + 1 == self.attempts.len()).then_some(progress);
                 self.split_attempt(&mut splitter, attempt, progress, attempt.backoff.unwrap_or(next));
             }
             if attempt.backoff.is_some() {
-                splitter.emit(Kind::Backoff, next);
+                splitter.emit(PhaseKind::Backoff, next);
             }
         }
     }
 
-    pub fn totals(&self, progress: &Progress, end: Instant) -> Totals {
-        let mut totals = [None; Kind::ALL.len()];
+    pub fn totals(&self, progress: &Progress, end: Instant) -> PhaseTotals {
+        let mut totals = [None; PhaseKind::ALL.len()];
         self.phases(progress, end, |phase| {
             *totals[phase.kind as usize].get_or_insert_default() += phase.end - phase.start;
         });
-        Totals(totals)
+        PhaseTotals(totals)
     }
 
     fn split_attempt(
         &self,
         splitter: &mut PhaseSplitter<impl FnMut(Phase)>,
-        attempt: &Attempt,
+        attempt: &AttemptRecord,
         progress: Option<&Progress>,
         end: Instant,
     ) {
-        splitter.emit(Kind::Attempt, end);
+        splitter.emit(PhaseKind::Attempt, end);
         if attempt.dialed {
-            splitter.emit(Kind::Connect, attempt.connected.unwrap_or(end));
+            splitter.emit(PhaseKind::Connect, attempt.connected.unwrap_or(end));
             if attempt.connected.is_none() {
                 return;
             }
@@ -170,10 +173,12 @@ impl Record {
         match attempt.first_token.map(|at| (at, None)).or(first_token) {
             Some((first_token, prefill)) => {
                 splitter.prefill(first_token, prefill);
-                splitter.emit(Kind::Decode, end);
+                splitter.emit(PhaseKind::Decode, end);
             }
-            None if self.asked.as_ref().is_some_and(|asked| asked.stream) => splitter.emit(Kind::Prefill, end),
-            None => splitter.emit(Kind::Generate, end),
+            None if self.request.as_ref().is_some_and(|request| request.stream) => {
+                splitter.emit(PhaseKind::Prefill, end)
+            }
+            None => splitter.emit(PhaseKind::Generate, end),
         }
     }
 }

@@ -3,7 +3,7 @@
 use opentelemetry::{SpanId, TraceId};
 
 #[derive(Debug, Clone, Copy)]
-pub struct Trace {
+pub struct TraceContext {
     pub id: TraceId,
     /// The caller's span.
     pub parent: Option<SpanId>,
@@ -12,7 +12,7 @@ pub struct Trace {
     pub sampled: Option<bool>,
 }
 
-impl Trace {
+impl TraceContext {
     /// Joins the caller's trace or starts one. `share` is how many new traces to sample, if tracing is on.
     pub fn new(traceparent: Option<&str>, share: Option<f64>) -> Self {
         match traceparent.and_then(parse) {

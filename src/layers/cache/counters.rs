@@ -5,11 +5,11 @@ use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 use indexmap::IndexMap;
 use serde::Serialize;
 
-use crate::call::timeline::Cached;
+use crate::call::timeline::CacheResult;
 
 /// For each lookup result: the number of requests, and the tokens that did not have to be generated.
 #[derive(Default)]
-pub struct CacheCounters([(AtomicU64, AtomicU64); Cached::ALL.len()]);
+pub struct CacheCounters([(AtomicU64, AtomicU64); CacheResult::ALL.len()]);
 
 /// A snapshot of the counters, by the result's name.
 #[derive(Debug, Serialize)]
@@ -19,19 +19,19 @@ pub struct CacheCounts {
 }
 
 impl CacheCounters {
-    pub fn count(&self, result: Cached) {
+    pub fn count(&self, result: CacheResult) {
         self.0[result as usize].0.fetch_add(1, Relaxed);
     }
 
-    pub fn add_saved_tokens(&self, result: Cached, tokens: u64) {
+    pub fn add_saved_tokens(&self, result: CacheResult, tokens: u64) {
         self.0[result as usize].1.fetch_add(tokens, Relaxed);
     }
 
     pub fn snapshot(&self) -> CacheCounts {
-        let of = |result: Cached| &self.0[result as usize];
-        let saving = [Cached::Hit, Cached::SemanticHit, Cached::Collapsed];
+        let of = |result: CacheResult| &self.0[result as usize];
+        let saving = [CacheResult::Hit, CacheResult::SemanticHit, CacheResult::Collapsed];
         CacheCounts {
-            requests: Cached::ALL.map(|result| (result.name(), of(result).0.load(Relaxed))).into(),
+            requests: CacheResult::ALL.map(|result| (result.name(), of(result).0.load(Relaxed))).into(),
             saved_tokens: saving.map(|result| (result.name(), of(result).1.load(Relaxed))).into(),
         }
     }

@@ -17,7 +17,7 @@ use super::{
 };
 use crate::{
     call,
-    call::{Call, offload, single_flight::RecordedReply, tenant::Owner, timeline::Cached},
+    call::{Call, offload, single_flight::RecordedReply, tenant::Owner, timeline::CacheResult},
     protocol::{headers, route::Route},
 };
 
@@ -93,7 +93,9 @@ impl CacheFill {
     /// Stores the response if it is cacheable. `joins` is the number of requests that shared the generation.
     async fn store(self, recording: RecordedReply, joins: u64) -> Option<()> {
         let Self { caches, key, route, choices, .. } = self;
-        caches.counters.add_saved_tokens(Cached::Collapsed, recording.progress.total_tokens().saturating_mul(joins));
+        caches
+            .counters
+            .add_saved_tokens(CacheResult::Collapsed, recording.progress.total_tokens().saturating_mul(joins));
         // A resumed reply is not cached: with quantized weights, it may differ from what one engine would have said.
         let was_resumed = recording.served.as_ref().is_some_and(|served| served.is_resumed);
         // A semantic hit from a cache behind this one is approximate, and must not be stored as an exact response.

@@ -16,7 +16,7 @@ use crate::{
         offload,
         reply::Reply,
         single_flight::JoinResult,
-        timeline::{Cached, Timeline},
+        timeline::{CacheResult, Timeline},
     },
     layers::Middleware,
     protocol::{cache_control::CacheControl, headers, route::Dialect},
@@ -40,24 +40,26 @@ impl Middleware for ResponseCache {
 }
 
 /// The value of the `Cache-Status` header (RFC 9211).
-fn status(result: Cached) -> HeaderValue {
+fn status(result: CacheResult) -> HeaderValue {
     HeaderValue::from_static(match result {
-        Cached::Hit => "sluicegate; hit",
-        Cached::SemanticHit => "sluicegate; hit; detail=semantic",
-        Cached::Collapsed => "sluicegate; fwd=miss; collapsed",
-        Cached::Miss => "sluicegate; fwd=miss",
-        Cached::Declined => "sluicegate; fwd=request",
-        Cached::Bypass => "sluicegate; fwd=bypass",
+        CacheResult::Hit => "sluicegate; hit",
+        CacheResult::SemanticHit => "sluicegate; hit; detail=semantic",
+        CacheResult::Collapsed => "sluicegate; fwd=miss; collapsed",
+        CacheResult::Miss => "sluicegate; fwd=miss",
+        CacheResult::Declined => "sluicegate; fwd=request",
+        CacheResult::Bypass => "sluicegate; fwd=bypass",
     })
 }
 
 impl Caches {
     /// Returns the reply, and how the cache took part in it.
-    async fn respond(self: &Arc<Self>, call: Call, next: &impl Handler) -> Result<(Reply, Cached), Error> {
+    async fn respond(self: &Arc<Self>, call: Call, next: &impl Handler) -> Result<(Reply, CacheResult), Error> {
         let (cache_control, timeline) = (CacheControl::parse(&call.headers), call.timeline.clone());
         let Some(key) = self.key(&call, cache_control).await else {
-            let result =
-                self.record_result(&timeline, if cache_control.no_store { Cached::Declined } else { Cached::Bypass });
+            let result = self.record_result(
+                &timeline,
+                if cache_control.no_store { CacheResult::Declined } else { CacheResult::Bypass },
+            );
             return Ok((next.handle(call).await?, result));
         };
         let (format, may_reuse) = (ResponseFormat::of(&call), cache_control.may_reuse());
@@ -71,18 +73,18 @@ impl Caches {
             Some(shared) => Box::pin(shared.sync(key, &call, may_reuse && exact().is_none())).await,
             None => None,
         };
-        if let Some(reply) = exact().and_then(|entry| self.hit(&entry, &call, Cached::Hit)) {
+        if let Some(reply) = exact().and_then(|entry| self.hit(&entry, &call, CacheResult::Hit)) {
             return Ok(reply);
         }
 
         let query = self.semantic.as_ref().and_then(|semantic| semantic.query(&call));
         if !self.is_exact && query.is_none() {
-            let result = self.record_result(&timeline, Cached::Bypass);
+            let result = self.record_result(&timeline, CacheResult::Bypass);
             return Ok((next.handle(call).await?, result));
         }
         if let Some((semantic, query)) = self.semantic.as_ref().zip(query.as_ref())
             && let Some(found) = Box::pin(semantic.look_up(query, &self.local, is_usable)).await
-            && let Some(reply) = self.hit(&found.entry, &call, Cached::SemanticHit)
+            && let Some(reply) = self.hit(&found.entry, &call, CacheResult::SemanticHit)
         {
             semantic.audit(found, &self.local, &call, next);
             return Ok(reply);
@@ -95,12 +97,14 @@ impl Caches {
             match self.flights.join((key, format, call.caller.priority, epoch), |leader| time_limit.may_follow(*leader))
             {
                 // A flight may have stored its response and closed since the lookup above.
-                JoinResult::Vacant(vacancy) => match exact().and_then(|entry| self.hit(&entry, &call, Cached::Hit)) {
-                    Some(hit) => return Ok(hit),
-                    None => vacancy.lead(time_limit, dialect),
-                },
+                JoinResult::Vacant(vacancy) => {
+                    match exact().and_then(|entry| self.hit(&entry, &call, CacheResult::Hit)) {
+                        Some(hit) => return Ok(hit),
+                        None => vacancy.lead(time_limit, dialect),
+                    }
+                }
                 JoinResult::Follower(subscription) => {
-                    let result = self.record_result(&timeline, Cached::Collapsed);
+                    let result = self.record_result(&timeline, CacheResult::Collapsed);
                     let deadline = call.deadline.at;
                     drop(call);
                     return Ok((subscription.follow(deadline).await?, result));
@@ -109,7 +113,7 @@ impl Caches {
         } else {
             self.flights.lead_private(dialect)
         };
-        let result = self.record_result(&timeline, if may_reuse { Cached::Miss } else { Cached::Declined });
+        let result = self.record_result(&timeline, if may_reuse { CacheResult::Miss } else { CacheResult::Declined });
         let fill = CacheFill::new(self.clone(), &call, key, (epoch, lookup_time), query, may_reuse);
         tokio::spawn(fill.run(flight, next.handle_owned(call)));
         Ok((subscription.reply().await?, result))
@@ -126,7 +130,7 @@ impl Caches {
     }
 
     /// Builds the reply for a hit, and counts it. `None` if the entry lacks the format that the request wants.
-    fn hit(&self, entry: &CacheEntry, call: &Call, result: Cached) -> Option<(Reply, Cached)> {
+    fn hit(&self, entry: &CacheEntry, call: &Call, result: CacheResult) -> Option<(Reply, CacheResult)> {
         let mut reply = entry.response.to_reply(ResponseFormat::of(call))?;
         reply.headers_mut().insert(header::AGE, entry.age().as_secs().into());
         self.record_result(&call.timeline, result);
@@ -134,7 +138,7 @@ impl Caches {
         Some((reply, result))
     }
 
-    fn record_result(&self, timeline: &Timeline, result: Cached) -> Cached {
+    fn record_result(&self, timeline: &Timeline, result: CacheResult) -> CacheResult {
         timeline.cache_result(result);
         self.counters.count(result);
         result

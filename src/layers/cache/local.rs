@@ -181,7 +181,7 @@ fn build(config: ExactCacheConfig) -> Cache<CacheKey, Arc<CacheEntry>> {
         .time_to_live(config.ttl.0)
         // moka drops an entry some time after removing it, but its question must leave the index at once.
         .eviction_listener(|_, entry: Arc<CacheEntry>, _| {
-            drop(entry.question.as_ref().map(|it| it.index_guard.lock().take()))
+            drop(entry.question.as_ref().map(|it| it.index_guard.lock().take()));
         })
         .build()
 }

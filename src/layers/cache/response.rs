@@ -99,7 +99,7 @@ impl CachedResponse {
         let bytes = Bytes::from(chunks.concat());
         let (json, stream, parsed) = if is_stream {
             let mut stream = CachedStream::new(route, bytes);
-            if let Some(usage) = &progress.withheld {
+            if let Some(usage) = &progress.hidden_usage {
                 stream = stream.with_usage(usage);
             }
             let parsed = convert::to_whole(route, &stream.events);

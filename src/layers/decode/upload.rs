@@ -21,25 +21,25 @@ const IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 const MIN_BYTES_PER_SECOND: f64 = 16.0 * 1024.0;
 
 /// The body counts against `max_buffered` until the last slice of it is dropped.
-pub async fn read(upload: &mut RequestBody, allowance: &BufferBudget, server: &ServerConfig) -> Result<Bytes, Error> {
+pub async fn read(upload: &mut RequestBody, budget: &BufferBudget, server: &ServerConfig) -> Result<Bytes, Error> {
     let declared = upload.remaining().map(|bytes| usize::try_from(bytes).unwrap_or(usize::MAX));
     // A declared length reserves nothing, or one caller could take the whole budget without sending a byte.
-    check_size(server, declared.unwrap_or(0), allowance.used().saturating_add(declared.unwrap_or(0)))?;
-    let (mut charge, mut body, mut due) = (allowance.reservation(), Vec::new(), Instant::now() + IDLE_TIMEOUT);
+    check_size(server, declared.unwrap_or(0), budget.used().saturating_add(declared.unwrap_or(0)))?;
+    let (mut reservation, mut body, mut due) = (budget.reservation(), Vec::new(), Instant::now() + IDLE_TIMEOUT);
     while let Some(chunk) = next(upload, due).await? {
         let arrived = body.len() + chunk.len();
         let room = buffers::capacity_for(arrived, declared);
-        if room > charge.bytes() {
-            check_size(server, arrived, charge.grow(room - charge.bytes()))?;
+        if room > reservation.bytes() {
+            check_size(server, arrived, reservation.grow(room - reservation.bytes()))?;
         }
         if declared == Some(chunk.len()) {
-            return Ok(charge.attach(chunk));
+            return Ok(reservation.attach(chunk));
         }
         buffers::append(&mut body, &chunk, declared);
         due = (due + Duration::from_secs_f64(chunk.len() as f64 / MIN_BYTES_PER_SECOND))
             .min(Instant::now() + IDLE_TIMEOUT);
     }
-    Ok(charge.attach(body.into()))
+    Ok(reservation.attach(body.into()))
 }
 
 async fn next(upload: &mut RequestBody, due: Instant) -> Result<Option<Bytes>, Error> {

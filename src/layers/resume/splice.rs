@@ -5,7 +5,7 @@ use bytes::Bytes;
 use crate::{
     call::{
         buffers::BufferReservation,
-        reply::{BrokenStream, Progress, Tokens, with_reservation},
+        reply::{BrokenStream, Progress, TokenTimes, with_reservation},
     },
     protocol::{
         reply::{PartialAnswer, ReplySummary, Usage},
@@ -28,45 +28,46 @@ pub struct Splice {
     route: Route,
     /// The combined progress of the attempts that broke.
     earlier: Option<Progress>,
-    draft: PartialAnswer,
-    /// For the draft's memory.
-    charge: BufferReservation,
+    partial_answer: PartialAnswer,
+    /// For the partial answer's memory.
+    reservation: BufferReservation,
     block: TextBlockState,
     has_shown_usage: bool,
 }
 
 impl Splice {
-    pub fn new(route: Route, charge: BufferReservation) -> Self {
+    pub fn new(route: Route, reservation: BufferReservation) -> Self {
         Self {
             route,
             earlier: None,
-            draft: PartialAnswer::default(),
-            charge,
+            partial_answer: PartialAnswer::default(),
+            reservation,
             block: TextBlockState::Continued,
             has_shown_usage: false,
         }
     }
 
     /// Takes in an attempt that broke, and says what the caller now has.
-    pub fn add_broken(&mut self, progress: Progress, partial: BrokenStream) -> SentSoFar {
-        self.charge.grow(partial.charge.bytes());
-        let latest = partial.draft.unwrap_or(PartialAnswer { is_unresumable: true, ..PartialAnswer::default() });
+    pub fn add_broken(&mut self, progress: Progress, broken: BrokenStream) -> SentSoFar {
+        self.reservation.grow(broken.reservation.bytes());
+        let latest =
+            broken.partial_answer.unwrap_or(PartialAnswer { is_unresumable: true, ..PartialAnswer::default() });
         let so_far = self.whole(progress);
-        self.draft.text += &latest.text;
-        self.draft.is_unresumable |= latest.is_unresumable;
-        self.draft.is_block_opened |= latest.is_block_opened;
-        (self.draft.is_block_closed, self.has_shown_usage) = (latest.is_block_closed, partial.has_shown_usage);
+        self.partial_answer.text += &latest.text;
+        self.partial_answer.is_unresumable |= latest.is_unresumable;
+        self.partial_answer.is_block_opened |= latest.is_block_opened;
+        (self.partial_answer.is_block_closed, self.has_shown_usage) = (latest.is_block_closed, broken.has_shown_usage);
         let sent = match () {
             () if so_far.summary.finished_choices > 0
-                && (self.route != Route::Messages || self.draft.is_block_closed) =>
+                && (self.route != Route::Messages || self.partial_answer.is_block_closed) =>
             {
                 SentSoFar::Everything
             }
-            () if self.draft.is_unresumable || self.draft.is_block_closed => SentSoFar::Unresumable,
-            () => SentSoFar::Text(self.draft.text.clone(), so_far.output_tokens().unwrap_or(0)),
+            () if self.partial_answer.is_unresumable || self.partial_answer.is_block_closed => SentSoFar::Unresumable,
+            () => SentSoFar::Text(self.partial_answer.text.clone(), so_far.output_tokens().unwrap_or(0)),
         };
         self.earlier = Some(so_far);
-        self.block = if self.draft.is_block_opened { TextBlockState::Open } else { TextBlockState::Continued };
+        self.block = if self.partial_answer.is_block_opened { TextBlockState::Open } else { TextBlockState::Continued };
         sent
     }
 
@@ -75,7 +76,7 @@ impl Splice {
         let (Some(resume_point), mut block) = (self.resume_point(), self.block) else { return events };
         let stitched = resume_point.rewrite_events(&events, &mut block);
         self.block = block;
-        with_reservation(stitched, &self.charge)
+        with_reservation(stitched, &self.reservation)
     }
 
     /// The closing events of an answer that needs no further attempt. `input` is an estimate of the prompt's tokens.
@@ -99,7 +100,7 @@ impl Splice {
             cached: first.usage.cached.or(last.summary.usage.cached.min(input)),
         };
         let tokens = match (earlier.tokens, last.tokens) {
-            (Some(a), Some(b)) => Some(Tokens {
+            (Some(a), Some(b)) => Some(TokenTimes {
                 first: a.first,
                 last: b.last,
                 events: a.events + b.events,
@@ -118,7 +119,7 @@ impl Splice {
         Some(ResumePoint {
             route: self.route,
             summary: &earlier.summary,
-            draft: &self.draft,
+            partial_answer: &self.partial_answer,
             tokens: earlier.output_tokens().unwrap_or(0),
         })
     }

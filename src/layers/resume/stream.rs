@@ -27,7 +27,7 @@ use crate::{
     call::{
         Handler, Served,
         error::Fault,
-        reply::{BrokenStream, End, Failure, Outcome, Progress, Replay, ReplyBody, Step},
+        reply::{BodySource, BodyStep, BrokenStream, End, Outcome, Progress, ReplyBody, StreamFailure},
     },
     policy::units::round_to_u64,
 };
@@ -44,7 +44,7 @@ pub struct ResumableStream<H> {
 enum ResumeState {
     Streaming(ReplyBody),
     /// The failure is what the caller is told if no attempt continues the stream.
-    Resuming(Failure, BoxFuture<'static, Resumption>),
+    Resuming(StreamFailure, BoxFuture<'static, Resumption>),
     Done,
 }
 
@@ -54,7 +54,7 @@ impl<H: Handler> ResumableStream<H> {
     }
 
     /// Ends the attempt that broke, which frees its slot, and prepares the next.
-    fn begin_resuming(&mut self, failure: Failure, partial: BrokenStream) {
+    fn begin_resuming(&mut self, failure: StreamFailure, broken: BrokenStream) {
         let ResumeState::Streaming(body) = mem::replace(&mut self.state, ResumeState::Done) else { return };
         let (resumer, mut error) = (self.resumer.clone(), failure.error.clone());
         let Outcome { progress, served, .. } = body.finish(End::Failed(error.clone()));
@@ -63,9 +63,10 @@ impl<H: Handler> ResumableStream<H> {
                 (Some((&error).into()), progress.tokens.map(|tokens| tokens.first));
         });
         (error.served, self.served) = (served.clone(), served);
-        let splice =
-            self.splice.get_or_insert_with(|| Box::new(Splice::new(resumer.call.route, partial.charge.new_empty())));
-        let resumption = match splice.add_broken(progress, partial) {
+        let splice = self
+            .splice
+            .get_or_insert_with(|| Box::new(Splice::new(resumer.call.route, broken.reservation.new_empty())));
+        let resumption = match splice.add_broken(progress, broken) {
             SentSoFar::Everything => ready(Resumption::Complete).boxed(),
             SentSoFar::Text(text, tokens) if error.fault != Fault::Caller => {
                 async move { resumer.resume(error, text, tokens).await }.boxed()
@@ -75,35 +76,35 @@ impl<H: Handler> ResumableStream<H> {
         self.state = ResumeState::Resuming(failure, resumption);
     }
 
-    fn finish_resuming(&mut self, resumption: Resumption) -> Step {
+    fn finish_resuming(&mut self, resumption: Resumption) -> BodyStep {
         let call = &self.resumer.call;
         match (mem::replace(&mut self.state, ResumeState::Done), resumption, &mut self.splice) {
             (_, Resumption::Continued(body), _) => {
                 self.state = ResumeState::Streaming(body);
-                Step::default()
+                BodyStep::default()
             }
             (_, Resumption::Complete, Some(splice)) => {
                 let bytes = splice.closing_events(round_to_u64(call.estimate.input), call.scan.include_usage.is_none());
-                Step { bytes, end: Some(Ok(())) }
+                BodyStep { bytes, end: Some(Ok(())) }
             }
-            (ResumeState::Resuming(failure, _), ..) => Step { bytes: Bytes::new(), end: Some(Err(failure)) },
-            _ => Step::default(),
+            (ResumeState::Resuming(failure, _), ..) => BodyStep { bytes: Bytes::new(), end: Some(Err(failure)) },
+            _ => BodyStep::default(),
         }
     }
 }
 
-impl<H: Handler> Replay for ResumableStream<H> {
-    fn poll_step(&mut self, _: &mut Progress, cx: &mut Context<'_>) -> Poll<Step> {
+impl<H: Handler> BodySource for ResumableStream<H> {
+    fn poll_step(&mut self, _: &mut Progress, cx: &mut Context<'_>) -> Poll<BodyStep> {
         Poll::Ready(match &mut self.state {
             ResumeState::Streaming(body) => {
                 let mut step = ready!(body.poll_step(cx));
                 if let Some(splice) = &mut self.splice {
                     step.bytes = splice.rewrite_events(step.bytes);
                 }
-                if let Some(partial) = body.take_broken()
+                if let Some(broken) = body.take_broken()
                     && let Some(Err(failure)) = step.end.take()
                 {
-                    self.begin_resuming(failure, partial);
+                    self.begin_resuming(failure, broken);
                 }
                 step
             }
@@ -111,7 +112,7 @@ impl<H: Handler> Replay for ResumableStream<H> {
                 let resumption = ready!(resumption.poll_unpin(cx));
                 self.finish_resuming(resumption)
             }
-            ResumeState::Done => Step { bytes: Bytes::new(), end: Some(Ok(())) },
+            ResumeState::Done => BodyStep { bytes: Bytes::new(), end: Some(Ok(())) },
         })
     }
 

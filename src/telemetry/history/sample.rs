@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::{
-    call::timeline::{Kind, Phase, Record},
+    call::timeline::{Phase, PhaseKind, RequestRecord},
     planner::bottleneck::LatencyCause,
     telemetry::finished::Finished,
 };
@@ -45,7 +45,7 @@ impl RequestSample {
         Self {
             latencies: finished.latencies().map(|time| time.map(ms)),
             phases,
-            tokens: record.grants().next().map(|_| tokens),
+            tokens: record.dispatches().next().map(|_| tokens),
         }
     }
 
@@ -64,21 +64,21 @@ impl RequestSample {
 
 /// Attributes a phase to a cause. Any time that a successful first attempt would not have taken counts as retries.
 /// `None` for an `attempt` phase, which only contains others.
-pub fn cause(record: &Record, Phase { kind, attempt, .. }: Phase) -> Option<LatencyCause> {
+pub fn cause(record: &RequestRecord, Phase { kind, attempt, .. }: Phase) -> Option<LatencyCause> {
     let failed_before_token = attempt + 1 < record.attempts.len() && record.attempts[attempt].first_token.is_none();
     let is_resumed = record.attempts.iter().take(attempt).any(|before| before.first_token.is_some());
     Some(match kind {
-        Kind::Attempt => return None,
-        Kind::Receive | Kind::Admit => LatencyCause::Gateway,
-        Kind::Cache => LatencyCause::Cache,
-        Kind::Queue if record.attempts[attempt].is_cold => LatencyCause::ColdStart,
-        Kind::Queue if attempt == 0 => LatencyCause::Queue,
-        Kind::Decode => LatencyCause::Decode,
+        PhaseKind::Attempt => return None,
+        PhaseKind::Receive | PhaseKind::Admit => LatencyCause::Gateway,
+        PhaseKind::Cache => LatencyCause::Cache,
+        PhaseKind::Queue if record.attempts[attempt].is_cold => LatencyCause::ColdStart,
+        PhaseKind::Queue if attempt == 0 => LatencyCause::Queue,
+        PhaseKind::Decode => LatencyCause::Decode,
         _ if failed_before_token || is_resumed => LatencyCause::Retries,
-        Kind::Backoff => LatencyCause::Retries,
-        Kind::Queue | Kind::EngineQueue => LatencyCause::Queue,
-        Kind::Connect => LatencyCause::Network,
-        Kind::Prefill => LatencyCause::Prefill,
-        Kind::Generate => LatencyCause::Generate,
+        PhaseKind::Backoff => LatencyCause::Retries,
+        PhaseKind::Queue | PhaseKind::EngineQueue => LatencyCause::Queue,
+        PhaseKind::Connect => LatencyCause::Network,
+        PhaseKind::Prefill => LatencyCause::Prefill,
+        PhaseKind::Generate => LatencyCause::Generate,
     })
 }

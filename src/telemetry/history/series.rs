@@ -58,7 +58,7 @@ impl SeriesCounts {
         self.output_tokens = self.output_tokens.saturating_add(finished.progress.output_tokens().unwrap_or(0));
         self.answered += usize::from(finished.has_latency());
         if let Some(code) = failure_code(finished) {
-            self.failed_cold_starts += u64::from(is_cold && finished.record.grants().next().is_none());
+            self.failed_cold_starts += u64::from(is_cold && finished.record.dispatches().next().is_none());
             self.add_failures(code, 1);
         }
     }

@@ -6,12 +6,12 @@ use std::{
 };
 
 use parking_lot::Mutex;
-use sluicegate::testing::{Core, SimulatedEngine};
+use sluicegate::testing::{InMemoryGateway, SimulatedEngine};
 
 use super::*;
 
 pub struct Gate {
-    pub core: Arc<Core>,
+    pub core: Arc<InMemoryGateway>,
     net: Net,
     name: String,
     log: Log,
@@ -78,7 +78,8 @@ impl Net {
     }
 
     pub async fn logging_gate(&self, name: &str, policy: &str, log: impl Write + Send + 'static) -> Gate {
-        let core = Arc::new(Core::start(policy.parse().unwrap(), Arc::new(self.clone()), Box::new(log)).unwrap());
+        let core =
+            Arc::new(InMemoryGateway::start(policy.parse().unwrap(), Arc::new(self.clone()), Box::new(log)).unwrap());
         let (front, admin) = (Arc::downgrade(&core), Arc::downgrade(&core));
         self.host(name, move |stream| front.upgrade().unwrap().serve(stream));
         self.host(&format!("{name}-admin"), move |stream| {

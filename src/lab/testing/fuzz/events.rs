@@ -8,7 +8,7 @@ use tokio::time::Instant;
 
 use super::{assert_json, is_json};
 use crate::{
-    call::reply::{AnswerFormat, Events, Progress},
+    call::reply::{AnswerFormat, EventStream, Progress},
     protocol::{
         convert,
         reply::{PartialAnswer, ReplySummary},
@@ -28,7 +28,7 @@ pub fn check(reply: &[u8]) {
         (Route::Messages, Dialect::Anthropic, false),
         (Route::Responses, Dialect::Responses, false),
     ] {
-        let expected = AnswerFormat { dialect, hide_usage, choices: 1, keep_draft: true };
+        let expected = AnswerFormat { dialect, hide_usage, choices: 1, keep_text: true };
         let at_once = relay(expected, iter::once(reply));
         let mut rest = reply;
         let frames = iter::from_fn(|| rest.split_off(..sse::frame_len(rest, 0).unwrap_or(rest.len().max(1))));
@@ -38,7 +38,7 @@ pub fn check(reply: &[u8]) {
             assert_eq!(relay(expected, reply.chunks(size)), at_once, "in reads of {size}");
         }
         assert!(hide_usage || [reply, b"\n\n"].concat().starts_with(&at_once.passed));
-        assert_json(format!(r#""{}""#, at_once.draft.text).as_bytes());
+        assert_json(format!(r#""{}""#, at_once.partial_answer.text).as_bytes());
         if route != Route::Responses {
             check_resuming(route, &at_once);
         }
@@ -51,22 +51,24 @@ pub fn check(reply: &[u8]) {
 struct RelayedStream {
     passed: Bytes,
     error_event: Option<Bytes>,
-    withheld: Option<Bytes>,
+    hidden_usage: Option<Bytes>,
     tokens: u64,
     summary: ReplySummary,
-    draft: PartialAnswer,
+    partial_answer: PartialAnswer,
 }
 
 impl PartialEq for RelayedStream {
     fn eq(&self, other: &Self) -> bool {
-        let recorded = |relayed: &Self| format!("{} {:?} {:?}", relayed.tokens, relayed.summary, relayed.draft);
-        (&self.passed, &self.error_event, &self.withheld) == (&other.passed, &other.error_event, &other.withheld)
+        let recorded =
+            |relayed: &Self| format!("{} {:?} {:?}", relayed.tokens, relayed.summary, relayed.partial_answer);
+        (&self.passed, &self.error_event, &self.hidden_usage)
+            == (&other.passed, &other.error_event, &other.hidden_usage)
             && recorded(self) == recorded(other)
     }
 }
 
 fn relay<'a>(expected: AnswerFormat, mut reads: impl Iterator<Item = &'a [u8]>) -> RelayedStream {
-    let (mut events, mut progress, now) = (Events::new(expected), Progress::default(), Instant::now());
+    let (mut events, mut progress, now) = (EventStream::new(expected), Progress::default(), Instant::now());
     let mut passed = Vec::new();
     let end = loop {
         let step = match reads.next() {
@@ -82,16 +84,16 @@ fn relay<'a>(expected: AnswerFormat, mut reads: impl Iterator<Item = &'a [u8]>) 
         passed: passed.into(),
         error_event: end.err().map(|failure| failure.event),
         tokens: progress.output_tokens().unwrap_or(0),
-        withheld: progress.withheld,
+        hidden_usage: progress.hidden_usage,
         summary: progress.summary,
-        draft: events.draft.unwrap_or_default(),
+        partial_answer: events.partial_answer.unwrap_or_default(),
     }
 }
 
 /// Rewrites a stream as if it were its own continuation, which must add no invalid events.
-fn check_resuming(route: Route, RelayedStream { passed, tokens, summary, draft, .. }: &RelayedStream) {
-    let resume_point = ResumePoint { route, summary, draft, tokens: *tokens };
-    let mut block = if draft.is_block_opened { TextBlockState::Open } else { TextBlockState::Continued };
+fn check_resuming(route: Route, RelayedStream { passed, tokens, summary, partial_answer, .. }: &RelayedStream) {
+    let resume_point = ResumePoint { route, summary, partial_answer, tokens: *tokens };
+    let mut block = if partial_answer.is_block_opened { TextBlockState::Open } else { TextBlockState::Continued };
     assert_eq!(invalid_events(&resume_point.rewrite_events(passed, &mut block)), invalid_events(passed));
     assert_eq!(invalid_events(&resume_point.closing_events(Some(summary.usage))), [""; 0]);
 }

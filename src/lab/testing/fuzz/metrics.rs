@@ -6,7 +6,7 @@ use http::{HeaderMap, HeaderName, HeaderValue};
 use serde_json::json;
 
 use crate::{
-    call::timeline::Trace,
+    call::timeline::TraceContext,
     protocol::{cache_control::CacheControl, headers, metrics, model_list::ModelList},
 };
 
@@ -38,7 +38,7 @@ fn check_headers(mut sent: HeaderMap) {
         );
     }
     let traceparent = headers::text(&sent, &headers::TRACEPARENT);
-    if let Trace { id, parent: Some(parent), .. } = Trace::new(traceparent, None) {
+    if let TraceContext { id, parent: Some(parent), .. } = TraceContext::new(traceparent, None) {
         assert_eq!(traceparent.and_then(|text| text.get(2..53)), Some(&*format!("-{id:032x}-{parent:016x}-")));
     }
     headers::is_event_stream(&sent);

@@ -90,7 +90,7 @@ impl SemanticCache {
             return;
         }
         let Ok(permit) = self.auditor.permits.clone().try_acquire_owned() else { return };
-        let (semantic, answers, call) = (self.clone(), answers.clone(), at_leisure(call));
+        let (semantic, answers, call) = (self.clone(), answers.clone(), audit_call(call));
         let (route, choices) = (call.route, call.scan.choices);
         let request_id = headers::text(&call.headers, &headers::REQUEST_ID).unwrap_or_default().to_owned();
         let reply = next.handle_owned(call);
@@ -124,7 +124,7 @@ impl SemanticCache {
 }
 
 /// A copy of the call for an audit: at batch priority, with a fresh deadline, and bypassing any upstream cache.
-fn at_leisure(call: &Call) -> Call {
+fn audit_call(call: &Call) -> Call {
     let started = Instant::now();
     let deadline = Deadline { at: started + call.target.pool.timeouts.total.0, by_caller: false };
     let mut request = Request { started, ..(*call.request).clone() };

@@ -1,7 +1,7 @@
 //! Downloads a model's files from the Hugging Face hub, into the cache that the hub's other clients use.
 //!
-//! `hf-hub` supplies the cache's layout, but not the HTTP client. Its clients bring in aws-lc as a second TLS provider,
-//! and the blocking one has no timeouts, ignores the system's root certificates and does not verify checksums.
+//! The `hf-hub` crate is not used: its clients bring in aws-lc as a second TLS provider, and the blocking one has no
+//! timeouts, ignores the system's root certificates and does not verify checksums.
 
 use std::{
     env,
@@ -12,7 +12,6 @@ use std::{
     time::{Duration, Instant},
 };
 
-use hf_hub::{Cache, Repo, RepoType};
 use http::{Response, StatusCode, header};
 use sha2::{Digest, Sha256};
 use ureq::{
@@ -33,11 +32,11 @@ pub fn fetch(name: &str, wanted: &[&[&str]], progress: &dyn Fn(String)) -> Resul
     if ![repository, revision].iter().flat_map(|part| part.split('/')).all(is_safe_segment) {
         return Err(format!("`{name}` is not a valid model name for the hub"));
     }
-    let (root, repo) = (cache_dir()?, Repo::with_revision(repository.to_owned(), RepoType::Model, revision.to_owned()));
-    let (folder, layout) = (root.join(repo.folder_name()), Cache::new(root).repo(repo));
-    // A revision with no ref may be a commit hash, which `CacheRepo::get` would not find.
-    let cached = layout
-        .pointer_path(fs::read_to_string(folder.join("refs").join(revision)).as_deref().unwrap_or(revision).trim());
+    let folder = cache_dir()?.join(format!("models--{}", repository.replace('/', "--")));
+    let (ref_file, snapshot) =
+        (folder.join("refs").join(revision), |commit: &str| folder.join("snapshots").join(commit));
+    // A revision with no ref may be a commit hash.
+    let cached = snapshot(fs::read_to_string(&ref_file).as_deref().unwrap_or(revision).trim());
     if wanted.iter().all(|files| files.iter().any(|file| cached.join(file).is_file())) {
         return Ok(cached);
     }
@@ -46,23 +45,23 @@ pub fn fetch(name: &str, wanted: &[&[&str]], progress: &dyn Fn(String)) -> Resul
     }
     let unwritable =
         |error| format!("cannot write to {}: {error}; set `HF_HOME` to a folder that can be written", folder.display());
-    fs::create_dir_all(folder.join("refs")).map_err(unwritable)?;
+    fs::create_dir_all(ref_file.parent().unwrap_or(&folder)).map_err(unwritable)?;
 
     let (hub, mut commit) = (HubClient::new(repository), revision.to_owned());
     for files in wanted {
         let found = files.iter().find_map(|file| hub.find(&commit, file).transpose()).transpose()?;
         let remote = found.ok_or_else(|| format!("the hub has no model `{name}` with {}", files.join(" or ")))?;
         commit.clone_from(&remote.commit);
-        let path = layout.pointer_path(&commit).join(remote.file);
+        let path = snapshot(&commit).join(remote.file);
         if !path.is_file() {
             hub.download(&remote, &path, progress)
                 .map_err(|error| format!("cannot download {} of `{name}`: {error}", remote.file))?;
         }
     }
     if commit != revision {
-        layout.create_ref(&commit).map_err(unwritable)?;
+        fs::write(&ref_file, &commit).map_err(unwritable)?;
     }
-    Ok(layout.pointer_path(&commit))
+    Ok(snapshot(&commit))
 }
 
 /// Whether `part` is safe as one segment of a file path and of a URL.
