@@ -13,7 +13,7 @@ use tokio::{time::sleep, try_join};
 
 use self::rig::{Ask, Fate, Result, Server, offer, poisson, quantile};
 
-/// Answers have from 11 to 31 tokens, so that one holds its seat for a second on average.
+/// Answers have from 11 to 31 tokens, so that one holds its slot for a second on average.
 const DECODE_RATE: f64 = 20.0;
 const TARGET: f64 = 1.0;
 const WINDOW: f64 = 10.0;

@@ -15,4 +15,4 @@ spec:
         serverAddress: http://prometheus-operated:9090
         # Engine sidecars would count each request a second time. `position` comes from podmonitor.yaml.
         query: sum(sluicegate_demand{position!="engine"})
-        threshold: "48" # a little under one engine's seats
+        threshold: "48" # a little under one engine's slots
