@@ -64,7 +64,7 @@ impl Dispatch {
             Ok(mut reply) => {
                 *reply.body_mut().served_mut() = Some(served(reply.headers().contains_key(headers::FALLBACK)));
                 hold_until_end(lease, classifier, call, &mut reply);
-                exchange_load(&pool, backend, call.is_from_gateway(), reply.headers_mut());
+                exchange_load(pool, backend, call.is_from_gateway(), reply.headers_mut());
                 Ok(reply)
             }
             Err(mut error) => {

@@ -78,15 +78,15 @@ pub async fn serve<S: HttpService>(
     stack: S,
     drain: Option<Arc<Drain>>,
 ) {
-    let (client, streams) = (slot.connection.clone(), StreamExecutor::default());
-    let service = service_fn(|request| exchange(request, peer, &client, &streams, stack.clone()));
+    let (downstream, streams) = (slot.connection.clone(), StreamExecutor::default());
+    let service = service_fn(|request| exchange(request, peer, &downstream, &streams, stack.clone()));
     let mut stream = WatchedStream::new(stream, slot);
     let serving = async {
         let is_http2 = stream.starts_with(*b"PRI ").await;
         let (drain_guard, shutdown) = drain.and_then(|drain| drain.register_connection()).unzip();
         stream.drain_guard = drain_guard;
         if is_http2 {
-            client.set_multiplexed();
+            downstream.set_multiplexed();
             let mut builder = http2::Builder::new(streams.clone());
             builder
                 .max_concurrent_streams(MAX_STREAMS)
@@ -94,17 +94,17 @@ pub async fn serve<S: HttpService>(
                 .max_send_buf_size(MAX_BUFFER_BYTES);
             // Boxed, so that connections in HTTP/1.1 do not pay for its size.
             let mut connection = Box::pin(builder.serve_connection(TokioIo::new(stream), service));
-            drive(connection.as_mut(), http2::Connection::graceful_shutdown, shutdown, &client).await;
+            drive(connection.as_mut(), http2::Connection::graceful_shutdown, shutdown, &downstream).await;
         } else {
             let mut builder = http1::Builder::new();
             builder.header_read_timeout(None).max_header_size(MAX_HEAD_BYTES as usize);
             // Events are small, so each is copied behind its chunk's size, and the two leave in one plain write.
             builder.max_buf_size(MAX_BUFFER_BYTES).writev(false);
             let connection = pin!(builder.serve_connection(TokioIo::new(stream), service).with_upgrades());
-            drive(connection, http1::UpgradeableConnection::graceful_shutdown, shutdown, &client).await;
+            drive(connection, http1::UpgradeableConnection::graceful_shutdown, shutdown, &downstream).await;
         }
     };
-    guard(pin!(serving), &client).await;
+    guard(pin!(serving), &downstream).await;
 }
 
 /// Polls hyper's connection, and starts its graceful shutdown when a drain or an eviction asks for that.
@@ -112,14 +112,14 @@ async fn drive<C: Future>(
     mut connection: Pin<&mut C>,
     close: fn(Pin<&mut C>),
     mut shutdown: Option<CancellationToken>,
-    client: &DownstreamConnection,
+    downstream: &DownstreamConnection,
 ) {
     let mut close = Some(close);
     poll_fn(|cx| {
         if shutdown.take_if(|shutdown| Pin::new(shutdown).poll(cx).is_ready()).is_some() {
-            client.close_when_idle();
+            downstream.close_when_idle();
         }
-        if let Some(close) = close.take_if(|_| client.is_leaving()) {
+        if let Some(close) = close.take_if(|_| downstream.is_leaving()) {
             close(connection.as_mut());
         }
         connection.as_mut().poll(cx).map(drop)
@@ -166,12 +166,12 @@ fn exchange<S: HttpService>(
 }
 
 /// The watchdog: runs `serving` until it ends, or until `client` has been in one state for too long.
-pub async fn guard<T>(mut serving: Pin<&mut impl Future<Output = T>>, client: &DownstreamConnection) -> Option<T> {
+pub async fn guard<T>(mut serving: Pin<&mut impl Future<Output = T>>, downstream: &DownstreamConnection) -> Option<T> {
     let mut timer = pin!(sleep(Duration::from_secs(5)));
     poll_fn(|cx| match serving.as_mut().poll(cx) {
-        Poll::Pending => {
-            client.expiry(cx.waker()).map_or(Poll::Pending, |due| poll_until(timer.as_mut(), due, cx).map(|()| None))
-        }
+        Poll::Pending => downstream
+            .expiry(cx.waker())
+            .map_or(Poll::Pending, |due| poll_until(timer.as_mut(), due, cx).map(|()| None)),
         Poll::Ready(output) => Poll::Ready(Some(output)),
     })
     .await
@@ -190,7 +190,7 @@ impl StreamExecutor {
 
 impl<F: Future<Output = ()> + Send + 'static> Executor<F> for StreamExecutor {
     fn execute(&self, stream: F) {
-        let client = self.0.lock().take().unwrap_or_else(|| DownstreamConnection::new(Instant::now()));
-        tokio::spawn(async move { guard(pin!(stream), &client).await });
+        let downstream = self.0.lock().take().unwrap_or_else(|| DownstreamConnection::new(Instant::now()));
+        tokio::spawn(async move { guard(pin!(stream), &downstream).await });
     }
 }

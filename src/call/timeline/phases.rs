@@ -176,7 +176,7 @@ impl RequestRecord {
                 splitter.emit(PhaseKind::Decode, end);
             }
             None if self.request.as_ref().is_some_and(|request| request.stream) => {
-                splitter.emit(PhaseKind::Prefill, end)
+                splitter.emit(PhaseKind::Prefill, end);
             }
             None => splitter.emit(PhaseKind::Generate, end),
         }

@@ -131,7 +131,7 @@ impl DownstreamConnection {
         let mut state = self.state.lock();
         state.serving += 1;
         (state.write_timeout, state.deadline) = (DEFAULT_WRITE_TIMEOUT, None);
-        ActiveRequest { client: self.clone(), started: state.first_byte.take().unwrap_or_else(Instant::now) }
+        ActiveRequest { downstream: self.clone(), started: state.first_byte.take().unwrap_or_else(Instant::now) }
     }
 
     /// A request's body will be left unread.
@@ -177,7 +177,7 @@ impl DownstreamConnection {
 /// A request in progress, which keeps its connection from counting as idle.
 #[derive(Debug)]
 pub struct ActiveRequest {
-    client: Arc<DownstreamConnection>,
+    downstream: Arc<DownstreamConnection>,
     started: Instant,
 }
 
@@ -187,21 +187,21 @@ impl ActiveRequest {
         self.started
     }
 
-    pub fn client(&self) -> &DownstreamConnection {
-        &self.client
+    pub fn downstream(&self) -> &DownstreamConnection {
+        &self.downstream
     }
 }
 
 impl Clone for ActiveRequest {
     fn clone(&self) -> Self {
-        self.client.state.lock().serving += 1;
-        Self { client: self.client.clone(), started: self.started }
+        self.downstream.state.lock().serving += 1;
+        Self { downstream: self.downstream.clone(), started: self.started }
     }
 }
 
 impl Drop for ActiveRequest {
     fn drop(&mut self) {
-        let mut state = self.client.state.lock();
+        let mut state = self.downstream.state.lock();
         state.serving -= 1;
         if state.serving == 0 {
             state.idle_since = Instant::now();

@@ -60,11 +60,11 @@ impl Upload for IncomingBody {
 
     fn abandon(&mut self) {
         self.body = None;
-        self.serving.client().abandon_body();
+        self.serving.downstream().abandon_body();
     }
 
     fn set_read_timeout(&self, timeout: ReadTimeout) {
-        self.serving.client().set_read_timeout(timeout);
+        self.serving.downstream().set_read_timeout(timeout);
     }
 }
 

@@ -32,7 +32,7 @@ const LINGER_TIMEOUT: Duration = Duration::from_secs(5);
 pub struct WatchedStream<I: Io + 'static> {
     /// Taken only when this is dropped.
     stream: Option<(I, ConnectionSlot)>,
-    client: Arc<DownstreamConnection>,
+    downstream: Arc<DownstreamConnection>,
     /// Its first bytes, which are still to be passed on.
     peeked: Bytes,
     pub drain_guard: Option<ConnectionGuard>,
@@ -43,7 +43,7 @@ pub struct WatchedStream<I: Io + 'static> {
 impl<I: Io> WatchedStream<I> {
     pub fn new(stream: I, slot: ConnectionSlot) -> Self {
         Self {
-            client: slot.connection.clone(),
+            downstream: slot.connection.clone(),
             stream: Some((stream, slot)),
             peeked: Bytes::new(),
             drain_guard: None,
@@ -67,7 +67,7 @@ impl<I: Io> WatchedStream<I> {
 
 impl<I: Io> Drop for WatchedStream<I> {
     fn drop(&mut self) {
-        let unread = self.stream.take().filter(|_| self.is_shut_down && self.client.may_send_more());
+        let unread = self.stream.take().filter(|_| self.is_shut_down && self.downstream.may_send_more());
         if let Some(((mut stream, slot), runtime)) = unread.zip(Handle::try_current().ok()) {
             let drain_guard = self.drain_guard.take();
             runtime.spawn(async move {
@@ -90,7 +90,7 @@ impl<I: Io> AsyncRead for WatchedStream<I> {
             return Poll::Ready(Ok(()));
         }
         ready!(self.stream()?.poll_read(cx, buf))?;
-        self.client.record_read();
+        self.downstream.record_read();
         Poll::Ready(Ok(()))
     }
 }
@@ -98,7 +98,7 @@ impl<I: Io> AsyncRead for WatchedStream<I> {
 impl<I: Io> AsyncWrite for WatchedStream<I> {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, buf: &[u8]) -> Poll<io::Result<usize>> {
         let written = self.stream()?.poll_write(cx, buf);
-        self.client.record_write(written.is_pending());
+        self.downstream.record_write(written.is_pending());
         written
     }
 
@@ -108,7 +108,7 @@ impl<I: Io> AsyncWrite for WatchedStream<I> {
         bufs: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
         let written = self.stream()?.poll_write_vectored(cx, bufs);
-        self.client.record_write(written.is_pending());
+        self.downstream.record_write(written.is_pending());
         written
     }
 
@@ -121,7 +121,7 @@ impl<I: Io> AsyncWrite for WatchedStream<I> {
         let flushed = self.stream()?.poll_flush(cx);
         if flushed.is_pending() || self.is_flushing {
             self.is_flushing = flushed.is_pending();
-            self.client.record_write(self.is_flushing);
+            self.downstream.record_write(self.is_flushing);
         }
         flushed
     }
@@ -164,8 +164,8 @@ impl<B: Body<Error: Unpin> + Unpin> Body for WatchedBody<B> {
             return Poll::Pending;
         }
         if let Some(stream) = &self.stream {
-            stream.client().record_write(false);
-            stream.client().record_write(frame.is_ready());
+            stream.downstream().record_write(false);
+            stream.downstream().record_write(frame.is_ready());
         }
         frame
     }

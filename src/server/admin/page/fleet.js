@@ -2,10 +2,10 @@
 
 import { card, flagged, h, note, number, percent, table } from "./dom.js";
 
-const MOST_ROWS = 100;
+const MAX_ROWS = 100;
 
 /** @type {(rows: any[][]) => Element | false} */
-const more = (rows) => rows.length > MOST_ROWS && note(`${rows.length - MOST_ROWS} more are in /status.`);
+const more = (rows) => rows.length > MAX_ROWS && note(`${rows.length - MOST_ROWS} more are in /status.`);
 
 /** What an operator should hear of first. @type {(status: any) => string[]} */
 export function problems(status) {
@@ -34,7 +34,7 @@ export function backends(status, view) {
     percent(backend.delivered_cached_tokens, backend.prompt_tokens),
   ]));
   return card("Backends, with counts since the start",
-    table(["Pool / backend", "Engine", "Health", "Breaker", "Load of limit", "Attempts", "Failures", "Prefix hits"], rows.slice(0, MOST_ROWS)),
+    table(["Pool / backend", "Engine", "Health", "Breaker", "Load of limit", "Attempts", "Failures", "Prefix hits"], rows.slice(0, MAX_ROWS)),
     more(rows),
     note(pools.map(([name, pool]) => `${name}: ${pool.queued} queued`).join(" · ")));
 }
@@ -46,7 +46,7 @@ export function budgets(status, live, view) {
   const rows = accounts.map(([name, account]) => [name, account.in_flight, left(account.requests_remaining), left(account.tokens_remaining)]);
   const failures = Object.entries(live.failures).map(([code, count]) => `${code}\u00a0${number(count)}`);
   return card("Budgets and refusals",
-    table(["", "In flight", "Requests left", "Tokens left"], rows.slice(0, MOST_ROWS)),
+    table(["", "In flight", "Requests left", "Tokens left"], rows.slice(0, MAX_ROWS)),
     more(rows),
     note(`Refused or failed in this view: ${failures.join(", ") || "none"}`));
 }
