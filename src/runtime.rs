@@ -2,4 +2,5 @@
 
 pub mod cancellation;
 pub mod descriptors;
+pub mod hash;
 pub mod timer;

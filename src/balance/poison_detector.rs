@@ -6,11 +6,11 @@ use std::{num::NonZeroUsize, time::Duration};
 
 use lru::LruCache;
 use tokio::time::Instant;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 use crate::{
     call::{backend::BackendId, tenant::Owner},
     policy,
+    runtime::hash::{xxh3_64, xxh3_64_with_seed},
 };
 
 const MAX_STREAKS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();

@@ -2,13 +2,13 @@
 
 use http::HeaderValue;
 use parking_lot::Mutex;
-use xxhash_rust::xxh3::xxh3_64;
 
 pub use crate::protocol::metrics::{BackendLoad, EngineGauges, ModelId};
 use crate::{
     policy,
     policy::{ClientTls, Endpoint, Engine},
     protocol::{headers, model_list::ModelEntry},
+    runtime::hash::xxh3_64,
 };
 
 /// The hash of a backend's address. Every gateway computes the same one, so their rendezvous hashing agrees.

@@ -3,7 +3,6 @@
 use std::sync::Arc;
 
 use http::{HeaderValue, Uri};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
     Request,
@@ -18,6 +17,7 @@ use crate::{
         query,
         route::{REALTIME, Route},
     },
+    runtime::hash::xxh3_64_with_seed,
 };
 
 /// The pool and model that are to serve a request. Sending the request elsewhere takes only another target.

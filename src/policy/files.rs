@@ -10,9 +10,7 @@ use std::{
     path::{Path, PathBuf},
 };
 
-use xxhash_rust::xxh3::xxh3_64;
-
-use crate::runtime::descriptors;
+use crate::runtime::{descriptors, hash::xxh3_64};
 
 const MAX_POLICY_MIB: usize = 16;
 

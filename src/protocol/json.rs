@@ -4,14 +4,14 @@
 //! `serde_json` offers neither. A document is read once, front to back: a visitor descends into the
 //! members that it wants, and the rest are validated and skipped.
 
+mod string;
+
 use std::{borrow::Cow, fmt, ops::Range, str::FromStr};
 
-use wide::{u8x16, u8x32};
+use self::string::{BLOCK_BYTES, code_len, prose_len, short_len};
 
 /// Arrays and objects may nest this deep.
 pub const MAX_DEPTH: u32 = 128;
-/// Most of a request is strings, so they are scanned with SIMD, this many bytes at a time.
-const BLOCK_BYTES: usize = 32;
 
 /// Why, and at which byte, a document is not acceptable JSON.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -247,13 +247,9 @@ impl<'a> JsonReader<'a> {
     /// Skips a string if it is under 16 bytes and has no escapes, as most names are. Returns whether it did.
     #[inline]
     fn short_string(&mut self) -> bool {
-        let Some(block) = self.rest()[1..].first_chunk() else { return false };
-        let (bytes, is) = (u8x16::from_array(*block), |bytes: u8x16, byte| bytes.simd_eq(u8x16::splat(byte)));
-        let stops = (is(bytes, b'"') | is(bytes, b'\\') | is(bytes & u8x16::splat(0xe0), 0)).to_bitmask();
-        let length = stops.trailing_zeros() as usize;
-        let is_short = block.get(length) == Some(&b'"');
-        self.at += if is_short { length + 2 } else { 0 };
-        is_short
+        let length = short_len(&self.rest()[1..]);
+        self.at += length.map_or(0, |length| length + 2);
+        length.is_some()
     }
 
     fn string(&mut self) -> JsonResult {
@@ -332,74 +328,6 @@ impl<'a> JsonReader<'a> {
     }
 }
 
-/// The length of the leading run of plain text, `\n` and `\"` in a string. The first byte must be plain text.
-///
-/// This is the cheapest scan, and prose holds little else. It may stop early, but never inside an escape.
-fn prose_len(bytes: &[u8]) -> usize {
-    let mut rest = bytes;
-    let stops = loop {
-        let Some(block) = rest.first_chunk() else {
-            let mut padded = [0; BLOCK_BYTES + 1];
-            padded[..rest.len()].copy_from_slice(rest);
-            break prose_stops(&padded);
-        };
-        match prose_stops(block) {
-            0 => rest = &rest[BLOCK_BYTES..],
-            stops => break stops,
-        }
-    };
-    let before = bytes.len() - rest.len() + stops.trailing_zeros() as usize;
-    before + usize::from(bytes[before] != b'\\')
-}
-
-/// Sets a bit for each byte that is followed by a control character or by what may be the closing quote, and for each
-/// backslash that is followed by anything but `n` or `"`.
-#[inline]
-fn prose_stops(block: &[u8; BLOCK_BYTES + 1]) -> u32 {
-    let ([these @ .., _], [_, next @ ..]) = (block, block);
-    let (these, next) = (u8x32::from_array(*these), u8x32::from_array(*next));
-    let is = |bytes: u8x32, byte| bytes.simd_eq(u8x32::splat(byte));
-    ((is(these, b'\\') ^ is(next, b'"')) & !is(next, b'n') | is(next & u8x32::splat(0xe0), 0)).to_bitmask()
-}
-
-/// The length of the leading run of plain text, `\n`, `\"`, `\\`, `\t` and `\r` in a string. It must begin with one of
-/// those escapes. It may stop early, but never inside an escape.
-///
-/// Source code and JSON inside a string have such an escape every few bytes. This scan does more work on each block than
-/// [`prose_len`], but does not branch on each escape.
-fn code_len(bytes: &[u8]) -> usize {
-    let (mut at, mut is_in_escape) = (0, false);
-    while let Some(block) = bytes[at..].first_chunk() {
-        let block = u8x32::from_array(*block);
-        let is = |byte| block.simd_eq(u8x32::splat(byte));
-        let is_control = (block & u8x32::splat(0xe0)).simd_eq(u8x32::splat(0));
-        let may_be_escaped = (is(b'"') | is(b'\\') | is(b'n') | is(b't') | is(b'r')).to_bitmask();
-        let must_be_escaped = (is(b'"') | is_control).to_bitmask();
-        let starts = escape_starts(is(b'\\').to_bitmask() & !u32::from(is_in_escape));
-        let escaped = starts << 1 | u32::from(is_in_escape);
-        let stops = escaped & !may_be_escaped | !escaped & must_be_escaped;
-        if stops != 0 {
-            let stop = stops.trailing_zeros();
-            (at, is_in_escape) = (at + stop as usize, escaped >> stop & 1 == 1);
-            break;
-        }
-        (at, is_in_escape) = (at + BLOCK_BYTES, starts >> (BLOCK_BYTES - 1) == 1);
-    }
-    // With less than a block left in the document, only the first escape is taken.
-    (at - usize::from(is_in_escape)).max(2)
-}
-
-/// Of a bitmask of backslashes, keeps those that begin an escape: the first, third, fifth and so on of each run.
-///
-/// As in simdjson, an addition finds the runs that begin on an odd bit: its carry ripples through them and clears them.
-fn escape_starts(backslashes: u32) -> u32 {
-    const EVEN_BITS: u32 = 0x5555_5555;
-    let run_starts = backslashes & !(backslashes << 1);
-    let even_runs = backslashes & backslashes.wrapping_add(run_starts & !EVEN_BITS);
-    let odd_runs = backslashes & !even_runs;
-    even_runs & EVEN_BITS | odd_runs & !EVEN_BITS
-}
-
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
@@ -425,7 +353,7 @@ mod tests {
 
     #[test]
     fn an_escape_may_straddle_two_blocks() {
-        for before in 0..=2 * BLOCK_BYTES {
+        for before in 0..=4 * BLOCK_BYTES {
             let string = |middle: &str| format!(r#""{}{middle}""#, "x".repeat(before));
             for good in ["", r#"\""#, r"\\", r#"\\\""#, r"\u00e9\n"] {
                 assert_eq!(check(&string(good)), Ok(()));
@@ -438,7 +366,7 @@ mod tests {
 
     #[test]
     fn an_escape_in_code_may_straddle_two_blocks() {
-        for before in 0..=2 * BLOCK_BYTES {
+        for before in 0..=4 * BLOCK_BYTES {
             let (start, end) = (format!(r#""\t{}"#, "x".repeat(before)), format!(r#""{}"#, " ".repeat(BLOCK_BYTES)));
             for backslashes in 0..=BLOCK_BYTES + 2 {
                 for last in ["", "n", "x", "\"", "u00e9", "\n"] {

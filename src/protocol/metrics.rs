@@ -2,10 +2,8 @@
 //!
 //! The metrics' names are in each [`EngineProfile`]. Those of every engine are recognised, whichever was detected.
 
-use xxhash_rust::xxh3::xxh3_64;
-
 use super::engine::{AdapterMetric, EngineProfile};
-use crate::policy::units::round_to_u64;
+use crate::{policy::units::round_to_u64, runtime::hash::xxh3_64};
 
 /// An engine's load as its metrics report it. It includes the requests of other gateways and callers.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]

@@ -10,7 +10,7 @@
 
 use std::ops::Range;
 
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+use crate::runtime::hash::xxh3_64_with_seed;
 
 const MIN_CHUNK_BYTES: usize = 256;
 /// A chunk's size is its offset divided by this, if that exceeds the minimum.

@@ -6,12 +6,12 @@
 use std::ops::Range;
 
 use smallvec::SmallVec;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{
     json::{JsonReader, JsonResult, RawJson},
     prefix::{PromptChunker, PromptPrefix},
 };
+use crate::runtime::hash::xxh3_64_with_seed;
 
 /// Content of this size is hashed only once: the body's hash reuses the hashes of its chunks.
 const LONG_CONTENT_BYTES: usize = 1024;

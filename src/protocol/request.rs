@@ -6,7 +6,6 @@
 use std::{borrow::Cow, ops::Range};
 
 use bytes::Bytes;
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::{
     edit::Edit,
@@ -17,7 +16,7 @@ use super::{
     prompt::{PromptScanner, PromptSize},
     route::Route,
 };
-use crate::policy::units::round_to_u64;
+use crate::{policy::units::round_to_u64, runtime::hash::xxh3_64};
 
 pub const MAX_MODEL_BYTES: usize = 256;
 

@@ -17,11 +17,11 @@ use std::{collections::VecDeque, time::Duration};
 use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
 
 pub use self::report::{HistoryQuery, HistoryReport};
 use self::series::{HistorySeries, SeriesBuffer};
 use super::finished::Finished;
+use crate::runtime::hash::{xxh3_64, xxh3_64_with_seed};
 
 const SLICE_DURATION: Duration = Duration::from_secs(5);
 const MAX_SLICES: u64 = 180;

@@ -19,8 +19,6 @@ mod hot_prefixes;
 
 use std::sync::Arc;
 
-use xxhash_rust::xxh3::xxh3_64_with_seed;
-
 use self::{hash_affinity::HashAffinityWeight, hot_prefixes::HotPrefixes};
 use super::{Candidate, Pick, Picker, RoutingReason, highest_scoring, least_loaded::LeastLoaded};
 use crate::{
@@ -31,6 +29,7 @@ use crate::{
         request::PickRequest,
     },
     protocol::{prefix::PromptPrefix, reply::Usage, route::Route},
+    runtime::hash::xxh3_64_with_seed,
 };
 
 /// The cost of each token that misses the cache.

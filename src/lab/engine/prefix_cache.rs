@@ -3,7 +3,8 @@
 use std::num::NonZeroUsize;
 
 use lru::LruCache;
-use xxhash_rust::xxh3::xxh3_64_with_seed;
+
+use crate::runtime::hash::xxh3_64_with_seed;
 
 /// An LRU cache of fixed-size blocks. As in vLLM, a block's key is a chained hash of the whole prefix that it ends.
 pub struct PrefixCache {

@@ -1,10 +1,9 @@
 //! Request parsing for the simulated engine, including a minimal chat template.
 
 use serde_json::Value;
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::config::EngineConfig;
-use crate::protocol::route::Route;
+use crate::{protocol::route::Route, runtime::hash::xxh3_64};
 
 /// The simulated tokenizer: every token is this many bytes.
 pub const TOKEN_BYTES: usize = 4;

@@ -4,10 +4,9 @@ use std::time::SystemTime;
 
 use http::StatusCode;
 use serde_json::{Value, json};
-use xxhash_rust::xxh3::xxh3_64_with_seed;
 
 use super::{request::EngineRequest, scheduler::EngineGeneration};
-use crate::protocol::route::Route;
+use crate::{protocol::route::Route, runtime::hash::xxh3_64_with_seed};
 
 const EMBEDDING_DIMENSIONS: u64 = 16;
 

@@ -3,10 +3,12 @@
 use std::path::Path;
 
 use serde_json::Value;
-use xxhash_rust::xxh3::xxh3_64;
 
 use super::{MAX_REQUESTS, WorkloadRequest};
-use crate::policy::{read_text, units::round_to_u64};
+use crate::{
+    policy::{read_text, units::round_to_u64},
+    runtime::hash::xxh3_64,
+};
 
 const MAX_FILE_MIB: usize = 512;
 const MAX_BLOCKS: usize = 16 << 10;

@@ -25,13 +25,13 @@ use tokio::{
     sync::Semaphore,
     time::{Instant, timeout},
 };
-use xxhash_rust::xxh3::xxh3_64;
 
 use self::{endpoint::EmbeddingsClient, worker::ModelThread};
 use super::verifier::Vocabulary;
 use crate::{
     policy,
     policy::{Endpoint, units::Time},
+    runtime::hash::xxh3_64,
     upstream::net::Network,
 };
 

@@ -2,8 +2,6 @@
 
 use std::ops::Range;
 
-use xxhash_rust::xxh3::{xxh3_64, xxh3_64_with_seed};
-
 use super::{
     lexicon::{Lexicon, PhraseTable},
     politeness,
@@ -12,7 +10,10 @@ use super::{
     tokens::{PromptToken, Separator, TokenKind},
     verbatim, word_order,
 };
-use crate::policy::MatchLevel;
+use crate::{
+    policy::MatchLevel,
+    runtime::hash::{xxh3_64, xxh3_64_with_seed},
+};
 
 /// A prompt in the form that the verifier compares.
 #[derive(Debug, Clone)]
