@@ -114,7 +114,7 @@ impl Site {
 
 /// The same arguments give the same traffic. No two prompts share a prefix.
 async fn chats(to: SocketAddr, tenant: &str, per_second: f64, seconds: f64, prompt_tokens: usize) -> Result<Vec<Fate>> {
-    let mut random = fastrand::Rng::with_seed(xxhash_rust::xxh3::xxh3_64(tenant.as_bytes()));
+    let mut random = fastrand::Rng::with_seed(twox_hash::XxHash3_64::oneshot(tenant.as_bytes()));
     let times = poisson(per_second, random.u64(..)).take_while(|at| *at < seconds);
     offer(times.map(|at| {
         let text = format!("{:016x}{}", random.u64(..), "word".repeat(prompt_tokens - 9));

@@ -27,6 +27,10 @@ use crate::{
     },
 };
 
+/// Roughly how much faster the scan is than parsing into a tree. So an agent's turn is scanned in place, which costs less
+/// than handing it to another thread.
+const SCAN_SPEEDUP: usize = 8;
+
 #[derive(Clone)]
 pub struct Decode {
     pub policy: Arc<Settings>,
@@ -93,7 +97,7 @@ async fn scan(route: Route, headers: &HeaderMap, body: &Bytes) -> Result<Scanned
     let scan = move || {
         request::scan(route, content_type.as_ref().and_then(|kind| kind.to_str().ok()).unwrap_or_default(), &bytes)
     };
-    offload::if_large(body.len(), scan).await?.map_err(invalid)
+    offload::if_large(body.len() / SCAN_SPEEDUP, scan).await?.map_err(invalid)
 }
 
 fn invalid(message: String) -> Error {
