@@ -55,6 +55,7 @@ pub fn build(app: &Arc<App>) -> impl Stack<HttpRequest> + use<> {
     let shared = app.clone();
     let layers = PerSnapshot::new(app, move |snapshot| outer(&shared, snapshot, &worker));
     ServiceBuilder::new()
+        // Marks keys before any layer sees them, so that printing a request never shows one.
         .layer(SetSensitiveRequestHeadersLayer::new([header::AUTHORIZATION, headers::API_KEY]))
         .service(service_fn(move |request| layers.get().call(request)))
 }

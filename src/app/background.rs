@@ -108,7 +108,7 @@ struct ReconciledTasks {
 #[derive(PartialEq, Eq, Hash)]
 struct TaskKey {
     /// The address of the backend, pool or store client that it serves. The task keeps that alive, so the address is
-    /// not reused.
+    /// not reused. A task ends by itself only in a panic, after which the process is restarted.
     subject: usize,
     /// The settings that it was started with, if a change in them must restart it.
     settings: String,

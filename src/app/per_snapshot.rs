@@ -25,9 +25,12 @@ where
         let this = Arc::new(Self { current: Mutex::new((snapshots, value)), build });
         // Without this, an idle worker would keep an old snapshot alive, with its caches and its store connection.
         let weak = Arc::downgrade(&this);
-        tokio::spawn(
-            async move { while reloads.changed().await.is_ok() && weak.upgrade().map(|it| it.get()).is_some() {} },
-        );
+        tokio::spawn(app.supervisor.supervise("stack rebuilder", async move {
+            while reloads.changed().await.is_ok() {
+                let Some(this) = weak.upgrade() else { return };
+                this.get();
+            }
+        }));
         this
     }
 
@@ -35,8 +38,13 @@ where
     pub fn get(&self) -> T {
         let (snapshots, value) = &mut *self.current.lock();
         if snapshots.has_changed().unwrap_or(false) {
-            let snapshot = snapshots.borrow_and_update().clone();
-            *value = (self.build)(&snapshot);
+            // The snapshot counts as seen only once it is built, so a panic cannot leave the old policy in force.
+            let mut newest = snapshots.clone();
+            let snapshot = newest.borrow_and_update().clone();
+            let old = std::mem::replace(value, (self.build)(&snapshot));
+            *snapshots = newest;
+            // It may be the last to hold a large cache.
+            tokio::task::spawn_blocking(|| drop(old));
         }
         value.clone()
     }

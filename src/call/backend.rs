@@ -22,7 +22,7 @@ pub struct ConnectionKey([u8; 32]);
 
 /// An engine's address, with the credential and TLS settings that the policy gave for it.
 ///
-/// They are one immutable value, so no request, health check or listing can pair one policy's address with another's
+/// Those three never change, so no request, health check or listing can pair one policy's address with another's
 /// key. A reload that changes either replaces the whole `Backend`.
 #[derive(Debug)]
 pub struct Backend {
@@ -33,8 +33,9 @@ pub struct Backend {
     pub tls: Option<ClientTls>,
     pub connection_key: ConnectionKey,
     pub url: String,
-    /// `url` and the `Host` header, ready to send.
+    /// `url`, as the value of `x-sluicegate-backend`.
     pub label: HeaderValue,
+    /// The value of `Host`.
     pub host: HeaderValue,
     engine: Mutex<Engine>,
     /// The LoRA adapters among the models that it lists. Other backends of the pool may lack them.

@@ -4,7 +4,7 @@
 //! records the reply in a [`ReplyBroadcast`]. Later requests are *followers*, and read that reply from its first byte.
 //!
 //! ```text
-//! join ──┬── a flight is open, and accepted ──> Follower: a Subscription to its reply
+//! join ──┬── it may share an open flight ─────> Follower: a Subscription to its reply
 //!        └── otherwise ──> Vacancy ──┬── dropped: the layer has a finished reply, or refuses
 //!                                    └── lead ──> FlightGuard: open ──> closed ──> dropped
 //! ```
@@ -97,7 +97,7 @@ impl<K: Copy + Eq + Hash, V> SingleFlight<K, V> {
         self.bytes.load(Relaxed)
     }
 
-    /// Follows the open flight for `key`, if there is one, its leader is one that the caller `accepts`, and its reply
+    /// Follows the open flight for `key`, if there is one, `accepts` approves of its leader, and its reply
     /// is still buffered from the first byte.
     pub fn join(self: &Arc<Self>, key: K, accepts: impl FnOnce(&V) -> bool) -> JoinResult<'_, K, V> {
         let entry = self.open.entry(key);

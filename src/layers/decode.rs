@@ -27,9 +27,9 @@ use crate::{
     },
 };
 
-/// Roughly how much faster the scan is than parsing into a tree. So an agent's turn is scanned in place, which costs less
-/// than handing it to another thread.
-const SCAN_SPEEDUP: usize = 8;
+/// A scan is several times faster than parsing into a tree. Up to this size, which holds most agents' turns, it costs less
+/// than handing the body to another thread.
+const MAX_INLINE_SCAN_BYTES: usize = 512 << 10;
 
 #[derive(Clone)]
 pub struct Decode {
@@ -97,7 +97,7 @@ async fn scan(route: Route, headers: &HeaderMap, body: &Bytes) -> Result<Scanned
     let scan = move || {
         request::scan(route, content_type.as_ref().and_then(|kind| kind.to_str().ok()).unwrap_or_default(), &bytes)
     };
-    offload::if_large(body.len() / SCAN_SPEEDUP, scan).await?.map_err(invalid)
+    offload::if_over(MAX_INLINE_SCAN_BYTES, body.len(), scan).await?.map_err(invalid)
 }
 
 fn invalid(message: String) -> Error {

@@ -9,6 +9,7 @@
 use std::{collections::HashMap, sync::Arc};
 
 use redis::{Cmd, FromRedisValue, RedisResult, cluster_routing::Slot};
+use tokio::runtime::Handle;
 
 use super::node::StoreNode;
 use crate::{policy, upstream::net::Network};
@@ -24,11 +25,13 @@ pub struct Topology {
     /// The nodes that redirects have named, by address.
     peers: HashMap<String, StoreNode>,
     slots: HashMap<Slot, StoreNode>,
+    /// Where the seed's connection runs. The peers' run there too, and not on the worker that was redirected.
+    runtime: Handle,
 }
 
 impl Topology {
     pub fn new(seed: StoreNode) -> Self {
-        Self { seed, peers: HashMap::new(), slots: HashMap::new() }
+        Self { seed, peers: HashMap::new(), slots: HashMap::new(), runtime: Handle::current() }
     }
 
     /// The node to ask first for `key`.
@@ -49,6 +52,7 @@ impl Topology {
             return Err(format!("the limit of {MAX_PEERS} nodes is reached"));
         }
         let server = format!("{}://{address}", if policy.url.server.is_tls() { "https" } else { "http" }).parse()?;
+        let _within = self.runtime.enter();
         let open = || StoreNode::open(network.clone(), server, policy.clone());
         let node = self.peers.entry(address.to_owned()).or_insert_with(open);
         self.slots.extend(slot.map(|slot| (slot, node.clone())));

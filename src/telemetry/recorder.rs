@@ -3,7 +3,7 @@
 //! Counters that all workers write would bounce cache lines between cores on every request. So each worker counts in
 //! its own shard, which is merged into the shared totals whenever they are read, and when the recorder is dropped.
 //!
-//! Locks are taken in this order: the list of shards, a shard, the history.
+//! Locks are taken in this order: the list of shards, a shard, and then the history or the access log.
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 
@@ -33,7 +33,8 @@ pub struct Recorder {
 #[repr(align(128))]
 pub(super) struct RecorderShard(Mutex<ShardState>);
 
-/// Pool and tenant names come from the policy and never from a caller, which bounds both maps.
+/// Pool and tenant names come from the policy and never from a caller, so both maps grow only with the names
+/// that reloads bring.
 #[derive(Default)]
 struct ShardState {
     /// By pool and tenant.

@@ -182,8 +182,8 @@ mod tests {
     fn limits_are_exact_across_threads_and_reloads() {
         let account = Account::default();
         assert_eq!(admitted_in_a_race(&account, &limits("{}")), 2000);
-        assert_eq!(admitted_in_a_race(&account, &limits(r#"{"concurrent": 2700}"#)), 700);
-        assert_eq!(admitted_in_a_race(&account, &limits(r#"{"requests": {"rate": "1/h", "burst": 900}}"#)), 900);
+        assert_eq!(admitted_in_a_race(&account, &limits(r#"{"concurrent": "2700"}"#)), 700);
+        assert_eq!(admitted_in_a_race(&account, &limits(r#"{"requests": {"rate": "1/h", "burst": "900"}}"#)), 900);
         assert_eq!(account.balance(Instant::now()).in_flight, 3600);
     }
 

@@ -23,8 +23,9 @@ pub fn short_len(bytes: &[u8]) -> Option<usize> {
 ///
 /// This is the cheapest scan, and prose holds little else. It may stop early, but never inside an escape.
 pub fn prose_len(bytes: &[u8]) -> usize {
-    let before = dispatch!(Level::new(), simd => first_prose_stop(simd, bytes));
-    before + usize::from(bytes[before] != b'\\')
+    let last = dispatch!(Level::new(), simd => first_prose_stop(simd, bytes));
+    // The marked byte is the run's last, unless it is a backslash, which begins an escape for the caller to read.
+    last + usize::from(bytes[last] != b'\\')
 }
 
 #[inline(always)]
@@ -52,7 +53,9 @@ fn first_prose_stop<S: Simd>(simd: S, bytes: &[u8]) -> usize {
 fn prose_stops<S: Simd>(simd: S, bytes: &[u8]) -> mask8x32<S> {
     let these = u8x32::from_slice(simd, &bytes[..BLOCK_BYTES]);
     let next = u8x32::from_slice(simd, &bytes[1..=BLOCK_BYTES]);
-    (these.simd_eq(b'\\') ^ next.simd_eq(b'"')) & !next.simd_eq(b'n') | next.simd_le(0x1f)
+    // A backslash and a quote cancel out, since together they are `\"`.
+    let escape_or_quote = these.simd_eq(b'\\') ^ next.simd_eq(b'"');
+    (escape_or_quote & !next.simd_eq(b'n')) | next.simd_le(0x1f)
 }
 
 /// The length of the leading run of plain text, `\n`, `\"`, `\\`, `\t` and `\r` in a string. It must begin with one of
@@ -77,7 +80,7 @@ fn first_code_stop<S: Simd>(simd: S, bytes: &[u8]) -> usize {
 
         let starts = escape_starts(backslashes.to_bitmask() & !u64::from(is_in_escape));
         let escaped = (starts << 1 | u64::from(is_in_escape)) & u64::from(u32::MAX);
-        let stops = escaped & !may_be_escaped | !escaped & must_be_escaped;
+        let stops = (escaped & !may_be_escaped) | (!escaped & must_be_escaped);
         if stops != 0 {
             let stop = stops.trailing_zeros();
             (at, is_in_escape) = (at + stop as usize, escaped >> stop & 1 == 1);
@@ -96,5 +99,5 @@ fn escape_starts(backslashes: u64) -> u64 {
     let run_starts = backslashes & !(backslashes << 1);
     let even_runs = backslashes & (backslashes + (run_starts & !EVEN_BITS));
     let odd_runs = backslashes & !even_runs;
-    even_runs & EVEN_BITS | odd_runs & !EVEN_BITS
+    (even_runs & EVEN_BITS) | (odd_runs & !EVEN_BITS)
 }
