@@ -7,6 +7,7 @@ mod reload;
 mod supervisor;
 
 use std::{
+    hash::{BuildHasher, RandomState},
     io::Write,
     sync::{
         Arc,
@@ -14,6 +15,7 @@ use std::{
     },
 };
 
+use http::HeaderValue;
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, watch},
@@ -32,8 +34,11 @@ use crate::{
         drain::{Drain, Stage},
         response_owners::ResponseOwners,
     },
-    layers::{auth::registry::TenantRegistry, cache::Caches, idempotency::IdempotencyTable},
+    layers::{
+        auth::registry::TenantRegistry, budget::BackgroundReservations, cache::Caches, idempotency::IdempotencyTable,
+    },
     policy::{Policy, ReadyCondition, Settings, SharedFeature},
+    protocol::headers,
     store::SharedStore,
     telemetry::Telemetry,
     upstream::net::Network,
@@ -45,9 +50,12 @@ pub struct App {
     pub telemetry: Arc<Telemetry>,
     pub buffers: Arc<Buffers>,
     pub response_owners: Arc<ResponseOwners>,
+    pub background_reservations: Arc<BackgroundReservations>,
     pub idempotency: Arc<IdempotencyTable>,
     pub drain: Arc<Drain>,
     pub supervisor: Supervisor,
+    /// This gateway's entry in `Via`, under a random name.
+    pub via: HeaderValue,
     pub reloads: Mutex<ReloadStatus>,
     /// Notify this to reload the policy's file, whether or not it has changed.
     pub reload_now: Arc<Notify>,
@@ -109,6 +117,7 @@ impl App {
             buffers: Arc::default(),
             response_owners: Arc::default(),
             idempotency: Arc::default(),
+            background_reservations: Arc::default(),
             reloads: Mutex::default(),
             reload_now: Arc::default(),
             current: watch::Sender::new(Snapshot::new(policy.settings.clone(), None, &network)),
@@ -116,6 +125,7 @@ impl App {
             has_started: AtomicBool::new(false),
             drain: Arc::default(),
             supervisor: Supervisor::default(),
+            via: headers::value(format!("1.1 sluicegate-{:016x}", RandomState::new().hash_one(0))),
             network,
         })
     }

@@ -17,6 +17,7 @@
 //!       ├ concurrency_limit  how many requests it may have
 //!       ├ load_estimate      the work ahead of a new request
 //!       ├ circuit_breaker    stops traffic after failures
+//!       │ └ failure_attribution  lets other callers through if one may be to blame
 //!       ├ outlier_ejection   opens the breaker of a backend that is much slower than its peers
 //!       └ slow_start         raises its weight gradually after it comes up
 //! ```
@@ -25,6 +26,7 @@ mod backend_set;
 mod backend_state;
 mod circuit_breaker;
 mod concurrency_limit;
+mod failure_attribution;
 mod fair_queue;
 mod grant;
 mod load_estimate;

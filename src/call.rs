@@ -41,7 +41,7 @@ use self::{
     tenant::{Caller, TokenEstimate},
     timeline::{Purpose, Timeline},
 };
-use crate::protocol::{edit::EditedBody, route::Route};
+use crate::protocol::{edit::EditedBody, route::Route, stream_options::UsageRequest};
 
 /// A request whose head has arrived, and whose body has not been read.
 pub struct Inbound {
@@ -79,9 +79,11 @@ pub struct Call {
 }
 
 impl Call {
-    /// The body to send upstream: the caller's, with the target's edits.
-    pub fn outgoing_body(&self) -> EditedBody {
-        EditedBody::new(&self.body, self.target.edits.iter().cloned())
+    /// The body to send upstream: the caller's, with the target's edits and with `usage` asked for.
+    pub fn outgoing_body(&self, usage: UsageRequest) -> EditedBody {
+        let body = self.target.continuation.as_ref().map_or(&self.body, |continuation| &continuation.body);
+        let usage = self.target.stream_options(self).and_then(|options| options.edit(body, usage));
+        EditedBody::new(body, self.target.edits.iter().cloned().chain(usage))
     }
 }
 

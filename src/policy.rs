@@ -18,6 +18,7 @@ mod load;
 mod pattern;
 mod recovery;
 mod schema;
+mod server;
 mod store;
 pub mod text_value;
 pub mod tls;
@@ -34,7 +35,7 @@ use std::{
 };
 
 pub use self::{
-    address::{Collector, Endpoint, Listen},
+    address::{Collector, Endpoint, Listen, Origin},
     cache::*,
     callers::*,
     certificates::ClientTls,
@@ -47,8 +48,9 @@ pub use self::{
     pattern::Pattern,
     recovery::*,
     schema::*,
+    server::{CorsConfig, KeepAliveInterval},
     store::{OnFailure, SharedFeature, StoreConfig},
-    values::{Concurrency, Credential},
+    values::{Concurrency, Credential, OtlpProtocol},
 };
 use self::{certificates::TlsLoader, error::ConfigError, yaml::YamlNode};
 

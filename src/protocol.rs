@@ -2,9 +2,9 @@
 //!
 //! | Subject | Modules |
 //! |---|---|
-//! | Syntax | [`json`], [`sse`], [`http1`], [`multipart`], [`query`], [`headers`], [`cache_control`] |
+//! | Syntax | [`json`], [`sse`], [`http1`], [`multipart`], [`query`], [`websocket`], [`headers`], [`cache_control`] |
 //! | Reading a request | [`route`], [`request`], [`prompt`], [`prefix`], [`canonical`], [`question`] |
-//! | Changing or deriving a request | [`edit`], [`continuation`], [`warmup`] |
+//! | Changing or deriving a request | [`edit`], [`stream_options`], [`continuation`], [`tokenize`], [`warmup`] |
 //! | Reading a reply | [`reply`], [`event_template`] |
 //! | Writing a reply | [`envelope`], [`convert`], [`resumed_stream`] |
 //! | Engines | [`engine`], [`metrics`], [`model_list`] |
@@ -35,4 +35,7 @@ pub mod request;
 pub mod resumed_stream;
 pub mod route;
 pub mod sse;
+pub mod stream_options;
+pub mod tokenize;
 pub mod warmup;
+pub mod websocket;

@@ -14,9 +14,10 @@ use crate::{
     },
     layers::{
         Middleware, auth::Authenticate, budget::ReserveTokens, cache::ResponseCache, catch_panic::CatchPanic,
-        decode::Decode, dispatch::Dispatch, drain::DrainGate, fallback::Fallback, health::AnswerHealth, hedge::Hedge,
-        idempotency::Deduplicate, models::ListModels, observe::Observe, rate_limit::RateLimit, request_id::RequestId,
-        respond::Respond, response_owner::RecordOwner, resume::Resume, retry::Retry, route::Router,
+        cors::Cors, decode::Decode, dispatch::Dispatch, drain::DrainGate, fallback::Fallback, health::AnswerHealth,
+        hedge::Hedge, idempotency::Deduplicate, keep_alive::KeepAlive, loop_guard::LoopGuard, models::ListModels,
+        observe::Observe, rate_limit::RateLimit, request_id::RequestId, respond::Respond, response_owner::RecordOwner,
+        resume::Resume, retry::Retry, route::Router,
     },
     policy::SharedFeature,
     protocol::headers,
@@ -63,22 +64,31 @@ pub fn build(app: &Arc<App>) -> impl Stack<HttpRequest> + use<> {
 /// The layers that deal with an HTTP caller, on top of the [`inner`] ones.
 fn outer(app: &App, snapshot: &Snapshot, worker: &WorkerState) -> impl Stack<HttpRequest> + use<> {
     let Snapshot { policy, tenants, pools, .. } = snapshot;
-    let (sample, requests) = (app.telemetry.sample_ratio(&policy.telemetry), &worker.requests);
+    let requests = &worker.requests;
+    let observe = Observe {
+        recorder: worker.recorder.clone(),
+        requests: requests.clone(),
+        sampler: app.telemetry.sampler(&policy.telemetry),
+        is_tls: policy.server.tls.is_some(),
+        slo: policy.slo,
+    };
     let buffers = BufferBudget { buffers: app.buffers.clone(), max_bytes: policy.server.max_buffered.0 };
     ServiceBuilder::new()
+        // A preflight has no key, and a page must be able to read every response, refusals too.
+        .layer(Cors::new(policy.server.cors.as_ref()).layer())
         // Every response has an id, even one to a request that panicked.
         .layer(RequestId.layer())
         .layer(CatchPanic.layer())
         // Another gateway's health checks are not traffic: they are not counted, limited or logged.
         .layer(AnswerHealth { pools: pools.clone(), drain: app.drain.clone() }.layer())
         // Outside all that can refuse, so that refusals are counted too.
-        .layer(
-            Observe { recorder: worker.recorder.clone(), requests: requests.clone(), sample, slo: policy.slo }.layer(),
-        )
+        .layer(observe.layer())
         // Below here a failure is an `Error`. Above, it is a response.
         .layer(Respond.layer())
         // Outside all that can wait, so that the end of a drain reaches every request.
         .layer(DrainGate { drain: app.drain.clone(), requests: requests.clone() }.layer())
+        // Before any budget is spent on a request that is going round in circles.
+        .layer(LoopGuard { via: app.via.clone() }.layer())
         // An unknown caller gets no further, and learns nothing.
         .layer(Authenticate { tenants: tenants.clone() }.layer())
         // Before the body is read, so that a refusal is cheap.
@@ -89,6 +99,8 @@ fn outer(app: &App, snapshot: &Snapshot, worker: &WorkerState) -> impl Stack<Htt
         .layer(ListModels { policy: policy.clone(), pools: pools.clone(), network: app.network.clone() }.layer())
         // The body is read and parsed once.
         .layer(Decode { policy: policy.clone(), buffers }.layer())
+        // Outside every wait: for a shared generation, in the queue, for prefill, and between attempts.
+        .layer(KeepAlive { interval: policy.server.keep_alive.0 }.layer())
         .service(inner(app, snapshot, worker.upstream.clone()))
 }
 
@@ -110,15 +122,19 @@ pub fn inner(app: &App, snapshot: &Snapshot, upstream: Upstream) -> impl Stack<D
         .layer(RecordOwner { owners: app.response_owners.clone() }.layer())
         // Once for a request, however many attempts it takes.
         .layer(
-            ReserveTokens { overall: tenants.overall.clone(), store: snapshot.store_for(SharedFeature::Budgets) }
-                .layer(),
+            ReserveTokens {
+                overall: tenants.overall.clone(),
+                background: app.background_reservations.clone(),
+                store: snapshot.store_for(SharedFeature::Budgets),
+            }
+            .layer(),
         )
         // Each pool has its own retries, and is given up on only when they are spent.
         .layer(Fallback { policy: policy.clone() }.layer())
         // Outside the queue, so that each attempt picks its backend afresh. It acts until the first event.
         .layer(Retry { budgets: retries.clone() }.layer())
         // Takes over from retries once a stream has begun.
-        .layer(Resume { budgets: retries.clone(), network: app.network.clone() }.layer())
+        .layer(Resume { budgets: retries.clone(), pools: pools.clone(), network: app.network.clone() }.layer())
         // Inside retries, which see a race as one attempt.
         .layer(Hedge { budgets: retries.clone() }.layer())
         // The queue, the picker and the circuit breakers are one decision, which yields a lease on a backend.

@@ -1,6 +1,6 @@
 //! The shared store: budgets, cached answers and idempotency keys that gateways share through Valkey or Redis.
 //!
-//! Every change is one Lua script on one key, so it is atomic and keys can spread over a cluster. Scripts read the
+//! Every change is one Lua script on one hash slot, so it is atomic and keys can spread over a cluster. Scripts read the
 //! store's clock, never a gateway's. Every key has a TTL, and the version of its format in its name.
 
 mod answers;
@@ -11,6 +11,7 @@ mod cluster;
 mod node;
 pub mod prepaid;
 mod record;
+mod settlements;
 
 use std::{sync::Arc, time::Duration};
 
@@ -121,12 +122,22 @@ impl SharedStore {
         key: &str,
         arguments: impl Fn(&mut Cmd) -> &mut Cmd,
     ) -> Result<T, StoreUnavailable> {
+        self.send_with_keys(script, &[key], arguments).await
+    }
+
+    /// Like [`send`](Self::send), for a script with several `keys`. They must have one hash tag.
+    async fn send_with_keys<T: FromRedisValue>(
+        &self,
+        script: &LuaScript,
+        keys: &[&str],
+        arguments: impl Fn(&mut Cmd) -> &mut Cmd,
+    ) -> Result<T, StoreUnavailable> {
         let command = |name: &str, script: &str| {
             let mut command = redis::cmd(name);
-            arguments(command.arg(script).arg(1).arg(key));
+            arguments(command.arg(script).arg(keys.len()).arg(keys));
             command
         };
-        self.client.query(key, command("EVALSHA", &script.digest), || command("EVAL", &script.source)).await
+        self.client.query(keys[0], command("EVALSHA", &script.digest), || command("EVAL", &script.source)).await
     }
 }
 

@@ -32,6 +32,7 @@ use self::{
 };
 pub use self::{export::SpanExporter, history::HistoryQuery, log_writer::LogWriter, recorder::Recorder};
 use crate::{
+    call::timeline::Sampler,
     policy,
     policy::{Settings, Slo},
     upstream::net::Network,
@@ -51,14 +52,14 @@ pub struct Telemetry {
 
 impl Telemetry {
     pub fn new(policy: &Settings, network: Arc<dyn Network>, log: Box<dyn Write + Send>) -> Result<Self, String> {
-        let export = ExportConfig::from_policy_and_env(&policy.telemetry, |name| std::env::var(name).ok())?;
+        let export = ExportConfig::new(&policy.telemetry, |name| std::env::var(name).ok());
         let telemetry = Self {
             metrics: Metrics::new().map_err(|error| error.to_string())?,
             history: History::new(Instant::now()),
             access_log: LogWriter::start(log).map_err(|error| error.to_string())?,
             shards: Mutex::default(),
             access_log_enabled: AtomicBool::default(),
-            exporter: export.map(|config| SpanExporter::new(config, network)).transpose()?,
+            exporter: export.map(|config| SpanExporter::new(config, network)),
         };
         telemetry.reconfigure(&policy.telemetry);
         Ok(telemetry)
@@ -70,9 +71,9 @@ impl Telemetry {
         self.exporter.iter().for_each(|exporter| exporter.reconfigure(policy));
     }
 
-    /// The fraction of new traces to sample, if tracing is on.
-    pub fn sample_ratio(&self, policy: &policy::TelemetryConfig) -> Option<f64> {
-        self.exporter.as_ref().map(|exporter| policy.sample.map_or(exporter.default_sample_ratio, |share| share.0))
+    /// Which traces to sample, if tracing is on.
+    pub fn sampler(&self, policy: &policy::TelemetryConfig) -> Option<Sampler> {
+        self.exporter.as_ref().map(|exporter| exporter.sampler(policy))
     }
 
     /// Creates a recorder. Call this once for each worker thread.

@@ -3,6 +3,7 @@
 
 mod detect;
 pub mod discovery;
+mod exchange;
 mod health;
 mod idle;
 pub mod monitor;
@@ -12,30 +13,19 @@ mod scrape;
 mod tunnel;
 mod warmup;
 
-use std::{io, sync::Arc, time::Duration};
+use std::sync::Arc;
 
-use http::{StatusCode, response::Parts};
-use tokio::time::Instant;
+use http::StatusCode;
 
-use self::{
-    idle::ConnectionPool,
-    net::{Connection, Network},
-    tunnel::Tunnel,
-};
+use self::{exchange::exchange, idle::ConnectionPool, net::Network};
 use crate::{
     call::{
         Attempt, Handler,
         error::{Code, Error, Fault},
-        reply,
-        reply::{AnswerFormat, AttemptPhase, AttemptTimeouts, Reply, UpstreamBody},
+        reply::Reply,
     },
-    protocol::{http1, route::Dialect},
-    runtime::descriptors,
+    protocol::{envelope, stream_options::UsageRequest},
 };
-
-/// If a reused connection breaks this soon, the engine was closing it as the request arrived, and the request is sent
-/// again on a new one. After that, the engine may have begun the work.
-const STALE_CONNECTION_WINDOW: Duration = Duration::from_secs(1);
 
 /// Makes one attempt. It resolves at the reply's first event and not at its headers, so a failure
 /// during prefill is an ordinary error, which can be retried.
@@ -51,91 +41,79 @@ impl Upstream {
 
 impl Handler<Attempt> for Upstream {
     async fn handle(&self, attempt: Attempt) -> Result<Reply, Error> {
-        let is_dead = || Box::pin(net::is_dead(self.0.network(), &attempt.backend, &attempt.call.target.pool));
-        match exchange(&self.0, &attempt).await {
-            // A broken connection alone does not show that an engine has died. One that drops every request would
-            // have them all retried outside the retry budget.
-            Err(error) if error.is_disconnect && is_dead().await => Err(error.blaming(Fault::Gone)),
-            result => result,
-        }
-    }
-}
-
-async fn exchange(connections: &Arc<ConnectionPool>, attempt: &Attempt) -> Result<Reply, Error> {
-    let Attempt { call, backend, .. } = attempt;
-    let started = Instant::now();
-    let mut timeouts = AttemptTimeouts::new(call.target.pool.timeouts, call.deadline, started);
-    let mut reused = connections.take(backend.connection_key, started);
-    let (connection, head) = loop {
-        let is_reused = reused.is_some();
-        let mut connection = match reused.take() {
-            Some(connection) => connection,
-            None => Box::pin(dial(connections.network(), attempt, &mut timeouts)).await?,
+        let Attempt { call, backend, .. } = &attempt;
+        let (accepted, usage) = usage_request(&attempt);
+        let error = match exchange(&self.0, &attempt, usage).await {
+            Ok(reply) => {
+                // Its engine may have been detected meanwhile.
+                if accepted.is_none() && backend.accepted_usage().is_none() {
+                    backend.set_accepted_usage(usage);
+                }
+                return Ok(reply);
+            }
+            Err(error) if may_be_our_doing(&error, accepted, usage) => {
+                match Box::pin(exchange(&self.0, &attempt, UsageRequest::AsSent)).await {
+                    Ok(reply) => {
+                        backend.set_accepted_usage(UsageRequest::AsSent);
+                        return Ok(reply);
+                    }
+                    Err(error) => error,
+                }
+            }
+            Err(error) => error,
         };
-        let now = if is_reused { started } else { Instant::now() };
-        match send(&mut connection, attempt, &mut timeouts, now).await? {
-            Ok(head) => break (connection, head),
-            Err(error) if is_reused && !http1::is_malformed(&error) && started.elapsed() < STALE_CONNECTION_WINDOW => {}
-            Err(error) => return Err(disconnect_error(&error)),
+        // A broken connection alone does not show that an engine has died. One that drops every request would
+        // have them all retried outside the retry budget.
+        if error.is_disconnect && Box::pin(net::is_dead(self.0.network(), backend, &call.target.pool)).await {
+            return Err(error.blaming(Fault::Gone));
         }
-    };
-    if head.status == StatusCode::SWITCHING_PROTOCOLS {
-        let unexpected = || Error::new(Code::BackendFailed, "the engine switched protocols unasked");
-        let caller = call.upgrade.clone().ok_or_else(unexpected)?;
-        let source = Box::new(Tunnel::new(caller, connection));
-        return Ok(reply::switch_protocols(
-            head,
-            UpstreamBody { source, timeouts, reservation: call.buffers.reservation() },
-        ));
+        Err(if backend.credential.is_some() { blame_credential(error) } else { error })
     }
-    let upstream = UpstreamBody {
-        source: connections.response_body(backend.connection_key, connection),
-        timeouts,
-        reservation: call.buffers.reservation(),
+}
+
+/// What the backend is known to accept in `stream_options`, and what to ask of it.
+fn usage_request(Attempt { call, backend, .. }: &Attempt) -> (Option<UsageRequest>, UsageRequest) {
+    let needs_running_count = call.keeps_text || call.target.hints.continues.is_some();
+    let Some(options) =
+        call.target.stream_options(call).filter(|options| needs_running_count || !options.includes_usage)
+    else {
+        return (Some(UsageRequest::AsSent), UsageRequest::AsSent);
     };
-    let expected = call.route.is_parsed().then(|| AnswerFormat {
-        dialect: Dialect::of(call.uri.path()),
-        hide_usage: call.scan.include_usage.is_some(),
-        choices: call.scan.choices,
-        keep_text: call.keeps_text,
-    });
-    reply::open(head, upstream, expected).await
-}
-
-async fn dial(network: &dyn Network, attempt: &Attempt, timeouts: &mut AttemptTimeouts) -> Result<Connection, Error> {
-    let timeline = &attempt.call.timeline;
-    timeline.attempt(|attempt| attempt.dialed = true);
-    timeouts.wait_for(AttemptPhase::Connection, Instant::now());
-    let connection = timeouts
-        .bound(Connection::open(network, &attempt.backend.endpoint, attempt.backend.tls.as_ref()))
-        .await?
-        .map_err(|error| connect_error(&error))?;
-    timeline.attempt(|attempt| attempt.connected = Some(Instant::now()));
-    Ok(connection)
-}
-
-async fn send(
-    connection: &mut Connection,
-    attempt: &Attempt,
-    timeouts: &mut AttemptTimeouts,
-    now: Instant,
-) -> Result<io::Result<Parts>, Error> {
-    timeouts.wait_for(if attempt.call.scan.stream { AttemptPhase::FirstToken } else { AttemptPhase::WholeReply }, now);
-    timeouts.bound(connection.send(outgoing::request(attempt, now))).await
-}
-
-fn connect_error(error: &io::Error) -> Error {
-    if descriptors::are_exhausted(error) {
-        return Error::new(Code::Overloaded, format!("the gateway cannot open another connection: {error}"))
-            .retry_in(Duration::from_secs(1));
+    let accepted = backend.accepted_usage();
+    match accepted {
+        Some(UsageRequest::Running) if needs_running_count => (accepted, UsageRequest::Running),
+        Some(UsageRequest::AsSent) => (accepted, UsageRequest::AsSent),
+        _ if options.includes_usage => (Some(UsageRequest::AsSent), UsageRequest::AsSent),
+        _ => (accepted, UsageRequest::Final),
     }
-    Error::new(Code::BackendFailed, format!("could not connect to the engine: {}", net::root_cause(error)))
-        .blaming(Fault::Gone)
 }
 
-fn disconnect_error(cause: &io::Error) -> Error {
-    let mut error =
-        Error::new(Code::BackendFailed, format!("the connection to the engine broke: {}", net::root_cause(cause)));
-    error.is_disconnect = true;
-    error
+/// Whether the engine may have refused the request only for what the gateway added to it.
+fn may_be_our_doing(error: &Error, accepted: Option<UsageRequest>, usage: UsageRequest) -> bool {
+    let names_addition = || {
+        let body = String::from_utf8_lossy(error.engine_body.as_deref().unwrap_or_default());
+        ["stream_options", "include_usage", "continuous_usage_stats"].iter().any(|name| body.contains(name))
+    };
+    let is_refusal = matches!(error.status, StatusCode::BAD_REQUEST | StatusCode::UNPROCESSABLE_ENTITY);
+    usage != UsageRequest::AsSent && (is_refusal && accepted.is_none() || names_addition())
+}
+
+/// An engine that was sent the pool's key and refuses it is misconfigured, and the caller can do nothing about that.
+fn blame_credential(error: Error) -> Error {
+    // A gateway behind this one refuses a model for the caller's tenant.
+    let is_callers = || {
+        error
+            .engine_body
+            .as_deref()
+            .and_then(envelope::error_code)
+            .is_some_and(|code| code == Code::ModelNotAllowed.name())
+    };
+    match error.engine_status {
+        // Passed on, a 401 would say that the caller's own key is wrong.
+        Some(StatusCode::UNAUTHORIZED) => {
+            Error::new(Code::BackendFailed, "the engine refuses the pool's `api_key`").blaming(Fault::Credential)
+        }
+        Some(StatusCode::FORBIDDEN) if !is_callers() => error.blaming(Fault::Credential),
+        _ => error,
+    }
 }

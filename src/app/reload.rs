@@ -88,6 +88,7 @@ fn needs_restart(running: &Settings, new: &Settings) -> Vec<&'static str> {
         ("server.admin", running.server.admin != new.server.admin),
         ("server.workers", running.server.workers != new.server.workers),
         ("telemetry.otlp_endpoint", running.telemetry.otlp_endpoint != new.telemetry.otlp_endpoint),
+        ("telemetry.otlp_protocol", running.telemetry.otlp_protocol != new.telemetry.otlp_protocol),
     ];
     keys.into_iter().filter_map(|(key, differs)| differs.then_some(key)).collect()
 }

@@ -2,6 +2,7 @@
 
 use std::{collections::BTreeMap, sync::Arc};
 
+use foldhash::HashSet;
 use tokio::time::Instant;
 
 use super::{
@@ -26,19 +27,23 @@ pub struct BackendState {
     pub outlier: OutlierDetector,
     pub limit: ConcurrencyLimit,
     pub load: LoadEstimate,
-    pub adapters: LoraAdapters,
+    pub models: BackendModels,
+    /// Whether it has refused the pool's key since it last answered a request.
+    pub refuses_credential: bool,
     /// Its current weight in smooth weighted round robin, which `least_loaded` also uses to break ties.
     pub round_robin_credit: f64,
     pub counters: BackendCounters,
 }
 
-/// The LoRA adapters of one backend.
+/// The models of one backend.
 #[derive(Debug, Default)]
-pub struct LoraAdapters {
-    /// The adapters that it can serve.
-    pub listed: Vec<ModelId>,
+pub struct BackendModels {
+    /// Every name by which it is known to serve one. Empty if its list could not be read.
+    pub listed: HashSet<ModelId>,
+    /// The names in `listed` that are LoRA adapters.
+    pub adapters: HashSet<ModelId>,
     /// The adapters that are on its GPU.
-    pub loaded: Vec<ModelId>,
+    pub loaded_adapters: Vec<ModelId>,
 }
 
 /// A backend's totals, for `/status` and the metrics.
@@ -65,7 +70,8 @@ impl BackendState {
             outlier: OutlierDetector::default(),
             limit: ConcurrencyLimit::new(now),
             load: LoadEstimate::new(now),
-            adapters: LoraAdapters::default(),
+            models: BackendModels::default(),
+            refuses_credential: false,
             round_robin_credit: 0.0,
             counters: BackendCounters::default(),
         }
@@ -83,6 +89,11 @@ impl BackendState {
     /// Whether the backend would be sent a request if it had room: it is up, and its breaker allows one.
     pub fn is_usable(&self, now: Instant) -> bool {
         self.is_up() && self.breaker.admits(now)
+    }
+
+    /// Whether some request would be sent to it: it is usable, or its breaker is open only to some callers.
+    pub fn serves_anyone(&self, now: Instant) -> bool {
+        self.is_usable(now) || self.is_up() && self.breaker.attribution.is_in_doubt()
     }
 
     pub fn set_health(&mut self, health: BackendHealth, now: Instant) {

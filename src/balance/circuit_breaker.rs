@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::failure_attribution::FailureAttribution;
 use crate::{policy, stats::SlidingWindow};
 
 const FAILURE_RATE_WINDOW: Duration = Duration::from_secs(30);
@@ -47,6 +48,7 @@ pub struct CircuitBreaker {
     /// How often the cooldown is doubled if the next opening is a relapse.
     next_doublings: u32,
     closed_at: Instant,
+    pub attribution: FailureAttribution,
 }
 
 #[derive(Debug)]
@@ -79,7 +81,13 @@ impl BreakerState {
 
 impl CircuitBreaker {
     pub fn new(now: Instant) -> Self {
-        Self { state: BreakerState::closed(now), generation: 0, next_doublings: 0, closed_at: now }
+        Self {
+            state: BreakerState::closed(now),
+            generation: 0,
+            next_doublings: 0,
+            closed_at: now,
+            attribution: FailureAttribution::default(),
+        }
     }
 
     /// Whether a request may pass now.

@@ -52,6 +52,7 @@ impl SlotGrant {
 
 /// How an attempt ended, as each part of the scheduler needs to know it.
 #[derive(Debug, Clone, Copy)]
+#[expect(clippy::struct_excessive_bools, reason = "each is for another part")]
 pub struct LeaseOutcome {
     pub verdict: BreakerVerdict,
     pub limit_signal: LimitSignal,
@@ -59,6 +60,9 @@ pub struct LeaseOutcome {
     pub is_failure: bool,
     /// Whether the engine could not be reached or has died, and so has lost its cache.
     pub is_unreachable: bool,
+    /// Whether that is certain enough to mark the backend down.
+    pub is_down: bool,
+    pub is_credential_refused: bool,
     /// The input and output tokens that the attempt really used, if they are known.
     pub tokens: Option<f64>,
     /// The engine's token counts, if the reply was completed.
@@ -74,6 +78,8 @@ impl LeaseOutcome {
         limit_signal: LimitSignal::Interrupted,
         is_failure: false,
         is_unreachable: false,
+        is_down: false,
+        is_credential_refused: false,
         tokens: None,
         usage: None,
         first_token: None,
@@ -89,12 +95,13 @@ impl LeaseOutcome {
     }
 
     pub fn failed(fault: Fault) -> Self {
-        let is_failure = matches!(fault, Fault::Backend | Fault::Gone);
+        let is_failure = matches!(fault, Fault::Backend | Fault::Gone | Fault::Credential);
         Self {
             verdict: if is_failure { BreakerVerdict::Failure } else { BreakerVerdict::Neutral },
             limit_signal: if fault == Fault::Busy { LimitSignal::Busy } else { LimitSignal::Failed },
             is_failure,
             is_unreachable: fault == Fault::Gone,
+            is_credential_refused: fault == Fault::Credential,
             ..Self::ABANDONED
         }
     }

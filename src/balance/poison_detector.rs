@@ -17,17 +17,22 @@ const MAX_STREAKS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
 /// A streak ends after this long without a failure. A success counts as evidence for as long.
 const STREAK_TTL: Duration = Duration::from_secs(30);
 
-/// Hashes that identify a request's caller, and that caller's request.
-#[derive(Debug, Clone, Copy, Default)]
+/// Hashes that identify a request's caller, that caller's request, and its shape.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub struct RequestFingerprint {
-    caller: u64,
+    pub caller: u64,
+    shape: u64,
     request: u64,
 }
 
 impl RequestFingerprint {
-    pub fn of(owner: Owner, body_hash: u64) -> Self {
+    pub fn of(owner: Owner, shape: u64, body_hash: u64) -> Self {
         let caller = xxh3_64(&owner.0);
-        Self { caller, request: xxh3_64_with_seed(&body_hash.to_le_bytes(), caller) }
+        Self { caller, shape, request: xxh3_64_with_seed(&body_hash.to_le_bytes(), caller) }
+    }
+
+    pub fn is_same_kind(self, other: Self) -> bool {
+        (self.caller, self.shape) == (other.caller, other.shape)
     }
 }
 

@@ -69,7 +69,8 @@ impl Pools {
     }
 
     pub fn any_usable(&self) -> bool {
-        self.iter().any(|pool| !pool.usable().is_empty())
+        let now = Instant::now();
+        self.iter().any(|pool| pool.scheduler.lock().backends.states().iter().any(|state| state.serves_anyone(now)))
     }
 }
 
@@ -94,9 +95,12 @@ impl Pool {
             .collect()
     }
 
-    /// The backends that are up, and whose breakers allow a request.
-    pub fn usable(&self) -> Vec<Arc<Backend>> {
-        self.scheduler.lock().backends.usable(Instant::now()).map(|state| state.backend.clone()).collect()
+    /// The backends that are up and could serve a request with these `hints`. Those whose breakers are open come last.
+    pub fn up_for(&self, hints: &RoutingHints) -> Vec<Arc<Backend>> {
+        let (scheduler, now) = (self.scheduler.lock(), Instant::now());
+        let mut states: Vec<_> = scheduler.backends.capable(hints).map(|(_, state)| state).collect();
+        states.sort_by_key(|state| !state.is_usable(now));
+        states.iter().map(|state| state.backend.clone()).collect()
     }
 
     /// Whether discovery has been tried, and every backend has had its first health check.

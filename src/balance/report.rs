@@ -14,8 +14,11 @@ pub enum BackendReport {
     Health(BackendHealth),
     /// How many requests the engine says that it runs at once, if it says.
     Slots(Option<u32>),
-    /// The LoRA adapters that the engine lists among its models.
-    Adapters(Vec<ModelId>),
+    /// The names of the models that the engine lists, and of the LoRA adapters among them.
+    Models {
+        listed: Vec<ModelId>,
+        adapters: Vec<ModelId>,
+    },
     /// A scrape of the engine's metrics.
     Metrics {
         gauges: EngineGauges,

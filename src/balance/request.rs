@@ -42,7 +42,9 @@ pub struct PickRequest {
 impl PickRequest {
     pub fn of(call: &Call) -> Self {
         let (caller, estimate) = (&call.caller, call.estimate);
-        let tokens = if call.route.is_parsed() { estimate.input + estimate.output } else { RELAYED_CLAIM_TOKENS };
+        let hints = &call.target.hints;
+        let kind = call.scan.shape ^ hints.model.0 ^ hints.session.or(hints.agent_session).unwrap_or(0);
+        let tokens = if call.route.is_charged() { estimate.input + estimate.output } else { RELAYED_CLAIM_TOKENS };
         Self {
             claim: QueueClaim {
                 tenant: caller.tenant.id,
@@ -52,13 +54,13 @@ impl PickRequest {
                 bytes: call.body.len(),
             },
             route: call.route,
-            hints: call.target.hints.clone(),
+            hints: hints.clone(),
             prompt_tokens: estimate.input,
             output_tokens: estimate.output,
             is_stream: call.scan.stream,
             tried: call.attempts.failed(),
             purpose: call.purpose,
-            fingerprint: RequestFingerprint::of(caller.owner, call.scan.hash),
+            fingerprint: RequestFingerprint::of(caller.owner, kind, call.scan.hash),
             started: call.started,
             deadline: call.deadline.at,
         }

@@ -13,7 +13,7 @@ use crate::call::{
 
 const FIRST_BACKOFF: Duration = Duration::from_millis(25);
 const MAX_BACKOFF: Duration = Duration::from_secs(2);
-/// An engine that asks for a longer pause has its `Retry-Delay` passed to the caller instead.
+/// An engine that asks for a longer pause has its `Retry-After` passed to the caller instead.
 const MAX_RETRY_AFTER: Duration = Duration::from_secs(10);
 
 enum RetryDecision {
@@ -28,8 +28,8 @@ enum RetryDecision {
 /// Counts the attempt that ended in `error`, pays for the next from the retry budget, and waits until that is due.
 /// Returns `false` if there is to be no next attempt.
 pub async fn back_off(budgets: &RetryBudgets, call: &Call, error: &mut Error) -> bool {
-    // A retry after a backend has died repeats no work, so it is free.
-    let (now, is_free) = (Instant::now(), error.fault == Fault::Gone);
+    // A retry after a backend has died or refused its key repeats no work, so it is free.
+    let (now, is_free) = (Instant::now(), error.did_no_work());
     match decide(call, error, now, fastrand::f64()) {
         RetryDecision::Retry(pause) if budgets.withdraw(&call.target.pool_name, is_free, now) => {
             if !pause.is_zero() {
@@ -60,7 +60,9 @@ fn decide(call: &Call, error: &Error, now: Instant, jitter: f64) -> RetryDecisio
     let retry_after = failed.iter().map(|failed| failed.not_before - now).max().unwrap_or_default();
     let has_fallback = !pool.fallback.is_empty() && call.purpose != Purpose::Resume;
     let pause = match (error.has_alternative, error.fault) {
-        (true, Fault::Gone) => Duration::ZERO,
+        (true, Fault::Gone | Fault::Credential) => Duration::ZERO,
+        // The same key would be refused again.
+        (false, Fault::Credential) => return RetryDecision::Exhausted,
         (true, _) => backoff,
         (false, _) if retry_after.is_zero() => backoff,
         // Another pool, or the caller, can make better use of the wait.

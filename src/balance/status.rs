@@ -38,7 +38,7 @@ pub struct BackendStatus {
     /// `None` until the engine has been detected.
     pub engine: Option<Engine>,
     pub health: &'static str,
-    /// Why the backend is down.
+    /// Why the backend is down, or refuses requests.
     pub problem: Option<String>,
     pub breaker: &'static str,
     pub weight: f64,
@@ -65,7 +65,9 @@ impl PoolStatus {
             let (health, problem) = match &state.health {
                 _ if state.is_leaving => ("leaving", None),
                 BackendHealth::Unknown => ("unknown", None),
-                BackendHealth::Up => ("up", None),
+                BackendHealth::Up => {
+                    ("up", state.refuses_credential.then(|| "it refuses the pool's `api_key`".to_owned()))
+                }
                 BackendHealth::Down(problem) => ("down", Some(problem.clone())),
             };
             BackendStatus {

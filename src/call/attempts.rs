@@ -25,7 +25,7 @@ struct AttemptLog {
 #[derive(Debug, Clone, Copy)]
 pub struct FailedAttempt {
     pub backend: BackendId,
-    /// When the backend may be sent the request again, by its `Retry-Delay`.
+    /// When the backend may be sent the request again, by its `Retry-After`.
     pub not_before: Instant,
 }
 
@@ -71,7 +71,9 @@ impl Attempts {
         // A gateway that serves as a backend says how many attempts it made, and they all count.
         let made = headers::text(&error.headers, &headers::ATTEMPTS).and_then(|made| made.parse().ok()).unwrap_or(1u32);
         let log = &mut *self.0.lock();
-        log.remaining = log.remaining.saturating_sub(made.max(1));
+        // Finding that a backend is dead is free, once for each backend.
+        let is_free = error.was_refused && log.failed.iter().all(|failed| failed.backend != served.backend.id);
+        log.remaining = log.remaining.saturating_sub(if is_free { 0 } else { made.max(1) });
         log.failed.push(FailedAttempt {
             backend: served.backend.id,
             not_before: now + error.retry_after.unwrap_or_default(),

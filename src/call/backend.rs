@@ -1,13 +1,25 @@
 //! A backend's identity: its address, credential and TLS settings, and the kind of engine that was detected there.
 
+pub mod activity;
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
 use http::HeaderValue;
 use parking_lot::Mutex;
+use tokio::time::Instant;
 
+use self::activity::BackendActivity;
 pub use crate::protocol::metrics::{BackendLoad, EngineGauges, ModelId};
 use crate::{
     policy,
     policy::{ClientTls, Endpoint, Engine},
-    protocol::{headers, model_list::ModelEntry},
+    protocol::{engine::EngineProfile, headers, model_list::ModelEntry, stream_options::UsageRequest},
     runtime::hash::xxh3_64,
 };
 
@@ -38,8 +50,13 @@ pub struct Backend {
     /// The value of `Host`.
     pub host: HeaderValue,
     engine: Mutex<Engine>,
-    /// The LoRA adapters among the models that it lists. Other backends of the pool may lack them.
-    pub adapters: Mutex<Vec<ModelEntry>>,
+    /// The models that it listed when it was last asked. Other backends of the pool may list others.
+    pub models: Mutex<Vec<ModelEntry>>,
+    /// Whether it is itself a gateway, which times its own attempts.
+    pub is_gateway: AtomicBool,
+    /// What it has been seen to accept in `stream_options`, and when. This overrides its profile.
+    accepted_usage: Mutex<Option<(UsageRequest, Instant)>>,
+    pub activity: Arc<BackendActivity>,
 }
 
 impl Backend {
@@ -55,7 +72,10 @@ impl Backend {
             label: headers::value(url.clone()),
             host: headers::value(endpoint.authority().to_owned()),
             engine: Mutex::new(pool.engine),
-            adapters: Mutex::default(),
+            models: Mutex::default(),
+            is_gateway: false.into(),
+            accepted_usage: Mutex::default(),
+            activity: Arc::new(BackendActivity::new(Instant::now())),
             url,
             endpoint,
         }
@@ -66,7 +86,9 @@ impl Backend {
         let new = Self::new(self.endpoint.clone(), pool);
         (new.credential != self.credential || new.connection_key != self.connection_key).then(|| Self {
             engine: Mutex::new(self.engine()),
-            adapters: Mutex::new(self.adapters.lock().clone()),
+            models: Mutex::new(self.models.lock().clone()),
+            is_gateway: self.is_gateway.load(Relaxed).into(),
+            activity: self.activity.clone(),
             ..new
         })
     }
@@ -77,6 +99,27 @@ impl Backend {
     }
 
     pub fn set_engine(&self, engine: Engine) {
-        *self.engine.lock() = engine;
+        if std::mem::replace(&mut *self.engine.lock(), engine) != engine {
+            *self.accepted_usage.lock() = None;
+        }
+    }
+
+    pub fn profile(&self) -> &'static EngineProfile {
+        EngineProfile::of(self.engine())
+    }
+
+    /// The most that it accepts in `stream_options`. `None` until that is known.
+    pub fn accepted_usage(&self) -> Option<UsageRequest> {
+        /// A refusal may have had another cause, or the server may have been upgraded.
+        const REFUSAL_TTL: Duration = Duration::from_mins(10);
+        let seen = self
+            .accepted_usage
+            .lock()
+            .filter(|(usage, at)| *usage != UsageRequest::AsSent || at.elapsed() < REFUSAL_TTL);
+        seen.map(|(usage, _)| usage).or(self.profile().usage.accepts)
+    }
+
+    pub fn set_accepted_usage(&self, usage: UsageRequest) {
+        *self.accepted_usage.lock() = Some((usage, Instant::now()));
     }
 }

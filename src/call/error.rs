@@ -25,6 +25,7 @@ pub enum Code {
     BodyTooLarge,
     KeyInUse,
     KeyReused,
+    UpgradeNotServed,
     RateLimited,
     TokenLimited,
     TooManyConcurrent,
@@ -37,6 +38,7 @@ pub enum Code {
     Draining,
     StoreUnavailable,
     BackendTimeout,
+    LoopDetected,
     /// An engine found fault with the request. Its own reply goes to the caller.
     EngineRefused,
     /// An engine had no room. Its own reply goes to the caller.
@@ -62,6 +64,7 @@ impl Code {
             Self::BodyTooLarge => ("body_too_large", S::PAYLOAD_TOO_LARGE, F::Caller),
             Self::KeyInUse => ("idempotency_key_in_use", S::CONFLICT, F::Refusal),
             Self::KeyReused => ("idempotency_key_reused", S::UNPROCESSABLE_ENTITY, F::Caller),
+            Self::UpgradeNotServed => ("upgrade_not_served", S::UPGRADE_REQUIRED, F::Caller),
             Self::RateLimited => ("rate_limited", S::TOO_MANY_REQUESTS, F::Refusal),
             Self::TokenLimited => ("token_limited", S::TOO_MANY_REQUESTS, F::Refusal),
             Self::TooManyConcurrent => ("too_many_concurrent", S::TOO_MANY_REQUESTS, F::Refusal),
@@ -74,6 +77,7 @@ impl Code {
             Self::Draining => ("draining", S::SERVICE_UNAVAILABLE, F::Refusal),
             Self::StoreUnavailable => ("store_unavailable", S::SERVICE_UNAVAILABLE, F::Refusal),
             Self::BackendTimeout => ("backend_timeout", S::GATEWAY_TIMEOUT, F::Backend),
+            Self::LoopDetected => ("loop_detected", S::LOOP_DETECTED, F::Refusal),
             Self::EngineRefused => ("engine_refused", S::BAD_REQUEST, F::Caller),
             Self::EngineBusy => ("engine_busy", S::SERVICE_UNAVAILABLE, F::Busy),
         }
@@ -93,6 +97,8 @@ pub enum Fault {
     Backend,
     /// The engine was never reached, or has died, so another attempt repeats no work.
     Gone,
+    /// The engine refused the pool's own key, and did no work.
+    Credential,
 }
 
 /// A failed request. It is boxed so that results stay small on the path where nothing fails.
@@ -100,6 +106,7 @@ pub enum Fault {
 pub struct Error(Box<ErrorDetails>);
 
 #[derive(Debug, Clone)]
+#[expect(clippy::struct_excessive_bools, reason = "independent facts")]
 pub struct ErrorDetails {
     pub code: Code,
     pub status: StatusCode,
@@ -107,12 +114,16 @@ pub struct ErrorDetails {
     /// The gateway's own message, which is safe to log. An engine's may quote the prompt, so it stays in `engine_body`.
     pub message: Cow<'static, str>,
     pub engine_body: Option<Bytes>,
+    /// The status of the engine's HTTP response, if that was the error.
+    pub engine_status: Option<StatusCode>,
     pub headers: HeaderMap,
     pub retry_after: Option<Duration>,
     /// The gateway has retried as far as it should, so the caller should not start over.
     pub retries_spent: bool,
     /// The connection to the engine broke.
     pub is_disconnect: bool,
+    /// The connection was refused, or there was no route to the engine.
+    pub was_refused: bool,
     /// `None` if no attempt reached a backend.
     pub served: Option<Served>,
     /// A usable backend is left that this request has not tried.
@@ -128,10 +139,12 @@ impl Error {
             fault,
             message: message.into(),
             engine_body: None,
+            engine_status: None,
             headers: HeaderMap::new(),
             retry_after: None,
             retries_spent: false,
             is_disconnect: false,
+            was_refused: false,
             served: None,
             has_alternative: false,
         }))
@@ -148,6 +161,11 @@ impl Error {
         error.status = status;
         error.engine_body = body;
         error
+    }
+
+    /// Whether another attempt would repeat none of an engine's work.
+    pub fn did_no_work(&self) -> bool {
+        matches!(self.fault, Fault::Gone | Fault::Credential)
     }
 
     /// Overrides the fault that the code implies.

@@ -3,6 +3,7 @@
 mod body;
 mod engine_reply;
 mod events;
+mod keep_alive;
 mod open;
 mod outcome;
 
@@ -15,7 +16,8 @@ pub use self::{
     body::{BodySource, BrokenStream, ReadTimeout, ReplyBody},
     engine_reply::with_reservation,
     events::{AnswerFormat, BodyStep, StreamFailure},
-    open::{open, switch_protocols},
+    keep_alive::KeepAliveTimer,
+    open::{ExpectedReply, open, switch_protocols},
     outcome::{End, Outcome, Progress, TokenTimes},
     timeouts::{AttemptPhase, AttemptTimeouts, Deadline},
     upstream_body::{ChunkSource, UpstreamBody},

@@ -2,9 +2,11 @@
 //!
 //! An engine sees only one caller, the gateway, so it would give any response to whoever knew its id.
 
-use std::{num::NonZeroUsize, sync::Arc};
+use std::{
+    collections::{BTreeMap, BTreeSet, HashMap},
+    sync::Arc,
+};
 
-use lru::LruCache;
 use parking_lot::Mutex;
 use sha2::{Digest, Sha256};
 
@@ -18,13 +20,65 @@ use crate::{
     protocol::{request::ScannedRequest, route},
 };
 
-const CAPACITY: NonZeroUsize = NonZeroUsize::new(100_000).unwrap();
+const CAPACITY: usize = 100_000;
 
 const RESPONSE: &str = "response ";
 const CONVERSATION: &str = "conversation ";
 
-/// An LRU table of the responses and conversations used through this gateway, by the digests of their ids.
-pub struct ResponseOwners(Mutex<LruCache<[u8; 32], StoredResponse>>);
+/// The responses and conversations used through this gateway. When the table is full, the owner who has the most loses its
+/// least recently used, so that one caller cannot evict the others'.
+#[derive(Default)]
+pub struct ResponseOwners(Mutex<OwnerTable>);
+
+/// The digest of an id.
+type IdDigest = [u8; 32];
+
+#[derive(Default)]
+struct OwnerTable {
+    /// Each with the serial number of its last use.
+    entries: HashMap<IdDigest, (StoredResponse, u64)>,
+    /// By owner, and then by last use.
+    by_owner: BTreeMap<(Owner, u64), IdDigest>,
+    counts: HashMap<Owner, usize>,
+    /// The owners, by how many entries they have.
+    by_count: BTreeSet<(usize, Owner)>,
+    serial: u64,
+}
+
+impl OwnerTable {
+    /// Inserts an entry, or marks it as just used.
+    fn put(&mut self, id: IdDigest, stored: StoredResponse) {
+        let owner = stored.owner;
+        self.serial += 1;
+        self.by_owner.insert((owner, self.serial), id);
+        if let Some((_, last_use)) = self.entries.insert(id, (stored, self.serial)) {
+            self.by_owner.remove(&(owner, last_use));
+            return;
+        }
+        self.change_count(owner, 1);
+        if self.entries.len() > CAPACITY {
+            self.evict(owner);
+        }
+    }
+
+    /// Evicts from the largest owner, but never the entry that `newest` has just been given.
+    fn evict(&mut self, newest: Owner) -> Option<()> {
+        let &(_, owner) = self.by_count.iter().rev().find(|(count, owner)| *count > 1 || *owner != newest)?;
+        let (&key, _) = self.by_owner.range((owner, 0)..).next()?;
+        self.entries.remove(&self.by_owner.remove(&key)?);
+        self.change_count(owner, -1);
+        Some(())
+    }
+
+    fn change_count(&mut self, owner: Owner, change: isize) {
+        let before = self.counts.remove(&owner).unwrap_or(0);
+        self.by_count.remove(&(before, owner));
+        if let count @ 1.. = before.saturating_add_signed(change) {
+            self.counts.insert(owner, count);
+            self.by_count.insert((count, owner));
+        }
+    }
+}
 
 /// Whose a stored response is, and where it is.
 #[derive(Debug, Clone)]
@@ -32,12 +86,6 @@ pub struct StoredResponse {
     owner: Owner,
     pub pool: Arc<str>,
     pub backend: BackendId,
-}
-
-impl Default for ResponseOwners {
-    fn default() -> Self {
-        Self(Mutex::new(LruCache::sparse(CAPACITY)))
-    }
 }
 
 impl ResponseOwners {
@@ -54,8 +102,12 @@ impl ResponseOwners {
             .chain(scan.conversation.as_deref().map(|id| (digest(CONVERSATION, id), true)));
         let mut found = None;
         for (id, may_be_unknown) in ids {
-            match self.0.lock().get(&id) {
-                Some(stored) if stored.owner == caller.owner => found = found.or(Some(stored.clone())),
+            let mut table = self.0.lock();
+            match table.entries.get(&id).map(|(stored, _)| stored.clone()) {
+                Some(stored) if stored.owner == caller.owner => {
+                    table.put(id, stored.clone());
+                    found = found.or(Some(stored));
+                }
                 None if may_be_unknown => {}
                 _ => return Err(not_found()),
             }
@@ -71,7 +123,7 @@ impl ResponseOwners {
         for id in ids.into_iter().filter_map(|(kind, id)| Some(digest(kind, id?))) {
             // An id stays with its first owner, since some engines let a caller choose it.
             let mut known = self.0.lock();
-            if known.peek(&id).is_none_or(|first| first.owner == stored.owner) {
+            if known.entries.get(&id).is_none_or(|(first, _)| first.owner == stored.owner) {
                 known.put(id, stored.clone());
             }
         }
@@ -79,7 +131,7 @@ impl ResponseOwners {
 }
 
 /// Responses and conversations are hashed apart, or a caller could claim a response by naming it as a conversation.
-fn digest(kind: &str, id: &str) -> [u8; 32] {
+fn digest(kind: &str, id: &str) -> IdDigest {
     Sha256::new().chain_update(kind).chain_update(id).finalize().into()
 }
 
@@ -88,4 +140,24 @@ fn not_found() -> Error {
         Code::ResponseNotFound,
         "this gateway knows of no such response or conversation made by this caller; send the whole input instead",
     )
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_owner_cannot_evict_anothers_responses() {
+        let mut table = OwnerTable::default();
+        let id = |number: usize| std::array::from_fn(|at| number.to_le_bytes().get(at).copied().unwrap_or(0));
+        let stored = |owner: u8| StoredResponse { owner: Owner([owner; 32]), pool: "p".into(), backend: BackendId(0) };
+        table.put(id(0), stored(0));
+        (1..=CAPACITY).for_each(|number| table.put(id(number), stored(1)));
+
+        assert_eq!(
+            [0, 1, 2, CAPACITY].map(|number| table.entries.contains_key(&id(number))),
+            [true, false, true, true]
+        );
+        assert_eq!((table.entries.len(), table.by_owner.len()), (CAPACITY, CAPACITY));
+    }
 }

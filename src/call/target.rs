@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use http::{HeaderValue, Uri};
+use bytes::Bytes;
+use http::Uri;
 
 use super::{
     Request,
@@ -13,9 +14,11 @@ use crate::{
     protocol::{
         edit::Edit,
         headers,
+        headers::SessionName,
         prefix::PromptPrefix,
-        query,
+        query, request,
         route::{REALTIME, Route},
+        stream_options::StreamOptionsField,
     },
     runtime::hash::xxh3_64_with_seed,
 };
@@ -31,7 +34,14 @@ pub struct Target {
     pub uri: Option<Box<Uri>>,
     /// What is changed in the body on its way upstream.
     pub edits: Vec<Edit>,
+    /// Replaces the request's body, to continue a broken stream.
+    pub continuation: Option<Arc<ContinuationBody>>,
     pub hints: Arc<RoutingHints>,
+}
+
+pub struct ContinuationBody {
+    pub body: Bytes,
+    stream_options: Option<StreamOptionsField>,
 }
 
 /// What a pool's scheduler uses to pick a backend.
@@ -41,6 +51,8 @@ pub struct RoutingHints {
     pub model: ModelId,
     /// The hash of the name that the caller gave its conversation.
     pub session: Option<u64>,
+    /// The same for a coding agent's run. It chooses the home, but unlike `session` does not outrank the prefix index.
+    pub agent_session: Option<u64>,
     /// The only backend that can serve the request, because it holds the stored response that this one follows.
     pub pinned_backend: Option<BackendId>,
     /// The request continues a broken stream on this route, which not every engine can do.
@@ -62,15 +74,16 @@ impl Target {
                 .filter(|(sent, name)| sent.name != *name)
                 .map(|(sent, name)| sent.renamed(name)),
             scan.salt.as_ref().zip(salt.as_deref()).map(|(sent, salt)| sent.replaced(salt)),
-            scan.include_usage.clone(),
         ];
+        let removals = scan.control_removals.iter().filter(|_| !pool.trust_callers);
         let uri =
             name.filter(|_| request.uri.path() == REALTIME).and_then(|name| query::with_model(&request.uri, name));
         Self {
             pool_name: pool_name.clone(),
             pool: pool.clone(),
             uri: uri.map(Box::new),
-            edits: edits.into_iter().flatten().collect(),
+            edits: edits.into_iter().flatten().chain(removals.cloned()).collect(),
+            continuation: None,
             hints: Arc::new(RoutingHints::new(request, name, salt.as_deref(), pinned_backend)),
             model,
         }
@@ -78,25 +91,40 @@ impl Target {
 
     /// The same target, with `body` in place of the request's own: one that continues a broken stream.
     pub fn continuing(&self, request: &Request, body: Vec<u8>) -> Self {
+        let stream_options = request::scan(request.route, "", &body).ok().and_then(|scan| scan.stream_options);
         Self {
-            edits: vec![Edit { range: 0..request.body.len(), text: body.into() }],
+            edits: Vec::new(),
+            continuation: Some(Arc::new(ContinuationBody { body: body.into(), stream_options })),
             hints: Arc::new(RoutingHints { continues: Some(request.route), ..(*self.hints).clone() }),
             ..self.clone()
         }
+    }
+
+    /// The `stream_options` of the body that is sent.
+    pub fn stream_options<'a>(&'a self, request: &'a Request) -> Option<&'a StreamOptionsField> {
+        self.continuation
+            .as_ref()
+            .map_or(&request.scan.stream_options, |continuation| &continuation.stream_options)
+            .as_ref()
     }
 }
 
 impl RoutingHints {
     /// An engine shares no prefix cache between models or salts, so both seed the hashes.
     fn new(request: &Request, model: Option<&str>, salt: Option<&str>, pinned_backend: Option<BackendId>) -> Self {
-        let (scan, model) = (&request.scan, model.map(ModelId::of).unwrap_or_default());
+        let scan = &request.scan;
+        let model = scan.adapters.first().map(String::as_str).or(model).map(ModelId::of).unwrap_or_default();
         let salt = salt.or_else(|| scan.salt.as_ref()?.given.as_deref()).filter(|salt| *salt != "null");
         let seed = salt.map_or(model.0, |salt| xxh3_64_with_seed(salt.as_bytes(), model.0));
-        let in_header =
-            request.headers.get(headers::SESSION).map(HeaderValue::as_bytes).filter(|name| !name.is_empty());
         let in_body = [&scan.prompt_cache_key, &scan.conversation].into_iter().flatten().find(|key| !key.is_empty());
+        let (session, agent_session) = match headers::session(&request.headers) {
+            Some(SessionName::Explicit(name)) => (Some(name), None),
+            Some(SessionName::Agent(name)) => (None, Some(name)),
+            None => (in_body.map(String::as_bytes), None),
+        };
         Self {
-            session: in_header.or(in_body.map(String::as_bytes)).map(|name| xxh3_64_with_seed(name, seed)),
+            session: session.map(|name| xxh3_64_with_seed(name, seed)),
+            agent_session: agent_session.map(|name| xxh3_64_with_seed(name, seed)),
             // The input of a request that follows stored state is not the beginning of the prompt.
             prefix: if scan.is_follow_up() { PromptPrefix::default() } else { scan.prefix.clone().chained(seed) },
             model,

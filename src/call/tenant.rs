@@ -65,7 +65,7 @@ pub struct Caller {
 
 /// The scope of stored state, such as cached responses and idempotency keys: a hash of the tenant's name or, without
 /// tenants, of the caller's API key. It is part of the shared store's keys, so every gateway must compute the same one.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Owner(pub [u8; 32]);
 
 impl Owner {

@@ -16,7 +16,7 @@ use tokio::time::Instant;
 
 pub use self::{
     phases::{Phase, PhaseKind, PhaseTotals},
-    trace::{TraceContext, new_span_id},
+    trace::{Sampler, TraceContext, new_span_id},
 };
 use crate::{
     call::{

@@ -76,6 +76,10 @@ async fn handle(engine: &Arc<SimulatedEngine>, request: Request<Incoming>) -> io
                 json!({"id": config.model, "object": "model", "created": 0, "owned_by": "vllm", "simulated": true});
             json_reply(StatusCode::OK, &json!({"object": "list", "data": [model]}))
         }
+        (&Method::POST, "/tokenize") => {
+            let count = request::count_tokens(&serde_json::from_slice(&body.to_bytes()).unwrap_or_default());
+            json_reply(StatusCode::OK, &json!({"count": count}))
+        }
         _ if !route.is_parsed() => error(StatusCode::NOT_FOUND, "the simulated engine has no such route"),
         _ => match EngineRequest::parse(route, &body.to_bytes(), config) {
             Ok(request) => generate(engine, request).await?,

@@ -37,6 +37,11 @@ impl Middleware<Box<Inbound>, Authenticated> for Authenticate {
 impl Authenticate {
     fn authenticate(&self, Inbound { head, body, route, timeline }: &mut Inbound) -> Result<Caller, Error> {
         let policy = self.tenants.policy();
+        if *route == Route::Relayed && head.uri.path() == route::REALTIME {
+            headers::move_subprotocol_key(&mut head.headers);
+        }
+        // Read now, since a tenant's hop-by-hop headers are removed below.
+        let wants_websocket = *route == Route::Unknown && head.headers.contains_key(header::UPGRADE);
         let mut caller = self.tenants.find(&head.headers, body.peer(), body.started())?;
         if let Some(asked) = requested_priority(&head.headers)? {
             caller.priority = if policy.tenants.is_some() { asked.max(caller.priority) } else { asked };
@@ -45,6 +50,13 @@ impl Authenticate {
         timeline.authenticated(&caller);
         if *route == Route::Unknown {
             let path = head.uri.path();
+            if wants_websocket && path == "/v1/responses" {
+                // Codex tries a WebSocket first, and falls back at once only on this status.
+                return Err(Error::new(
+                    Code::UpgradeNotServed,
+                    "responses are not served over a WebSocket; send a POST",
+                ));
+            }
             let mut allowed = policy.server.passthrough.iter().map(|allowed| &allowed.0);
             if !allowed.any(|allowed| allowed.as_str() == path || allowed.matches(path) && route::is_normalized(path)) {
                 return Err(unknown_route(&head.method, path));
@@ -75,7 +87,9 @@ fn replace_credentials(headers: &mut HeaderMap, caller: &Caller, policy: &Settin
 
 fn unknown_route(method: &Method, path: &str) -> Error {
     let is_served = |method: &Method, path: &str| Route::of(method, path) != Route::Unknown;
-    let hint = if is_served(&Method::POST, path) {
+    let hint = if method == Method::OPTIONS {
+        " (a browser's preflight needs `server.cors`)"
+    } else if is_served(&Method::POST, path) {
         " (it takes POST)"
     } else if is_served(method, &format!("/v1{path}")) {
         " (the client's base URL should end in /v1)"

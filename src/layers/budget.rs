@@ -1,7 +1,9 @@
 //! The token budgets. Tokens are reserved on admission, and settled against real usage however the reply ends.
 
-use std::sync::Arc;
+use std::{borrow::Cow, num::NonZeroUsize, sync::Arc};
 
+use lru::LruCache;
+use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use crate::{
@@ -9,10 +11,11 @@ use crate::{
         Attempts, Call, Handler,
         error::{Code, Error, Fault},
         reply::{End, Outcome, Reply},
-        tenant::{Account, BucketLevel, RequestShape, Tenant, TokenEstimate, ratelimit_headers},
+        tenant::{Account, BucketLevel, Owner, RequestShape, Tenant, TokenEstimate, ratelimit_headers},
         timeline::Purpose,
     },
     layers::Middleware,
+    protocol::route,
     store::{
         SharedStore,
         prepaid::{Prepaid, SharedBudgets},
@@ -25,6 +28,34 @@ pub struct ReserveTokens {
     pub overall: Arc<Account>,
     /// `None` unless budgets are shared with other gateways.
     pub store: Option<Arc<SharedStore>>,
+    pub background: Arc<BackgroundReservations>,
+}
+
+/// The reservations of responses that are generated in the background, by owner and id. Each is kept until a lookup of its
+/// response shows the usage. One that is evicted, or never looked up, is charged in full.
+pub struct BackgroundReservations(Mutex<LruCache<([u8; 32], String), Reservation>>);
+
+impl Default for BackgroundReservations {
+    fn default() -> Self {
+        const CAPACITY: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
+        Self(Mutex::new(LruCache::sparse(CAPACITY)))
+    }
+}
+
+impl BackgroundReservations {
+    fn keep(&self, owner: Owner, outcome: &Outcome, mut reservation: Reservation) {
+        reservation.spent = Some(reservation.estimate.reserved());
+        if let Some(id) = &outcome.progress.summary.id {
+            let _evicted = self.0.lock().push((owner.0, id.clone()), reservation);
+        }
+    }
+
+    fn settle(&self, owner: Owner, id: &str, tokens: u64) {
+        let reservation = self.0.lock().pop(&(owner.0, id.to_owned()));
+        if let Some(mut reservation) = reservation {
+            reservation.spent = Some(tokens as f64);
+        }
+    }
 }
 
 impl Middleware for ReserveTokens {
@@ -47,10 +78,24 @@ impl Middleware for ReserveTokens {
             None => Prepaid::default(),
         };
         let reservation = Reservation::make(&call, &self.overall, paid, Instant::now())?;
-        let (lesson, levels) = (RequestShape::of(call.route, &call.scan), reservation.levels);
+        let (shape, levels) = (RequestShape::of(call.route, &call.scan), reservation.levels);
+        let (owner, is_background) = (call.caller.owner, call.scan.is_background);
+        let looked_up = route::response_id(call.uri.path()).map(Cow::into_owned);
         let mut result = next.handle(call).await;
+        if let Some((id, tokens)) =
+            looked_up.zip(result.as_ref().ok().and_then(|reply| reply.body().progress().stored_tokens))
+        {
+            self.background.settle(owner, &id, tokens);
+        }
         match &mut result {
-            Ok(reply) => reply.body_mut().on_end(move |outcome| reservation.settle(outcome, lesson)),
+            Ok(reply) if is_background => {
+                let background = self.background.clone();
+                reply.body_mut().on_end(move |outcome| match outcome.progress.summary.usage.output {
+                    Some(_) if !outcome.progress.summary.is_response_pending => reservation.settle(outcome, shape),
+                    _ => background.keep(owner, outcome, reservation),
+                });
+            }
+            Ok(reply) => reply.body_mut().on_end(move |outcome| reservation.settle(outcome, shape)),
             // A caller whose own timeout expires is charged as one that disconnects is.
             Err(error) if error.code == Code::BackendTimeout && error.fault == Fault::Caller => {}
             Err(_) => reservation.refund(),
@@ -104,7 +149,7 @@ impl Reservation {
     }
 
     fn settle(mut self, outcome: &Outcome, shape: RequestShape) {
-        self.spent = Some(self.estimate.spent(&outcome.progress).total());
+        self.spent = Some(self.estimate.spent(outcome).total());
         if matches!(outcome.end, End::Complete) {
             self.tenant.estimator.lock().learn(shape, &outcome.progress);
         }

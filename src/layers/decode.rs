@@ -1,5 +1,6 @@
 //! Reads a request's body and parses it, once, into the [`Request`] that the layers below work with.
 
+mod decompress;
 mod upload;
 
 use std::{str::FromStr, sync::Arc};
@@ -56,20 +57,19 @@ impl Decode {
         inbound.timeline.receiving();
         let timeout = parse_header::<Time>(&inbound.head.headers, &headers::TIMEOUT)?;
         let max_attempts = parse_header::<Count>(&inbound.head.headers, &headers::ATTEMPTS)?;
-        let encoding = headers::text(&inbound.head.headers, &header::CONTENT_ENCODING);
-        if encoding.is_some_and(|coding| !coding.eq_ignore_ascii_case("identity")) {
-            return Err(invalid(
-                "a compressed request body cannot be routed; send it without Content-Encoding".to_owned(),
-            ));
+        let mut body = upload::read(&mut inbound.body, &self.buffers, &self.policy.server).await?;
+        if let Some(encoding) = inbound.head.headers.remove(header::CONTENT_ENCODING) {
+            body = Box::pin(decompress::decompress(&encoding, body, &self.buffers, &self.policy.server)).await?;
         }
-        let body = upload::read(&mut inbound.body, &self.buffers, &self.policy.server).await?;
         let scan = scan(inbound.route, &inbound.head.headers, &body).await?;
 
         let Inbound { mut head, body: upload, route, timeline } = *inbound;
         // `Upgrade` is a hop-by-hop header, and may have been removed by now.
         let is_websocket = head.uri.path() == REALTIME && head.headers.contains_key(header::SEC_WEBSOCKET_KEY);
         // The gateway has to be able to read the answer, so it must not come compressed.
-        headers::strip_hop_by_hop(&mut head.headers, |name| name == header::ACCEPT_ENCODING && route.is_parsed());
+        headers::strip_hop_by_hop(&mut head.headers, |name| {
+            name == header::ACCEPT_ENCODING && route != Route::Models && !is_websocket
+        });
         let request = Arc::new(Request {
             caller,
             route,

@@ -19,7 +19,7 @@ use crate::{
     },
     layers::Middleware,
     policy::units::round_to_u64,
-    protocol::{self, headers, prefix::PromptPrefix},
+    protocol::{self, headers, prefix::PromptPrefix, stream_options::UsageRequest},
 };
 
 /// A gateway that serves as a backend has the same deadline, and may report it this much sooner.
@@ -96,17 +96,22 @@ fn hold_until_end(mut lease: Lease, classifier: FailureClassifier, call: &Call, 
     if call.scan.stream {
         reply.body_mut().on_first_token(lease.first_token_hook());
     }
-    let (estimate, is_parsed) = (call.estimate, call.route.is_parsed());
+    let (estimate, is_charged) = (call.estimate, call.route.is_charged());
     reply.body_mut().on_end(move |outcome| {
-        let spent = estimate.spent(&outcome.progress);
+        let spent = estimate.spent(outcome);
         let result = match &outcome.end {
-            End::Complete => LeaseOutcome::complete(spent, outcome.progress.summary.usage),
+            End::Complete => {
+                if is_charged {
+                    lease.grant.backend.activity.record_progress(outcome.at);
+                }
+                LeaseOutcome::complete(spent, outcome.progress.summary.usage)
+            }
             End::Failed(error) => classifier.classify(error, outcome.at),
             End::ClientGone => LeaseOutcome::ABANDONED,
         };
         let by_engine = || lease.grant.sent_at().checked_add(outcome.progress.summary.timings.prefill?);
         let first_token = outcome.progress.tokens.map(|tokens| tokens.first).or_else(by_engine);
-        lease.release(LeaseOutcome { tokens: is_parsed.then(|| spent.total()), first_token, ..result });
+        lease.release(LeaseOutcome { tokens: is_charged.then(|| spent.total()), first_token, ..result });
     });
 }
 
@@ -124,7 +129,8 @@ fn exchange_load(pool: &Arc<Pool>, backend: BackendId, is_from_gateway: bool, re
 /// A request that makes an engine cache the first `chunks` of a call's prompt.
 fn warmup_request(call: &Call, chunks: usize) -> Option<WarmupRequest> {
     let prefix = &call.target.hints.prefix;
-    let body = (call.body.len() <= MAX_WARMUP_BODY_BYTES).then(|| call.outgoing_body().into_vec())?;
+    let body =
+        (call.body.len() <= MAX_WARMUP_BODY_BYTES).then(|| call.outgoing_body(UsageRequest::AsSent).into_vec())?;
     Some(WarmupRequest {
         path: call.uri.path().to_owned(),
         body: protocol::warmup::prefix_request(call.route, &body, prefix.bytes_in(chunks))?.into(),
@@ -167,6 +173,11 @@ impl FailureClassifier {
             // One caller's spent budget says nothing of the backend's room.
             Fault::Busy if headers::is_caller_rate_limit(error.status, &error.headers) => {
                 LeaseOutcome::failed(Fault::Caller)
+            }
+            // A connection that times out, or fails at this end, does not show that the engine is dead.
+            Fault::Gone => {
+                let is_down = error.was_refused || error.is_disconnect || error.engine_status.is_some();
+                LeaseOutcome { is_down, ..LeaseOutcome::failed(Fault::Gone) }
             }
             fault => LeaseOutcome::failed(fault),
         }

@@ -59,7 +59,7 @@ impl Fallback {
         let (name, pool) = self.policy.pools.get_key_value(&fallback.pool)?;
         let is_allowed =
             call.caller.settings.may_use_pool(name) && (pool.trust_callers || call.scan.engine_control.is_none());
-        let model = fallback.model.as_deref().map(|name| self.policy.resolve(name).into());
+        let model = fallback.model.as_deref().map(|name| self.policy.resolve_exact(name).into());
         is_allowed.then(|| Target::new(call, (name, pool), model.or_else(|| call.target.model.clone()), None))
     }
 }

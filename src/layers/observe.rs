@@ -11,7 +11,7 @@ use crate::{
         drain::{InFlightGuard, InFlightRequests},
         error::{Code, Error},
         reply::{End, Outcome, Progress, Reply},
-        timeline::{PhaseKind, RequestRecord, Timeline, TraceContext},
+        timeline::{PhaseKind, RequestRecord, Sampler, Timeline, TraceContext},
     },
     layers::Middleware,
     policy::Slo,
@@ -28,8 +28,10 @@ const MAX_PATH_BYTES: usize = 200;
 pub struct Observe {
     pub recorder: Arc<Recorder>,
     pub requests: Arc<InFlightRequests>,
-    /// The share of new traces to sample, if tracing is on.
-    pub sample: Option<f64>,
+    /// `None` if tracing is off.
+    pub sampler: Option<Sampler>,
+    /// Whether callers connect over TLS.
+    pub is_tls: bool,
     pub slo: Slo,
 }
 
@@ -49,7 +51,7 @@ impl Observe {
         let (head, body) = request.into_parts();
         let path = head.uri.path();
         let route = Route::of(&head.method, path);
-        let trace = TraceContext::new(headers::text(&head.headers, &headers::TRACEPARENT), self.sample);
+        let trace = TraceContext::new(headers::text(&head.headers, &headers::TRACEPARENT), self.sampler);
         let timeline = Timeline::new(route, trace, body.started());
         let observation = Observation {
             recorder: self.recorder.clone(),
@@ -57,6 +59,7 @@ impl Observe {
             head: Some(RequestInfo {
                 id: headers::text(&head.headers, &headers::REQUEST_ID).unwrap_or_default().to_owned(),
                 method: head.method.clone(),
+                scheme: if self.is_tls { "https" } else { "http" },
                 path: path[..path.floor_char_boundary(MAX_PATH_BYTES)].to_owned(),
             }),
             status: None,

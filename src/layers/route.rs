@@ -84,6 +84,9 @@ impl Router {
                 None => self.pool_for(&caller.settings, request.route, model)?,
             };
         authorize(&caller.settings, pool_name, named.zip(model), request.body.is_empty() && !is_realtime)?;
+        for adapter in scan.adapters.iter().map(String::as_str).chain(scan.picks_adapters_by_id.then_some("lora")) {
+            authorize(&caller.settings, pool_name, Some((adapter, adapter)), false)?;
+        }
         if let Some(control) = scan.engine_control.as_ref().filter(|_| !pool.trust_callers) {
             return Err(invalid(format!(
                 "`{control}` controls the engine itself, and needs a pool with `trust_callers`"

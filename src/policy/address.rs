@@ -9,7 +9,10 @@ use std::{
 use http::{Uri, uri::Authority};
 use ipnet::IpNet;
 
-use super::text_value::{invalid, text_value};
+use super::{
+    Pattern,
+    text_value::{invalid, text_value},
+};
 
 /// Where to listen: `127.0.0.1:8080`, `localhost:8080`, `8080` for loopback, or `:8080` for all.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -150,25 +153,16 @@ impl fmt::Display for Endpoint {
     }
 }
 
-/// The URL to which spans are exported as OTLP over HTTP.
+/// The address of an OpenTelemetry collector.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Collector(pub Endpoint);
-text_value!(Collector, "an OTLP/HTTP collector's address", "http://jaeger:4318", "string");
+
+text_value!(Collector, "an OTLP collector's address", "http://jaeger:4318", "string");
 
 impl Collector {
-    /// Takes `url` verbatim, whereas `from_str` appends `/v1/traces`.
-    pub fn exactly(url: &str) -> Result<Self, String> {
-        const GRPC_PORT: u16 = 4317;
-        let grpc = || {
-            format!(
-                "`{url}` is for OTLP over gRPC, and spans are sent over HTTP; use the collector's HTTP port, normally 4318"
-            )
-        };
-        match Endpoint::parse(url) {
-            Ok(endpoint) if endpoint.port() == GRPC_PORT => Err(grpc()),
-            Err(_) if url.starts_with("grpc") && !url.contains('@') => Err(grpc()),
-            endpoint => endpoint.map(Self),
-        }
+    /// Whether it has the port that is registered for OTLP over gRPC.
+    pub fn has_grpc_port(&self) -> bool {
+        self.0.port() == 4317
     }
 }
 
@@ -176,11 +170,43 @@ impl FromStr for Collector {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let mut collector = Self::exactly(text)?;
-        if !collector.0.base.ends_with("/v1/traces") {
-            collector.0.base.push_str("/v1/traces");
-        }
-        Ok(collector)
+        Endpoint::parse(text).map(Self)
+    }
+}
+
+/// A web page's origin, as a browser sends it, in which `*` stands for any run of characters.
+#[derive(Debug, Clone)]
+pub struct Origin(pub Pattern);
+
+text_value!(Origin, "an origin, or \"*\"", "https://chat.example.com", "string");
+
+impl FromStr for Origin {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let origin = text.trim().trim_end_matches('/').to_lowercase();
+        // A browser leaves out a default port.
+        let origin = match origin.split_once("://") {
+            None if origin == "*" => &origin,
+            _ if origin.contains(',') => {
+                return Err("write several origins as a list: [https://a.example, https://b.example]".to_owned());
+            }
+            _ if !origin.is_ascii() => return Err("a browser sends a host in punycode; write it as `xn--…`".to_owned()),
+            _ if origin.contains(['^', '$', '\\', '(']) => {
+                return Err("this is no regular expression; `*` is the only wildcard".to_owned());
+            }
+            Some((_, host)) if host.contains(['/', '?', '#', '@', ' ']) => {
+                return Err(format!(
+                    "`{}` is more than an origin; give only its scheme, host and port",
+                    text.escape_debug()
+                ));
+            }
+            Some(("https", _)) => origin.trim_end_matches(":443"),
+            Some(("http", _)) => origin.trim_end_matches(":80"),
+            Some(_) => &origin,
+            None => return Err(invalid::<Self>(text)),
+        };
+        origin.parse().map(Self)
     }
 }
 

@@ -4,12 +4,14 @@
 //! modification times nor a watch on the file would show.
 
 use std::{
+    borrow::Cow,
     collections::BTreeMap,
     fs::File,
     io::{self, Read},
     path::{Path, PathBuf},
 };
 
+use super::yaml;
 use crate::runtime::{descriptors, hash::xxh3_64};
 
 const MAX_POLICY_MIB: usize = 16;
@@ -77,17 +79,15 @@ fn decode(bytes: &[u8]) -> Result<String, String> {
     Ok(text.trim_start_matches('\u{feff}').replace("\r\n", "\n").replace('\r', "\n"))
 }
 
-/// Tolerates invalid UTF-8 in comments, where it is harmless. In a value, any guess at the encoding could be wrong.
+/// Tolerates invalid UTF-8 in YAML comments, where it is harmless. In a value, any guess at the encoding could be wrong.
 fn utf8(bytes: &[u8]) -> Result<String, String> {
-    if let Ok(text) = str::from_utf8(bytes) {
-        return Ok(text.to_owned());
+    let text = String::from_utf8_lossy(bytes);
+    let lines = (1..).zip(bytes.split(|byte| *byte == b'\n'));
+    let mut invalid = lines.filter(|(_, line)| str::from_utf8(line).is_err()).map(|(number, _)| number);
+    let from =
+        if matches!(text, Cow::Owned(_)) { yaml::first_line_with(&text, char::REPLACEMENT_CHARACTER) } else { None };
+    match from.and_then(|from| invalid.find(|number| *number >= from)) {
+        Some(number) => Err(format!("line {number} is not UTF-8; save the file as UTF-8")),
+        None => Ok(text.into_owned()),
     }
-    for (index, line) in bytes.split(|byte| *byte == b'\n').enumerate() {
-        if let Err(error) = str::from_utf8(line)
-            && !line[..error.valid_up_to()].contains(&b'#')
-        {
-            return Err(format!("line {} is not UTF-8; save the file as UTF-8", index + 1));
-        }
-    }
-    Ok(String::from_utf8_lossy(bytes).into_owned())
 }

@@ -29,15 +29,20 @@ impl Pattern {
     }
 
     pub fn matches(&self, name: &str) -> bool {
-        let Some((first, rest)) = self.0.split_once('*') else {
-            return self.0 == name;
-        };
-        let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
-        name.strip_prefix(first)
-            .and_then(|name| name.strip_suffix(last))
-            .and_then(|name| middle.split('*').try_fold(name, |name, piece| Some(name.split_once(piece)?.1)))
-            .is_some()
+        matches(&self.0, name)
     }
+}
+
+/// Whether `name` matches the text of a [`Pattern`].
+pub(super) fn matches(pattern: &str, name: &str) -> bool {
+    let Some((first, rest)) = pattern.split_once('*') else {
+        return pattern == name;
+    };
+    let (middle, last) = rest.rsplit_once('*').unwrap_or(("", rest));
+    name.strip_prefix(first)
+        .and_then(|name| name.strip_suffix(last))
+        .and_then(|name| middle.split('*').try_fold(name, |name, piece| Some(name.split_once(piece)?.1)))
+        .is_some()
 }
 
 impl FromStr for Pattern {

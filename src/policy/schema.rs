@@ -9,6 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    CorsConfig, KeepAliveInterval, OtlpProtocol,
     address::{Collector, Endpoint, Listen},
     cache::CacheConfig,
     callers::{IdentityConfig, LimitsConfig, TenantConfig},
@@ -16,6 +17,7 @@ use super::{
     decode::present,
     discover::DiscoveryConfig,
     key::ApiKey,
+    pattern,
     pattern::{Pattern, UrlPath},
     recovery::{BreakerConfig, FallbackConfig, IdempotencyConfig, RetryConfig},
     store::StoreConfig,
@@ -36,7 +38,7 @@ pub struct Settings {
     pub server: ServerConfig,
     /// Groups of engines that serve the same models, by name.
     pub pools: IndexMap<Arc<str>, Arc<PoolConfig>>,
-    /// Other names for models. The engine is sent the real name.
+    /// Other names for models, which may be patterns with `*`. The engine is sent the real name.
     #[serde(default)]
     pub aliases: IndexMap<String, String>,
     /// Budgets for all callers together.
@@ -68,18 +70,31 @@ impl Settings {
         self.tenants.iter().flatten()
     }
 
-    /// The model that the alias `name` stands for, or `name` itself if it is no alias.
+    /// The model that a caller means by `name`: that of the most specific alias which matches, or else `name` itself.
+    /// An alias with `*` does not capture a name that a pool lists exactly.
     pub fn resolve<'a>(&'a self, name: &'a str) -> &'a str {
+        let by_pattern = || {
+            let matching = self.aliases.iter().filter(|(alias, _)| pattern::matches(alias, name));
+            let (_, model) = matching.min_by_key(|(alias, _)| Reverse(alias.len()))?;
+            let mut served = self.pools.values().flat_map(|pool| &pool.models);
+            served.all(|pattern| pattern.as_str() != name).then_some(model)
+        };
+        self.aliases.get(name).or_else(by_pattern).map_or(name, String::as_str)
+    }
+
+    /// The model that the policy itself means by `name`, to which only an exact alias applies.
+    pub fn resolve_exact<'a>(&'a self, name: &'a str) -> &'a str {
         self.aliases.get(name).map_or(name, String::as_str)
     }
 
-    /// The pool with the most specific pattern for `model`. On a tie, the first that `tenant` may use.
+    /// The pool with the most specific pattern for `model`. On a tie, the first that `tenant` may use. SGLang's
+    /// `base:adapter`, if no pool matches it, goes where its base does.
     pub fn pool_for(&self, model: &str, tenant: &TenantConfig) -> Option<(&Arc<str>, &Arc<PoolConfig>)> {
         let fits = self.pools.iter().flat_map(|entry| entry.1.models.iter().map(move |pattern| (entry, pattern)));
         let best = fits
             .filter(|(_, pattern)| pattern.matches(model))
             .min_by_key(|((name, _), pattern)| Reverse((pattern.specificity(), tenant.may_use_pool(name))));
-        best.map(|(entry, _)| entry)
+        best.map(|(entry, _)| entry).or_else(|| self.pool_for(model.split_once(':')?.0, tenant))
     }
 }
 
@@ -110,6 +125,10 @@ pub struct ServerConfig {
     pub tls: Option<ServerTls>,
     /// Additional paths to relay to the engines.
     pub passthrough: Vec<UrlPath>,
+    /// A stream that has sent nothing for this long is sent a comment, so that proxies and clients keep waiting.
+    pub keep_alive: KeepAliveInterval,
+    #[serde(deserialize_with = "present")]
+    pub cors: Option<CorsConfig>,
 }
 
 impl Default for ServerConfig {
@@ -126,6 +145,8 @@ impl Default for ServerConfig {
             drain_timeout: TimeOrZero(Duration::from_mins(5)),
             tls: None,
             passthrough: Vec::new(),
+            keep_alive: KeepAliveInterval(Some(Duration::from_secs(45))),
+            cors: None,
         }
     }
 }
@@ -363,8 +384,10 @@ impl Slo {
 #[serde(deny_unknown_fields, default)]
 #[schemars(rename = "Telemetry")]
 pub struct TelemetryConfig {
-    /// The OTLP/HTTP collector to export spans to. The standard `OTEL_*` variables work too.
+    /// The OTLP collector to export spans to. The standard `OTEL_*` variables work too.
     pub otlp_endpoint: Option<Collector>,
+    /// How spans are sent. By default as `OTEL_EXPORTER_OTLP_PROTOCOL` says, and otherwise over HTTP.
+    pub otlp_protocol: Option<OtlpProtocol>,
     /// TLS settings for an `https://` collector.
     #[serde(deserialize_with = "present")]
     pub tls: Option<ClientTls>,
@@ -378,6 +401,6 @@ pub struct TelemetryConfig {
 
 impl Default for TelemetryConfig {
     fn default() -> Self {
-        Self { otlp_endpoint: None, tls: None, jaeger_url: None, sample: None, access_log: true }
+        Self { otlp_endpoint: None, otlp_protocol: None, tls: None, jaeger_url: None, sample: None, access_log: true }
     }
 }

@@ -35,6 +35,9 @@ impl Validator<'_> {
             return self
                 .reject(&["server", "admin"], format!("`listen` is {} too; give each its own port", server.listen.0));
         }
+        if server.cors.as_ref().is_some_and(|cors| cors.origins.is_empty()) {
+            return self.reject(&["server", "cors", "origins"], "needs at least one origin, or \"*\" for any");
+        }
         Ok(())
     }
 
@@ -116,7 +119,7 @@ impl Validator<'_> {
                 if !pools.contains(&&*fallback.pool) {
                     return self.reject(&path, ConfigError::unknown("pool", &fallback.pool, &pools).to_string());
                 }
-                let model = fallback.model.as_deref().map(|model| self.settings.resolve(model));
+                let model = fallback.model.as_deref().map(|model| self.settings.resolve_exact(model));
                 let is_served =
                     |model| self.settings.pools[&fallback.pool].models.iter().any(|pattern| pattern.matches(model));
                 if let Some(model) =
@@ -176,6 +179,14 @@ impl Validator<'_> {
             && self.is_resolved(&collector)
         {
             return self.reject(&collector, "must be `https://`, since there is a `tls` section");
+        }
+        let is_protocol_chosen = telemetry.otlp_protocol.is_some()
+            || ["OTEL_EXPORTER_OTLP_PROTOCOL", "OTEL_EXPORTER_OTLP_TRACES_PROTOCOL"]
+                .iter()
+                .any(|name| std::env::var_os(name).is_some());
+        if let Some(address) = telemetry.otlp_endpoint.as_ref().filter(|it| it.has_grpc_port() && !is_protocol_chosen) {
+            let address = address.0.authority();
+            return self.reject(&collector, format!("`{address}` is for OTLP over gRPC; set `otlp_protocol: grpc`, or use the collector's HTTP port, normally 4318"));
         }
         if store.as_ref().is_some_and(|store| store.tls.is_some() && !store.url.server.is_tls())
             && self.is_resolved(&url)

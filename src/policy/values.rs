@@ -138,3 +138,24 @@ impl fmt::Debug for Secret {
         f.write_str("Secret")
     }
 }
+
+/// How spans are sent to a collector.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum OtlpProtocol {
+    Grpc,
+    Http,
+}
+
+text_value!(OtlpProtocol, "`grpc` or `http`", "grpc", "string");
+
+impl FromStr for OtlpProtocol {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        match text.trim().to_lowercase().as_str() {
+            "grpc" => Ok(Self::Grpc),
+            "http" | "http/protobuf" => Ok(Self::Http),
+            _ => Err(invalid::<Self>(text)),
+        }
+    }
+}

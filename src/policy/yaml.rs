@@ -137,6 +137,15 @@ pub fn parse(text: &str) -> Result<YamlNode, ConfigError> {
     Ok(root)
 }
 
+/// The line at which the first key or value that holds `character` begins. Text that is not YAML counts as one value.
+pub(super) fn first_line_with(text: &str, character: char) -> Option<usize> {
+    Parser::new_from_str(text).find_map(|event| match event {
+        Ok((Event::Scalar(value, ..), span)) => value.contains(character).then(|| span.start.line()),
+        Ok(_) => None,
+        Err(_) => Some(1),
+    })
+}
+
 /// Builds the tree from the parser's events.
 struct TreeBuilder<'a> {
     text: &'a str,

@@ -6,11 +6,16 @@
 use indexmap::IndexMap;
 use serde_json::value::RawValue;
 
-use super::{engine::EngineProfile, raw_object, raw_object::RawObject, route::Route};
+use super::{
+    engine::{EngineProfile, FinalAssistantMessage},
+    raw_object,
+    raw_object::RawObject,
+    route::Route,
+};
 use crate::policy::{Engine, units::round_to_u64};
 
 /// Members with which a continuation would differ from an uninterrupted answer, such as those that constrain decoding.
-const UNRESUMABLE_MEMBERS: [&str; 12] = [
+const UNRESUMABLE_MEMBERS: [&str; 20] = [
     "structured_outputs",
     "json_schema",
     "grammar",
@@ -23,8 +28,15 @@ const UNRESUMABLE_MEMBERS: [&str; 12] = [
     "suffix",
     "use_beam_search",
     "truncate_prompt_tokens",
+    "input_ids",
+    "prompt_embeds",
+    "session_params",
+    "previous_response_id",
+    "conversation",
+    "previous_input_messages",
+    "background",
+    "stop_regex",
 ];
-const OUTPUT_LIMIT_MEMBERS: [&str; 3] = ["max_tokens", "max_completion_tokens", "n_predict"];
 
 /// What it takes to complete a partial answer.
 pub enum Continuation {
@@ -48,17 +60,27 @@ pub fn build(route: Route, engine: Engine, body: &[u8], text: &str, tokens: u64)
     let raw = |name: &str| body.get(name).map(|value| value.get()).filter(|value| *value != "null");
     let count =
         |name: &str| raw(name)?.trim_matches('"').parse::<f64>().ok().filter(|count| *count >= 0.0).map(round_to_u64);
-    if !is_free_text(&body) || count("best_of").is_some_and(|count| count > 1) {
+    // The rest would be stored under another id than the one that the caller has.
+    let is_stored = route == Route::Responses && raw("store") == Some("true");
+    if is_stored || !is_free_text(&body) || count("best_of").is_some_and(|count| count > 1) {
         return None;
     }
 
     let mut changes: IndexMap<&str, String> = IndexMap::new();
-    let mut limits: Vec<_> = OUTPUT_LIMIT_MEMBERS.into_iter().filter_map(|name| Some((name, count(name)?))).collect();
-    if route == Route::Completions && !body.contains_key("max_tokens") {
+    let names: &[&str] = match route {
+        Route::Responses => &["max_output_tokens"],
+        Route::Chat => &["max_completion_tokens", "max_tokens"],
+        _ => &["max_tokens"],
+    };
+    // In the order in which the engine looks for one.
+    let names = profile.own_limit_member.iter().chain(names);
+    let mut limits: Vec<_> = names.filter_map(|name| Some((*name, count(name)?))).collect();
+    if route == Route::Completions && raw("max_tokens").is_none() {
         limits.extend(profile.default_completion_tokens.map(|limit| ("max_tokens", limit)));
     }
-    if !limits.is_empty() && limits.iter().all(|(_, limit)| *limit <= tokens) {
-        return Some(Continuation::AtLimit);
+    if limits.first().is_some_and(|(_, limit)| *limit <= tokens) {
+        // The last event of a response repeats its settings, which only the engine knows.
+        return (route != Route::Responses).then_some(Continuation::AtLimit);
     }
     changes.extend(limits.into_iter().map(|(name, limit)| (name, limit.saturating_sub(tokens).max(1).to_string())));
     changes.extend(count("min_tokens").map(|min| ("min_tokens", min.saturating_sub(tokens).to_string())));
@@ -69,12 +91,15 @@ pub fn build(route: Route, engine: Engine, body: &[u8], text: &str, tokens: u64)
             "prompt",
             append_to_string(serde_json::from_str::<[&RawValue; 1]>(prompt).map_or(prompt, |[only]| only.get()), text)?,
         );
+    } else if route == Route::Responses {
+        changes.insert("input", with_answer_item(raw("input")?, text)?);
     } else {
-        let has_prefill = profile.prefills_by_default || raw("continue_final_message") == Some("true");
-        if raw("add_generation_prompt") == Some("false") && !has_prefill {
+        let is_asked = raw("continue_final_message") == Some("true");
+        let final_message = if is_asked { FinalAssistantMessage::Continued } else { profile.final_assistant_message };
+        if raw("add_generation_prompt") == Some("false") && final_message != FinalAssistantMessage::Continued {
             return None;
         }
-        changes.insert("messages", with_answer(raw("messages")?, text, has_prefill)?);
+        changes.insert("messages", with_answer(raw("messages")?, text, final_message)?);
     }
     if route == Route::Chat {
         changes.extend([("continue_final_message", "true".to_owned()), ("add_generation_prompt", "false".to_owned())]);
@@ -89,27 +114,61 @@ fn is_free_text(body: &RawObject<'_>) -> bool {
         let value: serde_json::Value = serde_json::from_str(value.get()).unwrap_or_default();
         value.get("type").unwrap_or(&value).as_str().is_some_and(|kind| kinds.contains(&kind))
     };
-    body.iter().filter(is_set).all(|(name, value)| match name.as_str() {
-        "response_format" => has_type(value, &["text"]),
-        "tool_choice" | "function_call" => has_type(value, &["auto", "none"]),
-        name => !UNRESUMABLE_MEMBERS.contains(&name) && !name.starts_with("guided_"),
-    })
+    let is_false = |name: &str| body.get(name).is_some_and(|value| value.get() == "false");
+    // Hidden reasoning is part of the answer's context, and the gateway does not have it.
+    let hides_reasoning = is_false("include_reasoning") || is_false("stream_reasoning");
+    let member = |value: &RawValue, name: &str| {
+        serde_json::from_str::<serde_json::Value>(value.get()).unwrap_or_default()[name].clone()
+    };
+    !hides_reasoning
+        && body.iter().filter(is_set).all(|(name, value)| match name.as_str() {
+            "text" => member(value, "format")["type"].as_str().is_none_or(|kind| kind == "text"),
+            "thinking" => member(value, "display") != "omitted",
+            // They count only generated tokens, and a continuation has the earlier ones in its prompt.
+            "frequency_penalty" | "presence_penalty" => value.get().parse() == Ok(0.0),
+            "response_format" => has_type(value, &["text"]),
+            "tool_choice" | "function_call" => has_type(value, &["auto", "none"]),
+            name => !UNRESUMABLE_MEMBERS.contains(&name) && !name.starts_with("guided_"),
+        })
 }
 
-/// Adds the partial answer to `messages`: to the final assistant message if that was a prefill, or else as a new one.
-fn with_answer(messages: &str, text: &str, has_prefill: bool) -> Option<String> {
-    let messages: Vec<&RawValue> = serde_json::from_str(messages).ok()?;
-    let last: RawObject<'_> = serde_json::from_str(messages.last()?.get()).ok()?;
-    let (kept, answer) = if has_prefill && last.get("role")?.get() == r#""assistant""# {
-        (
-            messages.len() - 1,
-            with_changes(&last, [("content", append_to_string(last.get("content")?.get(), text)?)].into())?,
-        )
-    } else {
-        (messages.len(), format!(r#"{{"role":"assistant","content":"{text}"}}"#))
+/// Adds the partial answer to `messages`, so that the engine builds the same prompt as before and then that answer.
+fn with_answer(messages: &str, text: &str, final_message: FinalAssistantMessage) -> Option<String> {
+    let mut messages: Vec<&RawValue> = serde_json::from_str(messages).ok()?;
+    let last = messages.pop()?;
+    let members: RawObject<'_> = serde_json::from_str(last.get()).ok()?;
+    let answer = format!(r#"{{"role":"assistant","content":"{text}"}}"#);
+    let is_assistants = members.get("role").is_some_and(|role| role.get() == r#""assistant""#);
+    let content = || Some(members.get("content")?.get());
+    let ending = match final_message {
+        FinalAssistantMessage::Continued if is_assistants => {
+            with_changes(&members, [("content", append_to_string(content()?, text)?)].into())?
+        }
+        // SGLang has other rules for a message that is more than a string.
+        FinalAssistantMessage::BecomesUsers if is_assistants => {
+            let content = content().filter(|content| content.starts_with('"') && members.len() == 2)?;
+            format!(r#"{{"role":"user","content":{content}}},{answer}"#)
+        }
+        _ => format!("{},{answer}", last.get()),
     };
-    let all: Vec<_> = messages[..kept].iter().map(|message| message.get()).chain([answer.as_str()]).collect();
+    let all: Vec<_> = messages.iter().map(|message| message.get()).chain([ending.as_str()]).collect();
     Some(format!("[{}]", all.join(",")))
+}
+
+/// Adds the partial answer to a response's `input`, as an item that is still in progress.
+fn with_answer_item(input: &str, text: &str) -> Option<String> {
+    let content = format!(r#"[{{"type":"output_text","text":"{text}","annotations":[]}}]"#);
+    let answer = format!(
+        r#"{{"type":"message","id":"msg_resumed","role":"assistant","status":"in_progress","content":{content}}}"#
+    );
+    if input.starts_with('"') {
+        return Some(format!(r#"[{{"role":"user","content":{input}}},{answer}]"#));
+    }
+    // An engine may merge the answer into an assistant's item that comes just before it.
+    let items: Vec<&RawValue> = serde_json::from_str(input).ok()?;
+    let last: serde_json::Value = serde_json::from_str(items.last()?.get()).ok()?;
+    let is_assistants = last["role"] == "assistant" || last["type"] == "reasoning" || last["type"] == "function_call";
+    (!is_assistants).then(|| Some(format!("{},{answer}]", input.strip_suffix(']')?)))?
 }
 
 /// Appends escaped `text` to a JSON string. `None` if `string` is another kind of value.

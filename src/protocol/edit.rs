@@ -19,7 +19,7 @@ impl EditedBody {
     /// `edits` must not overlap.
     pub fn new(original: &Bytes, edits: impl IntoIterator<Item = Edit>) -> Self {
         let mut edits: Vec<Edit> = edits.into_iter().collect();
-        edits.sort_by_key(|edit| edit.range.start);
+        edits.sort_by_key(|edit| (edit.range.start, edit.range.end));
         let mut segments = VecDeque::with_capacity(2 * edits.len() + 2);
         let mut at = 0;
         for edit in edits {

@@ -8,7 +8,7 @@ use std::time::Duration;
 
 use http::{HeaderName, StatusCode};
 
-use super::route::Route;
+use super::{route::Route, stream_options::UsageRequest};
 use crate::policy::Engine;
 
 /// How one kind of engine identifies itself, reports its load, continues an answer and can be steered by a caller.
@@ -23,10 +23,11 @@ pub struct EngineProfile {
     /// `None` if it does not report how many requests it runs at once.
     pub slots: Option<SlotsEndpoint>,
     pub continuation: ContinuationProfile,
-    /// See [`is_control_header`].
+    pub usage: UsageProfile,
+    /// Its health check generates a token. So one that passes shows progress, and costs a prefill.
+    pub health_generates: bool,
+    /// See [`is_control_header`]. A name that ends in `-` is a prefix.
     control_headers: &'static [&'static str],
-    /// See [`is_control_member`].
-    control_members: &'static [MemberPattern],
 }
 
 /// An engine's Prometheus gauges. Their names are given without the engine's prefix.
@@ -35,6 +36,10 @@ pub struct MetricsProfile {
     pub waiting: &'static str,
     /// The share of the KV cache in use, under each name that it has had.
     pub kv_use: &'static [&'static str],
+    /// A counter that rises while the engine is generating.
+    pub progress: &'static str,
+    /// A gauge, with a label, that is 0 while the engine is asleep or paused and its health check still passes.
+    pub awake: Option<(&'static str, &'static str)>,
     pub adapters: Option<AdapterMetric>,
     pub min_scrape_interval: Duration,
 }
@@ -58,15 +63,46 @@ pub struct ContinuationProfile {
     pub routes: &'static [Route],
     /// The output limit that it gives a completion which has no `max_tokens`. `None` if there is no limit.
     pub default_completion_tokens: Option<u64>,
-    /// Whether it treats a final assistant message as a prefill even without `continue_final_message`.
-    pub prefills_by_default: bool,
+    pub final_assistant_message: FinalAssistantMessage,
+    pub tokenizer: Option<TokenizerApi>,
+    /// A limit of its own, which overrides the API's.
+    pub own_limit_member: Option<&'static str>,
 }
 
-/// Selects top-level members of a request body by name.
-enum MemberPattern {
-    Exact(&'static str),
-    StartsWith(&'static str),
-    OnRoute(Route, &'static str),
+/// What an engine does with a chat that ends in an assistant's message, and does not set `continue_final_message`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum FinalAssistantMessage {
+    /// It closes that turn, and begins another.
+    Closed,
+    Continued,
+    /// It takes the message for the user's.
+    BecomesUsers,
+}
+
+/// The form of an engine's `POST /tokenize`.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum TokenizerApi {
+    /// It takes `prompt` or `messages`.
+    Vllm,
+    /// It takes `content`.
+    LlamaCpp,
+}
+
+/// How an engine reports token counts.
+pub struct UsageProfile {
+    /// The most that it is known to accept in `stream_options`. `None` if that has to be found out.
+    pub accepts: Option<UsageRequest>,
+    /// Its output count is that of one choice, however many there are.
+    pub counts_one_choice: bool,
+}
+
+/// What becomes of an engine control in the body of a caller that is not trusted.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ControlAction {
+    /// It only steers the request, which works without it.
+    Remove,
+    /// It names a host to connect to, or the id under which to store a response.
+    Refuse,
 }
 
 const VLLM: EngineProfile = EngineProfile {
@@ -77,6 +113,8 @@ const VLLM: EngineProfile = EngineProfile {
         running: "num_requests_running",
         waiting: "num_requests_waiting",
         kv_use: &["kv_cache_usage_perc", "gpu_cache_usage_perc"],
+        progress: "generation_tokens_total",
+        awake: Some(("engine_sleep_state", r#"sleep_state="awake""#)),
         adapters: Some(AdapterMetric {
             name: "lora_requests_info",
             labels: &["running_lora_adapters", "waiting_lora_adapters"],
@@ -85,14 +123,22 @@ const VLLM: EngineProfile = EngineProfile {
     }),
     slots: None,
     continuation: ContinuationProfile {
-        routes: &[Route::Chat, Route::Completions],
+        routes: &[Route::Chat, Route::Completions, Route::Responses],
         default_completion_tokens: Some(16),
-        prefills_by_default: false,
+        final_assistant_message: FinalAssistantMessage::Closed,
+        tokenizer: Some(TokenizerApi::Vllm),
+        own_limit_member: None,
     },
-    control_headers: &["x-vllm-priority", "x-data-parallel-rank"],
-    control_members: &[
-        MemberPattern::Exact("kv_transfer_params"),
-        MemberPattern::OnRoute(Route::Responses, "request_id"),
+    usage: UsageProfile { accepts: Some(UsageRequest::Running), counts_one_choice: false },
+    health_generates: false,
+    // The last four are those of llm-d's routing sidecar, which may stand in front of it.
+    control_headers: &[
+        "x-vllm-priority",
+        "x-data-parallel-rank",
+        "x-prefiller-",
+        "x-encoder-",
+        "x-decoder-",
+        "x-data-parallel-host-port",
     ],
 };
 
@@ -104,6 +150,8 @@ const SGLANG: EngineProfile = EngineProfile {
         running: "num_running_reqs",
         waiting: "num_queue_reqs",
         kv_use: &["token_usage"],
+        progress: "realtime_tokens_total",
+        awake: None,
         adapters: None,
         min_scrape_interval: Duration::ZERO,
     }),
@@ -111,10 +159,14 @@ const SGLANG: EngineProfile = EngineProfile {
     continuation: ContinuationProfile {
         routes: &[Route::Chat, Route::Completions],
         default_completion_tokens: Some(16),
-        prefills_by_default: false,
+        final_assistant_message: FinalAssistantMessage::BecomesUsers,
+        tokenizer: Some(TokenizerApi::Vllm),
+        own_limit_member: None,
     },
-    control_headers: &["x-data-parallel-rank"],
-    control_members: &[MemberPattern::StartsWith("bootstrap_")],
+    usage: UsageProfile { accepts: Some(UsageRequest::Running), counts_one_choice: false },
+    health_generates: true,
+    // `x-body-compressed` would have it read a body that the gateway could not.
+    control_headers: &["x-data-parallel-rank", "x-override-", "x-sgl-supernode-peer", "x-body-compressed"],
 };
 
 const LLAMA_CPP: EngineProfile = EngineProfile {
@@ -125,6 +177,8 @@ const LLAMA_CPP: EngineProfile = EngineProfile {
         running: "requests_processing",
         waiting: "requests_deferred",
         kv_use: &[],
+        progress: "n_decode_total",
+        awake: None,
         adapters: None,
         // It does not cancel abandoned requests if it is scraped more often than about once a second.
         min_scrape_interval: Duration::from_secs(2),
@@ -133,10 +187,13 @@ const LLAMA_CPP: EngineProfile = EngineProfile {
     continuation: ContinuationProfile {
         routes: &[Route::Chat, Route::Completions, Route::Messages],
         default_completion_tokens: None,
-        prefills_by_default: true,
+        final_assistant_message: FinalAssistantMessage::Continued,
+        tokenizer: Some(TokenizerApi::LlamaCpp),
+        own_limit_member: Some("n_predict"),
     },
+    usage: UsageProfile { accepts: Some(UsageRequest::Final), counts_one_choice: true },
+    health_generates: false,
     control_headers: &[],
-    control_members: &[],
 };
 
 /// Any other server with OpenAI's API. Nothing beyond that API is assumed.
@@ -146,9 +203,16 @@ const GENERIC_OPENAI: EngineProfile = EngineProfile {
     identifier: None,
     metrics: None,
     slots: None,
-    continuation: ContinuationProfile { routes: &[], default_completion_tokens: Some(16), prefills_by_default: false },
+    continuation: ContinuationProfile {
+        routes: &[],
+        default_completion_tokens: Some(16),
+        final_assistant_message: FinalAssistantMessage::Closed,
+        tokenizer: None,
+        own_limit_member: None,
+    },
+    usage: UsageProfile { accepts: None, counts_one_choice: false },
+    health_generates: false,
     control_headers: &[],
-    control_members: &[],
 };
 
 impl EngineProfile {
@@ -170,21 +234,26 @@ impl EngineProfile {
     }
 }
 
-/// Whether a header lets a caller jump some engine's queue or pick its data-parallel rank. Only a trusted caller's is
-/// forwarded.
+/// Whether a header lets a caller jump some engine's queue, pick its data-parallel rank or have it connect to another host.
+/// Only a trusted caller's is forwarded.
 pub fn is_control_header(name: &HeaderName) -> bool {
     let name = name.as_str();
-    EngineProfile::ALL.iter().any(|profile| profile.control_headers.contains(&name))
+    let mut controls = EngineProfile::ALL.iter().flat_map(|profile| profile.control_headers);
+    name.starts_with("x-")
+        && controls.any(|control| name == *control || control.ends_with('-') && name.starts_with(control))
 }
 
-/// Whether a top-level body member makes some engine connect to another host, or store a response under an id of the
-/// caller's choosing. Only a trusted caller may send one.
-pub fn is_control_member(route: Route, name: &str) -> bool {
-    EngineProfile::ALL.iter().flat_map(|profile| profile.control_members).any(|pattern| match *pattern {
-        MemberPattern::Exact(exact) => name == exact,
-        MemberPattern::StartsWith(start) => name.starts_with(start),
-        MemberPattern::OnRoute(only, exact) => route == only && name == exact,
-    })
+/// What to do with a top-level member of a body, if it is some engine's control and the caller is not trusted.
+pub fn control_member(route: Route, name: &str) -> Option<ControlAction> {
+    match name {
+        // A place in the queue, a rank, or llama.cpp's slot.
+        "priority" | "routed_dp_rank" | "data_parallel_rank" | "disagg_prefill_dp_rank" | "id_slot" => {
+            Some(ControlAction::Remove)
+        }
+        "kv_transfer_params" | "ec_transfer_params" => Some(ControlAction::Refuse),
+        "request_id" if route == Route::Responses => Some(ControlAction::Refuse),
+        _ => name.starts_with("bootstrap_").then_some(ControlAction::Refuse),
+    }
 }
 
 /// What an engine's error status means.
@@ -235,7 +304,7 @@ mod tests {
             (Route::Chat, "request_id", false),
             (Route::Chat, "messages", false),
         ] {
-            assert_eq!(is_control_member(route, name), is_control, "{name}");
+            assert_eq!(control_member(route, name) == Some(ControlAction::Refuse), is_control, "{name}");
         }
         for (name, is_control) in [("x-vllm-priority", true), ("x-data-parallel-rank", true), ("accept", false)] {
             assert_eq!(is_control_header(&HeaderName::from_static(name)), is_control, "{name}");

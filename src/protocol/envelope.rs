@@ -56,11 +56,37 @@ impl ErrorEnvelope<'_> {
     }
 }
 
+/// Ends a Responses stream with the failure that `event` reports, in the two events that its clients need between them.
+/// The official SDKs raise at `error`, and Codex shows a cause only from `response.failed`. Both are numbered from `sequence`.
+pub fn response_failure(event: &Value, response_id: &str, sequence: u64) -> Bytes {
+    let cause =
+        [&event["response"]["error"], &event["error"], event].into_iter().find(|it| it.is_object()).unwrap_or(event);
+    let text = |name: &str, default: &'static str| cause[name].as_str().unwrap_or(default);
+    let (code, message) = (text("code", "server_error"), text("message", "the engine failed"));
+    let error = json!({"message": message, "type": text("type", "server_error"), "param": null, "code": code});
+    let first = json!({"type": "error", "sequence_number": sequence, "code": code, "message": message, "param": null, "error": error});
+
+    let blank =
+        || json!({"object": "response", "created_at": 0, "output": [], "incomplete_details": null, "usage": null});
+    let mut response = Some(&event["response"]).filter(|it| it.is_object()).cloned().unwrap_or_else(blank);
+    (response["id"], response["status"]) = (response_id.into(), "failed".into());
+    response["error"] = json!({"code": code, "message": message});
+    let second =
+        json!({"type": "response.failed", "sequence_number": sequence.saturating_add(1), "response": response});
+    format!("event: error\ndata: {first}\n\nevent: response.failed\ndata: {second}\n\n").into()
+}
+
 /// Extracts the message from an engine's error body, whether that is nested or flat.
 pub fn error_message(data: &[u8]) -> Option<String> {
     let error: Value = serde_json::from_slice(data).ok()?;
-    let pointers = ["/error/message", "/error", "/message"];
+    let pointers = ["/error/message", "/error", "/message", "/response/error/message"];
     pointers.iter().find_map(|pointer| error.pointer(pointer)?.as_str()).map(str::to_owned)
+}
+
+/// The error in a `response.failed` event, as the body of a reply.
+pub fn failed_response_error(event: &[u8]) -> Option<Bytes> {
+    let event: Value = serde_json::from_slice(event).ok()?;
+    Some(json!({"error": event.pointer("/response/error").filter(|error| error.is_object())?}).to_string().into())
 }
 
 /// Extracts `error.code` from an error body, if it is a string.

@@ -10,6 +10,7 @@ use crate::policy::units::round_to_u64;
 
 pub const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
 pub const ACCEL_BUFFERING: HeaderName = HeaderName::from_static("x-accel-buffering");
+pub const ANTHROPIC_VERSION: HeaderName = HeaderName::from_static("anthropic-version");
 pub const ATTEMPTS: HeaderName = HeaderName::from_static("x-sluicegate-attempts");
 pub const BACKEND: HeaderName = HeaderName::from_static("x-sluicegate-backend");
 pub const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
@@ -23,7 +24,6 @@ pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 pub const RESUMING: HeaderName = HeaderName::from_static("x-sluicegate-resuming");
 pub const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
 pub const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
-pub const SESSION: HeaderName = HeaderName::from_static("x-sluicegate-session");
 pub const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 pub const TENANT: HeaderName = HeaderName::from_static("x-tenant");
 pub const TIMEOUT: HeaderName = HeaderName::from_static("x-sluicegate-timeout");
@@ -34,6 +34,11 @@ const EMPTY: HeaderValue = HeaderValue::from_static("");
 pub const CLOSE: HeaderValue = HeaderValue::from_static("close");
 pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
 
+/// The headers of a stream of events. The second stops an nginx in front from buffering it.
+pub const EVENT_STREAM: [(HeaderName, HeaderValue); 2] = [
+    (header::CONTENT_TYPE, HeaderValue::from_static("text/event-stream")),
+    (ACCEL_BUFFERING, HeaderValue::from_static("no")),
+];
 /// The headers that ask for, or accept, an upgrade to WebSocket.
 pub const WEBSOCKET: [(HeaderName, HeaderValue); 2] = [
     (header::CONNECTION, HeaderValue::from_static("upgrade")),
@@ -88,6 +93,49 @@ pub fn text<'a>(headers: &'a HeaderMap, name: &HeaderName) -> Option<&'a str> {
     headers.get(name)?.to_str().ok()
 }
 
+/// The items of a comma-separated value.
+pub fn list_items(value: &HeaderValue) -> impl Iterator<Item = &[u8]> {
+    value.as_bytes().split(|byte| *byte == b',').map(<[u8]>::trim_ascii)
+}
+
+/// The name that the caller gave its conversation, in our header or in a coding agent's own.
+pub fn session(headers: &HeaderMap) -> Option<SessionName<'_>> {
+    // One pass over the few names costs less than hashing each of these.
+    let names = headers.iter().filter(|(_, value)| !value.is_empty()).filter_map(|(name, value)| match name.as_str() {
+        "x-sluicegate-session" => Some(SessionName::Explicit(value.as_bytes())),
+        "x-claude-code-session-id" | "session-id" | "session_id" | "x-session-id" | "x-session-affinity" => {
+            Some(SessionName::Agent(value.as_bytes()))
+        }
+        _ => None,
+    });
+    names.min()
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum SessionName<'a> {
+    /// It was given for routing's sake, and names one conversation.
+    Explicit(&'a [u8]),
+    /// It names one run of a coding agent, which may hold unrelated prompts: subagents', or a request for a title.
+    Agent(&'a [u8]),
+}
+
+/// A browser cannot set a WebSocket's headers, so OpenAI's SDK sends its key as a subprotocol with this prefix.
+const KEY_SUBPROTOCOL: &[u8] = b"openai-insecure-api-key.";
+
+/// Moves an API key from a WebSocket's subprotocols to `Authorization`, where the rules for any other key apply to it.
+pub fn move_subprotocol_key(headers: &mut HeaderMap) {
+    let offered = headers.get_all(header::SEC_WEBSOCKET_PROTOCOL).into_iter().flat_map(list_items);
+    let (keys, others): (Vec<_>, Vec<_>) = offered.partition(|protocol| protocol.starts_with(KEY_SUBPROTOCOL));
+    let Some(key) = keys.first() else { return };
+    let mut bearer = concat_value(&[b"Bearer ", &key[KEY_SUBPROTOCOL.len()..]]);
+    bearer.set_sensitive(true);
+    match concat_value(&[&others.join(&b", "[..])]) {
+        none if none.is_empty() => headers.remove(header::SEC_WEBSOCKET_PROTOCOL),
+        others => headers.insert(header::SEC_WEBSOCKET_PROTOCOL, others),
+    };
+    headers.entry(header::AUTHORIZATION).or_insert(bearer);
+}
+
 /// A value from text that the gateway formatted itself, and that is therefore visible ASCII.
 pub fn value(text: String) -> HeaderValue {
     HeaderValue::try_from(text).unwrap_or(EMPTY)
@@ -116,10 +164,10 @@ pub fn hex(id: u128) -> HeaderValue {
 }
 
 pub fn is_event_stream(headers: &HeaderMap) -> bool {
-    const EVENT_STREAM: &str = "text/event-stream";
+    const MEDIA_TYPE: &str = "text/event-stream";
     text(headers, &header::CONTENT_TYPE)
-        .and_then(|kind| kind.get(..EVENT_STREAM.len()))
-        .is_some_and(|kind| kind.eq_ignore_ascii_case(EVENT_STREAM))
+        .and_then(|kind| kind.get(..MEDIA_TYPE.len()))
+        .is_some_and(|kind| kind.eq_ignore_ascii_case(MEDIA_TYPE))
 }
 
 /// Whether a 429 comes from a gateway's or a provider's limit on one caller, and not from an overloaded engine. Engines

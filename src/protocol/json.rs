@@ -8,7 +8,7 @@ mod string;
 
 use std::{borrow::Cow, fmt, ops::Range, str::FromStr};
 
-use self::string::{BLOCK_BYTES, code_len, prose_len, short_len};
+use self::string::{code_len, prose_len, short_len};
 
 /// Arrays and objects may nest this deep.
 pub const MAX_DEPTH: u32 = 128;
@@ -80,6 +80,10 @@ pub struct JsonReader<'a> {
     at: usize,
     depth: u32,
     optional_escapes: usize,
+    /// Where the last member's name began.
+    name_at: usize,
+    /// Whether `NaN` and `Infinity` count as numbers.
+    allows_non_finite: bool,
 }
 
 /// Removes a UTF-8 byte-order mark. Engines accept one, and `curl -d @file` sends one if the file has it.
@@ -89,9 +93,23 @@ pub fn strip_bom(bytes: &[u8]) -> &[u8] {
 
 /// Validates that `bytes` hold exactly one JSON value, and calls `visit` on it.
 pub fn read<'a>(bytes: &'a [u8], visit: impl FnOnce(&mut JsonReader<'a>) -> JsonResult) -> JsonResult {
+    read_with(bytes, false, visit)
+}
+
+/// Like [`read`], but accepts `NaN` and `Infinity`, which engines in Python write for a log probability or a score.
+pub fn read_python<'a>(bytes: &'a [u8], visit: impl FnOnce(&mut JsonReader<'a>) -> JsonResult) -> JsonResult {
+    read_with(bytes, true, visit)
+}
+
+fn read_with<'a>(
+    bytes: &'a [u8],
+    allows_non_finite: bool,
+    visit: impl FnOnce(&mut JsonReader<'a>) -> JsonResult,
+) -> JsonResult {
     let text = simdutf8::compat::from_utf8(bytes)
         .map_err(|error| JsonError { problem: "text that is not UTF-8", at: error.valid_up_to() })?;
-    let mut reader = JsonReader { text, at: bytes.len() - strip_bom(bytes).len(), depth: 0, optional_escapes: 0 };
+    let mut reader =
+        JsonReader { at: bytes.len() - strip_bom(bytes).len(), allows_non_finite, ..JsonReader::new(text) };
     reader.whitespace();
     let start = reader.at;
     visit(&mut reader)?;
@@ -102,16 +120,36 @@ pub fn read<'a>(bytes: &'a [u8], visit: impl FnOnce(&mut JsonReader<'a>) -> Json
     }
 }
 
-/// The contents of a string, still escaped, if `bytes` are exactly one valid JSON string.
-pub fn string(bytes: &[u8]) -> Option<&str> {
-    let text = str::from_utf8(bytes).ok()?;
-    let contents = text.strip_prefix('"')?.strip_suffix('"')?;
-    let mut reader = JsonReader { text, at: 0, depth: 0, optional_escapes: 0 };
-    let is_plain = || bytes.len() <= BLOCK_BYTES && contents.bytes().all(|byte| !matches!(byte, ..b' ' | b'"' | b'\\'));
-    (is_plain() || reader.string().is_ok() && reader.peek().is_none()).then_some(contents)
+/// The contents, still escaped, of the valid JSON string that begins `bytes`.
+pub fn leading_string(bytes: &[u8]) -> Option<&str> {
+    let contents = bytes.strip_prefix(b"\"")?;
+    if let Some(length) = short_len(contents) {
+        return str::from_utf8(&contents[..length]).ok();
+    }
+    let mut reader = JsonReader::new(simdutf8::basic::from_utf8(bytes).ok()?);
+    reader.capture(JsonReader::string).ok()?.escaped()
+}
+
+/// The bytes to cut from a document to remove the `member` in that range. Its comma is the one before it if it
+/// `follows_another` member that stays, and otherwise the one after it.
+pub fn removal(document: &[u8], member: Range<usize>, follows_another: bool) -> Range<usize> {
+    if follows_another {
+        return document[..member.start].trim_ascii_end().len() - 1..member.end;
+    }
+    let after = document[member.end..].trim_ascii_start().strip_prefix(b",");
+    member.start..after.map_or(member.end, |after| document.len() - after.len())
 }
 
 impl<'a> JsonReader<'a> {
+    fn new(text: &'a str) -> Self {
+        Self { text, at: 0, depth: 0, optional_escapes: 0, name_at: 0, allows_non_finite: false }
+    }
+
+    /// Where the member whose value is about to be read begins.
+    pub fn member_start(&self) -> usize {
+        self.name_at
+    }
+
     pub fn offset(&self) -> usize {
         self.at
     }
@@ -209,6 +247,7 @@ impl<'a> JsonReader<'a> {
         if self.peek() != Some(b'"') {
             return self.fail("expected a member's name in double quotes");
         }
+        self.name_at = self.at;
         let start = self.at + 1;
         let name = if self.short_string() {
             Cow::Borrowed(&self.text[start..self.at - 1])
@@ -229,6 +268,9 @@ impl<'a> JsonReader<'a> {
             Some(b'"') => self.string(),
             Some(b'{') => self.members(|_, _| Ok(())),
             Some(b'[') => self.elements(|_| Ok(())),
+            Some(b'N') if self.allows_non_finite => self.literal("NaN"),
+            Some(b'I') if self.allows_non_finite => self.literal("Infinity"),
+            Some(b'-') if self.allows_non_finite && self.rest().starts_with(b"-I") => self.literal("-Infinity"),
             Some(b'-' | b'0'..=b'9') => self.number(),
             Some(b't') => self.literal("true"),
             Some(b'f') => self.literal("false"),
@@ -332,7 +374,7 @@ impl<'a> JsonReader<'a> {
 mod tests {
     use proptest::prelude::*;
 
-    use super::*;
+    use super::{string::BLOCK_BYTES, *};
 
     fn check(text: &str) -> JsonResult {
         read(text.as_bytes(), |_| Ok(()))

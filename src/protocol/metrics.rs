@@ -2,7 +2,7 @@
 //!
 //! The metrics' names are in each [`EngineProfile`]. Those of every engine are recognised, whichever was detected.
 
-use super::engine::{AdapterMetric, EngineProfile};
+use super::engine::{AdapterMetric, EngineProfile, MetricsProfile};
 use crate::{policy::units::round_to_u64, runtime::hash::xxh3_64};
 
 /// An engine's load as its metrics report it. It includes the requests of other gateways and callers.
@@ -24,7 +24,7 @@ pub struct BackendLoad {
 }
 
 /// The hash of a model's name.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub struct ModelId(pub u64);
 
 impl ModelId {
@@ -36,12 +36,7 @@ impl ModelId {
 /// Sums the request gauges over all ranks, and takes the highest KV use. `None` if no gauge counts waiting requests.
 pub fn parse_gauges(text: &str) -> Option<EngineGauges> {
     let (mut running, mut waiting, mut kv_use) = (GaugeSum::default(), GaugeSum::default(), 0.0f64);
-    for (name, labels, value) in text.lines().filter_map(parse_series) {
-        // Where Prometheus has rewritten the names, the colon is an underscore.
-        let (prefix, name) = name.split_once([':', '_']).unwrap_or_default();
-        let Some(names) = EngineProfile::by_identifier(prefix).and_then(|profile| profile.metrics.as_ref()) else {
-            continue;
-        };
+    for (names, name, labels, value) in known_series(text) {
         if name == names.running {
             running.add(labels, value);
         } else if name == names.waiting {
@@ -51,6 +46,31 @@ pub fn parse_gauges(text: &str) -> Option<EngineGauges> {
         }
     }
     Some(EngineGauges { running: running.get().unwrap_or(0), waiting: waiting.get()?, kv_use })
+}
+
+/// The engine's progress counter, summed over its series. Only whether it has risen means anything.
+pub fn parse_progress(text: &str) -> Option<f64> {
+    let counters = known_series(text).filter(|(profile, name, ..)| *name == profile.progress);
+    counters.map(|(.., value)| value).reduce(|sum, value| sum + value)
+}
+
+/// Whether the engine, or any of its ranks, says that it is asleep.
+pub fn is_asleep(text: &str) -> bool {
+    known_series(text).any(|(profile, name, labels, value)| {
+        profile.awake.is_some_and(|(gauge, label)| name == gauge && labels.contains(label)) && value == 0.0
+    })
+}
+
+/// Each series of a known engine: its profile, its name without the engine's prefix, its labels and its value.
+fn known_series(text: &str) -> impl Iterator<Item = (&'static MetricsProfile, &str, &str, f64)> {
+    // Most of the text is histograms.
+    text.lines().filter(|line| !line.contains("_bucket{")).filter_map(parse_series).filter_map(
+        |(name, labels, value)| {
+            // Where Prometheus has rewritten the names, the colon is an underscore.
+            let (prefix, name) = name.split_once([':', '_'])?;
+            Some((EngineProfile::by_identifier(prefix)?.metrics.as_ref()?, name, labels, value))
+        },
+    )
 }
 
 /// The LoRA adapters that the engine has on its GPU, or is loading.

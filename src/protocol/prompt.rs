@@ -15,6 +15,8 @@ use crate::runtime::hash::xxh3_64_with_seed;
 
 /// Content of this size is hashed only once: the body's hash reuses the hashes of its chunks.
 const LONG_CONTENT_BYTES: usize = 1024;
+/// Claude Code begins its system prompt with a line that may differ in every request. Engines leave it out of the prompt.
+const BILLING_LINE: &str = "x-anthropic-billing-header:";
 const BYTES_PER_TOKEN: usize = 4;
 /// The tokens assumed for an image, an audio clip or a file, whatever the size of its encoding.
 pub const MEDIA_TOKENS: u16 = 1000;
@@ -110,6 +112,8 @@ impl PromptScanner {
             ContentSink { size: &mut self.size, chunker: &mut self.messages, long_content: &mut self.long_content };
         if reader.at_object() {
             reader.members(|reader, name| match name {
+                // Codex gives its items new ids in each session, and no template renders them.
+                "id" | "status" => Ok(()),
                 "role" => reader.value().map(|role| is_from_user = role.escaped() == Some("user")),
                 _ => content.member(reader, name),
             })?;
@@ -173,8 +177,15 @@ impl ContentSink<'_> {
     }
 
     fn text(&mut self, value: RawJson<'_>) {
-        let text = value.escaped().unwrap_or(value.raw);
-        self.record_if_long(value);
+        let mut text = value.escaped().unwrap_or(value.raw);
+        if text.starts_with(BILLING_LINE) {
+            let (line, rest) = text.split_once("\\n").unwrap_or((text, ""));
+            // It still counts towards the size, or it would be a way to send text that no budget sees.
+            self.size.text_bytes += line.len();
+            text = rest;
+        } else {
+            self.record_if_long(value);
+        }
         self.size.text_bytes += text.len();
         self.chunker.push_text(text.as_bytes());
     }

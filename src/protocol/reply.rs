@@ -3,7 +3,7 @@
 //! The dialects' member names do not collide, so one parser serves them all, for events and whole replies alike. Parsing
 //! an ordinary token's event allocates nothing.
 
-use std::time::Duration;
+use std::{ops::Range, time::Duration};
 
 use http::StatusCode;
 
@@ -44,16 +44,31 @@ pub struct ReplySummary {
     pub timings: EngineTimings,
     pub finish_reasons: Vec<String>,
     pub finished_choices: u32,
+    pub has_reasoning: bool,
+    /// How many tokens of the prompt llama.cpp says that it has processed, for a request with `return_progress`.
+    pub prefilled: Option<u64>,
+    /// In the Responses API: it completed, or reached `max_output_tokens`.
+    pub is_response_finished: bool,
+    /// In the Responses API: its last status was `queued` or `in_progress`.
+    pub is_response_pending: bool,
 }
 
 /// The answer so far, kept so that another engine can continue it if the stream breaks.
 #[derive(Debug, Default, Clone)]
+#[expect(clippy::struct_excessive_bools, reason = "independent observations")]
 pub struct PartialAnswer {
     /// JSON-escaped, without quotes.
     pub text: String,
     /// The answer is more than one run of plain text (it has reasoning or a tool call, say), or is too long to keep.
     pub is_unresumable: bool,
-    /// Whether the first content block of an Anthropic stream has been started, and stopped.
+    /// Its engine cannot continue from a text, so any text makes it unresumable.
+    pub must_stay_empty: bool,
+    /// The engine's running count at the event that brought the last of the text, if it gives one.
+    pub tokens: Option<u64>,
+    /// In the Responses API: the id of the text's item, and the `sequence_number` of the last event.
+    pub item_id: Option<String>,
+    pub sequence: Option<u64>,
+    /// Whether the first content block or part has been started, and stopped.
     pub is_block_opened: bool,
     pub is_block_closed: bool,
 }
@@ -66,19 +81,31 @@ impl PartialAnswer {
         (self.is_unresumable, self.text) = (true, String::new());
     }
 
+    /// `None` if it ends between the halves of a surrogate pair.
+    pub fn unescaped(&self) -> Option<String> {
+        serde_json::from_str(&format!(r#""{}""#, self.text)).ok()
+    }
+
     pub fn push_text(&mut self, text: &str) {
-        if self.is_unresumable || self.text.len() + text.len() > Self::MAX_BYTES {
+        if self.is_unresumable || self.must_stay_empty || self.text.len() + text.len() > Self::MAX_BYTES {
             self.discard();
         } else {
             self.text.push_str(text);
         }
     }
 
-    fn add(&mut self, kind: &[u8], fields: &PayloadFields<'_>) {
-        self.is_unresumable |= fields.has_other_output || kind == b"content_block_start" && self.is_block_opened;
-        self.is_block_opened |= kind == b"content_block_start";
-        self.is_block_closed |= kind == b"content_block_stop";
-        self.push_text(fields.text);
+    fn add(&mut self, kind: &[u8], fields: &PayloadFields<'_>, running_count: Option<u64>) {
+        let opens_block = matches!(kind, b"content_block_start" | b"response.content_part.added");
+        let is_other_delta =
+            kind.starts_with(b"response.") && fields.has_token && kind != b"response.output_text.delta";
+        self.is_unresumable |= fields.has_other_output || is_other_delta || opens_block && self.is_block_opened;
+        self.is_block_opened |= opens_block;
+        self.item_id = self.item_id.take().or_else(|| bounded_string(fields.item_id?));
+        self.sequence = fields.sequence.or(self.sequence);
+        if !fields.text.is_empty() {
+            self.push_text(fields.text);
+            self.tokens = running_count.filter(|_| fields.has_usage);
+        }
     }
 }
 
@@ -89,6 +116,8 @@ pub enum PayloadKind {
     Heartbeat,
     /// Part of the answer. If text is all that it adds, this holds the start and end of that text in the event's data.
     Token(Option<(usize, usize)>),
+    /// The end of a block, part or item. vLLM sends these before it reports an abort too.
+    BlockEnd,
     /// Any other part of a healthy reply.
     Data,
     /// The extra chunk that `include_usage` asks for.
@@ -101,10 +130,18 @@ pub enum PayloadKind {
         /// Whether the official SDK raises an exception for an error in this shape. It skips any other.
         sdk_raises: bool,
     },
-    /// The engine stopped generating, with the finish reason `abort` or `error` and no error object.
+    /// The engine stopped generating and gave no error object: with the finish reason `abort` or `error`, a null
+    /// `stop_reason`, or the status `cancelled`.
     Aborted,
-    /// Not JSON, or JSON with none of the members of an answer.
+    /// An event that is not JSON, or a whole reply that is no answer in any form.
     Unrecognized,
+}
+
+/// What an event is, and where the parts of it are that may be removed.
+pub struct ParsedEvent {
+    pub kind: PayloadKind,
+    /// The range of its `usage` member in its data, with a comma.
+    pub usage_member: Option<Range<usize>>,
 }
 
 impl ReplySummary {
@@ -114,14 +151,29 @@ impl ReplySummary {
         dialect: Dialect,
         event: &SseEvent<'_>,
         partial: Option<&mut PartialAnswer>,
-    ) -> PayloadKind {
+    ) -> ParsedEvent {
+        let plain = |kind| ParsedEvent { kind, usage_member: None };
         if event.data.trim_ascii() == b"[DONE]" {
-            return PayloadKind::Done;
+            return plain(PayloadKind::Done);
         }
         let fields = match self.read(&event.data) {
-            Err(_) if event.name != b"error" => return PayloadKind::Unrecognized,
+            Err(_) if event.name != b"error" => return plain(PayloadKind::Unrecognized),
             fields => fields.unwrap_or_default(),
         };
+        let usage_member = fields.usage_member.clone().map(|member| {
+            let follows_another = event.data[..member.start].trim_ascii_end().ends_with(b",");
+            json::removal(&event.data, member, follows_another)
+        });
+        ParsedEvent { kind: self.classify(dialect, event, &fields, partial), usage_member }
+    }
+
+    fn classify(
+        &mut self,
+        dialect: Dialect,
+        event: &SseEvent<'_>,
+        fields: &PayloadFields<'_>,
+        partial: Option<&mut PartialAnswer>,
+    ) -> PayloadKind {
         let kind = if event.name.is_empty() { fields.kind.as_bytes() } else { event.name };
         if fields.has_error || matches!(kind, b"error" | b"response.failed") {
             let sdk_raises = match dialect {
@@ -130,19 +182,28 @@ impl ReplySummary {
             };
             return PayloadKind::Error { status: fields.status(), sdk_raises };
         }
-        if fields.is_aborted {
+        if fields.is_aborted || kind == b"message_delta" && self.finished_choices == 0 && fields.has_null_stop_reason {
             // This event is not forwarded, so its finish reason must not count.
             self.finished_choices = self.finished_choices.saturating_sub(1);
             return PayloadKind::Aborted;
         }
+        if matches!(
+            kind,
+            b"content_block_stop"
+                | b"response.output_text.done"
+                | b"response.content_part.done"
+                | b"response.output_item.done"
+        ) {
+            return PayloadKind::BlockEnd;
+        }
+        self.has_reasoning |= kind.starts_with(b"response.reasoning");
         if let Some(partial) = partial {
-            partial.add(kind, &fields);
+            partial.add(kind, fields, self.usage.output);
         }
         match kind {
             b"message_stop" | b"response.completed" | b"response.incomplete" => PayloadKind::Done,
             b"ping" | b"keepalive" => PayloadKind::Heartbeat,
-            b"" | b"content_block_delta" if fields.has_token => PayloadKind::Token(fields.only_text()),
-            _ if fields.has_token => PayloadKind::Token(None),
+            _ if fields.has_token => PayloadKind::Token(fields.only_text()),
             _ if fields.has_usage && fields.choices == 0 && dialect == Dialect::OpenAi => PayloadKind::UsageOnly,
             _ => PayloadKind::Data,
         }
@@ -157,18 +218,34 @@ impl ReplySummary {
     }
 
     /// Classifies a reply that is not streamed, and records its metadata.
+    ///
+    /// A reply in a form that is not known here, such as embeddings as raw bytes, is taken for an answer. Only what is
+    /// plainly none is not: an empty body or object, JSON that is cut short, and a web page.
     pub fn read_whole(&mut self, body: &[u8]) -> PayloadKind {
         match self.read(body) {
             Ok(fields) if fields.has_error => PayloadKind::Error { status: fields.status(), sdk_raises: true },
-            Ok(fields) if fields.is_aborted => PayloadKind::Aborted,
-            Ok(fields) if fields.has_answer => PayloadKind::Done,
-            _ => PayloadKind::Unrecognized,
+            Ok(fields) if fields.is_aborted || fields.kind == "message" && fields.has_null_stop_reason => {
+                PayloadKind::Aborted
+            }
+            Ok(fields) if fields.has_members || body.trim_ascii_start().starts_with(b"[") => PayloadKind::Done,
+            Ok(_) => PayloadKind::Unrecognized,
+            // One JSON document on each line.
+            Err(_)
+                if body.ends_with(b"}\n")
+                    && body.split(|byte| *byte == b'\n').next().is_some_and(|line| self.read(line).is_ok()) =>
+            {
+                PayloadKind::Done
+            }
+            Err(_) => match (body.trim_ascii(), str::from_utf8(body).is_ok()) {
+                ([] | [b'<' | b'{' | b'[', ..], true) => PayloadKind::Unrecognized,
+                _ => PayloadKind::Done,
+            },
         }
     }
 
     fn read<'a>(&mut self, bytes: &'a [u8]) -> JsonResult<PayloadFields<'a>> {
         let mut fields = PayloadFields::default();
-        json::read(bytes, |reader| self.read_object(reader, &mut fields, true))?;
+        json::read_python(bytes, |reader| self.read_object(reader, &mut fields, true))?;
         Ok(fields)
     }
 
@@ -180,22 +257,47 @@ impl ReplySummary {
         is_top_level: bool,
     ) -> JsonResult {
         reader.members(|reader, name| {
+            fields.has_members = true;
             match name {
                 "id" if self.id.is_none() => self.id = bounded_string(reader.value()?),
                 "model" if self.model.is_none() => self.model = bounded_string(reader.value()?),
-                "created" if self.created.is_none() => self.created = reader.value()?.number(),
+                "created" | "created_at" if self.created.is_none() => self.created = reader.value()?.number(),
                 "content_block" => reader.members(|reader, name| {
                     fields.has_other_output |= name == "type" && reader.value()?.escaped() != Some("text");
                     Ok(())
                 })?,
-                "choices" => {
-                    fields.has_answer = true;
-                    reader.elements(|choice| self.read_choice(choice, fields))?;
+                "item" => reader.members(|reader, name| {
+                    fields.has_other_output |= name == "type" && reader.value()?.escaped() != Some("message");
+                    Ok(())
+                })?,
+                "prompt_progress" => reader.members(|reader, name| {
+                    if name == "processed" {
+                        self.prefilled = reader.value()?.number();
+                    }
+                    Ok(())
+                })?,
+                "item_id" => fields.item_id = Some(reader.value()?),
+                "sequence_number" => fields.sequence = reader.value()?.number(),
+                "status" => {
+                    let status = reader.value()?.escaped().unwrap_or_default();
+                    fields.is_aborted |= matches!(status, "cancelled" | "failed");
+                    self.is_response_finished |= status == "completed";
+                    self.is_response_pending = matches!(status, "queued" | "in_progress");
                 }
-                "data" | "output" | "content" => fields.has_answer = true,
+                "incomplete_details" => reader.members(|reader, name| {
+                    self.is_response_finished |=
+                        name == "reason" && reader.value()?.escaped() == Some("max_output_tokens");
+                    Ok(())
+                })?,
+                "choices" => reader.elements(|choice| self.read_choice(choice, fields))?,
+                // Cohere's API, as on `/v2/embed`.
+                "meta" => reader
+                    .members(|reader, name| if name == "billed_units" { self.read_usage(reader) } else { Ok(()) })?,
                 "usage" if reader.at_object() => {
-                    fields.has_usage = true;
+                    let start = reader.member_start();
                     self.read_usage(reader)?;
+                    fields.has_usage = true;
+                    fields.usage_member = is_top_level.then(|| start..reader.offset());
                 }
                 "timings" | "metrics" => {
                     fields.has_timings |= reader.at_object();
@@ -230,8 +332,7 @@ impl ReplySummary {
 
     fn read_delta<'a>(&mut self, reader: &mut JsonReader<'a>, fields: &mut PayloadFields<'a>) -> JsonResult {
         if !reader.at_object() {
-            fields.has_token |= reader.value()?.is_non_empty();
-            return Ok(());
+            return reader.value().map(|text| fields.record_text(text));
         }
         reader.members(|reader, name| {
             match name {
@@ -242,6 +343,8 @@ impl ReplySummary {
                 _ => {
                     let value = reader.value()?;
                     fields.has_token |= value.is_non_empty();
+                    self.has_reasoning |=
+                        value.is_non_empty() && matches!(name, "reasoning" | "reasoning_content" | "thinking");
                     fields.has_other_output |= value.is_non_empty() || value.raw.starts_with('{');
                 }
             }
@@ -250,6 +353,7 @@ impl ReplySummary {
     }
 
     fn record_finish_reason(&mut self, reason: RawJson<'_>, fields: &mut PayloadFields<'_>) {
+        fields.has_null_stop_reason |= reason.is_null();
         let Some(reason) = bounded_string(reason) else { return };
         fields.has_finish_reason = true;
         fields.is_aborted |= matches!(reason.as_str(), "abort" | "error");
@@ -263,11 +367,12 @@ impl ReplySummary {
     fn read_usage(&mut self, reader: &mut JsonReader<'_>) -> JsonResult {
         let mut new = Usage::default();
         // Anthropic's `input_tokens` leaves out what was read from or written to the cache.
-        let (mut read, mut written) = (None::<u64>, None::<u64>);
+        let (mut read, mut written, mut total) = (None::<u64>, None::<u64>, None);
         reader.members(|reader, name| {
             match name {
                 "prompt_tokens" | "input_tokens" => new.input = reader.value()?.number(),
                 "completion_tokens" | "output_tokens" => new.output = reader.value()?.number(),
+                "total_tokens" => total = reader.value()?.number(),
                 "cache_read_input_tokens" => read = reader.value()?.number(),
                 "cache_creation_input_tokens" => written = reader.value()?.number(),
                 "prompt_tokens_details" | "input_tokens_details" => reader.members(|reader, name| {
@@ -280,7 +385,11 @@ impl ReplySummary {
             }
             Ok(())
         })?;
-        let input = new.input.map(|input| [read, written].into_iter().flatten().fold(input, u64::saturating_add));
+        // A reranker may give only a total.
+        let input = new
+            .input
+            .or(total.filter(|_| new.output.is_none()))
+            .map(|input| [read, written].into_iter().flatten().fold(input, u64::saturating_add));
         self.usage = Usage {
             // `message_delta` may repeat `input_tokens` without the cache counts.
             input: input.max(self.usage.input),
@@ -312,8 +421,11 @@ struct PayloadFields<'a> {
     /// The top-level `type`.
     kind: &'a str,
     choices: usize,
-    /// Whether there is a member that a successful whole reply has.
-    has_answer: bool,
+    has_members: bool,
+    item_id: Option<RawJson<'a>>,
+    sequence: Option<u64>,
+    usage_member: Option<Range<usize>>,
+    has_null_stop_reason: bool,
     /// Whether there is generated output of any kind.
     has_token: bool,
     /// The generated text, still escaped, and its offset.
@@ -340,9 +452,9 @@ impl<'a> PayloadFields<'a> {
         }
     }
 
-    /// The range of the text, if the rest of the event could be repeated with no effect. Such an event can be a template.
+    /// The range of the text, if the rest of the event, but for its counters, could be repeated with no effect. Such an event can be a template.
     fn only_text(&self) -> Option<(usize, usize)> {
-        let has_other_effects = self.has_other_output || self.has_usage || self.has_finish_reason || self.has_timings;
+        let has_other_effects = self.has_other_output || self.has_finish_reason || self.has_timings;
         (!self.text.is_empty() && !has_other_effects).then_some((self.text_at, self.text_at + self.text.len()))
     }
 
@@ -396,7 +508,7 @@ mod tests {
     use super::*;
 
     fn classify(dialect: Dialect, frame: &str) -> PayloadKind {
-        ReplySummary::default().read_event(dialect, &SseEvent::parse(frame.as_bytes()).unwrap(), None)
+        ReplySummary::default().read_event(dialect, &SseEvent::parse(frame.as_bytes()).unwrap(), None).kind
     }
 
     #[test]

@@ -9,19 +9,28 @@ use bytes::Bytes;
 
 use super::{
     edit::Edit,
-    engine, json,
+    engine,
+    engine::ControlAction,
+    json,
     json::{JsonReader, JsonResult, RawJson},
     multipart,
     prefix::PromptPrefix,
     prompt::{PromptScanner, PromptSize},
     route::Route,
+    stream_options::{StreamOptionsField, StreamOptionsMembers},
 };
-use crate::{policy::units::round_to_u64, runtime::hash::xxh3_64};
+use crate::{
+    policy::units::round_to_u64,
+    runtime::hash::{xxh3_64, xxh3_64_with_seed},
+};
 
 pub const MAX_MODEL_BYTES: usize = 256;
+const MAX_CONTROL_MEMBERS: usize = 32;
+const MAX_ADAPTERS: usize = 1024;
 
 /// What the gateway needs to know about a request body.
 #[derive(Debug, Clone, Default)]
+#[expect(clippy::struct_excessive_bools, reason = "independent observations")]
 pub struct ScannedRequest {
     pub model: Option<ModelField>,
     pub stream: bool,
@@ -42,14 +51,33 @@ pub struct ScannedRequest {
     pub salt: Option<CacheSaltField>,
     /// The first member that only a trusted caller may send.
     pub engine_control: Option<String>,
-    /// The edit that sets `stream_options.include_usage`, if the request is streamed and does not set it.
-    pub include_usage: Option<Edit>,
+    /// The edits that remove the members which only a trusted caller's engine may see.
+    pub control_removals: Vec<Edit>,
+    /// The adapters in SGLang's `lora_path`, which choose the weights as `model` does.
+    pub adapters: Vec<String>,
+    /// It has llama.cpp's `lora`, which chooses adapters by numbers that no list of names can bind.
+    pub picks_adapters_by_id: bool,
+    /// The engine may rightly send nothing for long: while a parser holds back a tool call or hides reasoning, or
+    /// while it searches among several answers.
+    pub may_be_silent: bool,
+    /// It asks for a response that is generated after the request has ended.
+    pub is_background: bool,
+    /// A hash that is equal for requests of one kind: with the same route and members, about the same size, and both
+    /// with or without media.
+    pub shape: u64,
+    /// `None` unless it is a stream that can be asked for usage.
+    pub stream_options: Option<StreamOptionsField>,
 }
 
 impl ScannedRequest {
     /// Whether the request continues from state that is stored on one engine.
     pub fn is_follow_up(&self) -> bool {
         self.previous_response.is_some() || self.conversation.is_some()
+    }
+
+    /// Whether it is a stream that has a usage chunk only on request, and makes no such request.
+    pub fn omits_usage(&self) -> bool {
+        self.stream_options.as_ref().is_some_and(|options| !options.includes_usage)
     }
 }
 
@@ -148,13 +176,22 @@ fn scan_json(route: Route, body: &[u8]) -> Result<ScannedRequest, String> {
         Some(_) => return Err("`stream` must be true or false".to_owned()),
     };
     let asks_for_usage = stream && matches!(route, Route::Chat | Route::Completions);
+    if found.control_removals.len() > MAX_CONTROL_MEMBERS || found.adapters.len() > MAX_ADAPTERS {
+        return Err("the request body repeats an engine control, or names too many adapters".to_owned());
+    }
+    let removals = found.control_removals.iter().map(|(member, follows_another)| Edit {
+        range: json::removal(body, member.clone(), *follows_another),
+        text: Bytes::new(),
+    });
+    let limit = found.max_completion_tokens.or(found.max_tokens);
     let (size, (prefix, hash)) = (found.prompt.size, std::mem::take(&mut found.prompt).finish(body));
     Ok(ScannedRequest {
         model: model.transpose()?,
         stream,
-        max_tokens: found.max_completion_tokens.or(found.max_tokens),
+        // llama.cpp obeys `n_predict` first, and other engines ignore it.
+        max_tokens: limit.max(found.n_predict).filter(|_| !found.is_output_unlimited),
         temperature: found.temperature,
-        choices: found.n.unwrap_or(1).saturating_mul(found.prompts.max(1)),
+        choices: found.n.max(found.n_cmpl).unwrap_or(1).saturating_mul(found.prompts.max(1)),
         size,
         hash,
         salt: object_at.filter(|_| route.is_parsed()).map(|at| CacheSaltField {
@@ -162,13 +199,24 @@ fn scan_json(route: Route, body: &[u8]) -> Result<ScannedRequest, String> {
             range: found.cache_salt.map_or(at + 1..at + 1, RawJson::range),
             is_body_empty: body[at + 1..].trim_ascii_start().starts_with(b"}"),
         }),
-        include_usage: object_at.filter(|_| asks_for_usage).and_then(|at| found.usage_edit(at)),
+        stream_options: object_at.filter(|_| asks_for_usage).and_then(|at| found.stream_options.field(at)),
+        control_removals: removals.collect(),
+        adapters: found.adapters,
+        picks_adapters_by_id: found.picks_adapters_by_id,
+        may_be_silent: found.hides_output || found.has_tools && !found.forbids_tools,
+        is_background: found.is_background,
+        shape: xxh3_64_with_seed(&[route as u8, (size.media > 0).into(), size_class(body.len())], found.member_names),
         engine_control: found.engine_control,
         previous_response: found.previous_response,
         conversation: found.conversation,
         prompt_cache_key: found.prompt_cache_key,
-        prefix: if route == Route::Embeddings { PromptPrefix::default() } else { prefix },
+        prefix: if route.generates() { prefix } else { PromptPrefix::default() },
     })
+}
+
+/// Grows by one whenever a body's size doubles beyond 1 KiB.
+fn size_class(bytes: usize) -> u8 {
+    u8::try_from((bytes >> 10).checked_ilog2().map_or(0, |log| log + 1)).unwrap_or(u8::MAX)
 }
 
 /// Parses a count leniently. Engines accept `100.0` and `"100"` as 100, so token budgets must too.
@@ -179,15 +227,18 @@ fn count(value: RawJson<'_>) -> Option<u32> {
 
 /// The top-level members that the gateway acts on, collected during the scan.
 #[derive(Default)]
+#[expect(clippy::struct_excessive_bools, reason = "independent observations")]
 struct TopLevelMembers<'a> {
     model: Option<RawJson<'a>>,
     stream: Option<RawJson<'a>>,
-    stream_options: Option<RawJson<'a>>,
-    include_usage: Option<RawJson<'a>>,
+    stream_options: StreamOptionsMembers<'a>,
     max_tokens: Option<u32>,
     max_completion_tokens: Option<u32>,
     temperature: Option<f64>,
     n: Option<u32>,
+    n_cmpl: Option<u32>,
+    n_predict: Option<u32>,
+    is_output_unlimited: bool,
     prompts: u32,
     prompt: PromptScanner,
     previous_response: Option<String>,
@@ -195,6 +246,17 @@ struct TopLevelMembers<'a> {
     prompt_cache_key: Option<String>,
     cache_salt: Option<RawJson<'a>>,
     engine_control: Option<String>,
+    /// Each member to remove, and whether a member that stays comes before it.
+    control_removals: Vec<(Range<usize>, bool)>,
+    has_kept_member: bool,
+    adapters: Vec<String>,
+    picks_adapters_by_id: bool,
+    has_tools: bool,
+    forbids_tools: bool,
+    hides_output: bool,
+    is_background: bool,
+    /// The sum of the hashes of the members' names.
+    member_names: u64,
     /// A bit for each of `UNIQUE_MEMBERS` that has been read.
     seen: u16,
     repeated: Option<&'static str>,
@@ -203,29 +265,69 @@ struct TopLevelMembers<'a> {
 impl<'a> TopLevelMembers<'a> {
     fn read_member(&mut self, route: Route, reader: &mut JsonReader<'a>, name: &str) -> JsonResult {
         self.check_unique(name);
+        let control = engine::control_member(route, name);
+        if control == Some(ControlAction::Remove) {
+            let member = reader.member_start()..reader.value()?.range().end;
+            if self.control_removals.len() <= MAX_CONTROL_MEMBERS {
+                self.control_removals.push((member, self.has_kept_member));
+            }
+            return Ok(());
+        }
+        self.has_kept_member = true;
+        if !name.starts_with("stream") {
+            self.member_names = self.member_names.wrapping_add(xxh3_64(name.as_bytes()));
+        }
         match name {
             "model" => self.model = Some(reader.value()?),
-            _ if engine::is_control_member(route, name) => {
+            "lora_path" => self.read_adapters(reader)?,
+            "lora" => self.picks_adapters_by_id |= reader.value()?.is_non_empty(),
+            _ if control == Some(ControlAction::Refuse) => {
                 let control = (!reader.value()?.is_null()).then(|| name.chars().take(64).collect());
                 self.engine_control = self.engine_control.take().or(control);
             }
-            "previous_response_id" if matches!(route, Route::Responses | Route::Relayed) => {
+            "query" | "queries" | "documents" | "items" | "text_1" | "text_2" | "data_1" | "data_2" | "texts"
+            | "input" | "inputs" | "messages"
+                if route == Route::Scoring =>
+            {
+                self.prompt.raw_input(reader)?;
+            }
+            "previous_response_id" if matches!(route, Route::Responses | Route::Scoring | Route::Relayed) => {
                 self.previous_response = self.read_id(reader)?;
             }
             _ if !route.is_parsed() => {}
             "stream" => self.stream = Some(reader.value()?),
-            "stream_options" => self.read_stream_options(reader)?,
+            "stream_options" => self.repeated = self.stream_options.read(reader)?.or(self.repeated),
             // Only the limits that the engine honours on this route.
             "max_tokens" if route != Route::Responses => self.max_tokens = count(reader.value()?),
             "max_output_tokens" if route == Route::Responses => self.max_tokens = count(reader.value()?),
             "max_completion_tokens" if route == Route::Chat => self.max_completion_tokens = count(reader.value()?),
             "temperature" => self.temperature = reader.value()?.number(),
             "n" => self.n = count(reader.value()?),
+            "n_cmpl" => self.n_cmpl = self.n_cmpl.max(count(reader.value()?)),
+            "n_predict" if route != Route::Responses => {
+                let value = reader.value()?;
+                self.is_output_unlimited |= value.raw.starts_with('-');
+                self.n_predict = self.n_predict.max(count(value));
+            }
+            "background" if route == Route::Responses => self.is_background |= !is_off(reader.value()?),
+            "tool_choice" => self.forbids_tools = reader.value()?.escaped() == Some("none"),
+            "include_reasoning" | "stream_reasoning" => self.hides_output |= reader.value()?.raw == "false",
+            "use_beam_search" => self.hides_output |= !is_off(reader.value()?),
+            "best_of" => self.hides_output |= count(reader.value()?) > Some(1),
+            "thinking" | "reasoning" => reader.members(|reader, name| {
+                self.hides_output |=
+                    matches!((name, reader.value()?.raw), ("display", r#""omitted""#) | ("exclude", "true"));
+                Ok(())
+            })?,
             "system" | "instructions" => self.prompt.system(reader)?,
             "messages" => self.prompt.messages(reader)?,
             "input" if route == Route::Responses => self.prompt.messages(reader)?,
-            "input" if route == Route::Embeddings => drop(self.prompt.raw_input(reader)?),
-            "tools" | "functions" => self.prompt.tools(reader.value()?),
+            "input" if route == Route::Embeddings => _ = self.prompt.raw_input(reader)?,
+            "tools" | "functions" => {
+                let tools = reader.value()?;
+                self.has_tools |= tools.is_non_empty();
+                self.prompt.tools(tools);
+            }
             "conversation" if route == Route::Responses => self.conversation = self.read_id(reader)?,
             "prompt_cache_key" => self.prompt_cache_key = reader.value()?.text().map(Cow::into_owned),
             "cache_salt" => self.cache_salt = Some(reader.value()?),
@@ -273,36 +375,20 @@ impl<'a> TopLevelMembers<'a> {
         Ok(inner.unwrap_or(outer).text().filter(|id| !id.is_empty()).map(Cow::into_owned))
     }
 
-    fn read_stream_options(&mut self, reader: &mut JsonReader<'a>) -> JsonResult {
-        let options = reader.capture(|options| {
-            options.members(|reader, name| {
-                if name == "include_usage" && self.include_usage.replace(reader.value()?).is_some() {
-                    self.repeated = Some("include_usage");
-                }
-                Ok(())
-            })
-        })?;
-        self.stream_options = Some(options);
+    /// Reads `lora_path`: a name, or a list of them.
+    fn read_adapters(&mut self, reader: &mut JsonReader<'a>) -> JsonResult {
+        if reader.at_array() {
+            return reader.elements(|adapter| self.read_adapters(adapter));
+        }
+        let name = reader.value()?.text().filter(|name| !name.is_empty() && self.adapters.len() <= MAX_ADAPTERS);
+        self.adapters.extend(name.map(Cow::into_owned));
         Ok(())
     }
+}
 
-    /// The edit that turns `include_usage` on. `None` if it is on already, or if `stream_options` is invalid.
-    fn usage_edit(&self, object_at: usize) -> Option<Edit> {
-        let after = |brace: usize| brace + 1..brace + 1;
-        let (range, text) = match (self.stream_options, self.include_usage) {
-            (_, Some(flag)) if matches!(flag.raw, "false" | "null") => (flag.range(), "true"),
-            (_, Some(_)) => return None,
-            (None, None) => (after(object_at), r#""stream_options":{"include_usage":true},"#),
-            (Some(options), None) => match options.raw.strip_prefix('{').map(str::trim_start) {
-                Some("}") => (after(options.range().start), r#""include_usage":true"#),
-                Some(_) => (after(options.range().start), r#""include_usage":true,"#),
-                None if options.is_null() => (options.range(), r#"{"include_usage":true}"#),
-                // Not an object: leave it for the engine to reject.
-                None => return None,
-            },
-        };
-        Some(Edit { range, text: Bytes::from_static(text.as_bytes()) })
-    }
+/// Engines take many spellings for true, such as `1` and `"yes"`.
+fn is_off(flag: RawJson<'_>) -> bool {
+    matches!(flag.raw, "false" | "null")
 }
 
 #[cfg(test)]
@@ -318,7 +404,10 @@ mod tests {
     fn edits_change_only_their_members() {
         let body = r#" { "z":1, "stream_options" : { "x":1 }, "model" :"a", "stream":true}"#;
         let scan = scan(Route::Chat, "", body.as_bytes()).unwrap();
-        let edits = [scan.model.unwrap().renamed("b\"c"), scan.include_usage.unwrap()];
+        let edits = [
+            scan.model.unwrap().renamed("b\"c"),
+            scan.stream_options.unwrap().edit(&[], crate::protocol::stream_options::UsageRequest::Final).unwrap(),
+        ];
         assert_eq!(
             String::from_utf8(EditedBody::new(&Bytes::from(body), edits).into_vec()).unwrap(),
             r#" { "z":1, "stream_options" : {"include_usage":true, "x":1 }, "model" :"b\"c", "stream":true}"#

@@ -3,6 +3,8 @@
 //! They get the original id, model and creation time, lose their opening events, and have their usage and their block
 //! indices corrected.
 
+mod responses;
+
 use bytes::Bytes;
 use serde_json::{Value, json};
 
@@ -22,7 +24,15 @@ pub struct ResumePoint<'a> {
     pub tokens: u64,
 }
 
-/// The state of the text block that was open when an Anthropic stream broke.
+/// How far the rewriting of a stream has got.
+#[derive(Debug, Clone, Copy)]
+pub struct RewriteState {
+    pub block: TextBlockState,
+    /// The next `sequence_number` of a Responses stream.
+    pub sequence: u64,
+}
+
+/// The state of the text block or item that was open when a stream broke.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum TextBlockState {
     /// The continuation has not yet started a block.
@@ -35,7 +45,7 @@ pub enum TextBlockState {
 
 impl ResumePoint<'_> {
     /// Rewrites complete frames of the continuation.
-    pub fn rewrite_events(&self, mut events: &[u8], block: &mut TextBlockState) -> Bytes {
+    pub fn rewrite_events(&self, mut events: &[u8], state: &mut RewriteState) -> Bytes {
         let mut rewritten = Vec::with_capacity(events.len());
         while !events.is_empty() {
             // A frame that ends in LF CR is known to be complete only from the next byte, which may not be in `events`.
@@ -43,9 +53,15 @@ impl ResumePoint<'_> {
             (frame, events) = events.split_at(sse::frame_len(events, 0).unwrap_or(events.len()));
             let data = SseEvent::parse(frame).and_then(|event| serde_json::from_slice::<Value>(&event.data).ok());
             match data.filter(Value::is_object) {
+                Some(data) if self.route == Route::Responses => {
+                    let events = self.rewrite_response_event(data, state);
+                    rewritten.extend(events.iter().flat_map(|data| self.format_event(data).into_bytes()));
+                }
                 Some(data) => {
-                    let events =
-                        renumber_blocks(data, block).into_iter().flatten().filter_map(|data| self.rewrite_event(data));
+                    let events = renumber_blocks(data, &mut state.block)
+                        .into_iter()
+                        .flatten()
+                        .filter_map(|data| self.rewrite_event(data));
                     rewritten.extend(events.flat_map(|data| self.format_event(&data).into_bytes()));
                 }
                 None => rewritten.extend_from_slice(frame),
@@ -102,8 +118,11 @@ impl ResumePoint<'_> {
     fn correct_usage(&self, usage: &mut Value) {
         let count = |usage: &Value, pointer| usage.pointer(pointer).and_then(Value::as_u64);
         let uncached = count(usage, "/input_tokens").unwrap_or(0);
-        let input = count(usage, "/prompt_tokens").map(|input| input.saturating_sub(self.tokens));
-        let changes: [(&str, &dyn Fn(u64) -> u64); 6] = [
+        let input = count(usage, "/prompt_tokens")
+            .or(count(usage, "/input_tokens"))
+            .map(|input| input.saturating_sub(self.tokens));
+        let changes: [(&str, &dyn Fn(u64) -> u64); 7] = [
+            ("/input_tokens_details/cached_tokens", &|count| count.min(input.unwrap_or(count))),
             ("/prompt_tokens", &|count| count.saturating_sub(self.tokens)),
             ("/prompt_tokens_details/cached_tokens", &|count| count.min(input.unwrap_or(count))),
             ("/completion_tokens", &|count| count.saturating_add(self.tokens)),
@@ -119,7 +138,10 @@ impl ResumePoint<'_> {
     }
 
     fn format_event(&self, data: &Value) -> String {
-        match data["type"].as_str().filter(|name| self.route == Route::Messages && !name.contains(['\n', '\r'])) {
+        match data["type"]
+            .as_str()
+            .filter(|name| matches!(self.route, Route::Messages | Route::Responses) && !name.contains(['\n', '\r']))
+        {
             Some(name) => format!("event: {name}\ndata: {data}\n\n"),
             None => format!("data: {data}\n\n"),
         }

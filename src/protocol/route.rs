@@ -16,6 +16,8 @@ pub enum Route {
     Responses,
     Messages,
     Models,
+    /// Reranking, scoring, classifying, pooling and compacting, of which only the input's size and the usage are read.
+    Scoring,
     /// Proxied without parsing the prompt or the reply.
     Relayed,
     /// Served only if `server.passthrough` lists it.
@@ -39,7 +41,19 @@ impl Route {
             (&Method::POST, "/v1/embeddings") => Self::Embeddings,
             (&Method::POST, "/v1/responses") => Self::Responses,
             (&Method::POST, "/v1/messages") => Self::Messages,
-            (&Method::POST, "/v1/rerank" | "/v1/messages/count_tokens") | (&Method::GET, REALTIME) => Self::Relayed,
+            (
+                &Method::POST,
+                "/v1/rerank"
+                | "/v2/rerank"
+                | "/rerank"
+                | "/v1/score"
+                | "/score"
+                | "/v2/embed"
+                | "/pooling"
+                | "/classify"
+                | "/v1/responses/compact",
+            ) => Self::Scoring,
+            (&Method::POST, "/v1/messages/count_tokens") | (&Method::GET, REALTIME) => Self::Relayed,
             (&Method::GET, _) if path == "/v1/models" || path.starts_with("/v1/models/") => Self::Models,
             _ if RELAYED_PREFIXES.iter().any(|prefix| path.starts_with(prefix)) && is_normalized(path) => Self::Relayed,
             _ => Self::Unknown,
@@ -48,7 +62,17 @@ impl Route {
 
     /// Whether the gateway parses this route's prompts and replies.
     pub fn is_parsed(self) -> bool {
-        !matches!(self, Self::Models | Self::Relayed | Self::Unknown)
+        !matches!(self, Self::Models | Self::Scoring | Self::Relayed | Self::Unknown)
+    }
+
+    /// Whether this route's requests count against token budgets.
+    pub fn is_charged(self) -> bool {
+        self.is_parsed() || self == Self::Scoring
+    }
+
+    /// Whether the engine generates tokens for this route.
+    pub fn generates(self) -> bool {
+        matches!(self, Self::Chat | Self::Completions | Self::Responses | Self::Messages)
     }
 
     /// The operation's name in spans, metrics and logs. Those of the parsed routes are OpenTelemetry's.
@@ -58,7 +82,7 @@ impl Route {
             Self::Completions => "text_completion",
             Self::Embeddings => "embeddings",
             Self::Models => "models",
-            Self::Relayed => "relay",
+            Self::Scoring | Self::Relayed => "relay",
             Self::Unknown => "unknown",
         }
     }

@@ -2,7 +2,7 @@
 //!
 //! A frame is an event with its terminating blank line, or a comment line or line break between events.
 
-use std::borrow::Cow;
+use std::{borrow::Cow, ops::Range};
 
 use memchr::memchr2_iter;
 
@@ -20,6 +20,18 @@ pub fn frame_len(bytes: &[u8], from: usize) -> Option<usize> {
         [b'\n', b'\n' | b'\r', ..] | [b'\r', b'\r', ..] => Some(at + 2),
         _ => None,
     })
+}
+
+/// Whether any of these events has an `id` field.
+pub fn has_id(events: &[u8]) -> bool {
+    events.starts_with(b"id:") || memchr::memchr_iter(b'\n', events).any(|at| events[at + 1..].starts_with(b"id:"))
+}
+
+/// Each event in `stream`, with the byte range of its frame.
+pub fn events(stream: &[u8]) -> impl Iterator<Item = (Range<usize>, SseEvent<'_>)> {
+    let frame = |at: usize| Some(at..at + frame_len(&stream[at..], 0)?);
+    let frames = std::iter::successors(frame(0), move |last| frame(last.end));
+    frames.filter_map(|range| Some((range.clone(), SseEvent::parse(&stream[range])?)))
 }
 
 /// The `from` to give [`frame_len`] once more bytes follow an incomplete frame of `len` bytes.

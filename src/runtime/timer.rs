@@ -1,11 +1,15 @@
-//! Waiting for a deadline that keeps moving.
+//! Timers for a deadline that keeps moving, and for a process that may have been paused.
 
 use std::{
-    pin::Pin,
+    pin::{Pin, pin},
     task::{Context, Poll, ready},
 };
 
-use tokio::time::{Instant, Sleep};
+use tokio::{
+    select,
+    task::yield_now,
+    time::{Instant, Sleep, timeout_at},
+};
 
 /// Ready once `due` has come. The timer is reset only if it would fire late or has fired early, so postponing `due`
 /// again and again costs nothing.
@@ -19,5 +23,29 @@ pub fn poll_until(mut timer: Pin<&mut Sleep>, due: Instant, cx: &mut Context<'_>
             return Poll::Ready(());
         }
         timer.as_mut().reset(due);
+    }
+}
+
+/// Like [`tokio::time::timeout_at`], but reads what has arrived before it believes the timer.
+///
+/// When a process continues after a pause, its timers fire before the runtime has looked at its sockets.
+pub async fn timeout_unless_arrived<F: Future>(due: Instant, future: F) -> Option<F::Output> {
+    let mut future = pin!(future);
+    if let Ok(output) = timeout_at(due, &mut future).await {
+        return Some(output);
+    }
+    select! {
+        biased;
+        output = future => Some(output),
+        () = poll_sockets() => None,
+    }
+}
+
+/// Resolves once the runtime has looked at its sockets, and the tasks that this woke have run.
+pub async fn poll_sockets() {
+    /// Each turn takes in up to 1,024 sockets' events.
+    const TURNS: usize = 16;
+    for _ in 0..TURNS {
+        yield_now().await;
     }
 }

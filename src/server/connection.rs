@@ -90,6 +90,8 @@ pub async fn serve<S: HttpService>(
             let mut builder = http2::Builder::new(streams.clone());
             builder
                 .max_concurrent_streams(MAX_STREAMS)
+                // A caller may cancel every stream that it may open. At the default, 20, the whole connection is closed.
+                .max_pending_accept_reset_streams(MAX_STREAMS as usize)
                 .max_header_list_size(MAX_HEAD_BYTES)
                 .max_send_buf_size(MAX_BUFFER_BYTES);
             // Boxed, so that connections in HTTP/1.1 do not pay for its size.

@@ -79,10 +79,14 @@ impl StatusMetrics {
         }
         let results = [("ok", reloads.applied), ("failed", reloads.failed)];
         self.counters_by_label("sluicegate_policy_reloads_total", "Readings of a changed policy.", "result", results)?;
-        let dropped = [("traces", telemetry.dropped_traces), ("access_log", telemetry.dropped_log_lines)];
+        let dropped = [
+            ("traces", telemetry.dropped_traces),
+            ("rejected_spans", telemetry.rejected_spans),
+            ("access_log", telemetry.dropped_log_lines),
+        ];
         self.counters_by_label(
             "sluicegate_telemetry_dropped_total",
-            "Traces and log lines that could not be delivered.",
+            "Traces and log lines that could not be delivered, and spans that the collector rejected.",
             "signal",
             dropped,
         )

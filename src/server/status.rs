@@ -67,6 +67,7 @@ pub struct TelemetryStatus {
     pub tracing: bool,
     pub collector_problem: Option<String>,
     pub dropped_traces: u64,
+    pub rejected_spans: u64,
     pub dropped_log_lines: u64,
 }
 
@@ -105,6 +106,7 @@ impl GatewayStatus {
                 tracing: exporter.is_some(),
                 collector_problem: exporter.and_then(SpanExporter::problem),
                 dropped_traces: exporter.map_or(0, SpanExporter::dropped),
+                rejected_spans: exporter.map_or(0, SpanExporter::rejected_spans),
                 dropped_log_lines: app.telemetry.access_log.dropped(),
             },
         }

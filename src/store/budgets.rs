@@ -11,7 +11,9 @@ use tokio::{
     time::{sleep, timeout},
 };
 
-use super::{BACKGROUND_TIMEOUT, LuaScript, SharedStore, StoreUnavailable, spawn_cleanup, unique_id};
+use super::{
+    BACKGROUND_TIMEOUT, LuaScript, SharedStore, StoreUnavailable, settlements::SETTLEMENT_TTL, spawn_cleanup, unique_id,
+};
 use crate::{call::tenant::BucketLevel, policy::BucketConfig};
 
 /// A lease expires after this long unless it is renewed, which frees the slots of a gateway that has died.
@@ -22,12 +24,18 @@ const LEASE_RETRY_DELAY: Duration = Duration::from_millis(5);
 
 /// Refills a token bucket, then deducts `cost` unless the balance is below the optional minimum, `least`. Returns
 /// whether it deducted, and the balance. The key expires once the bucket is full, since a missing key means full.
+///
+/// With a second key, the deduction is a settlement, and is skipped unless its number is above the one in that key.
 static SPEND: LazyLock<LuaScript> = LazyLock::new(|| {
     LuaScript::new(
         "local capacity, per_ms, cost, least = tonumber(ARGV[1]), ARGV[2] / 1000, tonumber(ARGV[3]), tonumber(ARGV[4])
         local held = redis.call('HMGET', KEYS[1], 'balance', 'at')
         local balance = math.min(capacity, (tonumber(held[1]) or capacity) + math.max(0, now - (tonumber(held[2]) or now)) * per_ms)
         if least and balance < least then return {0, tostring(balance)} end
+        if KEYS[2] then
+            if (tonumber(redis.call('GET', KEYS[2])) or 0) >= tonumber(ARGV[5]) then return {0, tostring(balance)} end
+            redis.call('SET', KEYS[2], ARGV[5], 'EX', ARGV[6])
+        end
         balance = math.min(capacity, balance - cost)
         redis.call('HSET', KEYS[1], 'balance', balance, 'at', now)
         redis.call('PEXPIRE', KEYS[1], math.ceil(math.min((capacity - balance) / per_ms, 1e12)) + 1000)
@@ -51,8 +59,8 @@ static LEASE: LazyLock<LuaScript> = LazyLock::new(|| {
 /// A token bucket whose balance is in the store.
 #[derive(Clone)]
 pub struct SharedBucket {
-    store: Arc<SharedStore>,
-    key: String,
+    pub(super) store: Arc<SharedStore>,
+    pub(super) key: String,
     bucket: BucketConfig,
 }
 
@@ -102,7 +110,7 @@ impl SharedBucket {
     /// suffices. A cost above the capacity is allowed when the bucket is full, and leaves a negative balance.
     pub async fn take(&self, cost: f64) -> Result<(BucketLevel, Option<Duration>), StoreUnavailable> {
         let (capacity, rate) = (self.bucket.capacity(), self.bucket.rate.per_second());
-        let mut spending = Box::pin(self.clone().spend(cost, Some(cost.min(capacity))).fuse());
+        let mut spending = Box::pin(self.clone().spend(cost, cost.min(capacity)).fuse());
         let answer = self.store.client.with_timeout(self.store.policy.timeout.0, &mut spending).await;
         if !spending.is_terminated() {
             // The request proceeds without this answer, so refund the cost if the script still deducts it.
@@ -121,14 +129,18 @@ impl SharedBucket {
         ))
     }
 
-    /// Returns `amount` to the bucket in the background. A negative amount is an extra charge.
-    pub fn refund(self, amount: f64) {
-        if amount != 0.0 {
-            spawn_cleanup(async move { drop(timeout(BACKGROUND_TIMEOUT, self.spend(-amount, None)).await) });
-        }
+    /// Deducts `cost`, unless this gateway's settlement with that number, or a later one, has been applied.
+    pub(super) async fn spend_once(&self, cost: f64, (gateway, serial): (&str, u64)) -> Result<(), StoreUnavailable> {
+        let numbers = [self.bucket.capacity(), self.bucket.rate.per_second(), cost];
+        let keys = [self.key.as_str(), &format!("{}:settled:{gateway}", self.key)];
+        self.store
+            .send_with_keys(&SPEND, &keys, |command| {
+                command.arg(&numbers).arg("").arg(serial).arg(SETTLEMENT_TTL.as_secs())
+            })
+            .await
     }
 
-    async fn spend(self, cost: f64, min_balance: Option<f64>) -> Result<(bool, f64), StoreUnavailable> {
+    async fn spend(self, cost: f64, min_balance: f64) -> Result<(bool, f64), StoreUnavailable> {
         let numbers = [self.bucket.capacity(), self.bucket.rate.per_second(), cost];
         self.store.send(&SPEND, &self.key, |command| command.arg(&numbers).arg(min_balance)).await
     }

@@ -10,7 +10,7 @@ use redis::{Cmd, FromRedisValue, cluster_routing::Slot};
 use serde::Serialize;
 use tokio::{
     sync::Notify,
-    time::{Instant, sleep, timeout},
+    time::{Instant, sleep},
 };
 
 use super::{
@@ -18,8 +18,9 @@ use super::{
     cluster::Topology,
     node,
     node::{RECONNECT_INTERVAL, StoreNode},
+    settlements::Settlements,
 };
-use crate::{policy, upstream::net::Network};
+use crate::{policy, runtime::timer::timeout_unless_arrived, upstream::net::Network};
 
 /// The store is marked down once every operation has timed out for this long. The limit is a duration and not a count,
 /// because one short pause times out many operations at once.
@@ -33,6 +34,7 @@ pub struct StoreClient {
     state: Mutex<StoreClientState>,
     /// Wakes [`Self::maintain_connection`].
     marked_down: Notify,
+    pub(super) settlements: Settlements,
 }
 
 struct StoreClientState {
@@ -65,7 +67,7 @@ impl StoreClient {
             last_failure: None,
             failures: 0,
         };
-        Self { network, state: Mutex::new(state), marked_down: Notify::new() }
+        Self { network, state: Mutex::new(state), marked_down: Notify::new(), settlements: Settlements::default() }
     }
 
     pub(super) fn reconfigure(&self, policy: &policy::StoreConfig) {
@@ -126,16 +128,16 @@ impl StoreClient {
         limit: Duration,
         query: impl Future<Output = Result<T, StoreUnavailable>>,
     ) -> Result<T, StoreUnavailable> {
-        let (answer, state) = (timeout(limit, query).await, &mut *self.state.lock());
+        let (answer, state) = (timeout_unless_arrived(Instant::now() + limit, query).await, &mut *self.state.lock());
         let is_new_streak = state.last_failure.as_ref().is_none_or(|(at, _)| at.elapsed() > MAX_TIMEOUT_STREAK + limit);
-        state.timing_out_since = (answer.is_err() && state.connected().is_some())
+        state.timing_out_since = (answer.is_none() && state.connected().is_some())
             .then(|| state.timing_out_since.filter(|_| !is_new_streak).unwrap_or_else(Instant::now));
         match state.timing_out_since {
             Some(since) if since.elapsed() >= MAX_TIMEOUT_STREAK => self.mark_down(state, node::timeout_message(limit)),
             Some(_) => state.record_failure(node::timeout_message(limit)),
             None => {}
         }
-        answer.map_err(|_| StoreUnavailable).flatten().inspect_err(|_| state.failures += 1)
+        answer.ok_or(StoreUnavailable).flatten().inspect_err(|_| state.failures += 1)
     }
 
     /// Sends `command`, an `EVALSHA`, to the node that has `key`, or fails at once if the store is down. `with_source`

@@ -63,33 +63,29 @@ impl Topology {
 /// Sends `command` to `node`, and follows redirects to the nodes that `peer` finds. Every resend uses `with_source`,
 /// since the next node may not have cached the script. The outer error is why a node could not be reached.
 pub async fn send<T: FromRedisValue>(
-    node: StoreNode,
+    mut node: StoreNode,
     command: Cmd,
     with_source: impl Fn() -> Cmd,
     peer: impl Fn(&str, Option<Slot>) -> Result<StoreNode, String>,
 ) -> Result<RedisResult<T>, String> {
-    let connect = |address: &str, slot| {
-        let (node, address) = (peer(address, slot), address.to_owned());
-        async move {
-            let failed = |problem| format!("cluster node {address}: {problem}");
-            node.map_err(failed)?.connection().await.map_err(failed)
-        }
-    };
-    let mut connection = node.connection().await?;
+    let mut connection = node.clone().connection().await?;
     let mut answer = command.query_async(&mut connection).await;
     for _ in 0..MAX_RESENDS {
         let Err(error) = &answer else { break };
-        answer = match (error.code(), error.redirect_node()) {
-            (Some("NOSCRIPT"), _) => with_source().query_async(&mut connection).await,
-            (Some("MOVED"), Some((address, slot))) => {
-                connection = connect(address, Slot::new(slot)).await?;
-                with_source().query_async(&mut connection).await
-            }
-            // `ASK`: the slot is being migrated, so the redirect holds for this command only.
-            (_, Some((address, _))) => {
-                let (mut importing, mut asking) = (connect(address, None).await?, redis::pipe());
+        let is_moved = error.code() == Some("MOVED");
+        if let Some((address, slot)) = error.redirect_node() {
+            let address = node.redirect_target(address);
+            let failed = |problem| format!("cluster node {address}: {problem}");
+            node = peer(&address, Slot::new(slot).filter(|_| is_moved)).map_err(failed)?;
+            connection = node.clone().connection().await.map_err(failed)?;
+        }
+        answer = match error.code() {
+            Some("NOSCRIPT" | "MOVED") => with_source().query_async(&mut connection).await,
+            // The slot is being migrated, so the redirect holds for this command only.
+            Some("ASK") => {
+                let mut asking = redis::pipe();
                 asking.cmd("ASKING").ignore().add_command(with_source());
-                asking.query_async(&mut importing).await.map(|(value,)| value)
+                asking.query_async(&mut connection).await.map(|(value,)| value)
             }
             _ => break,
         };

@@ -30,12 +30,15 @@ type StoreNodeState = Option<Result<MultiplexedConnection, String>>;
 
 /// A handle on the connection. Dropping the last clone closes it. A failed node is replaced, not reconnected.
 #[derive(Clone)]
-pub struct StoreNode(watch::Receiver<StoreNodeState>);
+pub struct StoreNode {
+    state: watch::Receiver<StoreNodeState>,
+    host: Arc<str>,
+}
 
 impl StoreNode {
     /// Starts connecting in the background.
     pub fn open(network: Arc<dyn Network>, server: Endpoint, policy: policy::StoreConfig) -> Self {
-        let (publish, state) = watch::channel(None);
+        let ((publish, state), host) = (watch::channel(None), server.host().into());
         tokio::spawn(async move {
             tokio::select! {
                 Err(problem) = connect_and_monitor(&*network, &server, &policy, &publish) => drop(publish.send(Some(Err(problem)))),
@@ -43,24 +46,32 @@ impl StoreNode {
             }
             sleep(RECONNECT_INTERVAL).await;
         });
-        Self(state)
+        Self { state, host }
+    }
+
+    /// The `HOST:PORT` that this node means by `address` in a redirect. It writes an IPv6 address without brackets, and
+    /// leaves the host out if it is its own.
+    pub fn redirect_target(&self, address: &str) -> String {
+        let (host, port) = address.rsplit_once(':').unwrap_or((address, ""));
+        let host = if host.is_empty() { &self.host } else { host.trim_matches(['[', ']']) };
+        if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
     }
 
     /// Waits until the connection attempt has ended.
     pub async fn connection(mut self) -> Result<MultiplexedConnection, String> {
-        let state = self.0.wait_for(Option::is_some).await.ok().and_then(|state| state.clone());
+        let state = self.state.wait_for(Option::is_some).await.ok().and_then(|state| state.clone());
         state.unwrap_or_else(|| Err("the gateway is stopping".to_owned()))
     }
 
     /// Resolves with the cause once the connection has failed.
     pub async fn failed(mut self) -> String {
-        drop(self.0.wait_for(|state| matches!(state, Some(Err(_)))).await);
+        drop(self.state.wait_for(|state| matches!(state, Some(Err(_)))).await);
         self.connection().await.err().unwrap_or_default()
     }
 
     /// Whether the connection failed at least [`RECONNECT_INTERVAL`] ago, which is when its task exits.
     pub fn is_due_for_reconnect(&self) -> bool {
-        self.0.has_changed().is_err()
+        self.state.has_changed().is_err()
     }
 }
 
@@ -81,10 +92,10 @@ async fn connect_and_monitor(
         }
     })??;
     // The connection is published only if the server runs a script within `store.timeout`.
-    probe(&mut connection, policy.timeout.0).await?;
+    probe(&mut connection, policy, policy.timeout.0).await?;
     publish.send_replace(Some(Ok(connection.clone())));
     while timeout(HEARTBEAT_INTERVAL, driver.join_next()).await.is_err() {
-        probe(&mut connection, MIN_HEARTBEAT_TIMEOUT.max(policy.timeout.0)).await?;
+        probe(&mut connection, policy, MIN_HEARTBEAT_TIMEOUT.max(policy.timeout.0)).await?;
     }
     Err("the server closed the connection".to_owned())
 }
@@ -106,10 +117,22 @@ async fn connect(
     Ok(connection)
 }
 
-/// Runs a trivial script, which checks both the latency and the permission to run scripts.
-async fn probe(connection: &mut MultiplexedConnection, limit: Duration) -> Result<(), String> {
-    let answer =
-        timeout(limit, redis::cmd("EVAL").arg("return redis.call('TIME')").arg(0).exec_async(connection)).await;
+/// Runs a script that changes nothing. It checks the latency, the permission to run scripts and, since a replica refuses
+/// even a write that has no effect, that the server takes writes.
+async fn probe(
+    connection: &mut MultiplexedConnection,
+    policy: &policy::StoreConfig,
+    limit: Duration,
+) -> Result<(), String> {
+    // The write may also fail for a key that is another node's, or that the user may not touch, which is no fault.
+    const PROBE: &str = "local write = redis.pcall('PERSIST', ARGV[1])
+        if type(write) == 'table' and string.find(write.err or '', 'READONLY') then return write end
+        return redis.call('TIME')";
+    let answer = timeout(
+        limit,
+        redis::cmd("EVAL").arg(PROBE).arg(0).arg(format!("{}:probe", policy.prefix.0)).exec_async(connection),
+    )
+    .await;
     answer.map_err(|_| timeout_message(limit))?.map_err(|error| describe_error(&error))
 }
 
@@ -131,6 +154,7 @@ pub fn describe_error(error: &RedisError) -> String {
         _ if error.kind() == redis::ErrorKind::AuthenticationFailed => {
             "the server refused the user name or password in `store.url`".to_owned()
         }
+        Some("READONLY") => "the server is a read-only replica; point `store.url` at the primary".to_owned(),
         code if code == Some("NOPERM") || message.contains("no permissions") => {
             format!("the store's user lacks a permission: {message}")
         }
@@ -140,5 +164,24 @@ pub fn describe_error(error: &RedisError) -> String {
         _ if error.is_connection_dropped() => format!("{}; if it speaks TLS, use `rediss://`", net::root_cause(error)),
         _ if error.is_io_error() => net::root_cause(error),
         _ => message,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_redirect_may_name_an_ipv6_address_or_no_host() {
+        let node = |host: &str| StoreNode { state: watch::channel(None).1, host: host.into() };
+        for (host, address, target) in [
+            ("a", "b:1", "b:1"),
+            ("a", "::1:7000", "[::1]:7000"),
+            ("a", "[::1]:1", "[::1]:1"),
+            ("a", ":2", "a:2"),
+            ("fd00::1", ":2", "[fd00::1]:2"),
+        ] {
+            assert_eq!(node(host).redirect_target(address), target);
+        }
     }
 }

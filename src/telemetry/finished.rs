@@ -15,6 +15,7 @@ use crate::call::{
 pub struct RequestInfo {
     pub id: String,
     pub method: Method,
+    pub scheme: &'static str,
     /// Without the query, which may hold a key.
     pub path: String,
 }

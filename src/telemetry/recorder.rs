@@ -143,7 +143,12 @@ mod tests {
     fn record_one(recorder: &Recorder, at: Instant) {
         let timeline = Timeline::new(Route::of(&Method::GET, "/"), TraceContext::new(None, None), at);
         let finished = Finished {
-            head: Cow::Owned(RequestInfo { id: String::new(), method: Method::GET, path: String::new() }),
+            head: Cow::Owned(RequestInfo {
+                scheme: "http",
+                id: String::new(),
+                method: Method::GET,
+                path: String::new(),
+            }),
             record: Cow::Borrowed(&timeline.for_telemetry()),
             progress: Cow::default(),
             status: None,

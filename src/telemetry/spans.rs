@@ -12,6 +12,7 @@ use tokio::time::Instant;
 use super::finished::{Finished, RequestEnd};
 use crate::{
     call::timeline::{AttemptRecord, CacheResult, FailureRecord, Phase, PhaseKind, new_span_id},
+    policy::Engine,
     protocol::engine::EngineProfile,
     stats::millis,
 };
@@ -87,6 +88,8 @@ impl SpanBuilder {
                 span.span_kind = SpanKind::Client;
                 attributes.set_if_some("sluicegate.purpose", attempt.map(|attempt| attempt.purpose.name()));
                 attributes.set_if_some("sluicegate.cancelled", cancelled.map(|_| true));
+                attributes.set("http.request.method", finished.head.method.to_string());
+                attributes.set("url.full", format!("{}{}", dispatch.backend.url, finished.head.path));
                 attributes.set("server.address", dispatch.backend.endpoint.host().to_owned());
                 attributes.set("server.port", i64::from(dispatch.backend.endpoint.port()));
                 attributes
@@ -151,6 +154,7 @@ fn request_attributes(finished: &Finished<'_>) -> SpanAttributes {
     let Finished { head, record, progress, .. } = finished;
     let mut attributes = SpanAttributes(Vec::with_capacity(24));
     attributes.set("http.request.method", head.method.to_string());
+    attributes.set("url.scheme", head.scheme);
     attributes.set("url.path", head.path.clone());
     attributes.set_if_some("http.response.status_code", finished.status.map(|status| i64::from(status.as_u16())));
     attributes.set("sluicegate.request_id", head.id.clone());
@@ -169,10 +173,9 @@ fn request_attributes(finished: &Finished<'_>) -> SpanAttributes {
         attributes.set_if_some("gen_ai.request.temperature", request.temperature);
         attributes.set("gen_ai.request.stream", request.stream);
     }
-    attributes.set_if_some(
-        "gen_ai.provider.name",
-        record.dispatches().next_back().map(|dispatch| EngineProfile::of(dispatch.backend.engine()).provider_name),
-    );
+    // It is required, even of a request that reached no engine.
+    let engine = record.dispatches().next_back().map_or(Engine::Auto, |dispatch| dispatch.backend.engine());
+    attributes.set("gen_ai.provider.name", EngineProfile::of(engine).provider_name);
 
     let summary = &progress.summary;
     let reasons = Some(&summary.finish_reasons).filter(|reasons| !reasons.is_empty());

@@ -1,4 +1,4 @@
-//! Detects a backend's kind of engine, its LoRA adapters and its slots. [`EngineProfile`] says what to look for.
+//! Detects a backend's kind of engine, its models and its slots. [`EngineProfile`] says what to look for.
 
 use std::io;
 
@@ -23,8 +23,11 @@ pub async fn probe(monitor: &BackendMonitor, configured: Engine) -> Option<()> {
     if configured == Engine::Auto {
         monitor.backend.set_engine(detect_engine(monitor, &models).await?.kind);
     }
-    *monitor.backend.adapters.lock() = models.adapters().cloned().collect();
-    monitor.report(BackendReport::Adapters(models.adapters().map(|entry| ModelId::of(&entry.id)).collect()));
+    monitor.report(BackendReport::Models {
+        listed: models.names().map(|name| ModelId::of(&name)).collect(),
+        adapters: models.adapter_names().map(|name| ModelId::of(&name)).collect(),
+    });
+    *monitor.backend.models.lock() = models.data;
     monitor.report(BackendReport::Slots(fetch_slots(monitor).await.ok()?));
     Some(())
 }

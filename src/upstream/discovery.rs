@@ -54,9 +54,10 @@ pub async fn watch_backends(
         }
     }
     let (Some(service), mut backoff) = (&source.kubernetes, MIN_BACKOFF) else { return };
+    let mut known = None;
     loop {
         let started = Instant::now();
-        if let Err(problem) = watch(service, is_tls, &*network, &mut report).await {
+        if let Err(problem) = watch(service, is_tls, &*network, &mut known, &mut report).await {
             report(Err(problem));
         }
         // Exponential backoff, with jitter so that a fleet of sidecars does not reconnect to a restarted API server at once.
@@ -86,25 +87,35 @@ fn is_nxdomain(error: &std::io::Error) -> bool {
     ["not known", "No address associated", "does not resolve"].iter().any(|words| error.to_string().contains(words))
 }
 
-/// Lists the Service's slices, and then applies changes to them until the API server ends the watch.
+/// Applies changes to the `known` slices until the API server ends the watch. They are listed only at first, and when
+/// the watch cannot go on from their version, since a list costs the server far more.
 async fn watch(
     service: &KubernetesService,
     is_tls: bool,
     network: &dyn Network,
+    known: &mut Option<EndpointSlices>,
     report: &mut (impl FnMut(DiscoveryResult) + Send),
 ) -> Result<(), String> {
     let api = KubernetesApi::load(service)?;
-    let (mut slices, version) = EndpointSlices::from_list(&api.list(network).await?)?;
-    let mut events = api.watch(network, &version).await?;
+    let slices = match known {
+        Some(slices) => slices,
+        None => known.insert(EndpointSlices::from_list(&api.list(network).await?)?),
+    };
+    let Some(mut events) = api.watch(network, &slices.version).await? else {
+        *known = None;
+        return Ok(());
+    };
     loop {
         let addresses = slices.addresses(service.port.as_ref().map(|port| port.0.as_str()));
         report(
             addresses
                 .map(|addresses| addresses.into_iter().filter_map(|address| Endpoint::at(address, is_tls)).collect()),
         );
-        match events.next().await? {
-            Some(event) if slices.apply(&event)? => {}
-            _ => return Ok(()),
+        let Some(event) = events.next().await.transpose() else { return Ok(()) };
+        let is_current = event.and_then(|event| slices.apply(&event));
+        if is_current != Ok(true) {
+            *known = None;
+            return is_current.map(drop);
         }
     }
 }

@@ -1,16 +1,16 @@
 //! Active health checks. Each opens its own connection, which proves that the backend still accepts new ones.
 
-use std::{pin::pin, time::Duration};
+use std::{pin::pin, sync::atomic::Ordering::Relaxed, time::Duration};
 
 use http::StatusCode;
 use tokio::time::{Instant, sleep, timeout};
 
-use super::{detect, monitor::BackendMonitor, warmup::warm_up};
+use super::{detect, monitor::BackendMonitor, scrape::SleepCheck, warmup::warm_up};
 use crate::{
     balance::{BackendHealth, BackendReport},
     policy::Engine,
     protocol::headers,
-    runtime::descriptors,
+    runtime::{descriptors, timer::timeout_unless_arrived},
     upstream::net,
 };
 
@@ -18,6 +18,8 @@ use crate::{
 const MAX_INTERVAL_WHILE_DOWN: Duration = Duration::from_millis(500);
 /// A backend is down after this many checks in a row time out. One is tolerated, since a busy engine can be slow.
 const MAX_CONSECUTIVE_TIMEOUTS: u32 = 2;
+/// No more checks in a row than this are skipped, however well the engine is doing.
+const MAX_SKIPPED_CHECKS: u32 = 15;
 /// How long engine detection may delay the report that a backend is up.
 const MAX_DETECTION_DELAY: Duration = Duration::from_millis(50);
 /// How often detection is repeated: an engine may gain adapters, or restart with other flags between two checks.
@@ -28,19 +30,30 @@ pub async fn run(monitor: &BackendMonitor) {
     // A reload that replaces a backend's credential starts its checks afresh.
     let (mut current, mut timeouts) =
         (if monitor.pool.is_up(monitor.backend.id) { BackendHealth::Up } else { BackendHealth::Unknown }, 0);
+    let mut sleep_check = SleepCheck::default();
     let (mut detected, mut has_health_route) = (None::<(Engine, Instant)>, true);
     loop {
         let pool = monitor.pool.policy();
         let policy = &pool.health;
         let mut path = if has_health_route { policy.path.0.as_str() } else { detect::MODELS_PATH };
-        let outcome = timeout(policy.timeout.0, check(monitor, &mut path)).await;
-        timeouts = if outcome.is_ok() { 0 } else { timeouts + 1 };
+        if current == BackendHealth::Up && !monitor.pool.is_up(monitor.backend.id) {
+            // A request has found it dead.
+            (current, detected) = (BackendHealth::Down(String::new()), None);
+        }
+        let began = Instant::now();
+        let outcome = timeout_unless_arrived(began + policy.timeout.0, check(monitor, &mut path)).await;
+        // Progress outranks a late check, and a check that took far too long shows that the gateway itself was paused.
+        let is_excused = monitor.backend.activity.has_progress_since(began) || began.elapsed() > 2 * policy.timeout.0;
+        timeouts = if outcome.is_some() || is_excused { 0 } else { timeouts + 1 };
         let health = match outcome {
-            Ok(Some(health)) => health,
-            Err(_) if current != BackendHealth::Up || timeouts >= MAX_CONSECUTIVE_TIMEOUTS => {
+            Some(Some(BackendHealth::Up)) if sleep_check.is_asleep(monitor, policy.interval.0).await => {
+                BackendHealth::Down("it is asleep or paused".to_owned())
+            }
+            Some(Some(health)) => health,
+            None if !is_excused && (current != BackendHealth::Up || timeouts >= MAX_CONSECUTIVE_TIMEOUTS) => {
                 BackendHealth::Down(format!("{path} did not answer within {}", policy.timeout))
             }
-            Ok(None) | Err(_) => current.clone(),
+            Some(None) | None => current.clone(),
         };
         match &health {
             _ if health == current => {}
@@ -69,12 +82,29 @@ pub async fn run(monitor: &BackendMonitor) {
             detected = found.ok().flatten().map(|()| (pool.engine, Instant::now()));
         }
         monitor.report(BackendReport::Health(current.clone()));
-        sleep(if current == BackendHealth::Up {
-            policy.interval.0
+        if current == BackendHealth::Up {
+            until_check_is_due(monitor, policy.interval.0).await;
         } else {
-            policy.interval.0.min(MAX_INTERVAL_WHILE_DOWN)
-        })
-        .await;
+            sleep(policy.interval.0.min(MAX_INTERVAL_WHILE_DOWN)).await;
+        }
+    }
+}
+
+/// Waits for one `interval`, or until a request has found the backend dead. A check that costs the engine a prefill is
+/// skipped while its traffic shows that it works.
+async fn until_check_is_due(monitor: &BackendMonitor, interval: Duration) {
+    let activity = &monitor.backend.activity;
+    for _ in 0..=MAX_SKIPPED_CHECKS {
+        let began = Instant::now();
+        let is_asked_for = timeout(interval, activity.check_now.notified()).await.is_ok();
+        let is_needless = !activity.has_failed.swap(false, Relaxed)
+            && activity.has_progress_since(began)
+            && monitor.backend.profile().health_generates
+            // A gateway's health route also says when it begins to drain.
+            && !monitor.backend.is_gateway.load(Relaxed);
+        if is_asked_for || !is_needless {
+            break;
+        }
     }
 }
 
@@ -89,6 +119,7 @@ async fn check(monitor: &BackendMonitor, path: &mut &str) -> Option<BackendHealt
         response = monitor.get(path).await;
     }
     if let Some(load) = response.as_ref().ok().and_then(|response| headers::parse_load(response.headers())) {
+        monitor.backend.is_gateway.store(true, Relaxed);
         monitor.report(BackendReport::Workload(load));
     }
     let asks_for_tls =

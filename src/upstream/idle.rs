@@ -81,7 +81,7 @@ impl PooledBody {
 
 impl ChunkSource for PooledBody {
     fn poll_chunk(&mut self, cx: &mut Context<'_>) -> Poll<Result<Option<Bytes>, Error>> {
-        self.connection.poll_data(cx).map_err(|error| super::disconnect_error(&error))
+        self.connection.poll_data(cx).map_err(|error| super::exchange::disconnect_error(&error))
     }
 
     fn remaining(&self) -> Option<u64> {

@@ -54,14 +54,35 @@ impl Network for Tcp {
 
 /// Connects to `endpoint`, with a TLS handshake if it is `https://`. Without `tls`, the system's roots are trusted.
 pub async fn dial(network: &dyn Network, endpoint: &Endpoint, tls: Option<&ClientTls>) -> io::Result<Box<dyn Io>> {
+    dial_with_alpn(network, endpoint, tls, None).await
+}
+
+/// Like [`dial`], for a connection that will speak HTTP/2.
+pub async fn dial_http2(
+    network: &dyn Network,
+    endpoint: &Endpoint,
+    tls: Option<&ClientTls>,
+) -> io::Result<Box<dyn Io>> {
+    dial_with_alpn(network, endpoint, tls, Some("h2")).await
+}
+
+async fn dial_with_alpn(
+    network: &dyn Network,
+    endpoint: &Endpoint,
+    tls: Option<&ClientTls>,
+    protocol: Option<&str>,
+) -> io::Result<Box<dyn Io>> {
     let stream = network.connect(endpoint.host(), endpoint.port()).await?;
     if !endpoint.is_tls() {
         return Ok(stream);
     }
-    let config = tls
+    let mut config = tls
         .and_then(|tls| tls.config.0.clone())
         .map_or_else(|| tls::client_config(None, None), Ok)
         .map_err(io::Error::other)?;
+    if let Some(protocol) = protocol {
+        std::sync::Arc::make_mut(&mut config).alpn_protocols = vec![protocol.into()];
+    }
     let name = tls.and_then(|tls| tls.server_name.as_deref()).unwrap_or(endpoint.host()).to_owned();
     Ok(Box::new(
         Box::pin(TlsConnector::from(config).connect(name.try_into().map_err(io::Error::other)?, stream)).await?,

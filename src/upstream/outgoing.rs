@@ -8,10 +8,10 @@ use tokio::time::Instant;
 
 use crate::{
     call::Attempt,
-    protocol::{engine, headers, http1::EncodedRequest},
+    protocol::{engine, headers, http1::EncodedRequest, stream_options::UsageRequest},
 };
 
-pub fn request(attempt: &Attempt, now: Instant) -> EncodedRequest {
+pub fn request(attempt: &Attempt, usage: UsageRequest, now: Instant) -> EncodedRequest {
     let Attempt { call, backend, .. } = attempt;
     let own = own_headers(attempt, now);
     let is_passed_on = |name: &HeaderName| {
@@ -19,6 +19,8 @@ pub fn request(attempt: &Attempt, now: Instant) -> EncodedRequest {
         name != headers::IDEMPOTENCY_KEY
             && (call.target.pool.trust_callers || !engine::is_control_header(name))
             && (backend.credential.is_none() || name != headers::API_KEY)
+            // A compressed message could not be checked for its model.
+            && (name != header::SEC_WEBSOCKET_EXTENSIONS || call.caller.settings.models.is_none())
             && own.iter().all(|(own, _)| own != name)
     };
     let own = own.iter().map(|(name, value)| (name, value));
@@ -27,7 +29,7 @@ pub fn request(attempt: &Attempt, now: Instant) -> EncodedRequest {
         &call.method,
         (&backend.host, backend.endpoint.base(), call.target.uri.as_deref().unwrap_or(&call.uri)),
         sent,
-        call.outgoing_body(),
+        call.outgoing_body(usage),
     )
 }
 

@@ -7,8 +7,8 @@ const ONCE: &str = "retry: {attempts: 1}";
 /// A gateway whose only backend has just had its breaker opened.
 async fn opened() -> (Gate, Mock) {
     let (gate, mock) = one(ONCE, [Script::error(500)]).await;
-    for _ in 0..5 {
-        assert_eq!(gate.chat().await.status, 500);
+    for caller in ["a", "b", "c", "d", "e"] {
+        assert_eq!(gate.chat().key(caller).await.status, 500);
     }
     (gate, mock)
 }

@@ -48,7 +48,7 @@ async fn it_is_live_and_survives_its_first_caller() {
 
 #[tokio::test(start_paused = true)]
 async fn it_stops_when_its_last_caller_leaves() {
-    for script in [slow(), slow().after(secs(60))] {
+    for script in [slow(), slow().after(secs(30))] {
         let (gate, mock) = under(EXACT, [script]).await;
         let callers = [ask(&gate).spawn(), ask(&gate).spawn()];
         for (caller, left) in callers.into_iter().zip([1, 0]) {

@@ -1,4 +1,4 @@
-//! The WebSocket at `/v1/realtime`. It is relayed as bytes, so these send no frames.
+//! The WebSocket at `/v1/realtime`. It is relayed as bytes, so most of these send no frames.
 
 use std::sync::Arc;
 
@@ -97,4 +97,46 @@ async fn a_socket_ends_with_its_engine_its_deadline_or_the_drain() {
 async fn an_engine_that_switches_unasked_has_failed() {
     let (gate, _mock) = one("", [Script::bare(101)]).await;
     gate.chat().await.assert_error(502, "backend_failed", "switched protocols");
+}
+
+/// A caller's text frame, masked.
+fn frame(text: &str, first_byte: u8) -> Vec<u8> {
+    let header = [first_byte, 0x80 | u8::try_from(text.len()).unwrap(), 1, 2, 3, 4];
+    header
+        .into_iter()
+        .chain(text.bytes().zip([1, 2, 3, 4].into_iter().cycle()).map(|(byte, mask)| byte ^ mask))
+        .collect()
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_tenants_models_bind_the_messages_too() {
+    let allowed = frame(r#"{"type":"session.update","model":"voice"}"#, 0x81);
+    let in_two_frames = [frame(r#"{"mo"#, 0x01), frame("", 0x89), frame(r#"del":"other"}"#, 0x80)].concat();
+    for refused in
+        [frame(r#"{"session":{"model":"other"}}"#, 0x81), in_two_frames, frame(r#"{"a":NaN,"model":"other"}"#, 0x81)]
+    {
+        let (gate, _) = echoing("", "tenants: {t: {api_keys: key, models: voice}}").await;
+        let mut socket = dial(&gate, "?model=voice").await.0;
+        socket.write_all(&allowed).await.unwrap();
+        settle().await;
+        socket.write_all(&refused).await.unwrap();
+        let mut echo = Vec::new();
+        socket.read_to_end(&mut echo).await.unwrap();
+        assert_eq!(echo, [b"hello", &allowed[..], &[0x88, 2, 0x03, 0xf0]].concat());
+        gate.assert_idle().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_browsers_key_is_accepted_as_a_subprotocol_and_not_passed_on() {
+    let (gate, heads) = echoing("", "tenants: {t: {api_keys: secret}}").await;
+    for (key, status) in [("wrong", 401), ("secret", 101)] {
+        let mut stream = gate.net().open("gateway").await;
+        let headers = format!(
+            "connection: Upgrade\r\nupgrade: websocket\r\nsec-websocket-key: abc\r\nsec-websocket-protocol: realtime, openai-insecure-api-key.{key}"
+        );
+        stream.write_all(format!("GET /v1/realtime HTTP/1.1\r\n{headers}\r\n\r\n").as_bytes()).await.unwrap();
+        assert!(head(&mut stream).await.starts_with(&format!("HTTP/1.1 {status}")));
+    }
+    assert!(heads.lock()[0].contains("sec-websocket-protocol: realtime\r\n") && !heads.lock()[0].contains("secret"));
 }

@@ -13,7 +13,8 @@ async fn any_failure_before_the_first_event_moves_to_another_backend() {
         Script::bare(200).send("{\"choices\":").reset(),
     ]);
     for failure in failures {
-        let (gate, a, _b) = two("", failure, Script::events().send(delta("a")).send(DONE)).await;
+        let (gate, a, _b) =
+            two("timeouts: {first_token: 30s}", failure, Script::events().send(delta("a")).send(DONE)).await;
         let answer = gate.stream().await;
         assert_eq!((answer.text(), answer.backend()), (&*(delta("a") + DONE), "b"));
         assert_eq!(answer.header("x-sluicegate-attempts"), Some("2"));

@@ -6,7 +6,7 @@ use crate::support::*;
 async fn relayed_routes_pass_without_being_read() {
     let net = Net::default();
     let mock = net.mock("a", [Script::bare(201).send("not JSON")]);
-    let gate = net.gate("{server: {passthrough: [tokenize, /lora/*]}, pools: {p: {backends: a}}}").await;
+    let gate = net.gate("{server: {passthrough: [detokenize, /lora/*]}, pools: {p: {backends: a}}}").await;
     for (method, path) in [
         ("POST", "/v1/audio/speech"),
         ("POST", "/v1/images/generations"),
@@ -15,7 +15,7 @@ async fn relayed_routes_pass_without_being_read() {
         ("GET", "/v1/responses/resp_1?stream=true"),
         ("DELETE", "/v1/responses/resp_1"),
         ("POST", "/v1/responses/resp_1/cancel"),
-        ("POST", "/tokenize"),
+        ("POST", "/detokenize"),
         ("GET", "/lora/list"),
     ] {
         let answer = gate.ask(method, path).await;
@@ -79,7 +79,10 @@ async fn models_are_the_union_of_what_would_be_routed() {
         .iter()
         .map(|model| (model["id"].as_str().unwrap(), model["owned_by"].as_str().unwrap()))
         .collect();
-    assert_eq!(models, [("smol", "llamacpp"), ("named", "llamacpp"), ("org/big", "vllm"), ("default", "vllm")]);
+    assert_eq!(
+        models,
+        [("smol", "llamacpp"), ("named", "llamacpp"), ("org/big", "vllm"), ("default", "vllm"), ("away", "sluicegate")]
+    );
     assert_eq!((&list["object"], &list["data"][0]["meta"]["n_ctx"]), (&json!("list"), &json!(4096)));
 
     assert_eq!(gate.ask("GET", "/v1/models/org%2Fbig").await.json()["id"], "org/big");

@@ -73,7 +73,7 @@ async fn comments_are_relayed_but_are_not_a_first_token() {
 async fn the_gateway_adds_nothing_to_a_quiet_stream() {
     let first = format!("id: 1\n{}", delta("a"));
     let (gate, _mock) =
-        one("", [Script::events().send(first.clone()).sleep(secs(50)).send(": ping\n").send(DONE)]).await;
+        one("", [Script::events().send(first.clone()).sleep(secs(40)).send(": ping\n").send(DONE)]).await;
     assert_eq!(gate.stream().await.text(), [&first, ": ping\n", DONE].concat());
 }
 
@@ -132,18 +132,24 @@ async fn a_killed_llama_cpp_ends_in_an_error_event() {
 
 #[tokio::test(start_paused = true)]
 async fn error_events_are_in_the_dialect_that_each_sdk_raises() {
-    let first = |name| capture(name).split_inclusive("\n\n").next().unwrap().to_owned();
+    let first = |name| {
+        let (events, token) = (capture(name), capture(name).find("delta").unwrap());
+        events[..token + events[token..].find("\n\n").unwrap() + 2].to_owned()
+    };
     let nameless = "data: {\"error\":{\"message\":\"out of memory\"}}\n\n";
     for (path, script, saying) in [
         ("/v1/responses", Script::events().send(first("responses.sse")).reset(), "broke"),
         ("/v1/messages", Script::events().send(first("messages.sse")).reset(), "broke"),
         ("/v1/messages", Script::events().send(first("messages.sse")).send(nameless), "out of memory"),
     ] {
-        let (gate, _mock) = one("", [script]).await;
+        let (gate, _mock) = one("retry: {resume: false}", [script]).await;
         let answer = gate.post(path, &streamed("hi")).await;
-        let last = answer.events().pop().unwrap();
+        let last = answer.events().into_iter().rfind(|event| event["type"] != "response.failed").unwrap();
         assert!(answer.text().contains("\n\nevent: error\ndata: "), "{}", answer.text());
-        assert_eq!((&last["type"], answer.stream_error()), (&json!("error"), json!("backend_failed")));
+        assert_eq!(
+            json!([last["type"], last["error"]["code"], answer.intact]),
+            json!(["error", "backend_failed", true])
+        );
         assert!(last["error"]["message"].as_str().unwrap().contains(saying), "{last}");
     }
 }

@@ -2,6 +2,7 @@
 
 mod authority;
 mod caller;
+mod captured;
 mod chaos;
 mod gate;
 mod load;
@@ -15,7 +16,7 @@ pub use http::StatusCode;
 pub use serde_json::{Value, json};
 pub use tokio::time::{Instant, sleep};
 
-pub use self::{authority::*, caller::*, chaos::*, gate::*, load::*, mock::*, pipes::*, process::*};
+pub use self::{authority::*, caller::*, captured::*, chaos::*, gate::*, load::*, mock::*, pipes::*, process::*};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const DONE: &str = "data: [DONE]\n\n";

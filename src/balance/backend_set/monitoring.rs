@@ -22,7 +22,8 @@ const SCRAPE_INTERVAL_PER_BACKEND: Duration = Duration::from_millis(125);
 const SCRAPE_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
 
 impl BackendSet {
-    /// How often to scrape a backend's metrics, or `None` while neither its limit nor routing has a use for them.
+    /// How often to scrape a backend's metrics, or `None` while they are of no use to its limit, to routing or to a
+    /// silent attempt.
     pub fn scrape_plan(&self, state: &BackendState, now: Instant) -> Option<ScrapePlan> {
         let in_flight = state.in_flight();
         let for_limit = match self.policy.concurrency {
@@ -37,7 +38,10 @@ impl BackendSet {
             && self.last_sent.is_some_and(|sent| now - sent < SCRAPE_IDLE_TIMEOUT);
         let for_routing = is_routing_by_load
             .then(|| SCRAPE_INTERVAL_PER_BACKEND.mul_f64(self.states.len() as f64).max(SCRAPE_INTERVAL));
-        Some(ScrapePlan { in_flight, interval: for_limit.or(for_routing).filter(|_| state.is_up())? })
+        let for_progress =
+            state.backend.activity.is_watched().then(|| state.backend.probe_interval(self.policy.timeouts));
+        let interval = for_limit.or(for_routing).filter(|_| state.is_up()).into_iter().chain(for_progress).min()?;
+        Some(ScrapePlan { interval, in_flight })
     }
 
     /// What to send to a backend that has come up, hottest first. There is no warm-up if no other backend is usable,
@@ -57,14 +61,17 @@ impl BackendSet {
                 // A backend that is down may be restarting, and would come back with an empty cache.
                 if matches!(health, BackendHealth::Down(_)) {
                     self.pickers.prefix_affinity.reset_backend(state.index);
-                    state.adapters.loaded.clear();
+                    state.models.loaded_adapters.clear();
                 }
                 state.set_health(health, now);
             }
             BackendReport::Slots(slots) => state.limit.set_reported_slots(slots),
-            BackendReport::Adapters(listed) => state.adapters.listed = listed,
+            BackendReport::Models { listed, adapters } => {
+                (state.models.listed, state.models.adapters) =
+                    (listed.into_iter().collect(), adapters.into_iter().collect());
+            }
             BackendReport::Metrics { gauges, loaded_adapters, in_flight } => {
-                state.adapters.loaded = loaded_adapters;
+                state.models.loaded_adapters = loaded_adapters;
                 state.limit.record_gauges(gauges, in_flight, now);
                 // Whatever this gateway did not send is other gateways', as is the same share of the engine's queue.
                 let total = f64::from(gauges.running) + f64::from(gauges.waiting);

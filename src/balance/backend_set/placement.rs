@@ -74,18 +74,29 @@ impl BackendSet {
     /// The usable backends that could serve a request, with their positions, including any that have already failed it.
     ///
     /// A resumed stream needs an engine that can continue it. A request for a stored response needs the backend that it
-    /// is pinned to. Otherwise, a request for a LoRA adapter needs a backend that lists the adapter.
+    /// is pinned to. Otherwise, a model that some backends list goes only to those. A backend whose list is not known may
+    /// have it too, unless it is a LoRA adapter.
     pub fn eligible<'a>(
         &'a self,
         hints: &'a RoutingHints,
         now: Instant,
     ) -> impl Iterator<Item = (usize, &'a BackendState)> + Clone {
-        let has_adapter = |state: &BackendState| state.adapters.listed.contains(&hints.model);
-        let is_adapter = self.states.iter().any(|state| !state.is_leaving && has_adapter(state));
+        self.capable(hints).filter(move |(_, state)| state.breaker.admits(now))
+    }
+
+    /// Like [`eligible`](Self::eligible), but whatever their breakers.
+    pub fn capable<'a>(&'a self, hints: &'a RoutingHints) -> impl Iterator<Item = (usize, &'a BackendState)> + Clone {
+        let lister = self.states.iter().find(|state| !state.is_leaving && state.models.listed.contains(&hints.model));
+        let has_model = move |state: &BackendState| {
+            lister.is_none_or(|lister| {
+                state.models.listed.contains(&hints.model)
+                    || state.models.listed.is_empty() && !lister.models.adapters.contains(&hints.model)
+            })
+        };
         self.states.iter().enumerate().filter(move |(_, state)| {
-            state.is_usable(now)
+            state.is_up()
                 && hints.continues.is_none_or(|route| continuation::is_supported(state.backend.engine(), route))
-                && hints.pinned_backend.map_or(!is_adapter || has_adapter(state), |pinned| pinned == state.backend.id)
+                && hints.pinned_backend.map_or_else(|| has_model(state), |pinned| pinned == state.backend.id)
         })
     }
 
@@ -93,7 +104,12 @@ impl BackendSet {
         let mut candidates = std::mem::take(&mut self.candidates);
         // A backend that has failed this request is used again only if there is no other, and only after its backoff.
         let last_failure = |state: &BackendState| request.tried.iter().rfind(|tried| tried.backend == state.backend.id);
-        let eligible = self.eligible(&request.hints, now);
+        let capable = self.capable(&request.hints);
+        // Only a first attempt may be exempt, so that a failing fleet is sent no retries.
+        let may_be_exempt = request.tried.is_empty() && capable.clone().all(|(_, state)| !state.breaker.admits(now));
+        let eligible = capable.filter(|(_, state)| {
+            state.breaker.admits(now) || may_be_exempt && state.breaker.attribution.exempts(request.fingerprint)
+        });
         let any_untried = eligible.clone().any(|(_, state)| last_failure(state).is_none());
         let allowed = eligible
             .filter(|(_, state)| last_failure(state).is_none_or(|tried| !any_untried && tried.not_before <= now));
@@ -204,7 +220,7 @@ impl BackendSet {
             let is_listed = self.states.iter().any(|state| state.backend.id == pinned && !state.is_leaving);
             return if is_listed { Refusal::PinnedBackendUnusable } else { Refusal::PinnedBackendRemoved };
         }
-        let open = self.states.iter().filter(|state| state.is_up() && !state.is_usable(now));
+        let open = self.capable(&request.hints).map(|(_, state)| state).filter(|state| !state.is_usable(now));
         let cooldowns = open.map(|state| state.breaker.cooldown_end(now).map_or(Duration::ZERO, |end| end - now));
         cooldowns.min().map_or(Refusal::AllDown, Refusal::AllBreakersOpen)
     }

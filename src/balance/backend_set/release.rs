@@ -1,11 +1,14 @@
 //! Frees an attempt's slot, and feeds its outcome to the limit, the load estimate, the prefix index and the breaker.
 
+use std::sync::atomic::Ordering::Relaxed;
+
 use tokio::time::Instant;
 
 use super::BackendSet;
 use crate::{
     balance::{
         circuit_breaker::BreakerVerdict,
+        concurrency_limit::LimitSignal,
         grant::{LeaseOutcome, SlotGrant},
         outlier_ejection,
         report::BackendHealth,
@@ -25,12 +28,20 @@ impl BackendSet {
         state.limit.record_end(grant.sent_request, outcome.limit_signal, now);
         state.load.record_end(grant.sent_request.serial, now);
         state.counters.failures += u64::from(outcome.is_failure);
+        if outcome.is_failure || matches!(outcome.limit_signal, LimitSignal::Busy) {
+            state.backend.activity.has_failed.store(true, Relaxed);
+        }
         if outcome.is_unreachable {
             affinity.reset_backend(state.index);
-            // It is down until its next health check, so that requests are held and do not spend their attempts on it.
-            if !self.policy.queue.cold_start_wait.0.is_zero() {
-                state.health = BackendHealth::Down("it could not be reached".to_owned());
-            }
+        }
+        // It is down until a health check passes, so that other requests do not try it.
+        let is_down = outcome.is_down || outcome.is_unreachable && !self.policy.queue.cold_start_wait.0.is_zero();
+        if is_down && state.is_up() {
+            state.health = BackendHealth::Down("it could not be reached".to_owned());
+            state.backend.activity.check_now.notify_one();
+        }
+        if outcome.is_credential_refused || outcome.usage.is_some() {
+            state.refuses_credential = outcome.is_credential_refused;
         }
         match outcome.usage {
             Some(usage) => self.record_complete_reply(position, grant, usage, outcome.first_token, now),
@@ -100,6 +111,13 @@ impl BackendSet {
         {
             verdict = BreakerVerdict::Neutral;
         }
-        self.states[position].breaker.record(grant.permit, verdict, policy, now)
+        let breaker = &mut self.states[position].breaker;
+        match verdict {
+            BreakerVerdict::Success => breaker.attribution.record_success(),
+            BreakerVerdict::Neutral => {}
+            BreakerVerdict::Failure if outcome.is_unreachable => breaker.attribution.blame_backend(),
+            BreakerVerdict::Failure => breaker.attribution.record_failure(grant.fingerprint, now),
+        }
+        breaker.record(grant.permit, verdict, policy, now)
     }
 }

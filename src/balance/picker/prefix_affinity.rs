@@ -86,7 +86,9 @@ impl Picker for PrefixAffinity {
         self.index.look_up(&prefix.chunks, &mut self.lookup);
         self.common_chunks =
             self.lookup.popularity.iter().take_while(|chunk| chunk.backends >= COMMON_PREFIX_POPULARITY).count();
-        let Some(key) = request.hints.session.or_else(|| home_key(prefix, self.common_chunks)) else {
+        let Some(key) =
+            request.hints.session.or(request.hints.agent_session).or_else(|| home_key(prefix, self.common_chunks))
+        else {
             // There is no prompt to match, as in an embedding.
             return LeastLoaded.pick(request, candidates, backends, may_wait);
         };
@@ -249,6 +251,7 @@ impl PrefixAffinity {
         match is_home {
             true if request.hints.session.is_some() => RoutingReason::Session,
             _ if has_longest_match && cached > self.common_chunks => RoutingReason::Prefix,
+            true if request.hints.agent_session.is_some() => RoutingReason::Session,
             true => RoutingReason::Home,
             false if has_adapter_loaded(chosen, request) => RoutingReason::Adapter,
             false if has_longest_match => RoutingReason::Prefix,
@@ -282,7 +285,7 @@ impl PrefixAffinity {
 }
 
 fn has_adapter_loaded(backend: &BackendState, request: &PickRequest) -> bool {
-    backend.adapters.loaded.contains(&request.hints.model)
+    backend.models.loaded_adapters.contains(&request.hints.model)
 }
 
 /// The key that a conversation is hashed to its home by: the first chunk that is unique to it, which all its later

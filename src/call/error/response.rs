@@ -7,7 +7,11 @@ use http::{HeaderMap, HeaderValue, header};
 use super::{Error, Fault};
 use crate::{
     call::reply::{Reply, ReplyBody},
-    protocol::{envelope::ErrorEnvelope, headers, route::Dialect},
+    protocol::{
+        envelope::{self, ErrorEnvelope},
+        headers,
+        route::Dialect,
+    },
 };
 
 /// The official SDKs ignore a longer wait.
@@ -18,7 +22,13 @@ impl Error {
     pub fn into_reply(mut self, dialect: Dialect) -> Reply {
         let (status, mut headers) = (self.status, mem::take(&mut self.headers));
         self.add_retry_advice(&mut headers);
-        let body = self.engine_body.take().unwrap_or_else(|| {
+        // A failed response has its cause where no client looks for that of an HTTP error.
+        let cause = self
+            .engine_body
+            .as_deref()
+            .filter(|_| dialect == Dialect::Responses)
+            .and_then(envelope::failed_response_error);
+        let body = cause.or_else(|| self.engine_body.take()).unwrap_or_else(|| {
             headers.remove(header::CONTENT_TYPE);
             headers.remove(header::CONTENT_ENCODING);
             ErrorEnvelope { dialect, status, code: self.code.name(), message: &self.message }.body()
@@ -29,16 +39,22 @@ impl Error {
         reply
     }
 
-    /// The SDKs retry 429 and 5xx twice unless told not to, which would triple what the gateway has already tried.
+    /// Engines that are busy or away are worth another try, after a pause. Otherwise, once the gateway has retried, clients
+    /// are told not to: the SDKs would do it twice more, which would triple the load of a request that keeps failing.
     fn add_retry_advice(&self, headers: &mut HeaderMap) {
-        let wait = self.retry_after.or((self.fault == Fault::Busy).then_some(Duration::from_secs(1)));
+        // A proxy in front of an engine answers 408, 502 or 504 while that is away.
+        let is_away = self.is_disconnect
+            || self.fault == Fault::Gone
+            || self.engine_status.is_some_and(|status| matches!(status.as_u16(), 408 | 502 | 504));
+        let is_transient = is_away || self.fault == Fault::Busy;
+        let wait = self.retry_after.or(is_transient.then_some(Duration::from_secs(1)));
         if let Some(wait) = wait {
             let millis = u64::try_from(wait.min(MAX_RETRY_AFTER).as_micros().div_ceil(1000)).unwrap_or(u64::MAX);
             headers.insert(header::RETRY_AFTER, millis.div_ceil(1000).max(1).into());
             headers.insert(headers::RETRY_AFTER_MS, millis.max(1).into());
         }
         if self.retries_spent || wait.is_some() {
-            let worthwhile = !self.retries_spent && wait.is_some_and(|wait| wait <= MAX_RETRY_AFTER);
+            let worthwhile = (is_transient || !self.retries_spent) && wait.is_some_and(|wait| wait <= MAX_RETRY_AFTER);
             headers.insert(headers::SHOULD_RETRY, HeaderValue::from_static(if worthwhile { "true" } else { "false" }));
         }
     }

@@ -17,6 +17,7 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use super::{
+    KeepAliveTimer,
     engine_reply::EngineReply,
     events::{BodyStep, StreamFailure},
     outcome::{End, Outcome, Progress},
@@ -54,6 +55,7 @@ struct BodyState {
     end_hooks: SmallVec<[EndHook; USUAL_HOOKS]>,
     first_token_hook: Option<Box<dyn FnOnce() + Send>>,
     cancellation: Option<BodyCancellation>,
+    keep_alive: Option<KeepAliveTimer>,
 }
 
 /// Where the rest of a body comes from.
@@ -128,8 +130,9 @@ impl ReplyBody {
     /// Puts a layer's source between this body and the caller. The end hooks added so far stay with the inner body.
     pub fn wrap(self, source: impl FnOnce(Self) -> Box<dyn BodySource>) -> Self {
         let (progress, served, is_stream) = (self.0.progress.clone(), self.0.served.clone(), self.0.is_stream);
+        let read_timeout = self.0.read_timeout;
         let mut outer = Self::from_source(source(self), progress);
-        (outer.0.served, outer.0.is_stream) = (served, is_stream);
+        (outer.0.served, outer.0.is_stream, outer.0.read_timeout) = (served, is_stream, read_timeout);
         outer
     }
 
@@ -147,6 +150,7 @@ impl ReplyBody {
             end_hooks: SmallVec::new(),
             first_token_hook: None,
             cancellation: None,
+            keep_alive: None,
         }))
     }
 
@@ -201,6 +205,22 @@ impl ReplyBody {
         self.0.cancellation = self.0.result.is_none().then_some(BodyCancellation { token, dialect, error });
     }
 
+    /// Whether how it ends is known, with nothing more to wait for.
+    pub fn is_settled(&self) -> bool {
+        self.0.result.is_some()
+    }
+
+    /// Sends a comment whenever `timer` finds the stream silent. The body must be whole events.
+    pub fn keep_alive(&mut self, mut timer: KeepAliveTimer) {
+        timer.record_sent(&self.0.ready);
+        self.0.keep_alive = Some(timer);
+    }
+
+    /// Ends a wrapped body as its wrapper has ended, and hands on what it observed.
+    pub fn finish_into(self, outcome: &mut Outcome) {
+        *outcome = self.finish(outcome.end.clone());
+    }
+
     /// Reads a body that a layer has [wrapped](Self::wrap). A failure's event is left in the step's `end`, and the
     /// end hooks wait for [`finish`](Self::finish).
     pub fn poll_step(&mut self, cx: &mut Context<'_>) -> Poll<BodyStep> {
@@ -222,6 +242,12 @@ impl ReplyBody {
     }
 }
 
+impl Default for ReplyBody {
+    fn default() -> Self {
+        Self::whole(Bytes::new(), Progress::default())
+    }
+}
+
 impl BodyState {
     /// Moves on by one step, which may have no bytes.
     fn poll_origin(&mut self, cx: &mut Context<'_>) -> Poll<()> {
@@ -230,9 +256,17 @@ impl BodyState {
             return Poll::Ready(());
         }
         let step = match &mut self.origin {
-            BodyOrigin::Engine(engine) => ready!(engine.poll_step(&mut self.progress, cx)),
-            BodyOrigin::Layer(source) => ready!(source.poll_step(&mut self.progress, cx)),
-            BodyOrigin::None => BodyStep { bytes: Bytes::new(), end: Some(Ok(())) },
+            BodyOrigin::Engine(engine) => engine.poll_step(&mut self.progress, cx),
+            BodyOrigin::Layer(source) => source.poll_step(&mut self.progress, cx),
+            BodyOrigin::None => Poll::Ready(BodyStep { bytes: Bytes::new(), end: Some(Ok(())) }),
+        };
+        let step = match (step, &mut self.keep_alive) {
+            (step, None) => ready!(step),
+            (Poll::Pending, Some(timer)) => BodyStep { bytes: ready!(timer.poll_comment(cx)), end: None },
+            (Poll::Ready(step), Some(timer)) => {
+                timer.record_sent(&step.bytes);
+                step
+            }
         };
         self.apply(step);
         Poll::Ready(())
@@ -334,7 +368,7 @@ impl Body for ReplyBody {
         let remaining = match &self.0.origin {
             _ if self.0.is_stream => None,
             _ if self.0.result.is_some() => Some(0),
-            BodyOrigin::Engine(engine) => engine.upstream.source.remaining(),
+            BodyOrigin::Engine(engine) => engine.upstream.remaining(),
             BodyOrigin::Layer(source) => source.remaining(),
             BodyOrigin::None => Some(0),
         };

@@ -50,8 +50,11 @@ impl EngineReply {
         let now = Instant::now();
         let mut step = match (chunk, &mut self.events) {
             (Ok(Some(chunk)), Some(events)) => {
-                let before = events.count;
+                let (before, prefilled) = (events.count, progress.summary.prefilled);
                 let step = events.push(chunk, progress, now);
+                if progress.summary.prefilled > prefilled {
+                    self.upstream.timeouts.wait_for(AttemptPhase::FirstToken, now);
+                }
                 if let Some(partial_answer) = &mut events.partial_answer
                     && !self
                         .upstream
@@ -67,7 +70,7 @@ impl EngineReply {
             (Ok(Some(bytes)), None) => {
                 self.has_advanced = true;
                 // hyper does not poll a body again once its declared length is sent.
-                BodyStep { bytes, end: (self.upstream.source.remaining() == Some(0)).then_some(Ok(())) }
+                BodyStep { bytes, end: (self.upstream.remaining() == Some(0)).then_some(Ok(())) }
             }
             (Ok(None), Some(events)) => {
                 let step = events.close(progress, now);
@@ -77,7 +80,7 @@ impl EngineReply {
             (Err(error), _) => self.fail(Bytes::new(), error),
         };
         if self.has_advanced {
-            self.upstream.timeouts.wait_for(AttemptPhase::NextChunk, now);
+            self.upstream.timeouts.record_token(now);
         }
         if let (None, Err(error)) = (&step.end, self.upstream.timeouts.check(now)) {
             step = self.fail(step.bytes, error);

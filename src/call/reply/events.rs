@@ -3,7 +3,7 @@
 //! Only whole events are passed on, so an error event can always follow, and the caller receives the same bytes however
 //! the reads were split. A read that holds whole events is passed on without being copied.
 
-use std::mem;
+use std::{mem, ops::Range};
 
 use bytes::{Bytes, BytesMut};
 use tokio::time::Instant;
@@ -15,7 +15,8 @@ use crate::{
         envelope,
         envelope::ErrorEnvelope,
         event_template::EventTemplate,
-        reply::{PartialAnswer, PayloadKind},
+        json,
+        reply::{ParsedEvent, PartialAnswer, PayloadKind},
         route::Dialect,
         sse,
         sse::SseEvent,
@@ -24,13 +25,23 @@ use crate::{
 
 /// The last event of a Responses stream repeats the whole answer, so this is generous.
 const MAX_EVENT_BYTES: usize = 8 << 20;
+/// The most bytes of events that wait for the next one.
+const MAX_HELD_BYTES: usize = 64 << 10;
 
 /// How to read an answer, going by its request.
 #[derive(Debug, Clone, Copy)]
+#[expect(clippy::struct_excessive_bools, reason = "independent settings")]
 pub struct AnswerFormat {
     pub dialect: Dialect,
     /// Whether to remove the usage chunk, which the gateway asked for and the caller did not.
     pub hide_usage: bool,
+    /// Whether to remove the running count from the other events, for the same reason.
+    pub hide_running_usage: bool,
+    /// Whether the events that open a stream are held back until it has output, so that a failure until then can be
+    /// retried unseen.
+    pub waits_for_output: bool,
+    /// Whether the route has streams at all. An answer on any other may be binary.
+    pub may_stream: bool,
     /// How many choices a complete answer has.
     pub choices: u32,
     /// Whether to keep the text, for resuming.
@@ -39,10 +50,9 @@ pub struct AnswerFormat {
 
 /// The state of one event stream.
 pub struct EventStream {
-    dialect: Dialect,
-
-    hide_usage: bool,
-    choices: u32,
+    format: AnswerFormat,
+    /// Events that end a block. In a stream that may be resumed they wait for the next event, which may be an abort.
+    block_end: Vec<u8>,
     /// The start of an event whose end has not arrived.
     unfinished: BytesMut,
     template: EventTemplate,
@@ -71,8 +81,12 @@ pub struct StreamFailure {
 impl StreamFailure {
     /// A failure with an error event in `dialect`, or with none if the reply is not a stream.
     pub fn with_event(error: Error, dialect: Option<Dialect>) -> Self {
-        let envelope =
-            |dialect| ErrorEnvelope { dialect, status: error.status, code: error.code.name(), message: &error.message };
+        let engine_message = error.engine_body.as_deref().and_then(envelope::error_message);
+        let message = engine_message.as_deref().unwrap_or(&error.message);
+        // Clients act on such codes as `context_length_exceeded`.
+        let engine_code = error.engine_body.as_deref().and_then(envelope::error_code);
+        let code = engine_code.as_deref().unwrap_or(error.code.name());
+        let envelope = |dialect| ErrorEnvelope { dialect, status: error.status, code, message };
         Self { event: dialect.map(|dialect| envelope(dialect).event()).unwrap_or_default(), error }
     }
 }
@@ -84,15 +98,14 @@ impl From<Error> for StreamFailure {
 }
 
 impl EventStream {
-    pub fn new(AnswerFormat { dialect, hide_usage, choices, keep_text }: AnswerFormat) -> Self {
+    pub fn new(format: AnswerFormat) -> Self {
         Self {
-            dialect,
-            hide_usage,
-            choices,
+            format,
+            block_end: Vec::new(),
             unfinished: BytesMut::new(),
             template: EventTemplate::default(),
             count: 0,
-            partial_answer: keep_text.then(PartialAnswer::default),
+            partial_answer: format.keep_text.then(PartialAnswer::default),
             has_shown_usage: false,
         }
     }
@@ -105,11 +118,8 @@ impl EventStream {
     /// Reads the next `chunk` from the engine, and returns the whole events that it completes.
     pub fn push(&mut self, chunk: Bytes, progress: &mut Progress, now: Instant) -> BodyStep {
         let bytes = if self.unfinished.is_empty() {
-            if let Some(text) = self.template.match_text(&chunk) {
-                self.partial_answer.iter_mut().for_each(|partial_answer| partial_answer.push_text(text));
-                progress.token(now);
-                self.count += 1;
-                return BodyStep { bytes: chunk, end: None };
+            if let Some(hidden) = self.push_by_template(&chunk, progress, now) {
+                return BodyStep { bytes: without(chunk, hidden), end: None };
             }
             chunk
         } else {
@@ -124,66 +134,117 @@ impl EventStream {
             }
         };
 
-        // The bytes to pass on are `kept`, followed by `bytes[start..at]`.
-        let (mut kept, mut start, mut at) = (Bytes::new(), 0, 0);
+        let (mut output, mut at) = (EditedEvents::new(&bytes), 0);
         while let Some(len) = sse::frame_len(&bytes[at..], 0) {
-            let unit = at..at + len;
-            at = unit.end;
-            let Some(event) = SseEvent::parse(&bytes[unit.clone()]) else { continue };
-            let through = |end: usize| concat(kept.clone(), bytes.slice(start..end));
-            match progress.summary.read_event(self.dialect, &event, self.partial_answer.as_mut()) {
-                PayloadKind::Heartbeat | PayloadKind::Unrecognized => continue,
-                PayloadKind::Token(text) => {
-                    progress.token(now);
-                    if let Some((data, (from, to))) = event.at.zip(text).filter(|_| unit.len() == bytes.len()) {
-                        self.template.learn(&bytes, data + from..data + to);
-                    }
-                }
-                PayloadKind::UsageOnly if self.hide_usage => {
-                    (kept, start) = (through(unit.start), at);
-                    progress.hidden_usage = Some(Bytes::copy_from_slice(&bytes[unit]));
-                    continue;
-                }
-                PayloadKind::UsageOnly => self.has_shown_usage = true,
-                PayloadKind::Data => {}
-                PayloadKind::Done if self.count == 0 && self.dialect == Dialect::OpenAi => {
-                    return self.fail(through(unit.start), engine_failure("ended its stream without an answer"));
-                }
-                PayloadKind::Done => return BodyStep { bytes: through(at), end: Some(Ok(())) },
-                PayloadKind::Aborted => return self.fail(through(unit.start), engine_failure("aborted the answer")),
-                PayloadKind::Error { status, sdk_raises } => {
-                    let error = Error::from_engine(status, Some(Bytes::copy_from_slice(&event.data)));
-                    return if sdk_raises {
-                        BodyStep {
-                            bytes: through(unit.start),
-                            end: Some(Err(StreamFailure { error, event: bytes.slice(unit) })),
-                        }
-                    } else {
-                        self.fail(through(unit.start), error)
-                    };
-                }
+            let frame = at..at + len;
+            at = frame.end;
+            if let Some(last) = self.read_frame(&mut output, frame, progress, now) {
+                return last;
             }
-            self.count += 1;
         }
         self.unfinished.extend_from_slice(&bytes[at..]);
-        BodyStep { bytes: concat(kept, bytes.slice(start..at)), end: None }
+        BodyStep { bytes: output.through(at), end: None }
+    }
+
+    /// Reads `chunk` if it is one event that matches the template, and returns the range of it to hide.
+    fn push_by_template(&mut self, chunk: &[u8], progress: &mut Progress, now: Instant) -> Option<Range<usize>> {
+        let found = self.template.matches(chunk).filter(|_| self.block_end.is_empty())?;
+        if let Some(partial_answer) = &mut self.partial_answer {
+            partial_answer.push_text(found.text);
+            (partial_answer.tokens, partial_answer.sequence) = (found.output_tokens, found.sequence);
+        }
+        progress.summary.usage.output = found.output_tokens.or(progress.summary.usage.output);
+        progress.token(now);
+        self.count += 1;
+        Some(if self.format.hide_running_usage { found.usage_member } else { 0..0 })
+    }
+
+    /// Reads one frame of `output`. Returns the stream's last step, if this ends it.
+    fn read_frame(
+        &mut self,
+        output: &mut EditedEvents<'_>,
+        frame: Range<usize>,
+        progress: &mut Progress,
+        now: Instant,
+    ) -> Option<BodyStep> {
+        let (bytes, format) = (output.original, self.format);
+        let event = SseEvent::parse(&bytes[frame.clone()])?;
+        let ParsedEvent { kind, usage_member } =
+            progress.summary.read_event(format.dialect, &event, self.partial_answer.as_mut());
+        let usage_member = event.at.zip(usage_member).map(|(data, member)| data + member.start..data + member.end);
+        let failure = match kind {
+            PayloadKind::Heartbeat => return None,
+            PayloadKind::Unrecognized if !event.data.starts_with(b"{") => return None,
+            PayloadKind::Done if self.count == 0 && format.dialect == Dialect::OpenAi => {
+                Some(engine_failure("ended its stream without an answer"))
+            }
+            PayloadKind::Aborted => Some(engine_failure("aborted the answer")),
+            PayloadKind::Error { status, sdk_raises } => {
+                let error = Error::from_engine(status, Some(Bytes::copy_from_slice(&event.data)));
+                if sdk_raises {
+                    let failure = StreamFailure { error, event: bytes.slice(frame.clone()) };
+                    return Some(BodyStep { bytes: output.through(frame.start), end: Some(Err(failure)) });
+                }
+                Some(error)
+            }
+            _ => None,
+        };
+        if let Some(error) = failure {
+            return Some(self.fail(output.through(frame.start), error));
+        }
+        if kind == PayloadKind::UsageOnly && format.hide_usage {
+            progress.hidden_usage = Some(Bytes::copy_from_slice(&bytes[frame.clone()]));
+            output.replace(frame, &[]);
+            return None;
+        }
+
+        self.count += 1;
+        let is_resumable = self.partial_answer.as_ref().is_some_and(|partial_answer| !partial_answer.is_unresumable);
+        if kind == PayloadKind::BlockEnd && is_resumable && self.block_end.len() + frame.len() <= MAX_HELD_BYTES {
+            self.block_end.extend_from_slice(&bytes[frame.clone()]);
+            output.replace(frame, &[]);
+            return None;
+        }
+        if kind == PayloadKind::BlockEnd || !self.block_end.is_empty() {
+            output.replace(frame.start..frame.start, &mem::take(&mut self.block_end));
+            self.partial_answer.iter_mut().for_each(|partial_answer| partial_answer.is_block_closed = true);
+        }
+        match kind {
+            PayloadKind::Done => return Some(BodyStep { bytes: output.through(frame.end), end: Some(Ok(())) }),
+            PayloadKind::UsageOnly => self.has_shown_usage = true,
+            // An object that cannot be read may well be output, which a continuation would lack.
+            PayloadKind::Unrecognized => {
+                progress.token(now);
+                self.partial_answer.iter_mut().for_each(PartialAnswer::discard);
+            }
+            PayloadKind::Token(text) => {
+                progress.token(now);
+                if let Some((data, (from, to))) = event.at.zip(text).filter(|_| frame.len() == bytes.len()) {
+                    self.template.learn(bytes, data + from..data + to, usage_member.as_ref());
+                }
+            }
+            _ => {}
+        }
+        if let Some(member) = usage_member.filter(|_| format.hide_running_usage && kind != PayloadKind::UsageOnly) {
+            output.replace(frame.start + member.start..frame.start + member.end, &[]);
+        }
+        None
     }
 
     /// Handles the end of the engine's HTTP response, when the dialect's final event has not been seen.
     pub fn close(&mut self, progress: &mut Progress, now: Instant) -> BodyStep {
         // The final event is accepted if it lacks only its blank line. Any other fragment is dropped.
         let mut last = Bytes::new();
-        if !self.unfinished.is_empty() {
-            let (before, finished) = (self.count, progress.summary.finished_choices);
+        let is_whole = |data: &[u8]| data.trim_ascii() == b"[DONE]" || json::read_python(data, |_| Ok(())).is_ok();
+        if SseEvent::parse(&self.unfinished).is_some_and(|event| is_whole(&event.data)) {
             let step = self.push(Bytes::from_static(b"\n\n"), progress, now);
-            match step.end {
-                Some(_) => return step,
-                None if self.count > before => last = step.bytes,
-                None => progress.summary.finished_choices = finished,
+            if step.end.is_some() {
+                return step;
             }
+            last = step.bytes;
         }
         // Some servers never send `[DONE]`. With every choice finished, nothing is missing.
-        if self.dialect == Dialect::OpenAi && progress.summary.finished_choices >= self.choices.max(1) {
+        if self.format.dialect == Dialect::OpenAi && progress.summary.finished_choices >= self.format.choices.max(1) {
             return BodyStep { bytes: last, end: Some(Ok(())) };
         }
         self.fail(last, engine_failure("ended its stream before the answer was complete"))
@@ -192,12 +253,49 @@ impl EventStream {
     /// Ends the stream with `before` and then an error event.
     pub fn fail(&mut self, before: Bytes, error: Error) -> BodyStep {
         self.unfinished = BytesMut::new();
-        let engine_message = error.engine_body.as_deref().and_then(envelope::error_message);
-        let message = engine_message.as_deref().unwrap_or(&error.message);
-        let event =
-            ErrorEnvelope { dialect: self.dialect, status: error.status, code: error.code.name(), message }.event();
-        BodyStep { bytes: before, end: Some(Err(StreamFailure { error, event })) }
+        BodyStep { bytes: before, end: Some(Err(StreamFailure::with_event(error, Some(self.format.dialect)))) }
     }
+}
+
+/// Events on their way to the caller, which are copied only if something in them is replaced.
+struct EditedEvents<'a> {
+    original: &'a Bytes,
+    /// What takes the place of `original[..edited_to]`.
+    edited: Vec<u8>,
+    edited_to: usize,
+}
+
+impl<'a> EditedEvents<'a> {
+    fn new(original: &'a Bytes) -> Self {
+        Self { original, edited: Vec::new(), edited_to: 0 }
+    }
+
+    /// Ranges must be replaced in order.
+    fn replace(&mut self, range: Range<usize>, with: &[u8]) {
+        self.edited.extend_from_slice(&self.original[self.edited_to..range.start]);
+        self.edited.extend_from_slice(with);
+        self.edited_to = range.end;
+    }
+
+    /// Takes the events up to `end` in the original.
+    fn through(&mut self, end: usize) -> Bytes {
+        if self.edited.is_empty() {
+            return self.original.slice(self.edited_to..end);
+        }
+        self.replace(end..end, &[]);
+        mem::take(&mut self.edited).into()
+    }
+}
+
+/// Cuts a range out of `bytes`, in place if nothing else refers to them.
+fn without(bytes: Bytes, range: Range<usize>) -> Bytes {
+    if range.is_empty() {
+        return bytes;
+    }
+    let mut bytes = BytesMut::from(bytes);
+    bytes.copy_within(range.end.., range.start);
+    bytes.truncate(bytes.len() - range.len());
+    bytes.freeze()
 }
 
 /// An engine's failure. `what` completes the sentence "the engine ...".

@@ -1,12 +1,12 @@
 //! Turns an engine's response into a reply.
 //!
-//! It reads for as long as a failure can still be an ordinary, retryable error: a stream up to its first event, and any
+//! It reads for as long as a failure can still be an ordinary, retryable error: a stream up to its first event or output, and any
 //! other answer to its end.
 
 use std::{future::poll_fn, time::SystemTime};
 
 use bytes::Bytes;
-use http::{HeaderValue, StatusCode, header, response::Parts};
+use http::{HeaderMap, HeaderValue, StatusCode, header, response::Parts};
 use tokio::time::Instant;
 
 use super::{
@@ -37,23 +37,42 @@ const MAX_ERROR_BYTES: usize = 1 << 20;
 /// Comments before the first event are kept for the caller up to this size.
 const MAX_PRELUDE_BYTES: usize = 4 << 10;
 
-/// With no `expected` format, a successful reply is relayed without being parsed.
-pub async fn open(mut head: Parts, mut upstream: UpstreamBody, expected: Option<AnswerFormat>) -> Result<Reply, Error> {
+/// Events that wait for a stream's first output are passed on once they reach this size. Each may repeat the request's tools.
+const MAX_OPENING_BYTES: usize = 1 << 20;
+
+/// What a successful reply is expected to be.
+#[derive(Clone, Copy)]
+pub enum ExpectedReply {
+    Answer(AnswerFormat),
+    /// A stored response, of which only the usage is read.
+    StoredResponse,
+    /// Anything. It is relayed without being parsed.
+    Opaque,
+}
+
+pub async fn open(mut head: Parts, mut upstream: UpstreamBody, expected: ExpectedReply) -> Result<Reply, Error> {
     headers::strip_hop_by_hop(&mut head.headers, |_| false);
     if head.status.is_client_error() || head.status.is_server_error() {
         return Err(engine_error(head, upstream).await);
+    }
+    let is_readable = head.status == StatusCode::OK && !head.headers.contains_key(header::CONTENT_ENCODING);
+    let expected = if is_readable { expected } else { ExpectedReply::Opaque };
+    if matches!(expected, ExpectedReply::Answer(format) if format.may_stream) {
+        correct_content_type(&mut head.headers, &mut upstream).await?;
     }
     let is_stream = headers::is_event_stream(&head.headers);
     if is_stream {
         head.headers.insert(headers::ACCEL_BUFFERING, HeaderValue::from_static("no"));
     }
-    let readable = head.status == StatusCode::OK && !head.headers.contains_key(header::CONTENT_ENCODING);
-    let body = match expected.filter(|_| readable) {
-        Some(expected) if is_stream => first_event(upstream, expected).await?,
-        Some(_) => match buffer_body(&mut upstream, UNRESERVED_ANSWER_BYTES, MAX_BUFFERED_ANSWER_BYTES).await? {
+    let body = match (expected, is_stream) {
+        (ExpectedReply::Answer(format), true) => first_event(upstream, format).await?,
+        (ExpectedReply::Opaque, _) | (ExpectedReply::StoredResponse, true) => {
+            unread(upstream, Bytes::new(), Progress::default())
+        }
+        (_, false) => match buffer_body(&mut upstream, UNRESERVED_ANSWER_BYTES, MAX_BUFFERED_ANSWER_BYTES).await? {
             BufferedBody::Whole(bytes) => {
                 upstream.source.finish();
-                answer(bytes)?
+                if matches!(expected, ExpectedReply::Answer(_)) { answer(bytes)? } else { stored_response(bytes) }
             }
             BufferedBody::Start(bytes) => {
                 let progress =
@@ -61,7 +80,6 @@ pub async fn open(mut head: Parts, mut upstream: UpstreamBody, expected: Option<
                 unread(upstream, bytes, progress)
             }
         },
-        None => unread(upstream, Bytes::new(), Progress::default()),
     };
     let mut reply = Reply::new(body);
     (*reply.status_mut(), *reply.headers_mut()) = (head.status, head.headers);
@@ -78,9 +96,26 @@ pub fn switch_protocols(mut head: Parts, upstream: UpstreamBody) -> Reply {
     reply
 }
 
+/// Some servers label a stream as JSON or text, or answer a request for a stream with JSON under a stream's label. The
+/// first bytes say which it is.
+async fn correct_content_type(sent: &mut HeaderMap, upstream: &mut UpstreamBody) -> Result<(), Error> {
+    let is_labelled_stream = headers::is_event_stream(sent);
+    if is_labelled_stream {
+        upstream.timeouts.expect_tokens(Instant::now());
+    }
+    let start = upstream.peek().await?.trim_ascii_start();
+    if is_labelled_stream && start.starts_with(b"{\"") {
+        sent.insert(header::CONTENT_TYPE, headers::JSON);
+    } else if !is_labelled_stream && [&b"data:"[..], b"event:", b": "].iter().any(|field| start.starts_with(field)) {
+        sent.extend(headers::EVENT_STREAM);
+    }
+    Ok(())
+}
+
 async fn engine_error(head: Parts, mut upstream: UpstreamBody) -> Error {
     // The status decides the error, even if the body then fails to arrive.
     let mut error = Error::from_engine(head.status, None);
+    error.engine_status = Some(head.status);
     error.retry_after = headers::retry_after(&head.headers, SystemTime::now());
     upstream.timeouts.wait_for(AttemptPhase::NextChunk, Instant::now());
     if let Ok(BufferedBody::Whole(body)) = buffer_body(&mut upstream, MAX_ERROR_BYTES, MAX_ERROR_BYTES).await {
@@ -100,19 +135,23 @@ async fn engine_error(head: Parts, mut upstream: UpstreamBody) -> Error {
 async fn first_event(mut upstream: UpstreamBody, expected: AnswerFormat) -> Result<ReplyBody, Error> {
     upstream.timeouts.expect_tokens(Instant::now());
     let mut engine = EngineReply::new(upstream, Some(EventStream::new(expected)));
-    let (mut progress, mut prelude) = (Progress::default(), Bytes::new());
+    let (mut progress, mut prelude) = (Progress::default(), Vec::new());
     loop {
         let step = poll_fn(|cx| engine.poll_step(&mut progress, cx)).await;
-        let begun = engine.events.as_ref().is_some_and(|events| events.count > 0);
+        let has_events = engine.events.as_ref().is_some_and(|events| events.count > 0);
+        let has_begun = has_events
+            && (!expected.waits_for_output
+                || progress.tokens.is_some()
+                || prelude.len() + step.bytes.len() > MAX_OPENING_BYTES);
         match step.end {
-            Some(Err(failure)) if !begun => return Err(failure.error),
-            None if !begun && prelude.len() > MAX_PRELUDE_BYTES => {}
-            None if !begun => prelude = concat(prelude, step.bytes),
+            Some(Err(failure)) if !has_begun => return Err(failure.error),
+            None if !has_events && prelude.len() > MAX_PRELUDE_BYTES => {}
+            None if !has_begun => prelude.extend_from_slice(&step.bytes),
             end => {
                 let bytes = if prelude.is_empty() {
                     step.bytes
                 } else {
-                    with_reservation(concat(prelude, step.bytes), &engine.upstream.reservation)
+                    with_reservation(concat(prelude.into(), step.bytes), &engine.upstream.reservation)
                 };
                 return Ok(ReplyBody::from_engine(engine, BodyStep { bytes, end }, progress));
             }
@@ -130,9 +169,20 @@ fn answer(bytes: Bytes) -> Result<ReplyBody, Error> {
     }
 }
 
+/// Its usage is kept out of the summary, since looking it up generates nothing.
+fn stored_response(bytes: Bytes) -> ReplyBody {
+    let mut summary = ReplySummary::default();
+    summary.read_whole(&bytes);
+    let stored_tokens = summary.usage.output.map(|output| output.saturating_add(summary.usage.input.unwrap_or(0)));
+    ReplyBody::whole(
+        bytes,
+        Progress { stored_tokens: stored_tokens.filter(|_| !summary.is_response_pending), ..Progress::default() },
+    )
+}
+
 fn unread(mut upstream: UpstreamBody, bytes: Bytes, progress: Progress) -> ReplyBody {
     upstream.timeouts.wait_for(AttemptPhase::NextChunk, Instant::now());
-    let end = (upstream.source.remaining() == Some(0)).then_some(Ok(()));
+    let end = (upstream.remaining() == Some(0)).then_some(Ok(()));
     ReplyBody::from_engine(EngineReply::new(upstream, None), BodyStep { bytes, end }, progress)
 }
 
@@ -144,7 +194,7 @@ enum BufferedBody {
 
 /// Buffers a body of up to `limit` bytes. Beyond `small` bytes, it does so only while memory can be spared.
 async fn buffer_body(upstream: &mut UpstreamBody, small: usize, limit: usize) -> Result<BufferedBody, Error> {
-    let declared = upstream.source.remaining().and_then(|bytes| bytes.try_into().ok()).filter(|bytes| *bytes <= limit);
+    let declared = upstream.remaining().and_then(|bytes| bytes.try_into().ok()).filter(|bytes| *bytes <= limit);
     let mut buffered = Vec::new();
     loop {
         let now = Instant::now();
@@ -155,7 +205,7 @@ async fn buffer_body(upstream: &mut UpstreamBody, small: usize, limit: usize) ->
         upstream.timeouts.check(now)?;
         let chunk = match upstream.chunk().await? {
             None => return Ok(BufferedBody::Whole(upstream.reservation.attach(buffered.into()))),
-            Some(chunk) if buffered.is_empty() && upstream.source.remaining() == Some(0) => {
+            Some(chunk) if buffered.is_empty() && upstream.remaining() == Some(0) => {
                 return Ok(BufferedBody::Whole(chunk));
             }
             Some(chunk) => chunk,
@@ -164,7 +214,7 @@ async fn buffer_body(upstream: &mut UpstreamBody, small: usize, limit: usize) ->
         let has_room = arrived <= limit
             && upstream.reservation.try_resize(buffers::capacity_for(arrived, declared).saturating_sub(small));
         buffers::append(&mut buffered, &chunk, declared.filter(|_| has_room));
-        if !has_room && upstream.source.remaining() != Some(0) {
+        if !has_room && upstream.remaining() != Some(0) {
             return Ok(BufferedBody::Start(upstream.reservation.attach(buffered.into())));
         }
     }

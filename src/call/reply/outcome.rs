@@ -22,6 +22,8 @@ pub struct Progress {
     pub summary: ReplySummary,
     /// The usage chunk, if it was removed because the caller did not ask for it.
     pub hidden_usage: Option<Bytes>,
+    /// If it is a stored response that has ended, the tokens that generating it took.
+    pub stored_tokens: Option<u64>,
 }
 
 /// The times of the events that carried some of the answer. One event may hold several tokens.

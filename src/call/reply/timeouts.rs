@@ -5,16 +5,29 @@
 use std::{
     future::poll_fn,
     pin::{Pin, pin},
-    task::{Context, Poll},
+    sync::Arc,
+    task::{Context, Poll, ready},
+    time::Duration,
 };
 
+use futures_util::future::BoxFuture;
 use tokio::time::{Instant, Sleep, sleep_until};
 
 use crate::{
-    call::error::{Code, Error, Fault},
+    call::{
+        backend::{
+            Backend,
+            activity::{self, SilenceWatch},
+        },
+        error::{Code, Error, Fault},
+    },
     policy::{TimeoutsConfig, units::Time},
-    runtime::timer::poll_until,
+    runtime::timer::{poll_sockets, poll_until},
 };
+
+/// A timer that fires this late shows that the process was paused.
+const PAUSE_THRESHOLD: Duration = Duration::from_millis(250);
+const PROBES_FOR_A_STALL: u32 = 4;
 
 /// When the whole request must be over.
 #[derive(Debug, Clone, Copy)]
@@ -40,6 +53,16 @@ pub struct AttemptTimeouts {
     waiting: AttemptPhase,
     since: Instant,
     timer: Pin<Box<Sleep>>,
+    /// Set for a stream, whose tokens are signs of life. With a watch, other signs of life postpone its timeouts.
+    backend: Option<(Arc<Backend>, Option<SilenceWatch>)>,
+    /// What `since` was before it was postponed.
+    silent_since: Option<Instant>,
+    /// When the backend was last told of a token.
+    reported: Instant,
+    /// Set once the timeout is due, while the runtime takes in what has arrived.
+    last_look: Option<BoxFuture<'static, ()>>,
+    /// When [`check`](Self::check) first found the timeout due.
+    overdue_since: Option<Instant>,
 }
 
 impl AttemptTimeouts {
@@ -50,12 +73,34 @@ impl AttemptTimeouts {
             waiting: AttemptPhase::WholeReply,
             since: now,
             timer: Box::pin(sleep_until(deadline.at)),
+            backend: None,
+            silent_since: None,
+            reported: now,
+            last_look: None,
+            overdue_since: None,
         }
+    }
+
+    /// Makes these the timeouts of a stream from `backend`. One that `may_be_silent` goes on while the engine shows progress.
+    pub fn for_stream(&mut self, backend: &Arc<Backend>, may_be_silent: bool) {
+        self.backend = Some((backend.clone(), may_be_silent.then(|| SilenceWatch::new(backend.clone()))));
+    }
+
+    /// Restarts the idle timeout, and records that the engine has made progress.
+    pub(super) fn record_token(&mut self, now: Instant) {
+        if let Some((backend, _)) = &self.backend
+            && (self.waiting == AttemptPhase::FirstToken || now >= self.reported + activity::RESOLUTION)
+        {
+            backend.activity.record_progress(now);
+            self.reported = now;
+        }
+        self.wait_for(AttemptPhase::NextChunk, now);
     }
 
     /// Starts the timeout for `waiting`.
     pub fn wait_for(&mut self, waiting: AttemptPhase, now: Instant) {
         (self.waiting, self.since) = (waiting, now);
+        (self.silent_since, self.last_look, self.overdue_since) = (None, None, None);
     }
 
     /// Starts the first-token timeout if it is not running, for an engine that streams though it was not asked to.
@@ -76,13 +121,46 @@ impl AttemptTimeouts {
     }
 
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
-        let due = self.due();
-        poll_until(self.timer.as_mut(), due, cx).map(|()| self.error())
+        loop {
+            let due = self.due();
+            ready!(poll_until(self.timer.as_mut(), due, cx));
+            let now = Instant::now();
+            if now >= self.deadline.at {
+                break;
+            }
+            if now >= due + PAUSE_THRESHOLD && self.last_look.is_none() {
+                // The gateway itself was paused, and could have seen no progress.
+                self.wait_for(self.waiting, now);
+            } else if !self.postpone(now) {
+                ready!(self.last_look.get_or_insert_with(|| Box::pin(poll_sockets())).as_mut().poll(cx));
+                self.last_look = None;
+                break;
+            }
+        }
+        Poll::Ready(self.error())
     }
 
-    /// Checks the timeout without the timer, which is never polled while an engine sends without a pause.
-    pub(super) fn check(&self, now: Instant) -> Result<(), Error> {
-        if now < self.due() { Ok(()) } else { Err(self.error()) }
+    /// Checks the timeout without the timer, which is never polled while an engine sends without a pause. What had
+    /// arrived by then is still read.
+    pub(super) fn check(&mut self, now: Instant) -> Result<(), Error> {
+        let is_in_time = now < self.due()
+            || now < self.deadline.at
+                && (self.postpone(now) || now < *self.overdue_since.get_or_insert(now) + PAUSE_THRESHOLD);
+        if is_in_time { Ok(()) } else { Err(self.error()) }
+    }
+
+    /// If the attempt may be silent and the engine has shown progress lately, counts the timeout from then.
+    fn postpone(&mut self, now: Instant) -> bool {
+        let (Some((backend, Some(_))), Some(limit)) = (&self.backend, self.limit()) else { return false };
+        // However short the timeout, it takes a few probes to see that a counter has stopped.
+        let allowed = limit.0.max(PROBES_FOR_A_STALL * backend.probe_interval(self.timeouts));
+        let began = *self.silent_since.get_or_insert(self.since);
+        let until = backend.activity.last_progress().map_or(began, |at| at.max(began)) + allowed;
+        if self.waiting == AttemptPhase::Connection || until <= now {
+            return false;
+        }
+        (self.since, self.last_look) = (until - limit.0, None);
+        true
     }
 
     fn limit(&self) -> Option<Time> {
@@ -116,7 +194,11 @@ impl AttemptTimeouts {
             }
             // An engine that is still producing is not at fault: the caller asked for more than fits in the time.
             waiting => {
-                let fault = if waiting == AttemptPhase::NextChunk { Fault::Caller } else { Fault::Backend };
+                let fault = if waiting == AttemptPhase::NextChunk || self.silent_since.is_some() {
+                    Fault::Caller
+                } else {
+                    Fault::Backend
+                };
                 (format!("the request was not done within {total} (`timeouts.total`)"), fault)
             }
         };

@@ -3,7 +3,7 @@
 //! Each tenant has its own estimator, so that one tenant's language or long responses do not skew another's estimates.
 
 use crate::{
-    call::reply::Progress,
+    call::reply::{Outcome, Progress},
     protocol::{prompt::MEDIA_TOKENS, request::ScannedRequest, route::Route},
     stats::LinearRegression,
 };
@@ -34,6 +34,7 @@ pub struct TokenEstimate {
     pub output: f64,
     /// The output to reserve from budgets: all that `max_tokens` allows, if it is given.
     reserved_output: f64,
+    choices: f64,
 }
 
 /// The tokens that a finished request is charged for.
@@ -55,23 +56,28 @@ impl TokenEstimate {
     }
 
     /// The tokens to charge: the engine's counts where it gave them, and otherwise the streamed tokens or this estimate.
-    pub fn spent(self, progress: &Progress) -> SpentTokens {
+    pub fn spent(self, Outcome { progress, served, .. }: &Outcome) -> SpentTokens {
         // A non-streamed response without usage did generate output, though no tokens could be counted.
         let uncounted = match progress.arrived {
             Some(_) => self.output,
             None if progress.is_unread => self.output.max(self.reserved_output),
             None => 0.0,
         };
-        SpentTokens {
-            input: progress.summary.usage.input.map_or(self.input, |count| count as f64),
-            output: progress.output_tokens().map_or(uncounted, |count| count as f64),
-        }
+        let counts_one_choice = self.choices > 1.0
+            && served.as_ref().is_some_and(|served| served.backend.profile().usage.counts_one_choice);
+        let output = match (progress.output_tokens(), progress.tokens) {
+            (None, _) => uncounted,
+            (Some(count), None) if counts_one_choice => count as f64 * self.choices,
+            (Some(count), Some(streamed)) if counts_one_choice => count.max(streamed.events) as f64,
+            (Some(count), _) => count as f64,
+        };
+        SpentTokens { input: progress.summary.usage.input.map_or(self.input, |count| count as f64), output }
     }
 }
 
 impl TokenEstimator {
     pub fn estimate(&self, route: Route, scan: &ScannedRequest) -> TokenEstimate {
-        if !route.is_parsed() {
+        if !route.is_charged() {
             return TokenEstimate::default();
         }
         let guess = scan.size.estimated_tokens();
@@ -80,7 +86,7 @@ impl TokenEstimator {
             .fit(1.0)
             .filter(|_| guess > 0.0)
             .map_or(guess, |line| line.at(guess).max(MIN_INPUT_RATIO * guess));
-        let choices = if route == Route::Embeddings { 0.0 } else { f64::from(scan.choices.max(1)) };
+        let choices = if route.generates() { f64::from(scan.choices.max(1)) } else { 0.0 };
         let (typical, max_tokens) =
             (self.typical_output.unwrap_or(INITIAL_OUTPUT_TOKENS), scan.max_tokens.map(f64::from));
         TokenEstimate {
@@ -88,6 +94,7 @@ impl TokenEstimator {
                 .round(),
             output: choices * max_tokens.map_or(typical, |max| max.min(typical)),
             reserved_output: (choices * max_tokens.unwrap_or(typical)).min(MAX_RESERVED_OUTPUT_TOKENS).round(),
+            choices,
         }
     }
 
@@ -111,7 +118,7 @@ impl TokenEstimator {
 #[derive(Debug, Clone, Copy)]
 pub struct RequestShape {
     /// The input tokens guessed from the prompt's size. `None` if the engine will count more than the text that was
-    /// sent: media, token ids or a stored conversation.
+    /// sent: media, token ids, a stored conversation, or a query once for each document.
     guess: Option<f64>,
     has_output: bool,
     choices: u32,
@@ -120,10 +127,11 @@ pub struct RequestShape {
 
 impl RequestShape {
     pub fn of(route: Route, scan: &ScannedRequest) -> Self {
-        let is_all_text = scan.size.media == 0 && scan.size.token_ids == 0 && !scan.is_follow_up();
+        let is_all_text =
+            scan.size.media == 0 && scan.size.token_ids == 0 && !scan.is_follow_up() && route != Route::Scoring;
         Self {
             guess: Some(scan.size.estimated_tokens()).filter(|guess| is_all_text && *guess > 0.0),
-            has_output: route != Route::Embeddings,
+            has_output: route.generates(),
             choices: scan.choices,
             max_tokens: scan.max_tokens,
         }

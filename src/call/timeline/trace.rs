@@ -12,17 +12,29 @@ pub struct TraceContext {
     pub sampled: Option<bool>,
 }
 
+/// Decides which traces are recorded.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Sampler {
+    pub ratio: f64,
+    /// Whether the flag in a caller's `traceparent` overrides the ratio.
+    pub follows_parent: bool,
+}
+
+impl Sampler {
+    /// Goes by the trace id's random bits, so that every gateway on a request's path decides alike.
+    fn samples(self, id: TraceId, by_parent: Option<bool>) -> bool {
+        const RANDOM_VALUES: u128 = 1 << 56;
+        let random = (u128::from_be_bytes(id.to_bytes()) % RANDOM_VALUES) as f64 / RANDOM_VALUES as f64;
+        by_parent.filter(|_| self.follows_parent).unwrap_or(self.ratio >= 1.0 || random < self.ratio)
+    }
+}
+
 impl TraceContext {
-    /// Joins the caller's trace or starts one. `share` is how many new traces to sample, if tracing is on.
-    pub fn new(traceparent: Option<&str>, share: Option<f64>) -> Self {
-        match traceparent.and_then(parse) {
-            Some((id, parent, sampled)) => Self { id, parent: Some(parent), sampled: share.map(|_| sampled) },
-            None => Self {
-                id: fastrand::u128(1..).into(),
-                parent: None,
-                sampled: share.map(|share| fastrand::f64() < share),
-            },
-        }
+    /// Joins the caller's trace or starts one. There is no `sampler` if tracing is off.
+    pub fn new(traceparent: Option<&str>, sampler: Option<Sampler>) -> Self {
+        let caller = traceparent.and_then(parse);
+        let (id, by_parent) = (caller.map_or_else(|| fastrand::u128(1..).into(), |it| it.0), caller.map(|it| it.2));
+        Self { id, parent: caller.map(|it| it.1), sampled: sampler.map(|sampler| sampler.samples(id, by_parent)) }
     }
 
     pub(super) fn parent_header(self, span: SpanId) -> Option<String> {

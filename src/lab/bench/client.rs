@@ -180,7 +180,7 @@ async fn read_stream(connection: &mut Connection, head: Parts, due: Instant) -> 
         while let Some(length) = sse::frame_len(&buffer, std::mem::take(&mut from)).filter(|_| is_stream) {
             let unit = buffer.split_to(length);
             let Some(event) = sse::SseEvent::parse(&unit) else { continue };
-            match summary.read_event(Dialect::OpenAi, &event, None) {
+            match summary.read_event(Dialect::OpenAi, &event, None).kind {
                 PayloadKind::Token(_) => timings.record_token(now),
                 PayloadKind::Done => is_done = true,
                 PayloadKind::Error { .. } | PayloadKind::Aborted => {

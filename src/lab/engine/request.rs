@@ -12,6 +12,7 @@ const MAX_CHOICES: u32 = 128;
 const MAX_EMBEDDING_INPUTS: usize = 4096;
 
 /// A validated generation or embedding request.
+#[expect(clippy::struct_excessive_bools, reason = "independent members of a request")]
 pub struct EngineRequest {
     pub route: Route,
     pub model: String,
@@ -27,6 +28,8 @@ pub struct EngineRequest {
     pub choices: u32,
     pub stream: bool,
     pub include_usage: bool,
+    /// Whether every event has a running count.
+    pub continuous_usage: bool,
 }
 
 impl EngineRequest {
@@ -64,7 +67,10 @@ impl EngineRequest {
                 };
                 (inputs.concat(), 0)
             }
-            Route::Responses => render_chat(&body, required("input")?, false),
+            Route::Responses => {
+                let last = body["input"].as_array().and_then(|items| items.last());
+                render_chat(&body, required("input")?, last.is_some_and(|item| item["status"] == "in_progress"))
+            }
             Route::Messages => render_chat(&body, required("messages")?, true),
             _ => {
                 let continues = body["continue_final_message"] == true;
@@ -90,8 +96,18 @@ impl EngineRequest {
             choices: count("n", MAX_CHOICES)?.unwrap_or(1),
             stream,
             include_usage: body["stream_options"]["include_usage"] == true,
+            continuous_usage: body["stream_options"]["continuous_usage_stats"] == true,
         })
     }
+}
+
+/// The number of tokens that `POST /tokenize` counts in a prompt or a chat.
+pub fn count_tokens(body: &Value) -> usize {
+    let prompt = match body.get("messages") {
+        Some(messages) => render_chat(body, messages, body["continue_final_message"] == true).0,
+        None => text(&body["prompt"]),
+    };
+    prompt.len().div_ceil(TOKEN_BYTES)
 }
 
 /// Applies the chat template. Returns the prompt, and the length in bytes of the final assistant message if that is

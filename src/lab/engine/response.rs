@@ -16,6 +16,8 @@ pub struct ResponseRenderer {
     id: String,
     created: u64,
     has_started: bool,
+    /// The next `sequence_number` of a Responses stream.
+    sequence: u64,
 }
 
 impl ResponseRenderer {
@@ -32,6 +34,7 @@ impl ResponseRenderer {
             id,
             created: SystemTime::UNIX_EPOCH.elapsed().unwrap_or_default().as_secs(),
             has_started: false,
+            sequence: 0,
         }
     }
 
@@ -47,7 +50,8 @@ impl ResponseRenderer {
                 json!({"object": "list", "model": self.request.model, "data": vectors.collect::<Vec<_>>()})
             }
             Route::Responses => {
-                self.response("completed", &json!([self.item("completed", &json!([output_text(text)]))]))
+                let item = self.item(self.response_status(), &json!([output_text(text)]));
+                self.response(self.response_status(), &json!([item]))
             }
             Route::Messages => self.message(&json!([{"type": "text", "text": text}]), Some(self.stop_reason())),
             Route::Completions => {
@@ -64,32 +68,39 @@ impl ResponseRenderer {
 
     /// The event for one token, preceded by the opening events if it is the first.
     pub fn token_events(&mut self, word: &str, generation: &EngineGeneration) -> String {
-        self.opening_events(generation)
-            + &match self.request.route {
-                Route::Responses => named_event(
-                    &json!({"type": "response.output_text.delta", "item_id": self.id, "output_index": 0, "content_index": 0, "delta": word}),
-                ),
-                Route::Messages => named_event(
-                    &json!({"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": word}}),
-                ),
-                _ => data_event(&self.chunk(&json!({"content": word}), None)),
-            }
+        let opening = self.opening_events(generation);
+        let event = match self.request.route {
+            Route::Responses => self.part_event("output_text.delta", json!({"delta": word, "logprobs": []})),
+            Route::Messages => named_event(
+                &json!({"type": "content_block_delta", "index": 0, "delta": {"type": "text_delta", "text": word}}),
+            ),
+            _ => self.chunk_event(&json!({"content": word}), None, generation),
+        };
+        opening + &event
     }
 
     /// The events that end a successful stream.
     pub fn closing_events(&mut self, generation: &EngineGeneration) -> String {
         let mut events = self.opening_events(generation);
         match self.request.route {
-            Route::Responses => events += &named_event(&json!({"type": "response.completed", "response": self.full_body(generation)})),
+            Route::Responses => {
+                let (response, text) = (self.full_body(generation), generation.output());
+                events.extend([
+                    self.part_event("output_text.done", json!({"text": text, "logprobs": []})),
+                    self.part_event("content_part.done", json!({"part": output_text(text)})),
+                    self.response_event("output_item.done", json!({"output_index": 0, "item": response["output"][0]})),
+                    self.response_event(self.response_status(), json!({"response": response})),
+                ]);
+            }
             Route::Messages => events.extend([
                 named_event(&json!({"type": "content_block_stop", "index": 0})),
                 named_event(&json!({"type": "message_delta", "delta": {"stop_reason": self.stop_reason()}, "usage": self.usage(generation)})),
                 named_event(&json!({"type": "message_stop"})),
             ]),
             _ => {
-                let mut last = self.chunk(&json!({"content": ""}), Some(self.finish_reason()));
-                events += &data_event(&last);
+                events += &self.chunk_event(&json!({"content": ""}), Some(self.finish_reason()), generation);
                 if self.request.include_usage {
+                    let mut last = self.chunk(&Value::Null, None);
                     (last["choices"], last["usage"]) = (json!([]), self.usage(generation));
                     events += &data_event(&last);
                 }
@@ -113,21 +124,50 @@ impl ResponseRenderer {
     fn opening_events(&mut self, generation: &EngineGeneration) -> String {
         match self.request.route {
             _ if std::mem::replace(&mut self.has_started, true) => String::new(),
-            Route::Responses => [
-                named_event(&json!({"type": "response.created", "response": self.response("in_progress", &json!([]))})),
-                named_event(&json!({"type": "response.output_item.added", "output_index": 0, "item": self.item("in_progress", &json!([]))})),
-                named_event(&json!({"type": "response.content_part.added", "item_id": self.id, "output_index": 0, "content_index": 0, "part": output_text("")})),
-            ]
-            .concat(),
+            Route::Responses => {
+                let response = json!({"response": self.response("in_progress", &json!([]))});
+                let item = json!({"output_index": 0, "item": self.item("in_progress", &json!([]))});
+                [
+                    self.response_event("created", response.clone()),
+                    self.response_event("in_progress", response),
+                    self.response_event("output_item.added", item),
+                    self.part_event("content_part.added", json!({"part": output_text("")})),
+                ]
+                .concat()
+            }
             Route::Messages => {
                 let mut message = self.message(&json!([]), None);
                 message["usage"] = self.usage(generation);
                 named_event(&json!({"type": "message_start", "message": message}))
-                    + &named_event(&json!({"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}))
+                    + &named_event(
+                        &json!({"type": "content_block_start", "index": 0, "content_block": {"type": "text", "text": ""}}),
+                    )
             }
             Route::Chat => data_event(&self.chunk(&json!({"role": "assistant", "content": ""}), None)),
             _ => String::new(),
         }
+    }
+
+    /// A numbered event of a Responses stream.
+    fn response_event(&mut self, name: &str, mut event: Value) -> String {
+        (event["type"], event["sequence_number"]) = (format!("response.{name}").into(), self.sequence.into());
+        self.sequence += 1;
+        named_event(&event)
+    }
+
+    /// An event about the one content part of a response.
+    fn part_event(&mut self, name: &str, mut event: Value) -> String {
+        (event["item_id"], event["output_index"], event["content_index"]) =
+            (self.id.as_str().into(), 0.into(), 0.into());
+        self.response_event(name, event)
+    }
+
+    fn chunk_event(&self, delta: &Value, finish_reason: Option<&str>, generation: &EngineGeneration) -> String {
+        let mut chunk = self.chunk(delta, finish_reason);
+        if self.request.include_usage && self.request.continuous_usage {
+            chunk["usage"] = self.usage(generation);
+        }
+        data_event(&chunk)
     }
 
     fn chunk(&self, delta: &Value, finish_reason: Option<&str>) -> Value {
@@ -149,7 +189,8 @@ impl ResponseRenderer {
     }
 
     fn response(&self, status: &str, output: &Value) -> Value {
-        json!({"id": self.id, "object": "response", "created_at": self.created, "model": self.request.model, "status": status, "error": null, "output": output})
+        let details = (status == "incomplete").then(|| json!({"reason": "max_output_tokens"}));
+        json!({"id": self.id, "object": "response", "created_at": self.created, "model": self.request.model, "status": status, "incomplete_details": details, "output": output})
     }
 
     fn item(&self, status: &str, content: &Value) -> Value {
@@ -179,6 +220,10 @@ impl ResponseRenderer {
 
     fn finish_reason(&self) -> &'static str {
         if self.request.is_length_limited { "length" } else { "stop" }
+    }
+
+    fn response_status(&self) -> &'static str {
+        if self.request.is_length_limited { "incomplete" } else { "completed" }
     }
 
     fn stop_reason(&self) -> &'static str {

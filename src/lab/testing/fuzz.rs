@@ -42,7 +42,9 @@ mod tests {
     fn every_check_passes_on_its_seeds() {
         for (name, check) in TARGETS {
             for folder in [&format!("fuzz/seeds/{name}"), "tests/gateway/captures", "policies"] {
-                for path in fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()) {
+                for path in
+                    fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path()).filter(|path| path.is_file())
+                {
                     println!("{name}: {}", path.display());
                     check(&fs::read(path).unwrap());
                 }

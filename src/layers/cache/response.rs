@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use bytes::Bytes;
-use http::{HeaderValue, StatusCode, header};
+use http::{StatusCode, header};
 use serde_json::Value;
 
 use crate::{
@@ -19,6 +19,10 @@ use crate::{
 const NORMAL_FINISH_REASONS: [&str; 8] =
     ["stop", "length", "tool_calls", "function_call", "end_turn", "max_tokens", "stop_sequence", "tool_use"];
 
+/// A parsed tree takes many times the memory of its text. So a larger response is kept only in the format that it came in,
+/// unless it is a stream without log probabilities, whose events merge into little.
+const MAX_CONVERTED_BYTES: usize = 1 << 20;
+
 /// The format in which a request wants its response.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
 pub enum ResponseFormat {
@@ -30,10 +34,10 @@ pub enum ResponseFormat {
 
 impl ResponseFormat {
     pub fn of(request: &Request) -> Self {
-        match request.scan.include_usage {
-            _ if !request.scan.stream || request.route == Route::Embeddings => Self::Json,
-            Some(_) => Self::StreamWithoutUsage,
-            None => Self::Stream,
+        match (request.scan.stream && request.route != Route::Embeddings, request.scan.omits_usage()) {
+            (false, _) => Self::Json,
+            (true, true) => Self::StreamWithoutUsage,
+            (true, false) => Self::Stream,
         }
     }
 }
@@ -97,24 +101,29 @@ impl CachedResponse {
         }
 
         let bytes = Bytes::from(chunks.concat());
+        let has_logprobs = || {
+            [&b"\"logprob\""[..], b"\"token_logprobs\""].iter().any(|name| memchr::memmem::find(&bytes, name).is_some())
+        };
+        let may_convert = bytes.len() <= MAX_CONVERTED_BYTES || is_stream && !has_logprobs();
         let (json, stream, parsed) = if is_stream {
             let mut stream = CachedStream::new(route, bytes);
             if let Some(usage) = &progress.hidden_usage {
                 stream = stream.with_usage(usage);
             }
-            let parsed = convert::to_whole(route, &stream.events);
+            let parsed = may_convert.then(|| convert::to_whole(route, &stream.events)).flatten();
             (parsed.as_ref().map(|json| shrink_to_bytes(json.to_string())), Some(stream), parsed)
         } else {
-            let parsed = (route != Route::Embeddings).then(|| serde_json::from_slice::<Value>(&bytes).ok()).flatten();
+            let parsed = (route != Route::Embeddings && may_convert)
+                .then(|| serde_json::from_slice::<Value>(&bytes).ok())
+                .flatten();
             let events = parsed.as_ref().and_then(|json| convert::to_stream(route, json));
             (Some(bytes), events.map(|events| CachedStream::new(route, shrink_to_bytes(events))), parsed)
         };
 
-        (route != Route::Responses || parsed.as_ref().is_some_and(convert::is_finished_response)).then_some(Self {
-            json,
-            stream,
-            tokens: progress.total_tokens(),
-        })
+        // An empty answer is what a caller tries again for.
+        let is_empty = parsed.as_ref().map_or(is_stream && progress.tokens.is_none(), convert::is_empty_answer);
+        let is_finished = route != Route::Responses || summary.is_response_finished;
+        (is_finished && !is_empty).then_some(Self { json, stream, tokens: progress.total_tokens() })
     }
 
     pub fn has_format(&self, format: ResponseFormat) -> bool {
@@ -134,8 +143,7 @@ impl CachedResponse {
         if format == ResponseFormat::Json {
             reply.headers_mut().insert(header::CONTENT_TYPE, headers::JSON);
         } else {
-            let fixed = [(header::CONTENT_TYPE, "text/event-stream"), (headers::ACCEL_BUFFERING, "no")];
-            reply.headers_mut().extend(fixed.map(|(name, value)| (name, HeaderValue::from_static(value))));
+            reply.headers_mut().extend(headers::EVENT_STREAM);
         }
         Some(reply)
     }

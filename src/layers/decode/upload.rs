@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use bytes::Bytes;
 use futures_util::FutureExt;
-use tokio::time::{Instant, timeout_at};
+use tokio::time::Instant;
 
 use crate::{
     call::{
@@ -13,6 +13,7 @@ use crate::{
         error::{Code, Error},
     },
     policy::ServerConfig,
+    runtime::timer::timeout_unless_arrived,
 };
 
 /// How long an upload may be silent. Each byte that arrives extends its deadline at the minimum rate, up to this far
@@ -45,7 +46,7 @@ pub async fn read(upload: &mut RequestBody, budget: &BufferBudget, server: &Serv
 async fn next(upload: &mut RequestBody, due: Instant) -> Result<Option<Bytes>, Error> {
     let chunk = match upload.chunk().now_or_never() {
         Some(chunk) => chunk,
-        None => timeout_at(due, upload.chunk()).await.map_err(|_| {
+        None => timeout_unless_arrived(due, upload.chunk()).await.ok_or_else(|| {
             upload.abandon();
             Error::new(
                 Code::UploadTimeout,
@@ -61,7 +62,7 @@ async fn next(upload: &mut RequestBody, due: Instant) -> Result<Option<Bytes>, E
     })
 }
 
-fn check_size(server: &ServerConfig, this_body: usize, all_bodies: usize) -> Result<(), Error> {
+pub fn check_size(server: &ServerConfig, this_body: usize, all_bodies: usize) -> Result<(), Error> {
     let (max_body, max_buffered) = (server.max_body.0, server.max_buffered.0);
     if this_body > max_body.min(max_buffered) {
         let (limit, key) = (max_body, "max_body").min((max_buffered, "max_buffered"));

@@ -5,23 +5,53 @@ use bytes::Bytes;
 use crate::{
     call::{
         buffers::BufferReservation,
+        error::{Code, Error},
         reply::{BrokenStream, Progress, TokenTimes, with_reservation},
     },
     protocol::{
         reply::{PartialAnswer, ReplySummary, Usage},
-        resumed_stream::{ResumePoint, TextBlockState},
+        resumed_stream::{ResumePoint, RewriteState, TextBlockState},
         route::Route,
     },
 };
 
 /// What the caller has of the answer, from all attempts.
 pub enum SentSoFar {
-    /// Plain text, as the inside of a JSON string, and its length in tokens.
-    Text(String, u64),
+    Text(SentText),
     /// The whole answer, but not the closing events.
     Everything,
     /// Something that no engine could continue from, such as a tool call.
     Unresumable,
+}
+
+/// The plain text that the caller has been sent, which may be none.
+pub struct SentText {
+    /// Its `tokens` are set if every attempt had a running count.
+    pub answer: PartialAnswer,
+    /// The tokens of the earlier attempts, and one for each event of the last.
+    pub events: u64,
+    /// The size of the original prompt, if the engine has said.
+    input: Option<u64>,
+}
+
+impl SentText {
+    /// Checks the start of a continuation. Its prompt must be the original one and then exactly this text's tokens. It is
+    /// not if a template closed the turn or trimmed the text, or if the engine had generated tokens that it did not send.
+    pub fn is_continued_by(&self, continuation: &ReplySummary) -> bool {
+        self.answer.text.is_empty() || !continuation.has_reasoning && fits(self.expected_input(), continuation)
+    }
+
+    fn expected_input(&self) -> Option<u64> {
+        self.input.zip(self.answer.tokens).map(|(input, tokens)| input.saturating_add(tokens))
+    }
+}
+
+fn fits(expected_input: Option<u64>, continuation: &ReplySummary) -> bool {
+    expected_input.zip(continuation.usage.input).is_none_or(|(expected, input)| expected == input)
+}
+
+pub fn mismatch_error() -> Error {
+    Error::new(Code::BackendFailed, "the engine did not continue from exactly the text that was sent")
 }
 
 pub struct Splice {
@@ -31,7 +61,9 @@ pub struct Splice {
     partial_answer: PartialAnswer,
     /// For the partial answer's memory.
     reservation: BufferReservation,
-    block: TextBlockState,
+    state: RewriteState,
+    /// The size that the prompt of the current attempt must have.
+    expected_input: Option<u64>,
     has_shown_usage: bool,
 }
 
@@ -42,8 +74,9 @@ impl Splice {
             earlier: None,
             partial_answer: PartialAnswer::default(),
             reservation,
-            block: TextBlockState::Continued,
+            state: RewriteState { block: TextBlockState::Continued, sequence: 0 },
             has_shown_usage: false,
+            expected_input: None,
         }
     }
 
@@ -52,7 +85,19 @@ impl Splice {
         self.reservation.grow(broken.reservation.bytes());
         let latest =
             broken.partial_answer.unwrap_or(PartialAnswer { is_unresumable: true, ..PartialAnswer::default() });
+        let before = self.earlier.as_ref().map(|earlier| earlier.output_tokens().unwrap_or(0));
+        let events = before.unwrap_or(0) + progress.tokens.map_or(0, |tokens| tokens.events);
         let so_far = self.whole(progress);
+        if before.is_none() {
+            (self.partial_answer.item_id, self.state.sequence) =
+                (latest.item_id, latest.sequence.map_or(0, |last| last.saturating_add(1)));
+        }
+        self.partial_answer.tokens = match latest.tokens {
+            Some(tokens) if self.partial_answer.text.is_empty() || self.partial_answer.tokens.is_some() => {
+                Some(tokens.saturating_add(before.unwrap_or(0)))
+            }
+            _ => self.partial_answer.tokens.filter(|_| latest.text.is_empty()),
+        };
         self.partial_answer.text += &latest.text;
         self.partial_answer.is_unresumable |= latest.is_unresumable;
         self.partial_answer.is_block_opened |= latest.is_block_opened;
@@ -64,18 +109,39 @@ impl Splice {
                 SentSoFar::Everything
             }
             () if self.partial_answer.is_unresumable || self.partial_answer.is_block_closed => SentSoFar::Unresumable,
-            () => SentSoFar::Text(self.partial_answer.text.clone(), so_far.output_tokens().unwrap_or(0)),
+            () => SentSoFar::Text(SentText {
+                answer: self.partial_answer.clone(),
+                events,
+                input: so_far.summary.usage.input,
+            }),
         };
+        if let SentSoFar::Text(text) = &sent {
+            self.expected_input = text.expected_input();
+        }
         self.earlier = Some(so_far);
-        self.block = if self.partial_answer.is_block_opened { TextBlockState::Open } else { TextBlockState::Continued };
+        self.state.block =
+            if self.partial_answer.is_block_opened { TextBlockState::Open } else { TextBlockState::Continued };
         sent
+    }
+
+    /// Whether a continuation still passes [`SentText::is_continued_by`]. An engine may give its prompt's size only at the end.
+    pub fn still_fits(&self, continuation: &ReplySummary) -> bool {
+        fits(self.expected_input, continuation)
+    }
+
+    /// Sets how many tokens the text so far has. An engine may have generated more, which the caller was never sent.
+    pub fn set_tokens(&mut self, tokens: u64) {
+        if let Some(earlier) = &mut self.earlier {
+            earlier.summary.usage.output = Some(tokens);
+            earlier.tokens.iter_mut().for_each(|times| times.events = times.events.min(tokens));
+        }
     }
 
     /// Rewrites a later attempt's events to carry the first one's id, and usage for the whole answer.
     pub fn rewrite_events(&mut self, events: Bytes) -> Bytes {
-        let (Some(resume_point), mut block) = (self.resume_point(), self.block) else { return events };
-        let stitched = resume_point.rewrite_events(&events, &mut block);
-        self.block = block;
+        let (Some(resume_point), mut state) = (self.resume_point(), self.state) else { return events };
+        let stitched = resume_point.rewrite_events(&events, &mut state);
+        self.state = state;
         with_reservation(stitched, &self.reservation)
     }
 

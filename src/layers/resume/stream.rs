@@ -21,7 +21,7 @@ use futures_util::{
 
 use super::{
     Resumer, Resumption,
-    splice::{SentSoFar, Splice},
+    splice::{self, SentSoFar, Splice},
 };
 use crate::{
     call::{
@@ -30,6 +30,7 @@ use crate::{
         reply::{BodySource, BodyStep, BrokenStream, End, Outcome, Progress, ReplyBody, StreamFailure},
     },
     policy::units::round_to_u64,
+    protocol::route::Dialect,
 };
 
 pub struct ResumableStream<H> {
@@ -44,7 +45,7 @@ pub struct ResumableStream<H> {
 enum ResumeState {
     Streaming(ReplyBody),
     /// The failure is what the caller is told if no attempt continues the stream.
-    Resuming(StreamFailure, BoxFuture<'static, Resumption>),
+    Resuming(StreamFailure, BoxFuture<'static, Option<Resumption>>),
     Done,
 }
 
@@ -67,24 +68,28 @@ impl<H: Handler> ResumableStream<H> {
             .splice
             .get_or_insert_with(|| Box::new(Splice::new(resumer.call.route, broken.reservation.new_empty())));
         let resumption = match splice.add_broken(progress, broken) {
-            SentSoFar::Everything => ready(Resumption::Complete).boxed(),
-            SentSoFar::Text(text, tokens) if error.fault != Fault::Caller => {
-                async move { resumer.resume(error, text, tokens).await }.boxed()
+            SentSoFar::Everything => ready(Some(Resumption::Complete { tokens: None })).boxed(),
+            SentSoFar::Text(sent) if error.fault != Fault::Caller => {
+                async move { resumer.resume(error, sent).await }.boxed()
             }
-            SentSoFar::Text(..) | SentSoFar::Unresumable => ready(Resumption::Failed).boxed(),
+            SentSoFar::Text(..) | SentSoFar::Unresumable => ready(None).boxed(),
         };
         self.state = ResumeState::Resuming(failure, resumption);
     }
 
-    fn finish_resuming(&mut self, resumption: Resumption) -> BodyStep {
+    fn finish_resuming(&mut self, resumption: Option<Resumption>) -> BodyStep {
         let call = &self.resumer.call;
         match (mem::replace(&mut self.state, ResumeState::Done), resumption, &mut self.splice) {
-            (_, Resumption::Continued(body), _) => {
+            (_, Some(Resumption::Continued { body, tokens }), Some(splice)) => {
+                splice.set_tokens(tokens);
                 self.state = ResumeState::Streaming(body);
                 BodyStep::default()
             }
-            (_, Resumption::Complete, Some(splice)) => {
-                let bytes = splice.closing_events(round_to_u64(call.estimate.input), call.scan.include_usage.is_none());
+            (_, Some(Resumption::Complete { tokens }), Some(splice)) => {
+                if let Some(tokens) = tokens {
+                    splice.set_tokens(tokens);
+                }
+                let bytes = splice.closing_events(round_to_u64(call.estimate.input), !call.scan.omits_usage());
                 BodyStep { bytes, end: Some(Ok(())) }
             }
             (ResumeState::Resuming(failure, _), ..) => BodyStep { bytes: Bytes::new(), end: Some(Err(failure)) },
@@ -99,6 +104,11 @@ impl<H: Handler> BodySource for ResumableStream<H> {
             ResumeState::Streaming(body) => {
                 let mut step = ready!(body.poll_step(cx));
                 if let Some(splice) = &mut self.splice {
+                    if !splice.still_fits(&body.progress().summary) {
+                        let dialect = Dialect::of(self.resumer.call.uri.path());
+                        let failure = StreamFailure::with_event(splice::mismatch_error(), Some(dialect));
+                        return Poll::Ready(BodyStep { bytes: Bytes::new(), end: Some(Err(failure)) });
+                    }
                     step.bytes = splice.rewrite_events(step.bytes);
                 }
                 if let Some(broken) = body.take_broken()

@@ -10,21 +10,10 @@ const TEXT_MEMBERS: [&str; 4] = ["content", "reasoning", "reasoning_content", "r
 /// The members of a choice that say why it ended.
 const FINISH_MEMBERS: [&str; 4] = ["finish_reason", "stop_reason", "matched_stop", "native_finish_reason"];
 
-pub fn to_whole(route: Route, chunks: Vec<Value>) -> Option<Value> {
+pub fn to_whole(route: Route, chunks: impl Iterator<Item = Value>) -> Option<Value> {
     let mut whole = json!({});
-    for (name, value) in chunks.into_iter().map(into_members).collect::<Option<Vec<_>>>()?.into_iter().flatten() {
-        match (name.as_str(), value) {
-            ("choices", Value::Array(choices)) => {
-                for choice in choices {
-                    merge_choice(element_at(&mut whole["choices"], choice.get("index").unwrap_or(&json!(0)))?, choice)?;
-                }
-            }
-            // `obfuscation` is padding that hides the length of each token.
-            ("obfuscation", _) | ("usage", Value::Null) => {}
-            ("created", _) if whole.get("created").is_some() => {}
-            ("usage" | "timings" | "metrics", value) => whole[&name] = value,
-            (_, value) => set_once(&mut whole[&name], value)?,
-        }
+    for chunk in chunks {
+        into_members(chunk)?.into_iter().try_for_each(|(name, value)| merge_member(&mut whole, &name, value))?;
     }
     for choice in whole["choices"].as_array_mut()? {
         choice.get("finish_reason")?.as_str()?;
@@ -35,6 +24,22 @@ pub fn to_whole(route: Route, chunks: Vec<Value>) -> Option<Value> {
     }
     whole["object"] = if route == Route::Chat { "chat.completion" } else { "text_completion" }.into();
     whole["usage"].is_object().then_some(whole)
+}
+
+fn merge_member(whole: &mut Value, name: &str, value: Value) -> Option<()> {
+    match (name, value) {
+        ("choices", Value::Array(choices)) => {
+            for choice in choices {
+                merge_choice(element_at(&mut whole["choices"], choice.get("index").unwrap_or(&json!(0)))?, choice)?;
+            }
+        }
+        // `obfuscation` is padding that hides the length of each token.
+        ("obfuscation", _) | ("usage", Value::Null) => {}
+        ("created", _) if whole.get("created").is_some() => {}
+        ("usage" | "timings" | "metrics", value) => whole[name] = value,
+        (_, value) => set_once(&mut whole[name], value)?,
+    }
+    Some(())
 }
 
 fn merge_choice(whole: &mut Value, choice: Value) -> Option<()> {

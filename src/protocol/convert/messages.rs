@@ -4,7 +4,7 @@ use serde_json::{Value, json};
 
 use super::merge::{append, element_at, into_members, with_members};
 
-pub fn to_whole(events: Vec<Value>) -> Option<Value> {
+pub fn to_whole(events: impl Iterator<Item = Value>) -> Option<Value> {
     let (mut whole, mut input) = (json!({}), Value::Null);
     for event in events {
         let mut event = Value::from(into_members(event)?);

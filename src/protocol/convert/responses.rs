@@ -4,8 +4,8 @@ use serde_json::{Value, json};
 
 use super::merge::with_members;
 
-pub fn to_whole(mut events: Vec<Value>) -> Option<Value> {
-    Some(events.pop()?.get_mut("response")?.take()).filter(|whole| whole["output"].is_array())
+pub fn to_whole(events: impl Iterator<Item = Value>) -> Option<Value> {
+    Some(events.last()?.get_mut("response")?.take()).filter(|whole| whole["output"].is_array())
 }
 
 pub fn to_stream(whole: &Value) -> Option<Vec<Value>> {

@@ -47,19 +47,24 @@ impl KubernetesApi {
         Ok(response.into_body())
     }
 
-    pub async fn watch(&self, network: &dyn Network, version: &str) -> Result<WatchStream, String> {
+    /// `None` if `version` is too old to watch from.
+    pub async fn watch(&self, network: &dyn Network, version: &str) -> Result<Option<WatchStream>, String> {
         let (ApiAccess { server, tls, .. }, seconds) = (&self.access, fastrand::u64(WATCH_SECONDS));
         let version: String = form_urlencoded::byte_serialize(version.as_bytes()).collect();
-        let request = self.get(&format!("&watch=1&resourceVersion={version}&timeoutSeconds={seconds}"));
+        let request =
+            self.get(&format!("&watch=1&allowWatchBookmarks=true&resourceVersion={version}&timeoutSeconds={seconds}"));
         let opened = self.with_timeout(async {
             let mut connection = Connection::open(network, server, Some(tls)).await?;
             let head = connection.send(EncodedRequest::to(server.authority(), &request)).await?;
             Ok((connection, head))
         });
         let (connection, head) = opened.await?;
+        if matches!(head.status, StatusCode::GONE | StatusCode::GATEWAY_TIMEOUT) {
+            return Ok(None);
+        }
         self.check(head.status, "watch", &[])?;
         let deadline = Instant::now() + Duration::from_secs(seconds) + REQUEST_TIMEOUT;
-        Ok(WatchStream { connection, buffer: BytesMut::new(), deadline })
+        Ok(Some(WatchStream { connection, buffer: BytesMut::new(), deadline }))
     }
 
     fn get(&self, query: &str) -> Request<Bytes> {
@@ -95,7 +100,7 @@ pub struct WatchStream {
 }
 
 impl WatchStream {
-    /// The next event, or `None` once the watch has ended for any reason. The list that follows shows whether the
+    /// The next event, or `None` once the watch has ended for any reason. The watch that follows shows whether the
     /// server is down.
     pub async fn next(&mut self) -> Result<Option<BytesMut>, String> {
         loop {

@@ -9,7 +9,11 @@ use serde::Deserialize;
 use serde_json::value::RawValue;
 
 /// A local copy of a Service's slices, by name.
-pub struct EndpointSlices(BTreeMap<String, EndpointSlice>);
+pub struct EndpointSlices {
+    slices: BTreeMap<String, EndpointSlice>,
+    /// The `resourceVersion` that the copy is current to, and so the one to watch from.
+    pub version: String,
+}
 
 #[derive(Deserialize)]
 struct EndpointSliceList {
@@ -63,29 +67,34 @@ struct EndpointPort {
 }
 
 impl EndpointSlices {
-    /// Parses a list response. Also returns the `resourceVersion` to watch from.
-    pub fn from_list(json: &[u8]) -> Result<(Self, String), String> {
+    /// Parses a list response.
+    pub fn from_list(json: &[u8]) -> Result<Self, String> {
         let list: EndpointSliceList = serde_json::from_slice(json).map_err(|error| parse_error(&error))?;
         let slices = list.items.into_iter().flatten().map(|slice| (slice.metadata.name.clone(), slice));
-        Ok((Self(slices.collect()), list.metadata.resource_version))
+        Ok(Self { slices: slices.collect(), version: list.metadata.resource_version })
     }
 
-    /// Applies a watch event. Returns `false` if it ends the watch, as when the `resourceVersion` is too old.
+    /// Applies a watch event. Returns `false` if the slices must be listed again, as when the version is too old.
     pub fn apply(&mut self, event: &[u8]) -> Result<bool, String> {
         let WatchEvent { kind, object } = serde_json::from_slice(event).map_err(|error| parse_error(&error))?;
-        let slice = || serde_json::from_str::<EndpointSlice>(object.get()).map_err(|error| parse_error(&error));
-        match kind {
-            "ADDED" | "MODIFIED" => drop(slice().map(|slice| self.0.insert(slice.metadata.name.clone(), slice))?),
-            "DELETED" => drop(self.0.remove(&slice()?.metadata.name)),
-            _ => {}
+        if !matches!(kind, "ADDED" | "MODIFIED" | "DELETED" | "BOOKMARK") {
+            return Ok(kind != "ERROR");
         }
-        Ok(kind != "ERROR")
+        let slice: EndpointSlice = serde_json::from_str(object.get()).map_err(|error| parse_error(&error))?;
+        self.version.clone_from(&slice.metadata.resource_version);
+        match kind {
+            "BOOKMARK" => {}
+            "DELETED" => drop(self.slices.remove(&slice.metadata.name)),
+            _ => drop(self.slices.insert(slice.metadata.name.clone(), slice)),
+        }
+        Ok(true)
     }
 
     /// One address for each Pod that is serving and not terminating. `port` is a name or a number.
     pub fn addresses(&self, port: Option<&str>) -> Result<Vec<SocketAddr>, String> {
         let (mut found, mut problem) = (Vec::new(), None);
-        for slice in self.0.values().filter(|slice| slice.endpoints.as_ref().is_some_and(|members| !members.is_empty()))
+        for slice in
+            self.slices.values().filter(|slice| slice.endpoints.as_ref().is_some_and(|members| !members.is_empty()))
         {
             let Ok(number) = slice.port(port).map_err(|error| problem = Some(error)) else { continue };
             for SliceEndpoint { addresses, conditions, target_ref } in slice.endpoints.iter().flatten() {
@@ -149,7 +158,7 @@ mod tests {
         ]);
         let v6 = json!([member("fd00::1", "a", json!({})), member("fd00::4", "d", json!({"ready": true}))]);
         let list = json!({"metadata": {}, "items": [slice("6", v6), slice("4", v4), slice("none", json!(null))]});
-        let (mut slices, _) = EndpointSlices::from_list(list.to_string().as_bytes()).unwrap();
+        let mut slices = EndpointSlices::from_list(list.to_string().as_bytes()).unwrap();
         assert_eq!(format!("{:?}", slices.addresses(None).unwrap()), "[10.0.0.1:80, [fd00::4]:80]");
         assert!(slices.addresses(Some("http")).unwrap_err().ends_with("one of: api"));
 

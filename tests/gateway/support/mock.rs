@@ -148,6 +148,10 @@ impl Seen {
         self.headers.get(name).map(|value| value.to_str().unwrap())
     }
 
+    pub fn json(&self) -> serde_json::Value {
+        serde_json::from_slice(&self.body).unwrap()
+    }
+
     pub fn text(&self) -> &str {
         str::from_utf8(&self.body).unwrap()
     }
@@ -160,6 +164,7 @@ struct State {
     pages: HashMap<&'static str, Script>,
     seen: Vec<Seen>,
     credentials: Vec<String>,
+    page_visits: Vec<String>,
     connections: usize,
 }
 
@@ -180,12 +185,14 @@ impl Mock {
             ("/v1/models", Script::json(200, capture("models.json"))),
             ("/metrics", Script::bare(404)),
             ("/props", Script::bare(404)),
+            ("/tokenize", Script::bare(404)),
         ];
         let state = State {
             scripts: scripts.into_iter().collect(),
             pages: pages.into(),
             seen: Vec::new(),
             credentials: Vec::new(),
+            page_visits: Vec::new(),
             connections: 0,
         };
         Self { state: Arc::new(Mutex::new(state)), working: Arc::default() }
@@ -206,6 +213,18 @@ impl Mock {
     /// The `Authorization` headers that it was sent, in calls and in the gateway's own requests.
     pub fn credentials(&self) -> Vec<String> {
         self.state.lock().credentials.clone()
+    }
+
+    /// How often the gateway has asked for one of its pages.
+    pub fn visits(&self, path: &str) -> usize {
+        self.state.lock().page_visits.iter().filter(|visited| *visited == path).count()
+    }
+
+    /// Makes it list these models, as this kind of engine.
+    pub fn lists(&self, owner: &str, models: &[&str]) {
+        let data: Vec<_> =
+            models.iter().map(|id| json!({"id": id, "object": "model", "created": 1, "owned_by": owner})).collect();
+        self.page("/v1/models", Script::json(200, json!({"object": "list", "data": data}).to_string()));
     }
 
     pub fn last(&self) -> Seen {
@@ -242,8 +261,11 @@ impl Mock {
         let (script, working) = {
             let mut state = self.state.lock();
             state.credentials.extend(head.headers.get("authorization").map(|key| key.to_str().unwrap().to_owned()));
-            if let Some((_, page)) = state.pages.iter().find(|(path, _)| head.uri.path().ends_with(**path)) {
-                (page.clone(), None)
+            let page =
+                state.pages.iter().find(|(path, _)| head.uri.path().ends_with(**path)).map(|(_, page)| page.clone());
+            if let Some(page) = page {
+                state.page_visits.push(head.uri.path().to_owned());
+                (page, None)
             } else {
                 state.seen.push(Seen {
                     method: head.method,

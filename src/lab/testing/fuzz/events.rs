@@ -12,7 +12,7 @@ use crate::{
     protocol::{
         convert,
         reply::{PartialAnswer, ReplySummary},
-        resumed_stream::{ResumePoint, TextBlockState},
+        resumed_stream::{ResumePoint, RewriteState, TextBlockState},
         route::{Dialect, Route},
         sse,
         sse::SseEvent,
@@ -28,7 +28,15 @@ pub fn check(reply: &[u8]) {
         (Route::Messages, Dialect::Anthropic, false),
         (Route::Responses, Dialect::Responses, false),
     ] {
-        let expected = AnswerFormat { dialect, hide_usage, choices: 1, keep_text: true };
+        let expected = AnswerFormat {
+            dialect,
+            hide_usage,
+            hide_running_usage: hide_usage,
+            waits_for_output: false,
+            may_stream: true,
+            choices: 1,
+            keep_text: true,
+        };
         let at_once = relay(expected, iter::once(reply));
         let mut rest = reply;
         let frames = iter::from_fn(|| rest.split_off(..sse::frame_len(rest, 0).unwrap_or(rest.len().max(1))));
@@ -37,11 +45,10 @@ pub fn check(reply: &[u8]) {
         for size in iter::once(2 + reply.len() % 97).chain(hide_usage.then_some(1)) {
             assert_eq!(relay(expected, reply.chunks(size)), at_once, "in reads of {size}");
         }
-        assert!(hide_usage || [reply, b"\n\n"].concat().starts_with(&at_once.passed));
+        let unheld = relay(AnswerFormat { keep_text: false, ..expected }, iter::once(reply));
+        assert!(hide_usage || [reply, b"\n\n"].concat().starts_with(&unheld.passed));
         assert_json(format!(r#""{}""#, at_once.partial_answer.text).as_bytes());
-        if route != Route::Responses {
-            check_resuming(route, &at_once);
-        }
+        check_resuming(route, &at_once);
         check_conversion(route, reply);
     }
 }
@@ -93,8 +100,11 @@ fn relay<'a>(expected: AnswerFormat, mut reads: impl Iterator<Item = &'a [u8]>) 
 /// Rewrites a stream as if it were its own continuation, which must add no invalid events.
 fn check_resuming(route: Route, RelayedStream { passed, tokens, summary, partial_answer, .. }: &RelayedStream) {
     let resume_point = ResumePoint { route, summary, partial_answer, tokens: *tokens };
-    let mut block = if partial_answer.is_block_opened { TextBlockState::Open } else { TextBlockState::Continued };
-    assert_eq!(invalid_events(&resume_point.rewrite_events(passed, &mut block)), invalid_events(passed));
+    let block = if partial_answer.is_block_opened { TextBlockState::Open } else { TextBlockState::Continued };
+    assert_eq!(
+        invalid_events(&resume_point.rewrite_events(passed, &mut RewriteState { block, sequence: 0 })),
+        invalid_events(passed)
+    );
     assert_eq!(invalid_events(&resume_point.closing_events(Some(summary.usage))), [""; 0]);
 }
 

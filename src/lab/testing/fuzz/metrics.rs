@@ -18,7 +18,7 @@ pub fn check(input: &[u8]) {
     if let Ok(models) = serde_json::from_slice::<ModelList>(input) {
         let again: ModelList = serde_json::from_value(json!(models)).expect("a list that we wrote");
         assert_eq!(json!(again), json!(models));
-        assert_eq!((again.owner(), again.adapters().count()), (models.owner(), models.adapters().count()));
+        assert_eq!((again.owner(), again.adapter_names().count()), (models.owner(), models.adapter_names().count()));
     }
 
     let header = |line: &[u8]| {

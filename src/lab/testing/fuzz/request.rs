@@ -10,11 +10,13 @@ use crate::{
         canonical, continuation,
         continuation::Continuation,
         edit::{Edit, EditedBody},
+        engine::{self, ControlAction},
         json,
         json::{JsonReader, JsonResult, strip_bom},
         multipart, question, request,
         request::{MAX_MODEL_BYTES, ScannedRequest},
         route::Route,
+        stream_options::UsageRequest,
         warmup,
     },
 };
@@ -122,6 +124,9 @@ fn check_scan(route: Route, ParsedBody { value, repeats, .. }: &ParsedBody, scan
         Route::Responses => count("max_output_tokens"),
         _ => count("max_tokens"),
     };
+    if value.get("n_predict").is_some() || value.get("n_cmpl").is_some() {
+        return;
+    }
     assert_eq!(scan.max_tokens.map(f64::from), max_tokens);
     if route != Route::Completions {
         assert_eq!(Some(f64::from(scan.choices)), count("n").or(Some(1.0)));
@@ -144,8 +149,20 @@ fn check_edits(route: Route, body: &[u8], scan: &ScannedRequest, mut expected: V
     if scan.stream && may_ask && matches!(route, Route::Chat | Route::Completions) {
         expected["stream_options"]["include_usage"] = true.into();
     }
-    let edited =
-        apply_edits(body, [rename, scan.salt.as_ref().map(|salt| salt.replaced("salt")), scan.include_usage.clone()]);
+    if let Some(members) = expected.as_object_mut() {
+        members.retain(|name, _| engine::control_member(route, name) != Some(ControlAction::Remove));
+        // A body of nothing but controls is no request.
+        if !scan.control_removals.is_empty() && members.len() == 1 {
+            return;
+        }
+    }
+    let usage = scan.stream_options.as_ref().and_then(|options| options.edit(body, UsageRequest::Final));
+    let edited = apply_edits(
+        body,
+        [rename, scan.salt.as_ref().map(|salt| salt.replaced("salt")), usage]
+            .into_iter()
+            .chain(scan.control_removals.iter().cloned().map(Some)),
+    );
     assert_eq!(serde_json::from_slice(strip_bom(&edited)).ok(), Some(expected));
     assert_eq!(request::scan(route, "application/json", &edited).err(), None);
 }

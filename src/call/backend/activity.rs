@@ -1,0 +1,92 @@
+//! A backend's signs of life, which requests and the backend's monitor tell each other of.
+//!
+//! Only an engine that shows no progress is timed out or marked down. Progress is a token or a complete reply that this
+//! gateway received, or a rise in the engine's own counter.
+
+use std::{
+    sync::{
+        Arc,
+        atomic::{AtomicBool, AtomicU32, AtomicU64, Ordering::Relaxed},
+    },
+    time::Duration,
+};
+
+use tokio::{sync::Notify, time::Instant};
+
+use super::Backend;
+use crate::policy::TimeoutsConfig;
+
+/// Progress is recorded no more often than this, so that workers seldom write to the same memory.
+pub const RESOLUTION: Duration = Duration::from_millis(20);
+const MIN_PROBE_INTERVAL: Duration = Duration::from_millis(200);
+const MAX_PROBE_INTERVAL: Duration = Duration::from_secs(5);
+
+#[derive(Debug)]
+pub struct BackendActivity {
+    epoch: Instant,
+    /// The last progress, in units of [`RESOLUTION`] since `epoch`, plus one. Zero if there has been none.
+    last_progress: AtomicU64,
+    /// How many [`SilenceWatch`]es there are.
+    silent_attempts: AtomicU32,
+    /// Whether an attempt has failed since the last health check.
+    pub has_failed: AtomicBool,
+    /// Asks for a health check at once.
+    pub check_now: Notify,
+}
+
+impl BackendActivity {
+    pub fn new(now: Instant) -> Self {
+        Self {
+            epoch: now,
+            last_progress: 0.into(),
+            silent_attempts: 0.into(),
+            has_failed: false.into(),
+            check_now: Notify::new(),
+        }
+    }
+
+    pub fn record_progress(&self, now: Instant) {
+        let ticks = u64::try_from((now - self.epoch).as_millis() / RESOLUTION.as_millis()).unwrap_or(0) + 1;
+        if self.last_progress.load(Relaxed) < ticks {
+            self.last_progress.store(ticks, Relaxed);
+        }
+    }
+
+    pub fn last_progress(&self) -> Option<Instant> {
+        let ticks = self.last_progress.load(Relaxed).checked_sub(1)?;
+        Some(self.epoch + RESOLUTION.mul_f64(ticks as f64))
+    }
+
+    pub fn has_progress_since(&self, since: Instant) -> bool {
+        self.last_progress().is_some_and(|at| at + RESOLUTION > since)
+    }
+
+    /// Whether an attempt depends on the monitor to see the engine's progress.
+    pub fn is_watched(&self) -> bool {
+        self.silent_attempts.load(Relaxed) > 0
+    }
+}
+
+/// Held by an attempt that may rightly be silent for long. Meanwhile the backend's monitor probes the engine's progress.
+pub struct SilenceWatch(Arc<Backend>);
+
+impl SilenceWatch {
+    pub fn new(backend: Arc<Backend>) -> Self {
+        backend.activity.silent_attempts.fetch_add(1, Relaxed);
+        Self(backend)
+    }
+}
+
+impl Drop for SilenceWatch {
+    fn drop(&mut self) {
+        self.0.activity.silent_attempts.fetch_sub(1, Relaxed);
+    }
+}
+
+impl Backend {
+    /// How often to probe the engine's progress, so that several probes fit in each of the `timeouts`.
+    pub fn probe_interval(&self, timeouts: TimeoutsConfig) -> Duration {
+        let interval = (timeouts.idle.0.min(timeouts.first_token.0) / 4).clamp(MIN_PROBE_INTERVAL, MAX_PROBE_INTERVAL);
+        self.profile().metrics.as_ref().map_or(interval, |metrics| interval.max(metrics.min_scrape_interval))
+    }
+}
