@@ -9,6 +9,7 @@ import time
 import openai
 import pytest
 from parts import SLUICEGATE, Demo, Engine, Gateway, Program, eventually, run
+from playwright.sync_api import Error as BrowserError
 from playwright.sync_api import expect, sync_playwright
 
 PICTURES = os.environ.get("SLUICEGATE_PICTURES")
@@ -125,3 +126,27 @@ def test_a_trial_compares_llama_cpp_with_a_gateway_before_it(page, tmp_path, eng
     page.goto(f"file://{tmp_path}/trial.html")
     expect(page.get_by_role("img")).to_have_count(4)
     photograph(page, "trial")
+
+
+STREAM_AN_ANSWER = """async ([url, key]) => {
+  const body = JSON.stringify({ messages: [{ role: "user", content: "hi" }], max_tokens: 3, stream: true });
+  const headers = { authorization: `Bearer ${key}`, "content-type": "application/json" };
+  const reply = await fetch(`${url}/v1/chat/completions`, { method: "POST", headers, body });
+  const pieces = [];
+  for await (const piece of reply.body.pipeThrough(new TextDecoderStream())) pieces.push(piece);
+  return { status: reply.status, id: reply.headers.get("x-request-id"), pieces };
+}"""
+
+
+def test_a_page_of_another_origin_streams_an_answer(browser, tmp_path):
+    with Engine(tmp_path, "--decode-rate", "4") as engine, Engine(tmp_path) as other_site, browser.new_page() as page:
+        policy = {"pools": {"p": {"backends": engine.url}}, "tenants": {"web": {"api_keys": "key"}}}
+        with Gateway(tmp_path, policy | {"server": {"cors": {"origins": [engine.url]}}}) as gateway:
+            page.goto(f"{engine.url}/v1/models")
+            answer = page.evaluate(STREAM_AN_ANSWER, [gateway.ready().url, "key"])
+            assert answer["id"] and len(answer["pieces"]) > 1 and answer["pieces"][-1].endswith("[DONE]\n\n")
+            assert page.evaluate(STREAM_AN_ANSWER, [gateway.url, "wrong"])["status"] == 401
+
+            page.goto(f"{other_site.url}/v1/models")
+            with pytest.raises(BrowserError, match="Failed to fetch"):
+                page.evaluate(STREAM_AN_ANSWER, [gateway.url, "key"])

@@ -286,3 +286,42 @@ def test_keys_spread_over_a_cluster(fleet, engine, stack, tmp_path):
     assert {ask(gateway, f"key-{number}").status for number in range(30) for gateway in gateways} == {200}
     assert (engine.requests(), ask(gateways[0]).code) == (30, "rate_limited")
     assert all(int(node.ask("dbsize")) > 0 for node in nodes)
+
+
+@pytest.mark.parametrize("fate", ["refused", "applied but unanswered"])
+def test_settlements_that_an_outage_interrupts_are_applied_once(fleet, valkey, fate):
+    [gateway] = fleet(1, limits={"tokens": {"rate": "1/day", "burst": 100_000}})
+    request = {"model": "m", "prompt": "word", "max_tokens": 8000, "stream": True}
+    streams = [gateway.openai().completions.create(**request) for _ in range(10)]
+    [key] = valkey.ask("keys", "*tokens*").split()
+
+    def charged():
+        return 100_000 - float(valkey.ask("hget", key, "balance"))
+
+    assert charged() > 80_000
+    if fate == "refused":
+        valkey.ask("acl", "setuser", "default", "-@scripting")
+        valkey.ask("client", "kill", "type", "normal")
+    else:
+        valkey.process.send_signal(signal.SIGSTOP)
+    for stream in streams:
+        stream.close()
+    eventually(lambda: gateway.status()["in_flight"] == 0 and not gateway.status()["store"]["up"])
+    time.sleep(11)
+    valkey.process.send_signal(signal.SIGCONT)
+    valkey.ask("acl", "setuser", "default", "+@all")
+
+    records = [json.loads(line) for line in gateway.log.read_text().splitlines() if line.startswith("{")]
+    used = sum(record["input_tokens"] + record["output_tokens"] for record in records)
+    eventually(lambda: gateway.status()["store"]["up"] and charged() < 2 * used)
+    time.sleep(2)
+    assert charged() == pytest.approx(used, abs=1)
+
+
+def test_a_read_only_replica_is_reported_as_down(fleet, valkey, stack, tmp_path):
+    replica = stack.enter_context(Valkey(tmp_path, "--replicaof", "127.0.0.1", valkey.port))
+    [gateway] = fleet(1, store={"url": f"redis://{replica.address}"})
+    eventually(lambda: "read-only replica" in gateway.status()["store"]["problem"])
+    assert not gateway.status()["store"]["up"]
+    replica.ask("replicaof", "no", "one")
+    eventually(lambda: gateway.status()["store"]["up"])

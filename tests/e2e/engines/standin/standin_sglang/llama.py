@@ -1,0 +1,33 @@
+"""An SGLang model whose forward pass is the stand-in. SGLang's own runner and sampler are used.
+
+Token ids are kept in the slots that SGLang gives out, and the next token is worked out from what the request's slots
+hold. So a wrong hit in the radix cache changes the answer.
+"""
+
+import torch
+from sglang.srt.layers.logits_processor import LogitsProcessorOutput
+from sglang.srt.model_executor.forward_context import get_req_to_token_pool
+from standin import StandIn
+
+
+class LlamaForCausalLM(torch.nn.Module):
+    def __init__(self, config, **_):
+        super().__init__()
+        self.config, self.standin = config, StandIn(config.name_or_path)
+        self.slots = torch.zeros(1 << 20, dtype=torch.int64, device="cpu")
+
+    def load_weights(self, weights):
+        pass
+
+    def forward(self, input_ids, positions, forward_batch, **_):
+        self.standin.take_time(len(input_ids))
+        self.slots[forward_batch.out_cache_loc] = input_ids.long()
+        table = get_req_to_token_pool().req_to_token
+        logits = torch.full((forward_batch.batch_size, self.config.vocab_size), -50.0)
+        requests = zip(forward_batch.req_pool_indices, forward_batch.seq_lens, strict=False)
+        for row, (request, length) in enumerate(requests):
+            logits[row, self.standin.next(self.slots[table[request, :length]].tolist())] = 0
+        return LogitsProcessorOutput(next_token_logits=logits)
+
+
+EntryClass = LlamaForCausalLM
