@@ -3,10 +3,15 @@
 //! The dialects' member names do not collide, so one parser serves them all, for events and whole replies alike. Parsing
 //! an ordinary token's event allocates nothing.
 
+mod fields;
+mod partial_answer;
+
 use std::{ops::Range, time::Duration};
 
 use http::StatusCode;
 
+use self::fields::PayloadFields;
+pub use self::partial_answer::PartialAnswer;
 use super::{
     json,
     json::{JsonReader, JsonResult, RawJson},
@@ -51,62 +56,6 @@ pub struct ReplySummary {
     pub is_response_finished: bool,
     /// In the Responses API: its last status was `queued` or `in_progress`.
     pub is_response_pending: bool,
-}
-
-/// The answer so far, kept so that another engine can continue it if the stream breaks.
-#[derive(Debug, Default, Clone)]
-#[expect(clippy::struct_excessive_bools, reason = "independent observations")]
-pub struct PartialAnswer {
-    /// JSON-escaped, without quotes.
-    pub text: String,
-    /// The answer is more than one run of plain text (it has reasoning or a tool call, say), or is too long to keep.
-    pub is_unresumable: bool,
-    /// Its engine cannot continue from a text, so any text makes it unresumable.
-    pub must_stay_empty: bool,
-    /// The engine's running count at the event that brought the last of the text, if it gives one.
-    pub tokens: Option<u64>,
-    /// In the Responses API: the id of the text's item, and the `sequence_number` of the last event.
-    pub item_id: Option<String>,
-    pub sequence: Option<u64>,
-    /// Whether the first content block or part has been started, and stopped.
-    pub is_block_opened: bool,
-    pub is_block_closed: bool,
-}
-
-impl PartialAnswer {
-    const MAX_BYTES: usize = 1 << 20;
-
-    /// Frees the text, and marks the answer as one that cannot be resumed.
-    pub fn discard(&mut self) {
-        (self.is_unresumable, self.text) = (true, String::new());
-    }
-
-    /// `None` if it ends between the halves of a surrogate pair.
-    pub fn unescaped(&self) -> Option<String> {
-        serde_json::from_str(&format!(r#""{}""#, self.text)).ok()
-    }
-
-    pub fn push_text(&mut self, text: &str) {
-        if self.is_unresumable || self.must_stay_empty || self.text.len() + text.len() > Self::MAX_BYTES {
-            self.discard();
-        } else {
-            self.text.push_str(text);
-        }
-    }
-
-    fn add(&mut self, kind: &[u8], fields: &PayloadFields<'_>, running_count: Option<u64>) {
-        let opens_block = matches!(kind, b"content_block_start" | b"response.content_part.added");
-        let is_other_delta =
-            kind.starts_with(b"response.") && fields.has_token && kind != b"response.output_text.delta";
-        self.is_unresumable |= fields.has_other_output || is_other_delta || opens_block && self.is_block_opened;
-        self.is_block_opened |= opens_block;
-        self.item_id = self.item_id.take().or_else(|| bounded_string(fields.item_id?));
-        self.sequence = fields.sequence.or(self.sequence);
-        if !fields.text.is_empty() {
-            self.push_text(fields.text);
-            self.tokens = running_count.filter(|_| fields.has_usage);
-        }
-    }
 }
 
 /// The classification of an event or of a whole reply.
@@ -411,89 +360,6 @@ impl ReplySummary {
             *field = millis.and_then(|millis| Duration::try_from_secs_f64(millis / 1e3).ok());
             Ok(())
         })
-    }
-}
-
-/// What was found in one event or whole reply.
-#[derive(Default)]
-#[expect(clippy::struct_excessive_bools, reason = "independent observations")]
-struct PayloadFields<'a> {
-    /// The top-level `type`.
-    kind: &'a str,
-    choices: usize,
-    has_members: bool,
-    item_id: Option<RawJson<'a>>,
-    sequence: Option<u64>,
-    usage_member: Option<Range<usize>>,
-    has_null_stop_reason: bool,
-    /// Whether there is generated output of any kind.
-    has_token: bool,
-    /// The generated text, still escaped, and its offset.
-    text: &'a str,
-    text_at: usize,
-    /// Whether there is output besides one string of text.
-    has_other_output: bool,
-    has_finish_reason: bool,
-    has_timings: bool,
-    has_usage: bool,
-    is_aborted: bool,
-    has_error: bool,
-    is_error_top_level: bool,
-    code: Option<RawJson<'a>>,
-    error_type: &'a str,
-}
-
-impl<'a> PayloadFields<'a> {
-    fn record_text(&mut self, content: RawJson<'a>) {
-        if content.is_non_empty() {
-            self.has_other_output |= !self.text.is_empty() || content.escaped().is_none();
-            (self.has_token, self.text) = (true, content.escaped().unwrap_or_default());
-            self.text_at = content.range().start + 1;
-        }
-    }
-
-    /// The range of the text, if the rest of the event, but for its counters, could be repeated with no effect. Such an event can be a template.
-    fn only_text(&self) -> Option<(usize, usize)> {
-        let has_other_effects = self.has_other_output || self.has_finish_reason || self.has_timings;
-        (!self.text.is_empty() && !has_other_effects).then_some((self.text_at, self.text_at + self.text.len()))
-    }
-
-    fn read_error(&mut self, reader: &mut JsonReader<'a>, is_top_level: bool) -> JsonResult {
-        let error = reader.capture(|error| {
-            error.members(|reader, name| {
-                match name {
-                    "code" => self.code = Some(reader.value()?),
-                    "type" => self.error_type = reader.value()?.escaped().unwrap_or_default(),
-                    _ => {}
-                }
-                Ok(())
-            })
-        })?;
-        if error.is_non_empty() || error.raw.starts_with('{') {
-            self.has_error = true;
-            self.is_error_top_level |= is_top_level;
-        }
-        Ok(())
-    }
-
-    /// The error's HTTP status, from its `code` (a status, a quoted status or a name) or else its `type`. The default is 502.
-    fn status(&self) -> StatusCode {
-        let code = self.code.map_or("", |code| code.escaped().unwrap_or(code.raw));
-        let numeric = StatusCode::from_bytes(code.as_bytes()).ok();
-        let by_name = |word: &str| match word {
-            "invalid_request_error" | "invalid_prompt" | "context_length_exceeded" | "BadRequestError" => {
-                Some(StatusCode::BAD_REQUEST)
-            }
-            "not_found_error" => Some(StatusCode::NOT_FOUND),
-            "rate_limit_error" | "rate_limit_exceeded" => Some(StatusCode::TOO_MANY_REQUESTS),
-            "overloaded_error" | "overloaded" => Some(StatusCode::SERVICE_UNAVAILABLE),
-            _ => None,
-        };
-        numeric
-            .filter(|status| status.is_client_error() || status.is_server_error())
-            .or_else(|| by_name(code))
-            .or_else(|| by_name(self.error_type))
-            .unwrap_or(StatusCode::BAD_GATEWAY)
     }
 }
 

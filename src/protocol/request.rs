@@ -3,26 +3,18 @@
 //! A member that the gateway acts on may appear only once. Parsers disagree on which of two copies
 //! counts, so a caller could otherwise show the gateway one model and the engine another.
 
-use std::{borrow::Cow, ops::Range};
+mod members;
+
+use std::ops::Range;
 
 use bytes::Bytes;
 
+use self::members::TopLevelMembers;
 use super::{
-    edit::Edit,
-    engine,
-    engine::ControlAction,
-    json,
-    json::{JsonReader, JsonResult, RawJson},
-    multipart,
-    prefix::PromptPrefix,
-    prompt::{PromptScanner, PromptSize},
-    route::Route,
-    stream_options::{StreamOptionsField, StreamOptionsMembers},
+    edit::Edit, json, json::RawJson, multipart, prefix::PromptPrefix, prompt::PromptSize, route::Route,
+    stream_options::StreamOptionsField,
 };
-use crate::{
-    policy::units::round_to_u64,
-    runtime::hash::{xxh3_64, xxh3_64_with_seed},
-};
+use crate::runtime::hash::{xxh3_64, xxh3_64_with_seed};
 
 pub const MAX_MODEL_BYTES: usize = 256;
 const MAX_CONTROL_MEMBERS: usize = 32;
@@ -217,178 +209,6 @@ fn scan_json(route: Route, body: &[u8]) -> Result<ScannedRequest, String> {
 /// Grows by one whenever a body's size doubles beyond 1 KiB.
 fn size_class(bytes: usize) -> u8 {
     u8::try_from((bytes >> 10).checked_ilog2().map_or(0, |log| log + 1)).unwrap_or(u8::MAX)
-}
-
-/// Parses a count leniently. Engines accept `100.0` and `"100"` as 100, so token budgets must too.
-fn count(value: RawJson<'_>) -> Option<u32> {
-    let number = value.escaped().unwrap_or(value.raw).trim().parse::<f64>().ok().filter(|number| *number >= 0.0)?;
-    Some(u32::try_from(round_to_u64(number)).unwrap_or(u32::MAX))
-}
-
-/// The top-level members that the gateway acts on, collected during the scan.
-#[derive(Default)]
-#[expect(clippy::struct_excessive_bools, reason = "independent observations")]
-struct TopLevelMembers<'a> {
-    model: Option<RawJson<'a>>,
-    stream: Option<RawJson<'a>>,
-    stream_options: StreamOptionsMembers<'a>,
-    max_tokens: Option<u32>,
-    max_completion_tokens: Option<u32>,
-    temperature: Option<f64>,
-    n: Option<u32>,
-    n_cmpl: Option<u32>,
-    n_predict: Option<u32>,
-    is_output_unlimited: bool,
-    prompts: u32,
-    prompt: PromptScanner,
-    previous_response: Option<String>,
-    conversation: Option<String>,
-    prompt_cache_key: Option<String>,
-    cache_salt: Option<RawJson<'a>>,
-    engine_control: Option<String>,
-    /// Each member to remove, and whether a member that stays comes before it.
-    control_removals: Vec<(Range<usize>, bool)>,
-    has_kept_member: bool,
-    adapters: Vec<String>,
-    picks_adapters_by_id: bool,
-    has_tools: bool,
-    forbids_tools: bool,
-    hides_output: bool,
-    is_background: bool,
-    /// The sum of the hashes of the members' names.
-    member_names: u64,
-    /// A bit for each of `UNIQUE_MEMBERS` that has been read.
-    seen: u16,
-    repeated: Option<&'static str>,
-}
-
-impl<'a> TopLevelMembers<'a> {
-    fn read_member(&mut self, route: Route, reader: &mut JsonReader<'a>, name: &str) -> JsonResult {
-        self.check_unique(name);
-        let control = engine::control_member(route, name);
-        if control == Some(ControlAction::Remove) {
-            let member = reader.member_start()..reader.value()?.range().end;
-            if self.control_removals.len() <= MAX_CONTROL_MEMBERS {
-                self.control_removals.push((member, self.has_kept_member));
-            }
-            return Ok(());
-        }
-        self.has_kept_member = true;
-        if !name.starts_with("stream") {
-            self.member_names = self.member_names.wrapping_add(xxh3_64(name.as_bytes()));
-        }
-        match name {
-            "model" => self.model = Some(reader.value()?),
-            "lora_path" => self.read_adapters(reader)?,
-            "lora" => self.picks_adapters_by_id |= reader.value()?.is_non_empty(),
-            _ if control == Some(ControlAction::Refuse) => {
-                let control = (!reader.value()?.is_null()).then(|| name.chars().take(64).collect());
-                self.engine_control = self.engine_control.take().or(control);
-            }
-            "query" | "queries" | "documents" | "items" | "text_1" | "text_2" | "data_1" | "data_2" | "texts"
-            | "input" | "inputs" | "messages"
-                if route == Route::Scoring =>
-            {
-                self.prompt.raw_input(reader)?;
-            }
-            "previous_response_id" if matches!(route, Route::Responses | Route::Scoring | Route::Relayed) => {
-                self.previous_response = self.read_id(reader)?;
-            }
-            _ if !route.is_parsed() => {}
-            "stream" => self.stream = Some(reader.value()?),
-            "stream_options" => self.repeated = self.stream_options.read(reader)?.or(self.repeated),
-            // Only the limits that the engine honours on this route.
-            "max_tokens" if route != Route::Responses => self.max_tokens = count(reader.value()?),
-            "max_output_tokens" if route == Route::Responses => self.max_tokens = count(reader.value()?),
-            "max_completion_tokens" if route == Route::Chat => self.max_completion_tokens = count(reader.value()?),
-            "temperature" => self.temperature = reader.value()?.number(),
-            "n" => self.n = count(reader.value()?),
-            "n_cmpl" => self.n_cmpl = self.n_cmpl.max(count(reader.value()?)),
-            "n_predict" if route != Route::Responses => {
-                let value = reader.value()?;
-                self.is_output_unlimited |= value.raw.starts_with('-');
-                self.n_predict = self.n_predict.max(count(value));
-            }
-            "background" if route == Route::Responses => self.is_background |= !is_off(reader.value()?),
-            "tool_choice" => self.forbids_tools = reader.value()?.escaped() == Some("none"),
-            "include_reasoning" | "stream_reasoning" => self.hides_output |= reader.value()?.raw == "false",
-            "use_beam_search" => self.hides_output |= !is_off(reader.value()?),
-            "best_of" => self.hides_output |= count(reader.value()?) > Some(1),
-            "thinking" | "reasoning" => reader.members(|reader, name| {
-                self.hides_output |=
-                    matches!((name, reader.value()?.raw), ("display", r#""omitted""#) | ("exclude", "true"));
-                Ok(())
-            })?,
-            "system" | "instructions" => self.prompt.system(reader)?,
-            "messages" => self.prompt.messages(reader)?,
-            "input" if route == Route::Responses => self.prompt.messages(reader)?,
-            "input" if route == Route::Embeddings => _ = self.prompt.raw_input(reader)?,
-            "tools" | "functions" => {
-                let tools = reader.value()?;
-                self.has_tools |= tools.is_non_empty();
-                self.prompt.tools(tools);
-            }
-            "conversation" if route == Route::Responses => self.conversation = self.read_id(reader)?,
-            "prompt_cache_key" => self.prompt_cache_key = reader.value()?.text().map(Cow::into_owned),
-            "cache_salt" => self.cache_salt = Some(reader.value()?),
-            "prompt" if route == Route::Completions => self.prompts = self.prompt.raw_input(reader)?,
-            _ => {}
-        }
-        Ok(())
-    }
-
-    fn check_unique(&mut self, name: &str) {
-        const UNIQUE_MEMBERS: [&str; 13] = [
-            "model",
-            "stream",
-            "stream_options",
-            "messages",
-            "prompt",
-            "input",
-            "n",
-            "max_tokens",
-            "max_completion_tokens",
-            "max_output_tokens",
-            "previous_response_id",
-            "conversation",
-            "cache_salt",
-        ];
-        if let Some(index) = UNIQUE_MEMBERS.iter().position(|unique| *unique == name) {
-            if self.seen & (1 << index) != 0 {
-                self.repeated = Some(UNIQUE_MEMBERS[index]);
-            }
-            self.seen |= 1 << index;
-        }
-    }
-
-    /// Reads an id, which is either a string or an object with an `id` member.
-    fn read_id(&mut self, reader: &mut JsonReader<'a>) -> JsonResult<Option<String>> {
-        let mut inner = None;
-        let outer = reader.capture(|object| {
-            object.members(|reader, name| {
-                if name == "id" && inner.replace(reader.value()?).is_some() {
-                    self.repeated = Some("id");
-                }
-                Ok(())
-            })
-        })?;
-        Ok(inner.unwrap_or(outer).text().filter(|id| !id.is_empty()).map(Cow::into_owned))
-    }
-
-    /// Reads `lora_path`: a name, or a list of them.
-    fn read_adapters(&mut self, reader: &mut JsonReader<'a>) -> JsonResult {
-        if reader.at_array() {
-            return reader.elements(|adapter| self.read_adapters(adapter));
-        }
-        let name = reader.value()?.text().filter(|name| !name.is_empty() && self.adapters.len() <= MAX_ADAPTERS);
-        self.adapters.extend(name.map(Cow::into_owned));
-        Ok(())
-    }
-}
-
-/// Engines take many spellings for true, such as `1` and `"yes"`.
-fn is_off(flag: RawJson<'_>) -> bool {
-    matches!(flag.raw, "false" | "null")
 }
 
 #[cfg(test)]
