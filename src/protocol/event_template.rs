@@ -6,6 +6,7 @@
 use std::ops::Range;
 
 use memchr::memmem;
+use smallvec::SmallVec;
 
 use super::json;
 
@@ -36,7 +37,7 @@ enum TemplateSlot {
 pub struct EventTemplate {
     fixed: Vec<u8>,
     /// Each with its offset in `fixed`.
-    slots: Vec<(usize, TemplateSlot)>,
+    slots: SmallVec<[(u16, TemplateSlot); 6]>,
 }
 
 /// What an event that matches a template adds.
@@ -70,11 +71,12 @@ impl EventTemplate {
         }
         places.sort_by_key(|(range, slot)| (range.start, *slot));
 
-        let (mut fixed, mut slots, mut at) = (Vec::with_capacity(frame.len()), Vec::with_capacity(places.len()), 0);
+        let (mut fixed, mut slots, mut at) = (Vec::with_capacity(frame.len()), SmallVec::new(), 0);
         for (range, slot) in places {
             let Some(between) = frame.get(at..range.start) else { return };
             fixed.extend_from_slice(between);
-            slots.push((fixed.len(), slot));
+            let Ok(offset) = u16::try_from(fixed.len()) else { return };
+            slots.push((offset, slot));
             at = range.end;
         }
         fixed.extend_from_slice(&frame[at..]);
@@ -83,7 +85,7 @@ impl EventTemplate {
 
     pub fn matches<'a>(&self, frame: &'a [u8]) -> Option<TemplateMatch<'a>> {
         let (mut found, mut rest, mut at) = (TemplateMatch::default(), frame, 0);
-        for &(offset, slot) in &self.slots {
+        for (offset, slot) in self.slots.iter().map(|&(offset, slot)| (usize::from(offset), slot)) {
             (rest, at) = (rest.strip_prefix(&self.fixed[at..offset])?, offset);
             match slot {
                 TemplateSlot::UsageStart => found.usage_member.start = frame.len() - rest.len(),

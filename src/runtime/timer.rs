@@ -2,13 +2,13 @@
 
 use std::{
     pin::{Pin, pin},
-    task::{Context, Poll, ready},
+    task::{Context, Poll, Waker, ready},
 };
 
 use tokio::{
     select,
     task::yield_now,
-    time::{Instant, Sleep, timeout_at},
+    time::{Instant, Sleep, sleep_until, timeout_at},
 };
 
 /// Ready once `due` has come. The timer is reset only if it would fire late or has fired early, so postponing `due`
@@ -23,6 +23,40 @@ pub fn poll_until(mut timer: Pin<&mut Sleep>, due: Instant, cx: &mut Context<'_>
             return Poll::Ready(());
         }
         timer.as_mut().reset(due);
+    }
+}
+
+/// A timer for a stream, which is polled after every event and seldom fires. Until it is due it does not touch the runtime's
+/// timer, whose memory is rarely in the CPU's cache.
+#[derive(Default)]
+pub struct StreamTimer(Option<ArmedTimer>);
+
+struct ArmedTimer {
+    sleep: Pin<Box<Sleep>>,
+    /// When `sleep` will wake the task, and which task.
+    wakes_at: Instant,
+    waker: Waker,
+}
+
+impl StreamTimer {
+    /// Like [`poll_until`].
+    pub fn poll_until(&mut self, due: Instant, now: Instant, cx: &mut Context<'_>) -> Poll<()> {
+        if self
+            .0
+            .as_ref()
+            .is_some_and(|timer| now < timer.wakes_at && timer.wakes_at <= due && timer.waker.will_wake(cx.waker()))
+        {
+            return Poll::Pending;
+        }
+        let timer = self.0.get_or_insert_with(|| ArmedTimer {
+            sleep: Box::pin(sleep_until(due)),
+            wakes_at: due,
+            waker: cx.waker().clone(),
+        });
+        let result = poll_until(timer.sleep.as_mut(), due, cx);
+        timer.wakes_at = timer.sleep.deadline();
+        timer.waker.clone_from(cx.waker());
+        result
     }
 }
 

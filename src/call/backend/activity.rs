@@ -17,7 +17,7 @@ use super::Backend;
 use crate::policy::TimeoutsConfig;
 
 /// Progress is recorded no more often than this, so that workers seldom write to the same memory.
-pub const RESOLUTION: Duration = Duration::from_millis(20);
+const RESOLUTION: Duration = Duration::from_millis(20);
 const MIN_PROBE_INTERVAL: Duration = Duration::from_millis(200);
 const MAX_PROBE_INTERVAL: Duration = Duration::from_secs(5);
 

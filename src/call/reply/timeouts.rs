@@ -4,29 +4,28 @@
 
 use std::{
     future::poll_fn,
-    pin::{Pin, pin},
+    pin::pin,
     sync::Arc,
     task::{Context, Poll, ready},
     time::Duration,
 };
 
 use futures_util::future::BoxFuture;
-use tokio::time::{Instant, Sleep, sleep_until};
+use tokio::time::Instant;
 
 use crate::{
     call::{
-        backend::{
-            Backend,
-            activity::{self, SilenceWatch},
-        },
+        backend::{Backend, activity::SilenceWatch},
         error::{Code, Error, Fault},
     },
     policy::{TimeoutsConfig, units::Time},
-    runtime::timer::{poll_sockets, poll_until},
+    runtime::timer::{StreamTimer, poll_sockets},
 };
 
 /// A timer that fires this late shows that the process was paused.
 const PAUSE_THRESHOLD: Duration = Duration::from_millis(250);
+/// A stream tells its backend of its first token, and then of one in this long.
+const REPORT_INTERVAL: Duration = Duration::from_millis(200);
 const PROBES_FOR_A_STALL: u32 = 4;
 
 /// When the whole request must be over.
@@ -52,7 +51,7 @@ pub struct AttemptTimeouts {
     deadline: Deadline,
     waiting: AttemptPhase,
     since: Instant,
-    timer: Pin<Box<Sleep>>,
+    timer: StreamTimer,
     /// Set for a stream, whose tokens are signs of life. With a watch, other signs of life postpone its timeouts.
     backend: Option<(Arc<Backend>, Option<SilenceWatch>)>,
     /// What `since` was before it was postponed.
@@ -72,7 +71,7 @@ impl AttemptTimeouts {
             deadline,
             waiting: AttemptPhase::WholeReply,
             since: now,
-            timer: Box::pin(sleep_until(deadline.at)),
+            timer: StreamTimer::default(),
             backend: None,
             silent_since: None,
             reported: now,
@@ -89,7 +88,7 @@ impl AttemptTimeouts {
     /// Restarts the idle timeout, and records that the engine has made progress.
     pub(super) fn record_token(&mut self, now: Instant) {
         if let Some((backend, _)) = &self.backend
-            && (self.waiting == AttemptPhase::FirstToken || now >= self.reported + activity::RESOLUTION)
+            && (self.waiting == AttemptPhase::FirstToken || now >= self.reported + REPORT_INTERVAL)
         {
             backend.activity.record_progress(now);
             self.reported = now;
@@ -122,9 +121,8 @@ impl AttemptTimeouts {
 
     pub(super) fn poll(&mut self, cx: &mut Context<'_>) -> Poll<Error> {
         loop {
-            let due = self.due();
-            ready!(poll_until(self.timer.as_mut(), due, cx));
-            let now = Instant::now();
+            let (due, now) = (self.due(), Instant::now());
+            ready!(self.timer.poll_until(due, now, cx));
             if now >= self.deadline.at {
                 break;
             }
