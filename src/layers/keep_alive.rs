@@ -48,7 +48,7 @@ impl Middleware<Decoded> for KeepAlive {
                     omits_usage: request.scan.omits_usage(),
                 };
                 let started = request.started;
-                keep_alive(next.handle_owned(decoded), form, interval, started).await
+                Box::pin(keep_alive(next.handle_owned(decoded), form, interval, started)).await
             }
             None => next.handle(decoded).await,
         }

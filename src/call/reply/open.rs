@@ -53,7 +53,7 @@ pub enum ExpectedReply {
 pub async fn open(mut head: Parts, mut upstream: UpstreamBody, expected: ExpectedReply) -> Result<Reply, Error> {
     headers::strip_hop_by_hop(&mut head.headers, |_| false);
     if head.status.is_client_error() || head.status.is_server_error() {
-        return Err(engine_error(head, upstream).await);
+        return Err(Box::pin(engine_error(head, upstream)).await);
     }
     let is_readable = head.status == StatusCode::OK && !head.headers.contains_key(header::CONTENT_ENCODING);
     let expected = if is_readable { expected } else { ExpectedReply::Opaque };
@@ -65,7 +65,8 @@ pub async fn open(mut head: Parts, mut upstream: UpstreamBody, expected: Expecte
         head.headers.insert(headers::ACCEL_BUFFERING, HeaderValue::from_static("no"));
     }
     let body = match (expected, is_stream) {
-        (ExpectedReply::Answer(format), true) => first_event(upstream, format).await?,
+        // Boxed, as the rare paths are, because the largest future here sets the size of every request's.
+        (ExpectedReply::Answer(format), true) => Box::pin(first_event(upstream, format)).await?,
         (ExpectedReply::Opaque, _) | (ExpectedReply::StoredResponse, true) => {
             unread(upstream, Bytes::new(), Progress::default())
         }
