@@ -50,7 +50,7 @@ pub use self::{
     schema::*,
     server::{CorsConfig, KeepAliveInterval},
     store::{OnFailure, SharedFeature, StoreConfig},
-    values::{Concurrency, Credential, OtlpProtocol},
+    values::{Concurrency, Credential, OtlpProtocol, SessionAdmission},
 };
 use self::{certificates::TlsLoader, error::ConfigError, yaml::YamlNode};
 

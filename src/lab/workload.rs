@@ -100,7 +100,7 @@ impl WorkloadArgs {
         }
         let (mut random, count) = (fastrand::Rng::with_seed(self.seed), self.requests.map(|count| count.0 as usize));
         let mut requests = match (&self.trace, self.workload) {
-            (Some(path), _) => trace::read(path, count.unwrap_or(usize::MAX))?,
+            (Some(path), _) => trace::read(path, count.unwrap_or(usize::MAX), self.block_tokens.0)?,
             (None, kind) => {
                 kind.unwrap_or(SyntheticWorkload::Agents).requests(count.unwrap_or(250 * engines), engines, &mut random)
             }

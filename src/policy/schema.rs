@@ -23,7 +23,7 @@ use super::{
     store::StoreConfig,
     text_value::Shorthand,
     units::{AtLeast, ByteSize, Count, CountOrZero, Fraction, Time, TimeOrZero, Weight},
-    values::{Concurrency, Credential, PolicyVersion, Secret, WorkerCount},
+    values::{Concurrency, Credential, PolicyVersion, Secret, SessionAdmission, WorkerCount},
 };
 
 /// A Sluicegate policy.
@@ -185,6 +185,8 @@ pub struct PoolConfig {
     pub trust_callers: bool,
     /// The most requests in flight on each backend. `auto` keeps each engine full and its own queue nearly empty.
     pub concurrency: Concurrency,
+    /// Admits conversations against the engines' KV memory, and holds the rest at the gateway.
+    pub sessions: SessionAdmission,
     pub queue: QueueConfig,
     pub timeouts: TimeoutsConfig,
     pub health: HealthConfig,
@@ -208,6 +210,7 @@ impl Default for PoolConfig {
             isolate_tenants: None,
             trust_callers: false,
             concurrency: Concurrency::Auto,
+            sessions: SessionAdmission::Auto,
             queue: QueueConfig::default(),
             timeouts: TimeoutsConfig::default(),
             health: HealthConfig::default(),

@@ -77,6 +77,27 @@ impl FromStr for Concurrency {
     }
 }
 
+/// Whether a pool admits conversations against its engines' KV memory.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum SessionAdmission {
+    Auto,
+    Off,
+}
+text_value!(SessionAdmission as "Sessions", "`auto` or `off`", "auto", ["string", "boolean"]);
+
+impl FromStr for SessionAdmission {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // Helm turns `on` into `true`, and `off` into `false`.
+        match text.to_lowercase().as_str() {
+            "auto" | "on" | "true" => Ok(Self::Auto),
+            "off" | "false" => Ok(Self::Off),
+            _ => Err(invalid::<Self>(text)),
+        }
+    }
+}
+
 /// The header that names a tenant. Its value is logged, so headers that carry secrets are rejected.
 #[derive(Debug, Clone)]
 pub struct TenantHeader(pub HeaderName);

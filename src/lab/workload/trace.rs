@@ -15,7 +15,7 @@ const MAX_BLOCKS: usize = 16 << 10;
 const MAX_OUTPUT_TOKENS: f64 = 1e6;
 
 /// Reads the first `count` requests, sorted by arrival time and shifted to start at zero.
-pub fn read(path: &Path, count: usize) -> Result<Vec<WorkloadRequest>, String> {
+pub fn read(path: &Path, count: usize, _block_tokens: u32) -> Result<Vec<WorkloadRequest>, String> {
     let name = path.display();
     let text = read_text(path, MAX_FILE_MIB).map_err(|problem| format!("{name}: cannot be read: {problem}"))?;
     // Concatenated files may each start with a byte-order mark.
