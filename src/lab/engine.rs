@@ -1,15 +1,16 @@
 //! A simulated inference engine with vLLM's routes, response formats and metrics. It runs no model.
 //!
-//! Requests wait in FIFO order for a slot (`--seats`), are prefilled one at a time, skipping tokens in the prefix
-//! cache, and then decode concurrently. Each output word is a hash of all the text before it, so responses are
-//! deterministic, and a resumed response equals an uninterrupted one.
+//! It batches requests as vLLM does: see [`batch`]. Each output word is a hash of all the text before it, so responses
+//! are deterministic, and a resumed response equals an uninterrupted one.
 
+mod batch;
 mod config;
+mod driver;
 mod fault;
-mod prefix_cache;
+mod generation;
+mod kv_cache;
 mod request;
 mod response;
-mod scheduler;
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -24,15 +25,16 @@ use serde_json::{Value, json};
 use tokio::time::Instant;
 
 pub use self::{
+    batch::{BatchProgress, BatchRequest, Batcher, StepPhase},
     config::{EngineCapacity, EngineConfig},
-    prefix_cache::PrefixCache,
-    scheduler::SimulatedEngine,
+    driver::SimulatedEngine,
+    kv_cache::{KvCache, block_keys},
 };
 use self::{
     fault::{ScriptedFault, ScriptedFaultKind},
+    generation::EngineGeneration,
     request::EngineRequest,
     response::ResponseRenderer,
-    scheduler::EngineGeneration,
 };
 use crate::{
     protocol::{headers, route::Route},
@@ -97,7 +99,7 @@ async fn generate(engine: &Arc<SimulatedEngine>, request: EngineRequest) -> io::
         reply.headers_mut().extend(retry_after.map(|wait| (header::RETRY_AFTER, wait.as_secs().into())));
         return Ok(reply);
     }
-    let Some(generation) = engine.admit(&request) else {
+    let Some(generation) = EngineGeneration::start(engine, &request, fault.map(|fault| fault.after)) else {
         return Ok(error(StatusCode::SERVICE_UNAVAILABLE, "the queue is full"));
     };
     let mut running = RunningRequest { generation, renderer: ResponseRenderer::new(request, serial), fault };

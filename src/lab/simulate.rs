@@ -1,15 +1,14 @@
 //! A discrete-event simulation that runs the real scheduler, in virtual time, against a model of the engines.
 
-mod engine;
+mod fleet;
 mod report;
-mod run;
 
 use std::sync::Arc;
 
 use tokio::time::Instant;
 
+use self::fleet::{RequestResult, SimulatedFleet};
 pub use self::report::SimulationReport;
-use self::run::SimulationRun;
 use super::{engine::EngineCapacity, workload::SimulationWorkload};
 use crate::{
     balance::{BackendHealth, BackendReport, PickRequest, QueueClaim, RequestFingerprint, Scheduler},
@@ -52,9 +51,33 @@ impl Simulation {
             hints(path, &body)
         });
         let hints = hints.collect::<Result<Vec<_>, String>>()?;
-        let results = STRATEGIES
-            .map(|routing| (routing, SimulationRun::new(self, routing, workload, &hints).run_to_end(&mut step)));
+        let results = STRATEGIES.map(|routing| (routing, self.replay(routing, workload, &hints, &mut step)));
         Ok(SimulationReport::new(self, workload, &results))
+    }
+
+    /// Sends each request at its own time, in an open loop. Returns the results in the workload's order.
+    fn replay(
+        &self,
+        routing: Routing,
+        workload: &SimulationWorkload,
+        hints: &[Arc<RoutingHints>],
+        on_arrival: &mut impl FnMut(),
+    ) -> Vec<RequestResult> {
+        let pool = policy::PoolConfig { routing, ..self.pool.clone() };
+        let mut fleet = SimulatedFleet::new(self, pool, workload.block_tokens);
+        let mut results = vec![RequestResult::default(); workload.requests.len()];
+        let mut run = |fleet: &mut SimulatedFleet, until| {
+            while let Some((id, result)) = fleet.next_result(until) {
+                results[id] = result;
+            }
+        };
+        for (id, request) in workload.requests.iter().enumerate() {
+            run(&mut fleet, Some(request.at));
+            on_arrival();
+            fleet.send(id, request, hints[id].clone());
+        }
+        run(&mut fleet, None);
+        results
     }
 }
 

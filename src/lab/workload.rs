@@ -7,7 +7,7 @@ mod trace;
 use std::{fmt::Write, path::PathBuf};
 
 use self::synthetic::SyntheticWorkload;
-use super::engine::{EngineCapacity, PrefixCache};
+use super::engine::{EngineCapacity, KvCache, block_keys};
 use crate::policy::units::{Count, parse_amount};
 
 const MAX_REQUESTS: u32 = 2_000_000;
@@ -176,30 +176,27 @@ impl SimulationWorkload {
         ("/v1/chat/completions", format!(r#"{{{options},"messages":[{}]}}"#, messages.collect::<Vec<_>>().join(",")))
     }
 
-    /// A prefix cache with the total size of `engines` engines, for [`WorkloadRequest::touch`].
-    pub(super) fn cache(&self, engines: usize, capacity: &EngineCapacity) -> PrefixCache {
-        PrefixCache::new(engines * (capacity.cache_tokens.0 / self.block_tokens) as usize, size_of::<u64>())
-    }
-
     fn hit_rate(&self, engines: usize, capacity: &EngineCapacity) -> f64 {
-        let mut cache = self.cache(engines, capacity);
-        let hits: usize = self.requests.iter().map(|request| request.touch(&mut cache)).sum();
+        let mut cache = KvCache::new(engines * (capacity.cache_tokens.0 / self.block_tokens) as usize);
+        let hits: usize = self.requests.iter().map(|request| cache.touch(&request.block_keys())).sum();
         hits as f64 / self.requests.iter().map(|request| request.blocks.len()).sum::<usize>() as f64
     }
 
-    /// A lower bound on the time that one engine needs for the whole workload: the longer of the total prefill time,
-    /// and the total slot time divided by the number of slots.
+    /// A lower bound on the time that one engine needs for the whole workload: all the prefill, and all the decoding
+    /// in full batches.
     fn min_service_seconds(&self, capacity: &EngineCapacity) -> f64 {
         let input: f64 = self.requests.iter().map(|request| self.input_tokens(request)).sum();
-        let output: f64 = self.requests.iter().map(|request| f64::from(request.output_tokens - 1)).sum();
-        let prefill = input * (1.0 - self.pooled_hit_rate) / capacity.prefill_rate;
-        prefill.max((prefill + output * capacity.token_seconds(capacity.seats.0)) / f64::from(capacity.seats.0))
+        let decode = self.requests.iter().map(|request| {
+            let context = capacity.seats.0 as usize * request.blocks.len() * self.block_tokens as usize;
+            f64::from(request.output_tokens - 1) * capacity.step_seconds(0, capacity.seats.0, context)
+        });
+        input * (1.0 - self.pooled_hit_rate) / capacity.prefill_rate + decode.sum::<f64>() / f64::from(capacity.seats.0)
     }
 }
 
 impl WorkloadRequest {
-    /// Caches the prompt, and returns how many of its leading blocks were already cached.
-    pub(super) fn touch(&self, cache: &mut PrefixCache) -> usize {
-        cache.touch(0, &self.blocks.iter().flat_map(|id| id.to_le_bytes()).collect::<Vec<_>>()) / size_of::<u64>()
+    /// The keys of the prompt's blocks in an engine's cache.
+    pub(super) fn block_keys(&self) -> Vec<u64> {
+        block_keys(0, self.blocks.iter().map(|id| id.to_le_bytes()))
     }
 }

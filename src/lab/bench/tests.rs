@@ -81,7 +81,8 @@ async fn it_recovers_the_engines_rates_and_slots() {
         assert_near(&alone["total_ms"][at], 1010.0);
     }
     assert_near(&alone["output_tokens_per_s"], 20.0 / 1.01);
-    assert_near(&report["levels"][2]["total_ms"]["p50"], 4040.0);
+    // Four rounds of two requests, in which decoding waits for both prefills.
+    assert_near(&report["levels"][2]["total_ms"]["p50"], 4.0 * (2.0 * 250.0 + 760.0));
     for (name, expected) in [("prefill_rate", 4000.0), ("decode_rate", 25.0), ("slots", 2.0)] {
         assert_near(&measured[name], expected);
     }

@@ -36,7 +36,7 @@ pub struct EngineConfig {
 /// A simulated engine's speed and size.
 #[derive(Debug, Clone, Copy, clap::Args)]
 pub struct EngineCapacity {
-    /// Prompt tokens per second. Requests are prefilled one at a time
+    /// Prompt tokens per second, for all requests together. Decoding waits for the prefill in its step
     #[arg(long, value_name = "TOKENS", default_value = "10000", value_parser = parse_token_rate)]
     pub prefill_rate: f64,
     /// Output tokens per second, for each request
@@ -45,19 +45,27 @@ pub struct EngineCapacity {
     /// Slow decoding as the batch grows, reaching half speed with this many other requests running
     #[arg(long, value_name = "N")]
     pub half_speed_at: Option<Count>,
+    /// Slow decoding as contexts grow: each step also reads the running requests' contexts, at this many tokens per second
+    #[arg(long, value_name = "TOKENS", default_value = "inf", value_parser = parse_token_rate)]
+    pub context_rate: f64,
+    /// The most prompt tokens that one step prefills
+    #[arg(long, value_name = "TOKENS", default_value = "8192")]
+    pub step_tokens: Count,
     /// The maximum number of running requests. The rest are queued
     #[arg(long, value_name = "N", default_value = "16")]
     pub seats: Count,
-    /// The size of the prefix cache
+    /// The size of the KV memory, which running requests and the prefix cache share. 0 turns the cache off
     #[arg(long, value_name = "TOKENS", default_value = "512k")]
     pub cache_tokens: CountOrZero,
 }
 
 impl EngineCapacity {
-    /// The inter-token latency in seconds: `(1 + (running - 1) / half_speed_at) / decode_rate`.
-    pub(crate) fn token_seconds(&self, running: u32) -> f64 {
-        let others = f64::from(running.saturating_sub(1));
-        self.half_speed_at.map_or(1.0, |half| 1.0 + others / f64::from(half.0)) / self.decode_rate
+    /// The seconds of a step that prefills `prefill` tokens, and gives a token to each of `decoding` requests, whose
+    /// contexts have `context` tokens in all.
+    pub(crate) fn step_seconds(&self, prefill: usize, decoding: u32, context: usize) -> f64 {
+        let slowdown = |others: u32| self.half_speed_at.map_or(1.0, |half| 1.0 + f64::from(others) / f64::from(half.0));
+        let decode = decoding.checked_sub(1).map_or(0.0, |others| slowdown(others) / self.decode_rate);
+        prefill as f64 / self.prefill_rate + decode + context as f64 / self.context_rate
     }
 }
 

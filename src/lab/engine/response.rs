@@ -5,7 +5,7 @@ use std::time::SystemTime;
 use http::StatusCode;
 use serde_json::{Value, json};
 
-use super::{request::EngineRequest, scheduler::EngineGeneration};
+use super::{generation::EngineGeneration, request::EngineRequest};
 use crate::{protocol::route::Route, runtime::hash::xxh3_64_with_seed};
 
 const EMBEDDING_DIMENSIONS: u64 = 16;

@@ -2,7 +2,7 @@
 
 use serde::Serialize;
 
-use super::{Simulation, run::RequestResult};
+use super::{Simulation, fleet::RequestResult};
 use crate::{
     lab::workload::SimulationWorkload,
     policy::Routing,

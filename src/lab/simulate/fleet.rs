@@ -1,0 +1,277 @@
+//! The simulation's event loop: gateways and engines in virtual time. The caller supplies the traffic.
+
+use std::{
+    collections::{BTreeMap, HashMap, VecDeque},
+    sync::Arc,
+    time::Duration,
+};
+
+use tokio::time::Instant;
+
+use super::{Simulation, pick_request, scheduler};
+use crate::{
+    balance::{Arrival, BackendReport, Decision, LeaseOutcome, Scheduler, ScrapePlan, SlotGrant},
+    call::{RoutingHints, backend::BackendId, tenant::SpentTokens},
+    lab::{
+        engine::{BatchProgress, BatchRequest, Batcher, StepPhase},
+        workload::WorkloadRequest,
+    },
+    policy,
+    protocol::reply::Usage,
+};
+
+/// A sidecar stops scraping engine metrics once it has nothing in flight, and no request has arrived for this long.
+const SCRAPE_IDLE_TIMEOUT: Duration = Duration::from_secs(15);
+
+/// The result of one request. Times are in seconds from its arrival, and `None` if it was refused.
+#[derive(Debug, Clone, Copy, Default)]
+pub struct RequestResult {
+    pub first_token: Option<f64>,
+    pub total: Option<f64>,
+    pub cached_tokens: f64,
+}
+
+/// A scheduled event, with the index of its engine or sidecar.
+enum FleetEvent {
+    EndPhase(usize),
+    Tick(usize),
+    ReadGauges(usize),
+}
+
+/// One gateway: its scheduler, and the timers that a real pool would run for it.
+struct SimulatedSidecar {
+    scheduler: Scheduler<usize>,
+    /// The key of the scheduler's next tick in the event queue.
+    tick: Option<(Instant, u64)>,
+    /// When the last request arrived. `None` while the sidecar is idle and not scraping.
+    last_arrival: Option<Instant>,
+    /// When each engine's metrics were last scraped.
+    last_scrapes: Vec<Option<Instant>>,
+}
+
+struct FleetEngine {
+    id: BackendId,
+    batcher: Batcher,
+    /// The phase that it is running, with the key of its end in the event queue.
+    phase: Option<(StepPhase, (Instant, u64))>,
+}
+
+/// A request that has arrived and not yet ended.
+struct OpenRequest {
+    sidecar: usize,
+    arrived: Instant,
+    prompt_tokens: usize,
+    /// Taken when it is sent to an engine.
+    work: Option<BatchRequest>,
+    grant: Option<SlotGrant>,
+    first_token: Option<Instant>,
+}
+
+/// The state of a running simulation.
+pub struct SimulatedFleet {
+    pool: Arc<policy::PoolConfig>,
+    block_tokens: u32,
+    start: Instant,
+    now: Instant,
+    /// The event queue, ordered by time and then by insertion.
+    events: BTreeMap<(Instant, u64), FleetEvent>,
+    serial: u64,
+    sidecars: Vec<SimulatedSidecar>,
+    engines: Vec<FleetEngine>,
+    requests: HashMap<usize, OpenRequest>,
+    /// The results that [`next_result`](Self::next_result) has yet to return.
+    results: VecDeque<(usize, RequestResult)>,
+}
+
+impl SimulatedFleet {
+    /// The fleet of `simulation`, with `pool` in place of its own.
+    pub fn new(simulation: &Simulation, pool: policy::PoolConfig, block_tokens: u32) -> Self {
+        let (pool, now, mut ids) = (Arc::new(pool), Instant::now(), Vec::new());
+        let sidecar = |_| {
+            let scheduler = scheduler(pool.clone(), simulation.slo, now);
+            ids = scheduler.backends.states().iter().map(|state| state.backend.id).collect();
+            SimulatedSidecar { scheduler, tick: None, last_arrival: None, last_scrapes: vec![None; ids.len()] }
+        };
+        let engine = |id| FleetEngine { id, batcher: Batcher::new(simulation.capacity, block_tokens), phase: None };
+        Self {
+            sidecars: (0..simulation.sidecars).map(sidecar).collect(),
+            engines: ids.into_iter().map(engine).collect(),
+            events: BTreeMap::new(),
+            requests: HashMap::new(),
+            results: VecDeque::new(),
+            serial: 0,
+            start: now,
+            now,
+            pool,
+            block_tokens,
+        }
+    }
+
+    /// Runs until a request ends, and returns its id and result. Returns `None` once the time is `until`, in seconds from
+    /// the start, or without one, once every request has ended.
+    pub fn next_result(&mut self, until: Option<f64>) -> Option<(usize, RequestResult)> {
+        let until = until.map(|seconds| self.start + Duration::from_secs_f64(seconds));
+        while self.results.is_empty() {
+            let Some(next) = self.events.first_entry().filter(|next| until.is_none_or(|until| next.key().0 <= until))
+            else {
+                self.now = self.now.max(until?);
+                return None;
+            };
+            self.now = next.key().0;
+            match next.remove() {
+                FleetEvent::EndPhase(engine) => self.end_phase(engine),
+                FleetEvent::Tick(sidecar) => self.tick(sidecar),
+                FleetEvent::ReadGauges(sidecar) => self.read_gauges(sidecar),
+            }
+        }
+        self.results.pop_front()
+    }
+
+    /// Sends a request to its sidecar, now. No other open request may have the same `id`.
+    pub fn send(&mut self, id: usize, request: &WorkloadRequest, hints: Arc<RoutingHints>) {
+        let (sidecar, now) = (request.sidecar % self.sidecars.len(), self.now);
+        if self.sidecars[sidecar].last_arrival.replace(now).is_none() {
+            self.schedule(now + ScrapePlan::MIN_INTERVAL, FleetEvent::ReadGauges(sidecar));
+        }
+        let (prompt_tokens, output_tokens) = (request.blocks.len() * self.block_tokens as usize, request.output_tokens);
+        let work =
+            Some(BatchRequest { id, blocks: request.block_keys(), prompt_tokens, output_tokens, stalls_after: None });
+        self.requests
+            .insert(id, OpenRequest { sidecar, arrived: now, prompt_tokens, work, grant: None, first_token: None });
+        let tokens = SpentTokens { input: prompt_tokens as f64, output: output_tokens.into() };
+        let pick_request = pick_request(hints, tokens, &self.pool, now);
+        self.update(sidecar, |scheduler, decided| {
+            scheduler.dispatch_waiters(now, decided);
+            if let Arrival::Decided(decision) = scheduler.arrive(pick_request, || id, now, decided) {
+                decided.push((id, decision));
+            }
+        });
+    }
+
+    /// Begins an engine's next phase, pausing a decode phase if one is running.
+    fn begin_phase(&mut self, index: usize) {
+        let engine = &mut self.engines[index];
+        if let Some((phase, end)) = engine.phase.take_if(|(phase, (end, _))| phase.is_decode && *end > self.now) {
+            self.events.remove(&end);
+            engine.batcher.end_phase(phase, phase.duration.saturating_sub(end.0 - self.now), |_, _| {});
+        }
+        if engine.phase.is_none()
+            && let Some(phase) = engine.batcher.begin_phase()
+        {
+            let end = self.schedule(self.now + phase.duration, FleetEvent::EndPhase(index));
+            self.engines[index].phase = Some((phase, end));
+        }
+    }
+
+    fn end_phase(&mut self, engine: usize) {
+        let Some((phase, _)) = self.engines[engine].phase.take() else { return };
+        let mut news = Vec::new();
+        self.engines[engine].batcher.end_phase(phase, phase.duration, |id, progress| {
+            news.extend((progress.produced == 1 || progress.is_done).then_some((id, progress)));
+        });
+        // The next phase begins before any gateway hears of this one.
+        self.begin_phase(engine);
+        for (id, progress) in news {
+            if progress.produced == 1 {
+                self.first_token(id);
+            }
+            if progress.is_done {
+                self.finish(id, progress);
+            }
+        }
+    }
+
+    fn first_token(&mut self, id: usize) {
+        let Some(OpenRequest { sidecar, grant: Some(grant), first_token, .. }) = self.requests.get_mut(&id) else {
+            return;
+        };
+        let (sidecar, backend, sent, now) = (*sidecar, grant.backend.id, grant.sent_request, self.now);
+        *first_token = Some(now);
+        self.update(sidecar, |scheduler, _| scheduler.backends.record_first_token(backend, sent, now));
+    }
+
+    fn finish(&mut self, id: usize, progress: BatchProgress) {
+        let Some(OpenRequest { sidecar, arrived, prompt_tokens, grant: Some(grant), first_token, .. }) =
+            self.requests.remove(&id)
+        else {
+            return;
+        };
+        let (now, age) = (self.now, |at: Instant| (at - arrived).as_secs_f64());
+        let cached_tokens = progress.cached_tokens as f64;
+        self.results
+            .push_back((id, RequestResult { first_token: first_token.map(age), total: Some(age(now)), cached_tokens }));
+        let spent = SpentTokens { input: prompt_tokens as f64, output: progress.produced.into() };
+        let [input, output, cached] =
+            [prompt_tokens, progress.produced as usize, progress.cached_tokens].map(|count| Some(count as u64));
+        let ending = LeaseOutcome { first_token, ..LeaseOutcome::complete(spent, Usage { input, output, cached }) };
+        self.update(sidecar, |scheduler, _| _ = scheduler.release(&grant, ending, now));
+    }
+
+    fn tick(&mut self, sidecar: usize) {
+        let (now, mut wake) = (self.now, None);
+        self.update(sidecar, |scheduler, decided| wake = scheduler.tick(now, decided));
+        self.reschedule_tick(sidecar, wake);
+    }
+
+    /// Scrapes the engines that are due, and schedules the next scrape unless the sidecar has gone idle.
+    fn read_gauges(&mut self, index: usize) {
+        let (sidecar, now) = (&mut self.sidecars[index], self.now);
+        let backends = &mut sidecar.scheduler.backends;
+        for (backend, (engine, last_scrape)) in self.engines.iter().zip(&mut sidecar.last_scrapes).enumerate() {
+            if let Some(plan) = backends.scrape_plan(&backends.states()[backend], now)
+                && last_scrape.is_none_or(|at| now - at >= plan.interval)
+            {
+                *last_scrape = Some(now);
+                backends.report(
+                    engine.id,
+                    BackendReport::Metrics {
+                        gauges: engine.batcher.gauges(),
+                        loaded_adapters: Vec::new(),
+                        in_flight: plan.in_flight,
+                    },
+                    now,
+                );
+            }
+        }
+        if sidecar.last_arrival.take_if(|at| now - *at > SCRAPE_IDLE_TIMEOUT && backends.in_flight() == 0).is_none() {
+            self.schedule(now + ScrapePlan::MIN_INTERVAL, FleetEvent::ReadGauges(index));
+        }
+        self.update(index, |_, _| {});
+    }
+
+    /// Applies a change to a sidecar's scheduler, then carries out its decisions, as a real pool does.
+    fn update(&mut self, sidecar: usize, change: impl FnOnce(&mut Scheduler<usize>, &mut Vec<(usize, Decision)>)) {
+        let (scheduler, mut decided) = (&mut self.sidecars[sidecar].scheduler, Vec::new());
+        change(scheduler, &mut decided);
+        scheduler.dispatch_waiters(self.now, &mut decided);
+        if scheduler.needs_earlier_tick() {
+            self.reschedule_tick(sidecar, Some(self.now));
+        }
+        for (id, decision) in decided {
+            let (Ok(grant), Some(request)) = (decision, self.requests.get_mut(&id)) else {
+                self.requests.remove(&id);
+                self.results.push_back((id, RequestResult::default()));
+                continue;
+            };
+            let engine = self.engines.iter().position(|engine| engine.id == grant.backend.id).unwrap_or_default();
+            request.grant = Some(grant);
+            request.work.take().into_iter().for_each(|work| self.engines[engine].batcher.submit(work));
+            self.begin_phase(engine);
+        }
+    }
+
+    /// Replaces the sidecar's pending tick. `None` cancels it.
+    fn reschedule_tick(&mut self, sidecar: usize, at: Option<Instant>) {
+        let planned = at.map(|at| self.schedule(at, FleetEvent::Tick(sidecar)));
+        if let Some(replaced) = std::mem::replace(&mut self.sidecars[sidecar].tick, planned) {
+            self.events.remove(&replaced);
+        }
+    }
+
+    fn schedule(&mut self, at: Instant, event: FleetEvent) -> (Instant, u64) {
+        self.serial += 1;
+        let key = (at.max(self.now), self.serial);
+        self.events.insert(key, event);
+        key
+    }
+}
