@@ -64,8 +64,10 @@ struct QueueEntry<T> {
 /// One tenant's waiters in one class.
 struct TenantFlow<T> {
     entries: VecDeque<QueueEntry<T>>,
-    /// The virtual start time of its next waiter, which grows by `tokens ÷ weight` at each turn. The lowest goes next.
-    start_tag: f64,
+    /// The virtual time that its finished requests have reached. Each adds the `tokens ÷ weight` that it really used.
+    settled_tag: f64,
+    /// The estimates of its running requests, in the same unit.
+    reserved: f64,
     /// Its requests that have been served and not yet reconciled.
     running: u32,
     /// The queue's count of turns when this flow last had one, or began to wait.
@@ -79,7 +81,9 @@ struct PriorityClass<T> {
     /// The start tags of tenants that have nothing waiting or running.
     idle_tags: LruCache<TenantId, f64>,
     len: usize,
-    /// The start tag that was served last. A tenant that begins to wait starts no lower, so being idle earns nothing.
+    /// The lowest settled tag among the tenants that competed for the last turn. A tenant that begins to wait starts no
+    /// lower, so being idle earns nothing. Estimates are left out: a newcomer would start behind another tenant's
+    /// reservations, and stay there after they had been refunded.
     virtual_time: f64,
     /// The tokens that this class may be served ahead of higher classes.
     credit: f64,
@@ -126,13 +130,14 @@ impl<T> FairQueue<T> {
         let class = &mut self.classes[claim.class as usize];
         let flow = class.flows.entry(claim.tenant).or_insert_with(|| TenantFlow {
             entries: VecDeque::new(),
-            start_tag: class.idle_tags.pop(&claim.tenant).unwrap_or(class.virtual_time),
+            settled_tag: class.idle_tags.pop(&claim.tenant).unwrap_or(class.virtual_time),
+            reserved: 0.0,
             running: 0,
             last_turn: 0,
             turn_spacing: 1.0,
         });
         if flow.entries.is_empty() {
-            (flow.start_tag, flow.last_turn) = (flow.start_tag.max(class.virtual_time), self.turns);
+            (flow.settled_tag, flow.last_turn) = (flow.settled_tag.max(class.virtual_time), self.turns);
         }
         self.serial += 1;
         let entry = QueueEntry { rank: (rank, self.serial), claim, item };
@@ -164,9 +169,13 @@ impl<T> FairQueue<T> {
             class.add_credit(claim.tokens);
         }
         class.credit = (class.credit - claim.tokens).max(0.0);
+        let served = class.flows.get(&key.tenant)?;
+        // A flow with a lower start tag was passed over, and must not hold the virtual time back while it is blocked.
+        let rivals =
+            class.flows.values().filter(|flow| !flow.entries.is_empty() && flow.start_tag() >= served.start_tag());
+        class.virtual_time = rivals.map(|flow| flow.settled_tag).fold(served.settled_tag, f64::min);
         let flow = class.flows.get_mut(&key.tenant)?;
-        class.virtual_time = flow.start_tag;
-        flow.start_tag += claim.tokens / claim.weight;
+        flow.reserved += claim.tokens / claim.weight;
         flow.running += 1;
         flow.turn_spacing += ((self.turns - flow.last_turn) as f64 - flow.turn_spacing) / 4.0;
         flow.last_turn = self.turns;
@@ -180,8 +189,9 @@ impl<T> FairQueue<T> {
             class.add_credit(tokens - claim.tokens);
         }
         if let Some(flow) = class.flows.get_mut(&claim.tenant) {
-            flow.start_tag += (tokens - claim.tokens) / claim.weight;
+            flow.settled_tag += tokens / claim.weight;
             flow.running -= 1;
+            flow.reserved = if flow.running == 0 { 0.0 } else { flow.reserved - claim.tokens / claim.weight };
         }
         class.retire_if_idle(claim.tenant);
     }
@@ -197,10 +207,11 @@ impl<T> FairQueue<T> {
     pub fn turns_ahead(&self, claim: QueueClaim) -> f64 {
         let class = &self.classes[claim.class as usize];
         let own = class.flows.get(&claim.tenant);
-        let (queued, start_tag) =
-            own.map_or((0, class.virtual_time), |flow| (flow.entries.len(), flow.start_tag.max(class.virtual_time)));
+        let (queued, start_tag) = own.map_or((0, class.virtual_time), |flow| {
+            (flow.entries.len(), flow.start_tag().max(class.virtual_time + flow.reserved))
+        });
         let is_ahead = |(tenant, flow): &(&TenantId, &TenantFlow<T>)| {
-            **tenant != claim.tenant && !flow.entries.is_empty() && flow.start_tag <= start_tag
+            **tenant != claim.tenant && !flow.entries.is_empty() && flow.start_tag() <= start_tag
         };
         let higher: usize = self.classes[..claim.class as usize].iter().map(|class| class.len).sum();
         let ahead_in_class = (queued + class.flows.iter().filter(is_ahead).count()) as f64;
@@ -244,6 +255,13 @@ impl<T> FairQueue<T> {
     }
 }
 
+impl<T> TenantFlow<T> {
+    /// The virtual start time of its next waiter. The lowest goes next.
+    fn start_tag(&self) -> f64 {
+        self.settled_tag + self.reserved
+    }
+}
+
 impl<T> QueueEntry<T> {
     fn key(&self) -> QueueKey {
         QueueKey { class: self.claim.class, tenant: self.claim.tenant, rank: self.rank }
@@ -278,8 +296,12 @@ impl<T> PriorityClass<T> {
         let turn = |start_tag, flow: usize, position| {
             Some(NextTurn { start_tag, rank: self.flows[flow].entries.get(position)?.rank, flow, position })
         };
-        let mut turns: BinaryHeap<_> =
-            self.flows.values().enumerate().filter_map(|(position, flow)| turn(flow.start_tag, position, 0)).collect();
+        let mut turns: BinaryHeap<_> = self
+            .flows
+            .values()
+            .enumerate()
+            .filter_map(|(position, flow)| turn(flow.start_tag(), position, 0))
+            .collect();
         std::iter::from_fn(move || {
             let NextTurn { start_tag, flow, position, .. } = turns.pop()?;
             let entry = &self.flows[flow].entries[position];
@@ -298,9 +320,9 @@ impl<T> PriorityClass<T> {
     /// remembered, or a tenant that waits only now and then would never pay for its turns.
     fn retire_if_idle(&mut self, tenant: TenantId) {
         if self.flows.get(&tenant).is_some_and(|flow| flow.entries.is_empty() && flow.running == 0)
-            && let Some(flow) = self.flows.swap_remove(&tenant).filter(|flow| flow.start_tag > self.virtual_time)
+            && let Some(flow) = self.flows.swap_remove(&tenant).filter(|flow| flow.settled_tag > self.virtual_time)
         {
-            self.idle_tags.put(tenant, flow.start_tag);
+            self.idle_tags.put(tenant, flow.settled_tag);
         }
     }
 }

@@ -1,5 +1,7 @@
 //! Whose turn it is, and who is shed.
 
+use std::sync::Arc;
+
 use futures_util::future::try_join_all;
 use tokio::task::JoinHandle;
 
@@ -103,5 +105,28 @@ async fn backlogged_tenants_share_tokens_by_weight_whatever_their_requests_sizes
         for (served, weight) in tokens.iter().zip([1.0, 2.0, 3.0]) {
             assert!((served / tokens.iter().sum::<f64>() * 6.0 / weight - 1.0).abs() < 0.05, "{tokens:?} with {slo}");
         }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_quiet_tenant_loses_nothing_whatever_the_max_tokens() {
+    for (flood_max, quiet_max, slo) in
+        [(4096, 3, "ttft: 1s"), (4096, 4096, "ttft: 1s"), (3, 4096, "ttft: 1s"), (4096, 3, ""), (4096, 4096, "")]
+    {
+        // It serves eight requests a second, and each answer is three tokens.
+        let net = Net::default();
+        net.mock("a", [Script::ok().after(ms(500))]);
+        let pool = "{backends: a, concurrency: 4, queue: {max_wait: 3s}}";
+        let policy = format!("{{pools: {{p: {pool}}}, identity: {{}}, tenants: {{default: {{}}}}, slo: {{{slo}}}}}");
+        let gate = Arc::new(net.gate(&policy).await);
+        let ask =
+            |gate: &Gate, name, max_tokens| gate.post(CHAT, &with(chat("hi"), "max_tokens", max_tokens)).tenant(name);
+        let _burst: Vec<_> = (0..20).map(|_| ask(&gate, "flood", flood_max).spawn()).collect();
+        let [flood, quiet] = [("flood", 16.0, flood_max), ("quiet", 1.2, quiet_max)]
+            .map(|(name, rate, max_tokens)| offer(&gate, rate, 30.0, move |gate, _| ask(gate, name, max_tokens)));
+        let (flood, quiet) = (flood.await.unwrap(), quiet.await.unwrap());
+        assert!(flood.iter().filter(|fate| fate.status == 503).count() > 150);
+        let lost = quiet.iter().filter(|fate| fate.status != 200 || fate.first > 2.0).count();
+        assert_eq!(lost, 0, "of {}, with {flood_max} and {quiet_max} {slo}", quiet.len());
     }
 }
