@@ -150,3 +150,19 @@ async fn a_stream_counts_as_concurrent_until_it_ends_or_is_dropped() {
         settle().await;
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn small_requests_cannot_starve_a_large_one() {
+    for max_tokens in [700, 2000] {
+        let policy = "{pools: {p: {backends: a}}, limits: {tokens: {rate: 200/s, burst: 1000}}}";
+        let (gate, _engine) = simulated("--decode-rate inf", policy).await;
+        let small = offer(&gate, 20.0, 60.0, |gate, random| gate.post(CHAT, &sized(random, 20, 5, false)));
+        sleep(secs(10)).await;
+        let refused = gate.post(CHAT, &hundred(max_tokens)).await;
+        sleep(ms(refused.header("retry-after-ms").unwrap().parse().unwrap())).await;
+        assert_eq!(gate.post(CHAT, &hundred(max_tokens)).await.status, 200, "{max_tokens}");
+
+        let spent = small.await.unwrap().iter().map(|fate| fate.tokens).sum::<u64>() + 100 + u64::from(max_tokens);
+        assert!((12_000..=13_050).contains(&spent), "{spent}");
+    }
+}

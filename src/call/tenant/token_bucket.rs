@@ -1,5 +1,8 @@
 //! The rate limit on LLM tokens: a token bucket whose balance may go negative, since a request's cost is known only
 //! when it ends.
+//!
+//! Under a steady flow of small requests the balance never reaches a large one's size. So the bucket remembers the
+//! largest amount that it has refused and the time that it named, and lets that amount pass then, into debt.
 
 use std::time::Duration;
 
@@ -10,6 +13,17 @@ use crate::policy::BucketConfig;
 
 /// The longest wait that is reported, however large the debt.
 const MAX_WAIT_SECONDS: f64 = 1e9;
+/// Amounts within this factor count as the same request, since its estimate may have changed when it is sent again.
+const SAME_SIZE_FACTOR: f64 = 2.0;
+/// How long after it is due a promise can be redeemed.
+const PROMISE_TTL: Duration = Duration::from_mins(1);
+
+/// A refused amount, and when the bucket would have had it if nothing else had been taken.
+#[derive(Debug, Clone, Copy)]
+struct RetryPromise {
+    tokens: f64,
+    due: Instant,
+}
 
 #[derive(Debug)]
 pub struct TokenBucket {
@@ -17,6 +31,7 @@ pub struct TokenBucket {
     per_second: f64,
     balance: f64,
     refilled_at: Instant,
+    promise: Option<RetryPromise>,
 }
 
 impl TokenBucket {
@@ -24,14 +39,24 @@ impl TokenBucket {
     pub fn new(bucket: BucketConfig, before: Option<BucketLevel>, now: Instant) -> Self {
         let capacity = bucket.capacity();
         let balance = before.map_or(capacity, |level| level.remaining_after_resize(capacity));
-        Self { capacity, per_second: bucket.rate.per_second(), balance, refilled_at: now }
+        Self { capacity, per_second: bucket.rate.per_second(), balance, refilled_at: now, promise: None }
     }
 
-    /// Takes `tokens`, or returns the wait until there are enough. An amount above the capacity is allowed once the
-    /// bucket is full, and leaves a debt.
+    /// Takes `tokens`, or returns the wait until it may. An amount above the capacity is allowed once the bucket is full
+    /// or its promise is due, and leaves a debt.
     pub fn take(&mut self, tokens: f64, now: Instant) -> Result<(), Duration> {
         self.refill(now);
-        let wait = self.time_to(tokens.min(self.capacity));
+        let needed = tokens.min(self.capacity);
+        let mut wait = self.time_to(needed);
+        let promise = self.promise.filter(|it| now < it.due + PROMISE_TTL && needed <= SAME_SIZE_FACTOR * it.tokens);
+        self.promise = match promise {
+            Some(larger) if SAME_SIZE_FACTOR * needed < larger.tokens => promise,
+            Some(own) => {
+                wait = wait.min(own.due - now);
+                promise.filter(|_| !wait.is_zero())
+            }
+            None => (!wait.is_zero()).then(|| RetryPromise { tokens: needed, due: now + wait }),
+        };
         if !wait.is_zero() {
             return Err(wait);
         }
