@@ -9,10 +9,13 @@
 //! An attempt has three verdicts, not two. Counting a caller's mistake as a failure would let one caller cut a backend
 //! off from all, and counting it as a success would hide real failures, so it is neutral.
 
+mod stall_detector;
+
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+use self::stall_detector::StallDetector;
 use super::failure_attribution::FailureAttribution;
 use crate::{policy, stats::SlidingWindow};
 
@@ -49,6 +52,7 @@ pub struct CircuitBreaker {
     next_doublings: u32,
     closed_at: Instant,
     pub attribution: FailureAttribution,
+    pub stall: StallDetector,
 }
 
 #[derive(Debug)]
@@ -87,6 +91,7 @@ impl CircuitBreaker {
             next_doublings: 0,
             closed_at: now,
             attribution: FailureAttribution::default(),
+            stall: StallDetector::default(),
         }
     }
 

@@ -38,7 +38,9 @@ pub struct SentRequest {
     /// Increases with each request that is sent to this engine.
     pub serial: u64,
     pub sent_at: Instant,
-    is_stream: bool,
+    pub is_stream: bool,
+    /// The prompt tokens that the engine had been sent to prefill, up to and including this request's.
+    prefill_sent: f64,
     /// The requests in flight when this one was sent, itself included.
     concurrency_at_send: u32,
 }
@@ -68,6 +70,8 @@ pub struct AdmissionRate {
 pub struct ConcurrencyLimit {
     in_flight: u32,
     serial: u64,
+    /// The prompt tokens that the engine has been sent to prefill, in all.
+    prefill_sent: f64,
     ceiling: InFlightCeiling,
     window: FirstTokenWindow,
     curve: ThroughputCurve,
@@ -83,6 +87,7 @@ impl ConcurrencyLimit {
         Self {
             in_flight: 0,
             serial: 0,
+            prefill_sent: 0.0,
             ceiling: InFlightCeiling::new(),
             window: FirstTokenWindow::new(),
             curve: ThroughputCurve::default(),
@@ -144,16 +149,28 @@ impl ConcurrencyLimit {
         self.slot_seconds.get()
     }
 
+    /// The prompt tokens that the engine has been sent to prefill since `request`.
+    pub fn prefill_since(&self, request: SentRequest) -> f64 {
+        self.prefill_sent - request.prefill_sent
+    }
+
     pub fn record_send(&mut self, is_stream: bool, prompt_tokens: f64, now: Instant) -> SentRequest {
         if self.in_flight == 0 {
             self.last_end_at = now;
         }
         self.serial += 1;
+        self.prefill_sent += prompt_tokens;
         self.in_flight += 1;
         if is_stream {
             self.window.record_send(self.serial, prompt_tokens, self.in_flight, now);
         }
-        SentRequest { serial: self.serial, sent_at: now, is_stream, concurrency_at_send: self.in_flight }
+        SentRequest {
+            serial: self.serial,
+            sent_at: now,
+            is_stream,
+            prefill_sent: self.prefill_sent,
+            concurrency_at_send: self.in_flight,
+        }
     }
 
     /// If the engine `is_shared` with other gateways, a late token may have waited for their work, and so is not taken

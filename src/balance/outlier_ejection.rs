@@ -2,7 +2,10 @@
 //! slowly than its peers.
 //!
 //! Two latencies are compared: the time to first token (TTFT), relative to what the prompt should take, and the time per
-//! output token (TPOT).
+//! output token (TPOT). A reply that is not streamed hides where its prefill ended, so its TPOT includes the prefill, and is
+//! compared only among replies with about as many prompt tokens for each output token.
+
+use std::collections::BTreeMap;
 
 use tokio::time::Instant;
 
@@ -18,6 +21,8 @@ const DECAY: f64 = 0.875;
 /// Shorter times are rounded up to these, since differences among them do no harm.
 const MIN_TTFT_SECONDS: f64 = 0.05;
 const MIN_TPOT_SECONDS: f64 = 0.01;
+/// Prefilling fewer tokens than this takes less time than decoding one.
+const NEGLIGIBLE_PREFILL_TOKENS: u64 = 8;
 
 /// Opens the breaker of the backend at `position` if it is an outlier, and at least half of the pool would stay usable.
 pub fn eject_if_slow(backends: &mut [BackendState], position: usize, policy: BreakerConfig, now: Instant) {
@@ -39,7 +44,8 @@ pub fn eject_if_slow(backends: &mut [BackendState], position: usize, policy: Bre
 #[derive(Debug, Default)]
 pub struct OutlierDetector {
     relative_ttft: GeometricMean,
-    tpot: GeometricMean,
+    /// By the prefill that the time includes. Band 0 has next to none, and each further band twice as much as the last.
+    tpot: BTreeMap<u32, GeometricMean>,
     /// The hedges that have beaten this backend since its last first token. A lost attempt is cancelled, so it leaves no
     /// latency to measure.
     pub lost_hedges: u32,
@@ -51,14 +57,17 @@ impl OutlierDetector {
         self.relative_ttft.add(seconds.max(MIN_TTFT_SECONDS) / expected_seconds.max(MIN_TTFT_SECONDS));
     }
 
-    pub fn record_tpot(&mut self, seconds: f64) {
-        self.tpot.add(seconds.max(MIN_TPOT_SECONDS));
+    /// Records that `output_tokens` took `seconds`, which include the prefill of `prefill_tokens`.
+    pub fn record_tpot(&mut self, seconds: f64, output_tokens: u64, prefill_tokens: u64) {
+        let ratio = prefill_tokens / output_tokens.max(1) / NEGLIGIBLE_PREFILL_TOKENS;
+        let band = ratio.checked_ilog2().map_or(0, |doublings| doublings + 1);
+        self.tpot.entry(band).or_default().add((seconds / output_tokens as f64).max(MIN_TPOT_SECONDS));
     }
 
     /// Whether either latency is `factor` times the median of at least two `peers`. Each peer comes with its weight
     /// divided by this backend's, since a backend that was given a low weight is expected to be slow.
     fn is_outlier<'a>(&self, peers: &(impl Iterator<Item = (&'a Self, f64)> + Clone), factor: f64) -> bool {
-        let is_slow = |latency: fn(&Self) -> Option<f64>| {
+        let is_slow = |latency: &dyn Fn(&Self) -> Option<f64>| {
             let Some(own) = latency(self) else { return false };
             let (known, faster) = peers
                 .clone()
@@ -66,8 +75,8 @@ impl OutlierDetector {
                 .fold((0, 0), |(known, faster), peer| (known + 1, faster + usize::from(own >= factor * peer)));
             known >= 2 && 2 * faster > known
         };
-        is_slow(|backend| backend.relative_ttft.get())
-            || is_slow(|backend| backend.tpot.get())
+        is_slow(&|backend| backend.relative_ttft.get())
+            || self.tpot.keys().any(|band| is_slow(&|backend| backend.tpot.get(band)?.get()))
             || self.lost_hedges >= MAX_LOST_HEDGES
     }
 }

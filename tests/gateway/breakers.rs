@@ -217,3 +217,52 @@ async fn an_outage_is_not_blamed_on_its_callers() {
     }
     assert_eq!(gate.metric("sluicegate_backend_breaker_open").await, 2.0);
 }
+
+#[tokio::test(start_paused = true)]
+async fn long_prompts_for_short_answers_do_not_make_an_engine_an_outlier() {
+    for (slow_flags, long_for_all, ejected) in [("", false, 0.0), ("", true, 0.0), ("--prefill-rate 100", true, 1.0)] {
+        let gate = fleet("--prefill-rate 1000", "routing: round_robin, breaker: {cooldown: 1h}").await;
+        if !slow_flags.is_empty() {
+            gate.net().engine("a", slow_flags);
+        }
+        let mut random = fastrand::Rng::with_seed(1);
+        for turn in 0..48 {
+            let prompt = if long_for_all || turn % 4 == 0 { 4000 } else { 20 };
+            assert_eq!(gate.post(CHAT, &sized(&mut random, prompt, 10, false)).await.status, 200);
+        }
+        assert_eq!(gate.metric("sluicegate_backend_breaker_open").await, ejected, "{slow_flags} {long_for_all}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_engine_that_hangs_is_noticed_though_its_callers_leave_first() {
+    let hung = [
+        (Script::events().hang(), true),
+        (Script::events().send(ROLE).hang(), true),
+        (Script::ok().after(secs(999)), false),
+    ];
+    for (script, stream) in hung {
+        let settings = "timeouts: {first_token: 10s, total: 20s}, breaker: {cooldown: 1h}";
+        let (gate, a, _b) = two(settings, script, Script::ok()).await;
+        for number in 0..40 {
+            let body = with(chat(&number.to_string()), "stream", stream);
+            drop(tokio::time::timeout(secs(3), gate.post(CHAT, &body)).await);
+            settle().await;
+        }
+        assert_eq!(gate.backend(0).await["breaker"], "open", "{stream}");
+        assert!(a.calls() <= 12, "{}", a.calls());
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn callers_that_leave_an_engine_which_serves_others_do_not_open_it() {
+    let scripts = [Script::events().hang(), Script::events().hang(), Script::ok()];
+    let (gate, _mock) =
+        one("timeouts: {first_token: 10s}, breaker: {failures: 1, cooldown: 1h}", scripts.into_iter().cycle().take(30))
+            .await;
+    for _ in 0..30 {
+        drop(tokio::time::timeout(secs(3), gate.stream()).await);
+        settle().await;
+    }
+    assert_eq!(gate.backend(0).await["breaker"], "closed");
+}

@@ -19,11 +19,18 @@ use crate::{
 
 /// A shorter answer is no fair sample of the time per output token.
 const MIN_TOKENS_FOR_TPOT: u64 = 8;
+/// Nor is one that spent more than this share of its time behind other requests' prefills.
+const MAX_STALLED_SHARE: f64 = 0.5;
 
 impl BackendSet {
     /// Frees a grant's slot. Returns whether this was the failure that opened the backend's breaker.
     pub fn release(&mut self, grant: &SlotGrant, outcome: LeaseOutcome, now: Instant) -> bool {
         let Some(position) = self.position(grant.backend.id) else { return false };
+        let outcome = if self.shows_stall(position, grant, outcome, now) {
+            LeaseOutcome { verdict: BreakerVerdict::Failure, is_failure: true, ..outcome }
+        } else {
+            outcome
+        };
         let (state, affinity) = (&mut self.states[position], &mut self.pickers.prefix_affinity);
         state.limit.record_end(grant.sent_request, outcome.limit_signal, now);
         state.load.record_end(grant.sent_request.serial, now);
@@ -55,6 +62,17 @@ impl BackendSet {
         opened
     }
 
+    /// Whether an attempt was abandoned on a backend that has been silent for too long.
+    fn shows_stall(&mut self, position: usize, grant: &SlotGrant, outcome: LeaseOutcome, now: Instant) -> bool {
+        let (stall, timeouts) = (&mut self.states[position].breaker.stall, self.policy.timeouts);
+        let timeout = if grant.sent_request.is_stream { timeouts.first_token } else { timeouts.total };
+        // Only the routes that are charged record progress. Any other, such as a WebSocket, may have been served well.
+        matches!(outcome.limit_signal, LimitSignal::Interrupted)
+            && outcome.first_token.is_none()
+            && grant.route.is_charged()
+            && stall.record_abandoned(grant.sent_at(), timeout.0, &grant.backend.activity, now)
+    }
+
     /// Learns from the token counts and the timing of a complete reply.
     fn record_complete_reply(
         &mut self,
@@ -83,8 +101,12 @@ impl BackendSet {
                 state.outlier.record_ttft(ttft, expected_ttft);
             }
         }
-        if let Some(output) = usage.output.filter(|output| *output >= MIN_TOKENS_FOR_TPOT) {
-            state.outlier.record_tpot(decode_seconds / output as f64);
+        // Prefills stall the whole batch, so a reply that ran beside long ones shows the engine's load and not its speed.
+        let was_stalled = state.limit.prefill_since(grant.sent_request) / rate > MAX_STALLED_SHARE * decode_seconds;
+        if let Some(output) = usage.output.filter(|output| *output >= MIN_TOKENS_FOR_TPOT && !was_stalled) {
+            let seconds = (now - first_token.unwrap_or(grant.sent_at())).as_secs_f64();
+            let unseen_prefill = if first_token.is_some() { 0 } else { round_to_u64(prefill_tokens) };
+            state.outlier.record_tpot(seconds, output, unseen_prefill);
         }
     }
 
