@@ -9,6 +9,7 @@ mod release;
 
 use std::{collections::HashSet, sync::Arc};
 
+use foldhash::HashMap;
 use tokio::time::Instant;
 
 pub use self::placement::Placement;
@@ -48,6 +49,8 @@ pub struct BackendSet {
     pub poison: PoisonDetector,
     pub prefill_rate: PrefillRate,
     states: Vec<BackendState>,
+    /// Where each backend is in `states`.
+    positions: HashMap<BackendId, usize>,
     /// The candidates for the current request. This is a field only to reuse its allocation.
     candidates: Vec<Candidate>,
     /// The tokens that recent requests were expected to prefill.
@@ -64,6 +67,7 @@ impl BackendSet {
             poison: PoisonDetector::new(),
             prefill_rate: PrefillRate::default(),
             states: Vec::new(),
+            positions: HashMap::default(),
             candidates: Vec::new(),
             prefill_tokens: Ewma::default(),
             last_sent: None,
@@ -113,6 +117,13 @@ impl BackendSet {
         self.states.extend(leaving.map(|state| BackendState { is_leaving: true, ..state }));
         self.pickers.prefix_affinity.reconfigure(members.len(), policy.warmup.prefixes.0 as usize);
         self.policy = policy;
+        self.index_positions();
+        self.states.iter().for_each(BackendState::wake_monitor);
+    }
+
+    fn index_positions(&mut self) {
+        self.positions =
+            self.states.iter().enumerate().rev().map(|(position, state)| (state.backend.id, position)).collect();
     }
 
     /// Applies a result of discovery. After a failure the last known backends stay, unless their source is outdated.
@@ -144,15 +155,15 @@ impl BackendSet {
     }
 
     pub fn state(&self, backend: BackendId) -> Option<&BackendState> {
-        self.states.iter().find(|state| state.backend.id == backend)
+        self.states.get(self.position(backend)?)
     }
 
     pub fn state_mut(&mut self, backend: BackendId) -> Option<&mut BackendState> {
-        self.states.iter_mut().find(|state| state.backend.id == backend)
+        self.position(backend).map(|position| &mut self.states[position])
     }
 
     fn position(&self, backend: BackendId) -> Option<usize> {
-        self.states.iter().position(|state| state.backend.id == backend)
+        self.positions.get(&backend).copied()
     }
 
     /// The backends that are up, and whose breakers allow a request.

@@ -96,9 +96,15 @@ impl BackendState {
         self.is_usable(now) || self.is_up() && self.breaker.attribution.is_in_doubt()
     }
 
+    /// Makes the backend's monitor read its scrape plan again.
+    pub fn wake_monitor(&self) {
+        self.backend.activity.scrape_plan_changed.notify_one();
+    }
+
     pub fn set_health(&mut self, health: BackendHealth, now: Instant) {
         if self.health != BackendHealth::Up && health == BackendHealth::Up {
             self.slow_start.start(now);
+            self.wake_monitor();
             // Failures from while the backend was down say nothing about it now that it has recovered.
             if self.health != BackendHealth::Unknown {
                 self.breaker.reset(now);

@@ -6,7 +6,7 @@ use std::{
     time::Duration,
 };
 
-use tokio::time::{Instant, sleep, timeout};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::monitor::BackendMonitor;
 use crate::{
@@ -28,28 +28,37 @@ pub async fn run(monitor: &BackendMonitor) {
     tokio::join!(scrape(monitor, &has_counter), probe_progress(monitor, &has_counter));
 }
 
-/// Scrapes the backend as its pool's [`ScrapePlan`] asks, and records whether it `has_counter` of its progress.
+/// Scrapes the backend as its pool's [`ScrapePlan`] asks, and records whether it `has_counter` of its progress. While there
+/// is no plan, it sleeps until it is told of a change.
 async fn scrape(monitor: &BackendMonitor, has_counter: &AtomicBool) {
     // When the last scrape ended, and whether it found anything.
     let (mut last_scrape, mut counter): (Option<(Instant, bool)>, _) = (None, ProgressCounter::default());
     // Up to 25% is added to each backend's interval, so that they are not all scraped at once.
     let jitter = 1.0 + f64::from(monitor.backend.id.0.to_le_bytes()[0]) / 1024.0;
+    let activity = &monitor.backend.activity;
     loop {
+        // However often the plan changes, it is read no more often than this.
         sleep(ScrapePlan::MIN_INTERVAL).await;
-        let Some(plan) = monitor.pool.scrape_plan(monitor.backend.id) else { continue };
-        let Some(profile) = &monitor.backend.profile().metrics else { continue };
+        let (Some(plan), Some(profile)) =
+            (monitor.pool.scrape_plan(monitor.backend.id), &monitor.backend.profile().metrics)
+        else {
+            activity.scrape_plan_changed.notified().await;
+            continue;
+        };
         let interval = plan.interval.max(profile.min_scrape_interval);
-        let backs_off = last_scrape.is_some_and(|(_, found)| !found)
-            && (counter.0.is_none() || !monitor.backend.activity.is_watched());
+        let backs_off = last_scrape.is_some_and(|(_, found)| !found) && (counter.0.is_none() || !activity.is_watched());
         let interval = if backs_off { interval.max(NO_METRICS_INTERVAL) } else { interval };
-        if last_scrape.is_some_and(|(at, _)| {
-            at.elapsed() < ScrapePlan::MIN_INTERVAL + interval.saturating_sub(ScrapePlan::MIN_INTERVAL).mul_f64(jitter)
-        }) {
+        let pause = interval.saturating_sub(ScrapePlan::MIN_INTERVAL).mul_f64(jitter);
+        if let Some((at, _)) = last_scrape.filter(|(at, _)| at.elapsed() < ScrapePlan::MIN_INTERVAL + pause) {
+            // With requests in flight, time alone can change the plan.
+            if plan.in_flight == 0 {
+                drop(timeout_at(at + pause, activity.scrape_plan_changed.notified()).await);
+            }
             continue;
         }
         let text = fetch(monitor).await.unwrap_or_default();
         if counter.has_risen(&text) {
-            monitor.backend.activity.record_progress(Instant::now());
+            activity.record_progress(Instant::now());
         }
         has_counter.store(counter.0.is_some(), Relaxed);
         let gauges = metrics::parse_gauges(&text);
@@ -66,6 +75,7 @@ async fn scrape(monitor: &BackendMonitor, has_counter: &AtomicBool) {
 async fn probe_progress(monitor: &BackendMonitor, has_counter: &AtomicBool) {
     let backend = &monitor.backend;
     loop {
+        backend.activity.until_watched().await;
         let policy = monitor.pool.policy();
         sleep(backend.probe_interval(policy.timeouts)).await;
         let is_proof = backend.is_gateway.load(Relaxed) || backend.profile().health_generates;

@@ -33,15 +33,30 @@ impl BackendSet {
             Concurrency::Auto if in_flight > 0 => Some(SCRAPE_INTERVAL),
             _ => None,
         };
-        let is_routing_by_load = self.states.len() > 1
-            && self.picker().uses_load()
-            && self.last_sent.is_some_and(|sent| now - sent < SCRAPE_IDLE_TIMEOUT);
-        let for_routing = is_routing_by_load
+        let for_routing = self
+            .is_routing_by_load(now)
             .then(|| SCRAPE_INTERVAL_PER_BACKEND.mul_f64(self.states.len() as f64).max(SCRAPE_INTERVAL));
         let for_progress =
             state.backend.activity.is_watched().then(|| state.backend.probe_interval(self.policy.timeouts));
         let interval = for_limit.or(for_routing).filter(|_| state.is_up()).into_iter().chain(for_progress).min()?;
         Some(ScrapePlan { interval, in_flight })
+    }
+
+    fn is_routing_by_load(&self, now: Instant) -> bool {
+        self.states.len() > 1
+            && self.picker().uses_load()
+            && self.last_sent.is_some_and(|sent| now - sent < SCRAPE_IDLE_TIMEOUT)
+    }
+
+    /// Records a send, and wakes the monitors whose plans it may change: that backend's, or all if the pool was idle.
+    pub(super) fn wake_monitors_for_send(&mut self, position: usize, now: Instant) {
+        let was_routing_by_load = self.is_routing_by_load(now);
+        self.last_sent = Some(now);
+        if !was_routing_by_load && self.is_routing_by_load(now) {
+            self.states.iter().for_each(BackendState::wake_monitor);
+        } else {
+            self.states[position].wake_monitor();
+        }
     }
 
     /// What to send to a backend that has come up, hottest first. There is no warm-up if no other backend is usable,
@@ -53,7 +68,7 @@ impl BackendSet {
 
     /// Applies a report about a backend, unless that backend has left the pool.
     pub fn report(&mut self, backend: BackendId, report: BackendReport, now: Instant) {
-        let mean_prefill_tokens = self.mean_prefill_tokens();
+        let (mean_prefill_tokens, is_routing_by_load) = (self.mean_prefill_tokens(), self.is_routing_by_load(now));
         let Some(position) = self.position(backend) else { return };
         let state = &mut self.states[position];
         match report {
@@ -67,6 +82,10 @@ impl BackendSet {
             }
             BackendReport::Slots(slots) => state.limit.set_reported_slots(slots),
             BackendReport::Models { listed, adapters } => {
+                // Its kind of engine, and so whether it has metrics, may just have been detected.
+                if state.backend.profile().metrics.is_some() && (is_routing_by_load || state.in_flight() > 0) {
+                    state.wake_monitor();
+                }
                 (state.models.listed, state.models.adapters) =
                     (listed.into_iter().collect(), adapters.into_iter().collect());
             }

@@ -184,7 +184,7 @@ impl BackendSet {
         now: Instant,
     ) -> SlotGrant {
         self.prefill_tokens.add(prefill_tokens, now);
-        self.last_sent = Some(now);
+        self.wake_monitors_for_send(position, now);
         let (state, rate) = (&mut self.states[position], self.prefill_rate.get());
         let permit = state.breaker.permit(self.policy.breaker, now);
         let reason = match request.hints.pinned_backend {

@@ -56,8 +56,9 @@ impl BackendSet {
             None => {}
         }
         let opened = self.update_breakers(position, grant, outcome, now);
-        if self.states[position].is_leaving {
-            self.states.retain(|state| !state.is_leaving || state.in_flight() > 0);
+        if self.states[position].is_leaving && self.states[position].in_flight() == 0 {
+            self.states.remove(position);
+            self.index_positions();
         }
         opened
     }

@@ -32,6 +32,9 @@ pub struct BackendActivity {
     pub has_failed: AtomicBool,
     /// Asks for a health check at once.
     pub check_now: Notify,
+    /// Tells the monitor that it may have to scrape sooner than it planned.
+    pub scrape_plan_changed: Notify,
+    watch_began: Notify,
 }
 
 impl BackendActivity {
@@ -42,6 +45,8 @@ impl BackendActivity {
             silent_attempts: 0.into(),
             has_failed: false.into(),
             check_now: Notify::new(),
+            scrape_plan_changed: Notify::new(),
+            watch_began: Notify::new(),
         }
     }
 
@@ -65,6 +70,12 @@ impl BackendActivity {
     pub fn is_watched(&self) -> bool {
         self.silent_attempts.load(Relaxed) > 0
     }
+
+    pub async fn until_watched(&self) {
+        while !self.is_watched() {
+            self.watch_began.notified().await;
+        }
+    }
 }
 
 /// Held by an attempt that may rightly be silent for long. Meanwhile the backend's monitor probes the engine's progress.
@@ -72,7 +83,10 @@ pub struct SilenceWatch(Arc<Backend>);
 
 impl SilenceWatch {
     pub fn new(backend: Arc<Backend>) -> Self {
-        backend.activity.silent_attempts.fetch_add(1, Relaxed);
+        if backend.activity.silent_attempts.fetch_add(1, Relaxed) == 0 {
+            backend.activity.watch_began.notify_one();
+            backend.activity.scrape_plan_changed.notify_one();
+        }
         Self(backend)
     }
 }
