@@ -6,10 +6,12 @@
 //! the number that the engine has been found to run at once.
 //!
 //! The ceiling is moved by whichever evidence there is: a stream that waited for a slot, the engine's gauges, a 429 or
-//! 503 from it, or failing all those, its [`ThroughputCurve`].
+//! 503 from it, or failing all those, its [`ThroughputCurve`]. Until the engine has first been full, the
+//! [`InitialRamp`] keeps a burst from running far ahead of that evidence.
 
 mod ceiling;
 mod first_token_window;
+mod initial_ramp;
 mod throughput_curve;
 
 use std::time::Duration;
@@ -18,7 +20,8 @@ use tokio::time::Instant;
 
 use self::{
     ceiling::InFlightCeiling,
-    first_token_window::{FirstTokenTiming, FirstTokenWindow},
+    first_token_window::{FirstTokenTiming, FirstTokenWindow, QueueEvidence},
+    initial_ramp::InitialRamp,
     throughput_curve::{CurveShape, ThroughputCurve},
 };
 use crate::{
@@ -73,9 +76,12 @@ pub struct ConcurrencyLimit {
     /// The prompt tokens that the engine has been sent to prefill, in all.
     prefill_sent: f64,
     ceiling: InFlightCeiling,
+    ramp: InitialRamp,
     window: FirstTokenWindow,
     curve: ThroughputCurve,
     last_gauges: Option<(EngineGauges, Instant)>,
+    /// Since when every reading of the gauges has shown that no request waits.
+    no_queue_since: Option<Instant>,
     /// How long a request keeps its slot.
     slot_seconds: Ewma,
     /// When a request last ended, or one was last sent to an idle engine.
@@ -89,9 +95,11 @@ impl ConcurrencyLimit {
             serial: 0,
             prefill_sent: 0.0,
             ceiling: InFlightCeiling::new(),
+            ramp: InitialRamp::default(),
             window: FirstTokenWindow::new(),
             curve: ThroughputCurve::default(),
             last_gauges: None,
+            no_queue_since: None,
             slot_seconds: Ewma::default(),
             last_end_at: now,
         }
@@ -114,7 +122,27 @@ impl ConcurrencyLimit {
     }
 
     pub fn has_room(&self, concurrency: Concurrency, now: Instant) -> bool {
-        self.in_flight < self.value(concurrency) && (concurrency != Concurrency::Auto || self.window.has_room(now))
+        self.in_flight < self.value(concurrency)
+            && (concurrency != Concurrency::Auto
+                || !self.is_held_by_ramp() && self.window.has_room(self.no_queue(now).is_some(), now))
+    }
+
+    /// Whether the adaptive limit is close to holding requests back, and so needs fresh gauges.
+    pub fn is_nearly_reached(&self, now: Instant) -> bool {
+        2 * self.in_flight >= self.ceiling.value() || self.is_held_by_ramp() || self.window.is_nearly_closed(now)
+    }
+
+    fn is_held_by_ramp(&self) -> bool {
+        self.ceiling.is_rising() && self.in_flight >= self.ramp.bound(self.ceiling.proven())
+    }
+
+    fn fresh_gauges(&self, now: Instant) -> Option<(EngineGauges, Instant)> {
+        self.last_gauges.filter(|(_, at)| now <= *at + GAUGES_TTL)
+    }
+
+    /// If the gauges show that no request waits, the times of the first and the last reading in a row that did.
+    fn no_queue(&self, now: Instant) -> Option<(Instant, Instant)> {
+        Some((self.no_queue_since?, self.fresh_gauges(now)?.1))
     }
 
     /// How fast the engine will take requests once it is full. `None` if unknown, as while the ceiling is still rising.
@@ -176,11 +204,16 @@ impl ConcurrencyLimit {
     /// If the engine `is_shared` with other gateways, a late token may have waited for their work, and so is not taken
     /// to show that the slots ran out.
     pub fn record_first_token(&mut self, request: SentRequest, is_shared: bool, now: Instant) {
-        let last_end = (!is_shared).then_some(self.last_end_at);
-        match self.window.record_first_token(request.serial, self.in_flight, last_end, now) {
+        let evidence =
+            QueueEvidence { last_end: (!is_shared).then_some(self.last_end_at), no_queue: self.no_queue(now) };
+        match self.window.record_first_token(request.serial, self.in_flight, evidence, now) {
             Some(FirstTokenTiming::OnTime) => self.ceiling.record_running(request.concurrency_at_send),
             Some(FirstTokenTiming::Late { running }) => self.ceiling.record_running(running),
-            Some(FirstTokenTiming::WaitedForSlot { slots }) => self.ceiling.record_full(slots, 0, now),
+            Some(FirstTokenTiming::WaitedForSlot { slots }) => {
+                // Streams that run in silence hold slots too, which only the gauges show.
+                let running = self.fresh_gauges(now).map_or(0, |(gauges, _)| gauges.running.min(self.in_flight));
+                self.ceiling.record_full(slots.max(running), 0, now);
+            }
             None => {}
         }
     }
@@ -207,7 +240,7 @@ impl ConcurrencyLimit {
         }
         if let LimitSignal::Complete(spent) = signal
             && !request.is_stream
-            && self.last_gauges.is_none_or(|(_, at)| at + GAUGES_TTL < now)
+            && self.fresh_gauges(now).is_none()
         {
             match self.curve.add(request.concurrency_at_send, spent, seconds) {
                 Some(CurveShape::Rising) => self.ceiling.record_running(request.concurrency_at_send),
@@ -226,8 +259,13 @@ impl ConcurrencyLimit {
         let ours = self.in_flight.min(in_flight_at_scrape);
         // Waiting streams are left to the window, where their first tokens will show why they waited.
         let tolerated = 1 + gauges.running / 16 + self.window.pending();
-        if gauges.waiting == 0 && gauges.kv_use < FULL_KV_USAGE {
+        let has_no_queue = gauges.waiting == 0 && gauges.kv_use < FULL_KV_USAGE;
+        // Gauges that leave out most of this gateway's requests are stale, or are another engine's.
+        let is_credible = 2 * u64::from(gauges.running) >= u64::from(ours);
+        self.no_queue_since = (has_no_queue && is_credible).then(|| self.no_queue_since.unwrap_or(now));
+        if has_no_queue {
             self.ceiling.record_running(ours.min(gauges.running));
+            self.window.record_no_queue(ours.min(gauges.running), now);
         } else if gauges.waiting > tolerated && ours > self.window.pending() {
             // Other gateways may share the engine, so count only this gateway's share of what is running.
             let total = gauges.running.saturating_add(gauges.waiting).max(ours);
@@ -255,8 +293,12 @@ impl ConcurrencyLimit {
     pub fn probe(&mut self, now: Instant) {
         if self.in_flight >= self.ceiling.value() {
             self.ceiling.probe(now);
+        } else if self.is_held_by_ramp() {
+            let is_queueing =
+                self.fresh_gauges(now).is_some_and(|(gauges, _)| gauges.waiting > 1 + gauges.running / 16);
+            self.ramp.probe(self.ceiling.proven(), is_queueing, now);
         } else {
-            self.window.probe(now);
+            self.window.probe(self.no_queue(now).is_some(), now);
         }
     }
 }

@@ -93,7 +93,11 @@ fn begin_attempt(call: &Call, lease: &Lease) -> Attempt {
 /// Moves the lease into the reply, which tells the pool of its first token and of how it ends.
 fn hold_until_end(mut lease: Lease, classifier: FailureClassifier, call: &Call, reply: &mut Reply) {
     lease.record_response();
-    if call.scan.stream {
+    let is_prefilled = reply.body().is_stream() && lease.grant.backend.opens_stream_after_prefill(call.route);
+    let prefilled_at = is_prefilled.then(Instant::now);
+    if is_prefilled {
+        lease.first_token_hook()();
+    } else if call.scan.stream {
         reply.body_mut().on_first_token(lease.first_token_hook());
     }
     let (estimate, is_charged) = (call.estimate, call.route.is_charged());
@@ -110,7 +114,7 @@ fn hold_until_end(mut lease: Lease, classifier: FailureClassifier, call: &Call, 
             End::ClientGone => LeaseOutcome::ABANDONED,
         };
         let by_engine = || lease.grant.sent_at().checked_add(outcome.progress.summary.timings.prefill?);
-        let first_token = outcome.progress.tokens.map(|tokens| tokens.first).or_else(by_engine);
+        let first_token = prefilled_at.or(outcome.progress.tokens.map(|tokens| tokens.first)).or_else(by_engine);
         lease.release(LeaseOutcome { tokens: is_charged.then(|| spent.total()), first_token, ..result });
     });
 }

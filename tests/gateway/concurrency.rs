@@ -1,6 +1,6 @@
 //! `concurrency: auto`, with more requests than the engine can take and no `slo`.
 
-use std::sync::Arc;
+use std::{ops::Range, sync::Arc};
 
 use sluicegate::testing::SimulatedEngine;
 use tokio::task::JoinSet;
@@ -139,4 +139,62 @@ async fn one_callers_spent_budget_at_the_backend_does_not_lower_the_limit() {
     settle().await;
     assert_eq!(gate.chat().await.status, 429);
     assert_eq!(gate.backend(0).await["limit"], 16);
+}
+
+/// An engine of this kind with room for any number, whose streams begin with `opening` and then are silent for a time
+/// from `silence_ms`. Returns how many of its requests were refused or held for over half a second, and how many it was offered.
+async fn held_back(kind: &str, opening: &str, has_gauges: bool, silence_ms: Range<u64>) -> (usize, usize) {
+    let (net, mut random) = (Net::default(), fastrand::Rng::with_seed(1));
+    let script = |number| {
+        // The first few are prompt, so that the rest look late.
+        let silence = ms(if number < 5 { silence_ms.start } else { random.u64(silence_ms.clone()) });
+        let opened = Script::events().sleep(ms(20)).send(format!(": hello\n\n{opening}"));
+        opened.sleep(silence).send(delta("a")).sleep(secs(1)).send([STOP, USAGE, DONE].concat())
+    };
+    let mock = net.mock("a", (0..500).map(script));
+    mock.lists(kind, &["m"]);
+    let (mut gauges, engine, prefix) = (JoinSet::new(), mock.clone(), kind.to_owned());
+    gauges.spawn(async move {
+        while has_gauges {
+            let text = format!("{prefix}:num_requests_running {}\n{prefix}:num_requests_waiting 0\n", engine.working());
+            engine.page("/metrics", Script::bare(200).send(text));
+            sleep(ms(20)).await;
+        }
+    });
+    let gate = Arc::new(net.gate("pools: {p: {backends: a, queue: {max_wait: 500ms}}}").await);
+    for _ in 0..5 {
+        gate.stream().await;
+    }
+    let fates = offer(&gate, 5.0, 30.0, |gate, _| gate.stream()).await.unwrap();
+    (fates.iter().filter(|fate| fate.status != 200).count(), fates.len())
+}
+
+#[tokio::test(start_paused = true)]
+async fn silence_after_the_role_chunk_is_not_taken_for_a_queue() {
+    for kind in ["vllm", "sglang"] {
+        let (refused, offered) = held_back(kind, ROLE, false, 200..8000).await;
+        assert_eq!(refused, 0, "of {offered} on {kind}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn gauges_that_show_no_queue_outrank_late_first_tokens() {
+    // Hidden reasoning, and the jitter of a machine that is short of CPU.
+    for silence_ms in [200..8000, 1..1500] {
+        let (refused, offered) = held_back("vllm", "", true, silence_ms.clone()).await;
+        assert_eq!(refused, 0, "of {offered}, after {silence_ms:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_first_burst_at_a_small_engine_stays_in_the_gateway() {
+    for (stream, metrics) in [(true, ""), (true, "--no-metrics"), (false, "")] {
+        let (gate, engine) = simulated(&format!("--seats 4 --decode-rate 1.5 {metrics}"), POLICY).await;
+        let (_callers, mut most) = (callers(&gate, 60, stream), 0);
+        for _ in 0..200 {
+            sleep(ms(100)).await;
+            most = most.max(engine.counts().waiting);
+        }
+        assert!(most <= 5, "{most} waited, {stream} {metrics}");
+    }
 }

@@ -27,9 +27,7 @@ impl BackendSet {
     pub fn scrape_plan(&self, state: &BackendState, now: Instant) -> Option<ScrapePlan> {
         let in_flight = state.in_flight();
         let for_limit = match self.policy.concurrency {
-            Concurrency::Auto if 2 * in_flight >= state.limit.value(Concurrency::Auto) => {
-                Some(ScrapePlan::MIN_INTERVAL)
-            }
+            Concurrency::Auto if state.limit.is_nearly_reached(now) => Some(ScrapePlan::MIN_INTERVAL),
             Concurrency::Auto if in_flight > 0 => Some(SCRAPE_INTERVAL),
             _ => None,
         };

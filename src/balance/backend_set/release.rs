@@ -69,7 +69,6 @@ impl BackendSet {
         let timeout = if grant.sent_request.is_stream { timeouts.first_token } else { timeouts.total };
         // Only the routes that are charged record progress. Any other, such as a WebSocket, may have been served well.
         matches!(outcome.limit_signal, LimitSignal::Interrupted)
-            && outcome.first_token.is_none()
             && grant.route.is_charged()
             && stall.record_abandoned(grant.sent_at(), timeout.0, &grant.backend.activity, now)
     }

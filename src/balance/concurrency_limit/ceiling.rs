@@ -51,6 +51,10 @@ impl InFlightCeiling {
         self.reported_slots.unwrap_or((self.proven + self.headroom).min(MAX_CEILING))
     }
 
+    pub fn proven(&self) -> u32 {
+        self.proven
+    }
+
     /// Whether the engine's capacity has yet to be found.
     pub fn is_rising(&self) -> bool {
         self.reported_slots.is_none()

@@ -3,6 +3,9 @@
 //! As in TCP Vegas, each time to first token (TTFT) is compared with what it would have been on an unloaded engine.
 //! Tokens that are on time widen the window. A run of late ones narrows it to the number of streams that would have
 //! been on time.
+//!
+//! A token can be late for other reasons than a queue, such as hidden reasoning or a busy network. So lateness counts
+//! for nothing while the engine's own gauges say that no request waits.
 
 use std::{collections::VecDeque, time::Duration};
 
@@ -32,6 +35,15 @@ pub enum FirstTokenTiming {
     WaitedForSlot {
         slots: u32,
     },
+}
+
+/// What is known of the engine from outside the window.
+#[derive(Debug, Clone, Copy)]
+pub struct QueueEvidence {
+    /// When a request last ended on this engine, if that is meaningful.
+    pub last_end: Option<Instant>,
+    /// Set if the latest gauges show no queue: the times of the first and the last reading in a row that showed none.
+    pub no_queue: Option<(Instant, Instant)>,
 }
 
 /// A stream that has had no token yet.
@@ -96,10 +108,24 @@ impl FirstTokenWindow {
         u32::try_from(self.pending.len()).unwrap_or(u32::MAX)
     }
 
-    /// Whether another stream may be sent. An overdue stream closes the window at once, without waiting for its token.
-    pub fn has_room(&self, now: Instant) -> bool {
-        let is_stuck = self.pending.len() > 1 && self.is_overdue(&self.pending[0], now);
+    /// Whether another stream may be sent. An overdue stream closes the window at once, without waiting for its token,
+    /// unless the engine `has_no_queue`.
+    pub fn has_room(&self, has_no_queue: bool, now: Instant) -> bool {
+        let is_stuck = !has_no_queue && self.pending.len() > 1 && self.is_overdue(&self.pending[0], now);
         self.probe_allowance > 0 || !is_stuck && f64::from(self.pending() + 1) <= self.size
+    }
+
+    /// Whether the window is at least half full of streams, or would be closed by an overdue one.
+    pub fn is_nearly_closed(&self, now: Instant) -> bool {
+        self.pending.len() > 1 && 2.0 * f64::from(self.pending()) >= self.size || !self.has_room(false, now)
+    }
+
+    /// Records that the engine runs `running` requests and keeps none waiting. The overdue streams among them are silent
+    /// and not queued, so the window makes room for as many again.
+    pub fn record_no_queue(&mut self, running: u32, now: Instant) {
+        let is_silent = |stream: &&PendingStream| self.unloaded_ttft.is_none() || self.is_overdue(stream, now);
+        let silent = self.pending.iter().take(running as usize).filter(is_silent).count();
+        self.size = self.size.max(2.0 * silent as f64).min(MAX_SIZE);
     }
 
     /// The rate of first tokens, by Little's law: `pending streams ÷ TTFT`.
@@ -128,13 +154,12 @@ impl FirstTokenWindow {
         });
     }
 
-    /// Resizes the window for a stream's first token. `last_end` is when a request last ended on this engine, if that
-    /// is meaningful. Returns `None` if the stream was no longer pending.
+    /// Resizes the window for a stream's first token. Returns `None` if the stream was no longer pending.
     pub fn record_first_token(
         &mut self,
         serial: u64,
         in_flight: u32,
-        last_end: Option<Instant>,
+        evidence: QueueEvidence,
         now: Instant,
     ) -> Option<FirstTokenTiming> {
         let stream = self.remove(serial)?;
@@ -151,8 +176,12 @@ impl FirstTokenWindow {
         let threshold = late_threshold(unloaded_ttft.at(stream.tokens));
         // A stream that is late even if all those ahead of it were prefilled one by one has waited for something else.
         let one_by_one = unloaded_ttft.intercept * stream.queue_position + unloaded_ttft.slope * stream.queued_tokens;
+        // Only a reading that was taken during the wait can show that there was no queue.
+        let was_never_queued =
+            evidence.no_queue.is_some_and(|(first, last)| first <= stream.sent_at && stream.sent_at < last);
         let waited_for_slot = seconds > late_threshold(one_by_one)
-            && last_end.is_some_and(|end| end > stream.sent_at)
+            && evidence.last_end.is_some_and(|end| end > stream.sent_at)
+            && !was_never_queued
             && !stream.had_free_slot
             && running <= self.peak_running.get();
         self.peak_running.add(running, now);
@@ -167,7 +196,7 @@ impl FirstTokenWindow {
             self.unloaded_samples.add(stream.tokens, seconds);
             self.unloaded_ttft = self.unloaded_samples.fit(0.0);
         }
-        self.resize(stream.queue_position, threshold / seconds);
+        self.resize(stream.queue_position, if evidence.no_queue.is_some() { 1.0 } else { threshold / seconds });
         Some(if seconds <= threshold { FirstTokenTiming::OnTime } else { FirstTokenTiming::Late { running } })
     }
 
@@ -178,8 +207,8 @@ impl FirstTokenWindow {
     }
 
     /// Lets more streams go if the window has been closed for too long with no first token.
-    pub fn probe(&mut self, now: Instant) {
-        if self.has_room(now)
+    pub fn probe(&mut self, has_no_queue: bool, now: Instant) {
+        if self.has_room(has_no_queue, now)
             || *self.next_probe_at.get_or_insert(now + PROBE_TIMEOUT * (1 << self.probe_doublings)) > now
         {
             return;

@@ -14,7 +14,10 @@ use std::{
 use tokio::{sync::Notify, time::Instant};
 
 use super::Backend;
-use crate::policy::TimeoutsConfig;
+use crate::{
+    policy::{Engine, TimeoutsConfig},
+    protocol::route::Route,
+};
 
 /// Progress is recorded no more often than this, so that workers seldom write to the same memory.
 const RESOLUTION: Duration = Duration::from_millis(20);
@@ -98,6 +101,12 @@ impl Drop for SilenceWatch {
 }
 
 impl Backend {
+    /// Whether a stream's first event shows that its prefill is over, even if the tokens that follow are hidden. vLLM and
+    /// SGLang send the role chunk with the first step's output. They open a Responses stream before they have begun.
+    pub fn opens_stream_after_prefill(&self, route: Route) -> bool {
+        matches!(route, Route::Chat | Route::Completions) && matches!(self.engine(), Engine::Vllm | Engine::Sglang)
+    }
+
     /// How often to probe the engine's progress, so that several probes fit in each of the `timeouts`.
     pub fn probe_interval(&self, timeouts: TimeoutsConfig) -> Duration {
         let interval = (timeouts.idle.0.min(timeouts.first_token.0) / 4).clamp(MIN_PROBE_INTERVAL, MAX_PROBE_INTERVAL);
