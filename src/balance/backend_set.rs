@@ -7,7 +7,7 @@ mod monitoring;
 mod placement;
 mod release;
 
-use std::{collections::HashSet, sync::Arc};
+use std::{collections::HashSet, sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use tokio::time::Instant;
@@ -48,6 +48,8 @@ pub struct BackendSet {
     pub pickers: Pickers,
     pub poison: PoisonDetector,
     pub prefill_rate: PrefillRate,
+    /// `slo.ttft`.
+    pub ttft_target: Option<Duration>,
     states: Vec<BackendState>,
     /// Where each backend is in `states`.
     positions: HashMap<BackendId, usize>,
@@ -66,6 +68,7 @@ impl BackendSet {
             pickers: Pickers::default(),
             poison: PoisonDetector::new(),
             prefill_rate: PrefillRate::default(),
+            ttft_target: None,
             states: Vec::new(),
             positions: HashMap::default(),
             candidates: Vec::new(),
@@ -202,6 +205,12 @@ impl BackendSet {
         rates.reduce(|a, b| {
             Some(AdmissionRate { per_second: a?.per_second + b?.per_second, excess: a?.excess.min(b?.excess) })
         })?
+    }
+
+    /// Whether there are usable backends, and each is overloaded by this gateway and other callers together.
+    pub fn has_standing_queues(&self, now: Instant) -> bool {
+        let mut usable = self.usable(now).peekable();
+        usable.peek().is_some() && usable.all(|state| state.limit.shared_queue.is_standing(now))
     }
 
     /// The mean of `value` over the usable backends that have one, or 0 if none has.

@@ -8,20 +8,25 @@
 //! The ceiling is moved by whichever evidence there is: a stream that waited for a slot, the engine's gauges, a 429 or
 //! 503 from it, or failing all those, its [`ThroughputCurve`]. Until the engine has first been full, the
 //! [`InitialRamp`] keeps a burst from running far ahead of that evidence.
+//!
+//! Under `slo.ttft`, an engine that has other callers is also bounded by its [`SharedQueue`].
 
 mod ceiling;
 mod first_token_window;
 mod initial_ramp;
+mod shared_queue;
 mod throughput_curve;
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
+pub use self::shared_queue::QueueReading;
 use self::{
     ceiling::InFlightCeiling,
     first_token_window::{FirstTokenTiming, FirstTokenWindow, QueueEvidence},
     initial_ramp::InitialRamp,
+    shared_queue::SharedQueue,
     throughput_curve::{CurveShape, ThroughputCurve},
 };
 use crate::{
@@ -77,6 +82,7 @@ pub struct ConcurrencyLimit {
     prefill_sent: f64,
     ceiling: InFlightCeiling,
     ramp: InitialRamp,
+    pub shared_queue: SharedQueue,
     window: FirstTokenWindow,
     curve: ThroughputCurve,
     last_gauges: Option<(EngineGauges, Instant)>,
@@ -96,6 +102,7 @@ impl ConcurrencyLimit {
             prefill_sent: 0.0,
             ceiling: InFlightCeiling::new(),
             ramp: InitialRamp::default(),
+            shared_queue: SharedQueue::default(),
             window: FirstTokenWindow::new(),
             curve: ThroughputCurve::default(),
             last_gauges: None,
@@ -124,7 +131,9 @@ impl ConcurrencyLimit {
     pub fn has_room(&self, concurrency: Concurrency, now: Instant) -> bool {
         self.in_flight < self.value(concurrency)
             && (concurrency != Concurrency::Auto
-                || !self.is_held_by_ramp() && self.window.has_room(self.no_queue(now).is_some(), now))
+                || !self.is_held_by_ramp()
+                    && self.shared_queue.has_room(now)
+                    && self.window.has_room(self.no_queue(now).is_some(), now))
     }
 
     /// Whether the adaptive limit is close to holding requests back, and so needs fresh gauges.
@@ -147,6 +156,10 @@ impl ConcurrencyLimit {
 
     /// How fast the engine will take requests once it is full. `None` if unknown, as while the ceiling is still rising.
     pub fn admission_rate(&self, concurrency: Concurrency, now: Instant) -> Option<AdmissionRate> {
+        // Behind a shared queue, the rate depends on what the other callers send.
+        if concurrency == Concurrency::Auto && !self.shared_queue.has_room(now) {
+            return None;
+        }
         let limit = self.value(concurrency);
         // By Little's law, rate = limit ÷ time in a slot. If nothing has ended for longer than the mean of that time,
         // the current requests are taking at least as long.
@@ -186,6 +199,7 @@ impl ConcurrencyLimit {
         if self.in_flight == 0 {
             self.last_end_at = now;
         }
+        self.shared_queue.record_send();
         self.serial += 1;
         self.prefill_sent += prompt_tokens;
         self.in_flight += 1;
@@ -204,6 +218,7 @@ impl ConcurrencyLimit {
     /// If the engine `is_shared` with other gateways, a late token may have waited for their work, and so is not taken
     /// to show that the slots ran out.
     pub fn record_first_token(&mut self, request: SentRequest, is_shared: bool, now: Instant) {
+        self.shared_queue.record_first_token(now - request.sent_at);
         let evidence =
             QueueEvidence { last_end: (!is_shared).then_some(self.last_end_at), no_queue: self.no_queue(now) };
         match self.window.record_first_token(request.serial, self.in_flight, evidence, now) {

@@ -20,7 +20,13 @@ const MAX_WAIT_SHARE: f64 = 0.75;
 const TTFT_MARGIN_FACTOR: f64 = 1.25;
 const TTFT_MARGIN_SECONDS: f64 = 0.03;
 
+/// While the engines have standing queues of their own, a request waits in the gateway for this share of the target.
+const STANDING_WAIT_SHARE: f64 = 0.25;
+
 const MAX_RECENT_REFUSALS: usize = 32;
+const MAX_RECENT_WAITERS: usize = 32;
+/// A tenant with less than this share of the recent waiters is not the cause of a standing queue.
+const BYSTANDER_SHARE_DIVISOR: usize = 4;
 
 /// What a request that joins the queue now can expect.
 #[derive(Debug, Clone, Copy)]
@@ -58,6 +64,12 @@ impl TtftDeadline {
         let lenient = started + target.mul_f64(BURST_TOLERANCE);
         Self { strict: lenient, lenient, is_marginal: false }
     }
+
+    /// The deadline for a request whose wait cannot be predicted, and that takes `ttft` seconds once it is sent.
+    pub fn without_forecast(started: Instant, target: Duration, ttft: f64) -> Self {
+        let lenient = started + target.mul_f64(BURST_TOLERANCE).saturating_sub(time_in_engine(ttft)).max(target);
+        Self { strict: lenient, lenient, is_marginal: false }
+    }
 }
 
 /// Tells overload from a burst, by simulating the queue that there would be if nothing were refused.
@@ -69,11 +81,19 @@ pub struct LoadShedder {
     updated_at: Instant,
     /// The tenants of the last few refusals, newest first.
     recently_refused: VecDeque<TenantId>,
+    /// The tenants of the last few requests that found no room and a standing queue, newest first.
+    recent_waiters: VecDeque<TenantId>,
 }
 
 impl LoadShedder {
     pub fn new(now: Instant) -> Self {
-        Self { backlog: 0.0, per_second: 0.0, updated_at: now, recently_refused: VecDeque::new() }
+        Self {
+            backlog: 0.0,
+            per_second: 0.0,
+            updated_at: now,
+            recently_refused: VecDeque::new(),
+            recent_waiters: VecDeque::new(),
+        }
     }
 
     /// Whether the simulated queue would take more than twice the target to drain.
@@ -96,8 +116,7 @@ impl LoadShedder {
         self.backlog = (self.backlog(now).max(forecast.turns_ahead) + 1.0).min(max_backlog);
         (self.per_second, self.updated_at) = (forecast.admission_rate.per_second, now);
 
-        let time_in_engine = Duration::from_secs_f64(TTFT_MARGIN_FACTOR * forecast.ttft + TTFT_MARGIN_SECONDS);
-        let send_by = |target: Duration| started + target.saturating_sub(time_in_engine);
+        let send_by = |target: Duration| started + target.saturating_sub(time_in_engine(forecast.ttft));
         let (strict, lenient) = (send_by(target), send_by(target.mul_f64(BURST_TOLERANCE)));
         let fits = |deadline: Instant, share: f64| forecast.wait() <= share * (deadline - now).as_secs_f64();
         // The head of the queue may always wait if it can be in time, or the next free slot would stand idle.
@@ -115,6 +134,19 @@ impl LoadShedder {
         })
     }
 
+    /// The deadline for a request that found no room while every engine has a standing queue. This gateway's turns there
+    /// come at random, and most of the target is spent inside the engine, so the request gets one short chance.
+    pub fn behind_standing_queue(&mut self, tenant: TenantId, target: Duration, started: Instant) -> TtftDeadline {
+        self.recent_waiters.truncate(MAX_RECENT_WAITERS - 1);
+        self.recent_waiters.push_front(tenant);
+        let own = self.recent_waiters.iter().filter(|waiter| **waiter == tenant).count();
+        if BYSTANDER_SHARE_DIVISOR * own < self.recent_waiters.len() {
+            return TtftDeadline::lenient(started, target);
+        }
+        let deadline = started + target.mul_f64(STANDING_WAIT_SHARE);
+        TtftDeadline { strict: deadline, lenient: deadline, is_marginal: false }
+    }
+
     /// Whether other tenants are causing the overload: this one has not been refused lately, and either it goes
     /// straight to the front of the queue or a few others are refused again and again.
     fn is_bystander(&self, tenant: TenantId, forecast: &WaitForecast) -> bool {
@@ -128,4 +160,9 @@ impl LoadShedder {
     fn backlog(&self, now: Instant) -> f64 {
         (self.backlog - self.per_second * (now - self.updated_at).as_secs_f64()).max(0.0)
     }
+}
+
+/// The time to plan for a first token that is expected `ttft` seconds after its request is sent.
+fn time_in_engine(ttft: f64) -> Duration {
+    Duration::from_secs_f64(TTFT_MARGIN_FACTOR * ttft + TTFT_MARGIN_SECONDS)
 }

@@ -88,8 +88,10 @@ pub struct Scheduler<W> {
 
 impl<W> Scheduler<W> {
     pub fn new(policy: Arc<policy::PoolConfig>, slo: Slo, now: Instant) -> Self {
+        let mut backends = BackendSet::new(policy, now);
+        backends.ttft_target = slo.ttft.map(|ttft| ttft.0);
         Self {
-            backends: BackendSet::new(policy, now),
+            backends,
             ttft_target: slo.ttft.map(|ttft| ttft.0),
             retries: BTreeMap::new(),
             serial: 0,
@@ -107,6 +109,7 @@ impl<W> Scheduler<W> {
     pub fn reconfigure(&mut self, policy: Arc<policy::PoolConfig>, slo: Slo, now: Instant) {
         self.backends.reconfigure(policy, now);
         self.ttft_target = slo.ttft.map(|ttft| ttft.0);
+        self.backends.ttft_target = self.ttft_target;
     }
 
     pub fn queued(&self) -> usize {

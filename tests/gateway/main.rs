@@ -52,6 +52,7 @@ mod retries;
 mod routes;
 mod routing;
 mod semantic;
+mod shared_engine;
 mod side_doors;
 mod sidecars;
 mod signs_of_life;

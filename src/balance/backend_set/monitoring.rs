@@ -8,6 +8,7 @@ use super::BackendSet;
 use crate::{
     balance::{
         backend_state::BackendState,
+        concurrency_limit::QueueReading,
         report::{BackendHealth, BackendReport, ScrapePlan, WarmupRequest},
     },
     call::backend::{BackendId, BackendLoad},
@@ -20,14 +21,24 @@ const SCRAPE_INTERVAL: Duration = Duration::from_secs(1);
 const SCRAPE_INTERVAL_PER_BACKEND: Duration = Duration::from_millis(125);
 /// A pool that has sent nothing for this long stops scraping for routing.
 const SCRAPE_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+/// A shared queue that keeps this gateway out is watched for this long after its last request there, or for this many times
+/// as long as a request takes. Then the bound lapses, and the next request goes through and takes a fresh sample.
+const SHARED_QUEUE_IDLE_TIMEOUT: Duration = Duration::from_secs(10);
+const SHARED_QUEUE_IDLE_FACTOR: f64 = 16.0;
 
 impl BackendSet {
     /// How often to scrape a backend's metrics, or `None` while they are of no use to its limit, to routing or to a
     /// silent attempt.
     pub fn scrape_plan(&self, state: &BackendState, now: Instant) -> Option<ScrapePlan> {
         let in_flight = state.in_flight();
+        let watches_shared_queue = state.limit.shared_queue.is_bounding(now) && {
+            let (idle, usual) = (state.limit.since_last_end(now), state.load.decode_seconds.get().unwrap_or(0.0));
+            in_flight > 0 || idle < SHARED_QUEUE_IDLE_TIMEOUT || idle.as_secs_f64() < SHARED_QUEUE_IDLE_FACTOR * usual
+        };
         let for_limit = match self.policy.concurrency {
-            Concurrency::Auto if state.limit.is_nearly_reached(now) => Some(ScrapePlan::MIN_INTERVAL),
+            Concurrency::Auto if watches_shared_queue || state.limit.is_nearly_reached(now) => {
+                Some(ScrapePlan::MIN_INTERVAL)
+            }
             Concurrency::Auto if in_flight > 0 => Some(SCRAPE_INTERVAL),
             _ => None,
         };
@@ -95,6 +106,12 @@ impl BackendSet {
                 let requests = (total - f64::from(state.in_flight().max(in_flight))).max(0.0);
                 let prefill = mean_prefill_tokens * f64::from(gauges.waiting) * requests / total.max(1.0);
                 state.load.record_others(BackendLoad { requests, prefill }, now);
+                if let Some(ttft_target) = self.ttft_target.filter(|_| self.policy.concurrency == Concurrency::Auto) {
+                    let prefill_seconds = mean_prefill_tokens / self.prefill_rate.get();
+                    let service_seconds = state.load.decode_seconds.get().map(|decode| prefill_seconds + decode);
+                    let reading = QueueReading { gauges, others: requests, service_seconds, ttft_target };
+                    state.limit.shared_queue.record_reading(reading, now);
+                }
             }
             BackendReport::Workload(total) => {
                 let requests = (total.requests - f64::from(state.in_flight())).max(0.0);

@@ -32,12 +32,21 @@ impl<W> Scheduler<W> {
             return Err(Refusal::QueueFull);
         }
         let is_sheddable = request.claim.class != Priority::Batch && request.tried.is_empty();
-        let Some(admission_rate) = self.backends.admission_rate(now).filter(|_| is_sheddable) else { return Ok(None) };
+        if !is_sheddable {
+            return Ok(None);
+        }
+        if let Some(target) = self.ttft_target.filter(|_| self.backends.has_standing_queues(now)) {
+            return Ok(Some(self.shedder.behind_standing_queue(request.claim.tenant, target, request.started)));
+        }
+        let ttft = self.backends.mean(now, |state| Some(state.limit.expected_ttft_seconds(prefill_tokens)));
+        let Some(admission_rate) = self.backends.admission_rate(now) else {
+            return Ok(self.ttft_target.map(|target| TtftDeadline::without_forecast(request.started, target, ttft)));
+        };
         let relative_size = (request.claim.tokens / self.claimed_tokens.get().unwrap_or(1.0)).min(1.0);
         let forecast = WaitForecast {
             turns_ahead: self.retries.len() as f64 + self.queue.turns_ahead(request.claim),
             admission_rate,
-            ttft: self.backends.mean(now, |state| Some(state.limit.expected_ttft_seconds(prefill_tokens))),
+            ttft,
             service_time: relative_size * self.backends.mean(now, |state| state.limit.mean_slot_seconds()),
         };
         let predicted_wait = Duration::try_from_secs_f64(forecast.wait()).unwrap_or(Duration::MAX);
