@@ -1,7 +1,10 @@
 //! `sluicegate bench`: load-tests one endpoint, or compares two.
 
+mod agents;
+
 use std::{fs, path::PathBuf, sync::Arc};
 
+use self::agents::AgentArgs;
 use super::{CommandResult, print, show_progress, stop_signal};
 use crate::{
     lab::bench::{BenchClient, BenchClientState, Benchmark, LoadLevel, PromptSource},
@@ -29,7 +32,7 @@ pub struct BenchArgs {
     /// Open-loop load levels: requests per second, with Poisson arrivals
     #[arg(long, value_name = "RATE,…", value_delimiter = ',', conflicts_with = "concurrency", value_parser = parse_rate)]
     rate: Vec<f64>,
-    /// Requests at each level [default: 5 per user, or 20 s at the rate; at least 10]
+    /// Requests, or turns, at each level [default: 5 per user, or 20 s at the rate; at least 10]
     #[arg(long, value_name = "N", value_parser = |text: &str| parse_count(text, MAX_REQUESTS))]
     requests: Option<u32>,
     /// A file of prompts, in text, JSON Lines or CSV [default: synthetic prompts]
@@ -71,6 +74,8 @@ pub struct BenchArgs {
     /// The output format
     #[arg(long, default_value = "text", ignore_case = true)]
     format: OutputFormat,
+    #[command(flatten)]
+    agents: AgentArgs,
 }
 
 fn parse_count(text: &str, max: u32) -> Result<u32, String> {
@@ -86,16 +91,22 @@ fn parse_rate(text: &str) -> Result<f64, String> {
 
 pub async fn run(args: BenchArgs) -> CommandResult {
     let prompts = args.prompts.as_ref().map(|path| PromptSource::read(path, args.column.as_deref())).transpose()?;
-    let prompts = Arc::new(prompts.unwrap_or(PromptSource::Synthetic(args.input_tokens)));
+    let agents = args.agents.loads(args.output_tokens, args.requests.is_some())?;
+    // The baseline for conversations is an uncached prompt as long as their first.
+    let input_tokens = agents.first().map_or(args.input_tokens, |load| load.shape.first_prompt_tokens());
+    let prompts = Arc::new(prompts.unwrap_or(PromptSource::Synthetic(input_tokens)));
     let key = args.api_key.as_deref().map(|key| key.parse().map(|Credential(value)| value)).transpose();
     let key = key.map_err(|_| "--api-key contains a control character")?;
     let tls = args.ca.clone().map(|ca| ClientTls { ca: Some(ca), ..ClientTls::default() }.loaded()).transpose()?;
-    if let Some(users) = args
-        .concurrency
-        .iter()
-        .max()
-        .filter(|users| args.rate.is_empty() && args.requests.is_some_and(|it| it < **users))
-    {
+    let loads: Vec<_> = if !agents.is_empty() {
+        agents.into_iter().map(LoadLevel::Agents).collect()
+    } else if args.rate.is_empty() {
+        args.concurrency.into_iter().map(LoadLevel::Concurrency).collect()
+    } else {
+        args.rate.into_iter().map(LoadLevel::Rate).collect()
+    };
+    let most_users = loads.iter().filter_map(LoadLevel::users).max();
+    if let Some(users) = most_users.filter(|users| args.requests.is_some_and(|it| it < *users)) {
         eprintln!("warning: each of {users} users needs a request, so that level sends more than --requests");
     }
     let mut clients = Vec::new();
@@ -119,11 +130,6 @@ pub async fn run(args: BenchArgs) -> CommandResult {
         fs::File::options().append(true).create(true).open(path).map_err(|error| unwritable(path, error))?;
     }
 
-    let loads = if args.rate.is_empty() {
-        args.concurrency.into_iter().map(LoadLevel::Concurrency).collect()
-    } else {
-        args.rate.into_iter().map(LoadLevel::Rate).collect()
-    };
     let slo = Slo { ttft: args.slo_ttft, itl: args.slo_itl, total: args.slo_total };
     let report = Benchmark { clients, loads, requests: args.requests.map(|count| count as usize), slo }
         .run(show_progress, stop_signal()?)

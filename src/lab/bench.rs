@@ -1,6 +1,8 @@
 //! The load generator of `sluicegate bench`: measures an OpenAI-compatible endpoint at a series of load levels.
 
+mod agents;
 mod client;
+mod conversation;
 mod html;
 mod load;
 mod prompts;
@@ -15,7 +17,9 @@ use tokio::time::Instant;
 
 use self::report::{EndpointResults, LevelResult};
 pub use self::{
+    agents::AgentLoad,
     client::{BenchClient, BenchClientState},
+    conversation::ConversationShape,
     load::LoadLevel,
     prompts::PromptSource,
     report::BenchReport,
@@ -50,8 +54,15 @@ impl Benchmark {
     }
 
     async fn measure(&self, endpoints: &mut Vec<EndpointResults>, progress: &impl Fn(&str)) -> Result<(), String> {
-        let level = async |client: &Arc<BenchClient>, title: &str, load: LoadLevel, requests: usize| {
+        let mut agent_runs = 0;
+        let mut level = async |client: &Arc<BenchClient>, title: &str, load: LoadLevel, requests: usize| {
             let began = Instant::now();
+            if let LoadLevel::Agents(agents) = load {
+                agent_runs += 1;
+                let results =
+                    agents.run(client, requests, agent_runs, |done| progress(&format!("{title}: {done} turns"))).await;
+                return LevelResult::of_agents(agents, &results, began.elapsed(), self.slo);
+            }
             let responses =
                 load.run(client, requests, |done| progress(&format!("{title}: {done} of {requests}"))).await;
             LevelResult::of(load, &responses, began.elapsed(), self.slo)

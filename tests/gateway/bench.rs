@@ -89,3 +89,66 @@ async fn an_endpoints_text_stays_text_and_the_json_calibrates_a_plan() {
     let plan: Value = serde_json::from_str(&outcome(&sluicegate(&flags).arg(json).output().unwrap()).unwrap()).unwrap();
     assert!(plan["decode_ms"] == 1000.0 && plan["prefill_ms"].as_f64() > Some(0.0), "{plan}");
 }
+
+/// The output or the error of a run with only these flags.
+async fn bench_with(mock: &Mock, flags: &str) -> Result<String, String> {
+    let mut command = sluicegate(&["bench", &mock.listen().await.to_string()]);
+    command.args(flags.split_whitespace());
+    outcome(&tokio::task::spawn_blocking(move || command.output().unwrap()).await.unwrap())
+}
+
+const AGENTS: &str = "--workload agents --sessions 1 --context-tokens 64 --turns 2 --pause 0s --requests 3";
+
+#[tokio::test]
+async fn a_conversation_grows_by_the_real_answer_and_follows_its_seed() {
+    let turns = async |seed: u32| {
+        let mock = engine();
+        bench_with(&mock, &format!("{AGENTS} --seed {seed}")).await.unwrap();
+        let sent = |seen: &Seen| serde_json::from_slice::<Value>(&seen.body).unwrap()["messages"].take();
+        // The warm-up and the baseline come first.
+        mock.seen()[7..].iter().map(sent).collect::<Vec<_>>()
+    };
+    let sent = turns(1).await;
+    let [first, second, next] = [0, 1, 2].map(|turn| sent[turn].as_array().unwrap());
+    assert_eq!((&second[..2], &second[2]), (&first[..], &json!({"role": "assistant", "content": "ab"})));
+    assert_eq!([&second[0]["role"], &second[1]["role"], &second[3]["role"]], ["system", "user", "user"]);
+    assert!(next.len() == 2 && next[0] == first[0] && next[1] != first[1]);
+    assert!(turns(1).await == sent && turns(2).await != sent);
+}
+
+#[tokio::test]
+async fn every_format_reports_turns_and_the_cached_share() {
+    let usage = json!({"prompt_tokens": 8, "completion_tokens": 1, "prompt_tokens_details": {"cached_tokens": 6}});
+    let usage = format!("data: {}\n\n", json!({"choices": [], "usage": usage}));
+    let mock = Mock::new([Script::events().send(delta("a")).send(STOP).send(usage).send(DONE)]);
+    let page = tempfile::NamedTempFile::new().unwrap();
+    let text = bench_with(&mock, &format!("{AGENTS} --html {}", page.path().display())).await.unwrap();
+    for report in [text, fs::read_to_string(page).unwrap()] {
+        assert!(["Turns/min", "75.0%", "sessions 1"].iter().all(|part| report.contains(part)), "{report}");
+    }
+    let csv = bench_with(&mock, &format!("{AGENTS} --format csv")).await.unwrap();
+    assert!(csv.contains(",sessions,turns_per_min,cached_share,refusals") && csv.trim().ends_with(",0.75,0"), "{csv}");
+    let json: Value =
+        serde_json::from_str(&bench_with(&mock, &format!("{AGENTS} --format json")).await.unwrap()).unwrap();
+    assert!(json["levels"][0]["cached_share"] == 0.75 && json["levels"][0]["turns_per_min"].is_f64(), "{json}");
+
+    assert!(bench_with(&engine(), AGENTS).await.unwrap().contains("--enable-prompt-tokens-details"));
+}
+
+#[tokio::test]
+async fn flags_of_the_other_workload_are_refused() {
+    let mock = engine();
+    for (flags, expected) in [
+        ("--workload agents --rate 5", "cannot be used with '--rate"),
+        ("--workload agents --concurrency 5", "cannot be used with '--concurrency"),
+        ("--workload agents --prompts a.txt", "cannot be used with '--prompts"),
+        ("--workload agents --input-tokens 5", "cannot be used with '--input-tokens"),
+        ("--sessions 4", "--workload <NAME>"),
+        ("--turns 4 --concurrency 2", "cannot be used with '--concurrency"),
+        ("--workload agents --sessions 10k --context-tokens 1M", "lower --sessions"),
+    ] {
+        let error = bench_with(&mock, flags).await.unwrap_err();
+        assert!(error.contains(expected), "{flags}: {error}");
+    }
+    assert_eq!(mock.calls(), 0);
+}

@@ -5,16 +5,17 @@ use std::{
         Arc,
         atomic::{AtomicUsize, Ordering::Relaxed},
     },
-    time::Duration,
+    time::{Duration, SystemTime},
 };
 
 use bytes::{Bytes, BytesMut};
 use http::{HeaderValue, header, response::Parts};
 use parking_lot::Mutex;
+use serde::Serialize;
 use serde_json::{Value, json};
 use tokio::time::{Instant, timeout};
 
-use super::prompts::PromptSource;
+use super::{conversation::StreamedAnswer, prompts::PromptSource};
 use crate::{
     policy::{ClientTls, Endpoint, units::Time},
     protocol::{
@@ -34,6 +35,8 @@ use crate::{
 const MAX_EVENT_BYTES: usize = 8 << 20;
 /// The size of each stream's reservoir sample of inter-token gaps.
 const MAX_GAP_SAMPLES: usize = 256;
+/// Too many requests, unavailable, and Anthropic's overloaded.
+const REFUSAL_STATUSES: [u16; 3] = [429, 503, 529];
 
 /// A client for one endpoint, shared by all of the benchmark's requests.
 pub struct BenchClient {
@@ -71,8 +74,26 @@ pub struct StreamTimings {
     /// The number of events that carried output.
     pub events: usize,
     pub input_tokens: Option<u64>,
+    /// The prompt tokens that came from a prefix cache, if the endpoint says.
+    pub cached_tokens: Option<u64>,
     pub output_tokens: u64,
     pub is_simulated: bool,
+}
+
+/// Why a request got no complete answer. Failures of one kind have the same message, so that they can be grouped.
+pub(super) enum StreamFailure {
+    /// The endpoint had no room, or a rate limit applied.
+    Refused {
+        message: String,
+        retry_after: Option<Duration>,
+    },
+    Failed(String),
+}
+
+impl<T: Into<String>> From<T> for StreamFailure {
+    fn from(message: T) -> Self {
+        Self::Failed(message.into())
+    }
 }
 
 impl BenchClient {
@@ -125,22 +146,42 @@ impl BenchClient {
         self.prompts.count().is_some_and(|count| self.state.sent.load(Relaxed) > count)
     }
 
-    /// Sends one request and times its stream. Failures of one kind have the same message, so that they can be grouped.
+    /// Sends the next prompt once, and times its stream.
     pub(super) async fn stream_chat(self: Arc<Self>, due: Instant) -> Result<StreamTimings, String> {
-        let messages = self.prompts.messages(self.state.sent.fetch_add(1, Relaxed));
+        let body = self.chat_body(&self.prompts.messages(self.state.sent.fetch_add(1, Relaxed)));
+        self.with_timeout(self.exchange(&body, due, None)).await
+    }
+
+    /// The body of a streamed chat request.
+    pub(super) fn chat_body(&self, messages: &impl Serialize) -> Bytes {
         let mut body = json!({"model": self.model, "messages": messages, "max_tokens": self.output_tokens, "stream": true, "stream_options": {"include_usage": true}});
         if self.state.can_ignore_eos && self.prompts.count().is_none() {
             body["ignore_eos"] = true.into();
         }
-        let exchange = async {
-            let (mut connection, response) = self.send(&body.to_string().into()).await?;
-            let timings = read_stream(&mut connection, response, due).await?;
-            self.state.idle.lock().push(connection);
-            Ok(timings)
-        };
-        timeout(self.timeout.0, exchange)
-            .await
-            .unwrap_or_else(|_| Err(format!("timed out after {} (--timeout)", self.timeout)))
+        body.to_string().into()
+    }
+
+    /// Sends one request and times its stream. The text goes into `answer`, if there is one.
+    pub(super) async fn exchange(
+        &self,
+        body: &Bytes,
+        due: Instant,
+        answer: Option<&mut StreamedAnswer>,
+    ) -> Result<StreamTimings, StreamFailure> {
+        let (mut connection, response) = self.send(body).await?;
+        let timings = read_stream(&mut connection, response, due, answer).await?;
+        self.state.idle.lock().push(connection);
+        Ok(timings)
+    }
+
+    /// Applies the timeout to a request, and reduces a failure to its message.
+    pub(super) async fn with_timeout(
+        &self,
+        request: impl Future<Output = Result<StreamTimings, StreamFailure>>,
+    ) -> Result<StreamTimings, String> {
+        let result = timeout(self.timeout.0, request).await;
+        let result = result.map_err(|_| format!("timed out after {} (--timeout)", self.timeout))?;
+        result.map_err(|(StreamFailure::Refused { message, .. } | StreamFailure::Failed(message))| message)
     }
 
     /// Sends a request on an idle connection if there is one, and otherwise on a new connection.
@@ -168,7 +209,12 @@ impl BenchClient {
 }
 
 /// Reads a response to its end, and records when each token arrives.
-async fn read_stream(connection: &mut Connection, head: Parts, due: Instant) -> Result<StreamTimings, String> {
+async fn read_stream(
+    connection: &mut Connection,
+    head: Parts,
+    due: Instant,
+    mut answer: Option<&mut StreamedAnswer>,
+) -> Result<StreamTimings, StreamFailure> {
     let mut buffer = BytesMut::new();
     let is_stream = head.status.is_success() && headers::is_event_stream(&head.headers);
     let mut timings =
@@ -181,28 +227,39 @@ async fn read_stream(connection: &mut Connection, head: Parts, due: Instant) -> 
             let unit = buffer.split_to(length);
             let Some(event) = sse::SseEvent::parse(&unit) else { continue };
             match summary.read_event(Dialect::OpenAi, &event, None).kind {
-                PayloadKind::Token(_) => timings.record_token(now),
+                PayloadKind::Token(_) => {
+                    timings.record_token(now);
+                    if let Some(answer) = &mut answer {
+                        answer.push_event(&event.data);
+                    }
+                }
                 PayloadKind::Done => is_done = true,
                 PayloadKind::Error { .. } | PayloadKind::Aborted => {
-                    return Err(format!("an error event{}", error_suffix(&event.data)));
+                    return Err(format!("an error event{}", error_suffix(&event.data)).into());
                 }
                 _ => {}
             }
         }
         if buffer.len() > MAX_EVENT_BYTES {
-            return Err("an event larger than 8 MiB".to_owned());
+            return Err("an event larger than 8 MiB".into());
         }
     }
+    let status_message = || format!("{}{}", head.status, error_suffix(&buffer));
     match () {
-        () if !head.status.is_success() => Err(format!("{}{}", head.status, error_suffix(&buffer))),
-        () if !is_stream => Err("the response was not streamed".to_owned()),
-        () if !is_done && summary.finished_choices == 0 => Err("the stream ended early".to_owned()),
-        () if timings.events == 0 => Err("the response had no tokens".to_owned()),
+        () if REFUSAL_STATUSES.contains(&head.status.as_u16()) => Err(StreamFailure::Refused {
+            message: status_message(),
+            retry_after: headers::retry_after(&head.headers, SystemTime::now()),
+        }),
+        () if !head.status.is_success() => Err(status_message().into()),
+        () if !is_stream => Err("the response was not streamed".into()),
+        () if !is_done && summary.finished_choices == 0 => Err("the stream ended early".into()),
+        () if timings.events == 0 => Err("the response had no tokens".into()),
         () => {
             let output_tokens = summary.usage.output.filter(|count| *count > 0).unwrap_or(timings.events as u64);
             Ok(StreamTimings {
                 total: millis(due.elapsed()),
                 input_tokens: summary.usage.input.filter(|count| *count > 0),
+                cached_tokens: summary.usage.cached,
                 output_tokens,
                 ..timings
             })

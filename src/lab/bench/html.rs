@@ -1,9 +1,6 @@
 //! A benchmark's report as one self-contained HTML page, with SVG plots and no scripts.
 
-use super::{
-    report::{BenchReport, LevelResult},
-    text::HEADINGS,
-};
+use super::report::{BenchReport, LevelResult};
 use crate::stats::{Percentiles, output::STYLE, round_significant};
 
 const PLOT_LEFT: f64 = 52.0;
@@ -25,11 +22,14 @@ impl BenchReport {
             ("Total time, ms", "total", |level| p50_and_p95(level.total_ms)),
             ("Output tokens a second", "", |level| [Some(level.output_tokens_per_s), None]),
         ];
-        let plots = plots
-            .map(|(title, target, metric)| {
-                format!("<section><h2>{title}</h2>{}</section>", self.plot(title, self.target(target), metric))
-            })
-            .concat();
+        let agent_plots: [(&str, &str, PlotMetric); 2] = [
+            ("Turns a minute", "", |level| [level.agents.map(|agents| agents.turns_per_min), None]),
+            ("Cached prompt tokens, %", "", |level| [level.cached_share.map(|share| 100.0 * share), None]),
+        ];
+        let plots = plots.into_iter().chain(agent_plots.into_iter().filter(|_| self.first.has_agents()));
+        let plots = concat_map(plots, |(title, target, metric)| {
+            format!("<section><h2>{title}</h2>{}</section>", self.plot(title, self.target(target), metric))
+        });
         let keys = concat_map(self.endpoints().enumerate(), |(at, results)| {
             format!(r#"<span class="key series-{at}">{}</span>"#, escape(&results.url))
         });
@@ -37,7 +37,7 @@ impl BenchReport {
             let rows = concat_map(results.rows(), |row| format!("<tr>{}</tr>", elements("td", row)));
             let table = format!(
                 r#"<div class="scroll"><table class="numbers"><tr>{}</tr>{rows}</table></div>"#,
-                elements("th", HEADINGS)
+                elements("th", results.headings())
             );
             format!("<section>{}{table}{}</section>", elements("h2", [results.title()]), elements("p", results.notes()))
         });
@@ -83,7 +83,7 @@ impl BenchReport {
                 )
         });
         let labels = concat_map(levels.iter().enumerate(), |(at, level)| {
-            let label = level.load.to_string().replace("concurrency ", "×");
+            let label = level.load.to_string().replace("concurrency ", "×").replace("sessions ", "×");
             format!(r#"<text x="{:.1}" y="{}" text-anchor="middle">{label}</text>"#, x(at), PLOT_BOTTOM + 16.0)
         });
         let lines = concat_map(

@@ -4,10 +4,15 @@ use std::{fmt, sync::Arc, time::Duration};
 
 use tokio::{task::JoinSet, time::Instant};
 
-use super::client::{BenchClient, StreamTimings};
+use super::{
+    agents::AgentLoad,
+    client::{BenchClient, StreamTimings},
+};
 use crate::{lab::clock::wait_until, policy::units::round_to_u64, stats::round_significant};
 
 const MAX_IN_FLIGHT: usize = 10_000;
+/// The most turns in a level that is ended by its duration.
+const MAX_TURNS: usize = 1_000_000;
 
 /// The load that one level of a benchmark applies.
 #[derive(Debug, Clone, Copy)]
@@ -16,20 +21,32 @@ pub enum LoadLevel {
     Concurrency(u32),
     /// Open loop: this many requests per second with Poisson arrivals, however many are in flight.
     Rate(f64),
+    /// Closed loop of multi-turn conversations.
+    Agents(AgentLoad),
 }
 
 impl LoadLevel {
+    /// The number of users or sessions in a closed loop.
+    pub fn users(&self) -> Option<u32> {
+        match *self {
+            Self::Concurrency(users) | Self::Agents(AgentLoad { sessions: users, .. }) => Some(users),
+            Self::Rate(_) => None,
+        }
+    }
+
     /// The number of requests to send at this level. A closed loop sends at least one for each user.
     pub(super) fn requests(self, requested: Option<usize>) -> usize {
         match self {
             Self::Concurrency(users) => requested.unwrap_or((5 * users as usize).max(10)).max(users as usize),
+            Self::Agents(load) => requested.unwrap_or(MAX_TURNS).max(load.sessions as usize),
             Self::Rate(rate) => {
                 requested.unwrap_or(round_to_u64(20.0 * rate).clamp(10, 100_000).try_into().unwrap_or(10))
             }
         }
     }
 
-    /// Sends the requests, and returns their results in order of completion. `progress` gets the number completed.
+    /// Sends independent requests, and returns their results in order of completion. `progress` gets the number
+    /// completed.
     pub(super) async fn run(
         self,
         client: &Arc<BenchClient>,
@@ -39,7 +56,7 @@ impl LoadLevel {
         let (mut running, mut responses, mut sent) = (JoinSet::new(), Vec::new(), 0);
         let (began, arrival_times) = (Instant::now(), self.arrival_times(requests));
         while responses.len() < requests {
-            let has_room = !matches!(self, Self::Concurrency(users) if running.len() >= users as usize);
+            let has_room = self.users().is_none_or(|users| running.len() < users as usize);
             // An open loop measures from when a request was due, to avoid coordinated omission if the sender is late.
             let due = arrival_times.get(sent).map_or_else(Instant::now, |time| began + *time);
             tokio::select! {
@@ -78,6 +95,7 @@ impl fmt::Display for LoadLevel {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Concurrency(users) => write!(f, "concurrency {users}"),
+            Self::Agents(load) => write!(f, "sessions {}", load.sessions),
             Self::Rate(rate) => write!(f, "{}/s", round_significant(*rate)),
         }
     }

@@ -52,13 +52,15 @@ impl PromptSource {
     pub(super) fn messages(&self, number: usize) -> Value {
         match self {
             Self::FromFile(prompts) => prompts[number % prompts.len()].clone(),
-            Self::Synthetic(tokens) => {
-                let words: Vec<_> = WORDS.split(' ').collect();
-                let words: Vec<_> = (0..*tokens).map(|_| words[fastrand::usize(..words.len())]).collect();
-                from_text(&words.join(" ")).unwrap_or_default()
-            }
+            Self::Synthetic(tokens) => from_text(&random_text(*tokens, &mut fastrand::Rng::new())).unwrap_or_default(),
         }
     }
+}
+
+/// Random words, about `tokens` tokens long.
+pub(super) fn random_text(tokens: u32, random: &mut fastrand::Rng) -> String {
+    let words: Vec<_> = WORDS.split(' ').collect();
+    (0..tokens).map(|_| words[random.usize(..words.len())]).collect::<Vec<_>>().join(" ")
 }
 
 /// Wraps text as a single user message. `None` if it is blank.

@@ -6,6 +6,7 @@ use indexmap::IndexMap;
 use serde::Serialize;
 
 use super::{
+    agents::{AgentLoad, AgentResults},
     client::{BenchClient, StreamTimings},
     load::LoadLevel,
 };
@@ -72,12 +73,33 @@ pub struct LevelResult {
     pub output_tokens_per_s: f64,
     pub input_tokens: Option<f64>,
     pub output_tokens: Option<f64>,
+    /// The fraction of prompt tokens that came from a prefix cache. `None` if the endpoint never says.
+    pub cached_share: Option<f64>,
+    #[serde(flatten)]
+    pub agents: Option<AgentFigures>,
     pub meets_slo: Option<bool>,
     #[serde(skip)]
     is_simulated: bool,
 }
 
+/// The results that only the `agents` workload has.
+#[derive(Clone, Copy, Serialize)]
+pub struct AgentFigures {
+    pub sessions: u32,
+    pub turns_per_min: f64,
+    pub refusals: usize,
+}
+
 impl LevelResult {
+    pub fn of_agents(load: AgentLoad, results: &AgentResults, time: Duration, slo: Slo) -> Self {
+        let agents = AgentFigures {
+            sessions: load.sessions,
+            turns_per_min: round_significant(results.turns_per_min),
+            refusals: results.refusals,
+        };
+        Self { agents: Some(agents), ..Self::of(LoadLevel::Agents(load), &results.turns, time, slo) }
+    }
+
     pub fn of(load: LoadLevel, results: &[Result<StreamTimings, String>], time: Duration, slo: Slo) -> Self {
         let (responses, seconds, mut error_reasons) =
             (|| results.iter().flatten(), time.as_secs_f64(), IndexMap::new());
@@ -99,7 +121,9 @@ impl LevelResult {
         let is_met = judged
             .all(|((_, target), found)| target.is_none_or(|target| found.is_some_and(|found| found.p95 <= target)));
         let (concurrency, rate) = match load {
-            LoadLevel::Concurrency(users) => (users.into(), None),
+            LoadLevel::Concurrency(users) | LoadLevel::Agents(AgentLoad { sessions: users, .. }) => {
+                (users.into(), None)
+            }
             LoadLevel::Rate(rate) => (
                 round_significant(responses().map(|it| it.total).sum::<f64>().abs() / 1e3 / seconds).into(),
                 Some(rate),
@@ -123,6 +147,8 @@ impl LevelResult {
             ),
             input_tokens: mean(responses().filter_map(|it| Some(it.input_tokens? as f64))).map(round_significant),
             output_tokens: mean(responses().map(|it| it.output_tokens as f64)).map(round_significant),
+            cached_share: cached_share(results),
+            agents: None,
             meets_slo: slo
                 .targets()
                 .iter()
@@ -141,6 +167,13 @@ impl LevelResult {
     fn load_value(&self) -> f64 {
         self.rate.or(self.concurrency.as_f64()).unwrap_or(0.0)
     }
+}
+
+/// vLLM leaves out the count of cached tokens when it is zero, so a response without one counts as a miss.
+fn cached_share(results: &[Result<StreamTimings, String>]) -> Option<f64> {
+    let counts = || results.iter().flatten().filter_map(|it| Some((it.cached_tokens, it.input_tokens?)));
+    let cached = counts().filter_map(|(cached, input)| Some(cached?.min(input) as f64)).reduce(|a, b| a + b)?;
+    Some(round_significant(cached / counts().map(|(_, input)| input as f64).sum::<f64>()))
 }
 
 impl EndpointResults {
@@ -165,6 +198,11 @@ impl EndpointResults {
         self.highest_meeting_slo = self.best().map(|best| best.rate.map_or(best.concurrency.clone(), Into::into));
     }
 
+    /// Whether the levels are those of the `agents` workload.
+    pub fn has_agents(&self) -> bool {
+        self.levels.iter().any(|level| level.agents.is_some())
+    }
+
     /// The highest level that meets the SLO.
     pub fn best(&self) -> Option<&LevelResult> {
         self.levels
@@ -176,6 +214,10 @@ impl EndpointResults {
     /// Derives the planner's inputs. The prefill rate comes from the single-user baseline. The decode rate comes from
     /// the level with the highest throughput, and the slots from Little's law at that level.
     fn planner_measurements(&self, slo: Slo) -> Option<Measurements> {
+        // The derivation assumes that every prompt is prefilled in full, which those of conversations are not.
+        if self.has_agents() {
+            return None;
+        }
         let busiest = self
             .levels
             .iter()

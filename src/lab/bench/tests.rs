@@ -1,6 +1,6 @@
 //! Benchmarks of a simulated engine, in virtual time.
 
-use std::{future::pending, io};
+use std::{future::pending, io, time::Duration};
 
 use clap::Parser;
 use futures_util::future::BoxFuture;
@@ -37,8 +37,8 @@ impl Network for InMemoryNetwork {
 async fn benchmark(engines: &[&str], loads: &[LoadLevel], requests: usize) -> Benchmark {
     let mut clients = Vec::new();
     for flags in engines {
-        let config =
-            EngineConfig::parse_from(format!("engine --prefill-rate 4000 --decode-rate 25 {flags}").split_whitespace());
+        let prefill = if flags.contains("--prefill-rate") { "" } else { "--prefill-rate 4000" };
+        let config = EngineConfig::parse_from(format!("engine {prefill} --decode-rate 25 {flags}").split_whitespace());
         let client = BenchClient {
             network: Arc::new(InMemoryNetwork(SimulatedEngine::new(config))),
             endpoint: "engine".parse().unwrap(),
@@ -126,10 +126,63 @@ async fn failures_are_counted_by_their_reasons_and_fail_the_slo() {
 
 #[tokio::test(start_paused = true)]
 async fn an_interrupted_benchmark_reports_its_finished_levels() {
-    let (benchmark, stop) = (
-        benchmark(&[""], &[LoadLevel::Concurrency(1); 2], 10).await,
-        tokio::time::sleep(std::time::Duration::from_secs(20)),
-    );
+    let (benchmark, stop) =
+        (benchmark(&[""], &[LoadLevel::Concurrency(1); 2], 10).await, tokio::time::sleep(Duration::from_secs(20)));
     let report = json!(benchmark.run(|_| (), stop).await.unwrap());
     assert_eq!((report["levels"].as_array().unwrap().len(), &report["complete"]), (1, &json!(false)));
+}
+
+/// Conversations of 1,000 shared tokens and 3,000 of their own, which grow by about 100 at each turn.
+fn agents(sessions: u32, turns: u32, duration: Option<Duration>) -> LoadLevel {
+    let shape = ConversationShape { system_tokens: 1000, context_tokens: 3000, tool_tokens: 80, turns };
+    LoadLevel::Agents(AgentLoad { sessions, shape, pause: Duration::from_secs(2), duration, seed: 1 })
+}
+
+async fn report_of(benchmark: Benchmark) -> Value {
+    json!(benchmark.run(|_| (), pending::<()>()).await.unwrap())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_conversation_finds_its_earlier_turns_cached_and_is_replaced_when_it_ends() {
+    let report = report_of(benchmark(&["", "--cache-tokens 0"], &[agents(1, 4, None); 2], 8).await).await;
+    // Prompts of 4,000 to 4,300 tokens. Of the first turns, only the second conversation's finds anything cached.
+    let expected = (2.0 * (4000.0 + 4100.0 + 4200.0) + 1000.0) / (8.0 * 4150.0);
+    for level in report["levels"].as_array().unwrap() {
+        assert_near(&level["cached_share"], expected);
+        assert_near(&level["input_tokens"], 4150.0);
+        assert_eq!([&level["requests"], &level["sessions"], &level["refusals"]], [8, 1, 0]);
+    }
+    assert_eq!(report["levels"][0]["cached_share"], report["levels"][1]["cached_share"]);
+    assert_eq!((&report["compared"]["levels"][0]["cached_share"], &report["measured"]), (&json!(0.0), &Value::Null));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_level_of_agents_lasts_its_duration_and_repeats_exactly() {
+    let load = [agents(4, 5, Some(Duration::from_mins(5)))];
+    let run = async || report_of(benchmark(&["--prefill-rate inf"], &load, 10_000).await).await["levels"][0].take();
+    let level = run().await;
+    // A turn is 760 ms of decoding, and then a pause of 2 s on average.
+    assert_near(&level["turns_per_min"], 4.0 * 60.0 / 2.76);
+    assert_near(&level["seconds"], 300.0);
+    assert_eq!(level, run().await);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_refused_turn_is_sent_again_and_its_wait_counts_in_its_ttft() {
+    for (fault, wait) in [("status=429,retry-after=30s", 30_000.0), ("status=503", 1000.0)] {
+        let flags = format!("--prefill-rate inf --fault {fault},every=10");
+        let level = &report_of(benchmark(&[&flags], &[agents(1, 5, None)], 5).await).await["levels"][0];
+        assert_eq!([&level["requests"], &level["errors"], &level["refusals"]], [5, 0, 1]);
+        assert_near(&level["ttft_ms"]["p99"], wait);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_turn_that_fails_or_is_refused_past_the_timeout_is_an_error() {
+    for (fault, reason) in [("status=500", "500"), ("status=429,retry-after=1h", "--timeout")] {
+        let flags = format!("--fault {fault},every=10");
+        let level = &report_of(benchmark(&[&flags], &[agents(1, 5, None)], 5).await).await["levels"][0];
+        assert_eq!([&level["requests"], &level["errors"]], [5, 1]);
+        assert!(level["error_reasons"].to_string().contains(reason), "{level}");
+    }
 }

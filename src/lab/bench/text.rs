@@ -3,7 +3,7 @@
 use super::report::{BenchReport, EndpointResults, LevelResult};
 use crate::stats::{output, output::Render, with_commas};
 
-pub const HEADINGS: [&str; 14] = [
+const HEADINGS: [&str; 14] = [
     "Times in ms",
     "TTFT p50",
     "p95",
@@ -20,9 +20,12 @@ pub const HEADINGS: [&str; 14] = [
     "SLO",
 ];
 
+/// The columns that the `agents` workload adds, before the last of [`HEADINGS`].
+const AGENT_HEADINGS: [&str; 3] = ["Turns/min", "Cached", "Refusals"];
+
 impl LevelResult {
-    /// The level's table row, in the order of [`HEADINGS`].
-    fn cells(&self, name: String) -> Vec<String> {
+    /// The level's table row, in the order of [`EndpointResults::headings`].
+    fn cells(&self, name: String, has_agents: bool) -> Vec<String> {
         let times = [self.ttft_ms, self.itl_ms, self.total_ms].into_iter().flat_map(|times| match times {
             Some(times) => times.values().map(|ms| with_commas(ms, usize::from(ms < 1000.0))),
             None => ["-"; 3].map(str::to_owned),
@@ -32,9 +35,14 @@ impl LevelResult {
             with_commas(self.output_tokens_per_s, 1),
             with_commas(self.requests_per_s, 2),
             format!("{}/{}", self.errors, self.requests),
-            verdict.to_owned(),
         ];
-        std::iter::once(name).chain(times).chain(rest).collect()
+        let agents = [
+            self.agents.map(|agents| with_commas(agents.turns_per_min, 1)),
+            self.cached_share.map(|share| format!("{:.1}%", 100.0 * share)),
+            self.agents.map(|agents| agents.refusals.to_string()),
+        ];
+        let agents = agents.into_iter().filter(|_| has_agents).map(|cell| cell.unwrap_or_else(|| "-".to_owned()));
+        std::iter::once(name).chain(times).chain(rest).chain(agents).chain([verdict.to_owned()]).collect()
     }
 }
 
@@ -55,8 +63,14 @@ impl EndpointResults {
         std::iter::once(("one user".to_owned(), &self.baseline)).chain(levels)
     }
 
+    pub fn headings(&self) -> Vec<String> {
+        let [common @ .., verdict] = HEADINGS;
+        let agents = AGENT_HEADINGS.into_iter().filter(|_| self.has_agents());
+        common.into_iter().chain(agents).chain([verdict]).map(str::to_owned).collect()
+    }
+
     pub fn rows(&self) -> impl Iterator<Item = Vec<String>> {
-        self.labelled_levels().map(|(name, level)| level.cells(name))
+        self.labelled_levels().map(|(name, level)| level.cells(name, self.has_agents()))
     }
 
     pub fn notes(&self) -> Vec<String> {
@@ -79,7 +93,12 @@ impl EndpointResults {
         let no_tpot = self.baseline.tpot_ms.is_none().then(|| {
             "Each response came in one event, so the time per token is unknown and cannot meet a target.".to_owned()
         });
-        errors.chain(resent).chain(no_tpot).chain(repeats).chain(verdict).collect()
+        let no_cached = (self.has_agents() && self.levels.iter().all(|level| level.cached_share.is_none())).then(|| {
+            "The endpoint reported no cached tokens. vLLM needs --enable-prompt-tokens-details for that, and SGLang \
+             --enable-cache-report."
+                .to_owned()
+        });
+        errors.chain(resent).chain(no_tpot).chain(no_cached).chain(repeats).chain(verdict).collect()
     }
 }
 
@@ -108,8 +127,8 @@ impl Render for BenchReport {
     fn text(&self) -> String {
         let mut parts = Vec::new();
         for results in self.endpoints() {
-            let rows: Vec<_> = std::iter::once(HEADINGS.map(str::to_owned).to_vec()).chain(results.rows()).collect();
-            let columns = HEADINGS.len() - usize::from(self.slo_ms.is_empty());
+            let rows: Vec<_> = std::iter::once(results.headings()).chain(results.rows()).collect();
+            let columns = rows[0].len() - usize::from(self.slo_ms.is_empty());
             let width = |at: usize| rows.iter().map(|row| row[at].len()).max().unwrap_or(0);
             let line = |row: &Vec<String>| {
                 (1..columns)
@@ -131,6 +150,8 @@ impl Render for BenchReport {
             .into_iter()
             .flat_map(|name| ["p50", "p95", "p99"].map(|at| format!("{name}_{at}_ms")));
         let names = "url model simulated concurrency rate requests errors requests_per_s output_tokens_per_s meets_slo";
+        let agent_names =
+            ["sessions", "turns_per_min", "cached_share", "refusals"].into_iter().filter(|_| self.first.has_agents());
         let row = |results: &EndpointResults, level: &LevelResult| {
             let cells = serde_json::json!([
                 results.url,
@@ -146,15 +167,21 @@ impl Render for BenchReport {
             ]);
             let times = [level.ttft_ms, level.itl_ms, level.tpot_ms, level.total_ms]
                 .map(|times| times.map(|it| it.values().map(|ms| ms.to_string())));
+            let agents = level.agents.map(|agents| {
+                let share = level.cached_share.map(|share| share.to_string()).unwrap_or_default();
+                [agents.sessions.to_string(), agents.turns_per_min.to_string(), share, agents.refusals.to_string()]
+            });
             cells
                 .as_array()
                 .into_iter()
                 .flatten()
                 .map(output::cell)
                 .chain(times.into_iter().flat_map(Option::unwrap_or_default))
+                .chain(agents.into_iter().flatten())
                 .collect()
         };
         let rows = self.endpoints().flat_map(|results| results.levels.iter().map(|level| row(results, level)));
-        output::csv(std::iter::once(names.split(' ').map(str::to_owned).chain(times).collect()).chain(rows))
+        let header = names.split(' ').map(str::to_owned).chain(times).chain(agent_names.map(str::to_owned));
+        output::csv(std::iter::once(header.collect()).chain(rows))
     }
 }
