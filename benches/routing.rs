@@ -16,7 +16,7 @@ use serde_json::Value;
 use sluicegate::testing::{EngineCapacity, SimulationWorkload, WorkloadArgs};
 use tokio::time::sleep;
 
-use self::rig::{Ask, Peer, Result, SLUICEGATE, Server, offer, quantile};
+use self::rig::{Ask, Peer, Result, SLUICEGATE, Server, offer, quantile, serving};
 
 const ENGINES: usize = 8;
 const PREFILL_BOUND: &str = "--requests 1900 --load 0.55 --output-tokens 4";
@@ -24,6 +24,7 @@ const PREFILL_BOUND: &str = "--requests 1900 --load 0.55 --output-tokens 4";
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Router {
     Sluicegate,
+    SessionsOff,
     LeastLoaded,
     Smg,
     RoundRobin,
@@ -59,7 +60,7 @@ fn scenarios(folder: &str) -> [Scenario; 5] {
         engine: "--seats 256 --cache-tokens 512000",
         seconds: 18.0,
         sidecars: &[1, 4, 16],
-        routers: &[Router::Sluicegate, Router::Smg, Router::RoundRobin],
+        routers: &[Router::Sluicegate, Router::SessionsOff, Router::Smg, Router::RoundRobin],
     };
     let traced = |name, file| {
         let mut scenario = usual(name, "--poisson --trace");
@@ -138,7 +139,7 @@ async fn run(engine: &str, workload: &SimulationWorkload, router: Router, sideca
     sleep(Duration::from_secs(if router == Router::Smg { 3 } else { 1 })).await;
 
     let asks = workload.requests.iter().map(|row| {
-        let (path, body) = workload.render(row);
+        let (path, body) = row.render(workload.block_tokens);
         Ok(Ask {
             at: row.at,
             to: sidecars[row.sidecar % sidecars.len()].address,
@@ -160,24 +161,12 @@ async fn run(engine: &str, workload: &SimulationWorkload, router: Router, sideca
     Ok((cached / sum(|fate| fate.tokens("/prompt_tokens")), figures))
 }
 
-/// SMG takes requests before it has found its workers.
-async fn serving(to: SocketAddr) -> Result<()> {
-    for _ in 0..120 {
-        let request = Request::post("/v1/completions")
-            .body(r#"{"model":"simulated","prompt":"a","max_tokens":1,"stream":true}"#.into())?;
-        if offer([Ok(Ask { at: 0.0, to, request })]).await.is_ok_and(|fates| fates[0].is_served) {
-            return Ok(());
-        }
-        sleep(Duration::from_millis(250)).await;
-    }
-    Err("a router never served a request".into())
-}
-
 async fn start(router: Router, backends: &[SocketAddr]) -> Result<Server> {
     let list = backends.iter().map(ToString::to_string).collect::<Vec<_>>();
     match router {
         Router::Sluicegate => Server::gateway(&format!("pools: {{p: {{backends: {list:?}}}}}")),
         Router::LeastLoaded => Server::gateway(&format!("pools: {{p: {{backends: {list:?}, routing: least_loaded}}}}")),
+        Router::SessionsOff => Server::gateway(&format!("pools: {{p: {{backends: {list:?}, sessions: off}}}}")),
         Router::Smg => Peer::Smg.start(backends).await,
         Router::RoundRobin => Peer::Nginx.start(backends).await,
     }

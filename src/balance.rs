@@ -9,7 +9,9 @@
 //! └ Scheduler                who waits, and for how long
 //!   ├ fair_queue             the order of waiters, by priority and tenant
 //!   ├ load_shedding          refuses a request that would miss `slo.ttft`
+//!   ├ holding                holds sessions for which there is no KV memory
 //!   └ BackendSet             which backends may take a request
+//!     ├ sessions             recognises conversations, and models each engine's KV memory
 //!     ├ picker               chooses among them, one for each `routing` strategy
 //!     │ └ prefix_index       which backend has which prompts cached
 //!     ├ poison_detector      tells a bad request from a bad backend
@@ -43,6 +45,7 @@ mod request;
 pub mod retry_budget;
 pub mod retry_policy;
 mod scheduler;
+mod sessions;
 mod slow_start;
 mod status;
 

@@ -3,6 +3,9 @@
 //! Most people run the `sluicegate` binary. To embed the gateway, read a [`Policy`] and run a
 //! [`Gateway`]. Diagnostics go to whichever `tracing` subscriber the program has installed.
 
+// The futures of all the layers nest in one type, which is deeper than the default limit allows.
+#![recursion_limit = "256"]
+
 mod app;
 mod balance;
 mod call;

@@ -109,7 +109,7 @@ impl Gateway {
         if let Some(exporter) = &app.telemetry.exporter {
             drop(timeout(SPAN_FLUSH_TIMEOUT, exporter.flush()).await);
         }
-        let log = app.telemetry.access_log.clone();
-        Ok(tokio::task::spawn_blocking(move || log.wait_until_written()).await?)
+        let telemetry = app.telemetry.clone();
+        Ok(tokio::task::spawn_blocking(move || telemetry.wait_until_written()).await?)
     }
 }

@@ -10,6 +10,7 @@ mod history;
 mod log_writer;
 mod metrics;
 mod recorder;
+mod recording;
 mod spans;
 
 use std::{
@@ -20,7 +21,7 @@ use std::{
     },
 };
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
 use prometheus::proto::MetricFamily;
 use tokio::time::Instant;
 
@@ -29,8 +30,11 @@ use self::{
     history::{History, HistoryReport},
     metrics::Metrics,
     recorder::RecorderShard,
+    recording::Recording,
 };
-pub use self::{export::SpanExporter, history::HistoryQuery, log_writer::LogWriter, recorder::Recorder};
+pub use self::{
+    export::SpanExporter, history::HistoryQuery, log_writer::LogWriter, recorder::Recorder, recording::RecordedRequest,
+};
 use crate::{
     call::timeline::Sampler,
     policy,
@@ -46,6 +50,10 @@ pub struct Telemetry {
     shards: Mutex<Vec<Arc<RecorderShard>>>,
     pub access_log: LogWriter,
     access_log_enabled: AtomicBool,
+    /// `Err` if a reload asked for a recording that could not be started.
+    recording: RwLock<Result<Option<Recording>, String>>,
+    /// Spares requests that lock while nothing is recorded.
+    is_recording: AtomicBool,
     /// `None` if tracing is off.
     pub exporter: Option<SpanExporter>,
 }
@@ -59,9 +67,12 @@ impl Telemetry {
             access_log: LogWriter::start(log).map_err(|error| error.to_string())?,
             shards: Mutex::default(),
             access_log_enabled: AtomicBool::default(),
+            recording: RwLock::new(Ok(None)),
+            is_recording: AtomicBool::default(),
             exporter: export.map(|config| SpanExporter::new(config, network)),
         };
         telemetry.reconfigure(&policy.telemetry);
+        telemetry.recording.read().as_ref().map_err(String::clone)?;
         Ok(telemetry)
     }
 
@@ -69,6 +80,32 @@ impl Telemetry {
     pub fn reconfigure(&self, policy: &policy::TelemetryConfig) {
         self.access_log_enabled.store(policy.access_log, Relaxed);
         self.exporter.iter().for_each(|exporter| exporter.reconfigure(policy));
+        let current = self.recording.read();
+        let previous = current.as_ref().ok().and_then(Option::as_ref);
+        if current.is_ok() && previous.map(|recording| &recording.config) == policy.record.as_ref() {
+            return;
+        }
+        let recording = policy.record.as_ref().map(|config| Recording::start(config, previous)).transpose();
+        drop(current);
+        self.is_recording.store(matches!(recording, Ok(Some(_))), Relaxed);
+        *self.recording.write() = recording;
+    }
+
+    /// How many requests are missing from the recording, and why it cannot be written, if it cannot.
+    pub fn recording_status(&self) -> (u64, Option<String>) {
+        match &*self.recording.read() {
+            Ok(Some(recording)) => (recording.writer.dropped(), recording.problem()),
+            Ok(None) => (0, None),
+            Err(problem) => (0, Some(problem.clone())),
+        }
+    }
+
+    /// Blocks until the access log and the recording are written, or their outputs are stuck.
+    pub fn wait_until_written(&self) {
+        self.access_log.wait_until_written();
+        if let Ok(Some(recording)) = &*self.recording.read() {
+            recording.writer.wait_until_written();
+        }
     }
 
     /// Which traces to sample, if tracing is on.

@@ -11,7 +11,7 @@ use hyper_util::rt::TokioIo;
 use serde_json::Value;
 use tokio::{
     net::TcpStream,
-    time::{Instant, sleep_until, timeout},
+    time::{Instant, sleep, sleep_until, timeout},
 };
 
 use super::Result;
@@ -50,12 +50,13 @@ pub async fn offer(asks: impl IntoIterator<Item = Result<Ask>>) -> Result<Vec<Fa
         let ask = ask?;
         let lost = Fate { sent: ask.at, is_served: false, first: f64::NAN, total: f64::NAN, usage: Value::Null };
         sleep_until(began + Duration::from_secs_f64(ask.at)).await;
-        callers.push(tokio::spawn(async { timeout(CALL_TIMEOUT, call(ask)).await.unwrap_or(Ok(lost)) }));
+        callers.push(tokio::spawn(async { timeout(CALL_TIMEOUT, call(ask, || {})).await.unwrap_or(Ok(lost)) }));
     }
     try_join_all(callers).await?.into_iter().collect()
 }
 
-async fn call(mut ask: Ask) -> Result<Fate> {
+/// Sends one request now, with no time limit. `on_answer` is called for each piece of a successful answer.
+pub async fn call(mut ask: Ask, on_answer: impl Fn()) -> Result<Fate> {
     let sent = Instant::now();
     let stream = TcpStream::connect(ask.to).await?;
     stream.set_nodelay(true)?;
@@ -70,6 +71,9 @@ async fn call(mut ask: Ask) -> Result<Fate> {
     let (mut text, mut first) = (Vec::new(), None);
     while let Some(frame) = body.frame().await {
         first.get_or_insert_with(|| sent.elapsed().as_secs_f64());
+        if head.status == StatusCode::OK {
+            on_answer();
+        }
         text.extend(frame?.into_data().unwrap_or_default());
     }
     let (text, total) = (String::from_utf8(text)?, sent.elapsed().as_secs_f64());
@@ -80,4 +84,17 @@ async fn call(mut ask: Ask) -> Result<Fate> {
     let last = text.lines().rev().find_map(|line| serde_json::from_str::<Value>(line.strip_prefix("data:")?).ok());
     let usage = last.map(|mut event| event["usage"].take()).unwrap_or_default();
     Ok(Fate { sent: ask.at, is_served, first: first.unwrap_or(total), total, usage })
+}
+
+/// Waits until a router serves a request. SMG takes requests before it has found its workers.
+pub async fn serving(to: SocketAddr) -> Result<()> {
+    for _ in 0..120 {
+        let request = Request::post("/v1/completions")
+            .body(r#"{"model":"simulated","prompt":"a","max_tokens":1,"stream":true}"#.into())?;
+        if offer([Ok(Ask { at: 0.0, to, request })]).await.is_ok_and(|fates| fates[0].is_served) {
+            return Ok(());
+        }
+        sleep(Duration::from_millis(250)).await;
+    }
+    Err("a router never served a request".into())
 }

@@ -1,8 +1,9 @@
 //! The backends of one pool: which they are, what each has in flight, and which may take a request.
 //!
-//! [`BackendSet`] has three more groups of methods: [`placement`] takes a slot for a request, [`release`] frees it and
-//! learns from the outcome, and [`monitoring`] takes in health checks and metrics.
+//! [`BackendSet`] has four more groups of methods: [`admission`] says where a conversation may go, [`placement`] takes a
+//! slot for a request, [`release`] frees it and learns from the outcome, and [`monitoring`] takes in health checks and metrics.
 
+mod admission;
 mod monitoring;
 mod placement;
 mod release;
@@ -12,7 +13,10 @@ use std::{collections::HashSet, sync::Arc, time::Duration};
 use foldhash::HashMap;
 use tokio::time::Instant;
 
-pub use self::placement::Placement;
+pub use self::{
+    admission::{Admission, Positions},
+    placement::Placement,
+};
 use super::{
     backend_state::BackendState,
     concurrency_limit::{AdmissionRate, SentRequest},
@@ -20,6 +24,7 @@ use super::{
     poison_detector::PoisonDetector,
     prefill_rate::PrefillRate,
     report::BackendHealth,
+    sessions::SessionTable,
 };
 use crate::{
     call::{
@@ -48,6 +53,7 @@ pub struct BackendSet {
     pub pickers: Pickers,
     pub poison: PoisonDetector,
     pub prefill_rate: PrefillRate,
+    pub sessions: SessionTable,
     /// `slo.ttft`.
     pub ttft_target: Option<Duration>,
     states: Vec<BackendState>,
@@ -68,6 +74,7 @@ impl BackendSet {
             pickers: Pickers::default(),
             poison: PoisonDetector::new(),
             prefill_rate: PrefillRate::default(),
+            sessions: SessionTable::default(),
             ttft_target: None,
             states: Vec::new(),
             positions: HashMap::default(),

@@ -1,6 +1,10 @@
 //! The scheduler's state for one backend.
 
-use std::{collections::BTreeMap, sync::Arc};
+use std::{
+    collections::BTreeMap,
+    sync::{Arc, atomic::Ordering::Relaxed},
+    time::Duration,
+};
 
 use foldhash::HashSet;
 use tokio::time::Instant;
@@ -8,7 +12,7 @@ use tokio::time::Instant;
 use super::{
     circuit_breaker::CircuitBreaker, concurrency_limit::ConcurrencyLimit, load_estimate::LoadEstimate,
     outlier_ejection::OutlierDetector, picker::RoutingReason, prefix_index::BackendIndex, report::BackendHealth,
-    slow_start::SlowStart,
+    sessions::WorkingSet, slow_start::SlowStart,
 };
 use crate::call::backend::{Backend, ModelId};
 
@@ -27,6 +31,11 @@ pub struct BackendState {
     pub outlier: OutlierDetector,
     pub limit: ConcurrencyLimit,
     pub load: LoadEstimate,
+    pub memory: WorkingSet,
+    /// When it last took a session that had been held, and how long that should take to prefill.
+    pub last_admitted: Option<(Instant, Duration)>,
+    /// Set while the backend is a gateway that is holding sessions: its room in KV memory, less what they need.
+    pub reported_kv_room: Option<f64>,
     pub models: BackendModels,
     /// Whether it has refused the pool's key since it last answered a request.
     pub refuses_credential: bool,
@@ -70,6 +79,9 @@ impl BackendState {
             outlier: OutlierDetector::default(),
             limit: ConcurrencyLimit::new(now),
             load: LoadEstimate::new(now),
+            memory: WorkingSet::default(),
+            last_admitted: None,
+            reported_kv_room: None,
             models: BackendModels::default(),
             refuses_credential: false,
             round_robin_credit: 0.0,
@@ -94,6 +106,20 @@ impl BackendState {
     /// Whether some request would be sent to it: it is usable, or its breaker is open only to some callers.
     pub fn serves_anyone(&self, now: Instant) -> bool {
         self.is_usable(now) || self.is_up() && self.breaker.attribution.is_in_doubt()
+    }
+
+    pub fn is_gateway(&self) -> bool {
+        self.backend.is_gateway.load(Relaxed)
+    }
+
+    /// The room in its KV memory, in tokens. An idle engine always has room: a miss there delays nobody.
+    pub fn kv_room(&self, now: Instant) -> f64 {
+        if self.in_flight() == 0 { f64::INFINITY } else { self.memory.room(now) }
+    }
+
+    /// The room that a session of this size must find. It is capped, so that the largest sessions do not need an empty engine.
+    pub fn kv_needed(&self, tokens: f64) -> f64 {
+        self.memory.capacity.tokens().map_or(tokens, |capacity| tokens.min(capacity / 2.0))
     }
 
     /// Makes the backend's monitor read its scrape plan again.

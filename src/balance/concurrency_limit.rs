@@ -51,6 +51,8 @@ pub struct SentRequest {
     prefill_sent: f64,
     /// The requests in flight when this one was sent, itself included.
     concurrency_at_send: u32,
+    /// Whether its timing is evidence for the limit.
+    is_timed: bool,
 }
 
 /// How a request ended, as far as that shows the engine's capacity.
@@ -83,6 +85,9 @@ pub struct ConcurrencyLimit {
     ceiling: InFlightCeiling,
     ramp: InitialRamp,
     pub shared_queue: SharedQueue,
+    /// While the backend is a gateway that is holding sessions, the adaptive limit neither applies nor learns. A held
+    /// request uses no slot, and a resident session's turn must not wait behind it here.
+    pub is_suspended: bool,
     window: FirstTokenWindow,
     curve: ThroughputCurve,
     last_gauges: Option<(EngineGauges, Instant)>,
@@ -103,6 +108,7 @@ impl ConcurrencyLimit {
             ceiling: InFlightCeiling::new(),
             ramp: InitialRamp::default(),
             shared_queue: SharedQueue::default(),
+            is_suspended: false,
             window: FirstTokenWindow::new(),
             curve: ThroughputCurve::default(),
             last_gauges: None,
@@ -129,6 +135,9 @@ impl ConcurrencyLimit {
     }
 
     pub fn has_room(&self, concurrency: Concurrency, now: Instant) -> bool {
+        if self.is_suspended && concurrency == Concurrency::Auto {
+            return true;
+        }
         self.in_flight < self.value(concurrency)
             && (concurrency != Concurrency::Auto
                 || !self.is_held_by_ramp()
@@ -203,7 +212,7 @@ impl ConcurrencyLimit {
         self.serial += 1;
         self.prefill_sent += prompt_tokens;
         self.in_flight += 1;
-        if is_stream {
+        if is_stream && !self.is_suspended {
             self.window.record_send(self.serial, prompt_tokens, self.in_flight, now);
         }
         SentRequest {
@@ -212,6 +221,7 @@ impl ConcurrencyLimit {
             is_stream,
             prefill_sent: self.prefill_sent,
             concurrency_at_send: self.in_flight,
+            is_timed: !self.is_suspended,
         }
     }
 
@@ -236,6 +246,9 @@ impl ConcurrencyLimit {
     pub fn record_end(&mut self, request: SentRequest, signal: LimitSignal, now: Instant) {
         self.in_flight -= 1;
         self.window.remove(request.serial);
+        if !request.is_timed {
+            return;
+        }
         let seconds = (now - request.sent_at).as_secs_f64();
         match signal {
             // Lower the limit by half at most, so that one stray refusal under a light load cannot collapse it.

@@ -14,9 +14,11 @@ use super::{
 };
 use crate::{
     call::{
+        RoutingHints,
         backend::{Backend, BackendId},
         error::Fault,
         tenant::SpentTokens,
+        timeline::SessionRecord,
     },
     protocol::{reply::Usage, route::Route},
 };
@@ -42,6 +44,12 @@ pub struct SlotGrant {
     pub prediction: CachePrediction,
     /// What the fair queue charged its tenant, if the request waited there.
     pub queue_charge: Option<QueueClaim>,
+    /// Set for a turn of a conversation.
+    pub session: Option<SessionRecord>,
+    /// Whether it was held for room in KV memory.
+    pub was_held: bool,
+    /// The prompt, if the backend is a gateway that may hold it.
+    pub held_upstream: Option<Arc<RoutingHints>>,
 }
 
 impl SlotGrant {

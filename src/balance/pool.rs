@@ -24,7 +24,7 @@ use super::{
 use crate::{
     call::{
         FailedAttempt, RoutingHints,
-        backend::{Backend, BackendId, BackendLoad},
+        backend::{Backend, BackendId, BackendLoad, LoadReport},
         error::{Code, Error},
     },
     policy,
@@ -61,10 +61,16 @@ impl Pools {
         self.0.values()
     }
 
-    pub fn workload(&self) -> BackendLoad {
-        self.iter().map(|pool| pool.workload()).fold(BackendLoad::default(), |sum, load| BackendLoad {
-            requests: sum.requests + load.requests,
-            prefill: sum.prefill + load.prefill,
+    /// The work on all the pools, with the least room of any that is holding sessions.
+    pub fn workload(&self) -> LoadReport {
+        self.iter().map(|pool| pool.workload()).fold(LoadReport::default(), |sum, LoadReport { load, kv_room }| {
+            LoadReport {
+                load: BackendLoad {
+                    requests: sum.load.requests + load.requests,
+                    prefill: sum.load.prefill + load.prefill,
+                },
+                kv_room: sum.kv_room.into_iter().chain(kv_room).reduce(f64::min),
+            }
         })
     }
 
@@ -138,7 +144,9 @@ impl Pool {
     }
 
     /// Waits for a slot on a backend. Dropping the future gives up the request's place in the queue.
-    pub async fn acquire(self: &Arc<Self>, request: PickRequest) -> Result<Lease, Error> {
+    ///
+    /// `on_held` is called, perhaps more than once, if the request is held for room in KV memory.
+    pub async fn acquire(self: &Arc<Self>, request: PickRequest, on_held: impl Fn()) -> Result<Lease, Error> {
         let mut receiver = None;
         let arrival = self.update(|scheduler, now, decided| {
             // A breaker's cooldown may have ended since the last tick, and waiters come before a new request.
@@ -155,9 +163,18 @@ impl Pool {
             Arrival::Queued(ticket) => {
                 let lost = || Error::new(Code::Internal, "the queue dropped a request without a decision");
                 let guard = QueueGuard { pool: self, ticket };
+                if matches!(ticket, QueueTicket::Held(_)) {
+                    on_held();
+                }
                 let decision = receiver.ok_or_else(lost)?.await.map_err(|_| lost())?;
                 // The waiter has left the queue, so there is no need to take the lock to cancel it.
                 std::mem::forget(guard);
+                if decision
+                    .as_ref()
+                    .map_or_else(|refusal| matches!(refusal, Refusal::Held(_)), |lease| lease.grant.was_held)
+                {
+                    on_held();
+                }
                 decision
             }
         };
@@ -171,7 +188,7 @@ impl Pool {
     }
 
     /// This gateway's work on the pool, in flight and queued.
-    pub fn workload(&self) -> BackendLoad {
+    pub fn workload(&self) -> LoadReport {
         self.scheduler.lock().workload(Instant::now())
     }
 

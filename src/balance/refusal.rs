@@ -16,6 +16,8 @@ pub enum Refusal {
     WaitTooLong(WaitLimit, Duration),
     /// The request has waited until this limit.
     TimedOut(WaitLimit),
+    /// The session was held for room in KV memory until this limit, or without one, until the queue was full.
+    Held(Option<WaitLimit>),
     AllDown,
     /// The backend that holds the request's stored response is down, or its breaker is open.
     PinnedBackendUnusable,
@@ -62,6 +64,14 @@ impl Refusal {
             Self::TimedOut(limit) => (
                 if limit == WaitLimit::Ttft { Code::Overloaded } else { Code::QueueTimeout },
                 format!("no backend of pool `{pool}` had room within {}; try again shortly", limit.name()),
+                DEFAULT_RETRY_AFTER,
+            ),
+            Self::Held(limit) => (
+                if limit.is_none_or(|limit| limit == WaitLimit::Ttft) { Code::Overloaded } else { Code::QueueTimeout },
+                format!(
+                    "the KV memory of pool `{pool}` had no room for this conversation within {}; try again shortly, and it keeps its place in line",
+                    limit.map_or("the bounds of the queue", WaitLimit::name)
+                ),
                 DEFAULT_RETRY_AFTER,
             ),
             Self::AllDown => (

@@ -5,7 +5,7 @@ use std::{sync::Arc, time::Duration};
 use bytes::Bytes;
 
 use crate::{
-    call::backend::{BackendLoad, EngineGauges, ModelId},
+    call::backend::{EngineGauges, LoadReport, ModelId},
     protocol::prefix::PromptPrefix,
 };
 
@@ -14,6 +14,8 @@ pub enum BackendReport {
     Health(BackendHealth),
     /// How many requests the engine says that it runs at once, if it says.
     Slots(Option<u32>),
+    /// How many tokens the engine says that its KV memory holds, if it says.
+    KvCapacity(Option<f64>),
     /// The names of the models that the engine lists, and of the LoRA adapters among them.
     Models {
         listed: Vec<ModelId>,
@@ -28,7 +30,7 @@ pub enum BackendReport {
         in_flight: u32,
     },
     /// The load that a backend which is itself a gateway sends in `x-sluicegate-load`.
-    Workload(BackendLoad),
+    Workload(LoadReport),
     /// The engine has served a warm-up request, and so has cached its prefix.
     WarmedUp(Arc<WarmupRequest>),
 }

@@ -5,21 +5,27 @@
 //! room. After any change, the owner calls [`Scheduler::dispatch_waiters`] and delivers the decisions.
 
 mod deadlines;
+mod holding;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
+use self::holding::HeldSessions;
 use super::{
-    backend_set::{BackendSet, Placement},
+    backend_set::{Admission, BackendSet, Placement},
     fair_queue::{FairQueue, QueueBound, QueueKey},
     grant::{Decision, LeaseOutcome, SlotGrant},
     load_shedding::{LoadShedder, TtftDeadline},
+    picker::RoutingReason,
     refusal::{Refusal, WaitLimit},
     request::PickRequest,
 };
 use crate::{
-    call::{backend::BackendLoad, timeline::Purpose},
+    call::{
+        backend::{BackendLoad, LoadReport},
+        timeline::Purpose,
+    },
     policy,
     policy::{Priority, Slo},
     stats::{Ewma, SlidingWindow},
@@ -52,6 +58,16 @@ pub enum QueueTicket {
     Retry(u64),
     /// A request that is in the fair queue for its first attempt.
     First(QueueKey),
+    /// A turn of a session that is held for room in KV memory.
+    Held(u64),
+}
+
+/// What is to be done with a waiter in the fair queue.
+#[expect(clippy::large_enum_variant, reason = "a grant is the usual case, and is not stored")]
+enum QueueStep {
+    Decide(Decision),
+    /// Hold it until there is room for this many tokens.
+    Hold(f64),
 }
 
 struct QueuedRequest<W> {
@@ -72,6 +88,7 @@ pub struct Scheduler<W> {
     retries: BTreeMap<u64, QueuedRequest<W>>,
     serial: u64,
     queue: FairQueue<QueuedRequest<W>>,
+    held: HeldSessions<W>,
     shedder: LoadShedder,
     was_overloaded: bool,
     /// When the last cold start ended. `None` during one.
@@ -96,6 +113,7 @@ impl<W> Scheduler<W> {
             retries: BTreeMap::new(),
             serial: 0,
             queue: FairQueue::new(),
+            held: HeldSessions::new(),
             shedder: LoadShedder::new(now),
             was_overloaded: false,
             warm_since: Some(now),
@@ -112,6 +130,7 @@ impl<W> Scheduler<W> {
         self.backends.ttft_target = self.ttft_target;
     }
 
+    /// The requests that are waiting for a slot. Held sessions are not among them.
     pub fn queued(&self) -> usize {
         self.retries.len() + self.queue.len()
     }
@@ -121,21 +140,19 @@ impl<W> Scheduler<W> {
     }
 
     /// The requests that would be in flight if the pool had room for all that were lately offered:
-    /// `queued + in flight + refusals per second × seconds in a slot`.
+    /// `queued + held + in flight + refusals per second × seconds in a slot`.
     pub fn demand(&mut self, now: Instant) -> f64 {
         let slot_seconds =
             Some(self.backends.mean(now, |state| state.limit.mean_slot_seconds())).filter(|mean| *mean > 0.0);
         let refused = self.refused.sum(now) / DEMAND_WINDOW.as_secs_f64() * slot_seconds.unwrap_or(1.0);
-        self.queued() as f64 + f64::from(self.backends.in_flight()) + refused.ceil()
+        (self.queued() + self.held.len()) as f64 + f64::from(self.backends.in_flight()) + refused.ceil()
     }
 
-    /// This gateway's work on the pool, in flight and queued.
-    pub fn workload(&self, now: Instant) -> BackendLoad {
+    /// This gateway's work on the pool, in flight and queued, for the gateways in front of it.
+    pub fn workload(&self, now: Instant) -> LoadReport {
         let (sent, queued) = (self.backends.workload(now), self.queued() as f64);
-        BackendLoad {
-            requests: sent.requests + queued,
-            prefill: sent.prefill + queued * self.backends.mean_prefill_tokens(),
-        }
+        let prefill = sent.prefill + queued * self.backends.mean_prefill_tokens();
+        LoadReport { load: BackendLoad { requests: sent.requests + queued, prefill }, kv_room: self.kv_room(now) }
     }
 
     pub fn is_overloaded(&self, now: Instant) -> bool {
@@ -164,26 +181,30 @@ impl<W> Scheduler<W> {
         }
         if request.purpose == Purpose::Hedge {
             // A hedge never waits. It uses spare capacity, and capacity is spare only if nobody is waiting for it.
-            return Arrival::Decided(match (self.queued() == 0).then(|| self.backends.place(&request, false, now)) {
-                Some(Placement::Decided(decision)) => decision,
-                _ => Err(Refusal::QueueFull),
-            });
+            return Arrival::Decided(
+                match (self.queued() == 0).then(|| self.backends.place(&request, None, false, now)) {
+                    Some(Placement::Decided(decision)) => decision,
+                    _ => Err(Refusal::QueueFull),
+                },
+            );
         }
         let (selective_wait, bounds) = (self.selective_wait(&request, now), self.backends.policy.queue);
-        let fits_in_queue = self.queued() < bounds.max_requests.0 as usize
-            && self.queue.bytes() + request.claim.bytes <= bounds.max_bytes.0;
+        let fits_in_queue = self.queued() + self.held.len() < bounds.max_requests.0 as usize
+            && self.queue.bytes() + self.held.bytes() + request.claim.bytes <= bounds.max_bytes.0;
         let may_wait = fits_in_queue && !selective_wait.is_zero();
-        let (admission, prefill_tokens) = match self.backends.place(&request, may_wait, now) {
-            Placement::Decided(Ok(grant)) => return Arrival::Decided(Ok(grant)),
-            Placement::Decided(Err(refusal)) => (Err(refusal), 0.0),
-            Placement::Wait { prefill_tokens, by_choice: true } => {
-                let target = self.ttft_target_for(&request);
-                (Ok(target.map(|target| TtftDeadline::lenient(request.started, target))), prefill_tokens)
-            }
-            Placement::Wait { prefill_tokens, by_choice: false } => {
-                (self.admit_to_queue(&request, prefill_tokens, now), prefill_tokens)
-            }
-        };
+        let session = self.admit_session(&request, now);
+        let (admission, prefill_tokens) =
+            match place(&mut self.backends, &request, &session, self.held.len(), may_wait, now) {
+                Placement::Decided(Ok(grant)) => return Arrival::Decided(Ok(grant)),
+                Placement::Decided(Err(refusal)) => (Err(refusal), 0.0),
+                Placement::Wait { prefill_tokens, by_choice: true } => {
+                    let target = self.ttft_target_for(&request);
+                    (Ok(target.map(|target| TtftDeadline::lenient(request.started, target))), prefill_tokens)
+                }
+                Placement::Wait { prefill_tokens, by_choice: false } => {
+                    (self.admit_to_queue(&request, prefill_tokens, now), prefill_tokens)
+                }
+            };
         let waiter = match admission {
             Ok(ttft_deadline) => QueuedRequest {
                 request,
@@ -199,7 +220,9 @@ impl<W> Scheduler<W> {
         };
         let next_tick = self.next_event(&waiter, now).min(now + TICK_INTERVAL);
         self.is_next_tick_too_late |= self.next_tick.is_none_or(|planned| next_tick < planned);
-        let ticket = if waiter.request.tried.is_empty() {
+        let ticket = if let Admission::Hold(tokens) = session {
+            self.hold(waiter, tokens, None, now)
+        } else if waiter.request.tried.is_empty() {
             let handicap = self.handicap(prefill_tokens).min(selective_wait / 2);
             QueueTicket::First(self.queue.push(waiter.request.claim, now + handicap, waiter))
         } else {
@@ -214,7 +237,11 @@ impl<W> Scheduler<W> {
     /// Removes a waiter whose caller has left. During a cold start it still counts as demand, so that the pool is
     /// scaled up.
     pub fn cancel(&mut self, ticket: QueueTicket, now: Instant) {
-        if self.remove(ticket).is_some() && self.backends.is_cold() {
+        let ticket = match ticket {
+            QueueTicket::First(key) => self.held.moved_from(key).unwrap_or(ticket),
+            _ => ticket,
+        };
+        if self.remove(ticket, now).is_some() && self.backends.is_cold() {
             self.refused.add(1.0, now);
         }
     }
@@ -231,7 +258,7 @@ impl<W> Scheduler<W> {
     pub fn dispatch_waiters(&mut self, now: Instant, decided: &mut Vec<(W, Decision)>) {
         self.warm_since = (!self.backends.is_cold()).then(|| self.warm_since.unwrap_or(now));
         if self.queued() == 0 {
-            return;
+            return self.dispatch_held(now, decided);
         }
         let is_overloaded = self.is_overloaded(now);
         if !std::mem::replace(&mut self.was_overloaded, is_overloaded) && is_overloaded {
@@ -242,16 +269,26 @@ impl<W> Scheduler<W> {
                 break;
             }
             self.backends.clear_reservations();
-            if let Placement::Decided(decision) = self.backends.place(&self.retries[&serial].request, false, now) {
+            if let Placement::Decided(decision) = self.backends.place(&self.retries[&serial].request, None, false, now)
+            {
                 decided.extend(self.retries.remove(&serial).map(|retry| (retry.notifier, decision)));
             }
         }
+        self.dispatch_held(now, decided);
         while self.queue.len() > 0
-            && let Some((key, decision)) = self.next_decision(now)
+            && let Some((key, step)) = self.next_step(now)
         {
-            match decision {
-                Ok(grant) => decided.extend(self.queue.serve(key).map(|waiter| (waiter.notifier, Ok(grant)))),
-                Err(refusal) => self.refuse(QueueTicket::First(key), refusal, now, decided),
+            match step {
+                QueueStep::Decide(Ok(grant)) => {
+                    decided.extend(self.queue.serve(key).map(|waiter| (waiter.notifier, Ok(grant))))
+                }
+                QueueStep::Decide(Err(refusal)) => self.refuse(QueueTicket::First(key), refusal, now, decided),
+                QueueStep::Hold(tokens) => {
+                    if let Some(waiter) = self.queue.remove(key) {
+                        self.hold(waiter, tokens, Some(key), now);
+                        self.dispatch_held(now, decided);
+                    }
+                }
             }
         }
     }
@@ -259,7 +296,7 @@ impl<W> Scheduler<W> {
     /// Expires waiters and lets the concurrency limits probe. Returns when to call it again, or `None` if nobody waits.
     pub fn tick(&mut self, now: Instant, decided: &mut Vec<(W, Decision)>) -> Option<Instant> {
         self.expire(now, decided);
-        if self.queued() > 0 {
+        if self.queued() + self.held.len() > 0 {
             self.backends.probe_limits(now);
         }
         let cooldown_ends = self.backends.states().iter().filter_map(|state| state.breaker.cooldown_end(now));
@@ -273,8 +310,8 @@ impl<W> Scheduler<W> {
         std::mem::take(&mut self.is_next_tick_too_late)
     }
 
-    /// The first waiter, in the queue's order, that can be granted a slot or must be refused.
-    fn next_decision(&mut self, now: Instant) -> Option<(QueueKey, Decision)> {
+    /// The first waiter, in the queue's order, that can be granted a slot, or must be refused or held.
+    fn next_step(&mut self, now: Instant) -> Option<(QueueKey, QueueStep)> {
         if self.backends.is_cold() || self.backends.is_full(now) {
             return None;
         }
@@ -285,7 +322,7 @@ impl<W> Scheduler<W> {
             if let (expiry, limit) = self.expiry(waiter, now)
                 && expiry <= now
             {
-                return Some((key, Err(Refusal::TimedOut(limit))));
+                return Some((key, QueueStep::Decide(Err(Refusal::TimedOut(limit)))));
             }
             // Skip a waiter whose pinned backend or adapter has no room. It blocks nobody, and is not scored in vain.
             let needs = Some((waiter.request.hints.model, waiter.request.hints.pinned_backend));
@@ -293,11 +330,17 @@ impl<W> Scheduler<W> {
                 blocked = needs;
                 continue;
             }
-            match self.backends.place(&waiter.request, passed < lookahead && now < waiter.selective_until, now) {
-                Placement::Decided(Ok(grant)) => {
-                    return Some((key, Ok(SlotGrant { queue_charge: Some(waiter.request.claim), ..grant })));
+            // The memory may have filled while it waited for a slot.
+            let session = self.backends.admit(&waiter.request, self.is_anyone_held(), now);
+            if let Admission::Hold(tokens) = session {
+                return Some((key, QueueStep::Hold(tokens)));
+            }
+            let may_wait = passed < lookahead && now < waiter.selective_until;
+            match place(&mut self.backends, &waiter.request, &session, self.held.len(), may_wait, now) {
+                Placement::Decided(decision) => {
+                    let queue_charge = Some(waiter.request.claim);
+                    return Some((key, QueueStep::Decide(decision.map(|grant| SlotGrant { queue_charge, ..grant }))));
                 }
-                Placement::Decided(refusal) => return Some((key, refusal)),
                 Placement::Wait { by_choice, .. } => passed += usize::from(by_choice),
             }
         }
@@ -338,16 +381,23 @@ impl<W> Scheduler<W> {
         let bounds = self.backends.policy.queue;
         let max_requests = bounds.max_requests.0 as usize;
         loop {
-            let is_too_long = self.queued() > max_requests;
-            if !is_too_long && self.queue.bytes() <= bounds.max_bytes.0 {
+            let is_too_long = self.queued() + self.held.len() > max_requests;
+            if !is_too_long && self.queue.bytes() + self.held.bytes() <= bounds.max_bytes.0 {
                 return;
             }
             let bound =
                 if is_too_long { QueueBound::Requests(max_requests) } else { QueueBound::Bytes(bounds.max_bytes.0) };
-            let victim = self.queue.shed_victim(bound).map_or(newcomer, QueueTicket::First);
+            let is_mostly_held =
+                if is_too_long { self.held.len() > self.queued() } else { self.held.bytes() > self.queue.bytes() };
+            let victim = if is_mostly_held {
+                self.last_held(now)
+            } else {
+                self.queue.shed_victim(bound).map(QueueTicket::First)
+            };
+            let victim = victim.unwrap_or(newcomer);
             self.refuse(victim, Refusal::QueueFull, now, decided);
             // If a reload has lowered the bounds, refuse newcomers, but do not shed all who were admitted before.
-            if victim == newcomer || is_too_long && self.queue.bytes() <= bounds.max_bytes.0 {
+            if victim == newcomer || is_too_long && self.queue.bytes() + self.held.bytes() <= bounds.max_bytes.0 {
                 return;
             }
         }
@@ -355,20 +405,59 @@ impl<W> Scheduler<W> {
 
     fn refuse(&mut self, ticket: QueueTicket, refusal: Refusal, now: Instant, decided: &mut Vec<(W, Decision)>) {
         self.refused.add(1.0, now);
-        decided.extend(self.remove(ticket).map(|waiter| (waiter.notifier, Err(refusal))));
+        let refusal = match (ticket, refusal) {
+            (QueueTicket::Held(_), Refusal::QueueFull) => Refusal::Held(None),
+            (QueueTicket::Held(_), Refusal::TimedOut(limit)) if limit != WaitLimit::ColdStart => {
+                Refusal::Held(Some(limit))
+            }
+            _ => refusal,
+        };
+        decided.extend(self.remove(ticket, now).map(|waiter| (waiter.notifier, Err(refusal))));
     }
 
-    fn remove(&mut self, ticket: QueueTicket) -> Option<QueuedRequest<W>> {
+    fn remove(&mut self, ticket: QueueTicket, now: Instant) -> Option<QueuedRequest<W>> {
         match ticket {
             QueueTicket::Retry(serial) => self.retries.remove(&serial),
             QueueTicket::First(key) => self.queue.remove(key),
+            QueueTicket::Held(serial) => {
+                self.keep_place(serial, now);
+                self.held.remove(serial)
+            }
         }
     }
 
     fn waiters(&self) -> impl Iterator<Item = (QueueTicket, &QueuedRequest<W>)> {
         let retries = self.retries.iter().map(|(serial, retry)| (QueueTicket::Retry(*serial), retry));
-        retries.chain(self.queue.iter().map(|(key, waiter)| (QueueTicket::First(key), waiter)))
+        retries.chain(self.queue.iter().map(|(key, waiter)| (QueueTicket::First(key), waiter))).chain(self.held.iter())
     }
+}
+
+/// Places a request as far as session admission allows. One that must be held waits by choice: no slot is lacking.
+fn place(
+    backends: &mut BackendSet,
+    request: &PickRequest,
+    admission: &Admission,
+    held_sessions: usize,
+    may_wait: bool,
+    now: Instant,
+) -> Placement {
+    let only = match admission {
+        Admission::Anywhere => None,
+        Admission::Among(positions) | Admission::Cached(positions, _) => Some(&**positions),
+        Admission::Hold(tokens) => return Placement::Wait { prefill_tokens: *tokens, by_choice: true },
+    };
+    let mut placement = backends.place(request, only, may_wait, now);
+    if let Placement::Decided(Ok(grant)) = &mut placement {
+        grant.session.iter_mut().for_each(|session| session.held_sessions = held_sessions as u64);
+        // The picker calls a sole candidate the home.
+        if matches!(admission, Admission::Cached(..))
+            && grant.reason == RoutingReason::Home
+            && backends.states().len() > 1
+        {
+            grant.reason = RoutingReason::Prefix;
+        }
+    }
+    placement
 }
 
 #[cfg(test)]

@@ -7,7 +7,7 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use super::{picker::RoutingReason, report::BackendHealth, scheduler::Scheduler};
-use crate::policy::{Engine, Priority, Routing};
+use crate::policy::{Engine, Priority, Routing, units::round_to_u64};
 
 #[derive(Debug, Serialize)]
 pub struct PoolStatus {
@@ -21,6 +21,9 @@ pub struct PoolStatus {
     pub overloaded: bool,
     /// How many chunks of prompts are in the prefix index.
     pub indexed_pieces: usize,
+    /// The conversations that are in the engines' KV memory, and those that are waiting for room there.
+    pub resident_sessions: usize,
+    pub held_sessions: usize,
     pub discovery: Option<DiscoveryStatus>,
     pub backends: Vec<BackendStatus>,
 }
@@ -51,6 +54,11 @@ pub struct BackendStatus {
     pub failures: u64,
     /// The requests that other gateways are estimated to have on this backend.
     pub others_in_flight: f64,
+    pub resident_sessions: usize,
+    /// The tokens that must stay cached for no resident session to be evicted.
+    pub working_set_tokens: u64,
+    /// `None` until the engine has reported it, or it has been inferred.
+    pub kv_capacity_tokens: Option<u64>,
     pub chosen_for: BTreeMap<RoutingReason, u64>,
     /// This and the next two count only the replies that said how many tokens were cached.
     pub prompt_tokens: u64,
@@ -70,6 +78,7 @@ impl PoolStatus {
                 }
                 BackendHealth::Down(problem) => ("down", Some(problem.clone())),
             };
+            let memory = state.memory.usage(now);
             BackendStatus {
                 url: state.backend.url.clone(),
                 engine: Some(state.backend.engine()).filter(|engine| *engine != Engine::Auto),
@@ -84,12 +93,16 @@ impl PoolStatus {
                 attempts: state.counters.chosen_for.values().sum(),
                 failures: state.counters.failures,
                 others_in_flight: state.load.others(backends.prefill_rate.get(), now).requests.round(),
+                resident_sessions: memory.resident_sessions,
+                working_set_tokens: round_to_u64(memory.working_set),
+                kv_capacity_tokens: state.memory.capacity.tokens().map(round_to_u64),
                 chosen_for: state.counters.chosen_for.clone(),
                 prompt_tokens: state.counters.prompt_tokens,
                 predicted_cached_tokens: state.counters.predicted_cached_tokens,
                 delivered_cached_tokens: state.counters.delivered_cached_tokens,
             }
         });
+        let statuses: Vec<_> = statuses.collect();
         Self {
             routing: backends.policy.routing,
             queued: scheduler.queued(),
@@ -102,7 +115,9 @@ impl PoolStatus {
                 found: discovered.endpoints.len(),
                 problem: discovered.problem.clone(),
             }),
-            backends: statuses.collect(),
+            resident_sessions: statuses.iter().map(|backend| backend.resident_sessions).sum(),
+            held_sessions: scheduler.held_sessions(),
+            backends: statuses,
         }
     }
 }

@@ -15,7 +15,7 @@ use parking_lot::Mutex;
 use tokio::time::Instant;
 
 use self::activity::BackendActivity;
-pub use crate::protocol::metrics::{BackendLoad, EngineGauges, ModelId};
+pub use crate::protocol::metrics::{BackendLoad, EngineGauges, LoadReport, ModelId};
 use crate::{
     policy,
     policy::{ClientTls, Endpoint, Engine},

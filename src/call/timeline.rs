@@ -20,6 +20,7 @@ pub use self::{
 };
 use crate::{
     call::{
+        RoutingHints,
         backend::Backend,
         error::{Code, Error},
         tenant::{Caller, TenantName},
@@ -99,6 +100,8 @@ pub struct RequestSummary {
     pub stream: bool,
     pub max_tokens: Option<u32>,
     pub temperature: Option<f64>,
+    /// The prompt's hashes, for `telemetry.record`.
+    pub hints: Arc<RoutingHints>,
 }
 
 /// One pass through a pool's queue, and the call to a backend if it got one.
@@ -108,6 +111,8 @@ pub struct AttemptRecord {
     pub queued: Instant,
     /// It found no engine running, and was held for one.
     pub is_cold: bool,
+    /// It was held for room in KV memory.
+    pub was_held: bool,
     pub dispatch: Option<DispatchRecord>,
     /// It opened a new connection.
     pub dialed: bool,
@@ -155,7 +160,21 @@ pub struct DispatchRecord {
     pub reason: &'static str,
     /// How much of the prompt the backend was thought to have cached.
     pub predicted_tokens: u64,
+    /// Set for a turn of a conversation, if session admission follows it.
+    pub session: Option<SessionRecord>,
     pub span: SpanId,
+}
+
+/// The state of session admission when a turn was sent.
+#[derive(Debug, Clone, Copy)]
+pub struct SessionRecord {
+    /// Whether the conversation was already in the backend's KV memory.
+    pub was_resident: bool,
+    /// On the backend, as is the working set.
+    pub resident_sessions: u64,
+    pub working_set_tokens: u64,
+    /// In the whole pool.
+    pub held_sessions: u64,
 }
 
 /// The part of an error that may be recorded.
@@ -270,6 +289,7 @@ impl Timeline {
             cancelled: None,
             queued: now,
             is_cold: false,
+            was_held: false,
             dispatch: None,
             dialed: false,
             connected: None,

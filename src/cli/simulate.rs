@@ -1,19 +1,28 @@
 //! `sluicegate simulate`: compares routing strategies in a discrete-event simulation.
 
-use std::path::PathBuf;
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
 use super::{CommandResult, print, show_progress};
 use crate::{
     Policy,
-    lab::{engine::EngineCapacity, simulate::Simulation, workload::WorkloadArgs},
+    lab::{
+        engine::EngineCapacity,
+        simulate::{ClosedLoop, Simulation},
+        workload::{AgentTraces, ReplayArgs, WorkloadArgs},
+    },
     policy,
-    policy::{BackendConfig, CliOverrides, Endpoint, OnMissing, Settings, units::Count},
+    policy::{
+        BackendConfig, CliOverrides, Endpoint, OnMissing, Settings,
+        units::{Count, Time},
+    },
     stats::output::{OutputFormat, Render},
 };
 
 const DEFAULT_ENGINES: u32 = 8;
 const MAX_ENGINES: u32 = 1024;
 const MAX_SIDECARS: u32 = 256;
+const MAX_SESSIONS: u32 = 16_384;
+const MAX_DURATION: Duration = Duration::from_hours(24);
 
 #[derive(clap::Args)]
 pub struct SimulateArgs {
@@ -34,6 +43,21 @@ pub struct SimulateArgs {
     format: OutputFormat,
     #[command(flatten, next_help_heading = "Traffic")]
     source: WorkloadArgs,
+    /// Replay a folder of agent sessions in a closed loop, with this many under way at any time
+    #[arg(long, value_name = "N", requires = "trace", help_heading = "Agent sessions")]
+    #[arg(conflicts_with_all = ["workload", "requests", "load", "poisson", "block_tokens", "output_tokens"])]
+    sessions: Option<Count>,
+    /// How long to run. About the first quarter is a warm-up, and is not counted
+    #[arg(
+        long,
+        value_name = "DURATION",
+        default_value = "25m",
+        requires = "sessions",
+        help_heading = "Agent sessions"
+    )]
+    duration: Time,
+    #[command(flatten, next_help_heading = "Agent sessions")]
+    replay: ReplayArgs,
     #[command(flatten, next_help_heading = "Each engine")]
     capacity: EngineCapacity,
 }
@@ -46,13 +70,23 @@ pub fn run(args: &SimulateArgs) -> CommandResult {
         args.policy.as_ref().map(|path| Policy::load(path, CliOverrides::default(), OnMissing::Accept)).transpose()?;
     let settings = policy.as_ref().map(|policy| &*policy.settings);
     let pool = pool(settings, args)?;
-    let workload = args.source.workload(pool.backends.len(), &args.capacity)?;
     let slo = settings.map(|settings| settings.slo).unwrap_or_default();
     let simulation = Simulation { pool, slo, sidecars: args.sidecars.0 as usize, capacity: args.capacity };
-
-    let report = simulation.compare(&workload, |done| show_progress(&format!("simulating {:.0}%", 100.0 * done)));
+    let progress = |done: f64| show_progress(&format!("simulating {:.0}%", 100.0 * done));
+    let report = if let Some((sessions, folder)) = args.sessions.zip(args.source.trace.as_ref()) {
+        if sessions.0 > MAX_SESSIONS || args.duration.0 > MAX_DURATION {
+            return Err(format!("at most {MAX_SESSIONS} --sessions and a --duration of 24h can be simulated").into());
+        }
+        let traces = Arc::new(AgentTraces::read(folder, args.replay)?);
+        let users =
+            ClosedLoop { traces, sessions: sessions.0 as usize, duration: args.duration.0, seed: args.source.seed };
+        simulation.compare_closed(&users, progress).map(|report| report.render(args.format))
+    } else {
+        let workload = args.source.workload(simulation.pool.backends.len(), &args.capacity)?;
+        simulation.compare(&workload, progress).map(|report| report.render(args.format))
+    };
     show_progress("");
-    print(&report?.render(args.format))
+    print(&report?)
 }
 
 /// The pool to simulate. Backends get synthetic addresses, because those taken from unset variables would all be equal.

@@ -1,5 +1,6 @@
 //! A discrete-event simulation that runs the real scheduler, in virtual time, against a model of the engines.
 
+mod closed_loop;
 mod fleet;
 mod report;
 
@@ -8,7 +9,7 @@ use std::sync::Arc;
 use tokio::time::Instant;
 
 use self::fleet::{RequestResult, SimulatedFleet};
-pub use self::report::SimulationReport;
+pub use self::{closed_loop::ClosedLoop, report::SimulationReport};
 use super::{engine::EngineCapacity, workload::SimulationWorkload};
 use crate::{
     balance::{BackendHealth, BackendReport, PickRequest, QueueClaim, RequestFingerprint, Scheduler},
@@ -47,7 +48,7 @@ impl Simulation {
         };
         let hints = workload.requests.iter().map(|row| {
             step();
-            let (path, body) = workload.render(row);
+            let (path, body) = row.render(workload.block_tokens);
             hints(path, &body)
         });
         let hints = hints.collect::<Result<Vec<_>, String>>()?;
@@ -103,7 +104,7 @@ pub fn pick_request(
     pool: &policy::PoolConfig,
     now: Instant,
 ) -> PickRequest {
-    let bytes = hints.prefix.bytes_in(hints.prefix.chunks.len());
+    let bytes = hints.prefix.bytes();
     PickRequest {
         claim: QueueClaim {
             tenant: TenantId(0),

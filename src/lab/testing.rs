@@ -24,7 +24,7 @@ use crate::{
 pub use crate::{
     lab::{
         engine::{EngineCapacity, EngineConfig, SimulatedEngine, serve as serve_engine},
-        workload::{SimulationWorkload, WorkloadArgs, WorkloadRequest},
+        workload::{AgentTraces, AgentUser, ReplayArgs, SimulationWorkload, WorkloadArgs, WorkloadRequest},
     },
     layers::cache::SemanticHarness,
     upstream::net::{Io, Network},
@@ -84,9 +84,9 @@ impl InMemoryGateway {
         Box::pin(admin::serve(stream, peer, ConnectionSlot::detached(), self.app.clone()))
     }
 
-    /// Blocks until the access log is written.
+    /// Blocks until the access log and the recording are written.
     pub fn drain_log(&self) {
-        self.app.telemetry.access_log.wait_until_written();
+        self.app.telemetry.wait_until_written();
     }
 }
 

@@ -1,16 +1,20 @@
 //! Workloads for routing simulations: requests that are read from a trace or generated, with their arrival times scaled
 //! to a target load.
 
+mod agent_sessions;
+mod recording;
 mod synthetic;
 mod trace;
 
 use std::{fmt::Write, path::PathBuf};
 
+pub use self::agent_sessions::{AgentTraces, AgentUser, ReplayArgs};
 use self::synthetic::SyntheticWorkload;
 use super::engine::{EngineCapacity, KvCache, block_keys};
 use crate::policy::units::{Count, parse_amount};
 
 const MAX_REQUESTS: u32 = 2_000_000;
+const MIN_BLOCK_TOKENS: u32 = 8;
 const MAX_BLOCK_TOKENS: u32 = 4096;
 const MAX_SECONDS: f64 = 1e8;
 /// The load of a synthetic workload, which has no timestamps of its own.
@@ -20,10 +24,9 @@ const DEFAULT_LOAD: f64 = 0.55;
 #[derive(Debug, Clone, clap::Args)]
 #[command(group = clap::ArgGroup::new("traffic").args(["trace", "workload"]).required(true))]
 pub struct WorkloadArgs {
-    /// A trace in Mooncake's format: JSON Lines with timestamp (ms), output_length and hash_ids
-    #[arg(long, value_name = "FILE")]
-    #[expect(clippy::doc_markdown, reason = "this is help text")]
-    trace: Option<PathBuf>,
+    /// A recording, a trace in Mooncake's format, or with --sessions a folder of agent sessions
+    #[arg(long, value_name = "PATH")]
+    pub(crate) trace: Option<PathBuf>,
     /// A synthetic workload, instead of a trace
     #[arg(long, value_name = "NAME", ignore_case = true)]
     workload: Option<SyntheticWorkload>,
@@ -45,7 +48,7 @@ pub struct WorkloadArgs {
     output_tokens: Option<Count>,
     /// The random seed for synthetic workloads, Poisson arrivals and the choice of each request's sidecar
     #[arg(long, value_name = "N", default_value = "1")]
-    seed: u64,
+    pub(crate) seed: u64,
 }
 
 fn parse_load(text: &str) -> Result<f64, String> {
@@ -92,8 +95,8 @@ impl WorkloadArgs {
     ///
     /// If a flag is out of range, or the trace cannot be read. An error in the trace names its line.
     pub fn workload(&self, engines: usize, capacity: &EngineCapacity) -> Result<SimulationWorkload, String> {
-        if self.block_tokens.0 > MAX_BLOCK_TOKENS || self.block_tokens.0 < 8 {
-            return Err(format!("--block-tokens must be from 8 to {MAX_BLOCK_TOKENS}"));
+        if self.block_tokens.0 > MAX_BLOCK_TOKENS || self.block_tokens.0 < MIN_BLOCK_TOKENS {
+            return Err(format!("--block-tokens must be from {MIN_BLOCK_TOKENS} to {MAX_BLOCK_TOKENS}"));
         }
         if self.requests.is_some_and(|count| count.0 > MAX_REQUESTS) {
             return Err(format!("--requests may be at most {MAX_REQUESTS}"));
@@ -147,35 +150,6 @@ impl SimulationWorkload {
         request.blocks.len() as f64 * f64::from(self.block_tokens)
     }
 
-    /// Renders a request as an HTTP path and body. The request is streamed, and asks for usage.
-    #[must_use]
-    pub fn render(&self, request: &WorkloadRequest) -> (&'static str, String) {
-        const WORDS: &str = " the lock keeper winds the paddle";
-        let filler = WORDS.repeat(self.block_tokens as usize / 8);
-        let text = |blocks: &[u64]| {
-            blocks.iter().fold(String::new(), |mut text, id| {
-                // Each block starts with its id, bit-reversed, so that even consecutive ids differ in their first
-                // bytes.
-                let _infallible =
-                    write!(text, "{:016x}{}", id.reverse_bits(), &filler[..4 * self.block_tokens as usize - 16]);
-                text
-            })
-        };
-        let options = format!(
-            r#""model":"simulated","stream":true,"stream_options":{{"include_usage":true}},"max_tokens":{}"#,
-            request.output_tokens
-        );
-        if request.turns.is_empty() {
-            return ("/v1/completions", format!(r#"{{{options},"prompt":"{}"}}"#, text(&request.blocks)));
-        }
-        let (mut rest, roles) =
-            (&request.blocks[..], std::iter::once("system").chain(["user", "assistant"].into_iter().cycle()));
-        let messages = request.turns.iter().zip(roles).map(|(blocks, role)| {
-            format!(r#"{{"role":"{role}","content":"{}"}}"#, text(rest.split_off(..*blocks).unwrap_or_default()))
-        });
-        ("/v1/chat/completions", format!(r#"{{{options},"messages":[{}]}}"#, messages.collect::<Vec<_>>().join(",")))
-    }
-
     fn hit_rate(&self, engines: usize, capacity: &EngineCapacity) -> f64 {
         let mut cache = KvCache::new(engines * (capacity.cache_tokens.0 / self.block_tokens) as usize);
         let hits: usize = self.requests.iter().map(|request| cache.touch(&request.block_keys())).sum();
@@ -195,6 +169,35 @@ impl SimulationWorkload {
 }
 
 impl WorkloadRequest {
+    /// Renders it as an HTTP path and body. The request is streamed, and asks for usage.
+    #[must_use]
+    pub fn render(&self, block_tokens: u32) -> (&'static str, String) {
+        const WORDS: &str = " the lock keeper winds the paddle";
+        let filler = WORDS.repeat(block_tokens as usize / 8);
+        let text = |blocks: &[u64]| {
+            blocks.iter().fold(String::new(), |mut text, id| {
+                // Each block starts with its id, bit-reversed, so that even consecutive ids differ in their first
+                // bytes.
+                let _infallible =
+                    write!(text, "{:016x}{}", id.reverse_bits(), &filler[..4 * block_tokens as usize - 16]);
+                text
+            })
+        };
+        let options = format!(
+            r#""model":"simulated","stream":true,"stream_options":{{"include_usage":true}},"max_tokens":{}"#,
+            self.output_tokens
+        );
+        if self.turns.is_empty() {
+            return ("/v1/completions", format!(r#"{{{options},"prompt":"{}"}}"#, text(&self.blocks)));
+        }
+        let (mut rest, roles) =
+            (&self.blocks[..], std::iter::once("system").chain(["user", "assistant"].into_iter().cycle()));
+        let messages = self.turns.iter().zip(roles).map(|(blocks, role)| {
+            format!(r#"{{"role":"{role}","content":"{}"}}"#, text(rest.split_off(..*blocks).unwrap_or_default()))
+        });
+        ("/v1/chat/completions", format!(r#"{{{options},"messages":[{}]}}"#, messages.collect::<Vec<_>>().join(",")))
+    }
+
     /// The keys of the prompt's blocks in an engine's cache.
     pub(super) fn block_keys(&self) -> Vec<u64> {
         block_keys(0, self.blocks.iter().map(|id| id.to_le_bytes()))

@@ -47,7 +47,8 @@ impl Dispatch {
         if !call.target.pool.queue.cold_start_wait.0.is_zero() && pool.is_cold() {
             call.timeline.attempt(|attempt| attempt.is_cold = true);
         }
-        let lease = pool.acquire(PickRequest::of(call)).await?;
+        let lease =
+            pool.acquire(PickRequest::of(call), || call.timeline.attempt(|attempt| attempt.was_held = true)).await?;
         if let Some(warmup) = lease.grant.prediction.warmup_chunks.and_then(|chunks| warmup_request(call, chunks)) {
             pool.store_warmup_request(warmup);
         }
@@ -69,7 +70,12 @@ impl Dispatch {
             }
             Err(mut error) => {
                 error.served = Some(served(false));
+                let was_held_upstream = error.fault == Fault::Busy && lease.grant.held_upstream.is_some();
                 lease.release(classifier.classify(&error, Instant::now()));
+                // The session keeps its place in that gateway's line, which a retry elsewhere would lose.
+                if was_held_upstream {
+                    error.fault = Fault::Refusal;
+                }
                 error.has_alternative = pool.has_alternative(&call.target.hints, backend, &call.attempts.failed());
                 Err(error)
             }
@@ -85,6 +91,7 @@ fn begin_attempt(call: &Call, lease: &Lease) -> Attempt {
         backend: grant.backend.clone(),
         reason: grant.reason.into(),
         predicted_tokens: round_to_u64(grant.prediction.share * call.estimate.input),
+        session: grant.session,
         span: new_span_id(),
     });
     Attempt { call: call.clone(), backend: grant.backend.clone(), traceparent: traceparent.map(headers::value) }

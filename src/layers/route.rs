@@ -53,6 +53,7 @@ impl Router {
             stream: scan.stream,
             max_tokens: scan.max_tokens,
             temperature: scan.temperature,
+            hints: target.hints.clone(),
         };
         timeline.routed(asked, Instant::now());
         Ok(Call {

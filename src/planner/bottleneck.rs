@@ -11,6 +11,8 @@ pub enum LatencyCause {
     Network,
     ColdStart,
     Queue,
+    /// Waiting for room in an engine's KV memory.
+    KvMemory,
     Retries,
     Tokenize,
     Batching,
@@ -48,6 +50,11 @@ impl LatencyCause {
                 "queue",
                 "Queue-bound",
                 "Add replicas, or raise the concurrency if the engines have room. Send bulk work at batch priority.",
+            ],
+            Self::KvMemory => [
+                "kv_memory",
+                "KV-bound",
+                "The conversations do not all fit in KV memory. Add replicas, quantize or offload the KV cache, or have agents compact their context sooner.",
             ],
             Self::Retries => [
                 "retries",

@@ -33,6 +33,9 @@ pub fn load_referenced_files(
     if let Some(semantic) = &mut settings.cache.semantic {
         loader.folder.clone_into(&mut semantic.folder);
     }
+    if let Some(record) = &mut settings.telemetry.record {
+        record.path = loader.folder.join(&record.path);
+    }
     settings.warnings = loader.warnings;
     Ok(())
 }

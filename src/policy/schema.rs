@@ -2,7 +2,7 @@
 //!
 //! Doc comments on these types, and on the other sections' types, become the descriptions in the JSON Schema.
 
-use std::{cmp::Reverse, sync::Arc, time::Duration};
+use std::{cmp::Reverse, path::PathBuf, sync::Arc, time::Duration};
 
 use indexmap::IndexMap;
 use schemars::JsonSchema;
@@ -400,10 +400,39 @@ pub struct TelemetryConfig {
     pub sample: Option<Fraction>,
     /// Write a line of JSON to standard output for each request.
     pub access_log: bool,
+    /// Write the times, lengths and keyed hashes of the traffic to a file, for `simulate`. It holds no text.
+    #[serde(deserialize_with = "present")]
+    pub record: Option<RecordConfig>,
+}
+
+/// A recording of the traffic.
+#[derive(Debug, Clone, PartialEq, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Record")]
+pub struct RecordConfig {
+    /// The file. A relative path starts at the policy's folder.
+    pub path: PathBuf,
+    /// Recording stops when the file has reached this size.
+    #[serde(default = "RecordConfig::default_max_size")]
+    pub max_size: ByteSize,
+}
+
+impl RecordConfig {
+    fn default_max_size() -> ByteSize {
+        ByteSize(1 << 30)
+    }
 }
 
 impl Default for TelemetryConfig {
     fn default() -> Self {
-        Self { otlp_endpoint: None, otlp_protocol: None, tls: None, jaeger_url: None, sample: None, access_log: true }
+        Self {
+            otlp_endpoint: None,
+            otlp_protocol: None,
+            tls: None,
+            jaeger_url: None,
+            sample: None,
+            access_log: true,
+            record: None,
+        }
     }
 }

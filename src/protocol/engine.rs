@@ -36,12 +36,22 @@ pub struct MetricsProfile {
     pub waiting: &'static str,
     /// The share of the KV cache in use, under each name that it has had.
     pub kv_use: &'static [&'static str],
+    pub kv_capacity: Option<CapacityMetric>,
     /// A counter that rises while the engine is generating.
     pub progress: &'static str,
     /// A gauge, with a label, that is 0 while the engine is asleep or paused and its health check still passes.
     pub awake: Option<(&'static str, &'static str)>,
     pub adapters: Option<AdapterMetric>,
     pub min_scrape_interval: Duration,
+}
+
+/// Where an engine reports how many tokens its KV memory holds.
+#[derive(Clone, Copy)]
+pub enum CapacityMetric {
+    /// In the value of a gauge.
+    Gauge(&'static str),
+    /// In the labels of an info metric, as vLLM does.
+    CacheConfig(&'static str),
 }
 
 /// An info metric that names the LoRA adapters which are on the GPU or being loaded.
@@ -113,6 +123,7 @@ const VLLM: EngineProfile = EngineProfile {
         running: "num_requests_running",
         waiting: "num_requests_waiting",
         kv_use: &["kv_cache_usage_perc", "gpu_cache_usage_perc"],
+        kv_capacity: Some(CapacityMetric::CacheConfig("cache_config_info")),
         progress: "generation_tokens_total",
         awake: Some(("engine_sleep_state", r#"sleep_state="awake""#)),
         adapters: Some(AdapterMetric {
@@ -150,6 +161,7 @@ const SGLANG: EngineProfile = EngineProfile {
         running: "num_running_reqs",
         waiting: "num_queue_reqs",
         kv_use: &["token_usage"],
+        kv_capacity: Some(CapacityMetric::Gauge("max_total_num_tokens")),
         progress: "realtime_tokens_total",
         awake: None,
         adapters: None,
@@ -177,6 +189,7 @@ const LLAMA_CPP: EngineProfile = EngineProfile {
         running: "requests_processing",
         waiting: "requests_deferred",
         kv_use: &[],
+        kv_capacity: None,
         progress: "n_decode_total",
         awake: None,
         adapters: None,

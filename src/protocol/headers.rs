@@ -5,7 +5,7 @@ use std::time::{Duration, SystemTime};
 use http::{HeaderMap, HeaderName, HeaderValue, StatusCode, header};
 use smallvec::SmallVec;
 
-use super::metrics::BackendLoad;
+use super::metrics::{BackendLoad, LoadReport};
 use crate::policy::units::round_to_u64;
 
 pub const API_KEY: HeaderName = HeaderName::from_static("x-api-key");
@@ -178,15 +178,18 @@ pub fn is_caller_rate_limit(status: StatusCode, headers: &HeaderMap) -> bool {
 }
 
 /// Formats `x-sluicegate-load`, in which a gateway reports its load to the gateways in front of it.
-pub fn load_value(load: BackendLoad) -> HeaderValue {
-    value(format!("requests={}, prefill={}", round_to_u64(load.requests), round_to_u64(load.prefill)))
+pub fn load_value(LoadReport { load, kv_room }: LoadReport) -> HeaderValue {
+    let kv_room = kv_room.map(|tokens| format!(", kv_room={tokens:.0}")).unwrap_or_default();
+    value(format!("requests={}, prefill={}{kv_room}", round_to_u64(load.requests), round_to_u64(load.prefill)))
 }
 
 /// Parses `x-sluicegate-load`.
-pub fn parse_load(headers: &HeaderMap) -> Option<BackendLoad> {
+pub fn parse_load(headers: &HeaderMap) -> Option<LoadReport> {
     let members = text(headers, &LOAD)?.split(',').filter_map(|member| member.trim().split_once('='));
-    let count = |name| members.clone().find(|member| member.0 == name)?.1.parse::<u32>().ok().map(f64::from);
-    Some(BackendLoad { requests: count("requests")?, prefill: count("prefill")? })
+    let member = |name| members.clone().find(|member| member.0 == name).map(|member| member.1);
+    let count = |name| member(name)?.parse::<u32>().ok().map(f64::from);
+    let kv_room = member("kv_room").and_then(|tokens| tokens.parse::<i32>().ok()).map(f64::from);
+    Some(LoadReport { load: BackendLoad { requests: count("requests")?, prefill: count("prefill")? }, kv_room })
 }
 
 /// The delay in `retry-after-ms`, or else in `Retry-After` (seconds or a date), capped at a day.

@@ -2,7 +2,7 @@
 //!
 //! The metrics' names are in each [`EngineProfile`]. Those of every engine are recognised, whichever was detected.
 
-use super::engine::{AdapterMetric, EngineProfile, MetricsProfile};
+use super::engine::{AdapterMetric, CapacityMetric, EngineProfile, MetricsProfile};
 use crate::{policy::units::round_to_u64, runtime::hash::xxh3_64};
 
 /// An engine's load as its metrics report it. It includes the requests of other gateways and callers.
@@ -21,6 +21,14 @@ pub struct BackendLoad {
     pub requests: f64,
     /// Tokens that are still to be prefilled.
     pub prefill: f64,
+}
+
+/// What a gateway tells the gateways in front of it, in `x-sluicegate-load`.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct LoadReport {
+    pub load: BackendLoad,
+    /// Set while it is holding sessions: the room in its engines' KV memory, less what those need. It may be negative.
+    pub kv_room: Option<f64>,
 }
 
 /// The hash of a model's name.
@@ -46,6 +54,31 @@ pub fn parse_gauges(text: &str) -> Option<EngineGauges> {
         }
     }
     Some(EngineGauges { running: running.get().unwrap_or(0), waiting: waiting.get()?, kv_use })
+}
+
+/// The tokens that the KV memory of all the engine's ranks holds. `None` if it does not say, or caches no prefixes.
+pub fn parse_kv_capacity(text: &str) -> Option<f64> {
+    let mut total = GaugeSum::default();
+    for (profile, name, labels, value) in known_series(text) {
+        match profile.kv_capacity {
+            Some(CapacityMetric::Gauge(gauge)) if name == gauge => total.add(labels, value),
+            Some(CapacityMetric::CacheConfig(info)) if name == info => {
+                if label(labels, "enable_prefix_caching") == Some("False") {
+                    return None;
+                }
+                let count = |name| label(labels, name)?.parse::<u32>().ok().map(f64::from);
+                match count("kv_cache_size_tokens") {
+                    Some(tokens) => total.add(labels, tokens),
+                    // Each rank reports the blocks of all of them.
+                    None => {
+                        return Some(count("num_gpu_blocks")? * count("block_size")?).filter(|tokens| *tokens > 0.0);
+                    }
+                }
+            }
+            _ => {}
+        }
+    }
+    total.get().filter(|tokens| *tokens > 0).map(f64::from)
 }
 
 /// The engine's progress counter, summed over its series. Only whether it has risen means anything.

@@ -64,9 +64,38 @@ impl PromptPrefix {
         chunks.checked_sub(1).map_or(0, |last| self.chunks[last].end)
     }
 
+    /// The length of the whole prompt, in bytes.
+    pub fn bytes(&self) -> usize {
+        self.bytes_in(self.chunks.len())
+    }
+
+    /// The length of what precedes the first user message: the tools and the system prompt.
+    pub fn preamble_bytes(&self) -> usize {
+        self.first_user_message.as_ref().map_or(0, |message| message.start)
+    }
+
+    /// Whether other messages follow the first user message.
+    pub fn has_history(&self) -> bool {
+        self.first_user_message.as_ref().is_some_and(|message| message.end < self.bytes())
+    }
+
+    /// How many leading chunks two chained prompts have in common.
+    pub fn common_chunks(&self, other: &Self) -> usize {
+        let (mut common, mut at_most) = (0, self.chunks.len().min(other.chunks.len()));
+        while common < at_most {
+            let middle = common.midpoint(at_most);
+            if self.chunks[middle].hash == other.chunks[middle].hash {
+                common = middle + 1;
+            } else {
+                at_most = middle;
+            }
+        }
+        common
+    }
+
     /// The share of the prompt that is in this many leading chunks.
     pub fn share_in(&self, chunks: usize) -> f64 {
-        self.bytes_in(chunks) as f64 / self.bytes_in(self.chunks.len()).max(1) as f64
+        self.bytes_in(chunks) as f64 / self.bytes().max(1) as f64
     }
 }
 

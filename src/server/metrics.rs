@@ -12,6 +12,7 @@ pub fn render(app: &App) -> Result<String> {
     let (status, sampled) = (GatewayStatus::without_tenants(app), StatusMetrics(Registry::new()));
     sampled.add_process(&status)?;
     sampled.add_pools(&status)?;
+    sampled.add_sessions(&status)?;
     status.cache.iter().try_for_each(|cache| sampled.add_cache(cache))?;
     TextEncoder::new()
         .encode_to_string(&[app.telemetry.gather_metrics(app.drain.in_flight()), sampled.0.gather()].concat())
@@ -83,10 +84,11 @@ impl StatusMetrics {
             ("traces", telemetry.dropped_traces),
             ("rejected_spans", telemetry.rejected_spans),
             ("access_log", telemetry.dropped_log_lines),
+            ("recording", telemetry.dropped_recording_rows),
         ];
         self.counters_by_label(
             "sluicegate_telemetry_dropped_total",
-            "Traces and log lines that could not be delivered, and spans that the collector rejected.",
+            "Traces, log lines and recorded rows that could not be delivered, and spans that the collector rejected.",
             "signal",
             dropped,
         )
@@ -137,6 +139,39 @@ impl StatusMetrics {
         })
     }
 
+    fn add_sessions(&self, status: &GatewayStatus) -> Result<()> {
+        let by_backend = &["pool", "backend"];
+        let held =
+            self.gauge_family("sluicegate_held_sessions", "Conversations waiting for room in KV memory.", &["pool"])?;
+        let resident = self.gauge_family(
+            "sluicegate_backend_resident_sessions",
+            "Conversations that are kept in its KV memory.",
+            by_backend,
+        )?;
+        let working_set = self.gauge_family(
+            "sluicegate_backend_working_set_tokens",
+            "Tokens that must stay cached for none of those to be evicted.",
+            by_backend,
+        )?;
+        let capacity = self.gauge_family(
+            "sluicegate_backend_kv_capacity_tokens",
+            "Tokens that its KV memory holds, as reported or inferred.",
+            by_backend,
+        )?;
+        for (name, pool) in &status.pools {
+            held.with_label_values(&[name]).set(pool.held_sessions as f64);
+            for backend in &pool.backends {
+                let labels = &[&**name, &backend.url];
+                resident.with_label_values(labels).set(backend.resident_sessions as f64);
+                working_set.with_label_values(labels).set(backend.working_set_tokens as f64);
+                if let Some(tokens) = backend.kv_capacity_tokens {
+                    capacity.with_label_values(labels).set(tokens as f64);
+                }
+            }
+        }
+        Ok(())
+    }
+
     fn add_pools(&self, status: &GatewayStatus) -> Result<()> {
         let amplification = self.gauge_family(
             "sluicegate_retry_amplification",
@@ -150,7 +185,7 @@ impl StatusMetrics {
         let queued = self.gauge_family("sluicegate_queue_depth", "Requests waiting for a backend.", &["pool"])?;
         let demand = self.gauge_family(
             "sluicegate_demand",
-            "Requests in flight and waiting, and those lately refused for lack of room.",
+            "Requests in flight, waiting and held, and those lately refused for lack of room.",
             &["pool"],
         )?;
         let stale = self.gauge_family(

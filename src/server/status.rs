@@ -69,6 +69,9 @@ pub struct TelemetryStatus {
     pub dropped_traces: u64,
     pub rejected_spans: u64,
     pub dropped_log_lines: u64,
+    pub dropped_recording_rows: u64,
+    /// Why `telemetry.record` cannot be written, if it cannot.
+    pub recording_problem: Option<String>,
 }
 
 impl GatewayStatus {
@@ -81,6 +84,7 @@ impl GatewayStatus {
     /// Leaves `tenants` empty. There may be thousands, each behind a lock that its requests take.
     pub fn without_tenants(app: &App) -> Self {
         let (exporter, current, now) = (app.telemetry.exporter.as_ref(), app.current(), Instant::now());
+        let (dropped_recording_rows, recording_problem) = app.telemetry.recording_status();
         Self {
             version: env!("CARGO_PKG_VERSION"),
             ready: app.readiness().is_ok(),
@@ -108,6 +112,8 @@ impl GatewayStatus {
                 dropped_traces: exporter.map_or(0, SpanExporter::dropped),
                 rejected_spans: exporter.map_or(0, SpanExporter::rejected_spans),
                 dropped_log_lines: app.telemetry.access_log.dropped(),
+                dropped_recording_rows,
+                recording_problem,
             },
         }
     }

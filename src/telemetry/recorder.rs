@@ -69,7 +69,7 @@ impl Recorder {
         Self { telemetry, shard }
     }
 
-    /// Adds a request to the metrics, the history, the access log and, if it is sampled, the traces.
+    /// Adds a request to the metrics, the history, the access log, the recording and, if it is sampled, the traces.
     pub fn record(&self, finished: &Finished<'_>, slo: Slo) {
         let telemetry = &*self.telemetry;
         let totals = finished.record.totals(&finished.progress, finished.at);
@@ -93,6 +93,11 @@ impl Recorder {
             telemetry.access_log.push(log_line);
         }
         drop(state);
+        if telemetry.is_recording.load(Relaxed)
+            && let Ok(Some(recording)) = &*telemetry.recording.read()
+        {
+            recording.record(finished);
+        }
 
         if let Some(exporter) = telemetry.exporter.as_ref().filter(|_| finished.record.trace.sampled == Some(true)) {
             exporter.push(finished);

@@ -83,6 +83,12 @@ impl SpanBuilder {
                 attributes.set("sluicegate.backend", dispatch.backend.url.clone());
                 attributes.set("sluicegate.reason", dispatch.reason);
                 attributes.set_count("sluicegate.predicted_cached_tokens", Some(dispatch.predicted_tokens));
+                if let Some(session) = dispatch.session {
+                    attributes.set("sluicegate.session.resident", session.was_resident);
+                    attributes.set_count("sluicegate.resident_sessions", Some(session.resident_sessions));
+                    attributes.set_count("sluicegate.held_sessions", Some(session.held_sessions));
+                    attributes.set_count("sluicegate.working_set_tokens", Some(session.working_set_tokens));
+                }
             }
             (PhaseKind::Attempt, Some(dispatch), _) => {
                 span.span_kind = SpanKind::Client;
@@ -102,6 +108,9 @@ impl SpanBuilder {
                     .set_if_some("sluicegate.decode.longest_gap_ms", tokens.map(|tokens| millis(tokens.longest_gap)));
             }
             _ => {}
+        }
+        if phase.kind == PhaseKind::Queue && attempt.is_some_and(|attempt| attempt.was_held) {
+            attributes.set("sluicegate.session.held", true);
         }
         span.attributes = attributes.0;
         // A failure belongs to the attempt, or to the queue if there was no attempt.

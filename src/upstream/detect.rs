@@ -1,13 +1,13 @@
-//! Detects a backend's kind of engine, its models and its slots. [`EngineProfile`] says what to look for.
+//! Detects a backend's kind of engine, its models, its slots and its KV capacity. [`EngineProfile`] says what to look for.
 
-use std::io;
+use std::{io, sync::atomic::Ordering::Relaxed};
 
 use super::monitor::BackendMonitor;
 use crate::{
     balance::BackendReport,
     call::backend::ModelId,
-    policy::Engine,
-    protocol::{engine::EngineProfile, model_list::ModelList},
+    policy::{Engine, SessionAdmission},
+    protocol::{engine::EngineProfile, metrics, model_list::ModelList},
 };
 
 pub const MODELS_PATH: &str = "/v1/models";
@@ -29,6 +29,7 @@ pub async fn probe(monitor: &BackendMonitor, configured: Engine) -> Option<()> {
     });
     *monitor.backend.models.lock() = models.data;
     monitor.report(BackendReport::Slots(fetch_slots(monitor).await.ok()?));
+    monitor.report(BackendReport::KvCapacity(fetch_kv_capacity(monitor).await.ok()?));
     Some(())
 }
 
@@ -52,4 +53,16 @@ async fn fetch_slots(monitor: &BackendMonitor) -> io::Result<Option<u32>> {
     let Some(endpoint) = &EngineProfile::of(monitor.backend.engine()).slots else { return Ok(None) };
     let body: serde_json::Value = serde_json::from_slice(monitor.get(endpoint.path).await?.body()).unwrap_or_default();
     Ok(body[endpoint.member].as_u64().and_then(|slots| u32::try_from(slots).ok()).filter(|slots| *slots > 0))
+}
+
+/// How many tokens the engine's KV memory holds, if it reports this and the pool has a use for it.
+async fn fetch_kv_capacity(monitor: &BackendMonitor) -> io::Result<Option<f64>> {
+    let is_reported = monitor.backend.profile().metrics.as_ref().is_some_and(|metrics| metrics.kv_capacity.is_some());
+    if !is_reported
+        || monitor.backend.is_gateway.load(Relaxed)
+        || monitor.pool.policy().sessions == SessionAdmission::Off
+    {
+        return Ok(None);
+    }
+    Ok(metrics::parse_kv_capacity(&String::from_utf8_lossy(monitor.get("/metrics").await?.body())))
 }

@@ -10,8 +10,9 @@ use crate::{
         backend_state::BackendState,
         concurrency_limit::QueueReading,
         report::{BackendHealth, BackendReport, ScrapePlan, WarmupRequest},
+        sessions::WorkingSet,
     },
-    call::backend::{BackendId, BackendLoad},
+    call::backend::{BackendId, BackendLoad, LoadReport},
     policy::Concurrency,
 };
 
@@ -78,6 +79,7 @@ impl BackendSet {
     /// Applies a report about a backend, unless that backend has left the pool.
     pub fn report(&mut self, backend: BackendId, report: BackendReport, now: Instant) {
         let (mean_prefill_tokens, is_routing_by_load) = (self.mean_prefill_tokens(), self.is_routing_by_load(now));
+        let admits_sessions = self.admits_sessions();
         let Some(position) = self.position(backend) else { return };
         let state = &mut self.states[position];
         match report {
@@ -86,10 +88,12 @@ impl BackendSet {
                 if matches!(health, BackendHealth::Down(_)) {
                     self.pickers.prefix_affinity.reset_backend(state.index);
                     state.models.loaded_adapters.clear();
+                    state.memory = WorkingSet::default();
                 }
                 state.set_health(health, now);
             }
             BackendReport::Slots(slots) => state.limit.set_reported_slots(slots),
+            BackendReport::KvCapacity(tokens) => state.memory.capacity.set_reported(tokens),
             BackendReport::Models { listed, adapters } => {
                 // Its kind of engine, and so whether it has metrics, may just have been detected.
                 if state.backend.profile().metrics.is_some() && (is_routing_by_load || state.in_flight() > 0) {
@@ -113,7 +117,9 @@ impl BackendSet {
                     state.limit.shared_queue.record_reading(reading, now);
                 }
             }
-            BackendReport::Workload(total) => {
+            BackendReport::Workload(LoadReport { load: total, kv_room }) => {
+                state.reported_kv_room = kv_room.filter(|_| admits_sessions);
+                state.limit.is_suspended = state.reported_kv_room.is_some();
                 let requests = (total.requests - f64::from(state.in_flight())).max(0.0);
                 let prefill = (total.prefill - state.load.own_prefill(self.prefill_rate.get(), now)).max(0.0);
                 let others = if requests > 0.0 { BackendLoad { requests, prefill } } else { BackendLoad::default() };

@@ -13,6 +13,7 @@ use crate::{
         picker::{CachePrediction, Candidate, CandidateLoad, Pick, RoutingReason},
         refusal::Refusal,
         request::PickRequest,
+        sessions,
     },
     call::{RoutingHints, backend::BackendLoad, timeline::Purpose},
     protocol::continuation,
@@ -42,10 +43,12 @@ pub enum Placement {
 impl BackendSet {
     /// Takes a slot for `request`, refuses it, or says that it must wait.
     ///
+    /// It goes to one of the backends at the positions in `only`, if that is given.
+    ///
     /// If it `may_wait`, the picker may prefer a full backend to one with room. The request's load is then reserved on
     /// that backend until [`clear_reservations`](Self::clear_reservations), so that the waiters behind it count it.
-    pub fn place(&mut self, request: &PickRequest, may_wait: bool, now: Instant) -> Placement {
-        self.find_candidates(request, now);
+    pub fn place(&mut self, request: &PickRequest, only: Option<&[usize]>, may_wait: bool, now: Instant) -> Placement {
+        self.find_candidates(request, only, now);
         if self.candidates.is_empty() && !self.is_cold() {
             return Placement::Decided(Err(self.why_no_candidates(request, now)));
         }
@@ -100,7 +103,7 @@ impl BackendSet {
         })
     }
 
-    fn find_candidates(&mut self, request: &PickRequest, now: Instant) {
+    fn find_candidates(&mut self, request: &PickRequest, only: Option<&[usize]>, now: Instant) {
         let mut candidates = std::mem::take(&mut self.candidates);
         // A backend that has failed this request is used again only if there is no other, and only after its backoff.
         let last_failure = |state: &BackendState| request.tried.iter().rfind(|tried| tried.backend == state.backend.id);
@@ -110,6 +113,7 @@ impl BackendSet {
         let eligible = capable.filter(|(_, state)| {
             state.breaker.admits(now) || may_be_exempt && state.breaker.attribution.exempts(request.fingerprint)
         });
+        let eligible = eligible.filter(|(position, _)| only.is_none_or(|only| only.contains(position)));
         let any_untried = eligible.clone().any(|(_, state)| last_failure(state).is_none());
         let allowed = eligible
             .filter(|(_, state)| last_failure(state).is_none_or(|tried| !any_untried && tried.not_before <= now));
@@ -193,11 +197,17 @@ impl BackendSet {
             None => reason,
         };
         *state.counters.chosen_for.entry(reason).or_default() += 1;
-        let was_next_to_prefill = state.load.own_prefill(rate, now) == 0.0;
+        // A gateway that holds sessions may hold this one, so the wait for its first token says nothing of the engine.
+        let may_be_held = state.reported_kv_room.is_some();
+        let (was_next_to_prefill, is_timed) =
+            (!may_be_held && state.load.own_prefill(rate, now) == 0.0, request.is_stream && !may_be_held);
         let sent_request = state.limit.record_send(request.is_stream, prefill_tokens, now);
-        state.load.record_send(sent_request.serial, prefill_tokens, request.is_stream, rate, now);
+        state.load.record_send(sent_request.serial, prefill_tokens, is_timed, rate, now);
         SlotGrant {
             backend: state.backend.clone(),
+            session: self.record_turn(request, position, sent_request.serial, now),
+            was_held: false,
+            held_upstream: (may_be_held && sessions::is_tracked(&request.hints.prefix)).then(|| request.hints.clone()),
             reason,
             permit,
             sent_request,

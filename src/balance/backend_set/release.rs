@@ -12,6 +12,7 @@ use crate::{
         grant::{LeaseOutcome, SlotGrant},
         outlier_ejection,
         report::BackendHealth,
+        sessions::WorkingSet,
     },
     policy::units::round_to_u64,
     protocol::reply::Usage,
@@ -40,6 +41,7 @@ impl BackendSet {
         }
         if outcome.is_unreachable {
             affinity.reset_backend(state.index);
+            state.memory = WorkingSet::default();
         }
         // It is down until a health check passes, so that other requests do not try it.
         let is_down = outcome.is_down || outcome.is_unreachable && !self.policy.queue.cold_start_wait.0.is_zero();
@@ -50,11 +52,12 @@ impl BackendSet {
         if outcome.is_credential_refused || outcome.usage.is_some() {
             state.refuses_credential = outcome.is_credential_refused;
         }
-        match outcome.usage {
-            Some(usage) => self.record_complete_reply(position, grant, usage, outcome.first_token, now),
-            None if outcome.first_token.is_none() => affinity.record_aborted(state.index, grant.prediction),
-            None => {}
+        if outcome.usage.is_none() && outcome.first_token.is_none() {
+            affinity.record_aborted(state.index, grant.prediction);
         }
+        let usage =
+            outcome.usage.map(|usage| self.record_complete_reply(position, grant, usage, outcome.first_token, now));
+        self.record_turn_end(position, grant, LeaseOutcome { usage, ..outcome }, now);
         let opened = self.update_breakers(position, grant, outcome, now);
         if self.states[position].is_leaving && self.states[position].in_flight() == 0 {
             self.states.remove(position);
@@ -73,7 +76,7 @@ impl BackendSet {
             && stall.record_abandoned(grant.sent_at(), timeout.0, &grant.backend.activity, now)
     }
 
-    /// Learns from the token counts and the timing of a complete reply.
+    /// Learns from the token counts and the timing of a complete reply. Returns them with any omitted zero filled in.
     fn record_complete_reply(
         &mut self,
         position: usize,
@@ -81,7 +84,7 @@ impl BackendSet {
         usage: Usage,
         first_token: Option<Instant>,
         now: Instant,
-    ) {
+    ) -> Usage {
         let (state, rate) = (&mut self.states[position], self.prefill_rate.get());
         let input = usage.input.unwrap_or(0);
         let cached = self.pickers.prefix_affinity.record_reply(state.index, grant.prediction, grant.route, usage);
@@ -103,11 +106,15 @@ impl BackendSet {
         }
         // Prefills stall the whole batch, so a reply that ran beside long ones shows the engine's load and not its speed.
         let was_stalled = state.limit.prefill_since(grant.sent_request) / rate > MAX_STALLED_SHARE * decode_seconds;
-        if let Some(output) = usage.output.filter(|output| *output >= MIN_TOKENS_FOR_TPOT && !was_stalled) {
+        let includes_hold = grant.held_upstream.is_some() && first_token.is_none();
+        if let Some(output) =
+            usage.output.filter(|output| *output >= MIN_TOKENS_FOR_TPOT && !was_stalled && !includes_hold)
+        {
             let seconds = (now - first_token.unwrap_or(grant.sent_at())).as_secs_f64();
             let unseen_prefill = if first_token.is_some() { 0 } else { round_to_u64(prefill_tokens) };
             state.outlier.record_tpot(seconds, output, unseen_prefill);
         }
+        Usage { cached, ..usage }
     }
 
     /// Gives the verdict to the backend's breaker, unless the request itself is to blame, and ejects a backend that this

@@ -88,8 +88,12 @@ impl SimulatedFleet {
     pub fn new(simulation: &Simulation, pool: policy::PoolConfig, block_tokens: u32) -> Self {
         let (pool, now, mut ids) = (Arc::new(pool), Instant::now(), Vec::new());
         let sidecar = |_| {
-            let scheduler = scheduler(pool.clone(), simulation.slo, now);
-            ids = scheduler.backends.states().iter().map(|state| state.backend.id).collect();
+            let mut scheduler = scheduler(pool.clone(), simulation.slo, now);
+            ids = scheduler.backends.states().iter().map(|state| state.backend.id).collect::<Vec<_>>();
+            let capacity = Some(f64::from(simulation.capacity.cache_tokens.0)).filter(|tokens| *tokens > 0.0);
+            for id in &ids {
+                scheduler.backends.report(*id, BackendReport::KvCapacity(capacity), now);
+            }
             SimulatedSidecar { scheduler, tick: None, last_arrival: None, last_scrapes: vec![None; ids.len()] }
         };
         let engine = |id| FleetEngine { id, batcher: Batcher::new(simulation.capacity, block_tokens), phase: None };
@@ -105,6 +109,16 @@ impl SimulatedFleet {
             pool,
             block_tokens,
         }
+    }
+
+    /// The time since the start.
+    pub fn seconds(&self) -> f64 {
+        (self.now - self.start).as_secs_f64()
+    }
+
+    /// Whether a request has had its first token, and has not ended.
+    pub fn is_answering(&self, id: usize) -> bool {
+        self.requests.get(&id).is_some_and(|request| request.first_token.is_some())
     }
 
     /// Runs until a request ends, and returns its id and result. Returns `None` once the time is `until`, in seconds from
@@ -187,6 +201,9 @@ impl SimulatedFleet {
         };
         let (sidecar, backend, sent, now) = (*sidecar, grant.backend.id, grant.sent_request, self.now);
         *first_token = Some(now);
+        if let Some(state) = self.sidecars[sidecar].scheduler.backends.state_mut(backend) {
+            state.breaker.record_response(&mut grant.permit, now);
+        }
         self.update(sidecar, |scheduler, _| scheduler.backends.record_first_token(backend, sent, now));
     }
 

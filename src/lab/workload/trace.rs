@@ -1,29 +1,43 @@
-//! Reads a trace in Mooncake's format: a JSON object on each line.
+//! Reads a recording, or a trace in Mooncake's format: a JSON object on each line.
 
 use std::path::Path;
 
 use serde_json::Value;
 
-use super::{MAX_REQUESTS, WorkloadRequest};
+use super::{MAX_REQUESTS, WorkloadRequest, recording};
 use crate::{
     policy::{read_text, units::round_to_u64},
     runtime::hash::xxh3_64,
 };
 
-const MAX_FILE_MIB: usize = 512;
-const MAX_BLOCKS: usize = 16 << 10;
+const MAX_FILE_MIB: usize = 1024;
+pub const MAX_BLOCKS: usize = 16 << 10;
 const MAX_OUTPUT_TOKENS: f64 = 1e6;
 
 /// Reads the first `count` requests, sorted by arrival time and shifted to start at zero.
-pub fn read(path: &Path, count: usize, _block_tokens: u32) -> Result<Vec<WorkloadRequest>, String> {
+pub fn read(path: &Path, count: usize, block_tokens: u32) -> Result<Vec<WorkloadRequest>, String> {
     let name = path.display();
+    if path.is_dir() {
+        return Err(format!("{name}: is a folder; to replay a folder of agent sessions, add --sessions N"));
+    }
     let text = read_text(path, MAX_FILE_MIB).map_err(|problem| format!("{name}: cannot be read: {problem}"))?;
     // Concatenated files may each start with a byte-order mark.
     let lines = text.lines().map(|line| line.trim_start_matches('\u{feff}').trim()).zip(1..);
-    let requests = lines.filter(|(line, _)| !line.is_empty()).take(count.min(MAX_REQUESTS as usize + 1));
-    let requests =
-        requests.map(|(line, number)| parse_row(line).map_err(|problem| format!("{name}:{number}: {problem}")));
-    let mut requests = requests.collect::<Result<Vec<_>, _>>()?;
+    let (mut requests, mut recorded) = (Vec::new(), Vec::new());
+    for (line, number) in lines.filter(|(line, _)| !line.is_empty()).take(count.min(MAX_REQUESTS as usize + 1)) {
+        let result = match serde_json::from_str::<Value>(line).ok().filter(Value::is_object) {
+            Some(row) if row.get("version").is_some() && row.get("hash_ids").is_none() => {
+                recording::parse_row(row).map(|row| recorded.push(row))
+            }
+            Some(row) => parse_row(&row).map(|request| requests.push(request)),
+            None => Err(
+                r#"this line is not a JSON object such as {"timestamp": 0, "output_length": 80, "hash_ids": [0, 1]}"#
+                    .to_owned(),
+            ),
+        };
+        result.map_err(|problem| format!("{name}:{number}: {problem}"))?;
+    }
+    requests.extend(recording::into_requests(&recorded, block_tokens));
     if requests.len() > MAX_REQUESTS as usize {
         return Err(format!("{name}: has more than {MAX_REQUESTS} requests; take fewer with --requests"));
     }
@@ -35,11 +49,7 @@ pub fn read(path: &Path, count: usize, _block_tokens: u32) -> Result<Vec<Workloa
     Ok(requests)
 }
 
-fn parse_row(line: &str) -> Result<WorkloadRequest, String> {
-    let row: Value = serde_json::from_str(line)
-        .ok()
-        .filter(Value::is_object)
-        .ok_or(r#"this line is not a JSON object such as {"timestamp": 0, "output_length": 80, "hash_ids": [0, 1]}"#)?;
+fn parse_row(row: &Value) -> Result<WorkloadRequest, String> {
     let number = |name: &str, max: f64| {
         let value = row.get(name).ok_or(format!("`{name}` is missing"))?;
         let number = value.as_f64().or_else(|| value.as_str()?.trim().parse().ok());

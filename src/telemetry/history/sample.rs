@@ -9,11 +9,12 @@ use crate::{
 };
 
 /// The causes to which a request's time is attributed.
-pub const CAUSES: [LatencyCause; 9] = [
+pub const CAUSES: [LatencyCause; 10] = [
     LatencyCause::Gateway,
     LatencyCause::Cache,
     LatencyCause::ColdStart,
     LatencyCause::Queue,
+    LatencyCause::KvMemory,
     LatencyCause::Retries,
     LatencyCause::Network,
     LatencyCause::Prefill,
@@ -72,6 +73,7 @@ pub fn cause(record: &RequestRecord, Phase { kind, attempt, .. }: Phase) -> Opti
         PhaseKind::Receive | PhaseKind::Admit => LatencyCause::Gateway,
         PhaseKind::Cache => LatencyCause::Cache,
         PhaseKind::Queue if record.attempts[attempt].is_cold => LatencyCause::ColdStart,
+        PhaseKind::Queue if record.attempts[attempt].was_held => LatencyCause::KvMemory,
         PhaseKind::Queue if attempt == 0 => LatencyCause::Queue,
         PhaseKind::Decode => LatencyCause::Decode,
         _ if failed_before_token || is_resumed => LatencyCause::Retries,

@@ -5,7 +5,7 @@ import { card, flagged, h, note, number, percent, table } from "./dom.js";
 const MAX_ROWS = 100;
 
 /** @type {(rows: any[][]) => Element | false} */
-const more = (rows) => rows.length > MAX_ROWS && note(`${rows.length - MOST_ROWS} more are in /status.`);
+const more = (rows) => rows.length > MAX_ROWS && note(`${rows.length - MAX_ROWS} more are in /status.`);
 
 /** What an operator should hear of first. @type {(status: any) => string[]} */
 export function problems(status) {
@@ -16,6 +16,7 @@ export function problems(status) {
     ...about("The policy was not reloaded", status.reloads.problem),
     ...about("The store", status.store?.problem),
     ...about("The collector", status.telemetry.collector_problem),
+    ...about("The recording", status.telemetry.recording_problem),
     ...Object.entries(status.pools).flatMap(([name, pool]) => about(`Discovery for ${name}`, pool.discovery?.problem)),
   ];
 }
@@ -29,14 +30,16 @@ export function backends(status, view) {
     h("span", { class: backend.health === "up" ? "good" : "bad" }, backend.health),
     flagged(backend.breaker !== "closed", backend.breaker),
     `${backend.in_flight} of ${backend.limit}`,
+    number(backend.resident_sessions),
+    backend.kv_capacity_tokens ? percent(backend.working_set_tokens, backend.kv_capacity_tokens) : "–",
     number(backend.attempts),
     flagged(backend.failures > 0, number(backend.failures)),
     percent(backend.delivered_cached_tokens, backend.prompt_tokens),
   ]));
   return card("Backends, with counts since the start",
-    table(["Pool / backend", "Engine", "Health", "Breaker", "Load of limit", "Attempts", "Failures", "Prefix hits"], rows.slice(0, MAX_ROWS)),
+    table(["Pool / backend", "Engine", "Health", "Breaker", "Load of limit", "Sessions", "Working set", "Attempts", "Failures", "Prefix hits"], rows.slice(0, MAX_ROWS)),
     more(rows),
-    note(pools.map(([name, pool]) => `${name}: ${pool.queued} queued`).join(" · ")));
+    note(pools.map(([name, pool]) => `${name}: ${pool.queued} queued, ${pool.held_sessions} sessions held`).join(" · ")));
 }
 
 /** @type {(status: any, live: any, view: {tenant?: string}) => Element} */

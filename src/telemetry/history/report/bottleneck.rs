@@ -39,8 +39,9 @@ impl BottleneckDiagnosis {
         let refused = overload_refusals(summary.failures.iter().map(|(code, count)| (*code, *count)))
             / summary.requests.max(1) as f64;
         if refused > TOLERATED_FRACTION {
+            let waits = largest_cause(samples, |cause| matches!(cause, LatencyCause::Queue | LatencyCause::KvMemory));
             return Some(diagnosis(
-                LatencyCause::Queue,
+                waits.map_or(LatencyCause::Queue, |(cause, _)| cause),
                 format!("{:.0}% of requests are refused because the pool is full.", 100.0 * refused),
                 true,
             ));
@@ -100,6 +101,7 @@ fn describe(cause: LatencyCause) -> &'static str {
         LatencyCause::Cache => "Waiting on the caches",
         LatencyCause::ColdStart => "Waiting for an engine to start",
         LatencyCause::Queue => "Waiting for a slot",
+        LatencyCause::KvMemory => "Waiting for room in KV memory",
         LatencyCause::Retries => "Recovering from failed attempts",
         LatencyCause::Network => "Connecting",
         LatencyCause::Prefill => "Reading the prompt",

@@ -1,0 +1,162 @@
+//! Session admission's decision for one request: whether it may go anywhere, to some backends only, or must be held.
+
+use smallvec::SmallVec;
+use tokio::time::Instant;
+
+use super::BackendSet;
+use crate::{
+    balance::{
+        backend_state::BackendState,
+        concurrency_limit::LimitSignal,
+        grant::{LeaseOutcome, SlotGrant},
+        request::PickRequest,
+        sessions::{self, KnownSession, Residence},
+    },
+    call::timeline::{Purpose, SessionRecord},
+    policy::{Engine, Routing, SessionAdmission, units::round_to_u64},
+};
+
+/// A turn is short, and is never held, if it is under this share of the mean resident's size.
+const SHORT_SHARE: f64 = 0.125;
+/// A backend that has this share of the best cached prefix is as good as the best.
+const NEARLY_BEST: f64 = 0.9;
+
+/// Positions in [`BackendSet::states`].
+pub type Positions = SmallVec<[usize; 8]>;
+
+pub enum Admission {
+    Anywhere,
+    Among(Positions),
+    /// These backends have most of the prompt cached. The residence is set if that is the conversation's own.
+    Cached(Positions, Option<Residence>),
+    /// It must wait for room for this many tokens.
+    Hold(f64),
+}
+
+impl BackendSet {
+    /// Whether the policy asks for session admission. Without cache-aware routing, no session would stay resident.
+    pub fn admits_sessions(&self) -> bool {
+        self.policy.sessions == SessionAdmission::Auto
+            && (self.policy.routing == Routing::PrefixAffinity || self.states.len() == 1)
+    }
+
+    pub fn admit(&self, request: &PickRequest, is_anyone_held: bool, now: Instant) -> Admission {
+        let is_first_attempt = request.tried.is_empty() && request.purpose != Purpose::Hedge;
+        if !sessions::is_tracked(&request.hints.prefix) || !self.admits_sessions() || !is_first_attempt {
+            return Admission::Anywhere;
+        }
+        let eligible: SmallVec<[_; 8]> = self.eligible(&request.hints, now).collect();
+        if eligible.iter().any(|(_, state)| state.reported_kv_room.is_some()) {
+            return self.admit_among_gateways(request, &eligible);
+        }
+        let has_room = |state: &BackendState, tokens| state.kv_room(now) >= state.kv_needed(tokens);
+        if eligible.is_empty()
+            || !is_anyone_held && eligible.iter().all(|(_, state)| has_room(state, request.prompt_tokens))
+        {
+            return Admission::Anywhere;
+        }
+        let Some(session) = self.sessions.recognise(&request.hints.prefix) else { return Admission::Anywhere };
+        let cached: SmallVec<[_; 8]> = eligible.iter().map(|(at, state)| (*at, state.memory.cached(request))).collect();
+        let best = cached.iter().map(|(_, cached)| *cached).max_by(|a, b| a.tokens.total_cmp(&b.tokens));
+        let best = best.unwrap_or_default();
+        if 2.0 * best.tokens >= request.prompt_tokens && session.refused.is_none() {
+            let holders = cached.iter().filter(|(_, cached)| cached.tokens >= NEARLY_BEST * best.tokens);
+            return Admission::Cached(holders.map(|(position, _)| *position).collect(), best.residence);
+        }
+        if request.prompt_tokens < SHORT_SHARE * self.mean_resident_tokens(now) {
+            return Admission::Anywhere;
+        }
+        // What a backend has of another conversation's prefix, such as a system prompt, takes no more room.
+        let shared = cached.iter().filter(|(_, cached)| cached.residence.is_none()).map(|(_, cached)| cached.tokens);
+        let tokens = request.prompt_tokens - shared.reduce(f64::min).unwrap_or(0.0);
+        let roomy = eligible.iter().filter(|(_, state)| !is_anyone_held && has_room(state, tokens));
+        Some(roomy.map(|(position, _)| *position).collect::<Positions>())
+            .filter(|positions| !positions.is_empty())
+            .map_or(Admission::Hold(tokens), Admission::Among)
+    }
+
+    /// The backends are engine sidecars, and some are holding sessions. They do the admitting, since each sees all of its
+    /// engine's traffic. A session stays with the one that has its cache or its place in line, and a new one goes where
+    /// there is most room.
+    fn admit_among_gateways(&self, request: &PickRequest, eligible: &[(usize, &BackendState)]) -> Admission {
+        let room = |state: &BackendState| state.reported_kv_room.unwrap_or(f64::INFINITY);
+        let with_room =
+            |tokens: f64| eligible.iter().filter(move |(_, state)| room(state) >= tokens).map(|(at, _)| *at);
+        let session = self.sessions.recognise(&request.hints.prefix).unwrap_or_default();
+        let may_move = session.refused.is_some() && with_room(request.prompt_tokens).next().is_some();
+        match eligible.iter().find(|(_, state)| session.backend == Some(state.backend.id)) {
+            Some((position, _)) if !may_move => Admission::Cached([*position].into_iter().collect(), None),
+            Some(_) => Admission::Among(with_room(request.prompt_tokens).collect()),
+            None => {
+                // The roomier half and not the roomiest, since many gateways act on the same reports.
+                let mut rooms: SmallVec<[f64; 8]> = eligible.iter().map(|(_, state)| room(state)).collect();
+                let median = *rooms.select_nth_unstable_by(eligible.len() / 2, f64::total_cmp).1;
+                Admission::Among(with_room(median).collect())
+            }
+        }
+    }
+
+    fn mean_resident_tokens(&self, now: Instant) -> f64 {
+        crate::stats::mean(self.states.iter().flat_map(|state| state.memory.residents(now)).map(|(_, tokens)| tokens))
+            .unwrap_or(0.0)
+    }
+
+    /// Ends a session's residence, so that a held one can have its room.
+    pub fn give_up_residence(&mut self, request: &PickRequest, positions: &[usize]) {
+        for position in positions {
+            self.states[*position].memory.give_up(&request.hints.prefix);
+        }
+    }
+
+    /// Records a prompt that is being sent. Returns the state of admission, if it is a turn of a conversation.
+    pub(super) fn record_turn(
+        &mut self,
+        request: &PickRequest,
+        position: usize,
+        serial: u64,
+        now: Instant,
+    ) -> Option<SessionRecord> {
+        if !sessions::is_tracked(&request.hints.prefix) || !self.admits_sessions() {
+            return None;
+        }
+        let state = &mut self.states[position];
+        let is_gateway = state.is_gateway();
+        if !is_gateway && !state.memory.is_tracking() {
+            return None;
+        }
+        let session = KnownSession { backend: Some(state.backend.id), refused: None };
+        let is_conversation = self.sessions.record(&request.hints.prefix, session);
+        if is_gateway {
+            return None;
+        }
+        let was_resident = state.memory.record_send(serial, request, is_conversation, now);
+        is_conversation.then(|| {
+            let usage = state.memory.usage(now);
+            SessionRecord {
+                was_resident,
+                resident_sessions: usage.resident_sessions as u64,
+                held_sessions: 0,
+                working_set_tokens: round_to_u64(usage.working_set),
+            }
+        })
+    }
+
+    /// Records the end of any request. `outcome.usage` must have a count of cached tokens if the engine omits only zeros.
+    pub(super) fn record_turn_end(&mut self, position: usize, grant: &SlotGrant, outcome: LeaseOutcome, now: Instant) {
+        let admits_sessions = self.admits_sessions();
+        let state = &mut self.states[position];
+        let is_refused = matches!(outcome.limit_signal, LimitSignal::Busy);
+        if let Some(hints) = grant.held_upstream.as_ref().filter(|_| is_refused) {
+            let session = KnownSession { backend: Some(state.backend.id), refused: Some((grant.sent_at(), now)) };
+            self.sessions.record(&hints.prefix, session);
+        }
+        // A hosted provider's cache expires by time, which would pass for a capacity.
+        let is_hosted = || state.backend.endpoint.is_tls() && state.backend.engine() == Engine::OpenAi;
+        if !admits_sessions || is_refused || state.is_gateway() || is_hosted() {
+            state.memory.forget(grant.sent_request.serial);
+        } else {
+            let prefill_time = outcome.first_token.unwrap_or(now) - grant.sent_at();
+            state.memory.record_end(grant.sent_request.serial, outcome.usage, prefill_time, now);
+        }
+    }
+}
