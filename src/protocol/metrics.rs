@@ -181,6 +181,22 @@ vllm:kv_cache_usage_perc{engine="1"} NaN"#;
     }
 
     #[test]
+    fn the_kv_capacity_is_that_of_all_ranks() {
+        for captured in [
+            include_str!("../../tests/gateway/captures/vllm/metrics.http"),
+            include_str!("../../tests/gateway/captures/sglang/metrics.http"),
+        ] {
+            assert_eq!(parse_kv_capacity(captured), Some(65536.0));
+        }
+        let ranks = |series: &str| parse_kv_capacity(&[series.replace('N', "0"), series.replace('N', "1")].join("\n"));
+        assert_eq!(ranks(r#"sglang:max_total_num_tokens{dp_rank="N",tp_rank="0"} 100"#), Some(200.0));
+        assert_eq!(ranks(r#"sglang:max_total_num_tokens{tp_rank="N"} 100"#), Some(100.0));
+        assert_eq!(ranks(r#"vllm:cache_config_info{engine="N",kv_cache_size_tokens="100"} 1"#), Some(200.0));
+        assert_eq!(ranks(r#"vllm:cache_config_info{engine="N",block_size="16",num_gpu_blocks="10"} 1"#), Some(160.0));
+        assert_eq!(ranks(r#"vllm:cache_config_info{enable_prefix_caching="False",kv_cache_size_tokens="9"} 1"#), None);
+    }
+
+    #[test]
     fn the_newest_series_names_the_adapters() {
         let text = r#"vllm:lora_requests_info{max_lora="2",running_lora_adapters="a,b",waiting_lora_adapters="c"} 1.8e9
 vllm:lora_requests_info{max_lora="2",running_lora_adapters="old",waiting_lora_adapters=""} 1.7e9"#;

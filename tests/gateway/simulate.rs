@@ -89,3 +89,39 @@ fn affinity_keeps_its_hits_over_several_sidecars_and_under_congestion() {
         }
     }
 }
+
+/// A session of 40 turns, of about 100 blocks each.
+fn session() -> String {
+    let turn = |turn: u64| json!({"think_time": 2, "out": 4, "hash_ids": (0..100 + turn / 4).collect::<Vec<_>>()});
+    let subagent = json!({"type": "subagent", "requests": [{"out": 0, "hash_ids": [1000, 1001]}]});
+    json!({"block_size": 16, "requests": (0..40).map(turn).chain([subagent]).collect::<Vec<_>>()}).to_string()
+}
+
+#[test]
+fn a_closed_loop_of_sessions_shows_what_admission_gains() {
+    let turns = |sessions: u32| {
+        let engine = "--engines 1 --cache-tokens 16k --prefill-rate 1000 --seats 64";
+        let flags = format!("--trace . --sessions {sessions} --duration 5m --shared-tokens 64 {engine}");
+        let marked = format!("\u{feff}{}", session());
+        let report = report(&flags, &[("a.json", marked.as_bytes()), ("._a.json", b"\0"), ("README", b"text")]);
+        [0, 1].map(|row| report["strategies"][row]["turns_per_min"].as_f64().unwrap())
+    };
+    let ([few, few_without], [many, many_without]) = (turns(2), turns(24));
+    // A turn takes its pause of 2 s, and about a tenth of a second more.
+    assert!(few == few_without && (54.0..60.0).contains(&few), "{few} {few_without}");
+    assert!(many > 2.0 * many_without, "{many} {many_without}");
+}
+
+#[test]
+fn a_mistake_in_a_folder_of_sessions_is_named() {
+    for (flags, file, problem) in [
+        ("", session(), "add --sessions"),
+        ("--sessions 2 --max-context 100", session(), "fits in --max-context"),
+        ("--sessions 2", "{\"block_size\": 16,\n\"requests\": [{\"out\": -1}]}".to_owned(), "at line 2"),
+        ("--sessions 2", r#"{"block_size": 16, "requests": [{"out": 1}]}"#.to_owned(), "a.json: request 1: `hash_ids`"),
+        ("--sessions 2", r#"{"block_size": 0, "requests": []}"#.to_owned(), "a.json: `block_size`"),
+    ] {
+        let error = simulate(&format!("--trace . {flags}"), &[("a.json", file.as_bytes())]).unwrap_err();
+        assert!(error.contains(problem), "{error}");
+    }
+}

@@ -56,7 +56,7 @@ pub struct PendingStream {
     queue_position: f64,
     /// The tokens that those streams had to prefill.
     queued_tokens: f64,
-    /// How many requests were past their first token when this one was sent.
+    /// The most requests that have been past their first token at once, since this one was sent.
     running: u32,
     /// Whether the engine had lately run at least as many at once as were in flight with this one.
     had_free_slot: bool,
@@ -185,6 +185,8 @@ impl FirstTokenWindow {
             && !stream.had_free_slot
             && running <= self.peak_running.get();
         self.peak_running.add(running, now);
+        // A whole batch may end in one step, so the number that is running afterwards says little of the slots.
+        self.pending.iter_mut().for_each(|waiting| waiting.running = waiting.running.max(running));
         // The ceiling will prevent such waits from now on, so this sample would only distort the estimates.
         if waited_for_slot {
             return Some(FirstTokenTiming::WaitedForSlot { slots: running.max(stream.running) });

@@ -10,7 +10,7 @@
 //! ```
 //!
 //! Callers that do not yield would shut a gateway out for ever. So while the queue stays at its target or above, the
-//! share rises, until a request of this gateway's has waited nearly too long.
+//! share rises, until this gateway's requests begin to be late.
 
 use std::time::Duration;
 
@@ -18,11 +18,15 @@ use tokio::time::Instant;
 
 use crate::{balance::report::ScrapePlan, call::backend::EngineGauges, stats::Ewma};
 
-/// The share of `slo.ttft` that a request is meant to wait inside the engine, and the most that it can rise to.
-const TARGET_SHARE: f64 = 0.5;
-const MAX_SHARE: f64 = 0.9;
-/// The share rises after the queue has been seen at its target or above for this long.
-const SHUT_OUT_TIMEOUT: Duration = Duration::from_secs(3);
+/// The share of `slo.ttft` that a request is meant to wait inside the engine, and the most that it can rise to. It is
+/// low because gateways that act on the same reading overshoot it together.
+const TARGET_SHARE: f64 = 0.4;
+const MAX_SHARE: f64 = 1.0;
+/// The share rises after the queue has been seen at its target or above for this long. Gateways that all yield let it dip
+/// only briefly, so a shorter time would mistake them for callers that do not.
+const SHUT_OUT_TIMEOUT: Duration = Duration::from_secs(10);
+/// It falls again once this many first tokens in a row have missed `slo.ttft`.
+const MAX_LATE_TOKENS: u32 = 3;
 /// It stays raised for this long after that was last so.
 const RAISED_TTL: Duration = Duration::from_secs(30);
 /// The queue is *standing* once this share of recent readings have shown one, for this multiple of `slo.ttft`.
@@ -53,6 +57,7 @@ pub struct SharedQueue {
     /// Since when every reading has shown the queue at its usual target or above.
     full_since: Option<Instant>,
     raised_until: Option<Instant>,
+    late_tokens: u32,
 }
 
 #[derive(Debug, Clone, Copy)]
@@ -115,9 +120,10 @@ impl SharedQueue {
         self.bound.iter_mut().for_each(|credit| credit.requests -= 1.0);
     }
 
-    /// Returns to the usual target if a stream has waited nearly all of `slo.ttft`.
     pub fn record_first_token(&mut self, ttft: Duration) {
-        if self.bound.is_some_and(|credit| ttft > credit.ttft_target.mul_f64(MAX_SHARE)) {
+        let is_late = self.bound.is_some_and(|credit| ttft > credit.ttft_target);
+        self.late_tokens = if is_late { self.late_tokens.saturating_add(1) } else { 0 };
+        if self.late_tokens >= MAX_LATE_TOKENS {
             (self.full_since, self.raised_until) = (None, None);
         }
     }

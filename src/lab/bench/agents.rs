@@ -15,7 +15,7 @@ use tokio::{
 };
 
 use super::{
-    client::{BenchClient, StreamFailure, StreamTimings},
+    client::{BenchClient, BenchFailure, StreamTimings},
     conversation::{Conversation, ConversationShape, StreamedAnswer},
     prompts::random_text,
 };
@@ -156,7 +156,7 @@ impl SharedLevel {
         let tries = async {
             loop {
                 match self.client.exchange(&body, began, Some(answer)).await {
-                    Err(StreamFailure::Refused { retry_after, .. }) => {
+                    Err(BenchFailure::Refused { retry_after, .. }) => {
                         self.refusals.fetch_add(1, Relaxed);
                         sleep(retry_after.unwrap_or(DEFAULT_BACKOFF).max(MIN_BACKOFF)).await;
                     }

@@ -81,7 +81,7 @@ pub struct StreamTimings {
 }
 
 /// Why a request got no complete answer. Failures of one kind have the same message, so that they can be grouped.
-pub(super) enum StreamFailure {
+pub(super) enum BenchFailure {
     /// The endpoint had no room, or a rate limit applied.
     Refused {
         message: String,
@@ -90,7 +90,7 @@ pub(super) enum StreamFailure {
     Failed(String),
 }
 
-impl<T: Into<String>> From<T> for StreamFailure {
+impl<T: Into<String>> From<T> for BenchFailure {
     fn from(message: T) -> Self {
         Self::Failed(message.into())
     }
@@ -167,7 +167,7 @@ impl BenchClient {
         body: &Bytes,
         due: Instant,
         answer: Option<&mut StreamedAnswer>,
-    ) -> Result<StreamTimings, StreamFailure> {
+    ) -> Result<StreamTimings, BenchFailure> {
         let (mut connection, response) = self.send(body).await?;
         let timings = read_stream(&mut connection, response, due, answer).await?;
         self.state.idle.lock().push(connection);
@@ -177,11 +177,11 @@ impl BenchClient {
     /// Applies the timeout to a request, and reduces a failure to its message.
     pub(super) async fn with_timeout(
         &self,
-        request: impl Future<Output = Result<StreamTimings, StreamFailure>>,
+        request: impl Future<Output = Result<StreamTimings, BenchFailure>>,
     ) -> Result<StreamTimings, String> {
         let result = timeout(self.timeout.0, request).await;
         let result = result.map_err(|_| format!("timed out after {} (--timeout)", self.timeout))?;
-        result.map_err(|(StreamFailure::Refused { message, .. } | StreamFailure::Failed(message))| message)
+        result.map_err(|(BenchFailure::Refused { message, .. } | BenchFailure::Failed(message))| message)
     }
 
     /// Sends a request on an idle connection if there is one, and otherwise on a new connection.
@@ -214,7 +214,7 @@ async fn read_stream(
     head: Parts,
     due: Instant,
     mut answer: Option<&mut StreamedAnswer>,
-) -> Result<StreamTimings, StreamFailure> {
+) -> Result<StreamTimings, BenchFailure> {
     let mut buffer = BytesMut::new();
     let is_stream = head.status.is_success() && headers::is_event_stream(&head.headers);
     let mut timings =
@@ -246,7 +246,7 @@ async fn read_stream(
     }
     let status_message = || format!("{}{}", head.status, error_suffix(&buffer));
     match () {
-        () if REFUSAL_STATUSES.contains(&head.status.as_u16()) => Err(StreamFailure::Refused {
+        () if REFUSAL_STATUSES.contains(&head.status.as_u16()) => Err(BenchFailure::Refused {
             message: status_message(),
             retry_after: headers::retry_after(&head.headers, SystemTime::now()),
         }),

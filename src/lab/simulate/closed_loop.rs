@@ -43,11 +43,11 @@ pub struct ClosedLoopReport {
     seconds: f64,
     engines: usize,
     sidecars: usize,
-    strategies: Vec<StrategyResult>,
+    strategies: Vec<ClosedLoopResult>,
 }
 
 #[derive(Debug, Serialize)]
-struct StrategyResult {
+struct ClosedLoopResult {
     routing: Routing,
     session_admission: bool,
     in_policy: bool,
@@ -91,7 +91,7 @@ impl Simulation {
         })
     }
 
-    fn run_closed(&self, pool: policy::PoolConfig, closed: &ClosedLoop) -> Result<StrategyResult, String> {
+    fn run_closed(&self, pool: policy::PoolConfig, closed: &ClosedLoop) -> Result<ClosedLoopResult, String> {
         let (routing, sessions, block_tokens) = (pool.routing, pool.sessions, closed.traces.block_tokens);
         let (end, mut random) = (closed.duration.as_secs_f64(), fastrand::Rng::with_seed(closed.seed));
         let next_turn = |user: &mut AgentUser, sidecar, now: f64| {
@@ -138,7 +138,7 @@ impl Simulation {
         let [p50, _, p99] = Percentiles::of(ttfts.iter().copied()).map(Percentiles::values).unwrap_or_default();
         let waiting = turns.iter().enumerate().filter(|(id, _)| !fleet.is_answering(*id));
         let longest = waiting.map(|(_, turn)| 1e3 * (end - turn.first_sent)).chain(ttfts.iter().copied());
-        Ok(StrategyResult {
+        Ok(ClosedLoopResult {
             routing,
             session_admission: sessions == SessionAdmission::Auto,
             in_policy: routing == self.pool.routing
@@ -170,7 +170,7 @@ impl Render for ClosedLoopReport {
             let (mark, hits) = (if row.in_policy { '*' } else { ' ' }, 100.0 * row.hit_rate);
             let [mean, p50, p99, max] =
                 [row.ttft_mean_ms, row.ttft_p50_ms, row.ttft_p99_ms, row.ttft_max_ms].map(|ms| ms / 1e3);
-            let StrategyResult { turns_per_min, output_tokens_per_s, refused, .. } = row;
+            let ClosedLoopResult { turns_per_min, output_tokens_per_s, refused, .. } = row;
             format!(
                 "{name:15} {admission:4} {mark} {turns_per_min:12.1} {output_tokens_per_s:9.0} {hits:5.1}% {refused:8} \
                  {mean:13.1} {p50:7.1} {p99:7.1} {max:7.1}"

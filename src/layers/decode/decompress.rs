@@ -28,8 +28,8 @@ pub async fn decompress(
     request.headers_mut().insert(header::CONTENT_ENCODING, encoding);
 
     // tower-http offers its decoders only as a service, so this one echoes the decoded body.
-    let echo = service_fn(async |request: Request<DecompressionBody<Full<Bytes>>>| {
-        Ok::<_, Error>(Response::new(request.into_body()))
+    let echo = service_fn(|request: Request<DecompressionBody<Full<Bytes>>>| {
+        std::future::ready(Ok::<_, Error>(Response::new(request.into_body())))
     });
     let response = RequestDecompression::new(echo).oneshot(request).await?;
     if response.status() != StatusCode::OK {

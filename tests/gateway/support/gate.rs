@@ -167,5 +167,5 @@ pub fn is_idle(status: &Value) -> bool {
     status["in_flight"] == 0
         && status["buffered_bytes"] == 0
         && status["limits"]["in_flight"] == 0
-        && pools.all(|pool| pool["queued"] == 0 && pool["in_flight"] == 0)
+        && pools.all(|pool| pool["queued"] == 0 && pool["held_sessions"] == 0 && pool["in_flight"] == 0)
 }
