@@ -138,6 +138,10 @@ impl ConcurrencyLimit {
         if self.is_suspended && concurrency == Concurrency::Auto {
             return true;
         }
+        // The other bounds would take a queue that others have made for this gateway's own.
+        if concurrency == Concurrency::Auto && self.shared_queue.is_standing(now) {
+            return self.shared_queue.has_room(now);
+        }
         self.in_flight < self.value(concurrency)
             && (concurrency != Concurrency::Auto
                 || !self.is_held_by_ramp()

@@ -209,7 +209,8 @@ async fn it_shows_itself_and_a_reload_that_turns_it_off_lets_everyone_in() {
     for name in ["resident_sessions", "working_set_tokens", "kv_capacity_tokens"] {
         assert_eq!(metrics.metric(&format!("sluicegate_backend_{name}")), number(&backend[name]));
     }
-    assert_eq!(gate.admin("/page/live?window=60").await.json()["bottleneck"]["verdict"], "KV-bound");
+    let bottleneck = gate.admin("/page/live").await.json()["bottleneck"].take();
+    assert_eq!(bottleneck["verdict"], "KV-bound", "{bottleneck}");
 
     gate.core.reload("pools: {p: {backends: a, sessions: off, concurrency: 64}}");
     assert_eq!(gate.status().await["pools"]["p"]["held_sessions"], 0);

@@ -268,7 +268,7 @@ impl<W> Scheduler<W> {
             let fits = |at: &usize| {
                 rooms[*at] >= states[*at].kv_needed(claim.tokens)
                     && self.has_slot(&states[*at], now)
-                    && is_rested(&states[*at], now)
+                    && (rooms[*at].is_infinite() || is_rested(&states[*at], now))
             };
             let positions: Positions = eligible.iter().copied().filter(fits).collect();
             if let Some(serial) = serial.filter(|_| !positions.is_empty() || eligible.is_empty()) {
@@ -316,6 +316,5 @@ impl<W> Scheduler<W> {
 
 /// Whether a backend may take another held session, as far as [`MAX_ADMISSION_SHARE`] goes.
 fn is_rested(state: &BackendState, now: Instant) -> bool {
-    state.in_flight() == 0
-        || state.last_admitted.is_none_or(|(at, prefill)| (now - at).mul_f64(MAX_ADMISSION_SHARE) >= prefill)
+    state.last_admitted.is_none_or(|(at, prefill)| (now - at).mul_f64(MAX_ADMISSION_SHARE) >= prefill)
 }
