@@ -1,6 +1,6 @@
 //! Goodput and fairness under overload, over real HTTP, against simulated engines. It takes five minutes.
 //!
-//!     cargo bench --bench overload [-- capacity|fairness]
+//!     [SESSIONS=off] cargo bench --bench overload [-- capacity|fairness]
 
 mod rig;
 
@@ -106,7 +106,9 @@ impl Site {
         let metrics = if has_metrics { "" } else { "--no-metrics" };
         let engine =
             Server::engine(&format!("--seats {seats} --prefill-rate 100000 --decode-rate {DECODE_RATE} {metrics}"))?;
-        let gateway = Server::gateway(&format!("{{pools: {{p: {{backends: '{}'}}}}, {sections}}}", engine.address))?;
+        let sessions = std::env::var("SESSIONS").unwrap_or_else(|_| "auto".to_owned());
+        let pool = format!("{{backends: '{}', sessions: {sessions}}}", engine.address);
+        let gateway = Server::gateway(&format!("{{pools: {{p: {pool}}}, {sections}}}"))?;
         sleep(Duration::from_millis(200)).await;
         Ok(Self { engine, gateway })
     }

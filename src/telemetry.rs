@@ -16,12 +16,12 @@ mod spans;
 use std::{
     io::Write,
     sync::{
-        Arc,
+        Arc, OnceLock,
         atomic::{AtomicBool, Ordering::Relaxed},
     },
 };
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::Mutex;
 use prometheus::proto::MetricFamily;
 use tokio::time::Instant;
 
@@ -50,9 +50,8 @@ pub struct Telemetry {
     shards: Mutex<Vec<Arc<RecorderShard>>>,
     pub access_log: LogWriter,
     access_log_enabled: AtomicBool,
-    /// `Err` if a reload asked for a recording that could not be started.
-    recording: RwLock<Result<Option<Recording>, String>>,
-    /// Spares requests that lock while nothing is recorded.
+    /// Started when a policy first asks for it.
+    recording: OnceLock<Option<Recording>>,
     is_recording: AtomicBool,
     /// `None` if tracing is off.
     pub exporter: Option<SpanExporter>,
@@ -67,12 +66,12 @@ impl Telemetry {
             access_log: LogWriter::start(log).map_err(|error| error.to_string())?,
             shards: Mutex::default(),
             access_log_enabled: AtomicBool::default(),
-            recording: RwLock::new(Ok(None)),
+            recording: OnceLock::new(),
             is_recording: AtomicBool::default(),
             exporter: export.map(|config| SpanExporter::new(config, network)),
         };
         telemetry.reconfigure(&policy.telemetry);
-        telemetry.recording.read().as_ref().map_err(String::clone)?;
+
         Ok(telemetry)
     }
 
@@ -80,30 +79,31 @@ impl Telemetry {
     pub fn reconfigure(&self, policy: &policy::TelemetryConfig) {
         self.access_log_enabled.store(policy.access_log, Relaxed);
         self.exporter.iter().for_each(|exporter| exporter.reconfigure(policy));
-        let current = self.recording.read();
-        let previous = current.as_ref().ok().and_then(Option::as_ref);
-        if current.is_ok() && previous.map(|recording| &recording.config) == policy.record.as_ref() {
-            return;
+        if let Some(config) = &policy.record {
+            let start = || {
+                Recording::start(config)
+                    .inspect_err(|error| tracing::error!(%error, "`telemetry.record` could not be started"))
+                    .ok()
+            };
+            self.recording.get_or_init(start).iter().for_each(|recording| recording.set_file(config));
         }
-        let recording = policy.record.as_ref().map(|config| Recording::start(config, previous)).transpose();
-        drop(current);
-        self.is_recording.store(matches!(recording, Ok(Some(_))), Relaxed);
-        *self.recording.write() = recording;
+        self.is_recording.store(policy.record.is_some(), Relaxed);
+    }
+
+    fn recording(&self) -> Option<&Recording> {
+        self.recording.get()?.as_ref()
     }
 
     /// How many requests are missing from the recording, and why it cannot be written, if it cannot.
     pub fn recording_status(&self) -> (u64, Option<String>) {
-        match &*self.recording.read() {
-            Ok(Some(recording)) => (recording.writer.dropped(), recording.problem()),
-            Ok(None) => (0, None),
-            Err(problem) => (0, Some(problem.clone())),
-        }
+        let problem = self.recording().filter(|_| self.is_recording.load(Relaxed)).and_then(Recording::problem);
+        (self.recording().map_or(0, |recording| recording.writer.dropped()), problem)
     }
 
     /// Blocks until the access log and the recording are written, or their outputs are stuck.
     pub fn wait_until_written(&self) {
         self.access_log.wait_until_written();
-        if let Ok(Some(recording)) = &*self.recording.read() {
+        if let Some(recording) = self.recording() {
             recording.writer.wait_until_written();
         }
     }

@@ -247,6 +247,7 @@ impl BackendSet {
             state.limit.record_first_token(request, state.load.is_shared(now), now);
             state.outlier.lost_hedges = 0;
             state.load.record_first_token(request, now);
+            state.memory.record_first_token(request.serial);
         }
     }
 }

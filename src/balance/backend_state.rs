@@ -34,6 +34,8 @@ pub struct BackendState {
     pub memory: WorkingSet,
     /// When it last took a session that had been held, and how long that should take to prefill.
     pub last_admitted: Option<(Instant, Duration)>,
+    /// When it last took a starved one without having room.
+    pub last_forced: Option<Instant>,
     /// Set while the backend is a gateway that is holding sessions: its room in KV memory, less what they need.
     pub reported_kv_room: Option<f64>,
     pub models: BackendModels,
@@ -81,6 +83,7 @@ impl BackendState {
             load: LoadEstimate::new(now),
             memory: WorkingSet::default(),
             last_admitted: None,
+            last_forced: None,
             reported_kv_room: None,
             models: BackendModels::default(),
             refuses_credential: false,

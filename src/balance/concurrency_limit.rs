@@ -237,11 +237,11 @@ impl ConcurrencyLimit {
             QueueEvidence { last_end: (!is_shared).then_some(self.last_end_at), no_queue: self.no_queue(now) };
         match self.window.record_first_token(request.serial, self.in_flight, evidence, now) {
             Some(FirstTokenTiming::OnTime) if self.ceiling.is_rising() => {
-                self.ceiling.record_running(request.concurrency_at_send)
+                self.ceiling.record_running(request.concurrency_at_send);
             }
             // Some of those in flight when it was sent may have ended in the same step as the one whose slot it took.
             Some(FirstTokenTiming::OnTime) => {
-                self.ceiling.record_running(request.concurrency_at_send.min(self.in_flight - self.window.pending()))
+                self.ceiling.record_running(request.concurrency_at_send.min(self.in_flight - self.window.pending()));
             }
             Some(FirstTokenTiming::Late { running }) => self.ceiling.record_running(running),
             Some(FirstTokenTiming::WaitedForSlot { slots }) => {

@@ -49,7 +49,7 @@ pub struct SlotGrant {
     /// Whether it was held for room in KV memory.
     pub was_held: bool,
     /// The prompt, if the backend is a gateway that may hold it.
-    pub held_upstream: Option<Arc<RoutingHints>>,
+    pub holdable_prompt: Option<Arc<RoutingHints>>,
 }
 
 impl SlotGrant {
@@ -71,6 +71,8 @@ pub struct LeaseOutcome {
     /// Whether that is certain enough to mark the backend down.
     pub is_down: bool,
     pub is_credential_refused: bool,
+    /// Whether the backend is a gateway that held the request for room in KV memory, and then refused it.
+    pub was_held_upstream: bool,
     /// The input and output tokens that the attempt really used, if they are known.
     pub tokens: Option<f64>,
     /// The engine's token counts, if the reply was completed.
@@ -88,6 +90,7 @@ impl LeaseOutcome {
         is_unreachable: false,
         is_down: false,
         is_credential_refused: false,
+        was_held_upstream: false,
         tokens: None,
         usage: None,
         first_token: None,

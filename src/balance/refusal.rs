@@ -2,7 +2,12 @@
 
 use std::time::Duration;
 
-use crate::call::error::{Code, Error};
+use http::HeaderValue;
+
+use crate::{
+    call::error::{Code, Error},
+    protocol::headers,
+};
 
 const DEFAULT_RETRY_AFTER: Duration = Duration::from_secs(1);
 const MIN_RETRY_AFTER: Duration = Duration::from_millis(250);
@@ -70,7 +75,7 @@ impl Refusal {
                 if limit.is_none_or(|limit| limit == WaitLimit::Ttft) { Code::Overloaded } else { Code::QueueTimeout },
                 format!(
                     "the KV memory of pool `{pool}` had no room for this conversation within {}; try again shortly, and it keeps its place in line",
-                    limit.map_or("the bounds of the queue", WaitLimit::name)
+                    limit.map_or("`queue.max_requests` and `queue.max_bytes`", WaitLimit::name)
                 ),
                 DEFAULT_RETRY_AFTER,
             ),
@@ -105,7 +110,11 @@ impl Refusal {
                 wait.max(DEFAULT_RETRY_AFTER),
             ),
         };
-        Error::new(code, message).retry_in(wait + wait.min(MAX_JITTERED_WAIT).mul_f64(jitter / 2.0))
+        let mut error = Error::new(code, message).retry_in(wait + wait.min(MAX_JITTERED_WAIT).mul_f64(jitter / 2.0));
+        if matches!(self, Self::Held(_)) {
+            error.headers.insert(headers::HELD, HeaderValue::from_static("true"));
+        }
+        error
     }
 }
 

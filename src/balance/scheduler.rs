@@ -6,6 +6,7 @@
 
 mod deadlines;
 mod holding;
+mod removal;
 
 use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
@@ -14,10 +15,9 @@ use tokio::time::Instant;
 use self::holding::HeldSessions;
 use super::{
     backend_set::{Admission, BackendSet, Placement},
-    fair_queue::{FairQueue, QueueBound, QueueKey},
+    fair_queue::{FairQueue, QueueKey},
     grant::{Decision, LeaseOutcome, SlotGrant},
     load_shedding::{LoadShedder, TtftDeadline},
-    picker::RoutingReason,
     refusal::{Refusal, WaitLimit},
     request::PickRequest,
 };
@@ -46,6 +46,7 @@ const HANDICAP_FACTOR: f64 = 4.0;
 const MAX_HANDICAP: Duration = Duration::from_secs(5);
 
 /// What became of a request on arrival.
+#[expect(clippy::large_enum_variant, reason = "a grant is the usual case, and is not stored")]
 pub enum Arrival {
     Decided(Decision),
     Queued(QueueTicket),
@@ -192,9 +193,9 @@ impl<W> Scheduler<W> {
         let fits_in_queue = self.queued() + self.held.len() < bounds.max_requests.0 as usize
             && self.queue.bytes() + self.held.bytes() + request.claim.bytes <= bounds.max_bytes.0;
         let may_wait = fits_in_queue && !selective_wait.is_zero();
-        let session = self.admit_session(&request, now);
-        let (admission, prefill_tokens) =
-            match place(&mut self.backends, &request, &session, self.held.len(), may_wait, now) {
+        let admission = self.admit_session(&request, now);
+        let (verdict, prefill_tokens) =
+            match self.backends.place_admitted(&request, &admission, self.held.len(), may_wait, now) {
                 Placement::Decided(Ok(grant)) => return Arrival::Decided(Ok(grant)),
                 Placement::Decided(Err(refusal)) => (Err(refusal), 0.0),
                 Placement::Wait { prefill_tokens, by_choice: true } => {
@@ -205,7 +206,7 @@ impl<W> Scheduler<W> {
                     (self.admit_to_queue(&request, prefill_tokens, now), prefill_tokens)
                 }
             };
-        let waiter = match admission {
+        let waiter = match verdict {
             Ok(ttft_deadline) => QueuedRequest {
                 request,
                 arrived: now,
@@ -220,8 +221,15 @@ impl<W> Scheduler<W> {
         };
         let next_tick = self.next_event(&waiter, now).min(now + TICK_INTERVAL);
         self.is_next_tick_too_late |= self.next_tick.is_none_or(|planned| next_tick < planned);
-        let ticket = if let Admission::Hold(tokens) = session {
-            self.hold(waiter, tokens, None, now)
+        let ticket = if let Admission::Hold(tokens) = admission {
+            let is_oversized = waiter.request.claim.bytes > bounds.max_bytes.0;
+            let ticket = self.hold(waiter, tokens, None, now);
+            // If there is room for it, the bounds of the queue do not matter.
+            self.dispatch_held(now, decided);
+            if is_oversized {
+                self.refuse(ticket, Refusal::QueueFull, now, decided);
+            }
+            ticket
         } else if waiter.request.tried.is_empty() {
             let handicap = self.handicap(prefill_tokens).min(selective_wait / 2);
             QueueTicket::First(self.queue.push(waiter.request.claim, now + handicap, waiter))
@@ -241,7 +249,7 @@ impl<W> Scheduler<W> {
             QueueTicket::First(key) => self.held.moved_from(key).unwrap_or(ticket),
             _ => ticket,
         };
-        if self.remove(ticket, now).is_some() && self.backends.is_cold() {
+        if self.remove(ticket, false, now).is_some() && self.backends.is_cold() {
             self.refused.add(1.0, now);
         }
     }
@@ -280,7 +288,7 @@ impl<W> Scheduler<W> {
         {
             match step {
                 QueueStep::Decide(Ok(grant)) => {
-                    decided.extend(self.queue.serve(key).map(|waiter| (waiter.notifier, Ok(grant))))
+                    decided.extend(self.queue.serve(key).map(|waiter| (waiter.notifier, Ok(grant))));
                 }
                 QueueStep::Decide(Err(refusal)) => self.refuse(QueueTicket::First(key), refusal, now, decided),
                 QueueStep::Hold(tokens) => {
@@ -331,17 +339,23 @@ impl<W> Scheduler<W> {
                 continue;
             }
             // The memory may have filled while it waited for a slot.
-            let session = self.backends.admit(&waiter.request, self.is_anyone_held(), now);
-            if let Admission::Hold(tokens) = session {
+            let admission = self.backends.admit(&waiter.request, self.is_anyone_held(), now);
+            if let Admission::Hold(tokens) = admission {
                 return Some((key, QueueStep::Hold(tokens)));
             }
             let may_wait = passed < lookahead && now < waiter.selective_until;
-            match place(&mut self.backends, &waiter.request, &session, self.held.len(), may_wait, now) {
+            match self.backends.place_admitted(&waiter.request, &admission, self.held.len(), may_wait, now) {
                 Placement::Decided(decision) => {
                     let queue_charge = Some(waiter.request.claim);
                     return Some((key, QueueStep::Decide(decision.map(|grant| SlotGrant { queue_charge, ..grant }))));
                 }
-                Placement::Wait { by_choice, .. } => passed += usize::from(by_choice),
+                Placement::Wait { by_choice, .. } => {
+                    passed += usize::from(by_choice || !matches!(admission, Admission::Anywhere));
+                }
+            }
+            // Waiters that are bound to full backends could otherwise make each change scan the whole queue.
+            if passed > 2 * MAX_LOOKAHEAD {
+                break;
             }
         }
         None
@@ -369,95 +383,10 @@ impl<W> Scheduler<W> {
         if waiter.selective_until > now { expiry.min(waiter.selective_until) } else { expiry }
     }
 
-    fn expire(&mut self, now: Instant, decided: &mut Vec<(W, Decision)>) {
-        let expiries = self.waiters().map(|(ticket, waiter)| (ticket, self.expiry(waiter, now)));
-        for (ticket, (_, limit)) in expiries.filter(|(_, (at, _))| *at <= now).collect::<Vec<_>>() {
-            self.refuse(ticket, Refusal::TimedOut(limit), now, decided);
-        }
-    }
-
-    /// Sheds waiters until the queue is back within its bounds, which `newcomer` may have exceeded.
-    fn shed(&mut self, newcomer: QueueTicket, now: Instant, decided: &mut Vec<(W, Decision)>) {
-        let bounds = self.backends.policy.queue;
-        let max_requests = bounds.max_requests.0 as usize;
-        loop {
-            let is_too_long = self.queued() + self.held.len() > max_requests;
-            if !is_too_long && self.queue.bytes() + self.held.bytes() <= bounds.max_bytes.0 {
-                return;
-            }
-            let bound =
-                if is_too_long { QueueBound::Requests(max_requests) } else { QueueBound::Bytes(bounds.max_bytes.0) };
-            let is_mostly_held =
-                if is_too_long { self.held.len() > self.queued() } else { self.held.bytes() > self.queue.bytes() };
-            let victim = if is_mostly_held {
-                self.last_held(now)
-            } else {
-                self.queue.shed_victim(bound).map(QueueTicket::First)
-            };
-            let victim = victim.unwrap_or(newcomer);
-            self.refuse(victim, Refusal::QueueFull, now, decided);
-            // If a reload has lowered the bounds, refuse newcomers, but do not shed all who were admitted before.
-            if victim == newcomer || is_too_long && self.queue.bytes() + self.held.bytes() <= bounds.max_bytes.0 {
-                return;
-            }
-        }
-    }
-
-    fn refuse(&mut self, ticket: QueueTicket, refusal: Refusal, now: Instant, decided: &mut Vec<(W, Decision)>) {
-        self.refused.add(1.0, now);
-        let refusal = match (ticket, refusal) {
-            (QueueTicket::Held(_), Refusal::QueueFull) => Refusal::Held(None),
-            (QueueTicket::Held(_), Refusal::TimedOut(limit)) if limit != WaitLimit::ColdStart => {
-                Refusal::Held(Some(limit))
-            }
-            _ => refusal,
-        };
-        decided.extend(self.remove(ticket, now).map(|waiter| (waiter.notifier, Err(refusal))));
-    }
-
-    fn remove(&mut self, ticket: QueueTicket, now: Instant) -> Option<QueuedRequest<W>> {
-        match ticket {
-            QueueTicket::Retry(serial) => self.retries.remove(&serial),
-            QueueTicket::First(key) => self.queue.remove(key),
-            QueueTicket::Held(serial) => {
-                self.keep_place(serial, now);
-                self.held.remove(serial)
-            }
-        }
-    }
-
     fn waiters(&self) -> impl Iterator<Item = (QueueTicket, &QueuedRequest<W>)> {
         let retries = self.retries.iter().map(|(serial, retry)| (QueueTicket::Retry(*serial), retry));
         retries.chain(self.queue.iter().map(|(key, waiter)| (QueueTicket::First(key), waiter))).chain(self.held.iter())
     }
-}
-
-/// Places a request as far as session admission allows. One that must be held waits by choice: no slot is lacking.
-fn place(
-    backends: &mut BackendSet,
-    request: &PickRequest,
-    admission: &Admission,
-    held_sessions: usize,
-    may_wait: bool,
-    now: Instant,
-) -> Placement {
-    let only = match admission {
-        Admission::Anywhere => None,
-        Admission::Among(positions) | Admission::Cached(positions, _) => Some(&**positions),
-        Admission::Hold(tokens) => return Placement::Wait { prefill_tokens: *tokens, by_choice: true },
-    };
-    let mut placement = backends.place(request, only, may_wait, now);
-    if let Placement::Decided(Ok(grant)) = &mut placement {
-        grant.session.iter_mut().for_each(|session| session.held_sessions = held_sessions as u64);
-        // The picker calls a sole candidate the home.
-        if matches!(admission, Admission::Cached(..))
-            && grant.reason == RoutingReason::Home
-            && backends.states().len() > 1
-        {
-            grant.reason = RoutingReason::Prefix;
-        }
-    }
-    placement
 }
 
 #[cfg(test)]

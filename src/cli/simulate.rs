@@ -25,6 +25,11 @@ const MAX_SESSIONS: u32 = 16_384;
 const MAX_DURATION: Duration = Duration::from_hours(24);
 
 #[derive(clap::Args)]
+#[command(group = clap::ArgGroup::new("closed_loop")
+    .args(["sessions", "duration", "max_pause", "shared_tokens", "max_context"])
+    .multiple(true)
+    .requires_all(["sessions", "trace"])
+    .conflicts_with_all(["workload", "requests", "load", "poisson", "block_tokens", "output_tokens"]))]
 pub struct SimulateArgs {
     /// The policy to simulate. Its pool settings and slo apply; its environment variables need not be set
     #[arg(long, value_name = "FILE")]
@@ -44,17 +49,10 @@ pub struct SimulateArgs {
     #[command(flatten, next_help_heading = "Traffic")]
     source: WorkloadArgs,
     /// Replay a folder of agent sessions in a closed loop, with this many under way at any time
-    #[arg(long, value_name = "N", requires = "trace", help_heading = "Agent sessions")]
-    #[arg(conflicts_with_all = ["workload", "requests", "load", "poisson", "block_tokens", "output_tokens"])]
+    #[arg(long, value_name = "N", help_heading = "Agent sessions")]
     sessions: Option<Count>,
     /// How long to run. About the first quarter is a warm-up, and is not counted
-    #[arg(
-        long,
-        value_name = "DURATION",
-        default_value = "25m",
-        requires = "sessions",
-        help_heading = "Agent sessions"
-    )]
+    #[arg(long, value_name = "DURATION", default_value = "25m", help_heading = "Agent sessions")]
     duration: Time,
     #[command(flatten, next_help_heading = "Agent sessions")]
     replay: ReplayArgs,

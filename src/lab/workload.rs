@@ -14,6 +14,7 @@ use super::engine::{EngineCapacity, KvCache, block_keys};
 use crate::policy::units::{Count, parse_amount};
 
 const MAX_REQUESTS: u32 = 2_000_000;
+const DEFAULT_BLOCK_TOKENS: u32 = 512;
 const MIN_BLOCK_TOKENS: u32 = 8;
 const MAX_BLOCK_TOKENS: u32 = 4096;
 const MAX_SECONDS: f64 = 1e8;
@@ -40,9 +41,9 @@ pub struct WorkloadArgs {
     /// Use Poisson arrivals instead of the trace's timestamps
     #[arg(long)]
     poisson: bool,
-    /// The number of tokens that each hash id stands for
-    #[arg(long, value_name = "TOKENS", default_value = "512")]
-    block_tokens: Count,
+    /// The number of tokens that each hash id stands for [default: 512, or 64 for a recording]
+    #[arg(long, value_name = "TOKENS")]
+    block_tokens: Option<Count>,
     /// Give every response this length
     #[arg(long, value_name = "TOKENS")]
     output_tokens: Option<Count>,
@@ -95,7 +96,8 @@ impl WorkloadArgs {
     ///
     /// If a flag is out of range, or the trace cannot be read. An error in the trace names its line.
     pub fn workload(&self, engines: usize, capacity: &EngineCapacity) -> Result<SimulationWorkload, String> {
-        if self.block_tokens.0 > MAX_BLOCK_TOKENS || self.block_tokens.0 < MIN_BLOCK_TOKENS {
+        let mut block_tokens = self.block_tokens.map(|count| count.0);
+        if block_tokens.is_some_and(|tokens| !(MIN_BLOCK_TOKENS..=MAX_BLOCK_TOKENS).contains(&tokens)) {
             return Err(format!("--block-tokens must be from {MIN_BLOCK_TOKENS} to {MAX_BLOCK_TOKENS}"));
         }
         if self.requests.is_some_and(|count| count.0 > MAX_REQUESTS) {
@@ -103,7 +105,7 @@ impl WorkloadArgs {
         }
         let (mut random, count) = (fastrand::Rng::with_seed(self.seed), self.requests.map(|count| count.0 as usize));
         let mut requests = match (&self.trace, self.workload) {
-            (Some(path), _) => trace::read(path, count.unwrap_or(usize::MAX), self.block_tokens.0)?,
+            (Some(path), _) => trace::read(path, count.unwrap_or(usize::MAX), &mut block_tokens)?,
             (None, kind) => {
                 kind.unwrap_or(SyntheticWorkload::Agents).requests(count.unwrap_or(250 * engines), engines, &mut random)
             }
@@ -118,8 +120,12 @@ impl WorkloadArgs {
             }
         }
 
-        let mut workload =
-            SimulationWorkload { requests, block_tokens: self.block_tokens.0, pooled_hit_rate: 0.0, load: None };
+        let mut workload = SimulationWorkload {
+            requests,
+            block_tokens: block_tokens.unwrap_or(DEFAULT_BLOCK_TOKENS),
+            pooled_hit_rate: 0.0,
+            load: None,
+        };
         workload.pooled_hit_rate = workload.hit_rate(engines, capacity);
         let busy = workload.min_service_seconds(capacity) / engines as f64;
         let load = self.load.or(self.trace.is_none().then_some(DEFAULT_LOAD));

@@ -70,8 +70,8 @@ impl Dispatch {
             }
             Err(mut error) => {
                 error.served = Some(served(false));
-                let was_held_upstream = error.fault == Fault::Busy && lease.grant.held_upstream.is_some();
-                lease.release(classifier.classify(&error, Instant::now()));
+                let was_held_upstream = error.fault == Fault::Busy && error.headers.contains_key(headers::HELD);
+                lease.release(LeaseOutcome { was_held_upstream, ..classifier.classify(&error, Instant::now()) });
                 // The session keeps its place in that gateway's line, which a retry elsewhere would lose.
                 if was_held_upstream {
                     error.fault = Fault::Refusal;

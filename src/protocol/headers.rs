@@ -16,6 +16,7 @@ pub const BACKEND: HeaderName = HeaderName::from_static("x-sluicegate-backend");
 pub const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
 pub const FALLBACK: HeaderName = HeaderName::from_static("x-sluicegate-fallback");
 pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
+pub const HELD: HeaderName = HeaderName::from_static("x-sluicegate-held");
 pub const LOAD: HeaderName = HeaderName::from_static("x-sluicegate-load");
 pub const MODEL: HeaderName = HeaderName::from_static("x-sluicegate-model");
 pub const PRIORITY: HeaderName = HeaderName::from_static("x-sluicegate-priority");

@@ -13,6 +13,7 @@ use crate::{
 };
 
 #[derive(Serialize)]
+#[expect(clippy::struct_excessive_bools, reason = "they are fields of the log")]
 struct AccessLogLine<'a> {
     #[serde(serialize_with = "display")]
     time: Rfc3339Timestamp,
@@ -33,6 +34,8 @@ struct AccessLogLine<'a> {
     backend: Option<&'a str>,
     attempts: usize,
     replayed: bool,
+    #[serde(skip_serializing_if = "Not::not")]
+    held: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     cache: Option<&'static str>,
     #[serde(skip_serializing_if = "Vec::is_empty")]
@@ -77,6 +80,7 @@ pub fn write_line(buffer: &mut Vec<u8>, finished: &Finished<'_>, totals: &PhaseT
         backend: record.dispatches().next_back().map(|dispatch| &*dispatch.backend.url),
         attempts: record.calls().count(),
         replayed: record.is_replay,
+        held: record.attempts.iter().any(|attempt| attempt.was_held),
         cache: record.cache_result.map(CacheResult::name),
         failures: record
             .attempts

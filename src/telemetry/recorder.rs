@@ -94,7 +94,7 @@ impl Recorder {
         }
         drop(state);
         if telemetry.is_recording.load(Relaxed)
-            && let Ok(Some(recording)) = &*telemetry.recording.read()
+            && let Some(recording) = telemetry.recording()
         {
             recording.record(finished);
         }

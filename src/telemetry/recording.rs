@@ -4,9 +4,9 @@
 //! Rows go through a [`LogWriter`], so a slow or full disk costs rows and never delays a request.
 
 use std::{
-    fs::{File, OpenOptions},
+    fs::OpenOptions,
     io::{self, Read, Write},
-    os::unix::fs::OpenOptionsExt,
+    os::unix::fs::{FileExt, OpenOptionsExt},
     sync::Arc,
     time::{SystemTime, UNIX_EPOCH},
 };
@@ -40,33 +40,39 @@ impl RecordedRequest {
     pub const VERSION: u32 = 1;
 }
 
-/// A recording that is being written.
+/// The writer of recordings. It lasts across reloads, so its key and its count of dropped rows do too.
 pub struct Recording {
-    pub config: RecordConfig,
     key: [u8; 32],
     pub writer: LogWriter,
+    file: RecordingFile,
+}
+
+/// The file that the policy names. It is opened for each write, so an operator may move, remove or empty it.
+#[derive(Clone)]
+struct RecordingFile(Arc<Mutex<FileState>>);
+
+struct FileState {
+    config: RecordConfig,
     /// Why the last write failed, if it did.
-    problem: Arc<Mutex<Option<String>>>,
+    problem: Option<String>,
 }
 
 impl Recording {
-    /// Opens the file, and adds to what it has. The key is that of `previous`, so that its prefixes are still recognised.
-    pub fn start(config: &RecordConfig, previous: Option<&Self>) -> Result<Self, String> {
-        let problem = Arc::default();
-        let start = || {
-            let mut key = [0; 32];
-            getrandom::fill(&mut key).map_err(|error| io::Error::other(error.to_string()))?;
-            let file =
-                BoundedFile { file: open(config)?, max_bytes: config.max_size.0 as u64, problem: Arc::clone(&problem) };
-            io::Result::Ok((previous.map_or(key, |previous| previous.key), LogWriter::start(Box::new(file))?))
-        };
-        let (key, writer) =
-            start().map_err(|error| format!("telemetry.record: cannot write to {}: {error}", config.path.display()))?;
-        Ok(Self { config: config.clone(), key, writer, problem })
+    pub fn start(config: &RecordConfig) -> io::Result<Self> {
+        let mut key = [0; 32];
+        getrandom::fill(&mut key).map_err(|error| io::Error::other(error.to_string()))?;
+        let file = RecordingFile(Arc::new(Mutex::new(FileState { config: config.clone(), problem: None })));
+        Ok(Self { key, writer: LogWriter::start(Box::new(file.clone()))?, file })
+    }
+
+    /// Writes to this file from now on. It is tried at once, so that a mistake shows before any request does.
+    pub fn set_file(&self, config: &RecordConfig) {
+        *self.file.0.lock() = FileState { config: config.clone(), problem: None };
+        drop(self.file.clone().write(&[]));
     }
 
     pub fn problem(&self) -> Option<String> {
-        self.problem.lock().clone()
+        self.file.0.lock().problem.clone()
     }
 
     pub fn record(&self, finished: &Finished<'_>) {
@@ -97,43 +103,37 @@ impl Recording {
     }
 }
 
-fn open(config: &RecordConfig) -> io::Result<File> {
+/// Adds all of `rows` or none, so that the file never ends in half a row.
+fn append(config: &RecordConfig, rows: &[u8]) -> io::Result<()> {
     // Opening a pipe could block for ever.
     if config.path.metadata().is_ok_and(|metadata| !metadata.is_file()) {
         return Err(io::Error::other("it is not a regular file"));
     }
-    let (file, mut start) =
-        (OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(&config.path)?, Vec::new());
+    let mut file = OpenOptions::new().read(true).append(true).create(true).mode(0o600).open(&config.path)?;
+    let (length, mut start, mut last) = (file.metadata()?.len(), Vec::new(), *b"\n");
     (&file).take(ROW_START.len() as u64).read_to_end(&mut start)?;
-    if ROW_START.starts_with(&start) { Ok(file) } else { Err(io::Error::other("it exists, and is not a recording")) }
-}
-
-/// A file that takes each write whole or not at all, so that it never ends in half a row.
-struct BoundedFile {
-    file: File,
-    max_bytes: u64,
-    problem: Arc<Mutex<Option<String>>>,
-}
-
-impl BoundedFile {
-    fn append(&mut self, rows: &[u8]) -> io::Result<()> {
-        // The length is read each time, since an operator may empty the file.
-        let length = self.file.metadata()?.len();
-        if length + rows.len() as u64 > self.max_bytes {
-            return Err(io::Error::other("it has reached `max_size`"));
-        }
-        self.file.write_all(rows).inspect_err(|_| drop(self.file.set_len(length)))
+    if !ROW_START.starts_with(&start) {
+        return Err(io::Error::other("it exists, and is not a recording"));
     }
+    if length + rows.len() as u64 > config.max_size.0 as u64 {
+        return Err(io::Error::other("it has reached `max_size`"));
+    }
+    // A crash may have cut the last row short. It must not spoil the next one too.
+    file.read_at(&mut last, length.saturating_sub(1))?;
+    let separator: &[u8] = if last == *b"\n" { b"" } else { b"\n" };
+    file.write_all(separator).and_then(|()| file.write_all(rows)).inspect_err(|_| drop(file.set_len(length)))
 }
 
-impl Write for BoundedFile {
+impl Write for RecordingFile {
     fn write(&mut self, rows: &[u8]) -> io::Result<usize> {
-        let result = self.append(rows);
-        let problem = result.as_ref().err().map(ToString::to_string);
-        if std::mem::replace(&mut *self.problem.lock(), problem.clone()).is_none()
+        // The lock is not held while writing, or a stuck disk would block `/status`.
+        let config = self.0.lock().config.clone();
+        let result = append(&config, rows);
+        let problem = result.as_ref().err().map(|error| format!("cannot write to {}: {error}", config.path.display()));
+        if std::mem::replace(&mut self.0.lock().problem, problem.clone()).is_none()
             && let Some(problem) = problem
         {
-            tracing::warn!(problem, "requests are being left out of the recording");
+            tracing::warn!(problem, "requests are being left out of `telemetry.record`");
         }
         result.map(|()| rows.len())
     }

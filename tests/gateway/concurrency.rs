@@ -154,13 +154,16 @@ async fn held_back(kind: &str, opening: &str, has_gauges: bool, silence_ms: Rang
     let mock = net.mock("a", (0..500).map(script));
     mock.lists(kind, &["m"]);
     let (mut gauges, engine, prefix) = (JoinSet::new(), mock.clone(), kind.to_owned());
-    gauges.spawn(async move {
-        while has_gauges {
-            let text = format!("{prefix}:num_requests_running {}\n{prefix}:num_requests_waiting 0\n", engine.working());
-            engine.page("/metrics", Script::bare(200).send(text));
-            sleep(ms(20)).await;
-        }
-    });
+    if has_gauges {
+        gauges.spawn(async move {
+            loop {
+                let text =
+                    format!("{prefix}:num_requests_running {}\n{prefix}:num_requests_waiting 0\n", engine.working());
+                engine.page("/metrics", Script::bare(200).send(text));
+                sleep(ms(20)).await;
+            }
+        });
+    }
     let gate = Arc::new(net.gate("pools: {p: {backends: a, queue: {max_wait: 500ms}}}").await);
     for _ in 0..5 {
         gate.stream().await;

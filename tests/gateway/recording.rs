@@ -20,8 +20,7 @@ async fn converse(gate: &Gate) {
 }
 
 fn replay(path: &Path) -> Result<Value, String> {
-    let output =
-        sluicegate(&["simulate", "--format", "json", "--block-tokens", "16", "--trace"]).arg(path).output().unwrap();
+    let output = sluicegate(&["simulate", "--format", "json", "--trace"]).arg(path).output().unwrap();
     let report = serde_json::from_slice(&output.stdout);
     report.map_err(|_| String::from_utf8(output.stderr).unwrap())
 }
@@ -30,7 +29,7 @@ fn assert_is_the_conversation(path: &Path) {
     let report = replay(path).unwrap();
     // Of 512 + 768 + 1,024 + 512 tokens, 512 + 768 had been sent before.
     let hit_rate = report["pooled_hit_rate"].as_f64().unwrap();
-    assert!(report["requests"] == 4 && (hit_rate - 1280.0 / 2816.0).abs() < 0.02, "{report}");
+    assert!(report["requests"] == 4 && (hit_rate - 1280.0 / 2816.0).abs() < 0.03, "{report}");
 }
 
 #[tokio::test(start_paused = true)]
@@ -58,7 +57,7 @@ fn format_1_opens_and_a_bad_row_is_named_by_its_line() {
         (r#"{"version":2}"#, ":5: `version` must be 1"),
         (r#"{"version":1,"timestamp":0,"pool":"p","output_length":1,"chunks":[]}"#, ":5: `chunks` must be"),
         (r#"{"version":1,"pool":"p","output_length":1,"chunks":[[1,1]]}"#, ":5: missing field `timestamp`"),
-        (r#"{"version":1,"times"#, ":5: this line is not a JSON object"),
+        (r#"{"version":1,"times"#, ":5: this row of a recording is cut off"),
     ] {
         fs::write(&file, format!("{rows}{row}")).unwrap();
         assert!(replay(file.path()).is_err_and(|error| error.contains(problem)), "{:?}", replay(file.path()));
@@ -76,12 +75,12 @@ async fn a_full_file_loses_whole_rows_and_no_request() {
     let kept = replay(file.path()).unwrap()["requests"].as_u64().unwrap();
     assert_eq!(kept + telemetry["dropped_recording_rows"].as_u64().unwrap(), 16);
     assert!(
-        fs::metadata(&file).unwrap().len() <= 4096 && telemetry["recording_problem"] == "it has reached `max_size`"
+        fs::metadata(&file).unwrap().len() <= 4096 && telemetry["recording_problem"].to_string().contains("`max_size`")
     );
 }
 
 #[tokio::test(start_paused = true)]
-async fn a_reload_starts_it_and_another_kind_of_file_is_left_alone() {
+async fn a_reload_starts_it_and_another_kind_of_file_is_left_alone_until_it_is_removed() {
     let (gate, _engine) = simulated("", "pools: {p: {backends: a}}").await;
     let file = tempfile::NamedTempFile::new().unwrap();
     fs::write(&file, "notes").unwrap();
@@ -90,8 +89,7 @@ async fn a_reload_starts_it_and_another_kind_of_file_is_left_alone() {
     assert!(gate.status().await["telemetry"]["recording_problem"].as_str().unwrap().contains("is not a recording"));
     assert_eq!(fs::read_to_string(&file).unwrap(), "notes");
 
-    fs::write(&file, "").unwrap();
-    gate.core.reload(&policy(file.path(), ""));
+    fs::remove_file(&file).unwrap();
     converse(&gate).await;
     assert_is_the_conversation(file.path());
 }

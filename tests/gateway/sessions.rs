@@ -20,10 +20,20 @@ struct Agents {
     key: &'static str,
     /// Whether the whole conversation is one prompt, so that only its prefix shows it to be one.
     is_flat: bool,
+    is_stream: bool,
+    output: u32,
 }
 
-const AGENTS: Agents =
-    Agents { count: 20, tokens: 1000, pause: Duration::from_secs(1), seconds: 240, key: "", is_flat: false };
+const AGENTS: Agents = Agents {
+    count: 20,
+    tokens: 1000,
+    pause: Duration::from_secs(1),
+    seconds: 240,
+    key: "",
+    is_flat: false,
+    is_stream: true,
+    output: 4,
+};
 
 /// One agent's wait for each first token, with its refusals. The last is that of the turn which was open at the end.
 type Waits = Vec<Duration>;
@@ -46,7 +56,7 @@ impl Agents {
         while Instant::now() < end {
             sleep(self.pause.mul_f64(0.5 + random.f64())).await;
             let (body, sent) = (if self.is_flat { chat(&messages.concat()) } else { talk(&messages) }, Instant::now());
-            let body = with(with(body, "stream", true), "max_tokens", 4);
+            let body = with(with(body, "stream", self.is_stream), "max_tokens", self.output);
             let answer = loop {
                 let open = gate.post(CHAT, &body).key(self.key).open().await;
                 if open.answer.status == 200 || Instant::now() >= end {
@@ -88,6 +98,7 @@ async fn under_pressure_far_more_turns_finish_at_any_scale_and_without_a_reporte
         (ENGINE.to_owned(), AGENTS),
         (ENGINE.to_owned(), Agents { is_flat: true, ..AGENTS }),
         (format!("{ENGINE} --no-metrics"), AGENTS),
+        (ENGINE.to_owned(), Agents { is_stream: false, ..AGENTS }),
         (fast.to_owned(), Agents { tokens: 3000, pause: ms(100), seconds: 24, ..AGENTS }),
     ] {
         let admitted = turns_under(&engine, POLICY, agents).await;
@@ -129,6 +140,8 @@ async fn agents_that_never_pause_take_turns_and_keep_their_places_when_refused()
 
         assert!(longest(&waits) < secs(90), "{settings}: {:?}", longest(&waits));
         assert!(waits.iter().all(|waits| waits.len() >= 5), "{settings}");
+        assert_eq!(gate.admin("/page/live").await.json()["bottleneck"]["verdict"], "KV-bound", "{settings}");
+        assert!(gate.log().iter().any(|line| line["held"] == true));
     }
 }
 
@@ -194,6 +207,47 @@ async fn a_new_session_goes_to_the_engine_sidecar_that_has_room() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn an_engine_sidecars_refusal_is_retried_elsewhere_unless_the_session_has_a_place_there() {
+    for (header, calls) in [("x-sluicegate-held", 1), ("x-other", 3)] {
+        let net = Net::default();
+        let mocks = ["a", "b"].map(|name| net.mock(name, [Script::error(503).header(header, "true")]));
+        for mock in &mocks {
+            mock.page("/health", Script::ok().header("x-sluicegate-load", "requests=0, prefill=0, kv_room=-1"));
+        }
+        let gate = net.gate("pools: {p: {backends: [a, b]}}").await;
+        let answer = gate.post(CHAT, &talk(&[text("system", 20), text("task", 1000)])).await;
+        assert_eq!((answer.status.as_u16(), mocks.iter().map(Mock::calls).sum::<usize>()), (503, calls));
+        assert_ne!(answer.header("x-should-retry"), Some("false"));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn where_holding_cannot_help_it_costs_little() {
+    // The answers take long and are not streamed, and no conversation comes back before it has been evicted.
+    let slow = "--cache-tokens 40000 --prefill-rate 10000 --decode-rate 20 --seats 64";
+    let forgetful = Agents { count: 80, pause: secs(60), is_stream: false, output: 100, ..AGENTS };
+    let admitted = turns_under(slow, POLICY, forgetful).await;
+    let free = turns_under(slow, "pools: {p: {backends: a, sessions: off}}", forgetful).await;
+    assert!(admitted > 0.95 * free, "{admitted} {free}");
+
+    // Four engines behind one address miss at any distance.
+    let mut totals = Vec::new();
+    for sessions in ["auto", "off"] {
+        let net = Net::default();
+        for name in ["a", "b", "c", "d"] {
+            net.engine(name, "--cache-tokens 2000 --prefill-rate 10000 --decode-rate 4 --seats 64");
+        }
+        let _balancer = net.named_gate("all", "pools: {p: {backends: [a, b, c, d], routing: round_robin}}").await;
+        let policy = format!("pools: {{p: {{backends: all, sessions: {sessions}, health: {{path: /v1/models}}}}}}");
+        let gate = Arc::new(net.gate(&policy).await);
+        let agents = Agents { count: 7, ..AGENTS }.start(std::slice::from_ref(&gate));
+
+        totals.push(turns(&agents.await.unwrap()));
+    }
+    assert!(totals[0] > 0.9 * totals[1], "{totals:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn it_shows_itself_and_a_reload_that_turns_it_off_lets_everyone_in() {
     let (gate, _engine) =
         simulated(ENGINE, "{pools: {p: {backends: a, queue: {max_wait: 5m}}}, slo: {total: 3s}}").await;
@@ -226,7 +280,9 @@ async fn held_turns_are_within_the_queues_bounds_and_leave_with_their_callers() 
     let turn = |topic: usize| talk(&[text("system", 20), text(topic + 100, 3000), "a".to_owned(), "b".to_owned()]);
     let mut callers: Vec<_> = (0..6).map(|topic| gate.post(CHAT, &turn(topic)).spawn()).collect();
     settle().await;
-    callers.pop().unwrap().await.unwrap().assert_error(503, "overloaded", "KV memory");
+    let refused = callers.pop().unwrap().await.unwrap();
+    refused.assert_error(503, "overloaded", "KV memory");
+    assert_eq!(refused.header("x-sluicegate-held"), Some("true"));
     assert_eq!(gate.status().await["pools"]["p"]["held_sessions"], 3);
     callers.iter().for_each(JoinHandle::abort);
     agents.abort();

@@ -116,8 +116,11 @@ fn a_closed_loop_of_sessions_shows_what_admission_gains() {
 fn a_mistake_in_a_folder_of_sessions_is_named() {
     for (flags, file, problem) in [
         ("", session(), "add --sessions"),
+        ("--duration 1m --load 0.5", session(), "cannot be used with"),
+        ("--max-pause 1s", session(), "--sessions"),
+        ("--sessions 1 --duration 1s", session(), "no turn finished"),
         ("--sessions 2 --max-context 100", session(), "fits in --max-context"),
-        ("--sessions 2", "{\"block_size\": 16,\n\"requests\": [{\"out\": -1}]}".to_owned(), "at line 2"),
+        ("--sessions 2", "{\"block_size\": 16,\n\"requests\": [{\"out\": []}]}".to_owned(), "at line 2"),
         ("--sessions 2", r#"{"block_size": 16, "requests": [{"out": 1}]}"#.to_owned(), "a.json: request 1: `hash_ids`"),
         ("--sessions 2", r#"{"block_size": 0, "requests": []}"#.to_owned(), "a.json: `block_size`"),
     ] {

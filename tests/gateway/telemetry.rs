@@ -291,3 +291,23 @@ async fn prompts_answers_and_keys_are_recorded_nowhere() {
     }
     assert_eq!((gate.log().len(), &gate.log()[0]["model"]), (2, &json!(model)));
 }
+
+#[tokio::test(start_paused = true)]
+async fn the_queue_span_shows_session_admission() {
+    let net = Net::default();
+    net.engine("a", "--cache-tokens 2000 --prefill-rate 1000 --decode-rate 1");
+    let (engine, collector) = (Mock::new([]), net.mock("jaeger", [Script::bare(200)]));
+    let traced = Traced { gate: net.gate(&policy("a", "")).await, engine, collector };
+    let turn =
+        |topic| with(talk(&[text("system", 20), text(topic, 1500), "a".to_owned(), "b".to_owned()]), "stream", true);
+    traced.gate.post(CHAT, &turn("resident")).await;
+    let resident = traced.gate.post(CHAT, &turn("resident")).open().await;
+    tokio::join!(traced.gate.post(CHAT, &turn("held")).into_future(), resident.finish());
+
+    let spans = traced.spans().await;
+    let names = ["session.resident", "session.held", "resident_sessions", "held_sessions"];
+    let queues: Vec<_> = spans.iter().filter(|span| span.name == "queue").collect();
+    let seen = |span| json!(names.map(|name| attribute(span, &format!("sluicegate.{name}"))));
+    assert_eq!([seen(queues[1]), seen(queues[2])], [json!([true, null, 1, 0]), json!([false, true, 2, 0])]);
+    assert!((1500..1600).contains(&attribute(queues[1], "sluicegate.working_set_tokens").as_u64().unwrap()));
+}

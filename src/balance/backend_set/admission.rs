@@ -3,12 +3,13 @@
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::BackendSet;
+use super::{BackendSet, Placement};
 use crate::{
     balance::{
         backend_state::BackendState,
         concurrency_limit::LimitSignal,
         grant::{LeaseOutcome, SlotGrant},
+        picker::RoutingReason,
         request::PickRequest,
         sessions::{self, KnownSession, Residence},
     },
@@ -56,15 +57,15 @@ impl BackendSet {
             return Admission::Anywhere;
         }
         let Some(session) = self.sessions.recognise(&request.hints.prefix) else { return Admission::Anywhere };
+        if request.prompt_tokens < SHORT_SHARE * self.mean_resident_tokens(now) {
+            return Admission::Anywhere;
+        }
         let cached: SmallVec<[_; 8]> = eligible.iter().map(|(at, state)| (*at, state.memory.cached(request))).collect();
         let best = cached.iter().map(|(_, cached)| *cached).max_by(|a, b| a.tokens.total_cmp(&b.tokens));
         let best = best.unwrap_or_default();
         if 2.0 * best.tokens >= request.prompt_tokens && session.refused.is_none() {
             let holders = cached.iter().filter(|(_, cached)| cached.tokens >= NEARLY_BEST * best.tokens);
             return Admission::Cached(holders.map(|(position, _)| *position).collect(), best.residence);
-        }
-        if request.prompt_tokens < SHORT_SHARE * self.mean_resident_tokens(now) {
-            return Admission::Anywhere;
         }
         // What a backend has of another conversation's prefix, such as a system prompt, takes no more room.
         let shared = cached.iter().filter(|(_, cached)| cached.residence.is_none()).map(|(_, cached)| cached.tokens);
@@ -82,11 +83,14 @@ impl BackendSet {
         let room = |state: &BackendState| state.reported_kv_room.unwrap_or(f64::INFINITY);
         let with_room =
             |tokens: f64| eligible.iter().filter(move |(_, state)| room(state) >= tokens).map(|(at, _)| *at);
-        let session = self.sessions.recognise(&request.hints.prefix).unwrap_or_default();
+        let known = self.sessions.recognise(&request.hints.prefix);
+        let session = known.unwrap_or_default();
         let may_move = session.refused.is_some() && with_room(request.prompt_tokens).next().is_some();
         match eligible.iter().find(|(_, state)| session.backend == Some(state.backend.id)) {
-            Some((position, _)) if !may_move => Admission::Cached([*position].into_iter().collect(), None),
+            Some((position, _)) if !may_move => Admission::Among([*position].into_iter().collect()),
             Some(_) => Admission::Among(with_room(request.prompt_tokens).collect()),
+            // Another gateway has sent its earlier turns, to its home.
+            None if known.is_some() || request.hints.session.is_some() => Admission::Anywhere,
             None => {
                 // The roomier half and not the roomiest, since many gateways act on the same reports.
                 let mut rooms: SmallVec<[f64; 8]> = eligible.iter().map(|(_, state)| room(state)).collect();
@@ -94,6 +98,36 @@ impl BackendSet {
                 Admission::Among(with_room(median).collect())
             }
         }
+    }
+
+    /// Places a request as far as session admission allows. One that must be held waits by choice: no slot is lacking.
+    pub fn place_admitted(
+        &mut self,
+        request: &PickRequest,
+        admission: &Admission,
+        held_sessions: usize,
+        may_wait: bool,
+        now: Instant,
+    ) -> Placement {
+        let only = match admission {
+            Admission::Anywhere => None,
+            // What is cached there is only a shared prefix, which is not worth waiting long for.
+            Admission::Cached(_, None) if !may_wait => None,
+            Admission::Among(positions) | Admission::Cached(positions, _) => Some(&**positions),
+            Admission::Hold(tokens) => return Placement::Wait { prefill_tokens: *tokens, by_choice: true },
+        };
+        let mut placement = self.place(request, only, may_wait, now);
+        if let Placement::Decided(Ok(grant)) = &mut placement {
+            grant.session.iter_mut().for_each(|session| session.held_sessions = held_sessions as u64);
+            // The picker calls a sole candidate the home.
+            if matches!(admission, Admission::Cached(..))
+                && grant.reason == RoutingReason::Home
+                && self.states().len() > 1
+            {
+                grant.reason = RoutingReason::Prefix;
+            }
+        }
+        placement
     }
 
     fn mean_resident_tokens(&self, now: Instant) -> f64 {
@@ -146,7 +180,7 @@ impl BackendSet {
         let admits_sessions = self.admits_sessions();
         let state = &mut self.states[position];
         let is_refused = matches!(outcome.limit_signal, LimitSignal::Busy);
-        if let Some(hints) = grant.held_upstream.as_ref().filter(|_| is_refused) {
+        if let Some(hints) = grant.holdable_prompt.as_ref().filter(|_| outcome.was_held_upstream) {
             let session = KnownSession { backend: Some(state.backend.id), refused: Some((grant.sent_at(), now)) };
             self.sessions.record(&hints.prefix, session);
         }
@@ -155,8 +189,7 @@ impl BackendSet {
         if !admits_sessions || is_refused || state.is_gateway() || is_hosted() {
             state.memory.forget(grant.sent_request.serial);
         } else {
-            let prefill_time = outcome.first_token.unwrap_or(now) - grant.sent_at();
-            state.memory.record_end(grant.sent_request.serial, outcome.usage, prefill_time, now);
+            state.memory.record_end(grant.sent_request, outcome, now);
         }
     }
 }

@@ -207,7 +207,8 @@ impl BackendSet {
             backend: state.backend.clone(),
             session: self.record_turn(request, position, sent_request.serial, now),
             was_held: false,
-            held_upstream: (may_be_held && sessions::is_tracked(&request.hints.prefix)).then(|| request.hints.clone()),
+            holdable_prompt: (may_be_held && sessions::is_tracked(&request.hints.prefix))
+                .then(|| request.hints.clone()),
             reason,
             permit,
             sent_request,

@@ -106,7 +106,7 @@ impl BackendSet {
         }
         // Prefills stall the whole batch, so a reply that ran beside long ones shows the engine's load and not its speed.
         let was_stalled = state.limit.prefill_since(grant.sent_request) / rate > MAX_STALLED_SHARE * decode_seconds;
-        let includes_hold = grant.held_upstream.is_some() && first_token.is_none();
+        let includes_hold = grant.holdable_prompt.is_some() && first_token.is_none();
         if let Some(output) =
             usage.output.filter(|output| *output >= MIN_TOKENS_FOR_TPOT && !was_stalled && !includes_hold)
         {

@@ -174,12 +174,13 @@ impl<W> Scheduler<W> {
         QueueTicket::Held(self.serial)
     }
 
-    /// Remembers the place of a held turn that is about to be refused, or whose caller has left.
-    pub(super) fn keep_place(&mut self, serial: u64, now: Instant) {
+    /// Remembers the place of a held turn that is about to be refused, or whose caller has left. Room is set aside only if it
+    /// `will_return`.
+    pub(super) fn keep_place(&mut self, serial: u64, will_return: bool, now: Instant) {
         let Some(HeldTurn { waiter, claim, .. }) = self.held.turns.get(&serial) else { return };
         let session = KnownSession { backend: None, refused: Some((claim.since, now)) };
         self.backends.sessions.record(&waiter.request.hints.prefix, session);
-        if self.held.absent.is_none_or(|(absent, _)| claim.since < absent.since) {
+        if will_return && self.held.absent.is_none_or(|(absent, _)| claim.since < absent.since) {
             self.held.absent = Some((*claim, now));
         }
     }
@@ -197,7 +198,9 @@ impl<W> Scheduler<W> {
             self.held.absent = None;
         }
         while self.held.len() > 0
-            && let Some((serial, positions)) = self.starved(now).or_else(|| self.next_with_room(now))
+            && let starved = self.starved(now)
+            && let is_forced = starved.is_some()
+            && let Some((serial, positions)) = starved.or_else(|| self.next_with_room(now))
         {
             self.backends.clear_reservations();
             let only = Some(&*positions).filter(|positions| !positions.is_empty());
@@ -211,6 +214,8 @@ impl<W> Scheduler<W> {
             let decision = decision.map(|mut grant| {
                 if let Some(state) = self.backends.state_mut(grant.backend.id) {
                     state.last_admitted = Some((now, state.memory.capacity.prefill_time(tokens).unwrap_or_default()));
+                    state.memory.capacity.record_held_turn();
+                    state.last_forced = is_forced.then_some(now).or(state.last_forced);
                 }
                 grant.session.iter_mut().for_each(|session| session.held_sessions = self.held.len() as u64);
                 grant.was_held = true;
@@ -228,10 +233,11 @@ impl<W> Scheduler<W> {
             return None;
         }
         let interval = self.fill_times(FORCED_INTERVAL);
-        let rested = self.backends.eligible(&oldest.waiter.request.hints, now).filter(|(_, state)| {
-            self.has_slot(state, now) && state.last_admitted.is_none_or(|(at, _)| now - at >= interval)
-        });
-        Some((*serial, rested.map(|(position, _)| position).collect::<Positions>())).filter(|(_, at)| !at.is_empty())
+        let willing = self
+            .backends
+            .eligible(&oldest.waiter.request.hints, now)
+            .filter(|(_, state)| self.has_slot(state, now) && state.last_forced.is_none_or(|at| now - at >= interval));
+        Some((*serial, willing.map(|(position, _)| position).collect::<Positions>())).filter(|(_, at)| !at.is_empty())
     }
 
     /// The first held turn that fits, and the backends that it fits on. There are none if no backend could serve it.
@@ -268,7 +274,7 @@ impl<W> Scheduler<W> {
             let fits = |at: &usize| {
                 rooms[*at] >= states[*at].kv_needed(claim.tokens)
                     && self.has_slot(&states[*at], now)
-                    && (rooms[*at].is_infinite() || is_rested(&states[*at], now))
+                    && is_within_admission_share(&states[*at], rooms[*at], now)
             };
             let positions: Positions = eligible.iter().copied().filter(fits).collect();
             if let Some(serial) = serial.filter(|_| !positions.is_empty() || eligible.is_empty()) {
@@ -285,7 +291,7 @@ impl<W> Scheduler<W> {
         state.limit.has_room(self.backends.policy.concurrency, now)
     }
 
-    /// Whether the waiters that outrank a resident need more room than has already been given up for them.
+    /// Whether the waiters that outrank a resident need more room than there is, or has already been given up for them.
     fn must_yield(&self, request: &PickRequest, residence: Residence, now: Instant) -> bool {
         if !self.is_anyone_held() {
             return false;
@@ -304,7 +310,8 @@ impl<W> Scheduler<W> {
             }
         };
         let wanted: f64 = self.held.claims().map(|(_, claim)| claim).filter(outranks).map(|claim| claim.tokens).sum();
-        wanted > self.backends.states().iter().map(|state| state.memory.usage(now).yielded).sum()
+        let yielded: f64 = self.backends.usable(now).map(|state| state.memory.usage(now).yielded).sum();
+        wanted > yielded + self.backends.usable(now).map(|state| state.memory.room(now)).fold(0.0, f64::max)
     }
 
     /// A multiple of the backends' mean fill time.
@@ -314,7 +321,9 @@ impl<W> Scheduler<W> {
     }
 }
 
-/// Whether a backend may take another held session, as far as [`MAX_ADMISSION_SHARE`] goes.
-fn is_rested(state: &BackendState, now: Instant) -> bool {
-    state.last_admitted.is_none_or(|(at, prefill)| (now - at).mul_f64(MAX_ADMISSION_SHARE) >= prefill)
+/// Whether a backend may take another held session, as far as [`MAX_ADMISSION_SHARE`] goes. That does not apply with half of
+/// its memory free, when the misses are not what slows the residents down.
+fn is_within_admission_share(state: &BackendState, room: f64, now: Instant) -> bool {
+    state.memory.capacity.tokens().is_none_or(|capacity| room >= capacity / 2.0)
+        || state.last_admitted.is_none_or(|(at, prefill)| (now - at).mul_f64(MAX_ADMISSION_SHARE) >= prefill)
 }

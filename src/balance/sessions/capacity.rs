@@ -13,12 +13,18 @@ const MIN_EVIDENCE: i32 = 4;
 const REPORT_TOLERANCE: f64 = 1.5;
 /// With misses and no hits, the capacity is taken to be this share of the nearest miss's distance.
 const MISS_DISCOUNT: f64 = 0.75;
+/// The inferred capacity is at least this many prompts, and this share of the reported one. Misses that are nearer than
+/// that have another cause than eviction, such as several engines behind one address, and only raise the doubt.
+const MIN_PROMPTS: f64 = 2.0;
+const MIN_REPORTED_SHARE: f64 = 0.25;
 /// Admission keeps the distances below the estimate, so one that is too low would never be corrected. It is raised by this
 /// factor at each hit in its upper half, up to the reported capacity, until misses bring it down.
 const PROBE_GROWTH: f64 = 1.005;
-/// Doubt that the cache is an LRU of this size rises with each miss within the capacity, and falls with each hit. So it
-/// grows while under three quarters of those hit. It also fades with every sample, so that admission is tried again.
+/// Doubt that holding helps. It rises with each miss within the capacity and each turn that was held, and falls with each
+/// hit. So it grows while over a quarter of the expected hits miss, or two turns are held for each that hits. It also fades
+/// with every turn, so that admission is tried again.
 const DOUBT_PER_MISS: f64 = 3.0;
+const DOUBT_PER_HELD_TURN: f64 = 0.5;
 const DOUBT_PER_HIT: f64 = -1.0;
 const DOUBT_FADE: f64 = 0.02;
 const MAX_DOUBT: f64 = 64.0;
@@ -30,6 +36,8 @@ pub struct KvCapacity {
     inferred: Option<f64>,
     /// Reuse distances, and whether each was a hit. Newest first.
     reuses: VecDeque<(f64, bool)>,
+    /// The most tokens that have been decoding at once, all of which must have fitted.
+    peak_decoding: f64,
     doubt: f64,
     /// Set when `doubt` reaches its maximum, and cleared when it has halved.
     is_distrusted: bool,
@@ -39,7 +47,7 @@ pub struct KvCapacity {
 }
 
 impl KvCapacity {
-    /// `None` if it is unknown, or does not predict the engine's hits, so that holding anyone would gain nothing.
+    /// `None` if it is unknown, or if holding sessions has not brought hits.
     pub fn tokens(&self) -> Option<f64> {
         self.estimate().filter(|_| !self.is_distrusted)
     }
@@ -71,6 +79,10 @@ impl KvCapacity {
         self.reported = tokens;
     }
 
+    pub fn record_decoding(&mut self, tokens: f64) {
+        self.peak_decoding = self.peak_decoding.max(tokens);
+    }
+
     /// Records a cache miss. Most have also waited behind others, so the engine's own speed is that of the fastest tenth.
     pub fn record_prefill(&mut self, tokens: f64, elapsed: Duration) {
         self.prefill_rates.truncate(MAX_RATE_SAMPLES - 1);
@@ -79,22 +91,36 @@ impl KvCapacity {
         self.prefill_rate = Some(*rates.select_nth_unstable_by(self.prefill_rates.len() / 10, |a, b| b.total_cmp(a)).1);
     }
 
-    /// Records whether a conversation found its last turn cached, after `distance` tokens had been used since.
-    pub fn record_reuse(&mut self, distance: f64, is_hit: bool) {
+    /// Records whether a prompt of `size` tokens found its last turn cached, after `distance` tokens had been used since.
+    pub fn record_reuse(&mut self, size: f64, distance: f64, is_hit: bool) {
         let is_within = self.estimate().is_some_and(|tokens| distance < tokens);
         let change = match (is_within, is_hit) {
             (true, true) => DOUBT_PER_HIT,
             (true, false) => DOUBT_PER_MISS,
             (false, _) => 0.0,
         };
-        self.doubt = (self.doubt + change - DOUBT_FADE).clamp(0.0, MAX_DOUBT);
-        self.is_distrusted = self.doubt >= if self.is_distrusted { MAX_DOUBT / 2.0 } else { MAX_DOUBT };
+        self.add_doubt(change);
         if is_hit && let Some(tokens) = self.inferred.as_mut().filter(|tokens| 2.0 * distance > **tokens) {
             *tokens = (*tokens * PROBE_GROWTH).min(self.reported.unwrap_or(f64::INFINITY).max(*tokens));
         }
         self.reuses.truncate(MAX_REUSE_SAMPLES - 1);
         self.reuses.push_front((distance, is_hit));
-        self.inferred = self.infer().or(self.inferred);
+        let floor = (MIN_PROMPTS * size).max(self.peak_decoding).max(MIN_REPORTED_SHARE * self.reported.unwrap_or(0.0));
+        self.inferred = self.infer().map(|tokens| tokens.max(floor)).or(self.inferred);
+    }
+
+    /// Records a turn that is being sent. It `is_assumed_hit` if it should hit, and the engine will not say whether it did.
+    pub fn record_turn(&mut self, is_assumed_hit: bool) {
+        self.add_doubt(if is_assumed_hit && !self.is_distrusted { DOUBT_PER_HIT } else { -DOUBT_FADE });
+    }
+
+    pub fn record_held_turn(&mut self) {
+        self.add_doubt(DOUBT_PER_HELD_TURN);
+    }
+
+    fn add_doubt(&mut self, change: f64) {
+        self.doubt = (self.doubt + change).clamp(0.0, MAX_DOUBT);
+        self.is_distrusted = self.doubt >= if self.is_distrusted { MAX_DOUBT / 2.0 } else { MAX_DOUBT };
     }
 
     /// `None` if the samples say nothing new.

@@ -32,14 +32,14 @@ fn learned(reported: Option<f64>, is_hit: impl Fn(f64, &mut fastrand::Rng) -> bo
     capacity.set_reported(reported);
     for _ in 0..300 {
         let distance = 3000.0 * random.f64();
-        capacity.record_reuse(distance, is_hit(distance, &mut random));
+        capacity.record_reuse(100.0, distance, is_hit(distance, &mut random));
     }
     capacity.tokens()
 }
 
 #[test]
 fn the_capacity_is_inferred_and_a_report_stands_unless_it_is_far_off() {
-    for reported in [None, Some(400.0), Some(5000.0)] {
+    for reported in [None, Some(400.0), Some(3500.0)] {
         let tokens = learned(reported, |distance, _| distance < 1000.0).unwrap();
         assert!((850.0..1150.0).contains(&tokens), "{reported:?}: {tokens}");
     }
@@ -53,8 +53,10 @@ fn a_cache_that_misses_however_little_it_is_sent_has_no_capacity() {
         let (mut capacity, mut random) = (KvCapacity::default(), fastrand::Rng::with_seed(1));
         capacity.set_reported(Some(1000.0));
         let trusted = (0..1000).filter(|_| {
-            // Admission keeps the distances within the capacity.
-            capacity.record_reuse(capacity.tokens().unwrap_or(3000.0) * random.f64(), random.f64() < hit_rate);
+            // Admission keeps the distances within the capacity, but none is less than the prompt itself.
+            let distance = (capacity.tokens().unwrap_or(3000.0) * random.f64()).max(100.0);
+            capacity.record_turn(false);
+            capacity.record_reuse(100.0, distance, random.f64() < hit_rate);
             capacity.tokens().is_some()
         });
         let trusted = trusted.count();

@@ -10,7 +10,7 @@ use tokio::time::Instant;
 
 use super::KvCapacity;
 use crate::{
-    balance::{fair_queue::QueueClaim, request::PickRequest},
+    balance::{concurrency_limit::SentRequest, fair_queue::QueueClaim, grant::LeaseOutcome, request::PickRequest},
     call::RoutingHints,
     protocol::{prefix::PromptPrefix, reply::Usage},
 };
@@ -24,6 +24,9 @@ const MIN_RESIDENT_SHARE: f64 = 0.5;
 /// A prompt is remembered up to this multiple of the capacity, so that a hit there can show the capacity to be larger.
 const MAX_DISTANCE: f64 = 3.0;
 const MAX_PROMPTS: usize = 512;
+/// A reply that is not streamed hides where its prefill ended, so each output token is counted as this many prefilled
+/// ones. That is high for a GPU, and too fast a prefill rate only means that less is held.
+const PREFILL_TOKENS_PER_OUTPUT_TOKEN: f64 = 250.0;
 /// A prompt continues an earlier one if it contains this share of it.
 const CONTINUED_SHARE: f64 = 0.75;
 
@@ -53,6 +56,7 @@ struct CachedPrompt {
     residence: Option<Residence>,
     /// Whether it ran to its end, so that the engine has certainly cached it.
     is_complete: bool,
+    is_decoding: bool,
     expected_cached: f64,
     reuse: Option<ExpectedReuse>,
 }
@@ -171,6 +175,7 @@ impl WorkingSet {
         let stays = cached.residence.filter(|last| !last.has_yielded && 2.0 * cached.tokens >= request.prompt_tokens);
         let since = stays.map_or(now, |last| last.since);
         let reuse = self.expected_reuse(prefix);
+        self.capacity.record_turn(stays.is_some() && !self.reports_cached);
         self.prompts.retain_mut(|earlier| {
             let common = prefix.common_chunks(&earlier.hints.prefix);
             if earlier.last_used.is_none() || !earlier.is_continued(common) {
@@ -190,14 +195,23 @@ impl WorkingSet {
             untracked_before: 0.0,
             residence: is_conversation.then_some(Residence { owner: request.claim, since, has_yielded: false }),
             is_complete: false,
+            is_decoding: false,
             expected_cached: cached.tokens,
             reuse,
         });
         stays.is_some()
     }
 
-    /// Records the end of any request. `usage` is set if it completed, and `prefill_time` is at least how long that took.
-    pub fn record_end(&mut self, serial: u64, usage: Option<Usage>, prefill_time: Duration, now: Instant) {
+    pub fn record_first_token(&mut self, serial: u64) {
+        let Some(prompt) = self.prompts.iter_mut().find(|prompt| prompt.serial == serial) else { return };
+        prompt.is_decoding = true;
+        let decoding = self.prompts.iter().filter(|prompt| prompt.is_decoding);
+        self.capacity.record_decoding(decoding.map(CachedPrompt::own_tokens).sum());
+    }
+
+    /// Records the end of any request. `outcome.usage` is set if it completed.
+    pub fn record_end(&mut self, request: SentRequest, outcome: LeaseOutcome, now: Instant) {
+        let (serial, usage) = (request.serial, outcome.usage);
         let Usage { input, output, cached } = usage.unwrap_or_default();
         let [input, output, cached] = [input, output, cached].map(|count| count.map(|count| count as f64));
         self.reports_cached |= cached.is_some_and(|cached| cached > 0.0);
@@ -209,10 +223,16 @@ impl WorkingSet {
         prompt.prompt_tokens = input.unwrap_or(prompt.prompt_tokens);
         let prefilled = prompt.prompt_tokens - cached.unwrap_or(prompt.expected_cached);
         if usage.is_some() && 2.0 * prefilled > prompt.prompt_tokens {
-            self.capacity.record_prefill(prefilled, prefill_time);
+            let decoded = output.filter(|_| outcome.first_token.is_none()).unwrap_or(0.0);
+            let elapsed = outcome.first_token.unwrap_or(now) - request.sent_at;
+            self.capacity.record_prefill(prefilled + PREFILL_TOKENS_PER_OUTPUT_TOKEN * decoded, elapsed);
         }
         if let Some((reuse, cached)) = prompt.reuse.zip(cached) {
-            self.capacity.record_reuse(reuse.distance, cached >= reuse.share * prompt.prompt_tokens);
+            self.capacity.record_reuse(
+                prompt.prompt_tokens,
+                reuse.distance,
+                cached >= reuse.share * prompt.prompt_tokens,
+            );
         }
         self.push(CachedPrompt {
             output_tokens: output.unwrap_or(0.0),
@@ -220,6 +240,7 @@ impl WorkingSet {
             last_used: Some(now),
             untracked_before: self.untracked_tokens,
             is_complete: usage.is_some(),
+            is_decoding: false,
             ..prompt
         });
     }
@@ -260,8 +281,16 @@ impl WorkingSet {
         }
         self.prompts.push_front(newest);
         let max_distance = MAX_DISTANCE * self.capacity.tokens().unwrap_or(f64::INFINITY);
-        let remembered = self.by_distance().take(MAX_PROMPTS).take_while(|(_, distance)| *distance <= max_distance);
+        let remembered = self.by_distance().take_while(|(_, distance)| *distance <= max_distance);
         self.prompts.truncate(remembered.count().max(1));
+        if self.prompts.len() > MAX_PROMPTS {
+            // One-off requests are forgotten first, and then count as untracked, so that many cannot hide the residents.
+            let one_off =
+                self.prompts.iter().rposition(|prompt| prompt.residence.is_none() && prompt.last_used.is_some());
+            let position = one_off.unwrap_or(MAX_PROMPTS);
+            let tokens = self.prompts.remove(position).map_or(0.0, |prompt| prompt.own_tokens());
+            self.prompts.range_mut(position..).for_each(|older| older.untracked_before -= tokens);
+        }
     }
 }
 

@@ -84,7 +84,7 @@ impl AgentLoad {
             claimed_turns: AtomicUsize::new(0),
             refusals: AtomicUsize::new(0),
         });
-        let (sender, mut finished) = mpsc::unbounded_channel();
+        let (sender, mut finished) = mpsc::channel(self.sessions as usize);
         // Dropping the set stops the sessions, if the benchmark is interrupted.
         let mut sessions = JoinSet::new();
         for index in 0..self.sessions {
@@ -117,7 +117,7 @@ impl SharedLevel {
         index: u32,
         mut text: fastrand::Rng,
         mut pauses: fastrand::Rng,
-        finished: mpsc::UnboundedSender<Result<StreamTimings, String>>,
+        finished: mpsc::Sender<Result<StreamTimings, String>>,
     ) {
         let AgentLoad { sessions, shape, pause, .. } = self.load;
         // The sessions' first conversations are cut short by different amounts, so that they do not all end together.
@@ -136,7 +136,7 @@ impl SharedLevel {
                 let turn = self.run_turn(&conversation, &mut answer).await;
                 let has_failed = turn.is_err();
                 due = Instant::now() + pause.mul_f64(0.5 + pauses.f64());
-                drop(finished.send(turn));
+                drop(finished.send(turn).await);
                 if has_failed {
                     due += DEFAULT_BACKOFF;
                     break;

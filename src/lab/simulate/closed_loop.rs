@@ -40,6 +40,7 @@ pub struct ClosedLoopReport {
     simulated: bool,
     sessions: usize,
     traces: usize,
+    traces_left_out: usize,
     seconds: f64,
     engines: usize,
     sidecars: usize,
@@ -85,6 +86,7 @@ impl Simulation {
             simulated: true,
             sessions: users.sessions,
             traces: users.traces.session_count(),
+            traces_left_out: users.traces.left_out,
             seconds: users.duration.as_secs_f64(),
             engines: self.pool.backends.len(),
             sidecars: self.sidecars,
@@ -134,6 +136,9 @@ impl Simulation {
             due.push(due_time(id, turn));
         }
 
+        if ttfts.is_empty() {
+            return Err("no turn finished after the warm-up; give a longer --duration, or faster engines".to_owned());
+        }
         let seconds = (1.0 - WARMUP_SHARE) * end;
         let [p50, _, p99] = Percentiles::of(ttfts.iter().copied()).map(Percentiles::values).unwrap_or_default();
         let waiting = turns.iter().enumerate().filter(|(id, _)| !fleet.is_answering(*id));
@@ -157,11 +162,10 @@ impl Simulation {
 
 impl Render for ClosedLoopReport {
     fn text(&self) -> String {
-        let Self { sessions, traces, seconds, engines, sidecars, .. } = self;
+        let Self { sessions, traces, traces_left_out, seconds, engines, sidecars, .. } = self;
         let mut lines = vec![
-            format!(
-                "Simulated: sessions {sessions} from {traces} traces over {seconds:.0} s, engines {engines}, sidecars {sidecars}\n"
-            ),
+            format!("Simulated: sessions {sessions} over {seconds:.0} s, engines {engines}, sidecars {sidecars}"),
+            format!("Traces: {traces} used, {traces_left_out} left out as empty or longer than --max-context\n"),
             "routing         sessions  turns/min  output/s   hits  refused  TTFT s: mean     p50     p99     max"
                 .to_owned(),
         ];

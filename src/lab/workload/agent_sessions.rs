@@ -8,7 +8,7 @@ use super::{MAX_BLOCK_TOKENS, MIN_BLOCK_TOKENS, WorkloadRequest};
 use crate::{
     policy::{
         read_text,
-        units::{Count, CountOrZero, TimeOrZero},
+        units::{Count, CountOrZero, TimeOrZero, round_to_u64},
     },
     runtime::hash::xxh3_64_with_seed,
 };
@@ -18,9 +18,14 @@ const MAX_FILE_MIB: usize = 256;
 const MAX_TOTAL_BLOCKS: usize = 64 << 20;
 const MAX_OUTPUT_TOKENS: u32 = 1 << 20;
 
+/// The traces do not say where messages end, so they are cut at fixed positions, which keeps equal prefixes equal. After the
+/// shared system message comes the user's first, and then the assistant's and the user's in turn.
+const FIRST_MESSAGE_BLOCKS: usize = 128;
+const LATER_MESSAGE_BLOCKS: [usize; 2] = [4, 28];
+
 /// The flags that say how sessions are replayed.
 #[derive(Debug, Clone, Copy, clap::Args)]
-#[group(requires = "sessions")]
+
 pub struct ReplayArgs {
     /// Shorten a session's pauses to this
     #[arg(long, value_name = "DURATION", default_value = "120s")]
@@ -43,7 +48,7 @@ struct SessionFile {
 #[derive(Deserialize)]
 struct FileEntry {
     hash_ids: Option<Vec<u64>>,
-    out: Option<u32>,
+    out: Option<f64>,
     think_time: Option<f64>,
     requests: Option<Vec<FileEntry>>,
 }
@@ -65,6 +70,8 @@ pub struct AgentTraces {
     /// The tokens that each hash id stands for.
     pub block_tokens: u32,
     shared_blocks: usize,
+    /// How many files were left out, for a prompt that is too long or for having none.
+    pub left_out: usize,
 }
 
 /// One user, who replays one traced session after another.
@@ -76,8 +83,6 @@ pub struct AgentUser {
     /// Makes the blocks of this replay unlike those of any other.
     salt: u64,
     blocks: Vec<u64>,
-    /// Where each message ends, in blocks. The system message is first, and then the user and the assistant alternate.
-    message_ends: Vec<usize>,
 }
 
 impl AgentTraces {
@@ -87,6 +92,9 @@ impl AgentTraces {
     ///
     /// If a file cannot be read, or none has a session to replay.
     pub fn read(folder: &Path, args: ReplayArgs) -> Result<Self, String> {
+        if folder.is_file() {
+            return Err(format!("{}: is a file, and --sessions needs a folder of agent sessions", folder.display()));
+        }
         let listing = fs::read_dir(folder).and_then(|entries| entries.map(|entry| Ok(entry?.path())).collect());
         let mut paths: Vec<_> = listing
             .map_err(|error| format!("{}: cannot be read as a folder of sessions: {error}", folder.display()))?;
@@ -123,9 +131,12 @@ impl AgentTraces {
             Some(_) if sessions.is_empty() => {
                 Err(format!("{}: no session has requests and fits in --max-context", folder.display()))
             }
-            Some(block_tokens) => {
-                Ok(Self { sessions, block_tokens, shared_blocks: (args.shared_tokens.0 / block_tokens) as usize })
-            }
+            Some(block_tokens) => Ok(Self {
+                left_out: paths.len() - sessions.len(),
+                sessions,
+                block_tokens,
+                shared_blocks: (args.shared_tokens.0 / block_tokens) as usize,
+            }),
         }
     }
 
@@ -139,7 +150,7 @@ impl AgentTraces {
     #[must_use]
     pub fn user(self: &Arc<Self>, random: fastrand::Rng) -> AgentUser {
         let (traces, turns) = (self.clone(), Arc::default());
-        AgentUser { traces, random, turns, next: 0, salt: 0, blocks: Vec::new(), message_ends: Vec::new() }
+        AgentUser { traces, random, turns, next: 0, salt: 0, blocks: Vec::new() }
     }
 }
 
@@ -157,15 +168,22 @@ fn add_turns(
             continue;
         }
         let blocks = entry.hash_ids.ok_or_else(|| problem("`hash_ids` is missing"))?;
-        let output_tokens = entry.out.ok_or_else(|| problem("`out` is missing"))?;
+        let output_tokens =
+            entry.out.filter(|out| *out >= 0.0).ok_or_else(|| problem("`out` must be a number of tokens"))?;
+        let pause = entry.think_time.unwrap_or(0.0);
+        if pause < 0.0 {
+            return Err(problem("`think_time` is negative"));
+        }
         // A prompt that is shorter than one block has no ids.
         if !blocks.is_empty() {
             let kept_blocks = last.iter().zip(&blocks).take_while(|(before, now)| before == now).count();
             turns.push(TracedTurn {
-                pause: entry.think_time.unwrap_or(0.0).clamp(0.0, args.max_pause.0.as_secs_f64()),
+                pause: pause.min(args.max_pause.0.as_secs_f64()),
                 kept_blocks,
                 added_blocks: blocks[kept_blocks..].to_vec(),
-                output_tokens: output_tokens.clamp(1, MAX_OUTPUT_TOKENS),
+                output_tokens: u32::try_from(round_to_u64(output_tokens))
+                    .unwrap_or(u32::MAX)
+                    .clamp(1, MAX_OUTPUT_TOKENS),
             });
             *last = blocks;
         }
@@ -180,18 +198,6 @@ impl AgentUser {
             self.turns = self.traces.sessions[self.random.usize(..self.traces.sessions.len())].clone();
             (self.next, self.salt) = (0, self.random.u64(..));
         }
-        self.advance();
-        let (turn, starts) = (&self.turns[self.next - 1], std::iter::once(&0).chain(&self.message_ends));
-        WorkloadRequest {
-            at: turn.pause,
-            sidecar: 0,
-            blocks: self.blocks.clone(),
-            turns: self.message_ends.iter().zip(starts).map(|(end, start)| end - start).collect(),
-            output_tokens: turn.output_tokens,
-        }
-    }
-
-    fn advance(&mut self) {
         let (turn, shared) = (&self.turns[self.next], self.traces.shared_blocks);
         self.next += 1;
         self.blocks.truncate(turn.kept_blocks);
@@ -200,15 +206,18 @@ impl AgentUser {
             let (id, salt) = if position < shared { (position as u64, 0) } else { (*id, self.salt) };
             self.blocks.push(xxh3_64_with_seed(&id.to_le_bytes(), salt));
         }
-        // The messages that are unchanged stay, and what is new is an answer and then a user's message.
-        let end = self.blocks.len();
-        self.message_ends.retain(|message_end| *message_end <= turn.kept_blocks && *message_end < end);
-        if self.message_ends.is_empty() {
-            self.message_ends.push(shared.min(end - 1));
+        let lengths = [shared, FIRST_MESSAGE_BLOCKS].into_iter().chain(LATER_MESSAGE_BLOCKS.into_iter().cycle());
+        let messages = lengths.scan(self.blocks.len(), |left, length| {
+            let length = (*left > 0).then_some(length.min(*left))?;
+            *left -= length;
+            Some(length)
+        });
+        WorkloadRequest {
+            at: turn.pause,
+            sidecar: 0,
+            turns: messages.collect(),
+            blocks: self.blocks.clone(),
+            output_tokens: turn.output_tokens,
         }
-        if let Some(start) = self.message_ends.last().filter(|_| self.message_ends.len().is_multiple_of(2)) {
-            self.message_ends.push(turn.kept_blocks.max(start + 1).min(end - 1));
-        }
-        self.message_ends.push(end);
     }
 }

@@ -3,13 +3,15 @@
 use super::{WorkloadRequest, trace::MAX_BLOCKS};
 use crate::{policy::units::round_to_u64, runtime::hash::xxh3_64_with_seed, telemetry::RecordedRequest};
 
+/// As fine as a prompt's first chunks.
+pub const DEFAULT_BLOCK_TOKENS: u32 = 64;
 const MAX_OUTPUT_TOKENS: u32 = 1_000_000;
 const MAX_PROMPT_BYTES: u64 = 1 << 32;
 
 /// Parses a row that has a `version`.
 pub fn parse_row(row: serde_json::Value) -> Result<RecordedRequest, String> {
     if row["version"] != RecordedRequest::VERSION {
-        return Err(format!("`version` must be {}; a later release may have written this", RecordedRequest::VERSION));
+        return Err(format!("`version` must be {}, and is {}", RecordedRequest::VERSION, row["version"]));
     }
     let row: RecordedRequest = serde_json::from_value(row).map_err(|error| error.to_string())?;
     let ends = || row.chunks.iter().map(|(end, _)| *end);

@@ -14,8 +14,9 @@ const MAX_FILE_MIB: usize = 1024;
 pub const MAX_BLOCKS: usize = 16 << 10;
 const MAX_OUTPUT_TOKENS: f64 = 1e6;
 
-/// Reads the first `count` requests, sorted by arrival time and shifted to start at zero.
-pub fn read(path: &Path, count: usize, block_tokens: u32) -> Result<Vec<WorkloadRequest>, String> {
+/// Reads the first `count` requests, sorted by arrival time and shifted to start at zero. A recording sets `block_tokens`, if
+/// that is unset.
+pub fn read(path: &Path, count: usize, block_tokens: &mut Option<u32>) -> Result<Vec<WorkloadRequest>, String> {
     let name = path.display();
     if path.is_dir() {
         return Err(format!("{name}: is a folder; to replay a folder of agent sessions, add --sessions N"));
@@ -29,6 +30,12 @@ pub fn read(path: &Path, count: usize, block_tokens: u32) -> Result<Vec<Workload
             Some(row) if row.get("version").is_some() && row.get("hash_ids").is_none() => {
                 recording::parse_row(row).map(|row| recorded.push(row))
             }
+            Some(row) if row.get("block_size").is_some() && row.get("requests").is_some() => {
+                Err("this is an agent session; give its folder as --trace, and add --sessions N".to_owned())
+            }
+            None if line.starts_with(r#"{"version":"#) => {
+                Err("this row of a recording is cut off; delete the line".to_owned())
+            }
             Some(row) => parse_row(&row).map(|request| requests.push(request)),
             None => Err(
                 r#"this line is not a JSON object such as {"timestamp": 0, "output_length": 80, "hash_ids": [0, 1]}"#
@@ -37,7 +44,10 @@ pub fn read(path: &Path, count: usize, block_tokens: u32) -> Result<Vec<Workload
         };
         result.map_err(|problem| format!("{name}:{number}: {problem}"))?;
     }
-    requests.extend(recording::into_requests(&recorded, block_tokens));
+    if !recorded.is_empty() {
+        requests
+            .extend(recording::into_requests(&recorded, *block_tokens.get_or_insert(recording::DEFAULT_BLOCK_TOKENS)));
+    }
     if requests.len() > MAX_REQUESTS as usize {
         return Err(format!("{name}: has more than {MAX_REQUESTS} requests; take fewer with --requests"));
     }

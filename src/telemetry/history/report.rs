@@ -61,6 +61,8 @@ struct TrafficSummary {
     cold_starts: u64,
     #[serde(skip)]
     failed_cold_starts: u64,
+    #[serde(skip)]
+    held_refusals: u64,
     cold_start_ms: Option<Percentiles>,
 }
 
@@ -190,6 +192,7 @@ impl TrafficSummary {
             times_ms: slo.targets().into_iter().enumerate().map(|(at, (name, _))| (name, latencies(at))).collect(),
             cold_starts: series.iter().map(|series| series.counts.cold_starts).sum(),
             failed_cold_starts: series.iter().map(|series| series.counts.failed_cold_starts).sum(),
+            held_refusals: series.iter().map(|series| series.counts.held_refusals).sum(),
             cold_start_ms: Percentiles::weighted(
                 cold.iter().map(|(sample, weight)| (sample.time_in(LatencyCause::ColdStart), *weight)),
             ),

@@ -33,6 +33,8 @@ pub struct SeriesCounts {
     pub cold_starts: u64,
     /// Those among them that failed without ever getting a backend.
     pub failed_cold_starts: u64,
+    /// The requests that were refused while they were held for room in KV memory.
+    pub held_refusals: u64,
 }
 
 /// One worker's unmerged counts for a series, and what it last saw of the series' thresholds. Thresholds only get
@@ -59,6 +61,8 @@ impl SeriesCounts {
         self.answered += usize::from(finished.has_latency());
         if let Some(code) = failure_code(finished) {
             self.failed_cold_starts += u64::from(is_cold && finished.record.dispatches().next().is_none());
+            let last = finished.record.attempts.last().filter(|_| finished.failure().is_some());
+            self.held_refusals += u64::from(last.is_some_and(|attempt| attempt.was_held && attempt.dispatch.is_none()));
             self.add_failures(code, 1);
         }
     }
@@ -133,14 +137,22 @@ impl SeriesBuffer {
     }
 
     pub fn flush_into(&mut self, series: &mut HistorySeries) {
-        let SeriesCounts { requests, failures, output_tokens, answered, cold_starts, failed_cold_starts } =
-            &mut self.counts;
+        let SeriesCounts {
+            requests,
+            failures,
+            output_tokens,
+            answered,
+            cold_starts,
+            failed_cold_starts,
+            held_refusals,
+        } = &mut self.counts;
         let totals = &mut series.counts;
         totals.requests += take(requests);
         totals.output_tokens = totals.output_tokens.saturating_add(take(output_tokens));
         totals.answered += take(answered);
         totals.cold_starts += take(cold_starts);
         totals.failed_cold_starts += take(failed_cold_starts);
+        totals.held_refusals += take(held_refusals);
         for (code, count) in failures {
             totals.add_failures(code, take(count));
         }

@@ -5,7 +5,7 @@
 //! The engines show which case applies: with many gateways, a home has more cached than this gateway sent there.
 //!
 //! ```text
-//! home discount = min(max(2 × √evidence, reuse rate ÷ 8), 0.8)
+//! home discount = min(max(3 × √evidence, reuse rate ÷ 8), 0.8)
 //! ```
 
 /// The weight that earlier samples keep at each new one.
@@ -14,7 +14,7 @@ const DECAY: f64 = 0.99;
 const PRIOR_WEIGHT: f64 = 0.25;
 /// The discount grows with the square root of the evidence. Even a few unexpected hits show that conversations move
 /// between gateways, and each conversation that begins away from its home hides some.
-const EVIDENCE_GAIN: f64 = 2.0;
+const EVIDENCE_GAIN: f64 = 3.0;
 /// The discount also grows with the reuse that the index sees itself, since another gateway may join, or this restart.
 const REUSE_GAIN: f64 = 0.125;
 /// This rate of unexpected hits is ignored: engines match finer blocks than the index does, so there are always a few.

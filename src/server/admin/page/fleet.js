@@ -37,7 +37,7 @@ export function backends(status, view) {
     percent(backend.delivered_cached_tokens, backend.prompt_tokens),
   ]));
   return card("Backends, with counts since the start",
-    table(["Pool / backend", "Engine", "Health", "Breaker", "Load of limit", "Sessions", "Working set", "Attempts", "Failures", "Prefix hits"], rows.slice(0, MAX_ROWS)),
+    table(["Pool / backend", "Engine", "Health", "Breaker", "Load of limit", "Sessions", "Working set of KV memory", "Attempts", "Failures", "Prefix hits"], rows.slice(0, MAX_ROWS)),
     more(rows),
     note(pools.map(([name, pool]) => `${name}: ${pool.queued} queued, ${pool.held_sessions} sessions held`).join(" · ")));
 }

@@ -39,10 +39,12 @@ impl BottleneckDiagnosis {
         let refused = overload_refusals(summary.failures.iter().map(|(code, count)| (*code, *count)))
             / summary.requests.max(1) as f64;
         if refused > TOLERATED_FRACTION {
-            let waits = largest_cause(samples, |cause| matches!(cause, LatencyCause::Queue | LatencyCause::KvMemory));
+            let is_mostly_held = 2.0 * summary.held_refusals as f64 > refused * summary.requests as f64;
+            let (cause, what) =
+                if is_mostly_held { (LatencyCause::KvMemory, "KV memory") } else { (LatencyCause::Queue, "the pool") };
             return Some(diagnosis(
-                waits.map_or(LatencyCause::Queue, |(cause, _)| cause),
-                format!("{:.0}% of requests are refused because the pool is full.", 100.0 * refused),
+                cause,
+                format!("{:.0}% of requests are refused because {what} is full.", 100.0 * refused),
                 true,
             ));
         }
