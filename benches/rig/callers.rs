@@ -30,7 +30,7 @@ pub struct Ask {
 pub struct Fate {
     pub sent: f64,
     pub is_served: bool,
-    /// From before connecting to the first byte of the body: its first token, or its refusal.
+    /// From before connecting to its first token, or its refusal.
     pub first: f64,
     pub total: f64,
     usage: Value,
@@ -55,8 +55,8 @@ pub async fn offer(asks: impl IntoIterator<Item = Result<Ask>>) -> Result<Vec<Fa
     try_join_all(callers).await?.into_iter().collect()
 }
 
-/// Sends one request now, with no time limit. `on_answer` is called for each piece of a successful answer.
-pub async fn call(mut ask: Ask, on_answer: impl Fn()) -> Result<Fate> {
+/// Sends one request now, with no time limit.
+pub async fn call(mut ask: Ask, on_first_token: impl Fn()) -> Result<Fate> {
     let sent = Instant::now();
     let stream = TcpStream::connect(ask.to).await?;
     stream.set_nodelay(true)?;
@@ -70,11 +70,15 @@ pub async fn call(mut ask: Ask, on_answer: impl Fn()) -> Result<Fate> {
 
     let (mut text, mut first) = (Vec::new(), None);
     while let Some(frame) = body.frame().await {
-        first.get_or_insert_with(|| sent.elapsed().as_secs_f64());
-        if head.status == StatusCode::OK {
-            on_answer();
+        let data = frame?.into_data().unwrap_or_default();
+        // SMG sends a comment after 15 s of silence, which is no token.
+        if first.is_none() && (!data.starts_with(b":") || memchr::memmem::find(&data, b"data:").is_some()) {
+            first = Some(sent.elapsed().as_secs_f64());
+            if head.status == StatusCode::OK {
+                on_first_token();
+            }
         }
-        text.extend(frame?.into_data().unwrap_or_default());
+        text.extend(data);
     }
     let (text, total) = (String::from_utf8(text)?, sent.elapsed().as_secs_f64());
     let is_served = head.status == StatusCode::OK && text.trim_end().ends_with("[DONE]");
