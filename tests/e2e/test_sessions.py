@@ -23,7 +23,9 @@ class Run:
 
 def counters(engine):
     text = get(f"{engine.url}/metrics")
-    return [float(re.search(rf"^vllm:prefix_cache_{name}_total\S* (\S+)", text, re.M)[1]) for name in ("hits", "queries")]
+    return [
+        float(re.search(rf"^vllm:prefix_cache_{name}_total\S* (\S+)", text, re.M)[1]) for name in ("hits", "queries")
+    ]
 
 
 def run(server, engine, sessions, seed, seconds=SECONDS):

@@ -58,6 +58,7 @@ pub struct EngineCounts {
 pub(super) struct BatchEntry {
     engine: Arc<SimulatedEngine>,
     id: usize,
+    is_complete: bool,
     pub progress: watch::Receiver<BatchProgress>,
 }
 
@@ -112,7 +113,7 @@ impl SimulatedEngine {
         state.batcher.submit(BatchRequest { id, blocks, prompt_tokens, output_tokens, stalls_after });
         drop(state);
         self.start_stepping();
-        Some(BatchEntry { engine: self.clone(), id, progress })
+        Some(BatchEntry { engine: self.clone(), id, is_complete: false, progress })
     }
 
     fn block_keys(&self, salt: u64, text: &[u8]) -> Vec<u64> {
@@ -153,12 +154,11 @@ impl SimulatedEngine {
     }
 
     fn end_phase(&self, phase: StepPhase, elapsed: Duration) {
-        let EngineState { batcher, listeners, counts, .. } = &mut *self.state.lock();
+        let EngineState { batcher, listeners, .. } = &mut *self.state.lock();
         batcher.end_phase(phase, elapsed, |id, progress| {
             listeners.get(&id).map(|listener| listener.send(progress));
             if progress.is_done {
                 listeners.remove(&id);
-                counts.completed += 1;
             }
         });
     }
@@ -199,19 +199,20 @@ impl SimulatedEngine {
 }
 
 impl BatchEntry {
-    /// Caches a finished request's prompt together with its output, for the conversation's next turn.
-    pub fn cache(&self, salt: u64, text: &[u8]) {
-        let keys = self.engine.block_keys(salt, text);
-        self.engine.state.lock().batcher.cache.touch(&keys);
+    /// Records that the whole answer has been read, and caches it with its prompt for the conversation's next turn.
+    pub fn complete(&mut self, salt: u64, text: &[u8]) {
+        let (keys, mut state) = (self.engine.block_keys(salt, text), self.engine.state.lock());
+        state.batcher.cache.touch(&keys);
+        state.counts.completed += u64::from(!std::mem::replace(&mut self.is_complete, true));
     }
 }
 
 impl Drop for BatchEntry {
     fn drop(&mut self) {
         let mut state = self.engine.state.lock();
+        state.counts.aborted += u64::from(!self.is_complete);
         if state.listeners.remove(&self.id).is_some() {
             state.batcher.abort(self.id);
-            state.counts.aborted += 1;
             drop(state);
             self.engine.start_stepping();
         }

@@ -58,7 +58,7 @@ impl EngineGeneration {
         let progress = *self.entry.progress.wait_for(|it| it.produced > read || it.is_done).await.ok()?;
         self.cached_tokens = progress.cached_tokens;
         if progress.produced == read {
-            self.entry.cache(self.salt, &self.text);
+            self.entry.complete(self.salt, &self.text);
             return None;
         }
         let word = WORDS[(self.text_hash.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 59) as usize];
