@@ -1,10 +1,6 @@
 //! The scheduler's state for one backend.
 
-use std::{
-    collections::BTreeMap,
-    sync::{Arc, atomic::Ordering::Relaxed},
-    time::Duration,
-};
+use std::{collections::BTreeMap, sync::Arc, time::Duration};
 
 use foldhash::HashSet;
 use tokio::time::Instant;
@@ -109,10 +105,6 @@ impl BackendState {
     /// Whether some request would be sent to it: it is usable, or its breaker is open only to some callers.
     pub fn serves_anyone(&self, now: Instant) -> bool {
         self.is_usable(now) || self.is_up() && self.breaker.attribution.is_in_doubt()
-    }
-
-    pub fn is_gateway(&self) -> bool {
-        self.backend.is_gateway.load(Relaxed)
     }
 
     /// The room in its KV memory, in tokens. An idle engine always has room: a miss there delays nobody.

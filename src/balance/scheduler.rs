@@ -146,7 +146,7 @@ impl<W> Scheduler<W> {
         let slot_seconds =
             Some(self.backends.mean(now, |state| state.limit.mean_slot_seconds())).filter(|mean| *mean > 0.0);
         let refused = self.refused.sum(now) / DEMAND_WINDOW.as_secs_f64() * slot_seconds.unwrap_or(1.0);
-        (self.queued() + self.held.len()) as f64 + f64::from(self.backends.in_flight()) + refused.ceil()
+        self.waiter_count() as f64 + f64::from(self.backends.in_flight()) + refused.ceil()
     }
 
     /// This gateway's work on the pool, in flight and queued, for the gateways in front of it.
@@ -190,8 +190,8 @@ impl<W> Scheduler<W> {
             );
         }
         let (selective_wait, bounds) = (self.selective_wait(&request, now), self.backends.policy.queue);
-        let fits_in_queue = self.queued() + self.held.len() < bounds.max_requests.0 as usize
-            && self.queue.bytes() + self.held.bytes() + request.claim.bytes <= bounds.max_bytes.0;
+        let fits_in_queue = self.waiter_count() < bounds.max_requests.0 as usize
+            && self.waiter_bytes() + request.claim.bytes <= bounds.max_bytes.0;
         let may_wait = fits_in_queue && !selective_wait.is_zero();
         let admission = self.admit_session(&request, now);
         let (verdict, prefill_tokens) =
@@ -304,7 +304,7 @@ impl<W> Scheduler<W> {
     /// Expires waiters and lets the concurrency limits probe. Returns when to call it again, or `None` if nobody waits.
     pub fn tick(&mut self, now: Instant, decided: &mut Vec<(W, Decision)>) -> Option<Instant> {
         self.expire(now, decided);
-        if self.queued() + self.held.len() > 0 {
+        if self.waiter_count() > 0 {
             self.backends.probe_limits(now);
         }
         let cooldown_ends = self.backends.states().iter().filter_map(|state| state.breaker.cooldown_end(now));
@@ -381,6 +381,16 @@ impl<W> Scheduler<W> {
     fn next_event(&self, waiter: &QueuedRequest<W>, now: Instant) -> Instant {
         let (expiry, _) = self.expiry(waiter, now);
         if waiter.selective_until > now { expiry.min(waiter.selective_until) } else { expiry }
+    }
+
+    /// What `queue.max_requests` bounds: the queued requests and the held ones.
+    fn waiter_count(&self) -> usize {
+        self.queued() + self.held.len()
+    }
+
+    /// What `queue.max_bytes` bounds.
+    fn waiter_bytes(&self) -> usize {
+        self.queue.bytes() + self.held.bytes()
     }
 
     fn waiters(&self) -> impl Iterator<Item = (QueueTicket, &QueuedRequest<W>)> {

@@ -4,7 +4,8 @@
 //! spends its time prefilling them again. This is thrashing, and the cure is the one that operating systems use: let in
 //! only as many as fit, and hold the rest.
 //!
-//! Only a cache miss is ever held, since only a miss evicts much. Every size here is a share of an engine's capacity, and
+//! What is held is a cache miss, since only a miss evicts much, or a resident that must make way for one.
+//! Every size here is a share of an engine's capacity, and
 //! every time is a multiple of its *fill time*, which is how long it would take to prefill all of that capacity.
 //!
 //! - [`SessionTable`] recognises a conversation by its prefix, and remembers its place in line.

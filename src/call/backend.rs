@@ -53,7 +53,7 @@ pub struct Backend {
     /// The models that it listed when it was last asked. Other backends of the pool may list others.
     pub models: Mutex<Vec<ModelEntry>>,
     /// Whether it is itself a gateway, which times its own attempts.
-    pub is_gateway: AtomicBool,
+    is_gateway: AtomicBool,
     /// What it has been seen to accept in `stream_options`, and when. This overrides its profile.
     accepted_usage: Mutex<Option<(UsageRequest, Instant)>>,
     pub activity: Arc<BackendActivity>,
@@ -87,10 +87,18 @@ impl Backend {
         (new.credential != self.credential || new.connection_key != self.connection_key).then(|| Self {
             engine: Mutex::new(self.engine()),
             models: Mutex::new(self.models.lock().clone()),
-            is_gateway: self.is_gateway.load(Relaxed).into(),
+            is_gateway: self.is_gateway().into(),
             activity: self.activity.clone(),
             ..new
         })
+    }
+
+    pub fn is_gateway(&self) -> bool {
+        self.is_gateway.load(Relaxed)
+    }
+
+    pub fn mark_as_gateway(&self) {
+        self.is_gateway.store(true, Relaxed);
     }
 
     /// The kind of engine: `Auto` until it has been detected.

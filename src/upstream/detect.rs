@@ -1,6 +1,6 @@
 //! Detects a backend's kind of engine, its models, its slots and its KV capacity. [`EngineProfile`] says what to look for.
 
-use std::{io, sync::atomic::Ordering::Relaxed};
+use std::io;
 
 use super::monitor::BackendMonitor;
 use crate::{
@@ -58,10 +58,7 @@ async fn fetch_slots(monitor: &BackendMonitor) -> io::Result<Option<u32>> {
 /// How many tokens the engine's KV memory holds, if it reports this and the pool has a use for it.
 async fn fetch_kv_capacity(monitor: &BackendMonitor) -> io::Result<Option<f64>> {
     let is_reported = monitor.backend.profile().metrics.as_ref().is_some_and(|metrics| metrics.kv_capacity.is_some());
-    if !is_reported
-        || monitor.backend.is_gateway.load(Relaxed)
-        || monitor.pool.policy().sessions == SessionAdmission::Off
-    {
+    if !is_reported || monitor.backend.is_gateway() || monitor.pool.policy().sessions == SessionAdmission::Off {
         return Ok(None);
     }
     Ok(metrics::parse_kv_capacity(&String::from_utf8_lossy(monitor.get("/metrics").await?.body())))

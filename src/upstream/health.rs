@@ -101,7 +101,7 @@ async fn until_check_is_due(monitor: &BackendMonitor, interval: Duration) {
             && activity.has_progress_since(began)
             && monitor.backend.profile().health_generates
             // A gateway's health route also says when it begins to drain.
-            && !monitor.backend.is_gateway.load(Relaxed);
+            && !monitor.backend.is_gateway();
         if is_asked_for || !is_needless {
             break;
         }
@@ -119,7 +119,7 @@ async fn check(monitor: &BackendMonitor, path: &mut &str) -> Option<BackendHealt
         response = monitor.get(path).await;
     }
     if let Some(load) = response.as_ref().ok().and_then(|response| headers::parse_load(response.headers())) {
-        monitor.backend.is_gateway.store(true, Relaxed);
+        monitor.backend.mark_as_gateway();
         monitor.report(BackendReport::Workload(load));
     }
     let asks_for_tls =

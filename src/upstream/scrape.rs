@@ -78,12 +78,11 @@ async fn probe_progress(monitor: &BackendMonitor, has_counter: &AtomicBool) {
         backend.activity.until_watched().await;
         let policy = monitor.pool.policy();
         sleep(backend.probe_interval(policy.timeouts)).await;
-        let is_proof = backend.is_gateway.load(Relaxed) || backend.profile().health_generates;
+        let is_proof = backend.is_gateway() || backend.profile().health_generates;
         if backend.activity.is_watched() && is_proof && !has_counter.load(Relaxed) {
             let response = timeout(policy.health.timeout.0, monitor.get(policy.health.path.0.as_str())).await;
             // A gateway that is draining answers 503, and still finishes its streams.
-            if response.is_ok_and(|it| it.is_ok_and(|it| it.status().is_success() || backend.is_gateway.load(Relaxed)))
-            {
+            if response.is_ok_and(|it| it.is_ok_and(|it| it.status().is_success() || backend.is_gateway())) {
                 backend.activity.record_progress(Instant::now());
             }
         }
@@ -105,7 +104,7 @@ impl SleepCheck {
         let backend = &monitor.backend;
         let can_sleep = backend.engine() == Engine::Auto
             || backend.profile().metrics.as_ref().is_some_and(|metrics| metrics.awake.is_some());
-        if !can_sleep || backend.is_gateway.load(Relaxed) {
+        if !can_sleep || backend.is_gateway() {
             return false;
         }
         if backend.activity.last_progress().is_some_and(|at| at.elapsed() < interval) {

@@ -154,7 +154,7 @@ impl BackendSet {
             return None;
         }
         let state = &mut self.states[position];
-        let is_gateway = state.is_gateway();
+        let is_gateway = state.backend.is_gateway();
         if !is_gateway && !state.memory.is_tracking() {
             return None;
         }
@@ -186,7 +186,7 @@ impl BackendSet {
         }
         // A hosted provider's cache expires by time, which would pass for a capacity.
         let is_hosted = || state.backend.endpoint.is_tls() && state.backend.engine() == Engine::OpenAi;
-        if !admits_sessions || is_refused || state.is_gateway() || is_hosted() {
+        if !admits_sessions || is_refused || state.backend.is_gateway() || is_hosted() {
             state.memory.forget(grant.sent_request.serial);
         } else {
             state.memory.record_end(grant.sent_request, outcome, now);

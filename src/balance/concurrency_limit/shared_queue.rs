@@ -27,7 +27,7 @@ const MAX_SHARE: f64 = 1.0;
 const SHUT_OUT_TIMEOUT: Duration = Duration::from_secs(10);
 /// It falls again once this many first tokens in a row have missed `slo.ttft`.
 const MAX_LATE_TOKENS: u32 = 3;
-/// It stays raised for this long after that was last so.
+/// The share stays raised for this long after the queue was last seen to shut this gateway out.
 const RAISED_TTL: Duration = Duration::from_secs(30);
 /// The queue is *standing* once this share of recent readings have shown one, for this multiple of `slo.ttft`.
 const STANDING_THRESHOLD: f64 = 0.75;

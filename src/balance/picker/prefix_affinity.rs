@@ -269,7 +269,7 @@ impl PrefixAffinity {
             request.prompt_tokens * unique_share,
         );
         let expected_hit = self.index.caches[backend].expect_hit(prefix.share_in(found.sent_chunks), found.last_sent);
-        let unique_bytes = prefix.bytes_in(prefix.chunks.len()) - prefix.bytes_in(common);
+        let unique_bytes = prefix.bytes() - prefix.bytes_in(common);
         let sent_at = self.index.record(&prefix.chunks, backend, unique_bytes);
         let is_newly_hot =
             prefix.chunks[..common].last().is_some_and(|last| self.hot_prefixes.try_admit(last.hash, &self.index));

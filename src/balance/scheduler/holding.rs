@@ -36,7 +36,7 @@ const FORCED_INTERVAL: f64 = 0.25;
 const PLACE_TTL: f64 = 16.0;
 const RESERVATION: f64 = 1.0;
 
-/// A backend that has other work spends at most this share of its time prefilling sessions that were held. Decoding waits
+/// A backend whose memory is over half full spends at most this share of its time prefilling sessions that were held. Decoding waits
 /// for prefill, so faster admission would mostly slow the residents, and make them keep their memory for longer.
 const MAX_ADMISSION_SHARE: f64 = 0.5;
 
@@ -185,8 +185,8 @@ impl<W> Scheduler<W> {
         }
     }
 
-    /// The held turn that would be let in last.
-    pub(super) fn last_held(&self, now: Instant) -> Option<QueueTicket> {
+    /// The held turn to shed from a full queue: the one that would be let in last.
+    pub(super) fn held_shed_victim(&self, now: Instant) -> Option<QueueTicket> {
         let memory = TenantMemory::of(&self.backends, now);
         let last = self.held.turns.iter().max_by(|a, b| memory.compare(a.1.claim, b.1.claim));
         last.map(|(serial, _)| QueueTicket::Held(*serial))
@@ -233,11 +233,11 @@ impl<W> Scheduler<W> {
             return None;
         }
         let interval = self.fill_times(FORCED_INTERVAL);
-        let willing = self
+        let available = self
             .backends
             .eligible(&oldest.waiter.request.hints, now)
             .filter(|(_, state)| self.has_slot(state, now) && state.last_forced.is_none_or(|at| now - at >= interval));
-        Some((*serial, willing.map(|(position, _)| position).collect::<Positions>())).filter(|(_, at)| !at.is_empty())
+        Some((*serial, available.map(|(position, _)| position).collect::<Positions>())).filter(|(_, at)| !at.is_empty())
     }
 
     /// The first held turn that fits, and the backends that it fits on. There are none if no backend could serve it.

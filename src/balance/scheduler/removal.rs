@@ -22,8 +22,8 @@ impl<W> Scheduler<W> {
         let bounds = self.backends.policy.queue;
         let max_requests = bounds.max_requests.0 as usize;
         loop {
-            let is_too_long = self.queued() + self.held.len() > max_requests;
-            if !is_too_long && self.queue.bytes() + self.held.bytes() <= bounds.max_bytes.0 {
+            let is_too_long = self.waiter_count() > max_requests;
+            if !is_too_long && self.waiter_bytes() <= bounds.max_bytes.0 {
                 return;
             }
             let bound =
@@ -31,14 +31,14 @@ impl<W> Scheduler<W> {
             let is_mostly_held =
                 if is_too_long { self.held.len() > self.queued() } else { self.held.bytes() > self.queue.bytes() };
             let victim = if is_mostly_held {
-                self.last_held(now)
+                self.held_shed_victim(now)
             } else {
                 self.queue.shed_victim(bound).map(QueueTicket::First)
             };
             let victim = victim.unwrap_or(newcomer);
             self.refuse(victim, Refusal::QueueFull, now, decided);
             // If a reload has lowered the bounds, refuse newcomers, but do not shed all who were admitted before.
-            if victim == newcomer || is_too_long && self.queue.bytes() + self.held.bytes() <= bounds.max_bytes.0 {
+            if victim == newcomer || is_too_long && self.waiter_bytes() <= bounds.max_bytes.0 {
                 return;
             }
         }

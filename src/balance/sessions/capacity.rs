@@ -14,20 +14,20 @@ const REPORT_TOLERANCE: f64 = 1.5;
 /// With misses and no hits, the capacity is taken to be this share of the nearest miss's distance.
 const MISS_DISCOUNT: f64 = 0.75;
 /// The inferred capacity is at least this many prompts, and this share of the reported one. Misses that are nearer than
-/// that have another cause than eviction, such as several engines behind one address, and only raise the doubt.
+/// that have another cause than eviction, such as several engines behind one address, and only raise the penalty.
 const MIN_PROMPTS: f64 = 2.0;
 const MIN_REPORTED_SHARE: f64 = 0.25;
 /// Admission keeps the distances below the estimate, so one that is too low would never be corrected. It is raised by this
 /// factor at each hit in its upper half, up to the reported capacity, until misses bring it down.
 const PROBE_GROWTH: f64 = 1.005;
-/// Doubt that holding helps. It rises with each miss within the capacity and each turn that was held, and falls with each
-/// hit. So it grows while over a quarter of the expected hits miss, or two turns are held for each that hits. It also fades
-/// with every turn, so that admission is tried again.
-const DOUBT_PER_MISS: f64 = 3.0;
-const DOUBT_PER_HELD_TURN: f64 = 0.5;
-const DOUBT_PER_HIT: f64 = -1.0;
-const DOUBT_FADE: f64 = 0.02;
-const MAX_DOUBT: f64 = 64.0;
+/// Admission is suppressed where it does not help, by a penalty score. Each miss within the capacity and each held turn adds
+/// to the penalty, and each hit subtracts from it. So it grows while over a quarter of the expected hits miss, or two turns
+/// are held for each that hits. It also decays with every turn, so that admission is tried again.
+const PENALTY_PER_MISS: f64 = 3.0;
+const PENALTY_PER_HELD_TURN: f64 = 0.5;
+const PENALTY_PER_HIT: f64 = -1.0;
+const PENALTY_DECAY: f64 = 0.02;
+const MAX_PENALTY: f64 = 64.0;
 const MAX_RATE_SAMPLES: usize = 32;
 
 #[derive(Debug, Default)]
@@ -38,9 +38,9 @@ pub struct KvCapacity {
     reuses: VecDeque<(f64, bool)>,
     /// The most tokens that have been decoding at once, all of which must have fitted.
     peak_decoding: f64,
-    doubt: f64,
-    /// Set when `doubt` reaches its maximum, and cleared when it has halved.
-    is_distrusted: bool,
+    penalty: f64,
+    /// Set when `penalty` reaches its maximum, and cleared when it has halved.
+    is_suppressed: bool,
     /// The rates of recent cache misses, in tokens a second. Newest first.
     prefill_rates: VecDeque<f64>,
     prefill_rate: Option<f64>,
@@ -49,7 +49,7 @@ pub struct KvCapacity {
 impl KvCapacity {
     /// `None` if it is unknown, or if holding sessions has not brought hits.
     pub fn tokens(&self) -> Option<f64> {
-        self.estimate().filter(|_| !self.is_distrusted)
+        self.estimate().filter(|_| !self.is_suppressed)
     }
 
     fn estimate(&self) -> Option<f64> {
@@ -95,11 +95,11 @@ impl KvCapacity {
     pub fn record_reuse(&mut self, size: f64, distance: f64, is_hit: bool) {
         let is_within = self.estimate().is_some_and(|tokens| distance < tokens);
         let change = match (is_within, is_hit) {
-            (true, true) => DOUBT_PER_HIT,
-            (true, false) => DOUBT_PER_MISS,
+            (true, true) => PENALTY_PER_HIT,
+            (true, false) => PENALTY_PER_MISS,
             (false, _) => 0.0,
         };
-        self.add_doubt(change);
+        self.add_penalty(change);
         if is_hit && let Some(tokens) = self.inferred.as_mut().filter(|tokens| 2.0 * distance > **tokens) {
             *tokens = (*tokens * PROBE_GROWTH).min(self.reported.unwrap_or(f64::INFINITY).max(*tokens));
         }
@@ -111,16 +111,16 @@ impl KvCapacity {
 
     /// Records a turn that is being sent. It `is_assumed_hit` if it should hit, and the engine will not say whether it did.
     pub fn record_turn(&mut self, is_assumed_hit: bool) {
-        self.add_doubt(if is_assumed_hit && !self.is_distrusted { DOUBT_PER_HIT } else { -DOUBT_FADE });
+        self.add_penalty(if is_assumed_hit && !self.is_suppressed { PENALTY_PER_HIT } else { -PENALTY_DECAY });
     }
 
     pub fn record_held_turn(&mut self) {
-        self.add_doubt(DOUBT_PER_HELD_TURN);
+        self.add_penalty(PENALTY_PER_HELD_TURN);
     }
 
-    fn add_doubt(&mut self, change: f64) {
-        self.doubt = (self.doubt + change).clamp(0.0, MAX_DOUBT);
-        self.is_distrusted = self.doubt >= if self.is_distrusted { MAX_DOUBT / 2.0 } else { MAX_DOUBT };
+    fn add_penalty(&mut self, change: f64) {
+        self.penalty = (self.penalty + change).clamp(0.0, MAX_PENALTY);
+        self.is_suppressed = self.penalty >= if self.is_suppressed { MAX_PENALTY / 2.0 } else { MAX_PENALTY };
     }
 
     /// `None` if the samples say nothing new.

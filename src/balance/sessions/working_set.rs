@@ -41,7 +41,7 @@ pub struct Residence {
 
 #[derive(Debug)]
 struct CachedPrompt {
-    /// That of the request which sent it.
+    /// The serial number of the request that sent it.
     serial: u64,
     hints: Arc<RoutingHints>,
     prompt_tokens: f64,
@@ -50,7 +50,7 @@ struct CachedPrompt {
     shared: f64,
     /// `None` while it is running.
     last_used: Option<Instant>,
-    /// [`WorkingSet::untracked_tokens`] as of then.
+    /// [`WorkingSet::untracked_tokens`] as of `last_used`.
     untracked_before: f64,
     /// `None` for a one-off request, and for a turn that its conversation has moved on from.
     residence: Option<Residence>,
@@ -100,7 +100,7 @@ pub struct WorkingSet {
 }
 
 impl WorkingSet {
-    /// Whether following the prompts can lead to anything.
+    /// Whether prompts are worth tracking: the capacity is reported, or can be inferred.
     pub fn is_tracking(&self) -> bool {
         self.reports_cached || self.capacity.is_reported()
     }

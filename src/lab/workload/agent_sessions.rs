@@ -154,7 +154,7 @@ impl AgentTraces {
     }
 }
 
-/// Adds the turns of `entries`. A subagent's run where it stands, while its parent waits. `last` is the last prompt.
+/// Adds the turns of `entries`. A subagent's turns are inlined at its position. `last` is the previous turn's prompt.
 fn add_turns(
     entries: Vec<FileEntry>,
     args: ReplayArgs,

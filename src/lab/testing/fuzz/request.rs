@@ -183,7 +183,7 @@ fn check_derived(route: Route, body: &[u8], scan: &ScannedRequest) {
     }
     canonical::digest(route, body, question.map(|question| question.range().start));
 
-    let prompt_bytes = scan.prefix.bytes_in(scan.prefix.chunks.len());
+    let prompt_bytes = scan.prefix.bytes();
     for request_body in
         [prompt_bytes / 2, prompt_bytes].into_iter().filter_map(|bytes| warmup::prefix_request(route, body, bytes))
     {
