@@ -81,7 +81,7 @@ pub struct Call {
 impl Call {
     /// The body to send upstream: the caller's, with the target's edits and with `usage` asked for.
     pub fn outgoing_body(&self, usage: UsageRequest) -> EditedBody {
-        let body = self.target.continuation.as_ref().map_or(&self.body, |continuation| &continuation.body);
+        let body = self.target.body.as_ref().map_or(&self.body, |replacement| &replacement.bytes);
         let usage = self.target.stream_options(self).and_then(|options| options.edit(body, usage));
         EditedBody::new(body, self.target.edits.iter().cloned().chain(usage))
     }
@@ -96,10 +96,22 @@ impl Deref for Call {
 }
 
 /// A call that holds a slot on a backend.
+#[derive(Clone)]
 pub struct Attempt {
     pub call: Call,
     /// Where to send it, and with which credential and TLS identity.
     pub backend: Arc<Backend>,
+    /// The data-parallel rank to ask for. Without one, the engine chooses.
+    pub rank: Option<u32>,
     /// The header that makes the engine's spans children of this attempt's. `None` if tracing is off.
     pub traceparent: Option<HeaderValue>,
+    /// Set if another engine prefills the prompt.
+    pub remote_prefill: Option<RemotePrefill>,
+}
+
+/// What a decoder's reply is read with, after a handoff.
+#[derive(Debug, Clone, Copy)]
+pub struct RemotePrefill {
+    /// What the prefill engine had cached, if the decoder cannot be relied on to report that.
+    pub cached_tokens: Option<u64>,
 }

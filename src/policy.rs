@@ -16,6 +16,7 @@ mod files;
 mod key;
 mod load;
 mod pattern;
+mod prefill;
 mod recovery;
 mod schema;
 mod server;
@@ -46,11 +47,12 @@ pub use self::{
     files::{WatchedFiles, read_text},
     key::ApiKey,
     pattern::Pattern,
+    prefill::{HandoffProtocol, MinTokens, PrefillConfig},
     recovery::*,
     schema::*,
     server::{CorsConfig, KeepAliveInterval},
     store::{OnFailure, SharedFeature, StoreConfig},
-    values::{Concurrency, Credential, OtlpProtocol, SessionAdmission},
+    values::{Concurrency, Credential, OtlpProtocol, Ranks, SessionAdmission},
 };
 use self::{certificates::TlsLoader, error::ConfigError, yaml::YamlNode};
 

@@ -12,6 +12,7 @@
 //! Nothing here reads a clock or a socket, and nothing panics on any input.
 
 pub mod cache_control;
+pub mod cached_tokens;
 pub mod canonical;
 pub mod continuation;
 pub mod convert;
@@ -19,6 +20,7 @@ pub mod edit;
 pub mod engine;
 pub mod envelope;
 pub mod event_template;
+pub mod handoff;
 pub mod headers;
 pub mod http1;
 pub mod json;
@@ -34,6 +36,7 @@ pub mod reply;
 pub mod request;
 pub mod resumed_stream;
 pub mod route;
+pub mod server_info;
 pub mod sse;
 pub mod stream_options;
 pub mod tokenize;

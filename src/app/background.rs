@@ -46,7 +46,7 @@ impl App {
         let mut pools = Vec::<Arc<Pool>>::new();
         loop {
             let current = snapshots.borrow_and_update().clone();
-            let previous = std::mem::replace(&mut pools, current.pools.iter().cloned().collect());
+            let previous = std::mem::replace(&mut pools, current.pools.iter_with_prefill().cloned().collect());
             // A timer is never aborted, since requests may still wait in a removed pool's queue. It ends with the pool.
             for pool in pools.iter().filter(|pool| !previous.iter().any(|known| Arc::ptr_eq(known, pool))) {
                 tasks.set.spawn_on(&tasks.critical_path, &format!("timer of pool {}", pool.name), pool.run_timer());
@@ -68,7 +68,7 @@ impl App {
             let task = obsolete.remove(&key).unwrap_or_else(|| set.spawn_on(runtime, name, start()));
             by_key.insert(key, task);
         };
-        for pool in current.pools.iter() {
+        for pool in current.pools.iter_with_prefill() {
             for backend in pool.backends() {
                 let monitor =
                     || BackendMonitor { network: self.network.clone(), backend: backend.clone(), pool: pool.clone() };

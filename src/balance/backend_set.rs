@@ -1,50 +1,44 @@
 //! The backends of one pool: which they are, what each has in flight, and which may take a request.
 //!
-//! [`BackendSet`] has four more groups of methods: [`admission`] says where a conversation may go, [`placement`] takes a
-//! slot for a request, [`release`] frees it and learns from the outcome, and [`monitoring`] takes in health checks and metrics.
+//! [`BackendSet`] has more groups of methods: [`membership`] follows the policy and discovery, [`admission`] says where a
+//! conversation may go, [`placement`] takes a slot for a request, [`release`] frees it and learns from the outcome,
+//! [`monitoring`] takes in health checks and metrics, and [`handoff`] serves prefill/decode disaggregation.
 
 mod admission;
+mod handoff;
+mod membership;
 mod monitoring;
 mod placement;
 mod release;
 
-use std::{collections::HashSet, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use foldhash::HashMap;
 use tokio::time::Instant;
 
 pub use self::{
     admission::{Admission, Positions},
+    membership::DiscoveredBackends,
     placement::Placement,
 };
 use super::{
     backend_state::BackendState,
-    concurrency_limit::{AdmissionRate, SentRequest},
+    concurrency_limit::AdmissionRate,
+    grant::{SlotGrant, SlotId},
     picker::{Candidate, Picker, Pickers},
     poison_detector::PoisonDetector,
     prefill_rate::PrefillRate,
-    report::BackendHealth,
+    rank_state::RankState,
     sessions::SessionTable,
 };
 use crate::{
     call::{
         RoutingHints,
-        backend::{Backend, BackendId, BackendLoad},
+        backend::{BackendId, BackendLoad},
     },
-    policy::{BackendConfig, Endpoint, PoolConfig},
+    policy::PoolConfig,
     stats::Ewma,
 };
-
-/// The latest result of service discovery.
-#[derive(Debug, Default)]
-pub struct DiscoveredBackends {
-    /// The last endpoints that were found, which are kept while discovery fails.
-    pub endpoints: Vec<Endpoint>,
-    /// Why the last lookup failed, if it did.
-    pub problem: Option<String>,
-    /// Whether a reload has changed the source. The old source's endpoints serve only until the new one answers.
-    is_outdated: bool,
-}
 
 pub struct BackendSet {
     pub policy: Arc<PoolConfig>,
@@ -57,6 +51,8 @@ pub struct BackendSet {
     /// `slo.ttft`.
     pub ttft_target: Option<Duration>,
     states: Vec<BackendState>,
+    /// The ranks of each of `states`, in the same order.
+    ranks: Vec<RankState>,
     /// Where each backend is in `states`.
     positions: HashMap<BackendId, usize>,
     /// The candidates for the current request. This is a field only to reuse its allocation.
@@ -77,6 +73,7 @@ impl BackendSet {
             sessions: SessionTable::default(),
             ttft_target: None,
             states: Vec::new(),
+            ranks: Vec::new(),
             positions: HashMap::default(),
             candidates: Vec::new(),
             prefill_tokens: Ewma::default(),
@@ -87,73 +84,6 @@ impl BackendSet {
         set
     }
 
-    /// Applies a policy. A backend that stays keeps its counts, its breaker and all that has been learned about it.
-    pub fn reconfigure(&mut self, policy: Arc<PoolConfig>, now: Instant) {
-        let mut previous = std::mem::take(&mut self.states);
-        let used_indexes: HashSet<_> = previous.iter().map(|state| state.index).collect();
-        let mut free_indexes = (0..).filter(|index| !used_indexes.contains(index));
-        self.discovered.take_if(|_| policy.discover.is_none());
-        if let Some(discovered) = &mut self.discovered {
-            discovered.is_outdated |=
-                policy.discover != self.policy.discover || policy.tls.is_some() != self.policy.tls.is_some();
-        }
-        let mut members: Vec<_> = policy.backends.iter().map(|member| BackendConfig::clone(member)).collect();
-        let discovered = self.discovered.iter().flat_map(|discovered| &discovered.endpoints);
-        let unlisted = discovered.filter(|url| policy.backends.iter().all(|listed| listed.url != **url));
-        members.extend(unlisted.cloned().map(BackendConfig::from));
-        // Backends from an outdated source of discovery keep their old credential: the new one is not meant for them.
-        let is_outdated = self.discovered.as_ref().is_some_and(|discovered| discovered.is_outdated);
-        let current_members = if is_outdated { policy.backends.len() } else { members.len() };
-        for (position, member) in members.iter().enumerate() {
-            let mut state = if let Some(known) = previous.iter().position(|state| state.backend.endpoint == member.url)
-            {
-                previous.swap_remove(known)
-            } else {
-                let index = free_indexes.next().unwrap_or_default();
-                self.pickers.prefix_affinity.reset_backend(index);
-                BackendState::new(Arc::new(Backend::new(member.url.clone(), &policy)), index, now)
-            };
-            if let Some(backend) = state.backend.reconfigured(&policy).filter(|_| position < current_members) {
-                state.backend = Arc::new(backend);
-            }
-            self.states.push(BackendState { weight: member.weight.0, is_leaving: false, ..state });
-        }
-        // A backend is used before its first health check only if no other is known to be up.
-        if self.states.iter().any(|state| state.health == BackendHealth::Up) {
-            let unchecked = self.states.iter_mut().filter(|state| state.health == BackendHealth::Unknown);
-            unchecked.for_each(|state| state.health = BackendHealth::Down("it has not been checked yet".to_owned()));
-        }
-        let leaving = previous.into_iter().filter(|state| state.in_flight() > 0);
-        self.states.extend(leaving.map(|state| BackendState { is_leaving: true, ..state }));
-        self.pickers.prefix_affinity.reconfigure(members.len(), policy.warmup.prefixes.0 as usize);
-        self.policy = policy;
-        self.index_positions();
-        self.states.iter().for_each(BackendState::wake_monitor);
-    }
-
-    fn index_positions(&mut self) {
-        self.positions =
-            self.states.iter().enumerate().rev().map(|(position, state)| (state.backend.id, position)).collect();
-    }
-
-    /// Applies a result of discovery. After a failure the last known backends stay, unless their source is outdated.
-    pub fn set_discovered(&mut self, result: Result<Vec<Endpoint>, String>, now: Instant) {
-        let is_first_result = self.discovered.is_none();
-        let discovered = self.discovered.get_or_insert_default();
-        match result {
-            Ok(endpoints) => *discovered = DiscoveredBackends { endpoints, ..DiscoveredBackends::default() },
-            Err(problem) if discovered.is_outdated => {
-                *discovered = DiscoveredBackends { problem: Some(problem), ..DiscoveredBackends::default() }
-            }
-            Err(problem) => discovered.problem = Some(problem),
-        }
-        self.reconfigure(self.policy.clone(), now);
-        if is_first_result {
-            let not_up = self.states.iter_mut().filter(|state| state.health != BackendHealth::Up);
-            not_up.for_each(|state| state.slow_start.skip_next());
-        }
-    }
-
     /// The picker for the policy's routing strategy.
     pub fn picker(&self) -> &dyn Picker {
         self.pickers.get(self.policy.routing)
@@ -162,6 +92,28 @@ impl BackendSet {
     /// Every backend in the policy's order, and then those that are leaving.
     pub fn states(&self) -> &[BackendState] {
         &self.states
+    }
+
+    /// The ranks of all the backends. A *position* is an index into this.
+    pub fn ranks(&self) -> &[RankState] {
+        &self.ranks
+    }
+
+    pub fn ranks_of(&self, backend: &BackendState) -> &[RankState] {
+        &self.ranks[backend.rank_positions.clone()]
+    }
+
+    pub fn backend_of(&self, rank: &RankState) -> &BackendState {
+        &self.states[rank.backend_position]
+    }
+
+    /// The rank that a grant has its slot on.
+    pub fn rank_mut(&mut self, grant: &SlotGrant) -> Option<&mut RankState> {
+        self.rank_position(grant.slot()).map(|position| &mut self.ranks[position])
+    }
+
+    fn rank_position(&self, slot: SlotId) -> Option<usize> {
+        self.state(slot.backend)?.rank_positions.clone().nth(slot.rank as usize)
     }
 
     pub fn state(&self, backend: BackendId) -> Option<&BackendState> {
@@ -176,28 +128,28 @@ impl BackendSet {
         self.positions.get(&backend).copied()
     }
 
-    /// The backends that are up, and whose breakers allow a request.
-    pub fn usable(&self, now: Instant) -> impl Iterator<Item = &BackendState> {
-        self.states.iter().filter(move |state| state.is_usable(now))
+    /// Whether a rank would be sent a request if it had room.
+    pub fn is_usable(&self, rank: &RankState, now: Instant) -> bool {
+        !rank.is_retired && self.backend_of(rank).is_usable(now)
+    }
+
+    /// The ranks of the backends that are up, and whose breakers allow a request.
+    pub fn usable(&self, now: Instant) -> impl Iterator<Item = &RankState> {
+        self.ranks.iter().filter(move |rank| self.is_usable(rank, now))
     }
 
     pub fn in_flight(&self) -> u32 {
-        self.states.iter().map(BackendState::in_flight).sum()
+        self.ranks.iter().map(RankState::in_flight).sum()
     }
 
     /// Whether there are usable backends, and none of them has room.
     pub fn is_full(&self, now: Instant) -> bool {
-        self.are_full(self.usable(now), now)
+        are_full(self.usable(now), now)
     }
 
     /// Whether there are backends that could serve this request, and none of them has room.
     pub fn is_full_for(&self, hints: &RoutingHints, now: Instant) -> bool {
-        self.are_full(self.eligible(hints, now).map(|(_, state)| state), now)
-    }
-
-    fn are_full<'a>(&self, states: impl Iterator<Item = &'a BackendState>, now: Instant) -> bool {
-        let mut states = states.peekable();
-        states.peek().is_some() && states.all(|state| !state.limit.has_room(self.policy.concurrency, now))
+        are_full(self.eligible(hints, now).map(|(_, rank)| rank), now)
     }
 
     /// Whether the pool is in a cold start: no backend is up, and the policy says to hold requests until one is.
@@ -207,7 +159,7 @@ impl BackendSet {
 
     /// How fast a full pool will take requests from its queue, if that is known for every usable backend.
     pub fn admission_rate(&self, now: Instant) -> Option<AdmissionRate> {
-        let rates = self.usable(now).map(|state| state.limit.admission_rate(self.policy.concurrency, now));
+        let rates = self.usable(now).map(|rank| rank.limit.admission_rate(rank.concurrency, now));
         // The smallest excess counts: a backend that is over its limit delays nobody while another frees a slot.
         rates.reduce(|a, b| {
             Some(AdmissionRate { per_second: a?.per_second + b?.per_second, excess: a?.excess.min(b?.excess) })
@@ -217,11 +169,11 @@ impl BackendSet {
     /// Whether there are usable backends, and each is overloaded by this gateway and other callers together.
     pub fn has_standing_queues(&self, now: Instant) -> bool {
         let mut usable = self.usable(now).peekable();
-        usable.peek().is_some() && usable.all(|state| state.limit.shared_queue.is_standing(now))
+        usable.peek().is_some() && usable.all(|rank| rank.limit.shared_queue.is_standing(now))
     }
 
-    /// The mean of `value` over the usable backends that have one, or 0 if none has.
-    pub fn mean(&self, now: Instant, value: impl Fn(&BackendState) -> Option<f64>) -> f64 {
+    /// The mean of `value` over the usable ranks that have one, or 0 if none has.
+    pub fn mean(&self, now: Instant, value: impl Fn(&RankState) -> Option<f64>) -> f64 {
         let (sum, count) =
             self.usable(now).filter_map(value).fold((0.0, 0.0f64), |(sum, count), value| (sum + value, count + 1.0));
         sum / count.max(1.0)
@@ -229,12 +181,12 @@ impl BackendSet {
 
     /// Lets each concurrency limit probe for more room. Call it periodically while requests are waiting.
     pub fn probe_limits(&mut self, now: Instant) {
-        self.states.iter_mut().for_each(|state| state.limit.probe(now));
+        self.ranks.iter_mut().for_each(|rank| rank.limit.probe(now));
     }
 
     /// The work that this gateway has in flight, on all the backends together.
     pub fn workload(&self, now: Instant) -> BackendLoad {
-        let prefill = self.states.iter().map(|state| state.load.own_prefill(self.prefill_rate.get(), now)).sum();
+        let prefill = self.ranks.iter().map(|rank| rank.load.own_prefill(self.prefill_rate.get(), now)).sum();
         BackendLoad { requests: self.in_flight().into(), prefill }
     }
 
@@ -242,12 +194,20 @@ impl BackendSet {
         self.prefill_tokens.get().unwrap_or(0.0)
     }
 
-    pub fn record_first_token(&mut self, backend: BackendId, request: SentRequest, now: Instant) {
-        if let Some(state) = self.state_mut(backend) {
-            state.limit.record_first_token(request, state.load.is_shared(now), now);
-            state.outlier.lost_hedges = 0;
-            state.load.record_first_token(request, now);
-            state.memory.record_first_token(request.serial);
+    pub fn record_first_token(&mut self, slot: SlotId, now: Instant) {
+        let Some(position) = self.rank_position(slot) else { return };
+        let (rank, request) = (&mut self.ranks[position], slot.request);
+        // After a handoff, it has waited for another engine and not behind the prefills here.
+        if request.is_stream {
+            rank.limit.record_first_token(request, rank.load.is_shared(now), now);
+            rank.load.record_first_token(request, now);
         }
+        rank.memory.record_first_token(request.serial);
+        self.states[rank.backend_position].outlier.lost_hedges = 0;
     }
+}
+
+fn are_full<'a>(ranks: impl Iterator<Item = &'a RankState>, now: Instant) -> bool {
+    let mut ranks = ranks.peekable();
+    ranks.peek().is_some() && ranks.all(|rank| !rank.has_slot(now))
 }

@@ -229,6 +229,14 @@ impl ConcurrencyLimit {
         }
     }
 
+    /// Stops waiting for a request's first token, since its `prompt_tokens` are prefilled elsewhere. From here on it is
+    /// treated like one that is not streamed.
+    pub fn record_handoff(&mut self, request: &mut SentRequest, prompt_tokens: f64) {
+        self.window.remove(request.serial);
+        self.prefill_sent -= prompt_tokens;
+        (request.is_stream, request.prefill_sent) = (false, self.prefill_sent);
+    }
+
     /// If the engine `is_shared` with other gateways, a late token may have waited for their work, and so is not taken
     /// to show that the slots ran out.
     pub fn record_first_token(&mut self, request: SentRequest, is_shared: bool, now: Instant) {

@@ -15,7 +15,7 @@ use super::{
 use crate::{
     call::{
         RoutingHints,
-        backend::{Backend, BackendId},
+        backend::{Backend, BackendId, BackendLoad},
         error::Fault,
         tenant::SpentTokens,
         timeline::SessionRecord,
@@ -30,6 +30,8 @@ pub type Decision = Result<SlotGrant, Refusal>;
 #[derive(Debug)]
 pub struct SlotGrant {
     pub backend: Arc<Backend>,
+    /// The data-parallel rank to ask for. `None` if the backend has only one.
+    pub rank: Option<u32>,
     pub reason: RoutingReason,
     pub permit: BreakerPermit,
     pub sent_request: SentRequest,
@@ -37,6 +39,10 @@ pub struct SlotGrant {
     pub prefill_tokens: f64,
     /// Whether no prefill of this gateway's was ahead of it, so that its TTFT measures the engine's speed.
     pub was_next_to_prefill: bool,
+    /// The work that it found on its rank, from all gateways.
+    pub work_ahead: BackendLoad,
+    /// Whether another engine prefills it.
+    pub is_handed_off: bool,
     pub fingerprint: RequestFingerprint,
     /// For a hedge, the backend of the attempt that it races.
     pub hedged_backend: Option<BackendId>,
@@ -52,7 +58,19 @@ pub struct SlotGrant {
     pub holdable_prompt: Option<Arc<RoutingHints>>,
 }
 
+/// Identifies the slot that a request has.
+#[derive(Debug, Clone, Copy)]
+pub struct SlotId {
+    pub backend: BackendId,
+    pub rank: u32,
+    pub request: SentRequest,
+}
+
 impl SlotGrant {
+    pub fn slot(&self) -> SlotId {
+        SlotId { backend: self.backend.id, rank: self.rank.unwrap_or(0), request: self.sent_request }
+    }
+
     pub fn sent_at(&self) -> Instant {
         self.sent_request.sent_at
     }

@@ -27,7 +27,7 @@ const NEGLIGIBLE_PREFILL_TOKENS: u64 = 8;
 /// Opens the breaker of the backend at `position` if it is an outlier, and at least half of the pool would stay usable.
 pub fn eject_if_slow(backends: &mut [BackendState], position: usize, policy: BreakerConfig, now: Instant) {
     let (state, factor) = (&backends[position], f64::from(policy.slow_factor.0));
-    let peers = backends.iter().filter(|peer| peer.is_usable(now) && peer.index != state.index);
+    let peers = backends.iter().filter(|peer| peer.is_usable(now) && peer.backend.id != state.backend.id);
     let peers = peers.map(|peer| (&peer.outlier, peer.weight / state.weight));
     if factor > 0.0
         && state.breaker.is_closed()

@@ -1,6 +1,6 @@
 //! The routing strategies: one [`Picker`] for each value of the policy's `routing`.
 //!
-//! The backend set decides which backends may serve a request, and estimates their load. A picker only chooses among
+//! The backend set decides which ranks may serve a request, and estimates their load. A picker only chooses among
 //! those [`Candidate`]s. To add a strategy, implement the trait in a module here and give it a field in [`Pickers`].
 
 mod least_loaded;
@@ -11,7 +11,7 @@ use serde::Serialize;
 
 pub use self::prefix_affinity::CachePrediction;
 use self::{least_loaded::LeastLoaded, prefix_affinity::PrefixAffinity, round_robin::RoundRobin};
-use super::{backend_state::BackendState, request::PickRequest};
+use super::{rank_state::RankState, request::PickRequest};
 use crate::policy::Routing;
 
 /// A routing strategy. It runs under the scheduler's lock, for each arrival and again for waiters after each change.
@@ -24,7 +24,7 @@ pub trait Picker {
         &mut self,
         request: &PickRequest,
         candidates: &[Candidate],
-        backends: &mut [BackendState],
+        ranks: &mut [RankState],
         may_wait: bool,
     ) -> Option<Pick>;
 
@@ -61,13 +61,14 @@ impl Pickers {
     }
 }
 
-/// A backend that may serve the request, now or once it has room.
+/// A rank that may serve the request, now or once it has room. Most backends have one rank, so the pickers speak of
+/// backends.
 #[derive(Debug, Clone, Copy)]
 pub struct Candidate {
-    /// Its position in the `backends` that the picker is given.
+    /// Its position in the `ranks` that the picker is given.
     pub position: usize,
     pub has_room: bool,
-    /// `weight × slow start factor ÷ the candidates' mean weight`.
+    /// `weight ÷ the backend's ranks × slow start factor ÷ the candidates' mean weight`.
     pub weight: f64,
     /// All zero for a sole candidate, which has nothing to be compared with.
     pub load: CandidateLoad,

@@ -4,81 +4,40 @@
 //! A request that finds room takes the lock twice, to acquire its slot and to release it. A stream takes it once more,
 //! at its first token.
 
-use std::sync::Arc;
+mod lease;
+mod registry;
 
-use indexmap::IndexMap;
+use std::{collections::BTreeMap, sync::Arc};
+
 use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, oneshot},
     time::{Instant, timeout_at},
 };
 
+pub use self::{lease::Lease, registry::Pools};
 use super::{
-    grant::{Decision, LeaseOutcome, SlotGrant},
+    backend_state::BackendState,
+    grant::{Decision, SlotGrant},
     refusal::Refusal,
     report::{BackendHealth, BackendReport, ScrapePlan, WarmupRequest},
     request::PickRequest,
     scheduler::{Arrival, QueueTicket, Scheduler},
-    status::PoolStatus,
+    status::{PoolStatus, PrefillStatus},
 };
 use crate::{
     call::{
         FailedAttempt, RoutingHints,
-        backend::{Backend, BackendId, BackendLoad, LoadReport},
+        backend::{Backend, BackendId, LoadReport},
         error::{Code, Error},
+        timeline::HandoffResult,
     },
     policy,
-    policy::{Endpoint, Settings},
+    policy::{Endpoint, MinTokens, Slo},
 };
 
 /// Delivers the scheduler's decision to a request that is waiting in [`Pool::acquire`].
 type DecisionSender = oneshot::Sender<Result<Lease, Refusal>>;
-
-/// The pools of one policy, by name.
-pub struct Pools(IndexMap<Arc<str>, Arc<Pool>>);
-
-impl Pools {
-    /// A pool whose name is in `previous` too is reconfigured in place, and keeps its waiters and its state.
-    pub fn new(policy: &Settings, previous: Option<&Self>) -> Self {
-        let pools = policy.pools.iter().map(|(name, settings)| {
-            let pool = if let Some(pool) = previous.and_then(|pools| pools.0.get(name)) {
-                pool.update(|scheduler, now, _| scheduler.reconfigure(settings.clone(), policy.slo, now));
-                pool.clone()
-            } else {
-                let scheduler = Mutex::new(Scheduler::new(settings.clone(), policy.slo, Instant::now()));
-                Arc::new(Pool { name: name.clone(), scheduler, timer: Arc::default() })
-            };
-            (name.clone(), pool)
-        });
-        Self(pools.collect())
-    }
-
-    pub fn get(&self, name: &str) -> Result<&Arc<Pool>, Error> {
-        self.0.get(name).ok_or_else(|| Error::new(Code::NoBackend, format!("there is no pool `{name}`")))
-    }
-
-    pub fn iter(&self) -> impl Iterator<Item = &Arc<Pool>> {
-        self.0.values()
-    }
-
-    /// The work on all the pools, with the least room of any that is holding sessions.
-    pub fn workload(&self) -> LoadReport {
-        self.iter().map(|pool| pool.workload()).fold(LoadReport::default(), |sum, LoadReport { load, kv_room }| {
-            LoadReport {
-                load: BackendLoad {
-                    requests: sum.load.requests + load.requests,
-                    prefill: sum.load.prefill + load.prefill,
-                },
-                kv_room: sum.kv_room.into_iter().chain(kv_room).reduce(f64::min),
-            }
-        })
-    }
-
-    pub fn any_usable(&self) -> bool {
-        let now = Instant::now();
-        self.iter().any(|pool| pool.scheduler.lock().backends.states().iter().any(|state| state.serves_anyone(now)))
-    }
-}
 
 /// A group of interchangeable backends, with the queue of requests that are waiting for them.
 pub struct Pool {
@@ -86,9 +45,16 @@ pub struct Pool {
     scheduler: Mutex<Scheduler<DecisionSender>>,
     /// Wakes [`run_timer`](Self::run_timer) when a tick is needed sooner than planned, or when the pool is dropped.
     timer: Arc<Notify>,
+    /// In a pool of prefill engines, what became of the attempts that might have used it.
+    handoffs: Mutex<BTreeMap<HandoffResult, u64>>,
 }
 
 impl Pool {
+    fn new(name: Arc<str>, settings: Arc<policy::PoolConfig>, slo: Slo) -> Self {
+        let scheduler = Mutex::new(Scheduler::new(settings, slo, Instant::now()));
+        Self { name, scheduler, timer: Arc::default(), handoffs: Mutex::default() }
+    }
+
     /// The backends that the policy lists or discovery has found, whatever their health.
     pub fn backends(&self) -> Vec<Arc<Backend>> {
         let scheduler = self.scheduler.lock();
@@ -104,7 +70,9 @@ impl Pool {
     /// The backends that are up and could serve a request with these `hints`. Those whose breakers are open come last.
     pub fn up_for(&self, hints: &RoutingHints) -> Vec<Arc<Backend>> {
         let (scheduler, now) = (self.scheduler.lock(), Instant::now());
-        let mut states: Vec<_> = scheduler.backends.capable(hints).map(|(_, state)| state).collect();
+        let mut states: Vec<_> =
+            scheduler.backends.capable(hints).map(|(_, rank)| scheduler.backends.backend_of(rank)).collect();
+        states.dedup_by_key(|state| state.backend.id);
         states.sort_by_key(|state| !state.is_usable(now));
         states.iter().map(|state| state.backend.clone()).collect()
     }
@@ -184,7 +152,7 @@ impl Pool {
     /// Whether a retry could go to a backend that is neither `failed` nor among those `tried` before.
     pub fn has_alternative(&self, hints: &RoutingHints, failed: BackendId, tried: &[FailedAttempt]) -> bool {
         let is_untried = |id| id != failed && tried.iter().all(|tried| tried.backend != id);
-        self.scheduler.lock().backends.eligible(hints, Instant::now()).any(|(_, state)| is_untried(state.backend.id))
+        self.scheduler.lock().backends.eligible(hints, Instant::now()).any(|(_, rank)| is_untried(rank.backend))
     }
 
     /// This gateway's work on the pool, in flight and queued.
@@ -221,7 +189,30 @@ impl Pool {
     }
 
     fn lease(self: &Arc<Self>, decision: Decision) -> Result<Lease, Refusal> {
-        decision.map(|grant| Lease { pool: self.clone(), grant, outcome: LeaseOutcome::ABANDONED })
+        decision.map(|grant| Lease::new(self.clone(), grant))
+    }
+}
+
+/// For a pool of prefill engines.
+impl Pool {
+    /// See [`Scheduler::weigh_handoff`].
+    pub fn weigh_handoff(
+        &self,
+        request: &PickRequest,
+        decoder: &SlotGrant,
+        min_tokens: MinTokens,
+    ) -> Result<Instant, HandoffResult> {
+        self.scheduler.lock().weigh_handoff(request, decoder, min_tokens, Instant::now())
+    }
+
+    pub fn count_handoff(&self, result: HandoffResult) {
+        *self.handoffs.lock().entry(result).or_default() += 1;
+    }
+
+    pub fn prefill_status(&self) -> PrefillStatus {
+        let counts = self.handoffs.lock().clone();
+        let handoffs = HandoffResult::ALL.map(|result| (result, counts.get(&result).copied().unwrap_or(0))).into();
+        PrefillStatus { pool: self.status(), handoffs }
     }
 }
 
@@ -247,6 +238,11 @@ impl Pool {
         self.scheduler.lock().backends.warmup_requests(backend, Instant::now())
     }
 
+    /// How each of the backend's ranks is named to the engine.
+    pub fn rank_names(&self, backend: BackendId) -> Vec<Option<u32>> {
+        self.scheduler.lock().backends.state(backend).into_iter().flat_map(BackendState::rank_names).collect()
+    }
+
     pub fn report(self: &Arc<Self>, backend: BackendId, report: BackendReport) {
         self.update(|scheduler, now, _| scheduler.backends.report(backend, report, now));
     }
@@ -267,45 +263,5 @@ struct QueueGuard<'a> {
 impl Drop for QueueGuard<'_> {
     fn drop(&mut self) {
         self.pool.scheduler.lock().cancel(self.ticket, Instant::now());
-    }
-}
-
-/// A slot on a backend, which is freed when this is dropped. Without [`release`](Self::release), the attempt counts as
-/// abandoned: neither for nor against the backend.
-pub struct Lease {
-    pool: Arc<Pool>,
-    pub grant: SlotGrant,
-    outcome: LeaseOutcome,
-}
-
-impl Lease {
-    /// Records that the engine has begun to answer, which closes its breaker if this attempt is the probe.
-    pub fn record_response(&mut self) {
-        if self.grant.permit.is_probe {
-            let SlotGrant { backend, permit, .. } = &mut self.grant;
-            self.pool.update(|scheduler, now, _| {
-                scheduler.backends.state_mut(backend.id).map(|state| state.breaker.record_response(permit, now))
-            });
-            tracing::info!(pool = &*self.pool.name, backend = backend.url, "circuit breaker closed");
-        }
-    }
-
-    /// A callback for a stream's first token.
-    pub fn first_token_hook(&self) -> impl FnOnce() + use<> {
-        let (pool, backend, request) = (self.pool.clone(), self.grant.backend.id, self.grant.sent_request);
-        move || pool.update(|scheduler, now, _| scheduler.backends.record_first_token(backend, request, now))
-    }
-
-    /// Frees the slot, and tells the scheduler how the attempt ended.
-    pub fn release(mut self, outcome: LeaseOutcome) {
-        self.outcome = outcome;
-    }
-}
-
-impl Drop for Lease {
-    fn drop(&mut self) {
-        if self.pool.update(|scheduler, now, _| scheduler.release(&self.grant, self.outcome, now)) {
-            tracing::warn!(pool = &*self.pool.name, backend = self.grant.backend.url, "circuit breaker opened");
-        }
     }
 }

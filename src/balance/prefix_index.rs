@@ -31,7 +31,7 @@ const HEAT_DECAY_REQUESTS_PER_BACKEND: f64 = 64.0;
 const HEAT_NOISE: f64 = 2.0;
 
 /// A backend's number in the prefix index. It is stable across reloads, and is reused once the backend has left.
-pub type BackendIndex = usize;
+pub type CacheIndex = usize;
 
 /// What is known about one chunk, which stands for the whole prefix that ends with it.
 #[derive(Debug, Default, Clone)]
@@ -42,7 +42,7 @@ struct ChunkEntry {
     /// How many prompts had this as their last known chunk.
     branches: u8,
     /// The backends that were sent this chunk, in order, and when each last was.
-    holders: SmallVec<[(BackendIndex, CacheTime); 1]>,
+    holders: SmallVec<[(CacheIndex, CacheTime); 1]>,
     /// The chunks that follow, as a range of the generation's `tails`. They have had the same history as this one.
     tail: Range<usize>,
 }
@@ -69,7 +69,7 @@ pub struct PrefixMatch {
 /// What the index knows about one prompt.
 #[derive(Debug, Default)]
 pub struct PrefixLookup {
-    /// By [`BackendIndex`].
+    /// By [`CacheIndex`].
     pub matches: Vec<PrefixMatch>,
     /// One for each leading chunk, up to the last that is shared among conversations.
     pub popularity: Vec<ChunkPopularity>,
@@ -91,7 +91,7 @@ pub struct PrefixIndex {
     /// How many requests have been recorded, which is the clock that heat decays by.
     requests: u64,
     backends: usize,
-    /// By [`BackendIndex`].
+    /// By [`CacheIndex`].
     pub caches: Vec<CacheModel>,
 }
 
@@ -119,7 +119,7 @@ impl PrefixIndex {
     }
 
     /// Treats a backend's cache as empty. A new backend must be reset before any other use of its index.
-    pub fn reset_backend(&mut self, backend: BackendIndex) {
+    pub fn reset_backend(&mut self, backend: CacheIndex) {
         self.caches.resize_with(self.caches.len().max(backend + 1), CacheModel::default);
         self.caches[backend].reset();
     }
@@ -160,7 +160,7 @@ impl PrefixIndex {
 
     /// Records that a caller's prompt was sent to `backend`, and returns the time on that backend's clock.
     /// `unique_bytes` is the part of the prompt that is not a common prefix.
-    pub fn record(&mut self, chunks: &[PrefixChunk], backend: BackendIndex, unique_bytes: usize) -> CacheTime {
+    pub fn record(&mut self, chunks: &[PrefixChunk], backend: CacheIndex, unique_bytes: usize) -> CacheTime {
         self.requests += 1;
         let (now, decay_requests) = (self.requests, HEAT_DECAY_REQUESTS_PER_BACKEND * self.backends as f64);
         let (last_sent, mut has_branched) = (self.caches[backend].advance(unique_bytes), false);
@@ -174,7 +174,7 @@ impl PrefixIndex {
     }
 
     /// Records that a prefix was sent only to be cached, which adds nothing to its popularity.
-    pub fn record_warmup(&mut self, chunks: &[PrefixChunk], backend: BackendIndex) {
+    pub fn record_warmup(&mut self, chunks: &[PrefixChunk], backend: CacheIndex) {
         let last_sent = self.caches[backend].advance(0);
         self.insert(chunks, backend, last_sent, |_| {});
     }
@@ -194,7 +194,7 @@ impl PrefixIndex {
     fn insert(
         &mut self,
         chunks: &[PrefixChunk],
-        backend: BackendIndex,
+        backend: CacheIndex,
         last_sent: CacheTime,
         mut visit: impl FnMut(&mut ChunkEntry),
     ) {

@@ -12,10 +12,9 @@ use crate::{
 /// A fact that has been learned about a backend, for its pool.
 pub enum BackendReport {
     Health(BackendHealth),
-    /// How many requests the engine says that it runs at once, if it says.
-    Slots(Option<u32>),
-    /// How many tokens the engine says that its KV memory holds, if it says.
-    KvCapacity(Option<f64>),
+    Size(EngineSize),
+    /// The engine has no rank of this number, as after a restart with fewer.
+    NoSuchRank(u32),
     /// The names of the models that the engine lists, and of the LoRA adapters among them.
     Models {
         listed: Vec<ModelId>,
@@ -23,16 +22,28 @@ pub enum BackendReport {
     },
     /// A scrape of the engine's metrics.
     Metrics {
-        gauges: EngineGauges,
+        /// By rank, for those that have gauges.
+        gauges: Vec<Option<EngineGauges>>,
         /// The LoRA adapters that are on its GPU.
         loaded_adapters: Vec<ModelId>,
-        /// The requests that this gateway had in flight there when the scrape began.
-        in_flight: u32,
+        /// The requests that this gateway had in flight on each rank when the scrape began.
+        in_flight: Vec<u32>,
     },
     /// The load that a backend which is itself a gateway sends in `x-sluicegate-load`.
     Workload(LoadReport),
-    /// The engine has served a warm-up request, and so has cached its prefix.
+    /// The engine has served a warm-up request on each rank, and so has cached its prefix.
     WarmedUp(Arc<WarmupRequest>),
+}
+
+/// What has been detected of an engine's size. The figures are for all its ranks together, and `None` if it does not say.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct EngineSize {
+    /// Its data-parallel ranks, as the pool's `ranks` allows.
+    pub ranks: Option<u32>,
+    /// How many requests it runs at once.
+    pub slots: Option<u32>,
+    /// How many tokens its KV memory holds.
+    pub kv_tokens: Option<f64>,
 }
 
 /// The result of a backend's health checks.
@@ -46,11 +57,11 @@ pub enum BackendHealth {
 }
 
 /// How often a pool currently needs a backend's metrics to be scraped.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone)]
 pub struct ScrapePlan {
     pub interval: Duration,
-    /// The requests that this gateway has in flight there, to be handed back in [`BackendReport::Metrics`].
-    pub in_flight: u32,
+    /// The requests that this gateway has in flight on each rank, to be handed back in [`BackendReport::Metrics`].
+    pub in_flight: Vec<u32>,
 }
 
 impl ScrapePlan {

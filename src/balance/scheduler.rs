@@ -144,7 +144,7 @@ impl<W> Scheduler<W> {
     /// `queued + held + in flight + refusals per second × seconds in a slot`.
     pub fn demand(&mut self, now: Instant) -> f64 {
         let slot_seconds =
-            Some(self.backends.mean(now, |state| state.limit.mean_slot_seconds())).filter(|mean| *mean > 0.0);
+            Some(self.backends.mean(now, |rank| rank.limit.mean_slot_seconds())).filter(|mean| *mean > 0.0);
         let refused = self.refused.sum(now) / DEMAND_WINDOW.as_secs_f64() * slot_seconds.unwrap_or(1.0);
         self.waiter_count() as f64 + f64::from(self.backends.in_flight()) + refused.ceil()
     }
@@ -324,7 +324,7 @@ impl<W> Scheduler<W> {
             return None;
         }
         self.backends.clear_reservations();
-        let lookahead = (LOOKAHEAD_PER_BACKEND * self.backends.states().len()).clamp(MIN_LOOKAHEAD, MAX_LOOKAHEAD);
+        let lookahead = (LOOKAHEAD_PER_BACKEND * self.backends.ranks().len()).clamp(MIN_LOOKAHEAD, MAX_LOOKAHEAD);
         let (mut passed, mut blocked) = (0, None);
         for (key, waiter) in self.queue.in_order() {
             if let (expiry, limit) = self.expiry(waiter, now)

@@ -19,7 +19,9 @@ pub use crate::protocol::metrics::{BackendLoad, EngineGauges, LoadReport, ModelI
 use crate::{
     policy,
     policy::{ClientTls, Endpoint, Engine},
-    protocol::{engine::EngineProfile, headers, model_list::ModelEntry, stream_options::UsageRequest},
+    protocol::{
+        engine::EngineProfile, headers, model_list::ModelEntry, server_info::ServerInfo, stream_options::UsageRequest,
+    },
     runtime::hash::xxh3_64,
 };
 
@@ -52,6 +54,8 @@ pub struct Backend {
     engine: Mutex<Engine>,
     /// The models that it listed when it was last asked. Other backends of the pool may list others.
     pub models: Mutex<Vec<ModelEntry>>,
+    /// The flags that it was started with, if it is SGLang and has said.
+    pub server_info: Mutex<Option<ServerInfo>>,
     /// Whether it is itself a gateway, which times its own attempts.
     is_gateway: AtomicBool,
     /// What it has been seen to accept in `stream_options`, and when. This overrides its profile.
@@ -73,6 +77,7 @@ impl Backend {
             host: headers::value(endpoint.authority().to_owned()),
             engine: Mutex::new(pool.engine),
             models: Mutex::default(),
+            server_info: Mutex::default(),
             is_gateway: false.into(),
             accepted_usage: Mutex::default(),
             activity: Arc::new(BackendActivity::new(Instant::now())),
@@ -87,6 +92,7 @@ impl Backend {
         (new.credential != self.credential || new.connection_key != self.connection_key).then(|| Self {
             engine: Mutex::new(self.engine()),
             models: Mutex::new(self.models.lock().clone()),
+            server_info: Mutex::new(*self.server_info.lock()),
             is_gateway: self.is_gateway().into(),
             activity: self.activity.clone(),
             ..new

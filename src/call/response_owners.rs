@@ -86,6 +86,8 @@ pub struct StoredResponse {
     owner: Owner,
     pub pool: Arc<str>,
     pub backend: BackendId,
+    /// The rank that generated it, and so has its tokens cached.
+    pub rank: Option<u32>,
 }
 
 impl ResponseOwners {
@@ -117,8 +119,12 @@ impl ResponseOwners {
 
     /// Records the response that an engine has stored under `id`, and the conversation that the request is part of.
     pub fn record(&self, request: &Request, served: &Served, id: Option<&str>) {
-        let stored =
-            StoredResponse { owner: request.caller.owner, pool: served.pool.clone(), backend: served.backend.id };
+        let stored = StoredResponse {
+            owner: request.caller.owner,
+            pool: served.pool.clone(),
+            backend: served.backend.id,
+            rank: served.rank,
+        };
         let ids = [(RESPONSE, id), (CONVERSATION, request.scan.conversation.as_deref())];
         for id in ids.into_iter().filter_map(|(kind, id)| Some(digest(kind, id?))) {
             // An id stays with its first owner, since some engines let a caller choose it.
@@ -150,7 +156,12 @@ mod tests {
     fn one_owner_cannot_evict_anothers_responses() {
         let mut table = OwnerTable::default();
         let id = |number: usize| std::array::from_fn(|at| number.to_le_bytes().get(at).copied().unwrap_or(0));
-        let stored = |owner: u8| StoredResponse { owner: Owner([owner; 32]), pool: "p".into(), backend: BackendId(0) };
+        let stored = |owner: u8| StoredResponse {
+            owner: Owner([owner; 32]),
+            pool: "p".into(),
+            backend: BackendId(0),
+            rank: None,
+        };
         table.put(id(0), stored(0));
         (1..=CAPACITY).for_each(|number| table.put(id(number), stored(1)));
 

@@ -15,6 +15,8 @@ pub struct Served {
     pub model: Option<Arc<str>>,
     /// In a resumed stream, the backend of the last attempt.
     pub backend: Arc<Backend>,
+    /// Its data-parallel rank, if one was asked for.
+    pub rank: Option<u32>,
     /// A fallback pool answered, here or in a gateway behind this one.
     pub is_fallback: bool,
     /// The stream broke, and another attempt continued it.

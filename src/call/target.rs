@@ -8,6 +8,7 @@ use http::Uri;
 use super::{
     Request,
     backend::{BackendId, ModelId},
+    response_owners::StoredResponse,
 };
 use crate::{
     policy,
@@ -34,13 +35,13 @@ pub struct Target {
     pub uri: Option<Box<Uri>>,
     /// What is changed in the body on its way upstream.
     pub edits: Vec<Edit>,
-    /// Replaces the request's body, to continue a broken stream.
-    pub continuation: Option<Arc<ContinuationBody>>,
+    /// Replaces the request's body: to continue a broken stream, or for one leg of a handoff.
+    pub body: Option<Arc<ReplacementBody>>,
     pub hints: Arc<RoutingHints>,
 }
 
-pub struct ContinuationBody {
-    pub body: Bytes,
+pub struct ReplacementBody {
+    pub bytes: Bytes,
     stream_options: Option<StreamOptionsField>,
 }
 
@@ -55,6 +56,8 @@ pub struct RoutingHints {
     pub agent_session: Option<u64>,
     /// The only backend that can serve the request, because it holds the stored response that this one follows.
     pub pinned_backend: Option<BackendId>,
+    /// The rank there that has that response cached.
+    pub pinned_rank: Option<u32>,
     /// The request continues a broken stream on this route, which not every engine can do.
     pub continues: Option<Route>,
 }
@@ -64,7 +67,7 @@ impl Target {
         request: &Request,
         (pool_name, pool): (&Arc<str>, &Arc<policy::PoolConfig>),
         model: Option<Arc<str>>,
-        pinned_backend: Option<BackendId>,
+        stored: Option<&StoredResponse>,
     ) -> Self {
         let (scan, name, salt) = (&request.scan, model.as_deref(), cache_salt(request, pool));
         let edits = [
@@ -83,35 +86,34 @@ impl Target {
             pool: pool.clone(),
             uri: uri.map(Box::new),
             edits: edits.into_iter().flatten().chain(removals.cloned()).collect(),
-            continuation: None,
-            hints: Arc::new(RoutingHints::new(request, name, salt.as_deref(), pinned_backend)),
+            body: None,
+            hints: Arc::new(RoutingHints::new(request, name, salt.as_deref(), stored)),
             model,
         }
     }
 
-    /// The same target, with `body` in place of the request's own: one that continues a broken stream.
+    /// The same target, with `body` in place of the request's own. It must have the target's edits already.
+    pub fn with_body(&self, request: &Request, body: Bytes) -> Self {
+        let scan = request.scan.stream_options.as_ref().and_then(|_| request::scan(request.route, "", &body).ok());
+        let body = ReplacementBody { stream_options: scan.and_then(|scan| scan.stream_options), bytes: body };
+        Self { edits: Vec::new(), body: Some(Arc::new(body)), ..self.clone() }
+    }
+
+    /// The same target, with a `body` that continues a broken stream.
     pub fn continuing(&self, request: &Request, body: Vec<u8>) -> Self {
-        let stream_options = request::scan(request.route, "", &body).ok().and_then(|scan| scan.stream_options);
-        Self {
-            edits: Vec::new(),
-            continuation: Some(Arc::new(ContinuationBody { body: body.into(), stream_options })),
-            hints: Arc::new(RoutingHints { continues: Some(request.route), ..(*self.hints).clone() }),
-            ..self.clone()
-        }
+        let hints = Arc::new(RoutingHints { continues: Some(request.route), ..(*self.hints).clone() });
+        Self { hints, ..self.with_body(request, body.into()) }
     }
 
     /// The `stream_options` of the body that is sent.
     pub fn stream_options<'a>(&'a self, request: &'a Request) -> Option<&'a StreamOptionsField> {
-        self.continuation
-            .as_ref()
-            .map_or(&request.scan.stream_options, |continuation| &continuation.stream_options)
-            .as_ref()
+        self.body.as_ref().map_or(&request.scan.stream_options, |body| &body.stream_options).as_ref()
     }
 }
 
 impl RoutingHints {
     /// An engine shares no prefix cache between models or salts, so both seed the hashes.
-    fn new(request: &Request, model: Option<&str>, salt: Option<&str>, pinned_backend: Option<BackendId>) -> Self {
+    fn new(request: &Request, model: Option<&str>, salt: Option<&str>, stored: Option<&StoredResponse>) -> Self {
         let scan = &request.scan;
         let model = scan.adapters.first().map(String::as_str).or(model).map(ModelId::of).unwrap_or_default();
         let salt = salt.or_else(|| scan.salt.as_ref()?.given.as_deref()).filter(|salt| *salt != "null");
@@ -128,7 +130,8 @@ impl RoutingHints {
             // The input of a request that follows stored state is not the beginning of the prompt.
             prefix: if scan.is_follow_up() { PromptPrefix::default() } else { scan.prefix.clone().chained(seed) },
             model,
-            pinned_backend,
+            pinned_backend: stored.map(|stored| stored.backend),
+            pinned_rank: stored.and_then(|stored| stored.rank),
             continues: None,
         }
     }

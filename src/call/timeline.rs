@@ -3,6 +3,7 @@
 //! Layers only write to it, which is cheap enough to do always, and no feature reads it to decide anything. Spans,
 //! `Server-Timing`, metrics and the log are all derived from it afterwards, so they cannot disagree.
 
+mod handoff;
 mod phases;
 mod trace;
 
@@ -15,6 +16,7 @@ use smallvec::SmallVec;
 use tokio::time::Instant;
 
 pub use self::{
+    handoff::{HandoffResult, HandoffTimeline},
     phases::{Phase, PhaseKind, PhaseTotals},
     trace::{Sampler, TraceContext, new_span_id},
 };
@@ -124,6 +126,10 @@ pub struct AttemptRecord {
     pub first_token: Option<Instant>,
     /// When it was cancelled, having lost a hedged race.
     pub cancelled: Option<Instant>,
+    /// Set in a pool that has prefill engines.
+    pub handoff: Option<Box<handoff::HandoffRecord>>,
+    /// When it ended. It is set only for a prefill leg, since any other attempt lasts until the next phase.
+    pub ended: Option<Instant>,
 }
 
 /// Why an attempt is made.
@@ -134,6 +140,8 @@ pub enum Purpose {
     Hedge,
     Resume,
     Fallback,
+    /// The first leg of a handoff, on a prefill engine.
+    Prefill,
     /// The gateway's own check of a semantic hit.
     Audit,
 }
@@ -146,6 +154,7 @@ impl Purpose {
             Self::Hedge => "hedge",
             Self::Resume => "resume",
             Self::Fallback => "fallback",
+            Self::Prefill => "prefill",
             Self::Audit => "audit",
         }
     }
@@ -156,6 +165,7 @@ impl Purpose {
 pub struct DispatchRecord {
     pub at: Instant,
     pub backend: Arc<Backend>,
+    pub rank: Option<u32>,
     /// Why that backend was picked.
     pub reason: &'static str,
     /// How much of the prompt the backend was thought to have cached.
@@ -290,6 +300,8 @@ impl Timeline {
             queued: now,
             is_cold: false,
             was_held: false,
+            handoff: None,
+            ended: None,
             dispatch: None,
             dialed: false,
             connected: None,

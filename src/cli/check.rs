@@ -25,7 +25,11 @@ pub fn run(args: &CheckArgs) -> CommandResult {
         match Policy::load(file, CliOverrides::default(), missing) {
             Ok(Policy { settings: policy, .. }) => {
                 policy.warnings.iter().for_each(|warning| eprintln!("warning: {}: {warning}", file.display()));
-                let backends = policy.pools.values().map(|pool| pool.backends.len()).sum();
+                let backends = policy
+                    .pools
+                    .values()
+                    .map(|pool| pool.backends.len() + pool.prefill.as_ref().map_or(0, |prefill| prefill.backends.len()))
+                    .sum();
                 print(&format!(
                     "{}: ok ({}, {})",
                     file.display(),

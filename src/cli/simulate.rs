@@ -1,4 +1,4 @@
-//! `sluicegate simulate`: compares routing strategies in a discrete-event simulation.
+//! `sluicegate simulate`: compares routing strategies, and unified with split fleets, in a discrete-event simulation.
 
 use std::{path::PathBuf, sync::Arc, time::Duration};
 
@@ -12,7 +12,7 @@ use crate::{
     },
     policy,
     policy::{
-        BackendConfig, CliOverrides, Endpoint, OnMissing, Settings,
+        BackendConfig, CliOverrides, Endpoint, OnMissing, PrefillConfig, Settings,
         units::{Count, Time},
     },
     stats::output::{OutputFormat, Render},
@@ -20,6 +20,7 @@ use crate::{
 
 const DEFAULT_ENGINES: u32 = 8;
 const MAX_ENGINES: u32 = 1024;
+const MAX_SPLITS: usize = 16;
 const MAX_SIDECARS: u32 = 256;
 const MAX_SESSIONS: u32 = 16_384;
 const MAX_DURATION: Duration = Duration::from_hours(24);
@@ -29,7 +30,7 @@ const MAX_DURATION: Duration = Duration::from_hours(24);
     .args(["sessions", "duration", "max_pause", "shared_tokens", "max_context"])
     .multiple(true)
     .requires_all(["sessions", "trace"])
-    .conflicts_with_all(["workload", "requests", "load", "poisson", "block_tokens", "output_tokens"]))]
+    .conflicts_with_all(["workload", "requests", "load", "poisson", "block_tokens", "output_tokens", "prefill_engines"]))]
 pub struct SimulateArgs {
     /// The policy to simulate. Its pool settings and slo apply; its environment variables need not be set
     #[arg(long, value_name = "FILE")]
@@ -37,9 +38,13 @@ pub struct SimulateArgs {
     /// The policy's pool to simulate [default: the first]
     #[arg(long, value_name = "NAME", requires = "policy")]
     pool: Option<String>,
-    /// The number of engines [default: the pool's backends, or 8]
+    /// The number of engines, in both roles [default: the pool's backends and prefill engines, or 8]
     #[arg(long, value_name = "N")]
     engines: Option<Count>,
+    /// Also simulate the fleet with this many of its engines set aside for prefill. Several may be given, as in 1,2,4
+    /// [default: as many as the pool has]
+    #[arg(long, value_name = "N", value_delimiter = ',')]
+    prefill_engines: Vec<Count>,
     /// The number of gateways. They split the traffic and share no state
     #[arg(long, value_name = "N", default_value = "1")]
     sidecars: Count,
@@ -67,9 +72,9 @@ pub fn run(args: &SimulateArgs) -> CommandResult {
     let policy =
         args.policy.as_ref().map(|path| Policy::load(path, CliOverrides::default(), OnMissing::Accept)).transpose()?;
     let settings = policy.as_ref().map(|policy| &*policy.settings);
-    let pool = pool(settings, args)?;
+    let (pool, splits) = fleets(settings, args)?;
     let slo = settings.map(|settings| settings.slo).unwrap_or_default();
-    let simulation = Simulation { pool, slo, sidecars: args.sidecars.0 as usize, capacity: args.capacity };
+    let simulation = Simulation { pool, splits, slo, sidecars: args.sidecars.0 as usize, capacity: args.capacity };
     let progress = |done: f64| show_progress(&format!("simulating {:.0}%", 100.0 * done));
     let report = if let Some((sessions, folder)) = args.sessions.zip(args.source.trace.as_ref()) {
         if sessions.0 > MAX_SESSIONS || args.duration.0 > MAX_DURATION {
@@ -87,8 +92,12 @@ pub fn run(args: &SimulateArgs) -> CommandResult {
     print(&report?)
 }
 
-/// The pool to simulate. Backends get synthetic addresses, because those taken from unset variables would all be equal.
-fn pool(settings: Option<&Settings>, args: &SimulateArgs) -> Result<policy::PoolConfig, String> {
+/// The unified pool to simulate, and each split of it. Backends get synthetic addresses, because those taken from unset
+/// variables would all be equal.
+fn fleets(
+    settings: Option<&Settings>,
+    args: &SimulateArgs,
+) -> Result<(policy::PoolConfig, Vec<policy::PoolConfig>), String> {
     let mut pools = settings.into_iter().flat_map(|settings| &settings.pools);
     let pool = match &args.pool {
         Some(wanted) => {
@@ -97,14 +106,30 @@ fn pool(settings: Option<&Settings>, args: &SimulateArgs) -> Result<policy::Pool
         None => pools.next(),
     };
     let pool = pool.map(|(_, pool)| (**pool).clone()).unwrap_or_default();
+    let prefill = pool.prefill.clone().unwrap_or_default();
     let weights = match args.engines {
-        None if !pool.backends.is_empty() => pool.backends.iter().map(|member| member.weight).collect(),
+        None if !pool.backends.is_empty() => {
+            pool.backends.iter().chain(&prefill.backends).map(|member| member.weight).collect()
+        }
         count => vec![policy::units::Weight::default(); count.map_or(DEFAULT_ENGINES, |count| count.0) as usize],
     };
     let member =
         |(index, weight)| Ok(BackendConfig { url: format!("engine-{index}").parse::<Endpoint>()?, weight }.into());
-    Ok(policy::PoolConfig {
-        backends: weights.into_iter().enumerate().map(member).collect::<Result<_, String>>()?,
-        ..pool
-    })
+    let backends: Vec<_> = weights.into_iter().enumerate().map(member).collect::<Result<_, String>>()?;
+    let mut counts: Vec<_> = args.prefill_engines.iter().map(|count| count.0 as usize).collect();
+    if counts.is_empty() && !prefill.backends.is_empty() && args.sessions.is_none() {
+        counts.push(prefill.backends.len());
+    }
+    if counts.len() > MAX_SPLITS {
+        return Err(format!("at most {MAX_SPLITS} numbers of --prefill-engines can be compared"));
+    }
+    let split = |count: usize| {
+        let decoders = backends.len().checked_sub(count).filter(|decoders| *decoders > 0);
+        let decoders = decoders
+            .ok_or(format!("{count} prefill engines would leave none of the {} --engines to decode", backends.len()))?;
+        let prefill = PrefillConfig { backends: backends[decoders..].to_vec(), ..prefill.clone() };
+        Ok(policy::PoolConfig { backends: backends[..decoders].to_vec(), prefill: Some(prefill), ..pool.clone() })
+    };
+    let splits = counts.into_iter().map(split).collect::<Result<_, String>>()?;
+    Ok((policy::PoolConfig { backends, prefill: None, ..pool }, splits))
 }

@@ -8,9 +8,11 @@ mod config;
 mod driver;
 mod fault;
 mod generation;
+mod instance;
 mod kv_cache;
 mod request;
 mod response;
+mod transfer;
 
 use std::{io, sync::Arc, time::Duration};
 
@@ -27,16 +29,19 @@ use tokio::time::Instant;
 pub use self::{
     batch::{BatchProgress, BatchRequest, Batcher, StepPhase},
     config::{EngineCapacity, EngineConfig},
-    driver::SimulatedEngine,
+    instance::SimulatedEngine,
     kv_cache::{KvCache, block_keys},
 };
 use self::{
+    config::TransferMode,
     fault::{ScriptedFault, ScriptedFaultKind},
     generation::EngineGeneration,
     request::EngineRequest,
     response::ResponseRenderer,
+    transfer::{PromptKv, TransferLeg},
 };
 use crate::{
+    policy::Endpoint,
     protocol::{headers, route::Route},
     upstream::net::Io,
 };
@@ -65,6 +70,8 @@ async fn handle(engine: &Arc<SimulatedEngine>, request: Request<Incoming>) -> io
     let Ok(body) = Limited::new(body, MAX_BODY_BYTES).collect().await else {
         return Ok(error(StatusCode::PAYLOAD_TOO_LARGE, "the body is too large, or was cut short"));
     };
+    let own_address = headers::text(&head.headers, &header::HOST).and_then(|host| host.parse::<Endpoint>().ok());
+    let rank = headers::text(&head.headers, &headers::DATA_PARALLEL_RANK).and_then(|rank| rank.parse().ok());
     Ok(match (&head.method, head.uri.path()) {
         _ if Instant::now() < engine.ready_at => {
             error(StatusCode::SERVICE_UNAVAILABLE, "the simulated model is loading")
@@ -74,24 +81,43 @@ async fn handle(engine: &Arc<SimulatedEngine>, request: Request<Incoming>) -> io
             buffered_reply(StatusCode::OK, prometheus::TEXT_FORMAT, engine.metrics())
         }
         (&Method::GET, "/v1/models") => {
+            let owner = if config.is_sglang() { "sglang" } else { "vllm" };
             let model =
-                json!({"id": config.model, "object": "model", "created": 0, "owned_by": "vllm", "simulated": true});
+                json!({"id": config.model, "object": "model", "created": 0, "owned_by": owner, "simulated": true});
             json_reply(StatusCode::OK, &json!({"object": "list", "data": [model]}))
+        }
+        (&Method::GET, "/server_info") if config.is_sglang() => {
+            let mode = if config.kv_transfer == Some(TransferMode::SglangPrefill) { "prefill" } else { "decode" };
+            let port = own_address.as_ref().map(Endpoint::port);
+            let info =
+                json!({"dp_size": config.ranks, "disaggregation_mode": mode, "disaggregation_bootstrap_port": port});
+            json_reply(StatusCode::OK, &info)
+        }
+        (&Method::GET, path) if let Some(Ok(key)) = path.strip_prefix(transfer::PATH_PREFIX).map(str::parse) => {
+            match engine.transfers.serve(key, config.kv_transfer == Some(TransferMode::SglangPrefill)).await {
+                Some(kv) => json_reply(StatusCode::OK, &json!(kv)),
+                None => error(StatusCode::NOT_FOUND, "no such KV cache is kept here"),
+            }
         }
         (&Method::POST, "/tokenize") => {
             let count = request::count_tokens(&serde_json::from_slice(&body.to_bytes()).unwrap_or_default());
             json_reply(StatusCode::OK, &json!({"count": count}))
         }
         _ if !route.is_parsed() => error(StatusCode::NOT_FOUND, "the simulated engine has no such route"),
-        _ => match EngineRequest::parse(route, &body.to_bytes(), config) {
-            Ok(request) => generate(engine, request).await?,
-            Err(problem) => error(StatusCode::BAD_REQUEST, &problem),
+        _ => match (EngineRequest::parse(route, &body.to_bytes(), config), engine.choose_rank(rank)) {
+            (Ok(request), Ok(rank)) => generate(engine, request, rank, own_address.as_ref()).await?,
+            (Err(problem), _) | (_, Err(problem)) => error(StatusCode::BAD_REQUEST, &problem),
         },
     })
 }
 
 /// Admits a generation request and builds its response, streamed or not, applying any scripted fault.
-async fn generate(engine: &Arc<SimulatedEngine>, request: EngineRequest) -> io::Result<EngineResponse> {
+async fn generate(
+    engine: &Arc<SimulatedEngine>,
+    request: EngineRequest,
+    rank: usize,
+    own_address: Option<&Endpoint>,
+) -> io::Result<EngineResponse> {
     let serial = engine.count_request();
     let fault = engine.config.faults.iter().find(|fault| fault.applies_to(serial)).copied();
     if let Some(ScriptedFault { kind: ScriptedFaultKind::Status(status), retry_after, .. }) = fault {
@@ -99,17 +125,21 @@ async fn generate(engine: &Arc<SimulatedEngine>, request: EngineRequest) -> io::
         reply.headers_mut().extend(retry_after.map(|wait| (header::RETRY_AFTER, wait.as_secs().into())));
         return Ok(reply);
     }
-    let Some(generation) = EngineGeneration::start(engine, &request, fault.map(|fault| fault.after)) else {
+    let Ok(remote_cached) = import_kv(engine, &request).await else {
+        return Ok(error(StatusCode::INTERNAL_SERVER_ERROR, "the KV transfer failed"));
+    };
+    let stalls_after = fault.map(|fault| fault.after);
+    let Some(generation) = EngineGeneration::start(&engine.ranks[rank], &request, stalls_after, remote_cached) else {
         return Ok(error(StatusCode::SERVICE_UNAVAILABLE, "the queue is full"));
     };
     let mut running = RunningRequest { generation, renderer: ResponseRenderer::new(request, serial), fault };
-    if !running.renderer.request.stream {
+    let is_prefill_leg =
+        matches!(running.renderer.request.leg, Some(TransferLeg::NixlPrefill | TransferLeg::SglangPrefill { .. }));
+    if !running.renderer.request.stream || is_prefill_leg {
         return Ok(loop {
             match running.step().await? {
                 GenerationStep::Word(_) => {}
-                GenerationStep::Done => {
-                    break json_reply(StatusCode::OK, &running.renderer.full_body(&running.generation));
-                }
+                GenerationStep::Done => break export_kv(engine, &running, rank, own_address).await,
                 GenerationStep::Error => break error(StatusCode::INTERNAL_SERVER_ERROR, "a scripted fault"),
                 GenerationStep::Close => {
                     break buffered_reply(StatusCode::OK, "application/json", "{\"id\":".to_owned());
@@ -131,6 +161,38 @@ async fn generate(engine: &Arc<SimulatedEngine>, request: EngineRequest) -> io::
     let mut reply = Response::new(StreamBody::new(events).boxed_unsync());
     reply.headers_mut().insert(header::CONTENT_TYPE, HeaderValue::from_static("text/event-stream; charset=utf-8"));
     Ok(reply)
+}
+
+/// For a decode leg, fetches the prompt's KV cache, and returns how many tokens to report as cached.
+async fn import_kv(engine: &SimulatedEngine, request: &EngineRequest) -> Result<Option<usize>, ()> {
+    let Some(TransferLeg::Decode { source, key, rank }) = &request.leg else { return Ok(None) };
+    let seconds = (request.prompt.len() / request::TOKEN_BYTES) as f64 / engine.config.capacity.transfer_rate;
+    let kv = engine.transfers.import(source, *key, Duration::from_secs_f64(seconds)).await;
+    let kv =
+        kv.filter(|kv| kv.hash == request.prompt_hash() && rank.is_none_or(|rank| rank == kv.rank as u64)).ok_or(())?;
+    // SGLang passes on the prefill engine's count. vLLM may not.
+    Ok(Some(if engine.config.is_sglang() { kv.cached_tokens } else { 0 }))
+}
+
+/// The response to a finished request that is not streamed. For a prefill leg, the KV cache is offered to a decoder first.
+async fn export_kv(
+    engine: &SimulatedEngine,
+    RunningRequest { generation, renderer, .. }: &RunningRequest,
+    rank: usize,
+    own_address: Option<&Endpoint>,
+) -> EngineResponse {
+    let kv = || PromptKv { hash: renderer.request.prompt_hash(), rank, cached_tokens: generation.cached_tokens };
+    let mut body = renderer.full_body(generation);
+    match (&renderer.request.leg, own_address) {
+        (Some(TransferLeg::NixlPrefill), Some(own)) => body["kv_transfer_params"] = engine.transfers.lease(kv(), own),
+        (Some(TransferLeg::SglangPrefill { room }), _) => {
+            if let Err(problem) = engine.transfers.hand_over(*room, kv()).await {
+                return error(StatusCode::INTERNAL_SERVER_ERROR, &problem);
+            }
+        }
+        _ => {}
+    }
+    json_reply(StatusCode::OK, &body)
 }
 
 /// An admitted request, with the scripted fault that applies to it, if any.

@@ -25,14 +25,17 @@ use crate::{
 
 /// The simulated deployment: a pool of identical engines, and the sidecar gateways in front of it.
 pub struct Simulation {
+    /// With every engine among its `backends`, and no `prefill`.
     pub pool: policy::PoolConfig,
+    /// The same engines in other roles, with some under `prefill`. Each is compared with the unified pool.
+    pub splits: Vec<policy::PoolConfig>,
     pub slo: Slo,
     pub sidecars: usize,
     pub capacity: EngineCapacity,
 }
 
 impl Simulation {
-    /// Runs each routing strategy on the same workload. `progress` is called with the fraction completed.
+    /// Runs each routing strategy, and then each split, on the same workload. `progress` is called with the fraction completed.
     pub fn compare(
         &self,
         workload: &SimulationWorkload,
@@ -43,7 +46,9 @@ impl Simulation {
         let mut step = || {
             steps += 1;
             if steps % 1000 == 0 {
-                progress(f64::from(steps) / ((1 + STRATEGIES.len()) * workload.requests.len()) as f64);
+                progress(
+                    f64::from(steps) / ((1 + STRATEGIES.len() + self.splits.len()) * workload.requests.len()) as f64,
+                );
             }
         };
         let hints = workload.requests.iter().map(|row| {
@@ -52,19 +57,22 @@ impl Simulation {
             hints(path, &body)
         });
         let hints = hints.collect::<Result<Vec<_>, String>>()?;
-        let results = STRATEGIES.map(|routing| (routing, self.replay(routing, workload, &hints, &mut step)));
-        Ok(SimulationReport::new(self, workload, &results))
+        let unified = STRATEGIES.map(|routing| policy::PoolConfig { routing, ..self.pool.clone() });
+        let runs = unified
+            .iter()
+            .chain(&self.splits)
+            .map(|pool| (pool, self.replay(pool.clone(), workload, &hints, &mut step)));
+        Ok(SimulationReport::new(self, workload, &runs.collect::<Vec<_>>()))
     }
 
     /// Sends each request at its own time, in an open loop. Returns the results in the workload's order.
     fn replay(
         &self,
-        routing: Routing,
+        pool: policy::PoolConfig,
         workload: &SimulationWorkload,
         hints: &[Arc<RoutingHints>],
         on_arrival: &mut impl FnMut(),
     ) -> Vec<RequestResult> {
-        let pool = policy::PoolConfig { routing, ..self.pool.clone() };
         let mut fleet = SimulatedFleet::new(self, pool, workload.block_tokens);
         let mut results = vec![RequestResult::default(); workload.requests.len()];
         let mut run = |fleet: &mut SimulatedFleet, until| {

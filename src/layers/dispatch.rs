@@ -1,29 +1,33 @@
 //! Waits in the pool's queue for a slot on a backend, and holds the slot until the reply has ended.
 //!
 //! Queueing, picking a backend and circuit breaking are one decision, which `balance` makes. This layer asks for it,
-//! and reports how the attempt ended.
+//! and reports how the attempt ended. In a pool with prefill engines the slot is on a decoder, and [`handoff`] may take a
+//! second one.
 
-use std::{sync::Arc, time::Duration};
+mod attempt;
+mod handoff;
+mod prefill_leg;
+
+use std::sync::Arc;
 
 use http::HeaderMap;
 use tokio::time::Instant;
 
+use self::{
+    attempt::FailureClassifier,
+    handoff::{Handoff, LegError},
+};
 use crate::{
-    balance::{BackendReport, BreakerVerdict, Lease, LeaseOutcome, PickRequest, Pool, Pools, WarmupRequest},
+    balance::{BackendReport, Lease, LeaseOutcome, PickRequest, Pool, Pools, WarmupRequest},
     call::{
-        Attempt, Call, Handler, SentAttempt, Served,
+        Attempt, Call, Handler, Served,
         backend::BackendId,
         error::{Error, Fault},
-        reply::{Deadline, End, Reply},
-        timeline::{DispatchRecord, new_span_id},
+        reply::{End, Reply},
     },
     layers::Middleware,
-    policy::units::round_to_u64,
     protocol::{self, headers, prefix::PromptPrefix, stream_options::UsageRequest},
 };
-
-/// A gateway that serves as a backend has the same deadline, and may report it this much sooner.
-const DEADLINE_SKEW: Duration = Duration::from_millis(20);
 
 /// No warm-up request is made from a larger body.
 const MAX_WARMUP_BODY_BYTES: usize = 1 << 20;
@@ -47,29 +51,40 @@ impl Dispatch {
         if !call.target.pool.queue.cold_start_wait.0.is_zero() && pool.is_cold() {
             call.timeline.attempt(|attempt| attempt.is_cold = true);
         }
-        let lease =
+        let mut lease =
             pool.acquire(PickRequest::of(call), || call.timeline.attempt(|attempt| attempt.was_held = true)).await?;
         if let Some(warmup) = lease.grant.prediction.warmup_chunks.and_then(|chunks| warmup_request(call, chunks)) {
             pool.store_warmup_request(warmup);
         }
         let (backend, classifier) = (lease.grant.backend.id, FailureClassifier::new(call, &lease));
-        let result = next.handle(begin_attempt(call, &lease)).await;
-        let served = |is_fallback| Served {
-            pool: call.target.pool_name.clone(),
-            model: call.target.model.clone(),
-            backend: lease.grant.backend.clone(),
-            is_fallback,
-            is_resumed: false,
+        let attempt = attempt::begin(call, &lease);
+        let prefill = call.target.pool.prefill.as_ref().filter(|_| call.route.generates());
+        let result = if let Some((config, engines)) =
+            prefill.and_then(|config| Some((config, self.pools.prefill_of(&pool.name)?)))
+        {
+            match Box::pin(Handoff::new(config, engines, attempt, next).serve(&mut lease)).await {
+                Ok(reply) => Ok(reply),
+                Err(LegError::Decode(error)) => Err(error),
+                Err(LegError::Prefill(error)) => {
+                    lease.release(LeaseOutcome::failed(Fault::Refusal));
+                    return Err(error);
+                }
+            }
+        } else {
+            attempt::record_sent(&attempt, lease.grant.sent_at());
+            attempt::send(attempt, &lease, next).await
         };
+        let served = attempt::served(call, &lease);
         match result {
             Ok(mut reply) => {
-                *reply.body_mut().served_mut() = Some(served(reply.headers().contains_key(headers::FALLBACK)));
+                *reply.body_mut().served_mut() =
+                    Some(Served { is_fallback: reply.headers().contains_key(headers::FALLBACK), ..served });
                 hold_until_end(lease, classifier, call, &mut reply);
                 exchange_load(pool, backend, call.is_from_gateway(), reply.headers_mut());
                 Ok(reply)
             }
             Err(mut error) => {
-                error.served = Some(served(false));
+                error.served = Some(served);
                 let was_held_upstream = error.fault == Fault::Busy && error.headers.contains_key(headers::HELD);
                 lease.release(LeaseOutcome { was_held_upstream, ..classifier.classify(&error, Instant::now()) });
                 // The session keeps its place in that gateway's line, which a retry elsewhere would lose.
@@ -81,20 +96,6 @@ impl Dispatch {
             }
         }
     }
-}
-
-fn begin_attempt(call: &Call, lease: &Lease) -> Attempt {
-    let (grant, now) = (&lease.grant, lease.grant.sent_at());
-    call.attempts.record_sent(SentAttempt { backend: grant.backend.id, at: now });
-    let traceparent = call.timeline.dispatched(DispatchRecord {
-        at: now,
-        backend: grant.backend.clone(),
-        reason: grant.reason.into(),
-        predicted_tokens: round_to_u64(grant.prediction.share * call.estimate.input),
-        session: grant.session,
-        span: new_span_id(),
-    });
-    Attempt { call: call.clone(), backend: grant.backend.clone(), traceparent: traceparent.map(headers::value) }
 }
 
 /// Moves the lease into the reply, which tells the pool of its first token and of how it ends.
@@ -147,50 +148,4 @@ fn warmup_request(call: &Call, chunks: usize) -> Option<WarmupRequest> {
         body: protocol::warmup::prefix_request(call.route, &body, prefix.bytes_in(chunks))?.into(),
         prefix: PromptPrefix { chunks: prefix.chunks[..chunks].to_vec(), first_user_message: None },
     })
-}
-
-/// Decides whether an attempt's failure counts against its backend.
-#[derive(Clone, Copy)]
-struct FailureClassifier {
-    deadline: Deadline,
-    /// The attempt was given nearly all of `timeouts.total`.
-    had_full_timeout: bool,
-    /// This request has failed on that backend before. One bad request must not open a breaker by itself.
-    is_repeat: bool,
-}
-
-impl FailureClassifier {
-    fn new(call: &Call, lease: &Lease) -> Self {
-        let grant = &lease.grant;
-        Self {
-            deadline: call.deadline,
-            had_full_timeout: call.deadline.at - grant.sent_at() >= call.target.pool.timeouts.total.0.mul_f64(0.9),
-            is_repeat: !grant.permit.is_probe
-                && call.attempts.failed().iter().any(|failed| failed.backend == grant.backend.id),
-        }
-    }
-
-    fn classify(self, error: &Error, now: Instant) -> LeaseOutcome {
-        let is_past_deadline = now + DEADLINE_SKEW >= self.deadline.at;
-        match error.fault {
-            Fault::Backend | Fault::Caller
-                if is_past_deadline && (self.deadline.by_caller || !self.had_full_timeout) =>
-            {
-                LeaseOutcome::ABANDONED
-            }
-            Fault::Backend if self.is_repeat => {
-                LeaseOutcome { verdict: BreakerVerdict::Neutral, ..LeaseOutcome::failed(Fault::Backend) }
-            }
-            // One caller's spent budget says nothing of the backend's room.
-            Fault::Busy if headers::is_caller_rate_limit(error.status, &error.headers) => {
-                LeaseOutcome::failed(Fault::Caller)
-            }
-            // A connection that times out, or fails at this end, does not show that the engine is dead.
-            Fault::Gone => {
-                let is_down = error.was_refused || error.is_disconnect || error.engine_status.is_some();
-                LeaseOutcome { is_down, ..LeaseOutcome::failed(Fault::Gone) }
-            }
-            fault => LeaseOutcome::failed(fault),
-        }
-    }
 }

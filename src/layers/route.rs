@@ -93,8 +93,8 @@ impl Router {
                 "`{control}` controls the engine itself, and needs a pool with `trust_callers`"
             )));
         }
-        let pinned_backend = stored.filter(|stored| stored.pool == *pool_name).map(|stored| stored.backend);
-        Ok(Target::new(request, (pool_name, pool), model.map(Arc::from), pinned_backend))
+        let stored = stored.filter(|stored| stored.pool == *pool_name);
+        Ok(Target::new(request, (pool_name, pool), model.map(Arc::from), stored.as_ref()))
     }
 
     fn pool_for(

@@ -22,9 +22,12 @@ pub fn load_referenced_files(
     for (name, pool) in &mut settings.pools {
         let pool = Arc::make_mut(pool);
         let Some(tls) = &mut pool.tls else { continue };
-        // Discovery yields IP addresses, which certificates rarely list, so the discovered name is verified instead.
-        tls.server_name = tls.server_name.take().or_else(|| pool.discover.as_ref()?.server_name());
-        loader.load_client(tls).map_err(|error| locate(&["pools", name], error))?;
+        let prefill = pool.prefill.as_mut().map(|prefill| (prefill.tls.insert(tls.clone()), &prefill.discover));
+        for (tls, discover) in [(tls, &pool.discover)].into_iter().chain(prefill) {
+            // Discovery yields IP addresses, which certificates rarely list, so the discovered name is verified instead.
+            tls.server_name = tls.server_name.take().or_else(|| discover.as_ref()?.server_name());
+            loader.load_client(tls).map_err(|error| locate(&["pools", name], error))?;
+        }
     }
     let store = settings.store.as_mut().and_then(|store| store.tls.as_mut());
     for (section, tls) in [("telemetry", settings.telemetry.tls.as_mut()), ("store", store)] {
@@ -37,5 +40,6 @@ pub fn load_referenced_files(
         record.path = loader.folder.join(&record.path);
     }
     settings.warnings = loader.warnings;
+    settings.warnings.dedup();
     Ok(())
 }

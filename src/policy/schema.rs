@@ -19,11 +19,12 @@ use super::{
     key::ApiKey,
     pattern,
     pattern::{Pattern, UrlPath},
+    prefill::PrefillConfig,
     recovery::{BreakerConfig, FallbackConfig, IdempotencyConfig, RetryConfig},
     store::StoreConfig,
     text_value::Shorthand,
     units::{AtLeast, ByteSize, Count, CountOrZero, Fraction, Time, TimeOrZero, Weight},
-    values::{Concurrency, Credential, PolicyVersion, Secret, SessionAdmission, WorkerCount},
+    values::{Concurrency, Credential, PolicyVersion, Ranks, Secret, SessionAdmission, WorkerCount},
 };
 
 /// A Sluicegate policy.
@@ -187,6 +188,10 @@ pub struct PoolConfig {
     pub concurrency: Concurrency,
     /// Admits conversations against the engines' KV memory, and holds the rest at the gateway.
     pub sessions: SessionAdmission,
+    /// The data-parallel ranks behind each backend's port, which are routed to one by one. `auto` detects them.
+    pub ranks: Ranks,
+    #[serde(deserialize_with = "present")]
+    pub prefill: Option<PrefillConfig>,
     pub queue: QueueConfig,
     pub timeouts: TimeoutsConfig,
     pub health: HealthConfig,
@@ -211,6 +216,8 @@ impl Default for PoolConfig {
             trust_callers: false,
             concurrency: Concurrency::Auto,
             sessions: SessionAdmission::Auto,
+            ranks: Ranks::Auto,
+            prefill: None,
             queue: QueueConfig::default(),
             timeouts: TimeoutsConfig::default(),
             health: HealthConfig::default(),

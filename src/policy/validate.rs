@@ -3,10 +3,12 @@
 use std::collections::{HashMap, HashSet};
 
 use super::{
+    address::Endpoint,
     callers::TenantConfig,
     error::ConfigError,
     pattern::Pattern,
-    schema::{Routing, Settings},
+    prefill::PrefillConfig,
+    schema::{Engine, PoolConfig, Routing, Settings},
     yaml::{YamlNode, YamlValue},
 };
 
@@ -16,6 +18,7 @@ pub fn validate(settings: &Settings, root: &YamlNode) -> Result<(), ConfigError>
     let validator = Validator { settings, root };
     validator.server()?;
     validator.pools()?;
+    validator.prefills()?;
     validator.fallbacks()?;
     validator.aliases()?;
     validator.cache()?;
@@ -47,30 +50,8 @@ impl Validator<'_> {
         }
         let mut owners = HashMap::new();
         for (name, pool) in &self.settings.pools {
-            let (backends, models) = (["pools", name, "backends"], ["pools", name, "models"]);
-            if pool.backends.is_empty() && pool.discover.is_none() && pool.queue.cold_start_wait.0.is_zero() {
-                return self
-                    .reject(&backends, "needs at least one address, such as `http://127.0.0.1:8000`, or `discover`");
-            }
-            let mut seen = HashSet::new();
-            if let Some(duplicate) = pool.backends.iter().find(|member| !seen.insert(&member.url))
-                && self.is_resolved(&backends)
-            {
-                return self.reject(
-                    &backends,
-                    format!("{} is listed twice; use `weight` to give it more traffic", duplicate.url),
-                );
-            }
-            if let Some(own) =
-                pool.backends.iter().find(|member| self.settings.server.listen.is_reached_at(&member.url))
-                && self.is_resolved(&backends)
-                && self.is_resolved(&["server"])
-            {
-                return self.reject(
-                    &backends,
-                    format!("{} is this gateway's own address; move it with `server.listen` or `--listen`", own.url),
-                );
-            }
+            let models = ["pools", name, "models"];
+            self.backends(&["pools", name], pool)?;
             if pool.breaker.failure_rate.0 == 0.0 {
                 return self.reject(
                     &["pools", name, "breaker", "failure_rate"],
@@ -106,6 +87,69 @@ impl Validator<'_> {
                         format!("pool `{owner}` already serves `{pattern}`; give each pool its own `models`"),
                     );
                 }
+            }
+        }
+        Ok(())
+    }
+
+    /// Checks the `backends` and `discover` of the `section` that `pool` was read from.
+    fn backends(&self, section: &[&str], pool: &PoolConfig) -> Result<(), ConfigError> {
+        let path = |keys: &[&'static str]| [section, keys].concat();
+        let backends = path(&["backends"]);
+        if pool.backends.is_empty() && pool.discover.is_none() && pool.queue.cold_start_wait.0.is_zero() {
+            return self
+                .reject(&backends, "needs at least one address, such as `http://127.0.0.1:8000`, or `discover`");
+        }
+        if pool.discover.as_ref().is_some_and(|discover| discover.kubernetes.is_some() == discover.dns.is_some()) {
+            return self.reject(&path(&["discover"]), "takes either `kubernetes` or `dns`");
+        }
+        let port = pool.discover.as_ref().and_then(|discover| discover.kubernetes.as_ref()?.port.as_ref());
+        if port.and_then(|port| port.0.parse::<u64>().ok()).is_some_and(|number| !(1..=65_535).contains(&number)) {
+            return self.reject(&path(&["discover", "kubernetes", "port"]), "must be a name, or from 1 to 65535");
+        }
+        let mut seen = HashSet::new();
+        for url in pool.backends.iter().map(|member| &member.url).filter(|_| self.is_resolved(&backends)) {
+            if !seen.insert(url) {
+                return self.reject(&backends, format!("{url} is listed twice; use `weight` to give it more traffic"));
+            }
+            if self.settings.server.listen.is_reached_at(url) && self.is_resolved(&["server"]) {
+                let problem =
+                    format!("{url} is this gateway's own address; move it with `server.listen` or `--listen`");
+                return self.reject(&backends, problem);
+            }
+            // It would look secure, and not be.
+            if pool.tls.is_some() && !url.is_tls() {
+                return self.reject(&backends, format!("the pool has `tls`, but {url} is not `https://`"));
+            }
+        }
+        Ok(())
+    }
+
+    fn prefills(&self) -> Result<(), ConfigError> {
+        for (name, pool) in &self.settings.pools {
+            let (Some(prefill), section) = (pool.prefill_pool(), ["pools", name, "prefill"]) else { continue };
+            let prefill = PoolConfig { tls: pool.tls.clone(), ..prefill };
+            self.backends(&section, &prefill)?;
+            let own_name = PrefillConfig::pool_name(name);
+            if self.settings.pools.contains_key(&*own_name) {
+                return self
+                    .reject(&section, format!("is called `{own_name}` in metrics, as is another pool; rename that"));
+            }
+            if matches!(pool.engine, Engine::LlamaCpp) {
+                return self.reject(&section, "needs vLLM or SGLang; llama.cpp cannot hand a request over");
+            }
+            if !self.is_resolved(&["pools", name]) {
+                continue;
+            }
+            let is_decoder = |url: &&Endpoint| pool.backends.iter().any(|member| member.url == **url);
+            if let Some(url) = prefill.backends.iter().map(|member| &member.url).find(is_decoder) {
+                let problem =
+                    format!("{url} is in the pool's own `backends` too; an engine cannot hand over to itself");
+                return self.reject(&["pools", name, "prefill", "backends"], problem);
+            }
+            if prefill.discover.is_some() && prefill.discover == pool.discover {
+                let problem = "is the same as the pool's own; give the prefill engines a Service of their own";
+                return self.reject(&["pools", name, "prefill", "discover"], problem);
             }
         }
         Ok(())
@@ -156,23 +200,9 @@ impl Validator<'_> {
         Ok(())
     }
 
-    /// Checks `discover`, and rejects a `tls` section beside a plaintext address, which would look secure and not be.
+    /// Rejects a `tls` section beside a plaintext address, which would look secure and not be.
     fn connections(&self) -> Result<(), ConfigError> {
-        let Settings { pools, telemetry, store, .. } = self.settings;
-        for (name, pool) in pools {
-            if pool.discover.as_ref().is_some_and(|discover| discover.kubernetes.is_some() == discover.dns.is_some()) {
-                return self.reject(&["pools", name, "discover"], "takes either `kubernetes` or `dns`");
-            }
-            let port = pool.discover.as_ref().and_then(|discover| discover.kubernetes.as_ref()?.port.as_ref());
-            if port.and_then(|port| port.0.parse::<u64>().ok()).is_some_and(|number| !(1..=65_535).contains(&number)) {
-                return self
-                    .reject(&["pools", name, "discover", "kubernetes", "port"], "must be a name, or from 1 to 65535");
-            }
-            let (plain, path) = (pool.backends.iter().find(|member| !member.url.is_tls()), ["pools", name, "backends"]);
-            if let Some(plain) = plain.filter(|_| pool.tls.is_some() && self.is_resolved(&path)) {
-                return self.reject(&path, format!("the pool has `tls`, but {} is not `https://`", plain.url));
-            }
-        }
+        let Settings { telemetry, store, .. } = self.settings;
         let (collector, url) = (["telemetry", "otlp_endpoint"], ["store", "url"]);
         if telemetry.tls.is_some()
             && telemetry.otlp_endpoint.as_ref().is_some_and(|it| !it.0.is_tls())

@@ -98,6 +98,34 @@ impl FromStr for SessionAdmission {
     }
 }
 
+/// How many data-parallel ranks each engine has behind its port.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Ranks {
+    #[default]
+    Auto,
+    Off,
+    Fixed(u32),
+}
+text_value!(Ranks, "`auto`, `off` or a number from 1 to 1024", "auto", ["string", "integer", "boolean"]);
+
+impl Ranks {
+    pub const MAX: u32 = 1024;
+}
+
+impl FromStr for Ranks {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // Helm turns `on` into `true`, and `off` into `false`.
+        match (text.to_lowercase().as_str(), text.parse()) {
+            ("auto" | "on" | "true", _) => Ok(Self::Auto),
+            ("off" | "false", _) => Ok(Self::Off),
+            (_, Ok(count @ 1..=Self::MAX)) => Ok(Self::Fixed(count)),
+            _ => Err(invalid::<Self>(text)),
+        }
+    }
+}
+
 /// The header that names a tenant. Its value is logged, so headers that carry secrets are rejected.
 #[derive(Debug, Clone)]
 pub struct TenantHeader(pub HeaderName);

@@ -9,7 +9,7 @@ use std::time::Duration;
 use http::{HeaderName, StatusCode};
 
 use super::{route::Route, stream_options::UsageRequest};
-use crate::policy::Engine;
+use crate::policy::{Engine, HandoffProtocol};
 
 /// How one kind of engine identifies itself, reports its load, continues an answer and can be steered by a caller.
 pub struct EngineProfile {
@@ -22,6 +22,10 @@ pub struct EngineProfile {
     pub metrics: Option<MetricsProfile>,
     /// `None` if it does not report how many requests it runs at once.
     pub slots: Option<SlotsEndpoint>,
+    /// `None` if it has no data-parallel ranks that a request can choose among.
+    pub ranks: Option<RankSource>,
+    /// What `prefill.protocol: auto` stands for. `None` if it cannot hand a request over.
+    pub handoff: Option<HandoffProtocol>,
     pub continuation: ContinuationProfile,
     pub usage: UsageProfile,
     /// Its health check generates a token. So one that passes shows progress, and costs a prefill.
@@ -37,6 +41,8 @@ pub struct MetricsProfile {
     /// The share of the KV cache in use, under each name that it has had.
     pub kv_use: &'static [&'static str],
     pub kv_capacity: Option<CapacityMetric>,
+    /// The label that names a series' data-parallel rank.
+    pub rank_label: Option<&'static str>,
     /// A counter that rises while the engine is generating.
     pub progress: &'static str,
     /// A gauge, with a label, that is 0 while the engine is asleep or paused and its health check still passes.
@@ -52,6 +58,15 @@ pub enum CapacityMetric {
     Gauge(&'static str),
     /// In the labels of an info metric, as vLLM does.
     CacheConfig(&'static str),
+}
+
+/// Where an engine reports how many data-parallel ranks it has.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum RankSource {
+    /// Each has its own series in the metrics.
+    Metrics,
+    /// In its [`ServerInfo`](super::server_info::ServerInfo). The metrics lack the ranks that run on other hosts.
+    ServerInfo,
 }
 
 /// An info metric that names the LoRA adapters which are on the GPU or being loaded.
@@ -124,6 +139,7 @@ const VLLM: EngineProfile = EngineProfile {
         waiting: "num_requests_waiting",
         kv_use: &["kv_cache_usage_perc", "gpu_cache_usage_perc"],
         kv_capacity: Some(CapacityMetric::CacheConfig("cache_config_info")),
+        rank_label: Some("engine"),
         progress: "generation_tokens_total",
         awake: Some(("engine_sleep_state", r#"sleep_state="awake""#)),
         adapters: Some(AdapterMetric {
@@ -133,6 +149,8 @@ const VLLM: EngineProfile = EngineProfile {
         min_scrape_interval: Duration::ZERO,
     }),
     slots: None,
+    ranks: Some(RankSource::Metrics),
+    handoff: Some(HandoffProtocol::Nixl),
     continuation: ContinuationProfile {
         routes: &[Route::Chat, Route::Completions, Route::Responses],
         default_completion_tokens: Some(16),
@@ -162,12 +180,15 @@ const SGLANG: EngineProfile = EngineProfile {
         waiting: "num_queue_reqs",
         kv_use: &["token_usage"],
         kv_capacity: Some(CapacityMetric::Gauge("max_total_num_tokens")),
+        rank_label: Some("dp_rank"),
         progress: "realtime_tokens_total",
         awake: None,
         adapters: None,
         min_scrape_interval: Duration::ZERO,
     }),
     slots: None,
+    ranks: Some(RankSource::ServerInfo),
+    handoff: Some(HandoffProtocol::Sglang),
     continuation: ContinuationProfile {
         routes: &[Route::Chat, Route::Completions],
         default_completion_tokens: Some(16),
@@ -190,6 +211,7 @@ const LLAMA_CPP: EngineProfile = EngineProfile {
         waiting: "requests_deferred",
         kv_use: &[],
         kv_capacity: None,
+        rank_label: None,
         progress: "n_decode_total",
         awake: None,
         adapters: None,
@@ -197,6 +219,8 @@ const LLAMA_CPP: EngineProfile = EngineProfile {
         min_scrape_interval: Duration::from_secs(2),
     }),
     slots: Some(SlotsEndpoint { path: "/props", member: "total_slots" }),
+    ranks: None,
+    handoff: None,
     continuation: ContinuationProfile {
         routes: &[Route::Chat, Route::Completions, Route::Messages],
         default_completion_tokens: None,
@@ -216,6 +240,8 @@ const GENERIC_OPENAI: EngineProfile = EngineProfile {
     identifier: None,
     metrics: None,
     slots: None,
+    ranks: None,
+    handoff: None,
     continuation: ContinuationProfile {
         routes: &[],
         default_completion_tokens: Some(16),
@@ -267,6 +293,12 @@ pub fn control_member(route: Route, name: &str) -> Option<ControlAction> {
         "request_id" if route == Route::Responses => Some(ControlAction::Refuse),
         _ => name.starts_with("bootstrap_").then_some(ControlAction::Refuse),
     }
+}
+
+/// Whether an engine's error says that it has no data-parallel rank of this number.
+pub fn is_rank_refusal(error_body: &[u8], rank: u32) -> bool {
+    let phrases = [format!("data_parallel_rank {rank} is out of range"), format!("dp_rank={rank} out of range")];
+    phrases.iter().any(|phrase| memchr::memmem::find(error_body, phrase.as_bytes()).is_some())
 }
 
 /// What an engine's error status means.

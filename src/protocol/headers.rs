@@ -14,6 +14,7 @@ pub const ANTHROPIC_VERSION: HeaderName = HeaderName::from_static("anthropic-ver
 pub const ATTEMPTS: HeaderName = HeaderName::from_static("x-sluicegate-attempts");
 pub const BACKEND: HeaderName = HeaderName::from_static("x-sluicegate-backend");
 pub const CACHE_STATUS: HeaderName = HeaderName::from_static("cache-status");
+pub const DATA_PARALLEL_RANK: HeaderName = HeaderName::from_static("x-data-parallel-rank");
 pub const FALLBACK: HeaderName = HeaderName::from_static("x-sluicegate-fallback");
 pub const IDEMPOTENCY_KEY: HeaderName = HeaderName::from_static("idempotency-key");
 pub const HELD: HeaderName = HeaderName::from_static("x-sluicegate-held");

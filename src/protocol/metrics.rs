@@ -2,6 +2,8 @@
 //!
 //! The metrics' names are in each [`EngineProfile`]. Those of every engine are recognised, whichever was detected.
 
+use std::collections::BTreeMap;
+
 use super::engine::{AdapterMetric, CapacityMetric, EngineProfile, MetricsProfile};
 use crate::{policy::units::round_to_u64, runtime::hash::xxh3_64};
 
@@ -41,10 +43,45 @@ impl ModelId {
     }
 }
 
+/// A series of a known engine: its profile, its name without the engine's prefix, its labels and its value.
+type KnownSeries<'a> = (&'static MetricsProfile, &'a str, &'a str, f64);
+
+/// The gauges of each of an engine's `ranks`, or `None` for one that has none. With one rank, they are the whole engine's.
+pub fn parse_rank_gauges(text: &str, ranks: usize) -> Vec<Option<EngineGauges>> {
+    if ranks == 1 {
+        return vec![parse_gauges(text)];
+    }
+    let by_label = series_by_rank(text);
+    // One of several API servers labels its ranks as the whole deployment numbers them, and is asked for them from zero.
+    let first = by_label.keys().next().copied().filter(|_| by_label.len() == ranks).unwrap_or(0);
+    (0..ranks).map(|rank| sum_gauges(by_label.get(&first.checked_add(rank)?)?.iter().copied())).collect()
+}
+
+/// How many data-parallel ranks have request gauges.
+pub fn count_ranks(text: &str) -> u32 {
+    u32::try_from(series_by_rank(text).len()).unwrap_or(u32::MAX)
+}
+
+/// The request gauges, by the label of their rank.
+fn series_by_rank(text: &str) -> BTreeMap<usize, Vec<KnownSeries<'_>>> {
+    let mut by_label = BTreeMap::<_, Vec<_>>::new();
+    for series @ (profile, name, labels, _) in known_series(text) {
+        let is_gauge = name == profile.running || name == profile.waiting || profile.kv_use.contains(&name);
+        if let Some(rank) = profile.rank_label.filter(|_| is_gauge).and_then(|name| label(labels, name)?.parse().ok()) {
+            by_label.entry(rank).or_default().push(series);
+        }
+    }
+    by_label
+}
+
 /// Sums the request gauges over all ranks, and takes the highest KV use. `None` if no gauge counts waiting requests.
 pub fn parse_gauges(text: &str) -> Option<EngineGauges> {
+    sum_gauges(known_series(text))
+}
+
+fn sum_gauges<'a>(series: impl Iterator<Item = KnownSeries<'a>>) -> Option<EngineGauges> {
     let (mut running, mut waiting, mut kv_use) = (GaugeSum::default(), GaugeSum::default(), 0.0f64);
-    for (names, name, labels, value) in known_series(text) {
+    for (names, name, labels, value) in series {
         if name == names.running {
             running.add(labels, value);
         } else if name == names.waiting {
@@ -94,8 +131,7 @@ pub fn is_asleep(text: &str) -> bool {
     })
 }
 
-/// Each series of a known engine: its profile, its name without the engine's prefix, its labels and its value.
-fn known_series(text: &str) -> impl Iterator<Item = (&'static MetricsProfile, &str, &str, f64)> {
+fn known_series(text: &str) -> impl Iterator<Item = KnownSeries<'_>> {
     // Most of the text is histograms.
     text.lines().filter(|line| !line.contains("_bucket{")).filter_map(parse_series).filter_map(
         |(name, labels, value)| {

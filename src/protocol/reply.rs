@@ -32,6 +32,13 @@ pub struct Usage {
     pub cached: Option<u64>,
 }
 
+impl Usage {
+    /// Replaces the count of cached tokens, once the size of the prompt is known.
+    pub fn set_cached(&mut self, cached: u64) {
+        self.cached = self.input.map(|input| input.min(cached));
+    }
+}
+
 /// Durations as the engine measured them.
 #[derive(Debug, Default, Clone, Copy)]
 pub struct EngineTimings {

@@ -49,6 +49,8 @@ pub struct ScannedRequest {
     pub adapters: Vec<String>,
     /// It has llama.cpp's `lora`, which chooses adapters by numbers that no list of names can bind.
     pub picks_adapters_by_id: bool,
+    /// It names a data-parallel rank, which only a trusted caller may do.
+    pub picks_rank: bool,
     /// The engine may rightly send nothing for long: while a parser holds back a tool call or hides reasoning, or
     /// while it searches among several answers.
     pub may_be_silent: bool,
@@ -195,6 +197,7 @@ fn scan_json(route: Route, body: &[u8]) -> Result<ScannedRequest, String> {
         control_removals: removals.collect(),
         adapters: found.adapters,
         picks_adapters_by_id: found.picks_adapters_by_id,
+        picks_rank: found.picks_rank,
         may_be_silent: found.hides_output || found.has_tools && !found.forbids_tools,
         is_background: found.is_background,
         shape: xxh3_64_with_seed(&[route as u8, (size.media > 0).into(), size_class(body.len())], found.member_names),

@@ -2,6 +2,8 @@
 //!
 //! The latter are read from [`GatewayStatus`] at each scrape, so they cost requests nothing and cannot drift from it.
 
+mod pools;
+
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, Result, TextEncoder};
 
 use super::status::GatewayStatus;
@@ -13,6 +15,8 @@ pub fn render(app: &App) -> Result<String> {
     sampled.add_process(&status)?;
     sampled.add_pools(&status)?;
     sampled.add_sessions(&status)?;
+    sampled.add_ranks(&status)?;
+    sampled.add_handoffs(&status)?;
     status.cache.iter().try_for_each(|cache| sampled.add_cache(cache))?;
     TextEncoder::new()
         .encode_to_string(&[app.telemetry.gather_metrics(app.drain.in_flight()), sampled.0.gather()].concat())
@@ -137,119 +141,5 @@ impl StatusMetrics {
                 rate,
             )
         })
-    }
-
-    fn add_sessions(&self, status: &GatewayStatus) -> Result<()> {
-        let by_backend = &["pool", "backend"];
-        let held =
-            self.gauge_family("sluicegate_held_sessions", "Conversations waiting for room in KV memory.", &["pool"])?;
-        let resident = self.gauge_family(
-            "sluicegate_backend_resident_sessions",
-            "Conversations that are kept in its KV memory.",
-            by_backend,
-        )?;
-        let working_set = self.gauge_family(
-            "sluicegate_backend_working_set_tokens",
-            "Tokens that must stay cached for none of those to be evicted.",
-            by_backend,
-        )?;
-        let capacity = self.gauge_family(
-            "sluicegate_backend_kv_capacity_tokens",
-            "Tokens that its KV memory holds, as reported or inferred.",
-            by_backend,
-        )?;
-        for (name, pool) in &status.pools {
-            held.with_label_values(&[name]).set(pool.held_sessions as f64);
-            for backend in &pool.backends {
-                let labels = &[&**name, &backend.url];
-                resident.with_label_values(labels).set(backend.resident_sessions as f64);
-                working_set.with_label_values(labels).set(backend.working_set_tokens as f64);
-                if let Some(tokens) = backend.kv_capacity_tokens {
-                    capacity.with_label_values(labels).set(tokens as f64);
-                }
-            }
-        }
-        Ok(())
-    }
-
-    fn add_pools(&self, status: &GatewayStatus) -> Result<()> {
-        let amplification = self.gauge_family(
-            "sluicegate_retry_amplification",
-            "Attempts for each request, over the last 10 s.",
-            &["pool"],
-        )?;
-        for (pool, ratio) in &status.retry_amplification {
-            amplification.with_label_values(&[pool]).set(*ratio);
-        }
-        let by_backend = &["pool", "backend"];
-        let queued = self.gauge_family("sluicegate_queue_depth", "Requests waiting for a backend.", &["pool"])?;
-        let demand = self.gauge_family(
-            "sluicegate_demand",
-            "Requests in flight, waiting and held, and those lately refused for lack of room.",
-            &["pool"],
-        )?;
-        let stale = self.gauge_family(
-            "sluicegate_discovery_stale",
-            "Whether discovery is failing, so that the last known backends are used.",
-            &["pool"],
-        )?;
-        let up =
-            self.gauge_family("sluicegate_backend_up", "Whether the backend passes its health check.", by_backend)?;
-        let open = self.gauge_family(
-            "sluicegate_backend_breaker_open",
-            "Whether its circuit breaker is open or half open.",
-            by_backend,
-        )?;
-        let limit = self.gauge_family(
-            "sluicegate_backend_concurrency_limit",
-            "How many requests it may have in flight.",
-            by_backend,
-        )?;
-        let in_flight =
-            self.gauge_family("sluicegate_backend_in_flight", "How many requests it has in flight.", by_backend)?;
-        let attempts = self.counter_family(
-            "sluicegate_backend_attempts_total",
-            "Attempts sent to it, retries included.",
-            by_backend,
-        )?;
-        let failures =
-            self.counter_family("sluicegate_backend_failures_total", "Attempts that failed by its fault.", by_backend)?;
-        let chosen = self.counter_family(
-            "sluicegate_backend_chosen_total",
-            "Why it was chosen.",
-            &["pool", "backend", "reason"],
-        )?;
-        let predicted = self.counter_family(
-            "sluicegate_prefix_predicted_tokens_total",
-            "Prompt tokens that it was expected to have cached.",
-            by_backend,
-        )?;
-        let delivered = self.counter_family(
-            "sluicegate_prefix_delivered_tokens_total",
-            "Prompt tokens that it did have cached.",
-            by_backend,
-        )?;
-        for (name, pool) in &status.pools {
-            queued.with_label_values(&[name]).set(pool.queued as f64);
-            demand.with_label_values(&[name]).set(pool.demand);
-            pool.discovery
-                .iter()
-                .for_each(|discovery| stale.with_label_values(&[name]).set(discovery.problem.is_some().into()));
-            for backend in &pool.backends {
-                let labels = &[&**name, &backend.url];
-                up.with_label_values(labels).set((backend.health == "up").into());
-                open.with_label_values(labels).set((backend.breaker != "closed").into());
-                limit.with_label_values(labels).set(backend.limit.into());
-                in_flight.with_label_values(labels).set(backend.in_flight.into());
-                attempts.with_label_values(labels).inc_by(backend.attempts as f64);
-                failures.with_label_values(labels).inc_by(backend.failures as f64);
-                predicted.with_label_values(labels).inc_by(backend.predicted_cached_tokens as f64);
-                delivered.with_label_values(labels).inc_by(backend.delivered_cached_tokens as f64);
-                for (reason, count) in &backend.chosen_for {
-                    chosen.with_label_values(&[&**name, &backend.url, (*reason).into()]).inc_by(*count as f64);
-                }
-            }
-        }
-        Ok(())
     }
 }

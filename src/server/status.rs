@@ -14,6 +14,7 @@ use crate::{
         tenant::{Account, BucketLevel},
     },
     layers::{cache::CacheStatus, idempotency::IdempotencyStatus},
+    policy::PrefillConfig,
     store::StoreStatus,
     telemetry::SpanExporter,
 };
@@ -81,6 +82,14 @@ impl GatewayStatus {
         Self { tenants: tenants.collect(), ..Self::without_tenants(app) }
     }
 
+    /// Each pool and each pool's prefill engines, under the names that they have in the metrics.
+    pub fn pools_with_prefill(&self) -> impl Iterator<Item = (String, &PoolStatus)> {
+        self.pools.iter().flat_map(|(name, pool)| {
+            let prefill = pool.prefill.as_ref().map(|prefill| (PrefillConfig::pool_name(name), &prefill.pool));
+            [(name.to_string(), pool)].into_iter().chain(prefill)
+        })
+    }
+
     /// Leaves `tenants` empty. There may be thousands, each behind a lock that its requests take.
     pub fn without_tenants(app: &App) -> Self {
         let (exporter, current, now) = (app.telemetry.exporter.as_ref(), app.current(), Instant::now());
@@ -94,7 +103,22 @@ impl GatewayStatus {
             in_flight: app.drain.in_flight(),
             buffered_bytes: app.buffers.used(),
             reloads: app.reloads.lock().clone(),
-            pools: current.pools.iter().map(|pool| (pool.name.clone(), pool.status())).collect(),
+            pools: current
+                .pools
+                .iter()
+                .map(|pool| {
+                    (
+                        pool.name.clone(),
+                        PoolStatus {
+                            prefill: current
+                                .pools
+                                .prefill_of(&pool.name)
+                                .map(|prefill| prefill.prefill_status().into()),
+                            ..pool.status()
+                        },
+                    )
+                })
+                .collect(),
             limits: AccountStatus::of(&current.tenants.overall, now),
             tenants: IndexMap::new(),
             unlisted_tenants: current.tenants.unlisted(),

@@ -8,7 +8,7 @@ use serde::{Serialize, Serializer};
 
 use super::finished::Finished;
 use crate::{
-    call::timeline::{CacheResult, PhaseTotals},
+    call::timeline::{AttemptRecord, CacheResult, HandoffResult, PhaseTotals},
     stats::millis,
 };
 
@@ -32,6 +32,12 @@ struct AccessLogLine<'a> {
     stream: bool,
     pool: Option<&'a str>,
     backend: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    rank: Option<u32>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    handoff: Option<HandoffResult>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    prefill_backend: Option<&'a str>,
     attempts: usize,
     replayed: bool,
     #[serde(skip_serializing_if = "Not::not")]
@@ -62,7 +68,7 @@ struct LoggedFailure<'a> {
 /// Replaces the contents of `buffer` with the line, including its newline.
 pub fn write_line(buffer: &mut Vec<u8>, finished: &Finished<'_>, totals: &PhaseTotals) {
     let Finished { head, record, progress, .. } = finished;
-    let request = record.request.as_ref();
+    let (request, last) = (record.request.as_ref(), record.attempts.last());
     let line = AccessLogLine {
         time: humantime::format_rfc3339_millis(SystemTime::now()),
         request_id: &head.id,
@@ -78,6 +84,11 @@ pub fn write_line(buffer: &mut Vec<u8>, finished: &Finished<'_>, totals: &PhaseT
         stream: request.is_some_and(|request| request.stream),
         pool: request.map(|request| &*request.pool),
         backend: record.dispatches().next_back().map(|dispatch| &*dispatch.backend.url),
+        rank: record.dispatches().next_back().and_then(|dispatch| dispatch.rank),
+        handoff: last.and_then(AttemptRecord::handoff_result),
+        prefill_backend: last
+            .and_then(|attempt| attempt.prefill_legs().last()?.dispatch.as_ref())
+            .map(|dispatch| &*dispatch.backend.url),
         attempts: record.calls().count(),
         replayed: record.is_replay,
         held: record.attempts.iter().any(|attempt| attempt.was_held),
@@ -85,7 +96,7 @@ pub fn write_line(buffer: &mut Vec<u8>, finished: &Finished<'_>, totals: &PhaseT
         failures: record
             .attempts
             .iter()
-            .filter(|_| record.attempts.len() > 1)
+            .flat_map(|attempt| attempt.prefill_legs().iter().chain((record.attempts.len() > 1).then_some(attempt)))
             .filter_map(|attempt| {
                 Some(LoggedFailure {
                     backend: attempt.dispatch.as_ref().map(|dispatch| &*dispatch.backend.url),

@@ -11,7 +11,7 @@ use tokio::time::Instant;
 
 use super::finished::{Finished, RequestEnd};
 use crate::{
-    call::timeline::{AttemptRecord, CacheResult, FailureRecord, Phase, PhaseKind, new_span_id},
+    call::timeline::{AttemptRecord, CacheResult, DispatchRecord, FailureRecord, Phase, PhaseKind, new_span_id},
     policy::Engine,
     protocol::engine::EngineProfile,
     stats::millis,
@@ -53,10 +53,15 @@ impl SpanBuilder {
         }
         spans.push(server);
         record.phases(&finished.progress, finished.at, |phase| {
-            spans.push(self.phase_span(finished, phase, record.attempts.get(phase.attempt), root));
+            let attempt = record.attempts.get(phase.attempt);
+            let mut span = self.phase_span(finished, phase, attempt, root);
+            if let Some(leg) = attempt.and_then(|attempt| attempt.prefill_legs().get(phase.leg)) {
+                describe_prefill_leg(&mut span, finished, phase.kind, leg);
+            }
+            spans.push(span);
         });
         if let Some(hedge) = record.lost_hedge.as_deref() {
-            let phase = Phase { kind: PhaseKind::Attempt, start: hedge.queued, end: finished.at, attempt: 1 };
+            let phase = Phase { kind: PhaseKind::Attempt, start: hedge.queued, end: finished.at, attempt: 1, leg: 0 };
             spans.push(self.phase_span(finished, phase, Some(hedge), root));
         }
     }
@@ -79,25 +84,16 @@ impl SpanBuilder {
         let mut span = self.blank_span(finished, phase.kind.name().into(), id, parent, (phase.start, phase.end));
         let mut attributes = SpanAttributes::default();
         match (phase.kind, dispatch, finished.progress.tokens) {
-            (PhaseKind::Queue, Some(dispatch), _) => {
-                attributes.set("sluicegate.backend", dispatch.backend.url.clone());
-                attributes.set("sluicegate.reason", dispatch.reason);
-                attributes.set_count("sluicegate.predicted_cached_tokens", Some(dispatch.predicted_tokens));
-                if let Some(session) = dispatch.session {
-                    attributes.set("sluicegate.session.resident", session.was_resident);
-                    attributes.set_count("sluicegate.resident_sessions", Some(session.resident_sessions));
-                    attributes.set_count("sluicegate.held_sessions", Some(session.held_sessions));
-                    attributes.set_count("sluicegate.working_set_tokens", Some(session.working_set_tokens));
-                }
-            }
+            (PhaseKind::Queue, Some(dispatch), _) => attributes.set_routing(dispatch),
             (PhaseKind::Attempt, Some(dispatch), _) => {
                 span.span_kind = SpanKind::Client;
                 attributes.set_if_some("sluicegate.purpose", attempt.map(|attempt| attempt.purpose.name()));
                 attributes.set_if_some("sluicegate.cancelled", cancelled.map(|_| true));
-                attributes.set("http.request.method", finished.head.method.to_string());
-                attributes.set("url.full", format!("{}{}", dispatch.backend.url, finished.head.path));
-                attributes.set("server.address", dispatch.backend.endpoint.host().to_owned());
-                attributes.set("server.port", i64::from(dispatch.backend.endpoint.port()));
+                attributes.set_call(finished, dispatch);
+                attributes.set_if_some(
+                    "sluicegate.handoff",
+                    attempt.and_then(AttemptRecord::handoff_result).map(<&str>::from),
+                );
                 attributes
                     .set_count("http.request.resend_count", Some(phase.attempt as u64).filter(|count| *count > 0));
             }
@@ -134,7 +130,7 @@ impl SpanBuilder {
     ) -> SpanData {
         let time = |instant: Instant| self.now.1 - (self.now.0 - instant);
         SpanData {
-            span_context: SpanContext::new(finished.record.trace.id, id, TraceFlags::SAMPLED, false, TraceState::NONE),
+            span_context: span_context(finished, id),
             parent_span_id: parent,
             parent_span_is_remote: false,
             span_kind: SpanKind::Internal,
@@ -149,6 +145,32 @@ impl SpanBuilder {
             instrumentation_scope: self.scope.clone(),
         }
     }
+}
+
+/// Completes the span of a phase of `leg`: its wait in the prefill engines' queue, or its call to one of them.
+fn describe_prefill_leg(span: &mut SpanData, finished: &Finished<'_>, kind: PhaseKind, leg: &AttemptRecord) {
+    let mut attributes = SpanAttributes::default();
+    let failure = match (kind, &leg.dispatch) {
+        (PhaseKind::PrefillQueue, None) => leg.failure.as_ref(),
+        (PhaseKind::PrefillQueue, Some(dispatch)) => {
+            attributes.set_routing(dispatch);
+            None
+        }
+        (PhaseKind::RemotePrefill, Some(dispatch)) => {
+            attributes.set_call(finished, dispatch);
+            (span.span_kind, span.span_context) = (SpanKind::Client, span_context(finished, dispatch.span));
+            leg.failure.as_ref()
+        }
+        _ => return,
+    };
+    span.attributes = attributes.0;
+    if let Some(failure) = failure {
+        record_failure(span, failure, true);
+    }
+}
+
+fn span_context(finished: &Finished<'_>, id: SpanId) -> SpanContext {
+    SpanContext::new(finished.record.trace.id, id, TraceFlags::SAMPLED, false, TraceState::NONE)
 }
 
 /// Sets `error.type` and, if `is_error`, the span's error status.
@@ -206,6 +228,28 @@ fn request_attributes(finished: &Finished<'_>) -> SpanAttributes {
 struct SpanAttributes(Vec<KeyValue>);
 
 impl SpanAttributes {
+    /// Where a queue sent a request, and why.
+    fn set_routing(&mut self, dispatch: &DispatchRecord) {
+        self.set("sluicegate.backend", dispatch.backend.url.clone());
+        self.set_count("sluicegate.rank", dispatch.rank.map(u64::from));
+        self.set("sluicegate.reason", dispatch.reason);
+        self.set_count("sluicegate.predicted_cached_tokens", Some(dispatch.predicted_tokens));
+        if let Some(session) = dispatch.session {
+            self.set("sluicegate.session.resident", session.was_resident);
+            self.set_count("sluicegate.resident_sessions", Some(session.resident_sessions));
+            self.set_count("sluicegate.held_sessions", Some(session.held_sessions));
+            self.set_count("sluicegate.working_set_tokens", Some(session.working_set_tokens));
+        }
+    }
+
+    /// The HTTP request to an engine.
+    fn set_call(&mut self, finished: &Finished<'_>, dispatch: &DispatchRecord) {
+        self.set("http.request.method", finished.head.method.to_string());
+        self.set("url.full", format!("{}{}", dispatch.backend.url, finished.head.path));
+        self.set("server.address", dispatch.backend.endpoint.host().to_owned());
+        self.set("server.port", i64::from(dispatch.backend.endpoint.port()));
+    }
+
     fn set(&mut self, key: &'static str, value: impl Into<Value>) {
         self.0.push(KeyValue::new(key, value));
     }

@@ -1,13 +1,21 @@
-//! Detects a backend's kind of engine, its models, its slots and its KV capacity. [`EngineProfile`] says what to look for.
+//! Detects a backend's kind of engine, its models and its size. [`EngineProfile`] says what to look for.
 
 use std::io;
 
+use bytes::Bytes;
+use http::StatusCode;
+
 use super::monitor::BackendMonitor;
 use crate::{
-    balance::BackendReport,
+    balance::{BackendReport, EngineSize},
     call::backend::ModelId,
-    policy::{Engine, SessionAdmission},
-    protocol::{engine::EngineProfile, metrics, model_list::ModelList},
+    policy::{Engine, Ranks, SessionAdmission},
+    protocol::{
+        engine::{EngineProfile, RankSource},
+        metrics,
+        model_list::ModelList,
+        server_info::{self, ServerInfo},
+    },
 };
 
 pub const MODELS_PATH: &str = "/v1/models";
@@ -28,8 +36,12 @@ pub async fn probe(monitor: &BackendMonitor, configured: Engine) -> Option<()> {
         adapters: models.adapter_names().map(|name| ModelId::of(&name)).collect(),
     });
     *monitor.backend.models.lock() = models.data;
-    monitor.report(BackendReport::Slots(fetch_slots(monitor).await.ok()?));
-    monitor.report(BackendReport::KvCapacity(fetch_kv_capacity(monitor).await.ok()?));
+    if monitor.backend.profile().ranks == Some(RankSource::ServerInfo) && !monitor.backend.is_gateway() {
+        let info = fetch_server_info(monitor).await.ok()?;
+        *monitor.backend.server_info.lock() = info;
+    }
+    monitor.report(BackendReport::Size(fetch_size(monitor).await.ok()?));
+    _ = monitor.backend.activity.detected.set(());
     Some(())
 }
 
@@ -55,11 +67,40 @@ async fn fetch_slots(monitor: &BackendMonitor) -> io::Result<Option<u32>> {
     Ok(body[endpoint.member].as_u64().and_then(|slots| u32::try_from(slots).ok()).filter(|slots| *slots > 0))
 }
 
-/// How many tokens the engine's KV memory holds, if it reports this and the pool has a use for it.
-async fn fetch_kv_capacity(monitor: &BackendMonitor) -> io::Result<Option<f64>> {
-    let is_reported = monitor.backend.profile().metrics.as_ref().is_some_and(|metrics| metrics.kv_capacity.is_some());
-    if !is_reported || monitor.backend.is_gateway() || monitor.pool.policy().sessions == SessionAdmission::Off {
-        return Ok(None);
+/// Asks only for what the engine reports and the pool has a use for.
+async fn fetch_size(monitor: &BackendMonitor) -> io::Result<EngineSize> {
+    let (policy, profile, slots) = (monitor.pool.policy(), monitor.backend.profile(), fetch_slots(monitor).await?);
+    if monitor.backend.is_gateway() {
+        return Ok(EngineSize { slots, ..EngineSize::default() });
     }
-    Ok(metrics::parse_kv_capacity(&String::from_utf8_lossy(monitor.get("/metrics").await?.body())))
+    let rank_source = profile.ranks.filter(|_| policy.ranks == Ranks::Auto);
+    let wants_capacity = policy.sessions == SessionAdmission::Auto
+        && profile.metrics.as_ref().is_some_and(|metrics| metrics.kv_capacity.is_some());
+    let wants_metrics = wants_capacity || rank_source == Some(RankSource::Metrics);
+    let text = if wants_metrics { monitor.get("/metrics").await?.into_body() } else { Bytes::new() };
+    let text = String::from_utf8_lossy(&text);
+    let in_metrics = metrics::count_ranks(&text);
+    let ranks = match (policy.ranks, rank_source) {
+        (Ranks::Fixed(count), _) => Some(count),
+        (_, Some(RankSource::Metrics)) => Some(in_metrics),
+        (_, Some(RankSource::ServerInfo)) => monitor.backend.server_info.lock().map(ServerInfo::ranks),
+        (_, None) => None,
+    };
+    let ranks = ranks.filter(|count| (1..=Ranks::MAX).contains(count));
+    // The ranks that are missing from the metrics are as large as the others.
+    let scale =
+        ranks.filter(|_| in_metrics > 0).map_or(1.0, |ranks| (f64::from(ranks) / f64::from(in_metrics)).max(1.0));
+    let kv_tokens = metrics::parse_kv_capacity(&text).filter(|_| wants_capacity).map(|tokens| scale * tokens);
+    Ok(EngineSize { ranks, slots, kv_tokens })
+}
+
+/// `None` if the engine has no such route, or wants a key that the pool lacks.
+async fn fetch_server_info(monitor: &BackendMonitor) -> io::Result<Option<ServerInfo>> {
+    for path in server_info::PATHS {
+        let response = monitor.get(path).await?;
+        if response.status() != StatusCode::NOT_FOUND {
+            return Ok(ServerInfo::parse(response.body()));
+        }
+    }
+    Ok(None)
 }

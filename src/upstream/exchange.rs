@@ -13,7 +13,7 @@ use super::{
 };
 use crate::{
     call::{
-        Attempt, Call,
+        Attempt,
         error::{Code, Error, Fault},
         reply::{self, AnswerFormat, AttemptPhase, AttemptTimeouts, ExpectedReply, Reply, UpstreamBody},
     },
@@ -61,11 +61,11 @@ pub async fn exchange(
         return Ok(reply::switch_protocols(head, UpstreamBody::new(source, timeouts, call.buffers.reservation())));
     }
     let source = connections.response_body(backend.connection_key, connection);
-    reply::open(head, UpstreamBody::new(source, timeouts, call.buffers.reservation()), expected_reply(call, usage))
+    reply::open(head, UpstreamBody::new(source, timeouts, call.buffers.reservation()), expected_reply(attempt, usage))
         .await
 }
 
-fn expected_reply(call: &Call, usage: UsageRequest) -> ExpectedReply {
+fn expected_reply(Attempt { call, remote_prefill, .. }: &Attempt, usage: UsageRequest) -> ExpectedReply {
     if !call.route.is_charged() {
         return route::response_id(call.uri.path()).map_or(ExpectedReply::Opaque, |_| ExpectedReply::StoredResponse);
     }
@@ -76,11 +76,15 @@ fn expected_reply(call: &Call, usage: UsageRequest) -> ExpectedReply {
         hide_usage: scan.omits_usage(),
         hide_running_usage: usage == UsageRequest::Running
             && scan.stream_options.as_ref().is_some_and(|options| !options.has_running_usage),
-        // A continuation is checked first. The caller of a background response needs its id at once.
-        waits_for_output: is_continuation || dialect != Dialect::OpenAi && !scan.is_background,
+        // A continuation is checked first, and only output shows that a transfer has worked. The caller of a background
+        // response needs its id at once.
+        waits_for_output: is_continuation
+            || remote_prefill.is_some() && !scan.is_background
+            || dialect != Dialect::OpenAi && !scan.is_background,
         may_stream: call.route.generates(),
         choices: scan.choices,
         keep_text: call.keeps_text,
+        cached_tokens: remote_prefill.and_then(|prefill| prefill.cached_tokens),
     })
 }
 

@@ -8,7 +8,7 @@ use tokio::time::{Instant, sleep, timeout};
 use super::{detect, monitor::BackendMonitor, scrape::SleepCheck, warmup::warm_up};
 use crate::{
     balance::{BackendHealth, BackendReport},
-    policy::Engine,
+    policy::{Engine, Ranks},
     protocol::headers,
     runtime::{descriptors, timer::timeout_unless_arrived},
     upstream::net,
@@ -31,7 +31,7 @@ pub async fn run(monitor: &BackendMonitor) {
     let (mut current, mut timeouts) =
         (if monitor.pool.is_up(monitor.backend.id) { BackendHealth::Up } else { BackendHealth::Unknown }, 0);
     let mut sleep_check = SleepCheck::default();
-    let (mut detected, mut has_health_route) = (None::<(Engine, Instant)>, true);
+    let (mut detected, mut has_health_route) = (None::<((Engine, Ranks), Instant)>, true);
     loop {
         let pool = monitor.pool.policy();
         let policy = &pool.health;
@@ -68,9 +68,9 @@ pub async fn run(monitor: &BackendMonitor) {
         if current != BackendHealth::Up {
             // What comes back at this address may be another program.
             (detected, has_health_route) = (None, true);
-        } else if detected
-            .is_none_or(|(configured, at)| configured != pool.engine || at.elapsed() >= DETECTION_INTERVAL)
-        {
+        } else if detected.is_none_or(|(configured, at)| {
+            configured != (pool.engine, pool.ranks) || at.elapsed() >= DETECTION_INTERVAL
+        }) {
             // Detection comes before the report, so that requests held in a cold start find the engine's limit set.
             let mut detecting = pin!(timeout(policy.timeout.0, detect::probe(monitor, pool.engine)));
             let found = if let Ok(found) = timeout(MAX_DETECTION_DELAY, &mut detecting).await {
@@ -79,7 +79,7 @@ pub async fn run(monitor: &BackendMonitor) {
                 monitor.report(BackendReport::Health(BackendHealth::Up));
                 detecting.await
             };
-            detected = found.ok().flatten().map(|()| (pool.engine, Instant::now()));
+            detected = found.ok().flatten().map(|()| ((pool.engine, pool.ranks), Instant::now()));
         }
         monitor.report(BackendReport::Health(current.clone()));
         if current == BackendHealth::Up {

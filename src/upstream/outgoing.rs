@@ -35,7 +35,7 @@ pub fn request(attempt: &Attempt, usage: UsageRequest, now: Instant) -> EncodedR
 
 /// The headers that the gateway sets. They replace the caller's of the same names.
 fn own_headers(
-    Attempt { call, backend, traceparent }: &Attempt,
+    Attempt { call, backend, rank, traceparent, .. }: &Attempt,
     now: Instant,
 ) -> SmallVec<[(HeaderName, HeaderValue); 4]> {
     let mut own = SmallVec::from_iter([
@@ -44,6 +44,9 @@ fn own_headers(
     ]);
     if let Some(credential) = &backend.credential {
         own.push((header::AUTHORIZATION, credential.clone()));
+    }
+    if let Some(rank) = rank {
+        own.push((headers::DATA_PARALLEL_RANK, (*rank).into()));
     }
     if call.upgrade.is_some() {
         own.extend(headers::WEBSOCKET);

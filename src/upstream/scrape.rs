@@ -51,7 +51,7 @@ async fn scrape(monitor: &BackendMonitor, has_counter: &AtomicBool) {
         let pause = interval.saturating_sub(ScrapePlan::MIN_INTERVAL).mul_f64(jitter);
         if let Some((at, _)) = last_scrape.filter(|(at, _)| at.elapsed() < ScrapePlan::MIN_INTERVAL + pause) {
             // With requests in flight, time alone can change the plan.
-            if plan.in_flight == 0 {
+            if plan.in_flight.iter().all(|requests| *requests == 0) {
                 drop(timeout_at(at + pause, activity.scrape_plan_changed.notified()).await);
             }
             continue;
@@ -61,9 +61,10 @@ async fn scrape(monitor: &BackendMonitor, has_counter: &AtomicBool) {
             activity.record_progress(Instant::now());
         }
         has_counter.store(counter.0.is_some(), Relaxed);
-        let gauges = metrics::parse_gauges(&text);
-        last_scrape = Some((Instant::now(), gauges.is_some()));
-        if let Some(gauges) = gauges {
+        let gauges = metrics::parse_rank_gauges(&text, plan.in_flight.len());
+        let is_found = gauges.iter().any(Option::is_some);
+        last_scrape = Some((Instant::now(), is_found));
+        if is_found {
             let loaded_adapters = metrics::parse_adapters(&text);
             monitor.report(BackendReport::Metrics { gauges, loaded_adapters, in_flight: plan.in_flight });
         }

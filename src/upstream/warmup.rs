@@ -1,30 +1,46 @@
 //! Cache warm-up (`warmup.prefixes`): sends the hottest shared prefixes to a backend that has come up, before it takes
 //! callers' requests.
 
-use std::time::Duration;
+use std::{io, sync::Arc, time::Duration};
 
+use futures_util::future::try_join_all;
+use http::Response;
 use tokio::time::timeout;
 
-use super::monitor::BackendMonitor;
-use crate::{balance::BackendReport, call::backend::Backend, upstream::net};
+use super::{detect, monitor::BackendMonitor};
+use crate::{
+    balance::{BackendReport, WarmupRequest},
+    call::backend::Backend,
+    protocol::headers,
+    upstream::net,
+};
 
 /// After this long, the backend's capacity is worth more than the remaining prefixes.
 const WARMUP_TIMEOUT: Duration = Duration::from_secs(15);
 
 pub async fn warm_up(monitor: &BackendMonitor) {
-    let Backend { endpoint, credential, tls, .. } = &*monitor.backend;
-    let send_all = async {
-        for warmup in monitor.pool.warmup_requests(monitor.backend.id) {
-            let request = net::post(endpoint, &warmup.path, credential.as_ref(), warmup.body.clone());
-            match net::fetch(&*monitor.network, endpoint, tls.as_ref(), request).await.map(|response| response.status())
-            {
-                Ok(status) if status.is_success() => monitor.report(BackendReport::WarmedUp(warmup)),
-                Ok(status) => {
-                    tracing::warn!(backend = monitor.backend.url, %status, "the backend refused a warm-up request");
-                }
-                Err(_) => return,
+    let requests = monitor.pool.warmup_requests(monitor.backend.id);
+    if !requests.is_empty() {
+        drop(timeout(WARMUP_TIMEOUT, send_all(monitor, requests)).await);
+    }
+}
+
+async fn send_all(monitor: &BackendMonitor, requests: Vec<Arc<WarmupRequest>>) -> io::Result<()> {
+    let Backend { id, endpoint, credential, tls, .. } = &*monitor.backend;
+    // Each rank has a cache of its own, so they must be known first.
+    detect::probe(monitor, monitor.pool.policy().engine).await;
+    for warmup in requests {
+        let sends = monitor.pool.rank_names(*id).into_iter().map(|rank| {
+            let mut request = net::post(endpoint, &warmup.path, credential.as_ref(), warmup.body.clone());
+            request.headers_mut().extend(rank.map(|rank| (headers::DATA_PARALLEL_RANK, rank.into())));
+            net::fetch(&*monitor.network, endpoint, tls.as_ref(), request)
+        });
+        match try_join_all(sends).await?.iter().map(Response::status).find(|status| !status.is_success()) {
+            None => monitor.report(BackendReport::WarmedUp(warmup)),
+            Some(status) => {
+                tracing::warn!(backend = monitor.backend.url, %status, "the backend refused a warm-up request")
             }
         }
-    };
-    drop(timeout(WARMUP_TIMEOUT, send_all).await);
+    }
+    Ok(())
 }

@@ -175,6 +175,10 @@ class Gateway(ModelServer):
     def status(self) -> dict[str, Any]:
         return json.loads(get(f"{self.admin}/status"))
 
+    def records(self) -> list[dict[str, Any]]:
+        """The access log so far."""
+        return [json.loads(line) for line in self.log.read_text().splitlines() if line.startswith("{")]
+
 
 class Demo(Gateway):
     def __init__(self, folder: Path) -> None:

@@ -1,6 +1,7 @@
 """Real vLLM and SGLang on a CPU. Only the model's forward pass is a stand-in: see `engines/standin/standin.py`."""
 
 import contextlib
+import json
 import os
 import signal
 import subprocess
@@ -43,20 +44,47 @@ def sglang(folder: Path, port: str) -> tuple[str, dict[str, str]]:
     }
 
 
+Options = tuple[str, dict[str, str]]
+
+
+def free_port() -> str:
+    return free_address().split(":")[1]
+
+
+def two_ranks(kind: str) -> Options:
+    if kind == "sglang":
+        return "--dp-size 2", {"SGLANG_CPU_OMP_THREADS_BIND": "0|1"}
+    flags = "--data-parallel-size 2 --api-server-count 1 --data-parallel-address 127.0.0.1"
+    return f"{flags} --data-parallel-rpc-port {free_port()}", {}
+
+
+def disaggregated(kind: str, role: str) -> Options:
+    """`role` is `prefill` or `decode`. The KV cache goes through NIXL, over TCP on loopback."""
+    variables = {"UCX_TLS": "tcp,self", "UCX_NET_DEVICES": "lo"}
+    if kind == "sglang":
+        flags = f"--disaggregation-mode {role} --disaggregation-transfer-backend nixl"
+        flags += " --disaggregation-decode-retraction-backup cpu_tensor"
+        return f"{flags} --disaggregation-bootstrap-port {free_port()}", variables
+    kv_role = {"prefill": "kv_producer", "decode": "kv_consumer"}[role]
+    config = {"kv_connector": "NixlConnector", "kv_role": kv_role, "kv_buffer_device": "cpu"}
+    side_channel = {"VLLM_NIXL_SIDE_CHANNEL_HOST": "127.0.0.1", "VLLM_NIXL_SIDE_CHANNEL_PORT": free_port()}
+    return f"--kv-transfer-config {json.dumps(config, separators=(',', ':'))}", variables | side_channel
+
+
 class RealEngine(ModelServer):
     """It is several processes, in a process group of their own."""
 
-    def __init__(self, folder: Path, kind: str) -> None:
+    def __init__(self, folder: Path, kind: str, options: Options = ("", {})) -> None:
         host, port = free_address().split(":")
         command, variables = {"vllm": vllm, "sglang": sglang}[kind](folder, port)
         self.kind, self.url, self.log = kind, f"http://{host}:{port}", folder / f"{kind}-{port}.log"
         with self.log.open("w") as output:
             self.process = subprocess.Popen(
-                [*command.split(), "--served-model-name", "smol", "--host", host, "--port", port],
+                [*f"{command} {options[0]}".split(), "--served-model-name", "smol", "--host", host, "--port", port],
                 stdin=subprocess.DEVNULL,
                 stdout=output,
                 stderr=output,
-                env=os.environ | COMMON_VARIABLES | variables,
+                env=os.environ | COMMON_VARIABLES | variables | options[1],
                 start_new_session=True,
             )
 
@@ -64,6 +92,11 @@ class RealEngine(ModelServer):
         eventually(lambda: self.process.poll() is not None or get(f"{self.url}/health") is not None, 600)
         assert self.process.poll() is None, self.log.read_text()
         return self
+
+    def metric(self, name: str) -> list[float]:
+        """The value of each series with this name."""
+        lines = get(f"{self.url}/metrics").splitlines()
+        return [float(line.split()[-1]) for line in lines if line.startswith(f"{name}{{")]
 
     def kill(self) -> None:
         with contextlib.suppress(ProcessLookupError):

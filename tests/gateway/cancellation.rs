@@ -77,6 +77,45 @@ async fn the_cancellation_sweep() {
     }
 }
 
+/// The same across a handoff. It waits for a prefill engine, of which one fails, and its stream breaks and is handed off again.
+#[tokio::test(start_paused = true)]
+async fn the_sweep_across_a_handoff() {
+    for (protocol, stream) in Protocol::ALL.into_iter().flat_map(|protocol| [(protocol, false), (protocol, true)]) {
+        let mut phases = BTreeSet::new();
+        for polls in 1.. {
+            fastrand::seed(1);
+            let prefill = json!({"concurrency": 1, "routing": "round_robin", "min_tokens": 0});
+            let policy =
+                json!({"pools": {"p": {"routing": "round_robin", "prefill": prefill}}, "limits": {"concurrent": 9}});
+            let (prefills, decoders) = (["--fault error,after=1,every=2", ""], ["--fault reset,after=2,every=2", ""]);
+            let fleet = SplitFleet::start(protocol, &prefills, &decoders, policy).await;
+            let body = |topic, size| with(chat(&text(topic, size)), "max_tokens", 4);
+            let ahead = [("a", 100), ("b", 150)].map(|(topic, size)| fleet.gate.post(CHAT, &body(topic, size)).spawn());
+            settle().await;
+            let (serving, _caller) = upload(&fleet.gate, &raw(&with(body("c", 100), "stream", stream))).await;
+            let finished = poll_at_most(polls, serving).await;
+            for answer in ahead {
+                assert_eq!(answer.await.unwrap().status, 200);
+            }
+            fleet.gate.assert_idle().await;
+            // A NIXL prefill engine frees a KV cache that nobody has fetched when its lease ends.
+            sleep(secs(if protocol == Protocol::Nixl { 30 } else { 0 })).await;
+            fleet.assert_idle().await;
+            let log = fleet.gate.log();
+            let record = log.iter().find(|record| record["outcome"] != "ok").unwrap_or(&log[2]);
+            phases.extend(record["phases_ms"].as_object().unwrap().keys().cloned());
+            if finished {
+                assert_eq!([&record["outcome"], &record["handoff"]], ["ok", "handed_off"]);
+                assert!(record["failures"][0]["purpose"] == "prefill" && record["attempts"] == 2, "{record}");
+                break;
+            }
+            assert!(["client_gone", "ok"].map(Value::from).contains(&record["outcome"]), "after {polls} polls");
+        }
+        let inner = if stream { "decode" } else { "generate" };
+        assert!(["prefill_queue", "remote_prefill", inner].iter().all(|phase| phases.contains(*phase)), "{phases:?}");
+    }
+}
+
 /// The size of each bucket in a [`Sweep`].
 const BURST: u32 = 10_000;
 const PROMPT_ESTIMATE: u32 = 100;

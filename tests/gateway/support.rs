@@ -9,6 +9,7 @@ mod load;
 mod mock;
 mod pipes;
 mod process;
+mod split;
 
 pub use std::time::Duration;
 
@@ -16,7 +17,9 @@ pub use http::StatusCode;
 pub use serde_json::{Value, json};
 pub use tokio::time::{Instant, sleep};
 
-pub use self::{authority::*, caller::*, captured::*, chaos::*, gate::*, load::*, mock::*, pipes::*, process::*};
+pub use self::{
+    authority::*, caller::*, captured::*, chaos::*, gate::*, load::*, mock::*, pipes::*, process::*, split::*,
+};
 
 pub const CHAT: &str = "/v1/chat/completions";
 pub const DONE: &str = "data: [DONE]\n\n";

@@ -311,3 +311,31 @@ async fn the_queue_span_shows_session_admission() {
     assert_eq!([seen(queues[1]), seen(queues[2])], [json!([true, null, 1, 0]), json!([false, true, 2, 0])]);
     assert!((1500..1600).contains(&attribute(queues[1], "sluicegate.working_set_tokens").as_u64().unwrap()));
 }
+
+#[tokio::test(start_paused = true)]
+async fn each_leg_of_a_handoff_is_a_span_and_the_phases_add_up() {
+    for protocol in Protocol::ALL {
+        let policy =
+            json!({"pools": {"p": {"prefill": {"routing": "round_robin"}}}, "telemetry": {"otlp_endpoint": "jaeger"}});
+        let SplitFleet { gate, .. } =
+            SplitFleet::start(protocol, &["--fault status=500", "--ranks 2"], &[""], policy).await;
+        let collector = gate.net().mock("jaeger", [Script::bare(200)]);
+        gate.post(CHAT, &streamed(&text("long", 2000))).await;
+        let spans = Traced { gate, engine: collector.clone(), collector }.spans().await;
+        assert_eq!(children(&spans, named(&spans, "chat m")).last().unwrap().0, "attempt");
+        let attempt = named(&spans, "attempt");
+        let phases: Vec<_> = children(&spans, attempt).into_iter().filter(|(name, _)| *name != "connect").collect();
+        let names: Vec<_> = phases.iter().map(|(name, _)| *name).collect();
+        assert_eq!(names, ["prefill_queue", "remote_prefill", "prefill_queue", "remote_prefill", "prefill", "decode"]);
+        assert!((200..210).contains(&phases[3].1) && (10..20).contains(&phases[4].1), "{phases:?}");
+        assert_eq!(
+            [attribute(attempt, "sluicegate.handoff"), attribute(attempt, "server.address")],
+            ["handed_off", "d0"]
+        );
+        let legs: Vec<_> = spans.iter().filter(|span| span.name == "remote_prefill").collect();
+        let described = legs.iter().map(|leg| json!([attribute(leg, "server.address"), attribute(leg, "error.type")]));
+        assert_eq!(described.collect::<Value>(), json!([["p0", "backend_failed"], ["p1", null]]));
+        assert!(legs.iter().all(|leg| leg.kind() == SpanKind::Client));
+        assert_eq!(attribute(named(&spans, "prefill_queue"), "sluicegate.rank"), 0);
+    }
+}

@@ -6,10 +6,10 @@ use tokio::time::Instant;
 use super::{BackendSet, Placement};
 use crate::{
     balance::{
-        backend_state::BackendState,
         concurrency_limit::LimitSignal,
         grant::{LeaseOutcome, SlotGrant},
         picker::RoutingReason,
+        rank_state::RankState,
         request::PickRequest,
         sessions::{self, KnownSession, Residence},
     },
@@ -22,7 +22,7 @@ const SHORT_SHARE: f64 = 0.125;
 /// A backend that has this share of the best cached prefix is as good as the best.
 const NEARLY_BEST: f64 = 0.9;
 
-/// Positions in [`BackendSet::states`].
+/// Positions in [`BackendSet::ranks`].
 pub type Positions = SmallVec<[usize; 8]>;
 
 pub enum Admission {
@@ -35,10 +35,12 @@ pub enum Admission {
 }
 
 impl BackendSet {
-    /// Whether the policy asks for session admission. Without cache-aware routing, no session would stay resident.
+    /// Whether the policy asks for session admission. Without cache-aware routing, no session would stay resident. With
+    /// prefill engines, what a decoder has cached does not decide what a turn costs.
     pub fn admits_sessions(&self) -> bool {
         self.policy.sessions == SessionAdmission::Auto
-            && (self.policy.routing == Routing::PrefixAffinity || self.states.len() == 1)
+            && self.policy.prefill.is_none()
+            && (self.policy.routing == Routing::PrefixAffinity || self.ranks.len() == 1)
     }
 
     pub fn admit(&self, request: &PickRequest, is_anyone_held: bool, now: Instant) -> Admission {
@@ -47,12 +49,12 @@ impl BackendSet {
             return Admission::Anywhere;
         }
         let eligible: SmallVec<[_; 8]> = self.eligible(&request.hints, now).collect();
-        if eligible.iter().any(|(_, state)| state.reported_kv_room.is_some()) {
+        if eligible.iter().any(|(_, rank)| rank.reported_kv_room.is_some()) {
             return self.admit_among_gateways(request, &eligible);
         }
-        let has_room = |state: &BackendState, tokens| state.kv_room(now) >= state.kv_needed(tokens);
+        let has_room = |rank: &RankState, tokens| rank.kv_room(now) >= rank.kv_needed(tokens);
         if eligible.is_empty()
-            || !is_anyone_held && eligible.iter().all(|(_, state)| has_room(state, request.prompt_tokens))
+            || !is_anyone_held && eligible.iter().all(|(_, rank)| has_room(rank, request.prompt_tokens))
         {
             return Admission::Anywhere;
         }
@@ -60,7 +62,7 @@ impl BackendSet {
         if request.prompt_tokens < SHORT_SHARE * self.mean_resident_tokens(now) {
             return Admission::Anywhere;
         }
-        let cached: SmallVec<[_; 8]> = eligible.iter().map(|(at, state)| (*at, state.memory.cached(request))).collect();
+        let cached: SmallVec<[_; 8]> = eligible.iter().map(|(at, rank)| (*at, rank.memory.cached(request))).collect();
         let best = cached.iter().map(|(_, cached)| *cached).max_by(|a, b| a.tokens.total_cmp(&b.tokens));
         let best = best.unwrap_or_default();
         if 2.0 * best.tokens >= request.prompt_tokens && session.refused.is_none() {
@@ -70,7 +72,7 @@ impl BackendSet {
         // What a backend has of another conversation's prefix, such as a system prompt, takes no more room.
         let shared = cached.iter().filter(|(_, cached)| cached.residence.is_none()).map(|(_, cached)| cached.tokens);
         let tokens = request.prompt_tokens - shared.reduce(f64::min).unwrap_or(0.0);
-        let roomy = eligible.iter().filter(|(_, state)| !is_anyone_held && has_room(state, tokens));
+        let roomy = eligible.iter().filter(|(_, rank)| !is_anyone_held && has_room(rank, tokens));
         Some(roomy.map(|(position, _)| *position).collect::<Positions>())
             .filter(|positions| !positions.is_empty())
             .map_or(Admission::Hold(tokens), Admission::Among)
@@ -79,21 +81,20 @@ impl BackendSet {
     /// The backends are engine sidecars, and some are holding sessions. They do the admitting, since each sees all of its
     /// engine's traffic. A session stays with the one that has its cache or its place in line, and a new one goes where
     /// there is most room.
-    fn admit_among_gateways(&self, request: &PickRequest, eligible: &[(usize, &BackendState)]) -> Admission {
-        let room = |state: &BackendState| state.reported_kv_room.unwrap_or(f64::INFINITY);
-        let with_room =
-            |tokens: f64| eligible.iter().filter(move |(_, state)| room(state) >= tokens).map(|(at, _)| *at);
+    fn admit_among_gateways(&self, request: &PickRequest, eligible: &[(usize, &RankState)]) -> Admission {
+        let room = |rank: &RankState| rank.reported_kv_room.unwrap_or(f64::INFINITY);
+        let with_room = |tokens: f64| eligible.iter().filter(move |(_, rank)| room(rank) >= tokens).map(|(at, _)| *at);
         let known = self.sessions.recognise(&request.hints.prefix);
         let session = known.unwrap_or_default();
         let may_move = session.refused.is_some() && with_room(request.prompt_tokens).next().is_some();
-        match eligible.iter().find(|(_, state)| session.backend == Some(state.backend.id)) {
+        match eligible.iter().find(|(_, rank)| session.backend == Some(rank.backend)) {
             Some((position, _)) if !may_move => Admission::Among([*position].into_iter().collect()),
             Some(_) => Admission::Among(with_room(request.prompt_tokens).collect()),
             // Another gateway has sent its earlier turns, to its home.
             None if known.is_some() || request.hints.session.is_some() => Admission::Anywhere,
             None => {
                 // The roomier half and not the roomiest, since many gateways act on the same reports.
-                let mut rooms: SmallVec<[f64; 8]> = eligible.iter().map(|(_, state)| room(state)).collect();
+                let mut rooms: SmallVec<[f64; 8]> = eligible.iter().map(|(_, rank)| room(rank)).collect();
                 let median = *rooms.select_nth_unstable_by(eligible.len() / 2, f64::total_cmp).1;
                 Admission::Among(with_room(median).collect())
             }
@@ -122,7 +123,7 @@ impl BackendSet {
             // The picker calls a sole candidate the home.
             if matches!(admission, Admission::Cached(..))
                 && grant.reason == RoutingReason::Home
-                && self.states().len() > 1
+                && self.ranks().len() > 1
             {
                 grant.reason = RoutingReason::Prefix;
             }
@@ -131,14 +132,14 @@ impl BackendSet {
     }
 
     fn mean_resident_tokens(&self, now: Instant) -> f64 {
-        crate::stats::mean(self.states.iter().flat_map(|state| state.memory.residents(now)).map(|(_, tokens)| tokens))
+        crate::stats::mean(self.ranks.iter().flat_map(|rank| rank.memory.residents(now)).map(|(_, tokens)| tokens))
             .unwrap_or(0.0)
     }
 
     /// Ends a session's residence, so that a held one can have its room.
     pub fn give_up_residence(&mut self, request: &PickRequest, positions: &[usize]) {
         for position in positions {
-            self.states[*position].memory.give_up(&request.hints.prefix);
+            self.ranks[*position].memory.give_up(&request.hints.prefix);
         }
     }
 
@@ -153,19 +154,19 @@ impl BackendSet {
         if !sessions::is_tracked(&request.hints.prefix) || !self.admits_sessions() {
             return None;
         }
-        let state = &mut self.states[position];
-        let is_gateway = state.backend.is_gateway();
-        if !is_gateway && !state.memory.is_tracking() {
+        let rank = &mut self.ranks[position];
+        let is_gateway = self.states[rank.backend_position].backend.is_gateway();
+        if !is_gateway && !rank.memory.is_tracking() {
             return None;
         }
-        let session = KnownSession { backend: Some(state.backend.id), refused: None };
+        let session = KnownSession { backend: Some(rank.backend), refused: None };
         let is_conversation = self.sessions.record(&request.hints.prefix, session);
         if is_gateway {
             return None;
         }
-        let was_resident = state.memory.record_send(serial, request, is_conversation, now);
+        let was_resident = rank.memory.record_send(serial, request, is_conversation, now);
         is_conversation.then(|| {
-            let usage = state.memory.usage(now);
+            let usage = rank.memory.usage(now);
             SessionRecord {
                 was_resident,
                 resident_sessions: usage.resident_sessions as u64,
@@ -178,18 +179,19 @@ impl BackendSet {
     /// Records the end of any request. `outcome.usage` must have a count of cached tokens if the engine omits only zeros.
     pub(super) fn record_turn_end(&mut self, position: usize, grant: &SlotGrant, outcome: LeaseOutcome, now: Instant) {
         let admits_sessions = self.admits_sessions();
-        let state = &mut self.states[position];
+        let rank = &mut self.ranks[position];
+        let backend = &self.states[rank.backend_position].backend;
         let is_refused = matches!(outcome.limit_signal, LimitSignal::Busy);
         if let Some(hints) = grant.holdable_prompt.as_ref().filter(|_| outcome.was_held_upstream) {
-            let session = KnownSession { backend: Some(state.backend.id), refused: Some((grant.sent_at(), now)) };
+            let session = KnownSession { backend: Some(rank.backend), refused: Some((grant.sent_at(), now)) };
             self.sessions.record(&hints.prefix, session);
         }
         // A hosted provider's cache expires by time, which would pass for a capacity.
-        let is_hosted = || state.backend.endpoint.is_tls() && state.backend.engine() == Engine::OpenAi;
-        if !admits_sessions || is_refused || state.backend.is_gateway() || is_hosted() {
-            state.memory.forget(grant.sent_request.serial);
+        let is_hosted = || backend.endpoint.is_tls() && backend.engine() == Engine::OpenAi;
+        if !admits_sessions || is_refused || backend.is_gateway() || is_hosted() {
+            rank.memory.forget(grant.sent_request.serial);
         } else {
-            state.memory.record_end(grant.sent_request, outcome, now);
+            rank.memory.record_end(grant.sent_request, outcome, now);
         }
     }
 }

@@ -11,6 +11,7 @@ use crate::{
         backend_state::BackendState,
         grant::{Decision, SlotGrant},
         picker::{CachePrediction, Candidate, CandidateLoad, Pick, RoutingReason},
+        rank_state::RankState,
         refusal::Refusal,
         request::PickRequest,
         sessions,
@@ -43,7 +44,7 @@ pub enum Placement {
 impl BackendSet {
     /// Takes a slot for `request`, refuses it, or says that it must wait.
     ///
-    /// It goes to one of the backends at the positions in `only`, if that is given.
+    /// It goes to one of the ranks at the positions in `only`, if that is given.
     ///
     /// If it `may_wait`, the picker may prefer a full backend to one with room. The request's load is then reserved on
     /// that backend until [`clear_reservations`](Self::clear_reservations), so that the waiters behind it count it.
@@ -52,12 +53,12 @@ impl BackendSet {
         if self.candidates.is_empty() && !self.is_cold() {
             return Placement::Decided(Err(self.why_no_candidates(request, now)));
         }
-        match self.pickers.get_mut(self.policy.routing).pick(request, &self.candidates, &mut self.states, may_wait) {
+        match self.pickers.get_mut(self.policy.routing).pick(request, &self.candidates, &mut self.ranks, may_wait) {
             Some(Pick::Send { position, prefill_tokens, reason, prediction }) => {
                 Placement::Decided(Ok(self.take_slot(request, position, prefill_tokens, reason, prediction, now)))
             }
             Some(Pick::WaitFor { position, prefill_tokens }) => {
-                let reserved = &mut self.states[position].load.reserved;
+                let reserved = &mut self.ranks[position].load.reserved;
                 *reserved =
                     BackendLoad { requests: reserved.requests + 1.0, prefill: reserved.prefill + prefill_tokens };
                 Placement::Wait {
@@ -71,10 +72,10 @@ impl BackendSet {
 
     /// Forgets which backends the waiters prefer. Call it before going through the queue from its head.
     pub fn clear_reservations(&mut self) {
-        self.states.iter_mut().for_each(|state| state.load.reserved = BackendLoad::default());
+        self.ranks.iter_mut().for_each(|rank| rank.load.reserved = BackendLoad::default());
     }
 
-    /// The usable backends that could serve a request, with their positions, including any that have already failed it.
+    /// The usable ranks that could serve a request, with their positions, including any that have already failed it.
     ///
     /// A resumed stream needs an engine that can continue it. A request for a stored response needs the backend that it
     /// is pinned to. Otherwise, a model that some backends list goes only to those. A backend whose list is not known may
@@ -83,12 +84,12 @@ impl BackendSet {
         &'a self,
         hints: &'a RoutingHints,
         now: Instant,
-    ) -> impl Iterator<Item = (usize, &'a BackendState)> + Clone {
-        self.capable(hints).filter(move |(_, state)| state.breaker.admits(now))
+    ) -> impl Iterator<Item = (usize, &'a RankState)> + Clone {
+        self.capable(hints).filter(move |(_, rank)| self.backend_of(rank).breaker.admits(now))
     }
 
     /// Like [`eligible`](Self::eligible), but whatever their breakers.
-    pub fn capable<'a>(&'a self, hints: &'a RoutingHints) -> impl Iterator<Item = (usize, &'a BackendState)> + Clone {
+    pub fn capable<'a>(&'a self, hints: &'a RoutingHints) -> impl Iterator<Item = (usize, &'a RankState)> + Clone {
         let lister = self.states.iter().find(|state| !state.is_leaving && state.models.listed.contains(&hints.model));
         let has_model = move |state: &BackendState| {
             lister.is_none_or(|lister| {
@@ -96,8 +97,11 @@ impl BackendSet {
                     || state.models.listed.is_empty() && !lister.models.adapters.contains(&hints.model)
             })
         };
-        self.states.iter().enumerate().filter(move |(_, state)| {
-            state.is_up()
+        self.ranks.iter().enumerate().filter(move |(_, rank)| {
+            let state = self.backend_of(rank);
+            !rank.is_retired
+                && state.is_up()
+                && hints.pinned_rank.is_none_or(|pinned| pinned == rank.number || pinned >= state.rank_count)
                 && hints.continues.is_none_or(|route| continuation::is_supported(state.backend.engine(), route))
                 && hints.pinned_backend.map_or_else(|| has_model(state), |pinned| pinned == state.backend.id)
         })
@@ -106,22 +110,24 @@ impl BackendSet {
     fn find_candidates(&mut self, request: &PickRequest, only: Option<&[usize]>, now: Instant) {
         let mut candidates = std::mem::take(&mut self.candidates);
         // A backend that has failed this request is used again only if there is no other, and only after its backoff.
-        let last_failure = |state: &BackendState| request.tried.iter().rfind(|tried| tried.backend == state.backend.id);
+        let last_failure = |rank: &RankState| request.tried.iter().rfind(|tried| tried.backend == rank.backend);
         let capable = self.capable(&request.hints);
         // Only a first attempt may be exempt, so that a failing fleet is sent no retries.
-        let may_be_exempt = request.tried.is_empty() && capable.clone().all(|(_, state)| !state.breaker.admits(now));
-        let eligible = capable.filter(|(_, state)| {
-            state.breaker.admits(now) || may_be_exempt && state.breaker.attribution.exempts(request.fingerprint)
+        let may_be_exempt =
+            request.tried.is_empty() && capable.clone().all(|(_, rank)| !self.backend_of(rank).breaker.admits(now));
+        let eligible = capable.filter(|(_, rank)| {
+            let breaker = &self.backend_of(rank).breaker;
+            breaker.admits(now) || may_be_exempt && breaker.attribution.exempts(request.fingerprint)
         });
         let eligible = eligible.filter(|(position, _)| only.is_none_or(|only| only.contains(position)));
-        let any_untried = eligible.clone().any(|(_, state)| last_failure(state).is_none());
-        let allowed = eligible
-            .filter(|(_, state)| last_failure(state).is_none_or(|tried| !any_untried && tried.not_before <= now));
+        let any_untried = eligible.clone().any(|(_, rank)| last_failure(rank).is_none());
+        let allowed =
+            eligible.filter(|(_, rank)| last_failure(rank).is_none_or(|tried| !any_untried && tried.not_before <= now));
         candidates.clear();
-        candidates.extend(allowed.map(|(position, state)| Candidate {
+        candidates.extend(allowed.map(|(position, rank)| Candidate {
             position,
-            has_room: state.limit.has_room(self.policy.concurrency, now),
-            weight: state.weight,
+            has_room: rank.has_slot(now),
+            weight: self.backend_of(rank).weight / f64::from(self.backend_of(rank).rank_count),
             load: CandidateLoad::default(),
         }));
 
@@ -151,13 +157,13 @@ impl BackendSet {
     }
 
     fn load_of(&self, candidate: &Candidate, now: Instant) -> CandidateLoad {
-        let (state, rate) = (&self.states[candidate.position], self.prefill_rate.get());
-        let (others, reserved) = (state.load.others(rate, now), state.load.reserved);
-        let (in_flight, limit) = (f64::from(state.in_flight()), f64::from(state.limit.value(self.policy.concurrency)));
+        let (rank, rate) = (&self.ranks[candidate.position], self.prefill_rate.get());
+        let (others, reserved) = (rank.load.others(rate, now), rank.load.reserved);
+        let (in_flight, limit) = (f64::from(rank.in_flight()), f64::from(rank.max_in_flight()));
         let ends_to_await = in_flight + reserved.requests + 1.0 - limit;
-        let seconds_between_ends = state.load.decode_seconds.get().map(|usual| {
+        let seconds_between_ends = rank.load.decode_seconds.get().map(|usual| {
             // If nothing has ended for longer than a request usually takes, the current ones are taking at least that.
-            usual.max(state.limit.since_last_end(now).as_secs_f64() - self.mean_prefill_tokens() / rate) / limit
+            usual.max(rank.limit.since_last_end(now).as_secs_f64() - self.mean_prefill_tokens() / rate) / limit
         });
         let slot_wait_seconds = if ends_to_await > 0.0 {
             seconds_between_ends.map_or(DEFAULT_SLOT_WAIT_SECONDS, |seconds| ends_to_await * seconds)
@@ -167,15 +173,15 @@ impl BackendSet {
         CandidateLoad {
             // One of the other gateways' requests is ignored: a single one in an old reading is no sign of more load.
             requests: in_flight + (others.requests - 1.0).max(0.0) + reserved.requests,
-            prefill_wait: state.load.own_prefill(rate, now) + others.prefill + reserved.prefill,
+            prefill_wait: rank.load.own_prefill(rate, now) + others.prefill + reserved.prefill,
             // The extra token makes a backend with room win a tie.
             slot_wait: slot_wait_seconds * rate + f64::from(u8::from(!candidate.has_room)),
-            is_shared: state.load.is_shared(now),
+            is_shared: rank.load.is_shared(now),
         }
     }
 
     fn slow_start_factor(&self, candidate: &Candidate, now: Instant) -> f64 {
-        self.states[candidate.position].slow_start.factor(self.policy.warmup.ramp.0, now)
+        self.backend_of(&self.ranks[candidate.position]).slow_start.factor(self.policy.warmup.ramp.0, now)
     }
 
     fn take_slot(
@@ -189,7 +195,8 @@ impl BackendSet {
     ) -> SlotGrant {
         self.prefill_tokens.add(prefill_tokens, now);
         self.wake_monitors_for_send(position, now);
-        let (state, rate) = (&mut self.states[position], self.prefill_rate.get());
+        let (rank, rate) = (&mut self.ranks[position], self.prefill_rate.get());
+        let state = &mut self.states[rank.backend_position];
         let permit = state.breaker.permit(self.policy.breaker, now);
         let reason = match request.hints.pinned_backend {
             _ if permit.is_probe => RoutingReason::Probe,
@@ -197,14 +204,20 @@ impl BackendSet {
             None => reason,
         };
         *state.counters.chosen_for.entry(reason).or_default() += 1;
+        rank.attempts += 1;
         // A gateway that holds sessions may hold this one, so the wait for its first token says nothing of the engine.
-        let may_be_held = state.reported_kv_room.is_some();
-        let (was_next_to_prefill, is_timed) =
-            (!may_be_held && state.load.own_prefill(rate, now) == 0.0, request.is_stream && !may_be_held);
-        let sent_request = state.limit.record_send(request.is_stream, prefill_tokens, now);
-        state.load.record_send(sent_request.serial, prefill_tokens, is_timed, rate, now);
+        let may_be_held = rank.reported_kv_room.is_some();
+        let (own_prefill, others) = (rank.load.own_prefill(rate, now), rank.load.others(rate, now));
+        let work_ahead = BackendLoad {
+            requests: f64::from(rank.in_flight()) + others.requests,
+            prefill: own_prefill + others.prefill,
+        };
+        let (was_next_to_prefill, is_timed) = (!may_be_held && own_prefill == 0.0, request.is_stream && !may_be_held);
+        let sent_request = rank.limit.record_send(request.is_stream, prefill_tokens, now);
+        rank.load.record_send(sent_request.serial, prefill_tokens, is_timed, rate, now);
         SlotGrant {
             backend: state.backend.clone(),
+            rank: (state.rank_count > 1).then_some(rank.number),
             session: self.record_turn(request, position, sent_request.serial, now),
             was_held: false,
             holdable_prompt: (may_be_held && sessions::is_tracked(&request.hints.prefix))
@@ -214,6 +227,8 @@ impl BackendSet {
             sent_request,
             prefill_tokens,
             was_next_to_prefill,
+            work_ahead,
+            is_handed_off: false,
             fingerprint: request.fingerprint,
             hedged_backend: request
                 .tried
@@ -231,7 +246,8 @@ impl BackendSet {
             let is_listed = self.states.iter().any(|state| state.backend.id == pinned && !state.is_leaving);
             return if is_listed { Refusal::PinnedBackendUnusable } else { Refusal::PinnedBackendRemoved };
         }
-        let open = self.capable(&request.hints).map(|(_, state)| state).filter(|state| !state.is_usable(now));
+        let open =
+            self.capable(&request.hints).map(|(_, rank)| self.backend_of(rank)).filter(|state| !state.is_usable(now));
         let cooldowns = open.map(|state| state.breaker.cooldown_end(now).map_or(Duration::ZERO, |end| end - now));
         cooldowns.min().map_or(Refusal::AllDown, Refusal::AllBreakersOpen)
     }

@@ -12,7 +12,6 @@ use crate::{
         grant::{LeaseOutcome, SlotGrant},
         outlier_ejection,
         report::BackendHealth,
-        sessions::WorkingSet,
     },
     policy::units::round_to_u64,
     protocol::reply::Usage,
@@ -26,23 +25,24 @@ const MAX_STALLED_SHARE: f64 = 0.5;
 impl BackendSet {
     /// Frees a grant's slot. Returns whether this was the failure that opened the backend's breaker.
     pub fn release(&mut self, grant: &SlotGrant, outcome: LeaseOutcome, now: Instant) -> bool {
-        let Some(position) = self.position(grant.backend.id) else { return false };
+        let Some(rank_position) = self.rank_position(grant.slot()) else { return false };
+        let position = self.ranks[rank_position].backend_position;
         let outcome = if self.shows_stall(position, grant, outcome, now) {
             LeaseOutcome { verdict: BreakerVerdict::Failure, is_failure: true, ..outcome }
         } else {
             outcome
         };
-        let (state, affinity) = (&mut self.states[position], &mut self.pickers.prefix_affinity);
-        state.limit.record_end(grant.sent_request, outcome.limit_signal, now);
-        state.load.record_end(grant.sent_request.serial, now);
+        if outcome.is_unreachable {
+            self.forget_caches(position);
+        }
+        let (state, rank) = (&mut self.states[position], &mut self.ranks[rank_position]);
+        rank.limit.record_end(grant.sent_request, outcome.limit_signal, now);
+        rank.load.record_end(grant.sent_request.serial, now);
         state.counters.failures += u64::from(outcome.is_failure);
         if outcome.is_failure || matches!(outcome.limit_signal, LimitSignal::Busy) {
             state.backend.activity.has_failed.store(true, Relaxed);
         }
-        if outcome.is_unreachable {
-            affinity.reset_backend(state.index);
-            state.memory = WorkingSet::default();
-        }
+
         // It is down until a health check passes, so that other requests do not try it.
         let is_down = outcome.is_down || outcome.is_unreachable && !self.policy.queue.cold_start_wait.0.is_zero();
         if is_down && state.is_up() {
@@ -53,17 +53,26 @@ impl BackendSet {
             state.refuses_credential = outcome.is_credential_refused;
         }
         if outcome.usage.is_none() && outcome.first_token.is_none() {
-            affinity.record_aborted(state.index, grant.prediction);
+            self.pickers.prefix_affinity.record_aborted(rank.index, grant.prediction);
         }
-        let usage =
-            outcome.usage.map(|usage| self.record_complete_reply(position, grant, usage, outcome.first_token, now));
-        self.record_turn_end(position, grant, LeaseOutcome { usage, ..outcome }, now);
+        let usage = outcome
+            .usage
+            .map(|usage| self.record_complete_reply(rank_position, grant, usage, outcome.first_token, now));
+        self.record_turn_end(rank_position, grant, LeaseOutcome { usage, ..outcome }, now);
         let opened = self.update_breakers(position, grant, outcome, now);
-        if self.states[position].is_leaving && self.states[position].in_flight() == 0 {
-            self.states.remove(position);
-            self.index_positions();
+        let rank = &self.ranks[rank_position];
+        if rank.in_flight() == 0 && (rank.is_retired || self.states[position].is_leaving) {
+            self.rebuild_ranks(now);
         }
         opened
+    }
+
+    /// Applies the outcome of an attempt whose slot was freed earlier, with a neutral verdict. Returns whether it opened the
+    /// backend's breaker.
+    pub fn judge(&mut self, grant: &SlotGrant, outcome: LeaseOutcome, now: Instant) -> bool {
+        let Some(position) = self.position(grant.backend.id) else { return false };
+        self.states[position].counters.failures += u64::from(outcome.is_failure);
+        self.update_breakers(position, grant, outcome, now)
     }
 
     /// Whether an attempt was abandoned on a backend that has been silent for too long.
@@ -73,6 +82,7 @@ impl BackendSet {
         // Only the routes that are charged record progress. Any other, such as a WebSocket, may have been served well.
         matches!(outcome.limit_signal, LimitSignal::Interrupted)
             && grant.route.is_charged()
+            && !grant.is_handed_off
             && stall.record_abandoned(grant.sent_at(), timeout.0, &grant.backend.activity, now)
     }
 
@@ -85,30 +95,39 @@ impl BackendSet {
         first_token: Option<Instant>,
         now: Instant,
     ) -> Usage {
-        let (state, rate) = (&mut self.states[position], self.prefill_rate.get());
+        let (rank, rate) = (&mut self.ranks[position], self.prefill_rate.get());
+        let state = &mut self.states[rank.backend_position];
         let input = usage.input.unwrap_or(0);
-        let cached = self.pickers.prefix_affinity.record_reply(state.index, grant.prediction, grant.route, usage);
+        let affinity = &mut self.pickers.prefix_affinity;
+        let cached = if grant.is_handed_off {
+            affinity.record_completed(rank.index, grant.prediction);
+            None
+        } else {
+            affinity.record_reply(rank.index, grant.prediction, grant.route, usage)
+        };
         if let Some(cached) = cached {
-            state.counters.add_cache_usage(input, round_to_u64(grant.prediction.share * input as f64), cached);
+            let predicted = round_to_u64(grant.prediction.share * input as f64);
+            state.counters.cache_usage.add(input, predicted, cached);
+            rank.cache_usage.add(input, predicted, cached);
         }
 
         let prefill_tokens = cached.map_or(grant.prefill_tokens, |cached| (input as f64 - cached as f64).max(0.0));
         let expected_ttft = prefill_tokens / rate;
         let ttft = first_token.map(|at| (at - grant.sent_at()).as_secs_f64());
         let decode_seconds = ((now - grant.sent_at()).as_secs_f64() - ttft.unwrap_or(expected_ttft)).max(0.0);
-        state.load.decode_seconds.add(decode_seconds, now);
+        rank.load.decode_seconds.add(decode_seconds, now);
         if let Some(ttft) = ttft.filter(|_| grant.was_next_to_prefill) {
             self.prefill_rate.add(prefill_tokens, ttft, now);
             // On a shared engine, the request may have waited behind other gateways' prefills.
-            if !state.load.is_shared(now) {
+            if !rank.load.is_shared(now) {
                 state.outlier.record_ttft(ttft, expected_ttft);
             }
         }
         // Prefills stall the whole batch, so a reply that ran beside long ones shows the engine's load and not its speed.
-        let was_stalled = state.limit.prefill_since(grant.sent_request) / rate > MAX_STALLED_SHARE * decode_seconds;
-        let includes_hold = grant.holdable_prompt.is_some() && first_token.is_none();
+        let was_stalled = rank.limit.prefill_since(grant.sent_request) / rate > MAX_STALLED_SHARE * decode_seconds;
+        let includes_wait = (grant.holdable_prompt.is_some() || grant.is_handed_off) && first_token.is_none();
         if let Some(output) =
-            usage.output.filter(|output| *output >= MIN_TOKENS_FOR_TPOT && !was_stalled && !includes_hold)
+            usage.output.filter(|output| *output >= MIN_TOKENS_FOR_TPOT && !was_stalled && !includes_wait)
         {
             let seconds = (now - first_token.unwrap_or(grant.sent_at())).as_secs_f64();
             let unseen_prefill = if first_token.is_some() { 0 } else { round_to_u64(prefill_tokens) };

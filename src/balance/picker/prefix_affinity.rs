@@ -23,8 +23,8 @@ use self::{hash_affinity::HashAffinityWeight, hot_prefixes::HotPrefixes};
 use super::{Candidate, Pick, Picker, RoutingReason, highest_scoring, least_loaded::LeastLoaded};
 use crate::{
     balance::{
-        backend_state::BackendState,
-        prefix_index::{BackendIndex, CacheTime, ExpectedHit, PrefixIndex, PrefixLookup},
+        prefix_index::{CacheIndex, CacheTime, ExpectedHit, PrefixIndex, PrefixLookup},
+        rank_state::RankState,
         report::WarmupRequest,
         request::PickRequest,
     },
@@ -79,40 +79,38 @@ impl Picker for PrefixAffinity {
         &mut self,
         request: &PickRequest,
         candidates: &[Candidate],
-        backends: &mut [BackendState],
+        ranks: &mut [RankState],
         may_wait: bool,
     ) -> Option<Pick> {
         let prefix = &request.hints.prefix;
-        self.index.look_up(&prefix.chunks, &mut self.lookup);
-        self.common_chunks =
-            self.lookup.popularity.iter().take_while(|chunk| chunk.backends >= COMMON_PREFIX_POPULARITY).count();
+        self.look_up(prefix);
         let Some(key) =
             request.hints.session.or(request.hints.agent_session).or_else(|| home_key(prefix, self.common_chunks))
         else {
             // There is no prompt to match, as in an embedding.
-            return LeastLoaded.pick(request, candidates, backends, may_wait);
+            return LeastLoaded.pick(request, candidates, ranks, may_wait);
         };
         let (chosen, is_home) = if let [only] = candidates {
             (only, true)
         } else {
             let home = highest_scoring(candidates, |candidate| {
-                rendezvous_score(key, backends[candidate.position].backend.id.0, candidate.weight)
+                rendezvous_score(key, ranks[candidate.position].hash_key(), candidate.weight)
             })?;
-            let chosen = self.cheapest(request, candidates, backends, home, may_wait)?;
+            let chosen = self.cheapest(request, candidates, ranks, home, may_wait)?;
             (chosen, chosen.position == home.position)
         };
 
-        let (position, backend) = (chosen.position, &backends[chosen.position]);
-        let prefill_tokens = self.expected_prefill(request, backend, is_home);
+        let (position, rank) = (chosen.position, &ranks[chosen.position]);
+        let prefill_tokens = self.expected_prefill(request, rank, is_home);
         if !chosen.has_room {
             return Some(Pick::WaitFor { position, prefill_tokens });
         }
-        let reason = self.reason(request, candidates, backends, backend, is_home);
+        let reason = self.reason(request, candidates, ranks, rank, is_home);
         Some(Pick::Send {
             position,
             prefill_tokens,
             reason,
-            prediction: self.record_sent(request, backend.index, is_home),
+            prediction: self.record_sent(request, rank.index, is_home),
         })
     }
 
@@ -126,6 +124,13 @@ impl Picker for PrefixAffinity {
 }
 
 impl PrefixAffinity {
+    /// Makes `prefix` that of the current request.
+    pub fn look_up(&mut self, prefix: &PromptPrefix) {
+        self.index.look_up(&prefix.chunks, &mut self.lookup);
+        self.common_chunks =
+            self.lookup.popularity.iter().take_while(|chunk| chunk.backends >= COMMON_PREFIX_POPULARITY).count();
+    }
+
     pub fn indexed_chunks(&self) -> usize {
         self.index.len()
     }
@@ -136,14 +141,14 @@ impl PrefixAffinity {
     }
 
     /// Treats a backend's cache as empty, because the backend is new or may have restarted.
-    pub fn reset_backend(&mut self, backend: BackendIndex) {
+    pub fn reset_backend(&mut self, backend: CacheIndex) {
         self.index.reset_backend(backend);
     }
 
     /// Learns from a complete reply how good its prediction was. Returns the cached tokens, if the engine reports them.
     pub fn record_reply(
         &mut self,
-        backend: BackendIndex,
+        backend: CacheIndex,
         prediction: CachePrediction,
         route: Route,
         usage: Usage,
@@ -161,8 +166,13 @@ impl PrefixAffinity {
         Some(cached)
     }
 
+    /// Records a complete reply whose cached tokens, if it has any, are another engine's.
+    pub fn record_completed(&mut self, backend: CacheIndex, prediction: CachePrediction) {
+        self.index.caches[backend].mark_completed(prediction.sent_at);
+    }
+
     /// Records a request that ended before its first token, and so may never have been prefilled.
-    pub fn record_aborted(&mut self, backend: BackendIndex, prediction: CachePrediction) {
+    pub fn record_aborted(&mut self, backend: CacheIndex, prediction: CachePrediction) {
         self.index.caches[backend].mark_aborted(prediction.sent_at);
     }
 
@@ -175,13 +185,13 @@ impl PrefixAffinity {
         self.hot_prefixes.ranked(&self.index)
     }
 
-    pub fn record_warmed_up(&mut self, backend: BackendIndex, request: &WarmupRequest) {
+    pub fn record_warmed_up(&mut self, backend: CacheIndex, request: &WarmupRequest) {
         self.index.record_warmup(&request.prefix.chunks, backend);
     }
 
     /// How many leading chunks of the current request a backend is thought to have cached.
-    fn cached_chunks(&self, backend: &BackendState) -> usize {
-        self.lookup.matches[backend.index].cached_chunks
+    fn cached_chunks(&self, rank: &RankState) -> usize {
+        self.lookup.matches[rank.index].cached_chunks
     }
 
     /// The candidate with the lowest cost. Unless the request `may_wait`, one with room beats any without.
@@ -189,18 +199,18 @@ impl PrefixAffinity {
         &mut self,
         request: &PickRequest,
         candidates: &'a [Candidate],
-        backends: &[BackendState],
+        ranks: &[RankState],
         home: &Candidate,
         may_wait: bool,
     ) -> Option<&'a Candidate> {
         self.compute_miss_costs(&request.hints.prefix, request.prompt_tokens);
         let interference = request.interference();
-        let has_adapter = |candidate: &Candidate| has_adapter_loaded(&backends[candidate.position], request);
+        let has_adapter = |candidate: &Candidate| has_adapter_loaded(&ranks[candidate.position], request);
         let adapter_cost = if candidates.iter().any(has_adapter) { ADAPTER_LOAD_COST } else { 0.0 };
         let home_discount =
             self.hash_affinity.home_discount(candidates.iter().any(|candidate| candidate.load.is_shared));
         let cost = |candidate: &Candidate| {
-            let (load, cached) = (candidate.load, self.cached_chunks(&backends[candidate.position]));
+            let (load, cached) = (candidate.load, self.cached_chunks(&ranks[candidate.position]));
             let home_bonus = match request.hints.session {
                 _ if candidate.position != home.position => 0.0,
                 // A named session's home is assumed to have the whole prompt cached.
@@ -228,9 +238,9 @@ impl PrefixAffinity {
         }
     }
 
-    /// The prompt's tokens, less those that the index places on `backend` and those that a home usually has besides.
-    fn expected_prefill(&self, request: &PickRequest, backend: &BackendState, is_home: bool) -> f64 {
-        let (prefix, cached) = (&request.hints.prefix, self.cached_chunks(backend));
+    /// The prompt's tokens, less those that the index places on `rank` and those that a home usually has besides.
+    pub fn expected_prefill(&self, request: &PickRequest, rank: &RankState, is_home: bool) -> f64 {
+        let (prefix, cached) = (&request.hints.prefix, self.cached_chunks(rank));
         let unexplained = 1.0 - prefix.share_in(cached.max(self.common_chunks));
         let from_other_gateways = if is_home { self.hash_affinity.unexpected_hit_rate() * unexplained } else { 0.0 };
         request.prompt_tokens * (1.0 - prefix.share_in(cached) - from_other_gateways)
@@ -241,12 +251,12 @@ impl PrefixAffinity {
         &self,
         request: &PickRequest,
         candidates: &[Candidate],
-        backends: &[BackendState],
-        chosen: &BackendState,
+        ranks: &[RankState],
+        chosen: &RankState,
         is_home: bool,
     ) -> RoutingReason {
         let cached = self.cached_chunks(chosen);
-        let mut all = candidates.iter().map(|candidate| self.cached_chunks(&backends[candidate.position]));
+        let mut all = candidates.iter().map(|candidate| self.cached_chunks(&ranks[candidate.position]));
         let has_longest_match = all.clone().all(|other| other <= cached) && all.any(|other| other < cached);
         match is_home {
             true if request.hints.session.is_some() => RoutingReason::Session,
@@ -260,7 +270,7 @@ impl PrefixAffinity {
     }
 
     /// Adds the current request to the index, as sent to `backend`.
-    fn record_sent(&mut self, request: &PickRequest, backend: BackendIndex, is_home: bool) -> CachePrediction {
+    fn record_sent(&mut self, request: &PickRequest, backend: CacheIndex, is_home: bool) -> CachePrediction {
         let (prefix, found, common) = (&request.hints.prefix, self.lookup.matches[backend], self.common_chunks);
         let longest_match = self.lookup.matches.iter().map(|found| found.sent_chunks).fold(common, usize::max);
         let unique_share = 1.0 - prefix.share_in(common);
@@ -284,8 +294,8 @@ impl PrefixAffinity {
     }
 }
 
-fn has_adapter_loaded(backend: &BackendState, request: &PickRequest) -> bool {
-    backend.models.loaded_adapters.contains(&request.hints.model)
+fn has_adapter_loaded(rank: &RankState, request: &PickRequest) -> bool {
+    rank.loaded_adapters.contains(&request.hints.model)
 }
 
 /// The key that a conversation is hashed to its home by: the first chunk that is unique to it, which all its later

@@ -1,7 +1,7 @@
 //! `routing: round_robin`: smooth weighted round robin, as in nginx, over the backends that have room.
 
 use super::{Candidate, Pick, Picker, RoutingReason, highest_scoring};
-use crate::balance::{backend_state::BackendState, request::PickRequest};
+use crate::balance::{rank_state::RankState, request::PickRequest};
 
 #[derive(Default)]
 pub struct RoundRobin;
@@ -11,10 +11,10 @@ impl Picker for RoundRobin {
         &mut self,
         request: &PickRequest,
         candidates: &[Candidate],
-        backends: &mut [BackendState],
+        ranks: &mut [RankState],
         _may_wait: bool,
     ) -> Option<Pick> {
-        let position = next_in_rotation(&candidates.iter().filter(|candidate| candidate.has_room), backends)?;
+        let position = next_in_rotation(&candidates.iter().filter(|candidate| candidate.has_room), ranks)?;
         Some(Pick::uncached(request, position, RoutingReason::RoundRobin))
     }
 
@@ -31,14 +31,14 @@ impl Picker for RoundRobin {
 /// weights. Returns its position.
 pub(super) fn next_in_rotation<'a>(
     candidates: &(impl Iterator<Item = &'a Candidate> + Clone),
-    backends: &mut [BackendState],
+    ranks: &mut [RankState],
 ) -> Option<usize> {
     let mut total_weight = 0.0;
     for candidate in candidates.clone() {
-        backends[candidate.position].round_robin_credit += candidate.weight;
+        ranks[candidate.position].round_robin_credit += candidate.weight;
         total_weight += candidate.weight;
     }
-    let chosen = highest_scoring(candidates.clone(), |candidate| backends[candidate.position].round_robin_credit)?;
-    backends[chosen.position].round_robin_credit -= total_weight;
+    let chosen = highest_scoring(candidates.clone(), |candidate| ranks[candidate.position].round_robin_credit)?;
+    ranks[chosen.position].round_robin_credit -= total_weight;
     Some(chosen.position)
 }

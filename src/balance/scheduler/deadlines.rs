@@ -15,7 +15,7 @@ use crate::{
 };
 
 impl<W> Scheduler<W> {
-    pub(super) fn ttft_target_for(&self, request: &PickRequest) -> Option<Duration> {
+    pub(in crate::balance) fn ttft_target_for(&self, request: &PickRequest) -> Option<Duration> {
         self.ttft_target.filter(|_| request.claim.class != Priority::Batch)
     }
 
@@ -38,7 +38,7 @@ impl<W> Scheduler<W> {
         if let Some(target) = self.ttft_target.filter(|_| self.backends.has_standing_queues(now)) {
             return Ok(Some(self.shedder.behind_standing_queue(request.claim.tenant, target, request.started)));
         }
-        let ttft = self.backends.mean(now, |state| Some(state.limit.expected_ttft_seconds(prefill_tokens)));
+        let ttft = self.backends.mean(now, |rank| Some(rank.limit.expected_ttft_seconds(prefill_tokens)));
         let Some(admission_rate) = self.backends.admission_rate(now) else {
             return Ok(self.ttft_target.map(|target| TtftDeadline::without_forecast(request.started, target, ttft)));
         };
@@ -47,7 +47,7 @@ impl<W> Scheduler<W> {
             turns_ahead: self.retries.len() as f64 + self.queue.turns_ahead(request.claim),
             admission_rate,
             ttft,
-            service_time: relative_size * self.backends.mean(now, |state| state.limit.mean_slot_seconds()),
+            service_time: relative_size * self.backends.mean(now, |rank| rank.limit.mean_slot_seconds()),
         };
         let predicted_wait = Duration::try_from_secs_f64(forecast.wait()).unwrap_or(Duration::MAX);
         let ttft_deadline = self

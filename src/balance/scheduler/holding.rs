@@ -14,9 +14,9 @@ use super::{QueueTicket, QueuedRequest, Scheduler};
 use crate::{
     balance::{
         backend_set::{Admission, BackendSet, Placement, Positions},
-        backend_state::BackendState,
         fair_queue::{QueueClaim, QueueKey},
         grant::Decision,
+        rank_state::RankState,
         request::PickRequest,
         sessions::{KnownSession, Residence},
     },
@@ -106,7 +106,7 @@ struct TenantMemory(HashMap<TenantId, f64>);
 impl TenantMemory {
     fn of(backends: &BackendSet, now: Instant) -> Self {
         let mut tokens = HashMap::<TenantId, f64>::default();
-        for (owner, size) in backends.states().iter().flat_map(|state| state.memory.residents(now)) {
+        for (owner, size) in backends.ranks().iter().flat_map(|rank| rank.memory.residents(now)) {
             *tokens.entry(owner.tenant).or_default() += size;
         }
         Self(tokens)
@@ -135,7 +135,7 @@ impl<W> Scheduler<W> {
         let rooms = self
             .backends
             .usable(now)
-            .map(|state| state.memory.room(now).min(state.memory.capacity.tokens().unwrap_or(0.0)));
+            .map(|rank| rank.memory.room(now).min(rank.memory.capacity.tokens().unwrap_or(0.0)));
         Some(rooms.sum::<f64>() - self.held.claims().map(|(_, claim)| claim.tokens).sum::<f64>())
     }
 
@@ -212,10 +212,10 @@ impl<W> Scheduler<W> {
             let tokens = self.held.turns[&serial].claim.tokens;
             let Some(waiter) = self.held.remove(serial) else { break };
             let decision = decision.map(|mut grant| {
-                if let Some(state) = self.backends.state_mut(grant.backend.id) {
-                    state.last_admitted = Some((now, state.memory.capacity.prefill_time(tokens).unwrap_or_default()));
-                    state.memory.capacity.record_held_turn();
-                    state.last_forced = is_forced.then_some(now).or(state.last_forced);
+                if let Some(rank) = self.backends.rank_mut(&grant) {
+                    rank.last_admitted = Some((now, rank.memory.capacity.prefill_time(tokens).unwrap_or_default()));
+                    rank.memory.capacity.record_held_turn();
+                    rank.last_forced = is_forced.then_some(now).or(rank.last_forced);
                 }
                 grant.session.iter_mut().for_each(|session| session.held_sessions = self.held.len() as u64);
                 grant.was_held = true;
@@ -236,7 +236,7 @@ impl<W> Scheduler<W> {
         let available = self
             .backends
             .eligible(&oldest.waiter.request.hints, now)
-            .filter(|(_, state)| self.has_slot(state, now) && state.last_forced.is_none_or(|at| now - at >= interval));
+            .filter(|(_, rank)| rank.has_slot(now) && rank.last_forced.is_none_or(|at| now - at >= interval));
         Some((*serial, available.map(|(position, _)| position).collect::<Positions>())).filter(|(_, at)| !at.is_empty())
     }
 
@@ -247,10 +247,10 @@ impl<W> Scheduler<W> {
         if self.backends.is_cold() || self.backends.is_full(now) {
             return None;
         }
-        let states = self.backends.states();
-        let mut rooms: SmallVec<[f64; 8]> = states
+        let ranks = self.backends.ranks();
+        let mut rooms: SmallVec<[f64; 8]> = ranks
             .iter()
-            .map(|state| if self.backends.admits_sessions() { state.kv_room(now) } else { f64::INFINITY })
+            .map(|rank| if self.backends.admits_sessions() { rank.kv_room(now) } else { f64::INFINITY })
             .collect();
         let is_exhausted = |rooms: &[f64]| rooms.iter().all(|room| *room <= 0.0);
         if is_exhausted(&rooms) {
@@ -269,12 +269,12 @@ impl<W> Scheduler<W> {
                     .eligible(&self.held.turns[&serial].waiter.request.hints, now)
                     .map(|(at, _)| at)
                     .collect(),
-                None => (0..states.len()).filter(|at| states[*at].is_usable(now)).collect(),
+                None => (0..ranks.len()).filter(|at| self.backends.is_usable(&ranks[*at], now)).collect(),
             };
             let fits = |at: &usize| {
-                rooms[*at] >= states[*at].kv_needed(claim.tokens)
-                    && self.has_slot(&states[*at], now)
-                    && is_within_admission_share(&states[*at], rooms[*at], now)
+                rooms[*at] >= ranks[*at].kv_needed(claim.tokens)
+                    && ranks[*at].has_slot(now)
+                    && is_within_admission_share(&ranks[*at], rooms[*at], now)
             };
             let positions: Positions = eligible.iter().copied().filter(fits).collect();
             if let Some(serial) = serial.filter(|_| !positions.is_empty() || eligible.is_empty()) {
@@ -285,10 +285,6 @@ impl<W> Scheduler<W> {
             }
         }
         None
-    }
-
-    fn has_slot(&self, state: &BackendState, now: Instant) -> bool {
-        state.limit.has_room(self.backends.policy.concurrency, now)
     }
 
     /// Whether the waiters that outrank a resident need more room than there is, or has already been given up for them.
@@ -310,20 +306,20 @@ impl<W> Scheduler<W> {
             }
         };
         let wanted: f64 = self.held.claims().map(|(_, claim)| claim).filter(outranks).map(|claim| claim.tokens).sum();
-        let yielded: f64 = self.backends.usable(now).map(|state| state.memory.usage(now).yielded).sum();
-        wanted > yielded + self.backends.usable(now).map(|state| state.memory.room(now)).fold(0.0, f64::max)
+        let yielded: f64 = self.backends.usable(now).map(|rank| rank.memory.usage(now).yielded).sum();
+        wanted > yielded + self.backends.usable(now).map(|rank| rank.memory.room(now)).fold(0.0, f64::max)
     }
 
     /// A multiple of the backends' mean fill time.
     fn fill_times(&self, multiple: f64) -> Duration {
-        let times = self.backends.states().iter().filter_map(|state| state.memory.capacity.fill_time());
+        let times = self.backends.ranks().iter().filter_map(|rank| rank.memory.capacity.fill_time());
         Duration::from_secs_f64(multiple * crate::stats::mean(times.map(|time| time.as_secs_f64())).unwrap_or(0.0))
     }
 }
 
 /// Whether a backend may take another held session, as far as [`MAX_ADMISSION_SHARE`] goes. That does not apply with half of
 /// its memory free, when the misses are not what slows the residents down.
-fn is_within_admission_share(state: &BackendState, room: f64, now: Instant) -> bool {
-    state.memory.capacity.tokens().is_none_or(|capacity| room >= capacity / 2.0)
-        || state.last_admitted.is_none_or(|(at, prefill)| (now - at).mul_f64(MAX_ADMISSION_SHARE) >= prefill)
+fn is_within_admission_share(rank: &RankState, room: f64, now: Instant) -> bool {
+    rank.memory.capacity.tokens().is_none_or(|capacity| room >= capacity / 2.0)
+        || rank.last_admitted.is_none_or(|(at, prefill)| (now - at).mul_f64(MAX_ADMISSION_SHARE) >= prefill)
 }

@@ -62,7 +62,7 @@ fn absurd_counts_from_an_engine_do_not_overflow_its_counters() {
         let usage = Usage { input: Some(u64::MAX), output: None, cached: Some(1) };
         scheduler.release(&grant, LeaseOutcome::complete(SpentTokens::default(), usage), now);
     }
-    assert_eq!(scheduler.backends.states()[0].counters.predicted_cached_tokens, u64::MAX);
+    assert_eq!(scheduler.backends.states()[0].counters.cache_usage.predicted_cached_tokens, u64::MAX);
 }
 
 #[test]
@@ -131,7 +131,7 @@ proptest! {
             prop_assert_eq!(scheduler.backends.in_flight() as usize, grants.len());
             for state in scheduler.backends.states() {
                 let held = grants.iter().filter(|grant| grant.backend.id == state.backend.id).count();
-                prop_assert_eq!(state.in_flight() as usize, held);
+                prop_assert_eq!(scheduler.backends.ranks_of(state)[0].in_flight() as usize, held);
                 prop_assert!(held <= 2);
                 let all_selective = scheduler.waiters().all(|(_, waiter)| now < waiter.selective_until);
                 prop_assert!(all_selective || held == 2 || !state.is_usable(now));

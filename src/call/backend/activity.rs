@@ -11,7 +11,10 @@ use std::{
     time::Duration,
 };
 
-use tokio::{sync::Notify, time::Instant};
+use tokio::{
+    sync::{Notify, SetOnce},
+    time::Instant,
+};
 
 use super::Backend;
 use crate::{
@@ -37,6 +40,8 @@ pub struct BackendActivity {
     pub check_now: Notify,
     /// Tells the monitor that it may have to scrape sooner than it planned.
     pub scrape_plan_changed: Notify,
+    /// Set once the engine has first been detected.
+    pub detected: SetOnce<()>,
     watch_began: Notify,
 }
 
@@ -49,6 +54,7 @@ impl BackendActivity {
             has_failed: false.into(),
             check_now: Notify::new(),
             scrape_plan_changed: Notify::new(),
+            detected: SetOnce::new(),
             watch_began: Notify::new(),
         }
     }

@@ -51,7 +51,8 @@ impl EngineReply {
         let mut step = match (chunk, &mut self.events) {
             (Ok(Some(chunk)), Some(events)) => {
                 let (before, prefilled) = (events.count, progress.summary.prefilled);
-                let step = events.push(chunk, progress, now);
+                let mut step = events.push(chunk, progress, now);
+                events.correct_usage(&mut step.bytes, progress);
                 if progress.summary.prefilled > prefilled {
                     self.upstream.timeouts.wait_for(AttemptPhase::FirstToken, now);
                 }
@@ -73,7 +74,8 @@ impl EngineReply {
                 BodyStep { bytes, end: (self.upstream.remaining() == Some(0)).then_some(Ok(())) }
             }
             (Ok(None), Some(events)) => {
-                let step = events.close(progress, now);
+                let mut step = events.close(progress, now);
+                events.correct_usage(&mut step.bytes, progress);
                 self.reserve_for(step, 0)
             }
             (Ok(None), None) => BodyStep { bytes: Bytes::new(), end: Some(Ok(())) },

@@ -12,7 +12,7 @@ use super::outcome::Progress;
 use crate::{
     call::error::{Code, Error},
     protocol::{
-        envelope,
+        cached_tokens, envelope,
         envelope::ErrorEnvelope,
         event_template::EventTemplate,
         json,
@@ -46,6 +46,8 @@ pub struct AnswerFormat {
     pub choices: u32,
     /// Whether to keep the text, for resuming.
     pub keep_text: bool,
+    /// The count of cached tokens to report in place of the engine's.
+    pub cached_tokens: Option<u64>,
 }
 
 /// The state of one event stream.
@@ -144,6 +146,15 @@ impl EventStream {
         }
         self.unfinished.extend_from_slice(&bytes[at..]);
         BodyStep { bytes: output.through(at), end: None }
+    }
+
+    /// Puts [`AnswerFormat::cached_tokens`] into events that have been read, and into their `progress`.
+    pub fn correct_usage(&self, events: &mut Bytes, progress: &mut Progress) {
+        let AnswerFormat { dialect, cached_tokens: Some(cached), .. } = self.format else { return };
+        progress.summary.usage.set_cached(cached);
+        for events in [events].into_iter().chain(&mut progress.hidden_usage) {
+            *events = cached_tokens::set_in_events(dialect, mem::take(events), cached);
+        }
     }
 
     /// Reads `chunk` if it is one event that matches the template, and returns the range of it to hide.

@@ -20,11 +20,11 @@ use super::{
 };
 use crate::{
     call::{
-        buffers,
+        buffers::{self, BufferReservation},
         error::{Code, Error, Fault},
     },
     protocol::{
-        envelope, headers,
+        cached_tokens, envelope, headers,
         reply::{PayloadKind, ReplySummary},
     },
 };
@@ -73,7 +73,11 @@ pub async fn open(mut head: Parts, mut upstream: UpstreamBody, expected: Expecte
         (_, false) => match buffer_body(&mut upstream, UNRESERVED_ANSWER_BYTES, MAX_BUFFERED_ANSWER_BYTES).await? {
             BufferedBody::Whole(bytes) => {
                 upstream.source.finish();
-                if matches!(expected, ExpectedReply::Answer(_)) { answer(bytes)? } else { stored_response(bytes) }
+                if let ExpectedReply::Answer(format) = expected {
+                    answer(bytes, format, &upstream.reservation)?
+                } else {
+                    stored_response(bytes)
+                }
             }
             BufferedBody::Start(bytes) => {
                 let progress =
@@ -160,10 +164,16 @@ async fn first_event(mut upstream: UpstreamBody, expected: AnswerFormat) -> Resu
     }
 }
 
-fn answer(bytes: Bytes) -> Result<ReplyBody, Error> {
+fn answer(mut bytes: Bytes, format: AnswerFormat, reservation: &BufferReservation) -> Result<ReplyBody, Error> {
     let mut progress = Progress { arrived: Some(Instant::now()), ..Progress::default() };
     match progress.summary.read_whole(&bytes) {
-        PayloadKind::Done => Ok(ReplyBody::whole(bytes, progress)),
+        PayloadKind::Done => {
+            if let Some(cached) = format.cached_tokens {
+                progress.summary.usage.set_cached(cached);
+                bytes = with_reservation(cached_tokens::set_in_reply(format.dialect, bytes, cached), reservation);
+            }
+            Ok(ReplyBody::whole(bytes, progress))
+        }
         PayloadKind::Error { status, .. } => Err(Error::from_engine(status, Some(bytes))),
         PayloadKind::Aborted => Err(engine_failure("aborted the answer")),
         _ => Err(engine_failure("answered 200 with something that is not a completion")),

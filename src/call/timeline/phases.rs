@@ -16,6 +16,8 @@ pub enum PhaseKind {
     Backoff,
     /// The parent of the kinds below.
     Attempt,
+    PrefillQueue,
+    RemotePrefill,
     Connect,
     EngineQueue,
     Prefill,
@@ -24,13 +26,15 @@ pub enum PhaseKind {
 }
 
 impl PhaseKind {
-    pub const ALL: [Self; 11] = [
+    pub const ALL: [Self; 13] = [
         Self::Receive,
         Self::Admit,
         Self::Cache,
         Self::Queue,
         Self::Backoff,
         Self::Attempt,
+        Self::PrefillQueue,
+        Self::RemotePrefill,
         Self::Connect,
         Self::EngineQueue,
         Self::Prefill,
@@ -46,6 +50,8 @@ impl PhaseKind {
             Self::Queue => "queue",
             Self::Backoff => "backoff",
             Self::Attempt => "attempt",
+            Self::PrefillQueue => "prefill_queue",
+            Self::RemotePrefill => "remote_prefill",
             Self::Connect => "connect",
             Self::EngineQueue => "engine_queue",
             Self::Prefill => "prefill",
@@ -66,6 +72,8 @@ pub struct Phase {
     pub end: Instant,
     /// The index of the attempt that it belongs to.
     pub attempt: usize,
+    /// For a phase of a handoff, the index of its prefill leg in that attempt.
+    pub leg: usize,
 }
 
 /// The time spent in each kind of phase, over all attempts.
@@ -90,13 +98,14 @@ struct PhaseSplitter<F> {
     visit: F,
     at: Instant,
     attempt: usize,
+    leg: usize,
 }
 
 impl<F: FnMut(Phase)> PhaseSplitter<F> {
     /// Emits a phase from the end of the last one to `end`.
     fn emit(&mut self, kind: PhaseKind, end: Instant) {
         let (start, end) = (self.at, end.max(self.at));
-        (self.visit)(Phase { kind, start, end, attempt: self.attempt });
+        (self.visit)(Phase { kind, start, end, attempt: self.attempt, leg: self.leg });
         if kind != PhaseKind::Attempt {
             self.at = end;
         }
@@ -118,7 +127,7 @@ impl<F: FnMut(Phase)> PhaseSplitter<F> {
 impl RequestRecord {
     /// Visits the phases up to `end`, in order. `progress` is that of the last attempt.
     pub fn phases(&self, progress: &Progress, end: Instant, visit: impl FnMut(Phase)) {
-        let mut splitter = PhaseSplitter { visit, at: self.started, attempt: 0 };
+        let mut splitter = PhaseSplitter { visit, at: self.started, attempt: 0, leg: 0 };
         match self.upload {
             UploadState::Skipped => {}
             UploadState::Reading => return splitter.emit(PhaseKind::Receive, end),
@@ -159,6 +168,15 @@ impl RequestRecord {
         end: Instant,
     ) {
         splitter.emit(PhaseKind::Attempt, end);
+        for (index, leg) in attempt.prefill_legs().iter().enumerate() {
+            let ended = leg.ended.map_or(end, |ended| ended.min(end));
+            splitter.leg = index;
+            splitter
+                .emit(PhaseKind::PrefillQueue, leg.dispatch.as_ref().map_or(ended, |dispatch| dispatch.at.min(end)));
+            if leg.dispatch.is_some() {
+                splitter.emit(PhaseKind::RemotePrefill, ended);
+            }
+        }
         if attempt.dialed {
             splitter.emit(PhaseKind::Connect, attempt.connected.unwrap_or(end));
             if attempt.connected.is_none() {

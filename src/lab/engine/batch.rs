@@ -25,6 +25,8 @@ pub struct BatchRequest {
     pub blocks: Vec<u64>,
     pub prompt_tokens: usize,
     pub output_tokens: u32,
+    /// Its prompt's KV cache has come from another engine, so it needs no prefill unless it is preempted.
+    pub is_prefilled: bool,
     /// After this many tokens it makes no more, but keeps its slot until it is aborted.
     pub stalls_after: Option<u32>,
 }
@@ -224,9 +226,11 @@ impl Batcher {
         };
         sequence.anonymous_blocks = sequence.blocks_beyond_keys(self.block_tokens);
         let cached = self.block_tokens * self.cache.pin(&sequence.request.blocks, sequence.anonymous_blocks);
+        let computed =
+            if sequence.request.is_prefilled && sequence.cached_tokens.is_none() { sequence.tokens() } else { cached };
         sequence.cached_tokens.get_or_insert(cached);
         (sequence.to_prefill, sequence.is_decoding, sequence.is_in_step) =
-            (sequence.tokens().saturating_sub(cached), false, false);
+            (sequence.tokens().saturating_sub(computed), false, false);
         self.running.push(sequence);
         true
     }
@@ -275,7 +279,14 @@ mod tests {
         let mut batcher = Batcher::new(EngineConfig::parse_from(flags.split_whitespace()).capacity, 10);
         for (id, &(prompt_tokens, output_tokens)) in requests.iter().enumerate() {
             let blocks = (0..prompt_tokens / 10).map(|block| (1000 * id + block) as u64).collect();
-            batcher.submit(BatchRequest { id, blocks, prompt_tokens, output_tokens, stalls_after: None });
+            batcher.submit(BatchRequest {
+                id,
+                blocks,
+                prompt_tokens,
+                output_tokens,
+                stalls_after: None,
+                is_prefilled: false,
+            });
         }
         let (mut now, mut times) = (Duration::from_micros(1), vec![Vec::new(); requests.len()]);
         while let Some(phase) = batcher.begin_phase() {

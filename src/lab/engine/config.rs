@@ -27,10 +27,34 @@ pub struct EngineConfig {
     /// Do not serve /metrics
     #[arg(long)]
     pub no_metrics: bool,
+    /// The number of data-parallel ranks, each with the speed and size of a whole engine. X-data-parallel-rank picks one
+    #[arg(long, value_name = "N", default_value = "1", value_parser = clap::value_parser!(u32).range(1..=64))]
+    pub ranks: u32,
+    /// Take part in prefill/decode disaggregation
+    #[arg(long, value_name = "MODE")]
+    pub kv_transfer: Option<TransferMode>,
     /// Inject a fault: status=CODE, error, reset, close or stall, then any of after=TOKENS, every=N, first=N,
     /// retry-after=DURATION. For example: reset,after=5,every=10
     #[arg(long = "fault", value_name = "SCRIPT")]
     pub faults: Vec<ScriptedFault>,
+}
+
+/// How an engine takes part in handoffs.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum TransferMode {
+    /// As vLLM with its NIXL connector, in either role
+    Nixl,
+    /// As SGLang in prefill mode
+    SglangPrefill,
+    /// As SGLang in decode mode, which serves no plain request
+    SglangDecode,
+}
+
+impl EngineConfig {
+    /// Whether it passes for SGLang, and not for vLLM.
+    pub(super) fn is_sglang(&self) -> bool {
+        matches!(self.kv_transfer, Some(TransferMode::SglangPrefill | TransferMode::SglangDecode))
+    }
 }
 
 /// A simulated engine's speed and size.
@@ -48,6 +72,9 @@ pub struct EngineCapacity {
     /// Slow decoding as contexts grow: each step also reads the running requests' contexts, at this many tokens per second
     #[arg(long, value_name = "TOKENS", default_value = "inf", value_parser = parse_token_rate)]
     pub context_rate: f64,
+    /// Prompt tokens per second at which a decoder fetches a KV cache from a prefill engine
+    #[arg(long, value_name = "TOKENS", default_value = "200k", value_parser = parse_token_rate)]
+    pub transfer_rate: f64,
     /// The most prompt tokens that one step prefills
     #[arg(long, value_name = "TOKENS", default_value = "8192")]
     pub step_tokens: Count,

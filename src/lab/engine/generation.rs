@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::{
-    driver::{BatchEntry, SimulatedEngine},
+    driver::{BatchEntry, RankDriver},
     request::{EngineRequest, TOKEN_BYTES},
 };
 
@@ -24,18 +24,32 @@ pub(super) struct EngineGeneration {
     /// The running hash of `text`, which picks the next word.
     text_hash: u64,
     pub cached_tokens: usize,
+    is_prefilled: bool,
 }
 
 impl EngineGeneration {
     /// Queues a request, which stops making progress once it has `stalls_after` tokens. `None` if the queue is full.
-    pub fn start(engine: &Arc<SimulatedEngine>, request: &EngineRequest, stalls_after: Option<u32>) -> Option<Self> {
+    ///
+    /// If another engine has prefilled it, `remote_cached` is what to report as cached.
+    pub fn start(
+        rank: &Arc<RankDriver>,
+        request: &EngineRequest,
+        stalls_after: Option<u32>,
+        remote_cached: Option<usize>,
+    ) -> Option<Self> {
         Some(Self {
-            entry: engine.submit((request.salt, &request.prompt), request.output_tokens, stalls_after)?,
+            entry: rank.submit(
+                (request.salt, &request.prompt),
+                request.output_tokens,
+                stalls_after,
+                remote_cached.is_some(),
+            )?,
             text_hash: fnv1a(FNV_OFFSET, &request.prompt),
             text: request.prompt.clone(),
             prompt_bytes: request.prompt.len(),
             salt: request.salt,
-            cached_tokens: 0,
+            cached_tokens: remote_cached.unwrap_or(0),
+            is_prefilled: remote_cached.is_some(),
         })
     }
 
@@ -56,7 +70,9 @@ impl EngineGeneration {
     pub async fn next(&mut self) -> Option<&'static str> {
         let read = self.produced();
         let progress = *self.entry.progress.wait_for(|it| it.produced > read || it.is_done).await.ok()?;
-        self.cached_tokens = progress.cached_tokens;
+        if !self.is_prefilled {
+            self.cached_tokens = progress.cached_tokens;
+        }
         if progress.produced == read {
             self.entry.complete(self.salt, &self.text);
             return None;

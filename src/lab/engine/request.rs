@@ -2,8 +2,11 @@
 
 use serde_json::Value;
 
-use super::config::EngineConfig;
-use crate::{protocol::route::Route, runtime::hash::xxh3_64};
+use super::{config::EngineConfig, transfer::TransferLeg};
+use crate::{
+    protocol::route::Route,
+    runtime::hash::{xxh3_64, xxh3_64_with_seed},
+};
 
 /// The simulated tokenizer: every token is this many bytes.
 pub const TOKEN_BYTES: usize = 4;
@@ -30,6 +33,7 @@ pub struct EngineRequest {
     pub include_usage: bool,
     /// Whether every event has a running count.
     pub continuous_usage: bool,
+    pub leg: Option<TransferLeg>,
 }
 
 impl EngineRequest {
@@ -85,6 +89,9 @@ impl EngineRequest {
             .or(count("max_output_tokens", MAX_OUTPUT_TOKENS)?);
         let default_length =
             config.output_tokens.0.saturating_sub(u32::try_from(continued / TOKEN_BYTES).unwrap_or(u32::MAX));
+        let leg = TransferLeg::parse(config.kv_transfer.filter(|_| route.generates()), &body)?;
+        // SGLang's prefill engine stops at one token by itself. vLLM's has to be asked to.
+        let limit = if matches!(leg, Some(TransferLeg::SglangPrefill { .. })) { Some(1) } else { limit };
         Ok(Self {
             route,
             model: body["model"].as_str().unwrap_or(&config.model).to_owned(),
@@ -97,7 +104,13 @@ impl EngineRequest {
             stream,
             include_usage: body["stream_options"]["include_usage"] == true,
             continuous_usage: body["stream_options"]["continuous_usage_stats"] == true,
+            leg,
         })
+    }
+
+    /// What two engines' KV caches of this prompt have in common.
+    pub fn prompt_hash(&self) -> u64 {
+        xxh3_64_with_seed(&self.prompt, self.salt)
     }
 }
 

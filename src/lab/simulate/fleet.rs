@@ -1,4 +1,8 @@
 //! The simulation's event loop: gateways and engines in virtual time. The caller supplies the traffic.
+//!
+//! In a split fleet, each gateway has a second scheduler for the prefill engines, and hands off as with vLLM's NIXL connector.
+
+mod handoff;
 
 use std::{
     collections::{BTreeMap, HashMap, VecDeque},
@@ -8,9 +12,12 @@ use std::{
 
 use tokio::time::Instant;
 
+use self::handoff::HandoffState;
 use super::{Simulation, pick_request, scheduler};
 use crate::{
-    balance::{Arrival, BackendReport, Decision, LeaseOutcome, Scheduler, ScrapePlan, SlotGrant},
+    balance::{
+        Arrival, BackendReport, Decision, EngineSize, LeaseOutcome, PickRequest, Scheduler, ScrapePlan, SlotGrant,
+    },
     call::{RoutingHints, backend::BackendId, tenant::SpentTokens},
     lab::{
         engine::{BatchProgress, BatchRequest, Batcher, StepPhase},
@@ -29,24 +36,26 @@ pub struct RequestResult {
     pub first_token: Option<f64>,
     pub total: Option<f64>,
     pub cached_tokens: f64,
+    pub is_handed_off: bool,
 }
 
-/// A scheduled event, with the index of its engine or sidecar.
+/// A scheduled event, with the index of its engine or scheduler, or the id of its request.
 enum FleetEvent {
     EndPhase(usize),
     Tick(usize),
     ReadGauges(usize),
+    EndTransfer(usize),
 }
 
-/// One gateway: its scheduler, and the timers that a real pool would run for it.
-struct SimulatedSidecar {
+/// One gateway's scheduler for one pool, and the timers that a real pool would run for it.
+struct SimulatedPool {
     scheduler: Scheduler<usize>,
     /// The key of the scheduler's next tick in the event queue.
     tick: Option<(Instant, u64)>,
     /// When the last request arrived. `None` while the sidecar is idle and not scraping.
     last_arrival: Option<Instant>,
-    /// When each engine's metrics were last scraped.
-    last_scrapes: Vec<Option<Instant>>,
+    /// The index of each of its engines, and when that one's metrics were last scraped.
+    last_scrapes: Vec<(usize, Option<Instant>)>,
 }
 
 struct FleetEngine {
@@ -65,18 +74,23 @@ struct OpenRequest {
     work: Option<BatchRequest>,
     grant: Option<SlotGrant>,
     first_token: Option<Instant>,
+    /// `None` in a unified fleet.
+    handoff: Option<HandoffState>,
 }
 
 /// The state of a running simulation.
 pub struct SimulatedFleet {
     pool: Arc<policy::PoolConfig>,
     block_tokens: u32,
+    transfer_rate: f64,
+    sidecars: usize,
     start: Instant,
     now: Instant,
     /// The event queue, ordered by time and then by insertion.
     events: BTreeMap<(Instant, u64), FleetEvent>,
     serial: u64,
-    sidecars: Vec<SimulatedSidecar>,
+    /// Each sidecar's pool, and then in a split fleet each one's pool of prefill engines.
+    pools: Vec<SimulatedPool>,
     engines: Vec<FleetEngine>,
     requests: HashMap<usize, OpenRequest>,
     /// The results that [`next_result`](Self::next_result) has yet to return.
@@ -86,20 +100,32 @@ pub struct SimulatedFleet {
 impl SimulatedFleet {
     /// The fleet of `simulation`, with `pool` in place of its own.
     pub fn new(simulation: &Simulation, pool: policy::PoolConfig, block_tokens: u32) -> Self {
-        let (pool, now, mut ids) = (Arc::new(pool), Instant::now(), Vec::new());
-        let sidecar = |_| {
-            let mut scheduler = scheduler(pool.clone(), simulation.slo, now);
-            ids = scheduler.backends.states().iter().map(|state| state.backend.id).collect::<Vec<_>>();
-            let capacity = Some(f64::from(simulation.capacity.cache_tokens.0)).filter(|tokens| *tokens > 0.0);
-            for id in &ids {
-                scheduler.backends.report(*id, BackendReport::KvCapacity(capacity), now);
+        let (pool, now, mut pools, mut engines) =
+            (Arc::new(pool), Instant::now(), Vec::new(), Vec::<FleetEngine>::new());
+        let kv_tokens = Some(f64::from(simulation.capacity.cache_tokens.0)).filter(|tokens| *tokens > 0.0);
+        for config in [pool.clone()].into_iter().chain(pool.prefill_pool().map(Arc::new)) {
+            let (first, mut ids) = (engines.len(), Vec::new());
+            for _ in 0..simulation.sidecars {
+                let mut scheduler = scheduler(config.clone(), simulation.slo, now);
+                ids = scheduler.backends.states().iter().map(|state| state.backend.id).collect();
+                for id in &ids {
+                    scheduler.backends.report(
+                        *id,
+                        BackendReport::Size(EngineSize { kv_tokens, ..EngineSize::default() }),
+                        now,
+                    );
+                }
+                let last_scrapes = (first..first + ids.len()).map(|engine| (engine, None)).collect();
+                pools.push(SimulatedPool { scheduler, tick: None, last_arrival: None, last_scrapes });
             }
-            SimulatedSidecar { scheduler, tick: None, last_arrival: None, last_scrapes: vec![None; ids.len()] }
-        };
-        let engine = |id| FleetEngine { id, batcher: Batcher::new(simulation.capacity, block_tokens), phase: None };
+            let engine = |id| FleetEngine { id, batcher: Batcher::new(simulation.capacity, block_tokens), phase: None };
+            engines.extend(ids.into_iter().map(engine));
+        }
         Self {
-            sidecars: (0..simulation.sidecars).map(sidecar).collect(),
-            engines: ids.into_iter().map(engine).collect(),
+            pools,
+            engines,
+            sidecars: simulation.sidecars,
+            transfer_rate: simulation.capacity.transfer_rate,
             events: BTreeMap::new(),
             requests: HashMap::new(),
             results: VecDeque::new(),
@@ -134,8 +160,9 @@ impl SimulatedFleet {
             self.now = next.key().0;
             match next.remove() {
                 FleetEvent::EndPhase(engine) => self.end_phase(engine),
-                FleetEvent::Tick(sidecar) => self.tick(sidecar),
-                FleetEvent::ReadGauges(sidecar) => self.read_gauges(sidecar),
+                FleetEvent::Tick(pool) => self.tick(pool),
+                FleetEvent::ReadGauges(pool) => self.read_gauges(pool),
+                FleetEvent::EndTransfer(id) => self.start_on_decoder(id),
             }
         }
         self.results.pop_front()
@@ -143,23 +170,49 @@ impl SimulatedFleet {
 
     /// Sends a request to its sidecar, now. No other open request may have the same `id`.
     pub fn send(&mut self, id: usize, request: &WorkloadRequest, hints: Arc<RoutingHints>) {
-        let (sidecar, now) = (request.sidecar % self.sidecars.len(), self.now);
-        if self.sidecars[sidecar].last_arrival.replace(now).is_none() {
-            self.schedule(now + ScrapePlan::MIN_INTERVAL, FleetEvent::ReadGauges(sidecar));
-        }
+        let (sidecar, now) = (request.sidecar % self.sidecars, self.now);
         let (prompt_tokens, output_tokens) = (request.blocks.len() * self.block_tokens as usize, request.output_tokens);
-        let work =
-            Some(BatchRequest { id, blocks: request.block_keys(), prompt_tokens, output_tokens, stalls_after: None });
-        self.requests
-            .insert(id, OpenRequest { sidecar, arrived: now, prompt_tokens, work, grant: None, first_token: None });
+        let work = Some(BatchRequest {
+            id,
+            blocks: request.block_keys(),
+            prompt_tokens,
+            output_tokens,
+            stalls_after: None,
+            is_prefilled: false,
+        });
+        let handoff = self.pool.prefill.is_some().then(|| HandoffState::Undecided(hints.clone()));
+        self.requests.insert(
+            id,
+            OpenRequest { sidecar, arrived: now, prompt_tokens, work, grant: None, first_token: None, handoff },
+        );
         let tokens = SpentTokens { input: prompt_tokens as f64, output: output_tokens.into() };
-        let pick_request = pick_request(hints, tokens, &self.pool, now);
-        self.update(sidecar, |scheduler, decided| {
+        self.arrive(sidecar, id, pick_request(hints, tokens, &self.pool, now));
+    }
+
+    fn arrive(&mut self, pool: usize, id: usize, request: PickRequest) {
+        let now = self.now;
+        if self.pools[pool].last_arrival.replace(now).is_none() {
+            self.schedule(now + ScrapePlan::MIN_INTERVAL, FleetEvent::ReadGauges(pool));
+        }
+        self.update(pool, |scheduler, decided| {
             scheduler.dispatch_waiters(now, decided);
-            if let Arrival::Decided(decision) = scheduler.arrive(pick_request, || id, now, decided) {
+            if let Arrival::Decided(decision) = scheduler.arrive(request, || id, now, decided) {
                 decided.push((id, decision));
             }
         });
+    }
+
+    /// Submits a request to the engine that it has its slot on.
+    fn start_on_decoder(&mut self, id: usize) {
+        let Some(OpenRequest { work, grant: Some(grant), .. }) = self.requests.get_mut(&id) else { return };
+        let (backend, work) = (grant.backend.id, work.take());
+        work.into_iter().for_each(|work| self.submit(backend, work));
+    }
+
+    fn submit(&mut self, backend: BackendId, work: BatchRequest) {
+        let engine = self.engines.iter().position(|engine| engine.id == backend).unwrap_or_default();
+        self.engines[engine].batcher.submit(work);
+        self.begin_phase(engine);
     }
 
     /// Begins an engine's next phase, pausing a decode phase if one is running.
@@ -186,6 +239,10 @@ impl SimulatedFleet {
         // The next phase begins before any gateway hears of this one.
         self.begin_phase(engine);
         for (id, progress) in news {
+            if engine >= self.pool.backends.len() {
+                self.finish_prefill(id, progress);
+                continue;
+            }
             if progress.produced == 1 {
                 self.first_token(id);
             }
@@ -199,24 +256,28 @@ impl SimulatedFleet {
         let Some(OpenRequest { sidecar, grant: Some(grant), first_token, .. }) = self.requests.get_mut(&id) else {
             return;
         };
-        let (sidecar, backend, sent, now) = (*sidecar, grant.backend.id, grant.sent_request, self.now);
+        let (sidecar, slot, now) = (*sidecar, grant.slot(), self.now);
         *first_token = Some(now);
-        if let Some(state) = self.sidecars[sidecar].scheduler.backends.state_mut(backend) {
+        if let Some(state) = self.pools[sidecar].scheduler.backends.state_mut(slot.backend) {
             state.breaker.record_response(&mut grant.permit, now);
         }
-        self.update(sidecar, |scheduler, _| scheduler.backends.record_first_token(backend, sent, now));
+        self.update(sidecar, |scheduler, _| scheduler.backends.record_first_token(slot, now));
     }
 
     fn finish(&mut self, id: usize, progress: BatchProgress) {
-        let Some(OpenRequest { sidecar, arrived, prompt_tokens, grant: Some(grant), first_token, .. }) =
+        let Some(OpenRequest { sidecar, arrived, prompt_tokens, grant: Some(grant), first_token, handoff, .. }) =
             self.requests.remove(&id)
         else {
             return;
         };
         let (now, age) = (self.now, |at: Instant| (at - arrived).as_secs_f64());
-        let cached_tokens = progress.cached_tokens as f64;
-        self.results
-            .push_back((id, RequestResult { first_token: first_token.map(age), total: Some(age(now)), cached_tokens }));
+        let remote_cached = handoff.and_then(|handoff| handoff.cached_tokens());
+        let (cached_tokens, is_handed_off) =
+            (remote_cached.unwrap_or(progress.cached_tokens) as f64, remote_cached.is_some());
+        self.results.push_back((
+            id,
+            RequestResult { first_token: first_token.map(age), total: Some(age(now)), cached_tokens, is_handed_off },
+        ));
         let spent = SpentTokens { input: prompt_tokens as f64, output: progress.produced.into() };
         let [input, output, cached] =
             [prompt_tokens, progress.produced as usize, progress.cached_tokens].map(|count| Some(count as u64));
@@ -224,17 +285,18 @@ impl SimulatedFleet {
         self.update(sidecar, |scheduler, _| _ = scheduler.release(&grant, ending, now));
     }
 
-    fn tick(&mut self, sidecar: usize) {
+    fn tick(&mut self, pool: usize) {
         let (now, mut wake) = (self.now, None);
-        self.update(sidecar, |scheduler, decided| wake = scheduler.tick(now, decided));
-        self.reschedule_tick(sidecar, wake);
+        self.update(pool, |scheduler, decided| wake = scheduler.tick(now, decided));
+        self.reschedule_tick(pool, wake);
     }
 
     /// Scrapes the engines that are due, and schedules the next scrape unless the sidecar has gone idle.
     fn read_gauges(&mut self, index: usize) {
-        let (sidecar, now) = (&mut self.sidecars[index], self.now);
-        let backends = &mut sidecar.scheduler.backends;
-        for (backend, (engine, last_scrape)) in self.engines.iter().zip(&mut sidecar.last_scrapes).enumerate() {
+        let (pool, now) = (&mut self.pools[index], self.now);
+        let backends = &mut pool.scheduler.backends;
+        for (backend, (engine, last_scrape)) in pool.last_scrapes.iter_mut().enumerate() {
+            let engine = &self.engines[*engine];
             if let Some(plan) = backends.scrape_plan(&backends.states()[backend], now)
                 && last_scrape.is_none_or(|at| now - at >= plan.interval)
             {
@@ -242,7 +304,7 @@ impl SimulatedFleet {
                 backends.report(
                     engine.id,
                     BackendReport::Metrics {
-                        gauges: engine.batcher.gauges(),
+                        gauges: vec![Some(engine.batcher.gauges())],
                         loaded_adapters: Vec::new(),
                         in_flight: plan.in_flight,
                     },
@@ -250,37 +312,41 @@ impl SimulatedFleet {
                 );
             }
         }
-        if sidecar.last_arrival.take_if(|at| now - *at > SCRAPE_IDLE_TIMEOUT && backends.in_flight() == 0).is_none() {
+        if pool.last_arrival.take_if(|at| now - *at > SCRAPE_IDLE_TIMEOUT && backends.in_flight() == 0).is_none() {
             self.schedule(now + ScrapePlan::MIN_INTERVAL, FleetEvent::ReadGauges(index));
         }
         self.update(index, |_, _| {});
     }
 
-    /// Applies a change to a sidecar's scheduler, then carries out its decisions, as a real pool does.
-    fn update(&mut self, sidecar: usize, change: impl FnOnce(&mut Scheduler<usize>, &mut Vec<(usize, Decision)>)) {
-        let (scheduler, mut decided) = (&mut self.sidecars[sidecar].scheduler, Vec::new());
+    /// Applies a change to a pool's scheduler, then carries out its decisions, as a real pool does.
+    fn update(&mut self, pool: usize, change: impl FnOnce(&mut Scheduler<usize>, &mut Vec<(usize, Decision)>)) {
+        let (scheduler, mut decided) = (&mut self.pools[pool].scheduler, Vec::new());
         change(scheduler, &mut decided);
         scheduler.dispatch_waiters(self.now, &mut decided);
         if scheduler.needs_earlier_tick() {
-            self.reschedule_tick(sidecar, Some(self.now));
+            self.reschedule_tick(pool, Some(self.now));
         }
         for (id, decision) in decided {
+            if pool >= self.sidecars {
+                self.start_prefill(id, decision);
+                continue;
+            }
             let (Ok(grant), Some(request)) = (decision, self.requests.get_mut(&id)) else {
                 self.requests.remove(&id);
                 self.results.push_back((id, RequestResult::default()));
                 continue;
             };
-            let engine = self.engines.iter().position(|engine| engine.id == grant.backend.id).unwrap_or_default();
             request.grant = Some(grant);
-            request.work.take().into_iter().for_each(|work| self.engines[engine].batcher.submit(work));
-            self.begin_phase(engine);
+            if !self.try_handoff(id) {
+                self.start_on_decoder(id);
+            }
         }
     }
 
-    /// Replaces the sidecar's pending tick. `None` cancels it.
-    fn reschedule_tick(&mut self, sidecar: usize, at: Option<Instant>) {
-        let planned = at.map(|at| self.schedule(at, FleetEvent::Tick(sidecar)));
-        if let Some(replaced) = std::mem::replace(&mut self.sidecars[sidecar].tick, planned) {
+    /// Replaces the pool's pending tick. `None` cancels it.
+    fn reschedule_tick(&mut self, pool: usize, at: Option<Instant>) {
+        let planned = at.map(|at| self.schedule(at, FleetEvent::Tick(pool)));
+        if let Some(replaced) = std::mem::replace(&mut self.pools[pool].tick, planned) {
             self.events.remove(&replaced);
         }
     }

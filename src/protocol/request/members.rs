@@ -47,6 +47,7 @@ pub struct TopLevelMembers<'a> {
     has_kept_member: bool,
     pub adapters: Vec<String>,
     pub picks_adapters_by_id: bool,
+    pub picks_rank: bool,
     pub has_tools: bool,
     pub forbids_tools: bool,
     pub hides_output: bool,
@@ -63,7 +64,9 @@ impl<'a> TopLevelMembers<'a> {
         self.check_unique(name);
         let control = engine::control_member(route, name);
         if control == Some(ControlAction::Remove) {
-            let member = reader.member_start()..reader.value()?.range().end;
+            let (start, value) = (reader.member_start(), reader.value()?);
+            let member = start..value.range().end;
+            self.picks_rank |= name.ends_with("_rank") && !value.is_null();
             if self.control_removals.len() <= MAX_CONTROL_MEMBERS {
                 self.control_removals.push((member, self.has_kept_member));
             }

@@ -71,7 +71,7 @@ async fn live(app: &App, query: &[(String, String)]) -> Result<String, AdminErro
     let pool = report.measured_pool.as_ref().and_then(|name| current.pools.get(name).ok());
     if let Some((measured, pool)) = report.measured.as_mut().zip(pool) {
         let limits: Vec<f64> =
-            pool.status().backends.iter().filter(|it| it.health == "up").map(|it| it.limit.into()).collect();
+            pool.status().backends.iter().filter(|it| it.health == "up").map(|it| it.load.limit.into()).collect();
         measured.slots = mean(limits.iter().copied()).map(round_to_u64);
         measured.replicas = measured.slots.map(|_| limits.len() as u64);
     }

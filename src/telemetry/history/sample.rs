@@ -78,9 +78,9 @@ pub fn cause(record: &RequestRecord, Phase { kind, attempt, .. }: Phase) -> Opti
         PhaseKind::Decode => LatencyCause::Decode,
         _ if failed_before_token || is_resumed => LatencyCause::Retries,
         PhaseKind::Backoff => LatencyCause::Retries,
-        PhaseKind::Queue | PhaseKind::EngineQueue => LatencyCause::Queue,
+        PhaseKind::Queue | PhaseKind::EngineQueue | PhaseKind::PrefillQueue => LatencyCause::Queue,
         PhaseKind::Connect => LatencyCause::Network,
-        PhaseKind::Prefill => LatencyCause::Prefill,
+        PhaseKind::Prefill | PhaseKind::RemotePrefill => LatencyCause::Prefill,
         PhaseKind::Generate => LatencyCause::Generate,
     })
 }

@@ -1,4 +1,6 @@
 //! Callers, four engines of which three keep failing, and a policy that keeps changing. It is seeded, and for paused time.
+//!
+//! In a split fleet those engines decode, and there are three prefill engines, of which two keep failing.
 
 use std::sync::Arc;
 
@@ -14,6 +16,9 @@ const BUDGET: f64 = 1e9;
 const FAULTS: &str = "--fault reset,after=5,every=23 --fault error,after=3,every=29 --fault stall,after=7,every=31 \
     --fault close,after=2,every=37 --fault status=500,every=41 --fault status=503,every=43";
 
+const PREFILL_FAULTS: &str = "--fault reset,after=1,every=23 --fault stall,every=59 --fault close,every=37 \
+                              --fault status=500,every=41 --fault status=503,every=43";
+
 /// What happened, and what went wrong.
 #[derive(Debug, Default)]
 pub struct Toll {
@@ -24,6 +29,7 @@ pub struct Toll {
     pub reloads: usize,
     pub resumes: f64,
     pub retries: f64,
+    pub handoffs: f64,
     /// Answers that ended in an error, and those whose text or usage differs from an unbroken one's.
     pub lost: usize,
     pub wrong: usize,
@@ -45,23 +51,40 @@ impl Toll {
     }
 }
 
-fn policy(round: usize) -> String {
+fn policy(round: usize, is_split: bool) -> String {
     let (backends, concurrency) =
         (["[a, b, c, steady]", "[steady, c, a]", "[b, steady, a, c]"][round % 3], ["auto", "12"][round % 2]);
-    let pool =
-        format!("{{backends: {backends}, concurrency: {concurrency}, timeouts: {{idle: 2s}}, retry: {{attempts: 6}}}}");
+    let prefills = ["[p, q, steady-prefill]", "[steady-prefill, p]"][round % 2];
+    let prefill = if is_split { format!("prefill: {{backends: {prefills}, min_tokens: 30}}") } else { String::new() };
+    let settings = "timeouts: {idle: 2s, first_token: 10s}, retry: {attempts: 6}";
+    let pool = format!("{{backends: {backends}, concurrency: {concurrency}, {settings}, {prefill}}}");
     let reader = format!("{{limits: {{tokens: {{rate: 1/day, burst: {BUDGET}}}}}}}");
     format!(
         "{{pools: {{p: {pool}}}, identity: {{}}, tenants: {{reader: {reader}, leaver: {{}}}}, telemetry: {{access_log: false}}}}"
     )
 }
 
-pub async fn chaos(seed: u64, requests: usize) -> Toll {
+/// With a protocol, the fleet is split, and its engines have one to three ranks each.
+pub async fn chaos(seed: u64, requests: usize, split: Option<Protocol>) -> Toll {
     let (net, mut random) = (Net::default(), Rng::with_seed(seed));
     net.engine("reference", "--seats 1000 --prefill-rate inf --decode-rate inf");
-    let mut engines = vec![net.engine("steady", "--decode-rate 20")];
-    engines.extend(["a", "b", "c"].map(|name| net.engine(name, &format!("--decode-rate 20 {FAULTS}"))));
-    let gate = Arc::new(net.gate(&policy(0)).await);
+    let mut ranks = Rng::with_seed(seed);
+    let mut start = |name: &'static str, delay: &str| {
+        let is_prefill = ["p", "q", "steady-prefill"].contains(&name);
+        let faults = match is_prefill {
+            _ if name.starts_with("steady") => "",
+            true => PREFILL_FAULTS,
+            false => FAULTS,
+        };
+        let role = if is_prefill { "prefill" } else { "decode" };
+        let transfer =
+            split.map(|protocol| format!("{} --ranks {}", protocol.flags(role), ranks.u8(1..=3))).unwrap_or_default();
+        (is_prefill, net.engine(name, &format!("--decode-rate 20 --startup-delay {delay} {faults} {transfer}")))
+    };
+    let mortals = &["a", "b", "c", "p", "q"][..if split.is_some() { 5 } else { 3 }];
+    let mut engines: Vec<_> =
+        ["steady", "steady-prefill"].iter().chain(mortals).map(|name| start(name, "0s")).collect();
+    let gate = Arc::new(net.gate(&policy(0, split.is_some())).await);
     let users: Vec<_> =
         (0..USERS).map(|_| tokio::spawn(user(gate.clone(), random.fork(), requests.div_ceil(USERS)))).collect();
 
@@ -69,11 +92,11 @@ pub async fn chaos(seed: u64, requests: usize) -> Toll {
     while !users.iter().all(tokio::task::JoinHandle::is_finished) {
         sleep(ms(random.u64(200..1500))).await;
         toll.reloads += 1;
-        gate.core.reload(&policy(toll.reloads));
+        gate.core.reload(&policy(toll.reloads, split.is_some()));
         if let Some(name) = dead.take_if(|_| random.bool()) {
-            engines.push(net.engine(name, &format!("--decode-rate 20 --startup-delay 500ms {FAULTS}")));
+            engines.push(start(name, "500ms"));
         } else if dead.is_none() {
-            net.kill(dead.insert(["a", "b", "c"][random.usize(..3)]));
+            net.kill(dead.insert(mortals[random.usize(..mortals.len())]));
             toll.kills += 1;
         }
     }
@@ -91,14 +114,21 @@ pub async fn chaos(seed: u64, requests: usize) -> Toll {
     reckon(&gate, &engines, toll).await
 }
 
-async fn reckon(gate: &Gate, engines: &[Arc<SimulatedEngine>], toll: Toll) -> Toll {
+/// Each engine comes with whether it is a prefill engine.
+async fn reckon(gate: &Gate, engines: &[(bool, Arc<SimulatedEngine>)], toll: Toll) -> Toll {
     let (status, attempts) =
         (gate.status().await, |purpose| format!(r#"sluicegate_attempts_total{{pool="p",purpose="{purpose}"}}"#));
-    let engines_are_idle = engines.iter().all(|engine| engine.counts().running + engine.counts().waiting == 0);
+    let engines_are_idle =
+        engines.iter().map(|(_, engine)| engine.counts()).all(|it| it.running + it.waiting == 0 && it.transfers == 0);
     Toll {
         resumes: gate.metric(&attempts("resume")).await,
         retries: gate.metric(&attempts("retry")).await,
-        generations: engines.iter().map(|engine| engine.counts().completed).sum(),
+        handoffs: gate.metric(r#"sluicegate_handoffs_total{pool="p",result="handed_off"}"#).await,
+        generations: engines
+            .iter()
+            .filter(|(is_prefill, _)| !is_prefill)
+            .map(|(_, engine)| engine.counts().completed)
+            .sum(),
         charged: BUDGET - status["tenants"]["reader"]["tokens_remaining"].as_f64().unwrap(),
         is_idle: is_idle(&status) && status["idempotency"]["running"] == 0 && engines_are_idle,
         ..toll

@@ -163,7 +163,8 @@ impl Gate {
 }
 
 pub fn is_idle(status: &Value) -> bool {
-    let mut pools = status["pools"].as_object().unwrap().values();
+    let pools = status["pools"].as_object().unwrap().values();
+    let mut pools = pools.flat_map(|pool| [pool, pool.get("prefill").unwrap_or(pool)]);
     status["in_flight"] == 0
         && status["buffered_bytes"] == 0
         && status["limits"]["in_flight"] == 0

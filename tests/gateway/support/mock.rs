@@ -185,6 +185,8 @@ impl Mock {
             ("/v1/models", Script::json(200, capture("models.json"))),
             ("/metrics", Script::bare(404)),
             ("/props", Script::bare(404)),
+            ("/server_info", Script::bare(404)),
+            ("/get_server_info", Script::bare(404)),
             ("/tokenize", Script::bare(404)),
         ];
         let state = State {

@@ -39,8 +39,10 @@ impl Net {
 
     /// A simulated engine, with flags as on the command line.
     pub fn engine(&self, name: &str, flags: &str) -> Arc<SimulatedEngine> {
-        let engine =
-            SimulatedEngine::new(EngineConfig::parse_from(["engine"].into_iter().chain(flags.split_whitespace())));
+        let engine = SimulatedEngine::on_network(
+            EngineConfig::parse_from(["engine"].into_iter().chain(flags.split_whitespace())),
+            Arc::new(self.clone()),
+        );
         let served = engine.clone();
         self.host(name, move |stream| serve_engine(stream, served.clone()));
         engine

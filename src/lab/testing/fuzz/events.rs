@@ -29,6 +29,7 @@ pub fn check(reply: &[u8]) {
         (Route::Responses, Dialect::Responses, false),
     ] {
         let expected = AnswerFormat {
+            cached_tokens: None,
             dialect,
             hide_usage,
             hide_running_usage: hide_usage,

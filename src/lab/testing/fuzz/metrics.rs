@@ -12,6 +12,7 @@ use crate::{
 
 pub fn check(input: &[u8]) {
     let text = String::from_utf8_lossy(input);
+    assert_eq!(metrics::parse_rank_gauges(&text, 3).len(), 3);
     assert!(metrics::parse_gauges(&text).is_none_or(|gauges| gauges.kv_use.is_finite() && gauges.kv_use >= 0.0));
     metrics::parse_adapters(&text);
 

@@ -1,0 +1,81 @@
+//! The pools of one policy.
+
+use std::sync::Arc;
+
+use indexmap::IndexMap;
+use tokio::time::Instant;
+
+use super::Pool;
+use crate::{
+    call::{
+        backend::{BackendLoad, LoadReport},
+        error::{Code, Error},
+    },
+    policy::{PoolConfig, PrefillConfig, Settings},
+};
+
+/// The pools of one policy, by name.
+pub struct Pools {
+    by_name: IndexMap<Arc<str>, Arc<Pool>>,
+    /// The prefill engines of each pool that has any. They are a pool of their own, which no request is routed to.
+    prefill: IndexMap<Arc<str>, Arc<Pool>>,
+}
+
+impl Pools {
+    /// A pool whose name is in `previous` too is reconfigured in place, and keeps its waiters and its state.
+    pub fn new(policy: &Settings, previous: Option<&Self>) -> Self {
+        let pool = |name: Arc<str>, settings: Arc<PoolConfig>, known: Option<&Arc<Pool>>| match known {
+            Some(pool) => {
+                pool.update(|scheduler, now, _| scheduler.reconfigure(settings, policy.slo, now));
+                pool.clone()
+            }
+            None => Arc::new(Pool::new(name, settings, policy.slo)),
+        };
+        let mut pools = Self { by_name: IndexMap::new(), prefill: IndexMap::new() };
+        for (name, settings) in &policy.pools {
+            let known = previous.and_then(|pools| pools.by_name.get(name));
+            pools.by_name.insert(name.clone(), pool(name.clone(), settings.clone(), known));
+            if let Some(settings) = settings.prefill_pool() {
+                let known = previous.and_then(|pools| pools.prefill_of(name));
+                pools.prefill.insert(name.clone(), pool(PrefillConfig::pool_name(name).into(), settings.into(), known));
+            }
+        }
+        pools
+    }
+
+    pub fn get(&self, name: &str) -> Result<&Arc<Pool>, Error> {
+        self.by_name.get(name).ok_or_else(|| Error::new(Code::NoBackend, format!("there is no pool `{name}`")))
+    }
+
+    pub fn prefill_of(&self, name: &str) -> Option<&Arc<Pool>> {
+        self.prefill.get(name)
+    }
+
+    /// The pools that the policy names.
+    pub fn iter(&self) -> impl Iterator<Item = &Arc<Pool>> {
+        self.by_name.values()
+    }
+
+    /// Those, and the pools of their prefill engines.
+    pub fn iter_with_prefill(&self) -> impl Iterator<Item = &Arc<Pool>> {
+        self.iter().chain(self.prefill.values())
+    }
+
+    /// The work on all the pools, with the least room of any that is holding sessions.
+    pub fn workload(&self) -> LoadReport {
+        self.iter().map(|pool| pool.workload()).fold(LoadReport::default(), |sum, LoadReport { load, kv_room }| {
+            LoadReport {
+                load: BackendLoad {
+                    requests: sum.load.requests + load.requests,
+                    prefill: sum.load.prefill + load.prefill,
+                },
+                kv_room: sum.kv_room.into_iter().chain(kv_room).reduce(f64::min),
+            }
+        })
+    }
+
+    pub fn any_usable(&self) -> bool {
+        let now = Instant::now();
+        self.iter().any(|pool| pool.scheduler.lock().backends.states().iter().any(|state| state.serves_anyone(now)))
+    }
+}

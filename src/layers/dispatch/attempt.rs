@@ -1,0 +1,124 @@
+//! One call to an engine under a lease: how it begins, how it is sent to a rank, and whose fault its failure is.
+
+use std::time::Duration;
+
+use tokio::time::Instant;
+
+use crate::{
+    balance::{BackendReport, BreakerVerdict, Lease, LeaseOutcome},
+    call::{
+        Attempt, Call, Handler, SentAttempt, Served,
+        error::{Error, Fault},
+        reply::{Deadline, Reply},
+        timeline::{DispatchRecord, new_span_id},
+    },
+    policy::units::round_to_u64,
+    protocol::{engine, headers},
+};
+
+/// A gateway that serves as a backend has the same deadline, and may report it this much sooner.
+const DEADLINE_SKEW: Duration = Duration::from_millis(20);
+
+/// Records that `call` has left the queue, and says where it is to go.
+pub fn begin(call: &Call, lease: &Lease) -> Attempt {
+    let grant = &lease.grant;
+    let traceparent = call.timeline.dispatched(DispatchRecord {
+        at: grant.sent_at(),
+        backend: grant.backend.clone(),
+        rank: grant.rank,
+        reason: grant.reason.into(),
+        predicted_tokens: round_to_u64(grant.prediction.share * call.estimate.input),
+        session: grant.session,
+        span: new_span_id(),
+    });
+    let callers_choice = || call.scan.picks_rank || call.headers.contains_key(headers::DATA_PARALLEL_RANK);
+    Attempt {
+        call: call.clone(),
+        backend: grant.backend.clone(),
+        rank: grant.rank.filter(|_| !(call.target.pool.trust_callers && callers_choice())),
+        traceparent: traceparent.map(headers::value),
+        remote_prefill: None,
+    }
+}
+
+/// Records that an engine is about to work on the request, which from then on is charged for its prompt.
+pub fn record_sent(attempt: &Attempt, at: Instant) {
+    attempt.call.attempts.record_sent(SentAttempt { backend: attempt.backend.id, at });
+}
+
+/// Sends an attempt. If the engine has no such rank, it is sent again without one.
+pub async fn send(attempt: Attempt, lease: &Lease, next: &impl Handler<Attempt>) -> Result<Reply, Error> {
+    let unranked = attempt.rank.map(|rank| Box::new((rank, Attempt { rank: None, ..attempt.clone() })));
+    match (next.handle(attempt).await, unranked) {
+        (Err(error), Some(unranked)) if is_rank_refusal(&error, unranked.0) => {
+            let (rank, attempt) = *unranked;
+            let backend = attempt.backend.id;
+            // Only success proves it, since an error may quote whatever the caller wrote.
+            let reply = Box::pin(next.handle(attempt)).await?;
+            lease.pool().report(backend, BackendReport::NoSuchRank(rank));
+            Ok(reply)
+        }
+        (result, _) => result,
+    }
+}
+
+pub fn is_rank_refusal(error: &Error, rank: u32) -> bool {
+    error.engine_body.as_deref().is_some_and(|body| engine::is_rank_refusal(body, rank))
+}
+
+pub fn served(call: &Call, lease: &Lease) -> Served {
+    Served {
+        pool: call.target.pool_name.clone(),
+        model: call.target.model.clone(),
+        backend: lease.grant.backend.clone(),
+        rank: lease.grant.rank,
+        is_fallback: false,
+        is_resumed: false,
+    }
+}
+
+/// Decides whether an attempt's failure counts against its backend.
+#[derive(Clone, Copy)]
+pub struct FailureClassifier {
+    deadline: Deadline,
+    /// The attempt was given nearly all of `timeouts.total`.
+    had_full_timeout: bool,
+    /// This request has failed on that backend before. One bad request must not open a breaker by itself.
+    is_repeat: bool,
+}
+
+impl FailureClassifier {
+    pub fn new(call: &Call, lease: &Lease) -> Self {
+        let grant = &lease.grant;
+        Self {
+            deadline: call.deadline,
+            had_full_timeout: call.deadline.at - grant.sent_at() >= call.target.pool.timeouts.total.0.mul_f64(0.9),
+            is_repeat: !grant.permit.is_probe
+                && call.attempts.failed().iter().any(|failed| failed.backend == grant.backend.id),
+        }
+    }
+
+    pub fn classify(self, error: &Error, now: Instant) -> LeaseOutcome {
+        let is_past_deadline = now + DEADLINE_SKEW >= self.deadline.at;
+        match error.fault {
+            Fault::Backend | Fault::Caller
+                if is_past_deadline && (self.deadline.by_caller || !self.had_full_timeout) =>
+            {
+                LeaseOutcome::ABANDONED
+            }
+            Fault::Backend if self.is_repeat => {
+                LeaseOutcome { verdict: BreakerVerdict::Neutral, ..LeaseOutcome::failed(Fault::Backend) }
+            }
+            // One caller's spent budget says nothing of the backend's room.
+            Fault::Busy if headers::is_caller_rate_limit(error.status, &error.headers) => {
+                LeaseOutcome::failed(Fault::Caller)
+            }
+            // A connection that times out, or fails at this end, does not show that the engine is dead.
+            Fault::Gone => {
+                let is_down = error.was_refused || error.is_disconnect || error.engine_status.is_some();
+                LeaseOutcome { is_down, ..LeaseOutcome::failed(Fault::Gone) }
+            }
+            fault => LeaseOutcome::failed(fault),
+        }
+    }
+}
