@@ -23,7 +23,7 @@ const AUTO_MIN_TOKENS: f64 = 512.0;
 /// The assumed cost of the second request and of the transfer.
 const OVERHEAD_SECONDS: f64 = 0.03;
 /// Without a cap, a first token could be made to wait for as many prefills as the decoder has requests.
-const MAX_STALLED_REQUESTS: f64 = 8.0;
+const MAX_STALLED_REQUESTS: f64 = 4.0;
 /// The least allowance under a fixed `min_tokens`, so that only a real queue overrules the policy.
 const FIXED_ALLOWANCE_SECONDS: f64 = 1.0;
 /// A forecast may be wrong, so a request waits for a prefill engine up to this multiple of the time that it could spare.

@@ -5,7 +5,7 @@ pub mod activity;
 use std::{
     sync::{
         Arc,
-        atomic::{AtomicBool, Ordering::Relaxed},
+        atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
     },
     time::Duration,
 };
@@ -56,6 +56,8 @@ pub struct Backend {
     pub models: Mutex<Vec<ModelEntry>>,
     /// The flags that it was started with, if it is SGLang and has said.
     pub server_info: Mutex<Option<ServerInfo>>,
+    /// How many data-parallel ranks it has said that it has, or zero. The policy may give another number.
+    pub reported_ranks: AtomicU32,
     /// Whether it is itself a gateway, which times its own attempts.
     is_gateway: AtomicBool,
     /// What it has been seen to accept in `stream_options`, and when. This overrides its profile.
@@ -78,6 +80,7 @@ impl Backend {
             engine: Mutex::new(pool.engine),
             models: Mutex::default(),
             server_info: Mutex::default(),
+            reported_ranks: 0.into(),
             is_gateway: false.into(),
             accepted_usage: Mutex::default(),
             activity: Arc::new(BackendActivity::new(Instant::now())),

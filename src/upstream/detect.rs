@@ -1,6 +1,6 @@
 //! Detects a backend's kind of engine, its models and its size. [`EngineProfile`] says what to look for.
 
-use std::io;
+use std::{io, sync::atomic::Ordering::Relaxed};
 
 use bytes::Bytes;
 use http::StatusCode;
@@ -73,19 +73,20 @@ async fn fetch_size(monitor: &BackendMonitor) -> io::Result<EngineSize> {
     if monitor.backend.is_gateway() {
         return Ok(EngineSize { slots, ..EngineSize::default() });
     }
-    let rank_source = profile.ranks.filter(|_| policy.ranks == Ranks::Auto);
+    let rank_source = profile.ranks.filter(|_| policy.ranks != Ranks::Off);
     let wants_capacity = policy.sessions == SessionAdmission::Auto
         && profile.metrics.as_ref().is_some_and(|metrics| metrics.kv_capacity.is_some());
     let wants_metrics = wants_capacity || rank_source == Some(RankSource::Metrics);
     let text = if wants_metrics { monitor.get("/metrics").await?.into_body() } else { Bytes::new() };
     let text = String::from_utf8_lossy(&text);
     let in_metrics = metrics::count_ranks(&text);
-    let ranks = match (policy.ranks, rank_source) {
-        (Ranks::Fixed(count), _) => Some(count),
-        (_, Some(RankSource::Metrics)) => Some(in_metrics),
-        (_, Some(RankSource::ServerInfo)) => monitor.backend.server_info.lock().map(ServerInfo::ranks),
-        (_, None) => None,
+    let reported = match rank_source {
+        Some(RankSource::Metrics) => Some(in_metrics),
+        Some(RankSource::ServerInfo) => monitor.backend.server_info.lock().map(ServerInfo::ranks),
+        None => None,
     };
+    monitor.backend.reported_ranks.store(reported.unwrap_or(0), Relaxed);
+    let ranks = if let Ranks::Fixed(count) = policy.ranks { Some(count) } else { reported };
     let ranks = ranks.filter(|count| (1..=Ranks::MAX).contains(count));
     // The ranks that are missing from the metrics are as large as the others.
     let scale =

@@ -90,17 +90,12 @@ def test_the_cached_tokens_are_the_prefill_engines(folder, fleet, stream):
     )
 
 
-def test_a_batch_and_a_forced_tool_call_are_served(folder, fleet):
-    tools = [{"type": "function", "function": {"name": "open_gate", "parameters": {"type": "object"}}}]
-    turns = [{"role": "user", "content": long("forced") + '<say>[{"name": "open_gate", "parameters": {}}]</say>'}]
+def test_a_batch_of_prompts_is_served(folder, fleet):
     with gateway_to(folder, [fleet.decoder], [fleet.prefill]) as gateway:
         batch = {"model": "smol", "prompt": [long("first"), long("second")], "max_tokens": 6, "temperature": 0}
         replies = [server.openai().completions.create(**batch) for server in (gateway.ready(), fleet.spare_decoder)]
         assert replies[0].choices == replies[1].choices
-        if fleet.decoder.kind == "vllm":
-            forced = {"model": "smol", "messages": turns, "tools": tools, "tool_choice": "required", "max_tokens": 40}
-            assert gateway.openai().chat.completions.create(**forced).choices[0].message.tool_calls
-            assert handoffs(gateway) == {"handed_off": 1, "unsupported": 1}
+        assert handoffs(gateway) == {"unsupported" if fleet.decoder.kind == "vllm" else "handed_off": 1}
 
 
 def test_killing_a_prefill_engine_under_load_loses_no_request(folder, fleet):

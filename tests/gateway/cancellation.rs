@@ -87,12 +87,13 @@ async fn the_sweep_across_a_handoff() {
             let prefill = json!({"concurrency": 1, "routing": "round_robin", "min_tokens": 0});
             let policy =
                 json!({"pools": {"p": {"routing": "round_robin", "prefill": prefill}}, "limits": {"concurrent": 9}});
-            let (prefills, decoders) = (["--fault error,after=1,every=2", ""], ["--fault reset,after=2,every=2", ""]);
+            let (prefills, decoders) = (["--fault error,after=1,every=2", ""], ["--fault reset,after=2", ""]);
             let fleet = SplitFleet::start(protocol, &prefills, &decoders, policy).await;
-            let body = |topic, size| with(chat(&text(topic, size)), "max_tokens", 4);
-            let ahead = [("a", 100), ("b", 150)].map(|(topic, size)| fleet.gate.post(CHAT, &body(topic, size)).spawn());
+            let body = |topic, size, output| with(chat(&text(topic, size)), "max_tokens", output);
+            let ahead =
+                [("a", 100), ("b", 150)].map(|(topic, size)| fleet.gate.post(CHAT, &body(topic, size, 1)).spawn());
             settle().await;
-            let (serving, _caller) = upload(&fleet.gate, &raw(&with(body("c", 100), "stream", stream))).await;
+            let (serving, _caller) = upload(&fleet.gate, &raw(&with(body("c", 100, 4), "stream", stream))).await;
             let finished = poll_at_most(polls, serving).await;
             for answer in ahead {
                 assert_eq!(answer.await.unwrap().status, 200);

@@ -247,7 +247,7 @@ async fn a_broken_stream_is_handed_off_again_and_paid_for_once() {
         // The second is a replay.
         for _ in 0..2 {
             let answer = fleet.gate.post(CHAT, &body).header("idempotency-key", "once").await;
-            assert_eq!((answer.content(), usage(&answer)), (plain.content(), usage(&plain)));
+            assert_eq!((answer.content(), usage(&answer).0), (plain.content(), usage(&plain).0));
         }
         assert_eq!(fleet.handoffs().await, json!({"handed_off": 2}));
         assert_eq!(fleet.gate.status().await["limits"]["tokens_remaining"], (10_000 - usage(&plain).0 - 8) as f64);

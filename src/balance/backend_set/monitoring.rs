@@ -85,6 +85,11 @@ impl BackendSet {
             BackendReport::NoSuchRank(number) => {
                 // Its figures were for the ranks that it had before. The next detection finds the new ones.
                 if number < state.rank_count {
+                    tracing::warn!(
+                        backend = state.backend.url,
+                        rank = number,
+                        "the engine has no such data-parallel rank"
+                    );
                     self.set_size(position, EngineSize { ranks: Some(number), ..EngineSize::default() }, now);
                 }
             }

@@ -1,6 +1,6 @@
 //! One call to an engine under a lease: how it begins, how it is sent to a rank, and whose fault its failure is.
 
-use std::time::Duration;
+use std::{sync::atomic::Ordering::Relaxed, time::Duration};
 
 use tokio::time::Instant;
 
@@ -8,6 +8,7 @@ use crate::{
     balance::{BackendReport, BreakerVerdict, Lease, LeaseOutcome},
     call::{
         Attempt, Call, Handler, SentAttempt, Served,
+        backend::Backend,
         error::{Error, Fault},
         reply::{Deadline, Reply},
         timeline::{DispatchRecord, new_span_id},
@@ -50,7 +51,7 @@ pub fn record_sent(attempt: &Attempt, at: Instant) {
 pub async fn send(attempt: Attempt, lease: &Lease, next: &impl Handler<Attempt>) -> Result<Reply, Error> {
     let unranked = attempt.rank.map(|rank| Box::new((rank, Attempt { rank: None, ..attempt.clone() })));
     match (next.handle(attempt).await, unranked) {
-        (Err(error), Some(unranked)) if is_rank_refusal(&error, unranked.0) => {
+        (Err(error), Some(unranked)) if is_rank_refusal(&error, &lease.grant.backend, unranked.0) => {
             let (rank, attempt) = *unranked;
             let backend = attempt.backend.id;
             // Only success proves it, since an error may quote whatever the caller wrote.
@@ -62,8 +63,11 @@ pub async fn send(attempt: Attempt, lease: &Lease, next: &impl Handler<Attempt>)
     }
 }
 
-pub fn is_rank_refusal(error: &Error, rank: u32) -> bool {
-    error.engine_body.as_deref().is_some_and(|body| engine::is_rank_refusal(body, rank))
+/// On a streamed `/v1/responses`, vLLM refuses a rank by breaking the connection, and does not say why.
+pub fn is_rank_refusal(error: &Error, backend: &Backend, rank: u32) -> bool {
+    let is_unreported = (1..=rank).contains(&backend.reported_ranks.load(Relaxed));
+    error.is_disconnect && error.fault == Fault::Backend && is_unreported
+        || error.engine_body.as_deref().is_some_and(|body| engine::is_rank_refusal(body, rank))
 }
 
 pub fn served(call: &Call, lease: &Lease) -> Served {

@@ -165,10 +165,12 @@ impl<'a, H: Handler<Attempt>> Handoff<'a, H> {
             let leg = PrefillLeg::acquire(&call, self.engines, call.deadline.at).await;
             let mut leg = leg.inspect_err(|error| self.conclude(why_refused(error))).map_err(LegError::Prefill)?;
             leg.attempt.rank.take_if(|_| refused_rank.is_some());
-            let (engine, rank) = (leg.attempt.backend.id, leg.attempt.rank);
+            let (engine, rank) = (leg.attempt.backend.clone(), leg.attempt.rank);
             match self.race(leg, decoder).await {
-                Err(LegError::Prefill(error)) if rank.is_some_and(|rank| attempt::is_rank_refusal(&error, rank)) => {
-                    refused_rank = rank.map(|rank| (engine, rank));
+                Err(LegError::Prefill(error))
+                    if rank.is_some_and(|rank| attempt::is_rank_refusal(&error, &engine, rank)) =>
+                {
+                    refused_rank = rank.map(|rank| (engine.id, rank));
                 }
                 Err(LegError::Prefill(error)) if prefill_leg::may_try_another(&call, &error) => {}
                 Err(LegError::Prefill(error)) => {

@@ -4,14 +4,18 @@ Token ids are kept in SGLang's own KV cache, and the next token is worked out fr
 wrong hit in the radix cache, or a failed transfer between engines, changes the answer.
 """
 
+import os
+
 import torch
-from sglang.srt.disaggregation.nixl import transport
 from sglang.srt.layers.logits_processor import LogitsProcessorOutput
 from sglang.srt.model_executor.forward_context import get_req_to_token_pool, get_token_to_kv_pool
 from standin import StandIn
 
-# SGLang tells NIXL that its KV cache is on a GPU, whatever the device.
-transport._mem_kind = lambda _: "DRAM"
+if "UCX_TLS" in os.environ:
+    from sglang.srt.disaggregation.nixl import transport
+
+    # SGLang tells NIXL that its KV cache is on a GPU, whatever the device.
+    transport._mem_kind = lambda _: "DRAM"
 
 
 class LlamaForCausalLM(torch.nn.Module):
