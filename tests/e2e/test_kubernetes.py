@@ -54,7 +54,8 @@ def test_every_example_is_accepted(cluster, folder, name):
         return
     namespace = cluster.namespace(name.removesuffix(".yaml"))
     cluster.apply(namespace, *manifests)
-    if "initContainers" in admit_pod(cluster, namespace, only(manifests, "Deployment")):
+    deployment = next(manifest for manifest in manifests if manifest["kind"] == "Deployment")
+    if "initContainers" in admit_pod(cluster, namespace, deployment):
         check(folder, only(manifests, "ConfigMap"))
 
 
@@ -69,6 +70,15 @@ def test_the_engines_component_fits_a_stateful_set_and_spares_what_opts_out(clus
     hooks = pod["containers"][0]["lifecycle"]
     assert hooks["postStart"] == started and hooks["preStop"]["httpGet"]["path"] == "/drained"
     assert pod["volumes"][0]["configMap"]["name"] == "sluicegate-engine"
+
+
+def test_the_disaggregated_examples_policy_finds_its_services():
+    [values], manifests = example("disaggregated/values.yaml"), kustomize(DEPLOY / "examples/disaggregated")
+    policy = yaml.safe_load((DEPLOY.parent / "policies/disaggregated.yaml").read_text())
+    assert values["policy"].items() <= policy.items()
+    pool = policy["pools"]["llama"]
+    services = {manifest["metadata"]["name"] for manifest in manifests if manifest["kind"] == "Service"}
+    assert {section["discover"]["kubernetes"]["service"] for section in (pool, pool["prefill"])} == services
 
 
 def recipe_with(word):
@@ -114,6 +124,11 @@ def test_an_application_keeps_its_own_account_or_else_gets_no_token(cluster, tmp
         ("plain", {}, ["plain"]),
         ("listed", {"a": {"backends": "gpu-1:8000", "queue": {"max_bytes": 100_000_000}}}, []),
         ("across", {"a": {"discover": {"kubernetes": {"service": "a", "namespace": "default"}}}}, ["default"]),
+        (
+            "split",
+            {"a": {"backends": "gpu-1:8000", "prefill": {"discover": {"kubernetes": {"service": "a"}}}}},
+            ["split"],
+        ),
     ],
 )
 def test_the_chart_installs_with_no_more_rights_than_its_policy_needs(cluster, folder, name, pools, allowed):

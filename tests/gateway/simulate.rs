@@ -128,3 +128,21 @@ fn a_mistake_in_a_folder_of_sessions_is_named() {
         assert!(error.contains(problem), "{error}");
     }
 }
+
+#[test]
+fn a_split_lowers_the_time_per_token_of_long_prompts_and_not_of_long_answers() {
+    let p99s = |flags: &str, files| {
+        let report = report(&format!("--requests 300 --half-speed-at 64 --seats 128 --load 0.6 {flags}"), files);
+        let [unified, split] = [&report["strategies"][0], &report["splits"][0]];
+        assert_eq!([&report["engines"], &unified["prefill_engines"], &split["prefill_engines"]], [4, 0, 3]);
+        assert!(split["handed_off"].as_f64() > Some(0.8), "{report}");
+        [unified, split].map(|fleet| fleet["time_per_token_ms"]["p99"].as_f64().unwrap())
+    };
+    let policy = [("p", &b"pools: {p: {backends: a, prefill: {backends: [b, c, d]}}}"[..])];
+    let [unified, split] = p99s("--workload unshared --policy p", &policy);
+    assert!(split < unified / 2.0, "{split} against {unified}");
+    let [unified, split] = p99s("--workload decode --engines 4 --prefill-engines 3", &policy);
+    assert!(split > unified, "{split} against {unified}");
+    let error = simulate("--workload decode --engines 4 --prefill-engines 4", &[]).unwrap_err();
+    assert!(error.contains("none of the 4 --engines"), "{error}");
+}

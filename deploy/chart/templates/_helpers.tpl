@@ -28,7 +28,7 @@ labels:
 {{- define "sluicegate.watched" -}}
 {{- $namespaces := list -}}
 {{- range (include "sluicegate.policy" . | fromYaml).pools -}}
-{{- with (.discover).kubernetes -}}
+{{- range compact (list (.discover).kubernetes ((.prefill).discover).kubernetes) -}}
 {{- if and $.Values.rbac.create (contains "${" (toString .namespace)) -}}
 {{- fail "the chart cannot make a Role in a namespace that a variable names; write it out, or set rbac.create to false" -}}
 {{- end -}}

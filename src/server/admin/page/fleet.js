@@ -7,6 +7,9 @@ const MAX_ROWS = 100;
 /** @type {(rows: any[][]) => Element | false} */
 const more = (rows) => rows.length > MAX_ROWS && note(`${rows.length - MAX_ROWS} more are in /status.`);
 
+/** Each pool, followed by its prefill engines as a pool of their own. @type {(pools: [string, any][]) => [string, any][]} */
+const withPrefill = (pools) => pools.flatMap(([name, pool]) => [[name, pool], ...(pool.prefill ? [[`${name}/prefill`, pool.prefill]] : [])]);
+
 /** What an operator should hear of first. @type {(status: any) => string[]} */
 export function problems(status) {
   const about = (topic, problem) => (problem ? [`${topic}: ${problem}`] : []);
@@ -17,16 +20,16 @@ export function problems(status) {
     ...about("The store", status.store?.problem),
     ...about("The collector", status.telemetry.collector_problem),
     ...about("The recording", status.telemetry.recording_problem),
-    ...Object.entries(status.pools).flatMap(([name, pool]) => about(`Discovery for ${name}`, pool.discovery?.problem)),
+    ...withPrefill(Object.entries(status.pools)).flatMap(([name, pool]) => about(`Discovery for ${name}`, pool.discovery?.problem)),
   ];
 }
 
 /** @type {(status: any, view: {pool?: string}) => Element} */
 export function backends(status, view) {
-  const pools = Object.entries(status.pools).filter(([name]) => !view.pool || name === view.pool);
+  const pools = withPrefill(Object.entries(status.pools).filter(([name]) => !view.pool || name === view.pool));
   const rows = pools.flatMap(([name, pool]) => pool.backends.map((backend) => [
     [`${name} / ${backend.url}`, backend.problem && h("p", { class: "bad" }, backend.problem)],
-    backend.engine ?? "–",
+    (backend.engine ?? "–") + (backend.ranks.length ? `, ${backend.ranks.length}\u00a0ranks` : ""),
     h("span", { class: backend.health === "up" ? "good" : "bad" }, backend.health),
     flagged(backend.breaker !== "closed", backend.breaker),
     `${backend.in_flight} of ${backend.limit}`,
@@ -59,7 +62,7 @@ export function caches({ cache, pools }) {
   const asked = Object.values(cache?.requests ?? {}).reduce((sum, count) => sum + count, 0);
   const layer = (name, result, isOn) =>
     isOn ? [name, number(cache.requests[result]), percent(cache.requests[result], asked), number(cache.saved_tokens[result])] : [name, "off", "", ""];
-  const total = (count) => Object.values(pools).flatMap((pool) => pool.backends).reduce((sum, backend) => sum + backend[count], 0);
+  const total = (count) => withPrefill(Object.entries(pools)).flatMap(([, pool]) => pool.backends).reduce((sum, backend) => sum + backend[count], 0);
   return card("Caches, since the start",
     table(["Layer", "Requests", "Hit rate", "Tokens saved"], [
       layer("Exact", "hit", cache),
