@@ -17,7 +17,9 @@ mod key;
 mod load;
 mod pattern;
 mod prefill;
+mod provider;
 mod recovery;
+mod routes;
 mod schema;
 mod server;
 mod store;
@@ -48,7 +50,9 @@ pub use self::{
     key::ApiKey,
     pattern::Pattern,
     prefill::{HandoffProtocol, MinTokens, PrefillConfig},
+    provider::{ProviderApi, ProviderConfig},
     recovery::*,
+    routes::{NamedPool, RouteConditions, RouteConfig},
     schema::*,
     server::{CorsConfig, KeepAliveInterval},
     store::{OnFailure, SharedFeature, StoreConfig},

@@ -67,7 +67,7 @@ impl Handler<Attempt> for Upstream {
         if error.is_disconnect && Box::pin(net::is_dead(self.0.network(), backend, &call.target.pool)).await {
             return Err(error.blaming(Fault::Gone));
         }
-        Err(if backend.credential.is_some() { blame_credential(error) } else { error })
+        Err(if backend.credential.is_some() || backend.provider.is_some() { blame_credential(error) } else { error })
     }
 }
 

@@ -30,6 +30,8 @@ pub struct BackendState {
     /// Whether the backend has been removed from the pool. Its state is kept until its requests have ended, so that the
     /// count in flight is right if it is added again.
     pub is_leaving: bool,
+    /// Whether the policy's `cordon` keeps new requests from it.
+    pub is_cordoned: bool,
     pub slow_start: SlowStart,
     pub breaker: CircuitBreaker,
     pub outlier: OutlierDetector,
@@ -37,6 +39,8 @@ pub struct BackendState {
     /// Whether it has refused the pool's key since it last answered a request.
     pub refuses_credential: bool,
 
+    /// A provider's latest error, and whether no request has succeeded since.
+    pub last_error: Option<(String, bool)>,
     pub counters: BackendCounters,
 }
 
@@ -67,12 +71,14 @@ impl BackendState {
             weight: 1.0,
             health: BackendHealth::Unknown,
             is_leaving: false,
+            is_cordoned: false,
             slow_start: SlowStart::default(),
             breaker: CircuitBreaker::new(now),
             outlier: OutlierDetector::default(),
 
             models: BackendModels::default(),
             refuses_credential: false,
+            last_error: None,
 
             counters: BackendCounters::default(),
         }
@@ -84,9 +90,9 @@ impl BackendState {
         (0..count).map(move |number| (count > 1).then_some(number))
     }
 
-    /// Whether the backend is in the pool and not known to be down.
+    /// Whether the backend is in the pool, not cordoned, and not known to be down.
     pub fn is_up(&self) -> bool {
-        !self.is_leaving && !matches!(self.health, BackendHealth::Down(_))
+        !self.is_leaving && !self.is_cordoned && !matches!(self.health, BackendHealth::Down(_))
     }
 
     /// Whether the backend would be sent a request if it had room: it is up, and its breaker allows one.

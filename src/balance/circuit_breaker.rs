@@ -51,6 +51,8 @@ pub struct CircuitBreaker {
     /// How often the cooldown is doubled if the next opening is a relapse.
     next_doublings: u32,
     closed_at: Instant,
+    /// Until when a provider has asked to be sent nothing. That is no failure, so it ends without a probe.
+    paused_until: Instant,
     pub attribution: FailureAttribution,
     pub stall: StallDetector,
 }
@@ -90,6 +92,7 @@ impl CircuitBreaker {
             generation: 0,
             next_doublings: 0,
             closed_at: now,
+            paused_until: now,
             attribution: FailureAttribution::default(),
             stall: StallDetector::default(),
         }
@@ -97,18 +100,25 @@ impl CircuitBreaker {
 
     /// Whether a request may pass now.
     pub fn admits(&self, now: Instant) -> bool {
-        match self.state {
-            BreakerState::Closed(_) => true,
-            BreakerState::Open { until } | BreakerState::Probing { until } => until <= now,
-        }
+        self.cooldown_end(now).is_none()
     }
 
-    /// When the cooldown ends, if that is still to come.
+    /// When the cooldown, or a pause, ends, if that is still to come.
     pub fn cooldown_end(&self, now: Instant) -> Option<Instant> {
-        match self.state {
-            BreakerState::Open { until } | BreakerState::Probing { until } if until > now => Some(until),
-            _ => None,
-        }
+        let end = match self.state {
+            BreakerState::Closed(_) => self.paused_until,
+            BreakerState::Open { until } | BreakerState::Probing { until } => until.max(self.paused_until),
+        };
+        (end > now).then_some(end)
+    }
+
+    /// Admits no request before `until`.
+    pub fn pause(&mut self, until: Instant) {
+        self.paused_until = self.paused_until.max(until);
+    }
+
+    pub fn is_paused(&self, now: Instant) -> bool {
+        self.paused_until > now
     }
 
     /// The state as `/status` shows it.

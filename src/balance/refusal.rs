@@ -32,6 +32,8 @@ pub enum Refusal {
     PoisonRequest,
     /// With the time until the first breaker lets a probe through.
     AllBreakersOpen(Duration),
+    /// The pool's provider has asked for a pause, of which this much is left.
+    ProviderPaused(Duration),
 }
 
 /// A limit on the time that a request may spend in the queue.
@@ -82,7 +84,7 @@ impl Refusal {
             Self::AllDown => (
                 Code::NoBackend,
                 format!(
-                    "no backend of pool `{pool}` that has this model is passing its health check; the admin port's /status says why"
+                    "no backend of pool `{pool}` that has this model is passing its health check and not cordoned; the admin port's /status says why"
                 ),
                 DEFAULT_RETRY_AFTER,
             ),
@@ -101,6 +103,11 @@ impl Refusal {
                 "the backend that holds this response is not usable; try again shortly, or send the whole input"
                     .to_owned(),
                 DEFAULT_RETRY_AFTER,
+            ),
+            Self::ProviderPaused(wait) => (
+                Code::Overloaded,
+                format!("the provider of pool `{pool}` is at its rate limit; try again later"),
+                wait.max(MIN_RETRY_AFTER),
             ),
             Self::AllBreakersOpen(wait) => (
                 Code::CircuitOpen,

@@ -29,6 +29,13 @@ pub enum BackendReport {
         /// The requests that this gateway had in flight on each rank when the scrape began.
         in_flight: Vec<u32>,
     },
+    /// How a provider has answered.
+    ProviderReply {
+        /// `None` if it served the request.
+        error: Option<String>,
+        /// How long it wants no more requests.
+        pause: Option<Duration>,
+    },
     /// The load that a backend which is itself a gateway sends in `x-sluicegate-load`.
     Workload(LoadReport),
     /// The engine has served a warm-up request on each rank, and so has cached its prefix.

@@ -63,6 +63,10 @@ pub struct BackendStatus {
     pub health: &'static str,
     /// Why the backend is down, or refuses requests.
     pub problem: Option<String>,
+    /// A provider's latest error, even if requests have succeeded since.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub last_error: Option<String>,
+    pub cordoned: bool,
     pub breaker: &'static str,
     pub weight: f64,
     /// The share of its weight that the backend has reached in slow start.
@@ -133,6 +137,8 @@ impl BackendStatus {
         let (health, problem) = match &state.health {
             _ if state.is_leaving => ("leaving", None),
             BackendHealth::Unknown => ("unknown", None),
+            BackendHealth::Up if let Some((error, true)) = &state.last_error => ("up", Some(error.clone())),
+            BackendHealth::Up if state.breaker.is_paused(now) => ("up", Some("it is at its rate limit".to_owned())),
             BackendHealth::Up => ("up", state.refuses_credential.then(|| "it refuses the pool's `api_key`".to_owned())),
             BackendHealth::Down(problem) => ("down", Some(problem.clone())),
         };
@@ -148,6 +154,8 @@ impl BackendStatus {
             engine: Some(state.backend.engine()).filter(|engine| *engine != Engine::Auto),
             health,
             problem,
+            last_error: state.last_error.as_ref().map(|(error, _)| error.clone()),
+            cordoned: state.is_cordoned,
             breaker: state.breaker.state_name(now),
             weight: state.weight,
             ramp: state.slow_start.factor(backends.policy.warmup.ramp.0, now),

@@ -18,7 +18,7 @@ use self::activity::BackendActivity;
 pub use crate::protocol::metrics::{BackendLoad, EngineGauges, LoadReport, ModelId};
 use crate::{
     policy,
-    policy::{ClientTls, Endpoint, Engine},
+    policy::{ClientTls, Endpoint, Engine, ProviderConfig},
     protocol::{
         engine::EngineProfile, headers, model_list::ModelEntry, server_info::ServerInfo, stream_options::UsageRequest,
     },
@@ -45,6 +45,8 @@ pub struct Backend {
     /// The `Authorization` header that replaces the caller's.
     pub credential: Option<HeaderValue>,
     pub tls: Option<ClientTls>,
+    /// Set if it is a hosted API. Its headers are credentials too, so they never change either.
+    pub provider: Option<Arc<ProviderConfig>>,
     pub connection_key: ConnectionKey,
     pub url: String,
     /// `url`, as the value of `x-sluicegate-backend`.
@@ -72,6 +74,7 @@ impl Backend {
             id: BackendId(xxh3_64(url.as_bytes())),
             credential: pool.api_key.as_ref().map(|key| key.0.clone()),
             tls: pool.tls.clone(),
+            provider: pool.provider.clone(),
             connection_key: ConnectionKey(
                 blake3::keyed_hash(&pool.tls.as_ref().map_or([0; 32], |tls| tls.fingerprint), url.as_bytes()).into(),
             ),
@@ -92,14 +95,17 @@ impl Backend {
     /// The same engine under the credential and TLS settings of `pool`, or `None` if it has those already.
     pub fn reconfigured(&self, pool: &policy::PoolConfig) -> Option<Self> {
         let new = Self::new(self.endpoint.clone(), pool);
-        (new.credential != self.credential || new.connection_key != self.connection_key).then(|| Self {
-            engine: Mutex::new(self.engine()),
-            models: Mutex::new(self.models.lock().clone()),
-            server_info: Mutex::new(*self.server_info.lock()),
-            is_gateway: self.is_gateway().into(),
-            activity: self.activity.clone(),
-            ..new
-        })
+        (new.credential != self.credential
+            || new.provider != self.provider
+            || new.connection_key != self.connection_key)
+            .then(|| Self {
+                engine: Mutex::new(self.engine()),
+                models: Mutex::new(self.models.lock().clone()),
+                server_info: Mutex::new(*self.server_info.lock()),
+                is_gateway: self.is_gateway().into(),
+                activity: self.activity.clone(),
+                ..new
+            })
     }
 
     pub fn is_gateway(&self) -> bool {

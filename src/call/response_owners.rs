@@ -85,6 +85,7 @@ impl OwnerTable {
 pub struct StoredResponse {
     owner: Owner,
     pub pool: Arc<str>,
+    pub model: Option<Arc<str>>,
     pub backend: BackendId,
     /// The rank that generated it, and so has its tokens cached.
     pub rank: Option<u32>,
@@ -122,6 +123,7 @@ impl ResponseOwners {
         let stored = StoredResponse {
             owner: request.caller.owner,
             pool: served.pool.clone(),
+            model: served.model.clone(),
             backend: served.backend.id,
             rank: served.rank,
         };
@@ -159,6 +161,7 @@ mod tests {
         let stored = |owner: u8| StoredResponse {
             owner: Owner([owner; 32]),
             pool: "p".into(),
+            model: None,
             backend: BackendId(0),
             rank: None,
         };

@@ -7,6 +7,7 @@
 mod attempt;
 mod handoff;
 mod prefill_leg;
+mod provider;
 
 use std::sync::Arc;
 
@@ -59,7 +60,7 @@ impl Dispatch {
         let (backend, classifier) = (lease.grant.backend.id, FailureClassifier::new(call, &lease));
         let attempt = attempt::begin(call, &lease);
         let prefill = call.target.pool.prefill.as_ref().filter(|_| call.route.generates());
-        let result = if let Some((config, engines)) =
+        let mut result = if let Some((config, engines)) =
             prefill.and_then(|config| Some((config, self.pools.prefill_of(&pool.name)?)))
         {
             match Box::pin(Handoff::new(config, engines, attempt, next).serve(&mut lease)).await {
@@ -74,6 +75,9 @@ impl Dispatch {
             attempt::record_sent(&attempt, lease.grant.sent_at());
             attempt::send(attempt, &lease, next).await
         };
+        if lease.grant.backend.provider.is_some() {
+            provider::observe(&lease, &mut result);
+        }
         let served = attempt::served(call, &lease);
         match result {
             Ok(mut reply) => {

@@ -1,4 +1,5 @@
-//! Sends a request to other pools when its own fails, is full, or has every circuit breaker open.
+//! Sends a request to other pools when its own fails, is full, has every circuit breaker open, or has
+//! too short a context.
 
 use std::sync::Arc;
 
@@ -8,13 +9,13 @@ use tokio::time::Instant;
 use crate::{
     call::{
         Call, Handler, Target,
-        error::{Error, Fault},
+        error::{Code, Error, Fault},
         reply::Reply,
         timeline::Purpose,
     },
     layers::Middleware,
-    policy::{self, Settings},
-    protocol::headers,
+    policy::{self, FallbackCause, Settings},
+    protocol::{engine, headers, provider},
 };
 
 #[derive(Clone)]
@@ -26,22 +27,37 @@ impl Middleware for Fallback {
     async fn call(&self, call: Call, next: &impl Handler) -> Result<Reply, Error> {
         let original = may_fall_back(&call).then(|| call.clone());
         match (next.handle(call).await, original) {
-            // If every pool fails, the first one's error is what the caller can act on.
-            (Err(error), Some(call)) if error.fault != Fault::Caller => {
-                Box::pin(self.try_others(call, next)).await.ok_or(error)
-            }
+            (Err(error), Some(call)) => Box::pin(self.try_others(call, error, next)).await,
             (result, _) => result,
         }
     }
 }
 
 impl Fallback {
-    async fn try_others(&self, call: Call, next: &impl Handler) -> Option<Reply> {
-        let targets = call.target.pool.fallback.iter().filter_map(|fallback| self.target(&call, fallback));
-        for target in targets.take_while(|_| Instant::now() < call.deadline.at) {
+    async fn try_others(&self, call: Call, mut error: Error, next: &impl Handler) -> Result<Reply, Error> {
+        let mut causes = causes_of(&error);
+        let is_overflow = causes.contains(&FallbackCause::ContextLength);
+        for fallback in call.target.pool.fallback.iter().take_while(|_| Instant::now() < call.deadline.at) {
+            let applies = fallback.priorities.contains(&call.caller.priority)
+                && causes.iter().any(|cause| fallback.causes.contains(cause));
+            let Some(target) = applies.then(|| self.target(&call, fallback)).flatten() else { continue };
             call.attempts.restart(if call.is_from_gateway() { 1 } else { target.pool.retry.attempts.0 });
             let other = Call { target: Arc::new(target), purpose: Purpose::Fallback, ..call.clone() };
-            let Ok(mut reply) = next.handle(other).await else { continue };
+            let mut reply = match next.handle(other).await {
+                Ok(reply) => reply,
+                Err(later) => {
+                    let later_causes = causes_of(&later);
+                    causes.extend(&later_causes);
+                    // The first pool's error is what the caller can act on, unless a pool that has the context was only busy.
+                    if is_overflow
+                        && later.fault != Fault::Caller
+                        && !later_causes.contains(&FallbackCause::ContextLength)
+                    {
+                        error = later;
+                    }
+                    continue;
+                }
+            };
             if let Some(served) = reply.body_mut().served_mut() {
                 served.is_fallback = true;
                 call.timeline.fell_back_to(&served.pool);
@@ -49,19 +65,32 @@ impl Fallback {
                 let values = names.map(|(header, name)| Some((header, HeaderValue::from_str(name?).ok()?)));
                 reply.headers_mut().extend(values.into_iter().flatten());
             }
-            return Some(reply);
+            return Ok(reply);
         }
-        None
+        Err(error)
     }
 
     /// `None` if the caller may not use that pool for this request.
     fn target(&self, call: &Call, fallback: &policy::FallbackConfig) -> Option<Target> {
         let (name, pool) = self.policy.pools.get_key_value(&fallback.pool)?;
-        let is_allowed =
-            call.caller.settings.may_use_pool(name) && (pool.trust_callers || call.scan.engine_control.is_none());
+        let is_allowed = call.caller.settings.may_use_pool(name)
+            && (pool.trust_callers || call.scan.engine_control.is_none())
+            && pool.provider.as_ref().is_none_or(|provider| provider::serves(provider, call.uri.path()));
         let model = fallback.model.as_deref().map(|name| self.policy.resolve_exact(name).into());
         is_allowed.then(|| Target::new(call, (name, pool), model.or_else(|| call.target.model.clone()), None))
     }
+}
+
+/// There is none for a mistake that any pool would refuse. There are two if an engine reports an overflow as its own failure.
+fn causes_of(error: &Error) -> Vec<FallbackCause> {
+    let by_fault = match (error.fault, error.code) {
+        (Fault::Caller, _) => None,
+        (Fault::Gone, _) | (_, Code::NoBackend | Code::CircuitOpen) => Some(FallbackCause::Unavailable),
+        (Fault::Busy | Fault::Refusal, _) => Some(FallbackCause::Overloaded),
+        (Fault::Backend | Fault::Credential, _) => Some(FallbackCause::Failed),
+    };
+    let is_overflow = error.engine_body.as_deref().is_some_and(engine::is_context_overflow);
+    by_fault.into_iter().chain(is_overflow.then_some(FallbackCause::ContextLength)).collect()
 }
 
 /// Stored state is in one pool alone, and an answer must be finished by the model that began it.

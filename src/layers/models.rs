@@ -113,6 +113,20 @@ impl ListModels {
                 }
             }
         }
+        let exact = policy.routes.iter().flat_map(|route| &route.model).filter(|pattern| pattern.is_exact());
+        let aliases = policy.aliases.keys().map(String::as_str).filter(|alias| !alias.contains('*'));
+        for id in exact.map(policy::Pattern::as_str).chain(aliases).chain(only) {
+            let model = policy.resolve(id);
+            let arms = policy
+                .routes_for(model)
+                .flat_map(|route| &route.to)
+                .filter_map(|arm| policy.destination(arm, model, tenant));
+            if union.find(id).is_none()
+                && arms.into_iter().any(|((pool, _), to)| tenant.may_follow_route((id, model), pool, to))
+            {
+                union.data.push(ModelEntry::new(id, "sluicegate"));
+            }
+        }
         match lists.first() {
             Some(Err(error)) if union.data.is_empty() && lists.iter().all(Result::is_err) => Err(error.clone()),
             _ => Ok(union),
@@ -121,6 +135,10 @@ impl ListModels {
 
     /// What a pool's backends list now, and what they listed when they were last checked.
     async fn pool_list(&self, name: &str, pool: &policy::PoolConfig, sent: &HeaderMap) -> Result<ModelList, Error> {
+        // A provider lists all that its account may use, and the pool's `models` says what is served.
+        if pool.provider.is_some() {
+            return Ok(ModelList::default());
+        }
         let backends = self.pools.get(name)?;
         let mut up = backends.up_for(&RoutingHints::default()).into_iter();
         let mut live = None;

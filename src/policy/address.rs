@@ -99,6 +99,11 @@ impl Endpoint {
         self.authority.port_u16().unwrap_or(if self.is_tls { 443 } else { 80 })
     }
 
+    /// Whether the two have the same host and port.
+    pub fn is_same_server(&self, other: &Self) -> bool {
+        self.host() == other.host() && self.port() == other.port()
+    }
+
     pub fn base(&self) -> &str {
         &self.base
     }
@@ -150,6 +155,30 @@ impl FromStr for Endpoint {
 impl fmt::Display for Endpoint {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(f, "{}://{}{}", if self.is_tls { "https" } else { "http" }, self.authority, self.base)
+    }
+}
+
+/// A hosted API's base URL, whose path is kept as it is written.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct BaseUrl(pub Endpoint);
+text_value!(BaseUrl, "a base URL", "https://api.openai.com/v1", "string");
+
+impl FromStr for BaseUrl {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // Neither message repeats the text, whose query may hold a key.
+        if text.contains('?') {
+            return Err("may not have a query; put its parameters under `query`".to_owned());
+        }
+        if !text.contains("://") {
+            return Err("needs its scheme, as in `https://api.openai.com/v1`".to_owned());
+        }
+        let url = Endpoint::parse(text)?;
+        if ["/completions", "/responses", "/messages", "/embeddings"].iter().any(|route| url.base.ends_with(route)) {
+            return Err(format!("`{text}` is one route; give the base URL that an SDK takes"));
+        }
+        Ok(Self(url))
     }
 }
 

@@ -53,6 +53,12 @@ impl TenantConfig {
         self.pools.as_ref().is_none_or(|pools| pools.iter().any(|allowed| allowed == pool))
     }
 
+    /// Whether a route may take a request for a model, as it was `asked` for and as resolved, to `to_model` in `pool`. It is
+    /// enough that the tenant may use either model.
+    pub fn may_follow_route(&self, (asked, model): (&str, &str), pool: &str, to_model: &str) -> bool {
+        self.may_use_pool(pool) && (self.may_use_model(asked, model) || self.may_use_model(to_model, to_model))
+    }
+
     /// `asked` is the name in the request, and may be an alias of `model`. An alias is allowed if its model is, or if
     /// it is listed by its exact name.
     pub fn may_use_model(&self, asked: &str, model: &str) -> bool {

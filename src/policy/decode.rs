@@ -87,12 +87,7 @@ impl<'de> de::Deserializer<'de> for &'de YamlNode {
     }
 
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ConfigError> {
-        let items = match &self.value {
-            YamlValue::List(items) => items,
-            YamlValue::Null => &[][..],
-            _ => slice::from_ref(self),
-        };
-        visitor.visit_seq(ListAccess(items.iter()))
+        visitor.visit_seq(ListAccess(self.items().iter()))
     }
 
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ConfigError> {

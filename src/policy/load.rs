@@ -1,4 +1,5 @@
-//! The last stage of reading a policy: loads the TLS files that it names, and records where relative paths start.
+//! The last stage of reading a policy: loads the TLS files that it names, fills in what a provider implies,
+//! and records where relative paths start.
 
 use std::sync::Arc;
 
@@ -21,6 +22,7 @@ pub fn load_referenced_files(
     }
     for (name, pool) in &mut settings.pools {
         let pool = Arc::make_mut(pool);
+        pool.adopt_provider();
         let Some(tls) = &mut pool.tls else { continue };
         let prefill = pool.prefill.as_mut().map(|prefill| (prefill.tls.insert(tls.clone()), &prefill.discover));
         for (tls, discover) in [(tls, &pool.discover)].into_iter().chain(prefill) {

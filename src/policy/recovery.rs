@@ -3,9 +3,10 @@
 use std::{str::FromStr, sync::Arc, time::Duration};
 
 use schemars::JsonSchema;
-use serde::Deserialize;
+use serde::{Deserialize, Serialize};
 
 use super::{
+    Priority,
     text_value::{invalid, text_value},
     units::{AtLeast, ByteSize, Count, CountOrZero, Fraction, Time, TimeOrZero},
 };
@@ -85,6 +86,35 @@ pub struct FallbackConfig {
     pub pool: Arc<str>,
     /// The model to request from that pool. The request's own by default.
     pub model: Option<String>,
+    /// The failures after which it is tried. By default all but `context_length`.
+    #[serde(default = "FallbackCause::defaults")]
+    pub causes: Vec<FallbackCause>,
+    /// The classes of request that may use it. All by default.
+    #[serde(default = "FallbackConfig::all_priorities")]
+    pub priorities: Vec<Priority>,
+}
+
+impl FallbackConfig {
+    fn all_priorities() -> Vec<Priority> {
+        Priority::ALL.into()
+    }
+}
+
+/// Why a pool did not serve a request.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize, JsonSchema)]
+#[serde(rename_all = "snake_case")]
+#[schemars(rename = "Cause")]
+pub enum FallbackCause {
+    Overloaded,
+    Unavailable,
+    Failed,
+    ContextLength,
+}
+
+impl FallbackCause {
+    fn defaults() -> Vec<Self> {
+        vec![Self::Overloaded, Self::Unavailable, Self::Failed]
+    }
 }
 
 /// Retention of answers for requests that have an `Idempotency-Key`.

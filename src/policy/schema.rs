@@ -20,7 +20,9 @@ use super::{
     pattern,
     pattern::{Pattern, UrlPath},
     prefill::PrefillConfig,
+    provider::ProviderConfig,
     recovery::{BreakerConfig, FallbackConfig, IdempotencyConfig, RetryConfig},
+    routes::RouteConfig,
     store::StoreConfig,
     text_value::Shorthand,
     units::{AtLeast, ByteSize, Count, CountOrZero, Fraction, Time, TimeOrZero, Weight},
@@ -42,6 +44,9 @@ pub struct Settings {
     /// Other names for models, which may be patterns with `*`. The engine is sent the real name.
     #[serde(default)]
     pub aliases: IndexMap<String, String>,
+    /// Rules that send a request to another model or pool. They apply after `aliases`.
+    #[serde(default)]
+    pub routes: Vec<RouteConfig>,
     /// Budgets for all callers together.
     #[serde(default)]
     pub limits: LimitsConfig,
@@ -171,6 +176,10 @@ pub struct PoolConfig {
     /// The engines' addresses.
     pub backends: Vec<Shorthand<Endpoint, BackendConfig>>,
     pub discover: Option<DiscoveryConfig>,
+    /// Backends, listed or discovered, that finish their requests and get no new ones.
+    pub cordon: Vec<Endpoint>,
+    #[serde(deserialize_with = "present")]
+    pub provider: Option<Arc<ProviderConfig>>,
     #[serde(deserialize_with = "present")]
     pub tls: Option<ClientTls>,
     /// The kind of engine. `auto` detects it, and `openai` assumes nothing beyond the OpenAI API.
@@ -208,6 +217,8 @@ impl Default for PoolConfig {
             models: vec![Pattern::any()],
             backends: Vec::new(),
             discover: None,
+            cordon: Vec::new(),
+            provider: None,
             tls: None,
             engine: Engine::Auto,
             api_key: None,

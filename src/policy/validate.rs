@@ -1,5 +1,7 @@
 //! Cross-field validation: the checks that concern more than one value.
 
+mod routing;
+
 use std::collections::{HashMap, HashSet};
 
 use super::{
@@ -19,6 +21,8 @@ pub fn validate(settings: &Settings, root: &YamlNode) -> Result<(), ConfigError>
     validator.server()?;
     validator.pools()?;
     validator.prefills()?;
+    validator.providers()?;
+    validator.routes()?;
     validator.fallbacks()?;
     validator.aliases()?;
     validator.cache()?;
@@ -52,6 +56,18 @@ impl Validator<'_> {
         for (name, pool) in &self.settings.pools {
             let models = ["pools", name, "models"];
             self.backends(&["pools", name], pool)?;
+            let prefills = pool.prefill.iter();
+            let listed: Vec<_> =
+                pool.backends.iter().chain(prefills.clone().flat_map(|prefill| &prefill.backends)).collect();
+            let discovers = pool.discover.is_some() || prefills.clone().any(|prefill| prefill.discover.is_some());
+            if let Some(unknown) =
+                pool.cordon.iter().find(|url| !listed.iter().any(|member| member.url.is_same_server(url)))
+                && !discovers
+                && self.is_resolved(&["pools", name])
+            {
+                return self
+                    .reject(&["pools", name, "cordon"], format!("{unknown} is not among the pool's `backends`"));
+            }
             if pool.breaker.failure_rate.0 == 0.0 {
                 return self.reject(
                     &["pools", name, "breaker", "failure_rate"],
@@ -77,9 +93,11 @@ impl Validator<'_> {
             if pool.models.is_empty() {
                 return self.reject(&models, "needs at least one name, or \"*\" for all");
             }
-            // Two pools may serve one pattern only if a tenant's `pools` selects the later one, which is otherwise shadowed.
+            // Two pools may serve one pattern only if a tenant, a route or a fallback selects the later one,
+            // which is otherwise shadowed.
             let is_named = |tenant: &TenantConfig| tenant.pools.is_some() && tenant.may_use_pool(name);
-            let is_reachable = self.settings.listed_tenants().any(|(_, tenant)| is_named(tenant));
+            let is_reachable =
+                self.settings.listed_tenants().any(|(_, tenant)| is_named(tenant)) || self.is_a_destination(name);
             for pattern in pool.models.iter().filter(|_| self.is_resolved(&models)).map(Pattern::as_str) {
                 if let Some(owner) = owners.insert(pattern, name).filter(|owner| *owner != name && !is_reachable) {
                     return self.reject(
@@ -96,7 +114,11 @@ impl Validator<'_> {
     fn backends(&self, section: &[&str], pool: &PoolConfig) -> Result<(), ConfigError> {
         let path = |keys: &[&'static str]| [section, keys].concat();
         let backends = path(&["backends"]);
-        if pool.backends.is_empty() && pool.discover.is_none() && pool.queue.cold_start_wait.0.is_zero() {
+        if pool.backends.is_empty()
+            && pool.discover.is_none()
+            && pool.provider.is_none()
+            && pool.queue.cold_start_wait.0.is_zero()
+        {
             return self
                 .reject(&backends, "needs at least one address, such as `http://127.0.0.1:8000`, or `discover`");
         }
@@ -172,6 +194,9 @@ impl Validator<'_> {
                     return self
                         .reject(&path, format!("`{model}` is not among the `models` of pool `{}`", fallback.pool));
                 }
+                if fallback.causes.is_empty() || fallback.priorities.is_empty() {
+                    return self.reject(&path, "would never be tried with an empty `causes` or `priorities`");
+                }
                 if fallback.pool == *name && fallback.model.is_none() {
                     return self.reject(&path, "names its own pool and no other `model`");
                 }
@@ -191,6 +216,7 @@ impl Validator<'_> {
                 return self.reject(&path, format!("`{model}` is an alias too; name the model itself"));
             }
             if self.settings.pool_for(model, &TenantConfig::default()).is_none()
+                && self.settings.routes_for(model).next().is_none()
                 && models_resolved
                 && self.is_resolved(&path)
             {

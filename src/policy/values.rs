@@ -126,6 +126,30 @@ impl FromStr for Ranks {
     }
 }
 
+/// The name of a header.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct HeaderKey(pub HeaderName);
+text_value!(HeaderKey as "HeaderName", "a header's name", "anthropic-beta", "string");
+
+impl HeaderKey {
+    /// Whether callers send credentials in it.
+    pub fn holds_credentials(&self) -> bool {
+        let name = self.0.as_str();
+        name.ends_with("authorization")
+            || name.ends_with("api-key")
+            || matches!(name, "cookie" | "sec-websocket-protocol")
+    }
+}
+
+impl FromStr for HeaderKey {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        // The text is left out, since a whole `name: key` line may have been pasted.
+        text.parse().map(Self).map_err(|_| "a header's name may hold only letters, digits and `-`".to_owned())
+    }
+}
+
 /// The header that names a tenant. Its value is logged, so headers that carry secrets are rejected.
 #[derive(Debug, Clone)]
 pub struct TenantHeader(pub HeaderName);

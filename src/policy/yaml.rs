@@ -55,6 +55,15 @@ impl YamlNode {
         }
     }
 
+    /// The items of a list. A single value stands for a list of one.
+    pub fn items(&self) -> &[Self] {
+        match &self.value {
+            YamlValue::List(items) => items,
+            YamlValue::Null => &[],
+            _ => std::slice::from_ref(self),
+        }
+    }
+
     pub fn get(&self, path: &[&str]) -> Option<&Self> {
         path.iter().try_fold(self, |node, key| Some(&node.entries().iter().find(|entry| entry.key == *key)?.node))
     }

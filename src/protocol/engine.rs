@@ -295,6 +295,20 @@ pub fn control_member(route: Route, name: &str) -> Option<ControlAction> {
     }
 }
 
+/// Whether an error says that the prompt, or the prompt with its output limit, does not fit in the model's context.
+pub fn is_context_overflow(error_body: &[u8]) -> bool {
+    const PHRASES: [&str; 7] = [
+        "context length",
+        "context_length_exceeded",
+        "context size",
+        "context window",
+        "maximum model length",
+        "prompt is too long",
+        "maximum number of tokens allowed",
+    ];
+    PHRASES.iter().any(|phrase| memchr::memmem::find(error_body, phrase.as_bytes()).is_some())
+}
+
 /// Whether an engine's error says that it has no data-parallel rank of this number.
 pub fn is_rank_refusal(error_body: &[u8], rank: u32) -> bool {
     let phrases = [format!("data_parallel_rank {rank} is out of range"), format!("dp_rank={rank} out of range")];

@@ -11,7 +11,13 @@ use bytes::Bytes;
 
 use self::members::TopLevelMembers;
 use super::{
-    edit::Edit, json, json::RawJson, multipart, prefix::PromptPrefix, prompt::PromptSize, route::Route,
+    edit::Edit,
+    json,
+    json::RawJson,
+    multipart,
+    prefix::PromptPrefix,
+    prompt::{MEDIA_TOKENS, PromptSize},
+    route::Route,
     stream_options::StreamOptionsField,
 };
 use crate::runtime::hash::{xxh3_64, xxh3_64_with_seed};
@@ -51,6 +57,8 @@ pub struct ScannedRequest {
     pub picks_adapters_by_id: bool,
     /// It names a data-parallel rank, which only a trusted caller may do.
     pub picks_rank: bool,
+    /// It offers the model at least one tool.
+    pub has_tools: bool,
     /// The engine may rightly send nothing for long: while a parser holds back a tool call or hides reasoning, or
     /// while it searches among several answers.
     pub may_be_silent: bool,
@@ -67,6 +75,11 @@ impl ScannedRequest {
     /// Whether the request continues from state that is stored on one engine.
     pub fn is_follow_up(&self) -> bool {
         self.previous_response.is_some() || self.conversation.is_some()
+    }
+
+    /// The prompt's tokens, given the estimate for its `text`.
+    pub fn input_tokens(&self, text: f64) -> f64 {
+        (text + f64::from(self.size.token_ids) + f64::from(MEDIA_TOKENS) * f64::from(self.size.media)).round()
     }
 
     /// Whether it is a stream that has a usage chunk only on request, and makes no such request.
@@ -198,6 +211,7 @@ fn scan_json(route: Route, body: &[u8]) -> Result<ScannedRequest, String> {
         adapters: found.adapters,
         picks_adapters_by_id: found.picks_adapters_by_id,
         picks_rank: found.picks_rank,
+        has_tools: found.has_tools,
         may_be_silent: found.hides_output || found.has_tools && !found.forbids_tools,
         is_background: found.is_background,
         shape: xxh3_64_with_seed(&[route as u8, (size.media > 0).into(), size_class(body.len())], found.member_names),

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use super::{
     idle::ConnectionPool,
-    net::{self, Connection, Network},
+    net::{self, Connection, Network, ThroughProxy},
     outgoing,
     tunnel::Tunnel,
 };
@@ -92,6 +92,8 @@ async fn dial(network: &dyn Network, attempt: &Attempt, timeouts: &mut AttemptTi
     let timeline = &attempt.call.timeline;
     timeline.attempt(|attempt| attempt.dialed = true);
     timeouts.wait_for(AttemptPhase::Connection, Instant::now());
+    let proxied = attempt.backend.provider.as_ref().map(|_| ThroughProxy::to(&attempt.backend.endpoint, network));
+    let network = proxied.as_ref().map_or(network, |proxied| proxied as &dyn Network);
     let connection = timeouts
         .bound(Connection::open(network, &attempt.backend.endpoint, attempt.backend.tls.as_ref()))
         .await?

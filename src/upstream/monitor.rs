@@ -7,8 +7,9 @@ use http::Response;
 
 use super::{health, net, net::Network, scrape};
 use crate::{
-    balance::{BackendReport, Pool},
+    balance::{BackendHealth, BackendReport, Pool},
     call::backend::Backend,
+    policy::Engine,
 };
 
 /// Queries one backend and reports to its pool. Each round reads the pool's current policy, so reloads apply to it.
@@ -21,6 +22,12 @@ pub struct BackendMonitor {
 impl BackendMonitor {
     /// Checks the backend's health and scrapes its metrics, until the future is dropped.
     pub async fn run(self) {
+        // A provider is never probed. Only its replies say how it is.
+        if self.backend.provider.is_some() {
+            self.backend.set_engine(Engine::OpenAi);
+            self.report(BackendReport::Health(BackendHealth::Up));
+            return std::future::pending().await;
+        }
         tokio::join!(health::run(&self), scrape::run(&self));
     }
 

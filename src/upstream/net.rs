@@ -2,6 +2,7 @@
 //! checks.
 
 mod connection;
+mod proxy;
 
 use std::{fmt::Debug, io, net::SocketAddr, time::Duration};
 
@@ -15,7 +16,7 @@ use tokio::{
 };
 use tokio_rustls::TlsConnector;
 
-pub use self::connection::Connection;
+pub use self::{connection::Connection, proxy::ThroughProxy};
 use crate::{
     call::backend::Backend,
     policy::{ClientTls, Endpoint, PoolConfig, tls},
@@ -125,6 +126,9 @@ pub async fn get_from(network: &dyn Network, backend: &Backend, path: &str) -> i
 pub async fn is_dead(network: &dyn Network, backend: &Backend, pool: &PoolConfig) -> bool {
     /// A dead process's port refuses connections at once, so a slower probe is inconclusive.
     const PROBE_TIMEOUT: Duration = Duration::from_millis(250);
+    if backend.provider.is_some() {
+        return false;
+    }
     match timeout(PROBE_TIMEOUT, get_from(network, backend, pool.health.path.0.as_str())).await {
         // A 503 means that the engine has restarted and is loading, or that it is a sidecar whose own engine is down.
         Ok(Ok(response)) => response.status() == StatusCode::SERVICE_UNAVAILABLE,

@@ -2,17 +2,21 @@
 
 use std::time::Duration;
 
-use http::{HeaderName, HeaderValue, header};
+use http::{HeaderMap, HeaderName, HeaderValue, header};
 use smallvec::SmallVec;
 use tokio::time::Instant;
 
 use crate::{
     call::Attempt,
-    protocol::{engine, headers, http1::EncodedRequest, stream_options::UsageRequest},
+    policy::ProviderConfig,
+    protocol::{edit::EditedBody, engine, headers, http1::EncodedRequest, provider, stream_options::UsageRequest},
 };
 
 pub fn request(attempt: &Attempt, usage: UsageRequest, now: Instant) -> EncodedRequest {
     let Attempt { call, backend, .. } = attempt;
+    if let Some(config) = &backend.provider {
+        return to_provider(attempt, config, usage);
+    }
     let own = own_headers(attempt, now);
     let is_passed_on = |name: &HeaderName| {
         // A gateway behind this one would take a continuation for another request under the same key.
@@ -31,6 +35,38 @@ pub fn request(attempt: &Attempt, usage: UsageRequest, now: Instant) -> EncodedR
         sent,
         call.outgoing_body(usage),
     )
+}
+
+/// A provider is sent only the body with its type, the pool's credential, and what the policy lists.
+fn to_provider(
+    Attempt { call, backend, traceparent, .. }: &Attempt,
+    config: &ProviderConfig,
+    usage: UsageRequest,
+) -> EncodedRequest {
+    let mut sent = HeaderMap::new();
+    for name in config.forward_headers.iter().map(|name| &name.0) {
+        let own = traceparent.as_ref().filter(|_| name == headers::TRACEPARENT);
+        for value in own.into_iter().chain(call.headers.get_all(name).iter().filter(|_| own.is_none())) {
+            sent.append(name, value.clone());
+        }
+    }
+    let content_type =
+        if call.route.is_parsed() { Some(headers::JSON) } else { call.headers.get(header::CONTENT_TYPE).cloned() };
+    sent.extend(content_type.map(|value| (header::CONTENT_TYPE, value)));
+    for (name, value) in config
+        .headers
+        .iter()
+        .map(|(name, value)| (&name.0, &value.0))
+        .chain(backend.credential.as_ref().map(|key| (&header::AUTHORIZATION, key)))
+    {
+        sent.insert(name, value.clone());
+    }
+    let has_rewrites = !config.drop.is_empty() || !config.rename.is_empty();
+    let rewritten =
+        has_rewrites.then(|| provider::rewritten_body(config, &call.outgoing_body(usage).into_vec())).flatten();
+    let body = rewritten.map_or_else(|| call.outgoing_body(usage), |body| EditedBody::new(&body.into(), []));
+    let uri = provider::uri(config, call.uri.path()).unwrap_or_default();
+    EncodedRequest::new(&call.method, (&backend.host, backend.endpoint.base(), &uri), &sent, body)
 }
 
 /// The headers that the gateway sets. They replace the caller's of the same names.

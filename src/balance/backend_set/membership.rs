@@ -52,7 +52,8 @@ impl BackendSet {
             if let Some(backend) = state.backend.reconfigured(&policy).filter(|_| position < current_members) {
                 state.backend = Arc::new(backend);
             }
-            self.states.push(BackendState { weight: member.weight.0, is_leaving: false, ..state });
+            let is_cordoned = policy.cordon.iter().any(|url| url.is_same_server(&member.url));
+            self.states.push(BackendState { weight: member.weight.0, is_leaving: false, is_cordoned, ..state });
         }
         // A backend is used before its first health check only if no other is known to be up.
         if self.states.iter().any(|state| state.health == BackendHealth::Up) {

@@ -122,6 +122,13 @@ impl BackendSet {
                 let others = if requests > 0.0 { BackendLoad { requests, prefill } } else { BackendLoad::default() };
                 rank.load.record_others(others, now);
             }
+            BackendReport::ProviderReply { error, pause } => {
+                state.last_error =
+                    error.map(|error| (error, true)).or(state.last_error.take().map(|(error, _)| (error, false)));
+                if let Some(pause) = pause {
+                    state.breaker.pause(now + pause);
+                }
+            }
             BackendReport::WarmedUp(request) => {
                 for rank in ranks {
                     self.pickers.prefix_affinity.record_warmed_up(rank.index, &request);

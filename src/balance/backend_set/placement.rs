@@ -117,7 +117,8 @@ impl BackendSet {
             request.tried.is_empty() && capable.clone().all(|(_, rank)| !self.backend_of(rank).breaker.admits(now));
         let eligible = capable.filter(|(_, rank)| {
             let breaker = &self.backend_of(rank).breaker;
-            breaker.admits(now) || may_be_exempt && breaker.attribution.exempts(request.fingerprint)
+            breaker.admits(now)
+                || may_be_exempt && !breaker.is_paused(now) && breaker.attribution.exempts(request.fingerprint)
         });
         let eligible = eligible.filter(|(position, _)| only.is_none_or(|only| only.contains(position)));
         let any_untried = eligible.clone().any(|(_, rank)| last_failure(rank).is_none());
@@ -248,8 +249,11 @@ impl BackendSet {
         }
         let open =
             self.capable(&request.hints).map(|(_, rank)| self.backend_of(rank)).filter(|state| !state.is_usable(now));
+        let is_paused = open.clone().all(|state| state.breaker.is_paused(now));
         let cooldowns = open.map(|state| state.breaker.cooldown_end(now).map_or(Duration::ZERO, |end| end - now));
-        cooldowns.min().map_or(Refusal::AllDown, Refusal::AllBreakersOpen)
+        cooldowns
+            .min()
+            .map_or(Refusal::AllDown, if is_paused { Refusal::ProviderPaused } else { Refusal::AllBreakersOpen })
     }
 }
 

@@ -43,9 +43,10 @@ impl BackendSet {
             state.backend.activity.has_failed.store(true, Relaxed);
         }
 
-        // It is down until a health check passes, so that other requests do not try it.
+        // It is down until a health check passes, so that other requests do not try it. A provider has no health
+        // checks, and is left to its breaker.
         let is_down = outcome.is_down || outcome.is_unreachable && !self.policy.queue.cold_start_wait.0.is_zero();
-        if is_down && state.is_up() {
+        if is_down && state.is_up() && state.backend.provider.is_none() {
             state.health = BackendHealth::Down("it could not be reached".to_owned());
             state.backend.activity.check_now.notify_one();
         }

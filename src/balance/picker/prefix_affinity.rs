@@ -29,7 +29,7 @@ use crate::{
         request::PickRequest,
     },
     protocol::{prefix::PromptPrefix, reply::Usage, route::Route},
-    runtime::hash::xxh3_64_with_seed,
+    runtime::hash::rendezvous_score,
 };
 
 /// The cost of each token that misses the cache.
@@ -308,11 +308,4 @@ fn home_key(prefix: &PromptPrefix, common_chunks: usize) -> Option<u64> {
         .map_or(0, |message| message.end.min(message.start.max(common_bytes) + MAX_HOME_KEY_BYTES));
     let unique = prefix.chunks[common_chunks..].iter().find(|chunk| chunk.end >= key_end);
     unique.or(prefix.chunks.last()).map(|chunk| chunk.hash)
-}
-
-/// Weighted rendezvous hashing, in which the highest score wins. A backend that leaves or joins moves only its own keys.
-fn rendezvous_score(key: u64, backend: u64, weight: f64) -> f64 {
-    let hash = xxh3_64_with_seed(&key.to_le_bytes(), backend);
-    let uniform = ((hash >> 11) as f64 + 0.5) / (1u64 << 53) as f64;
-    -weight / uniform.ln()
 }

@@ -4,7 +4,7 @@
 
 use crate::{
     call::reply::{Outcome, Progress},
-    protocol::{prompt::MEDIA_TOKENS, request::ScannedRequest, route::Route},
+    protocol::{request::ScannedRequest, route::Route},
     stats::LinearRegression,
 };
 
@@ -90,8 +90,7 @@ impl TokenEstimator {
         let (typical, max_tokens) =
             (self.typical_output.unwrap_or(INITIAL_OUTPUT_TOKENS), scan.max_tokens.map(f64::from));
         TokenEstimate {
-            input: (text + f64::from(scan.size.token_ids) + f64::from(MEDIA_TOKENS) * f64::from(scan.size.media))
-                .round(),
+            input: scan.input_tokens(text),
             output: choices * max_tokens.map_or(typical, |max| max.min(typical)),
             reserved_output: (choices * max_tokens.unwrap_or(typical)).min(MAX_RESERVED_OUTPUT_TOKENS).round(),
             choices,

@@ -30,7 +30,7 @@ export function backends(status, view) {
   const rows = pools.flatMap(([name, pool]) => pool.backends.map((backend) => [
     [`${name} / ${backend.url}`, backend.problem && h("p", { class: "bad" }, backend.problem)],
     (backend.engine ?? "–") + (backend.ranks.length ? `, ${backend.ranks.length}\u00a0ranks` : ""),
-    h("span", { class: backend.health === "up" ? "good" : "bad" }, backend.health),
+    h("span", { class: backend.health === "up" && !backend.cordoned ? "good" : "bad" }, backend.cordoned ? "cordoned" : backend.health),
     flagged(backend.breaker !== "closed", backend.breaker),
     `${backend.in_flight} of ${backend.limit}`,
     number(backend.resident_sessions),
