@@ -141,6 +141,7 @@ impl App {
         // `has_started` is never cleared, so a backend or model that a reload adds does not make the gateway unready.
         let is_loading = current.caches.as_ref().is_some_and(|caches| caches.is_loading());
         let is_checked = current.pools.iter_with_prefill().all(|pool| pool.is_checked())
+            && current.tenants.issuers().all(|issuer| issuer.has_been_tried())
             && current.store.iter().all(|store| store.has_been_probed());
         self.has_started.fetch_or(!is_loading && is_checked, Relaxed);
         match current.policy.server.ready {

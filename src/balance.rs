@@ -54,6 +54,7 @@ mod slow_start;
 mod status;
 
 pub use self::{
+    backend_set::TransferOutcome,
     circuit_breaker::BreakerVerdict,
     fair_queue::QueueClaim,
     grant::{Decision, LeaseOutcome, SlotGrant},

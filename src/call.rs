@@ -33,7 +33,7 @@ pub use self::{
     request::Request,
     served::Served,
     target::{RoutingHints, Target},
-    upload::{HttpRequest, RequestBody, Upload},
+    upload::{HttpRequest, Peer, RequestBody, Upload},
 };
 use self::{
     backend::Backend,

@@ -13,6 +13,8 @@ mod discover;
 mod error;
 mod expand;
 mod files;
+mod include;
+mod jwt;
 mod key;
 mod load;
 mod pattern;
@@ -47,7 +49,8 @@ pub use self::{
     error::PolicyError,
     expand::OnMissing,
     files::{WatchedFiles, read_text},
-    key::ApiKey,
+    jwt::{JwtConfig, KeySet},
+    key::{ApiKey, Expiry},
     pattern::Pattern,
     prefill::{HandoffProtocol, MinTokens, PrefillConfig},
     provider::{ProviderApi, ProviderConfig},
@@ -58,7 +61,7 @@ pub use self::{
     store::{OnFailure, SharedFeature, StoreConfig},
     values::{Concurrency, Credential, OtlpProtocol, Ranks, SessionAdmission},
 };
-use self::{certificates::TlsLoader, error::ConfigError, yaml::YamlNode};
+use self::{certificates::TlsLoader, error::ConfigError, include::Includes, yaml::YamlNode};
 
 /// A validated policy. See `docs/policy.md` for the keys.
 ///
@@ -95,11 +98,12 @@ impl PolicySource {
     pub fn read(&mut self, missing: OnMissing) -> Result<Arc<Settings>, PolicyError> {
         let Self { path, flags, files } = self;
         *files = WatchedFiles::default();
-        files
-            .read(path)
-            .map_err(|problem| ConfigError::new(format!("cannot be read: {problem}")))
-            .and_then(|text| parse(&text, path.parent().unwrap_or(Path::new("")), flags, missing, files))
-            .map_err(|error| PolicyError::new(Some(path), error))
+        let text = files.read(path).map_err(|problem| ConfigError::new(format!("cannot be read: {problem}")));
+        let mut includes = Includes::default();
+        text.and_then(|text| {
+            parse(&text, path.parent().unwrap_or(Path::new("")), flags, missing, (files, &mut includes))
+        })
+        .map_err(|error| includes.locate(Some(path), error))
     }
 }
 
@@ -128,8 +132,10 @@ impl Policy {
     }
 
     pub(crate) fn from_text(text: &str, flags: &CliOverrides) -> Result<Self, PolicyError> {
-        let settings = parse(text, Path::new(""), flags, OnMissing::Reject, &mut WatchedFiles::default());
-        Ok(Self { settings: settings.map_err(|error| PolicyError::new(None, error))?, source: None })
+        let mut includes = Includes::default();
+        let settings =
+            parse(text, Path::new(""), flags, OnMissing::Reject, (&mut WatchedFiles::default(), &mut includes));
+        Ok(Self { settings: settings.map_err(|error| includes.locate(None, error))?, source: None })
     }
 }
 
@@ -147,11 +153,12 @@ fn parse(
     folder: &Path,
     flags: &CliOverrides,
     missing: OnMissing,
-    files: &mut WatchedFiles,
+    (files, includes): (&mut WatchedFiles, &mut Includes),
 ) -> Result<Arc<Settings>, ConfigError> {
     let mut root = yaml::parse(text)?;
     apply_overrides(flags, &mut root)?;
     expand::expand(&mut root, folder, missing, files)?;
+    includes.merge_into(&mut root, folder, missing, files)?;
     let mut settings: Settings = decode::decode(&root)?;
     validate::validate(&settings, &root)?;
     load::load_referenced_files(&mut settings, &root, TlsLoader { folder, missing, files, warnings: Vec::new() })?;

@@ -6,6 +6,8 @@ pub mod discovery;
 mod exchange;
 mod health;
 mod idle;
+pub mod issuer;
+mod kubeconfig;
 pub mod monitor;
 pub mod net;
 mod outgoing;

@@ -14,7 +14,7 @@ groups:
       # Under overload the gateway refuses requests so that the rest meet slo.ttft, so that alert alone would stay silent.
       - alert: SluicegateRequestsFail
         expr: |
-          sum by (namespace, position, pool) (rate(sluicegate_requests_total{outcome=~"overloaded|queue_timeout|no_backend|circuit_open|backend_failed|backend_timeout|engine_busy|store_unavailable|internal_error"}[5m]))
+          sum by (namespace, position, pool) (rate(sluicegate_requests_total{outcome=~"overloaded|queue_timeout|no_backend|circuit_open|backend_failed|backend_timeout|engine_busy|store_unavailable|issuer_unavailable|internal_error"}[5m]))
             / sum by (namespace, position, pool) (rate(sluicegate_requests_total[5m])) > 0.02
         for: 5m
         labels: {severity: critical}
@@ -27,8 +27,8 @@ groups:
         annotations:
           summary: "No gateway can use {{ $labels.backend }}."
       - alert: SluicegateDegraded
-        expr: sluicegate_policy_stale == 1 or sluicegate_discovery_stale == 1 or sluicegate_store_up == 0
+        expr: sluicegate_policy_stale == 1 or sluicegate_discovery_stale == 1 or sluicegate_issuer_stale == 1 or sluicegate_store_up == 0
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} has a mistake in its policy, or has lost discovery or its store. Its /status says which."
+          summary: "{{ $labels.instance }} has a mistake in its policy, or has lost discovery, a token issuer or its store. Its /status says which."

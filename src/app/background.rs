@@ -88,6 +88,11 @@ impl App {
                 });
             }
         }
+        for issuer in current.tenants.issuers() {
+            ensure(TaskKey::of(issuer), &here, "fetching an issuer's keys", &|| {
+                Box::pin(issuer.clone().keep_fresh(self.network.clone()))
+            });
+        }
         if let Some(client) = current.store.as_ref().map(|store| &store.client) {
             ensure(TaskKey::of(client), critical_path, "store connection", &|| {
                 Box::pin(client.clone().maintain_connection())
@@ -107,7 +112,7 @@ struct ReconciledTasks {
 /// Identifies a task, which keeps running for as long as its key is needed.
 #[derive(PartialEq, Eq, Hash)]
 struct TaskKey {
-    /// The address of the backend, pool or store client that it serves. The task keeps that alive, so the address is
+    /// The address of the backend, pool, issuer or store client that it serves. The task keeps that alive, so the address is
     /// not reused. A task ends by itself only in a panic, after which the process is restarted.
     subject: usize,
     /// The settings that it was started with, if a change in them must restart it.

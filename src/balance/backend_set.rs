@@ -18,6 +18,7 @@ use tokio::time::Instant;
 
 pub use self::{
     admission::{Admission, Positions},
+    handoff::TransferOutcome,
     membership::DiscoveredBackends,
     placement::Placement,
 };

@@ -14,7 +14,7 @@ use super::{
     report::{BackendHealth, EngineSize},
     slow_start::SlowStart,
 };
-use crate::call::backend::{Backend, ModelId};
+use crate::call::backend::{Backend, BackendId, ModelId};
 
 /// All that a pool has counted and learned about one backend. It survives reloads.
 #[derive(Debug)]
@@ -25,6 +25,10 @@ pub struct BackendState {
     /// How many ranks requests are routed to. With one, no rank is named and the engine chooses.
     pub rank_count: u32,
     pub size: EngineSize,
+    /// The lowest rank that it has refused.
+    pub missing_rank: Option<u32>,
+    /// For a prefill engine, the last decoder that failed to get a KV cache from it.
+    pub last_failed_decoder: Option<BackendId>,
     pub weight: f64,
     pub health: BackendHealth,
     /// Whether the backend has been removed from the pool. Its state is kept until its requests have ended, so that the
@@ -68,6 +72,8 @@ impl BackendState {
             rank_positions: 0..0,
             rank_count: 1,
             size: EngineSize::default(),
+            missing_rank: None,
+            last_failed_decoder: None,
             weight: 1.0,
             health: BackendHealth::Unknown,
             is_leaving: false,

@@ -181,6 +181,18 @@ impl CircuitBreaker {
         opens
     }
 
+    /// Like [`record`](Self::record), for a verdict that comes after its attempt has given its permit back as neutral.
+    pub fn record_late(&mut self, verdict: BreakerVerdict, policy: policy::BreakerConfig, now: Instant) -> bool {
+        let mut permit = BreakerPermit { generation: self.generation, is_probe: self.is_half_open(now) };
+        if !permit.is_probe && !self.is_closed() {
+            return false;
+        }
+        if verdict == BreakerVerdict::Success {
+            self.record_response(&mut permit, now);
+        }
+        self.record(permit, verdict, policy, now)
+    }
+
     pub fn is_closed(&self) -> bool {
         matches!(self.state, BreakerState::Closed(_))
     }

@@ -114,6 +114,9 @@ impl LeaseOutcome {
         first_token: None,
     };
 
+    /// The attempt failed elsewhere, before the backend had done any work on it.
+    pub const UNUSED: Self = Self { limit_signal: LimitSignal::Failed, ..Self::ABANDONED };
+
     pub fn complete(spent: SpentTokens, usage: Usage) -> Self {
         Self {
             verdict: BreakerVerdict::Success,

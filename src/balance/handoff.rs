@@ -6,7 +6,7 @@
 //! ```text
 //! local     = (tokens queued on the decoder + tokens that it lacks) ÷ prefill rate
 //! remote    = (tokens queued on the best prefill engine + tokens that it lacks) ÷ prefill rate + OVERHEAD
-//! allowance = tokens that the decoder lacks ÷ prefill rate × its other requests, from 1 to MAX_STALLED_REQUESTS
+//! allowance = tokens that the decoder lacks ÷ prefill rate × clamp(its other requests, 1, MAX_STALLED_REQUESTS)
 //!
 //! hand off if remote ≤ local + allowance, unless only local would meet `slo.ttft`
 //! ```
@@ -16,7 +16,10 @@ use std::time::Duration;
 use tokio::time::Instant;
 
 use super::{Scheduler, grant::SlotGrant, request::PickRequest};
-use crate::{call::timeline::HandoffResult, policy::MinTokens};
+use crate::{
+    call::timeline::{HandoffResult, Purpose},
+    policy::MinTokens,
+};
 
 /// With `min_tokens: auto`. A shorter prefill stalls a batch for only about one step.
 const AUTO_MIN_TOKENS: f64 = 512.0;
@@ -43,21 +46,30 @@ impl<W> Scheduler<W> {
             MinTokens::Auto => (AUTO_MIN_TOKENS, 0.0),
             MinTokens::Fixed(tokens) => (f64::from(tokens), FIXED_ALLOWANCE_SECONDS),
         };
-        if decoder.prefill_tokens < min_tokens {
+        // The prefix index counts a prompt as cached once it has been sent, even if that attempt was refused.
+        let was_refused =
+            request.purpose == Purpose::Retry && request.tried.iter().any(|tried| tried.backend == decoder.backend.id);
+        let lacking = if was_refused { request.prompt_tokens } else { decoder.prefill_tokens };
+        if lacking < min_tokens {
             return Err(HandoffResult::Short);
         }
         let queued = self.queued() as f64 * self.backends.mean_prefill_tokens();
         let queued = queued / self.backends.usable(now).count().max(1) as f64;
-        let remote_tokens = queued + self.backends.least_prefill(request, now).ok_or(HandoffResult::Unavailable)?;
+        let Some(remote_tokens) = self.backends.least_prefill(request, now).map(|tokens| queued + tokens) else {
+            self.record_unmet_demand(now);
+            return Err(HandoffResult::Unavailable);
+        };
         // The decoders prefill too seldom for their own rate to be known, and they run the same model.
         let rate = self.backends.prefill_rate.get();
-        let (local, remote) =
-            ((decoder.work_ahead.prefill + decoder.prefill_tokens) / rate, remote_tokens / rate + OVERHEAD_SECONDS);
-        let stall = decoder.prefill_tokens / rate * decoder.work_ahead.requests.clamp(1.0, MAX_STALLED_REQUESTS);
+        let (local, remote) = ((decoder.work_ahead.prefill + lacking) / rate, remote_tokens / rate + OVERHEAD_SECONDS);
+        let stall = lacking / rate * decoder.work_ahead.requests.clamp(1.0, MAX_STALLED_REQUESTS);
         let to_target = self.ttft_target_for(request).map(|target| (request.started + target - now).as_secs_f64());
         let to_target = to_target.filter(|seconds| *seconds >= local).unwrap_or(f64::INFINITY);
         let affordable = (local + stall.max(min_allowance)).min(to_target);
         if remote > affordable {
+            if self.backends.in_flight() > 0 {
+                self.record_unmet_demand(now);
+            }
             return Err(HandoffResult::Slower);
         }
         let wait = Duration::try_from_secs_f64(WAIT_FACTOR * affordable).unwrap_or(Duration::MAX);

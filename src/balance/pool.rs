@@ -17,6 +17,7 @@ use tokio::{
 
 pub use self::{lease::Lease, registry::Pools};
 use super::{
+    backend_set::TransferOutcome,
     backend_state::BackendState,
     grant::{Decision, SlotGrant},
     refusal::Refusal,
@@ -203,6 +204,10 @@ impl Pool {
         min_tokens: MinTokens,
     ) -> Result<Instant, HandoffResult> {
         self.scheduler.lock().weigh_handoff(request, decoder, min_tokens, Instant::now())
+    }
+
+    pub fn record_transfer(self: &Arc<Self>, engine: BackendId, outcome: TransferOutcome) {
+        self.update(|scheduler, now, _| scheduler.backends.record_transfer(engine, outcome, now));
     }
 
     pub fn count_handoff(&self, result: HandoffResult) {

@@ -30,7 +30,7 @@ const HEAT_DECAY_REQUESTS_PER_BACKEND: f64 = 64.0;
 /// This much heat may be coincidence, and does not count as popularity.
 const HEAT_NOISE: f64 = 2.0;
 
-/// A backend's number in the prefix index. It is stable across reloads, and is reused once the backend has left.
+/// A rank's number in the prefix index. It is stable across reloads, and is reused once the backend has left.
 pub type CacheIndex = usize;
 
 /// What is known about one chunk, which stands for the whole prefix that ends with it.

@@ -45,7 +45,7 @@ pub enum BackendReport {
 /// What has been detected of an engine's size. The figures are for all its ranks together, and `None` if it does not say.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct EngineSize {
-    /// Its data-parallel ranks, as the pool's `ranks` allows.
+    /// Its data-parallel ranks.
     pub ranks: Option<u32>,
     /// How many requests it runs at once.
     pub slots: Option<u32>,

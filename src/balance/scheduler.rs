@@ -149,6 +149,11 @@ impl<W> Scheduler<W> {
         self.waiter_count() as f64 + f64::from(self.backends.in_flight()) + refused.ceil()
     }
 
+    /// Counts a request that went elsewhere for want of room here.
+    pub(super) fn record_unmet_demand(&mut self, now: Instant) {
+        self.refused.add(1.0, now);
+    }
+
     /// This gateway's work on the pool, in flight and queued, for the gateways in front of it.
     pub fn workload(&self, now: Instant) -> LoadReport {
         let (sent, queued) = (self.backends.workload(now), self.queued() as f64);

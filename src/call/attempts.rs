@@ -80,6 +80,12 @@ impl Attempts {
         });
     }
 
+    /// Spends an attempt on a backend that may have failed, and avoids that from now on.
+    pub fn record_suspect(&self, backend: BackendId, now: Instant) {
+        self.record_cancelled();
+        self.0.lock().failed.push(FailedAttempt { backend, not_before: now });
+    }
+
     /// Spends an attempt that was cancelled because another answered first.
     pub fn record_cancelled(&self) {
         let log = &mut *self.0.lock();

@@ -18,9 +18,13 @@ use self::activity::BackendActivity;
 pub use crate::protocol::metrics::{BackendLoad, EngineGauges, LoadReport, ModelId};
 use crate::{
     policy,
-    policy::{ClientTls, Endpoint, Engine, ProviderConfig},
+    policy::{ClientTls, Endpoint, Engine, HandoffProtocol, PrefillConfig, ProviderConfig},
     protocol::{
-        engine::EngineProfile, headers, model_list::ModelEntry, server_info::ServerInfo, stream_options::UsageRequest,
+        engine::EngineProfile,
+        headers,
+        model_list::ModelEntry,
+        server_info::{DisaggregationMode, ServerInfo},
+        stream_options::UsageRequest,
     },
     runtime::hash::xxh3_64,
 };
@@ -129,6 +133,13 @@ impl Backend {
 
     pub fn profile(&self) -> &'static EngineProfile {
         EngineProfile::of(self.engine())
+    }
+
+    /// How it takes a handoff, as a decoder. `None` if it takes none.
+    pub fn handoff_protocol(&self, config: &PrefillConfig) -> Option<HandoffProtocol> {
+        let mode = self.server_info.lock().and_then(|info| info.disaggregation_mode);
+        let configured = Some(config.protocol).filter(|protocol| *protocol != HandoffProtocol::Auto);
+        configured.or(self.profile().handoff).filter(|_| mode != Some(DisaggregationMode::Unified))
     }
 
     /// The most that it accepts in `stream_options`. `None` until that is known.

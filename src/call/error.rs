@@ -37,6 +37,7 @@ pub enum Code {
     CircuitOpen,
     Draining,
     StoreUnavailable,
+    IssuerUnavailable,
     BackendTimeout,
     LoopDetected,
     /// An engine found fault with the request. Its own reply goes to the caller.
@@ -76,6 +77,7 @@ impl Code {
             Self::CircuitOpen => ("circuit_open", S::SERVICE_UNAVAILABLE, F::Refusal),
             Self::Draining => ("draining", S::SERVICE_UNAVAILABLE, F::Refusal),
             Self::StoreUnavailable => ("store_unavailable", S::SERVICE_UNAVAILABLE, F::Refusal),
+            Self::IssuerUnavailable => ("issuer_unavailable", S::SERVICE_UNAVAILABLE, F::Refusal),
             Self::BackendTimeout => ("backend_timeout", S::GATEWAY_TIMEOUT, F::Backend),
             Self::LoopDetected => ("loop_detected", S::LOOP_DETECTED, F::Refusal),
             Self::EngineRefused => ("engine_refused", S::BAD_REQUEST, F::Caller),

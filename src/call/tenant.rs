@@ -61,6 +61,16 @@ pub struct Caller {
     pub settings: Arc<policy::TenantConfig>,
     pub priority: Priority,
     pub owner: Owner,
+    pub credential: Option<CredentialName>,
+}
+
+/// Which of its tenant's credentials a caller used, as far as that may be logged.
+#[derive(Debug, Clone)]
+pub enum CredentialName {
+    /// The `name` of an API key.
+    Key(Arc<str>),
+    /// A token's claim, or a name in a client certificate.
+    Subject(Arc<str>),
 }
 
 /// The scope of stored state, such as cached responses and idempotency keys: a hash of the tenant's name or, without

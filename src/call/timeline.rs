@@ -25,7 +25,7 @@ use crate::{
         RoutingHints,
         backend::Backend,
         error::{Code, Error},
-        tenant::{Caller, TenantName},
+        tenant::{Caller, CredentialName, TenantName},
     },
     policy::Priority,
     protocol::route::Route,
@@ -42,6 +42,7 @@ pub struct RequestRecord {
     pub trace: TraceContext,
     pub started: Instant,
     pub tenant: Option<TenantName>,
+    pub credential: Option<CredentialName>,
     pub priority: Priority,
     pub upload: UploadState,
     pub request: Option<RequestSummary>,
@@ -208,6 +209,7 @@ impl Timeline {
             trace,
             started,
             tenant: None,
+            credential: None,
             priority: Priority::default(),
             upload: UploadState::Skipped,
             request: None,
@@ -243,6 +245,7 @@ impl Timeline {
     pub fn authenticated(&self, caller: &Caller) {
         let record = &mut *self.0.lock();
         (record.tenant, record.priority) = (caller.tenant.name.clone(), caller.priority);
+        record.credential.clone_from(&caller.credential);
     }
 
     /// The path is one that `server.passthrough` lists.

@@ -4,6 +4,7 @@ use std::{
     future::poll_fn,
     net::IpAddr,
     ops::{Deref, DerefMut},
+    sync::Arc,
     task::{Context, Poll},
 };
 
@@ -16,13 +17,32 @@ use super::reply::ReadTimeout;
 /// What the server hands to the stack.
 pub type HttpRequest = http::Request<RequestBody>;
 
+/// The other end of a caller's connection.
+#[derive(Debug, Clone)]
+pub struct Peer {
+    pub address: IpAddr,
+    /// The names in its client certificate, which the handshake has verified.
+    pub certificate: Option<Arc<[String]>>,
+}
+
+impl Peer {
+    pub fn certificate_names(&self) -> &[String] {
+        self.certificate.as_deref().unwrap_or_default()
+    }
+}
+
+impl From<IpAddr> for Peer {
+    fn from(address: IpAddr) -> Self {
+        Self { address, certificate: None }
+    }
+}
+
 /// An [`Upload`] of any type, to which it dereferences.
 pub struct RequestBody(Box<dyn Upload>);
 
 /// A request's body, and all else that the stack needs of the caller's connection.
 pub trait Upload: Send + Sync {
-    /// The address that the connection came from.
-    fn peer(&self) -> IpAddr;
+    fn peer(&self) -> &Peer;
 
     /// When the request's first byte arrived.
     fn started(&self) -> Instant;

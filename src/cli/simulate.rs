@@ -120,6 +120,8 @@ fn fleets(
     if counts.is_empty() && !prefill.backends.is_empty() && args.sessions.is_none() {
         counts.push(prefill.backends.len());
     }
+    counts.sort_unstable();
+    counts.dedup();
     if counts.len() > MAX_SPLITS {
         return Err(format!("at most {MAX_SPLITS} numbers of --prefill-engines can be compared"));
     }

@@ -50,7 +50,7 @@ impl InMemoryGateway {
             serve: Box::new(move |stream, peer| {
                 Box::pin(connection::serve(
                     stream,
-                    peer,
+                    peer.into(),
                     ConnectionSlot::detached(),
                     stack.clone(),
                     Some(drain.clone()),

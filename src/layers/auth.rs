@@ -1,5 +1,7 @@
 //! Authentication: finds which tenant is calling. It refuses unknown callers, and routes that are not served.
 
+mod credentials;
+mod jwt;
 pub mod registry;
 
 use std::sync::Arc;
@@ -66,6 +68,12 @@ impl Authenticate {
         }
         Ok(caller)
     }
+}
+
+fn invalid_credential(message: String) -> Error {
+    let mut error = Error::new(Code::InvalidApiKey, message);
+    error.headers.insert(header::WWW_AUTHENTICATE, HeaderValue::from_static("Bearer"));
+    error
 }
 
 fn requested_priority(headers: &HeaderMap) -> Result<Option<Priority>, Error> {

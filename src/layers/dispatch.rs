@@ -67,12 +67,12 @@ impl Dispatch {
                 Ok(reply) => Ok(reply),
                 Err(LegError::Decode(error)) => Err(error),
                 Err(LegError::Prefill(error)) => {
-                    lease.release(LeaseOutcome::failed(Fault::Refusal));
+                    lease.release(LeaseOutcome::UNUSED);
                     return Err(error);
                 }
             }
         } else {
-            attempt::record_sent(&attempt, lease.grant.sent_at());
+            attempt::record_sent(call, &attempt.backend, lease.grant.sent_at());
             attempt::send(attempt, &lease, next).await
         };
         if lease.grant.backend.provider.is_some() {

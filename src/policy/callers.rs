@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::{
     address::Subnet,
     decode::present,
-    key::ApiKey,
+    key::{ApiKey, KeyConfig},
     pattern::Pattern,
     text_value::Shorthand,
     units::{AtLeast, Count, Rate, Weight},
@@ -24,7 +24,10 @@ use super::{
 pub struct TenantConfig {
     /// The tenant's API keys, in plain text or as `sha256:` and 64 hexadecimal digits.
     #[serde(deserialize_with = "present")]
-    pub api_keys: Option<Vec<ApiKey>>,
+    pub api_keys: Option<Vec<Shorthand<ApiKey, KeyConfig>>>,
+    /// The identities that are this tenant: a token's claim, or a name in a client certificate. They may hold `*`.
+    #[serde(deserialize_with = "present")]
+    pub subjects: Option<Vec<Pattern>>,
     /// The models that the tenant may use. All by default.
     #[serde(deserialize_with = "present")]
     pub models: Option<Vec<Pattern>>,
@@ -39,14 +42,14 @@ pub struct TenantConfig {
 }
 
 impl TenantConfig {
-    pub fn keys(&self) -> &[ApiKey] {
-        self.api_keys.as_deref().unwrap_or_default()
+    pub fn keys(&self) -> impl Iterator<Item = &KeyConfig> {
+        self.api_keys.iter().flatten().map(|key| &**key)
     }
 
-    /// Whether callers must present an API key. True for an empty list too, so that revoking the last key does not let
+    /// Whether callers must prove who they are. True for an empty list too, so that revoking the last key does not let
     /// the identity header select this tenant.
-    pub fn needs_key(&self) -> bool {
-        self.api_keys.is_some()
+    pub fn needs_credential(&self) -> bool {
+        self.api_keys.is_some() || self.subjects.is_some()
     }
 
     pub fn may_use_pool(&self, pool: &str) -> bool {

@@ -26,7 +26,7 @@ pub struct ServerTls {
     /// The PEM file of the private key.
     key: PathBuf,
     /// A PEM file of certificate authorities. If set, every caller needs a client certificate from one of them.
-    client_ca: Option<PathBuf>,
+    pub(super) client_ca: Option<PathBuf>,
     #[serde(skip)]
     pub config: LoadedConfig<rustls::ServerConfig>,
 }

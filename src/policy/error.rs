@@ -55,6 +55,10 @@ impl ConfigError {
         self
     }
 
+    pub(super) fn line_mut(&mut self) -> &mut Option<usize> {
+        &mut self.line
+    }
+
     /// Adds the enclosing key to the path.
     pub fn under_key(mut self, key: &str) -> Self {
         self.keys.push(key.escape_debug().to_string());

@@ -16,38 +16,66 @@ use crate::runtime::{descriptors, hash::xxh3_64};
 
 const MAX_POLICY_MIB: usize = 16;
 
-/// Each file that a policy refers to, with its content hash, or `None` if it could not be read.
+/// What a policy was read from.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct WatchedFiles(BTreeMap<PathBuf, Option<u64>>);
+pub struct WatchedFiles {
+    /// Each file, with its content hash, or `None` if it could not be read.
+    hashes: BTreeMap<PathBuf, Option<u64>>,
+    /// Each glob pattern, with the files that it matched.
+    listings: BTreeMap<String, Vec<PathBuf>>,
+}
 
 impl WatchedFiles {
     pub(super) fn read(&mut self, path: &Path) -> Result<String, String> {
         decode(&self.read_and_hash(path).map_err(|error| error.to_string())?)
     }
 
+    /// The files that `pattern` matches, from `folder`, in order of their names. A plain path is returned whether or not it exists.
+    pub(super) fn list(&mut self, folder: &Path, pattern: &str) -> Result<Vec<PathBuf>, String> {
+        if !pattern.contains(['*', '?', '[']) {
+            return Ok(vec![folder.join(pattern)]);
+        }
+        let pattern = Path::new(&glob::Pattern::escape(&folder.to_string_lossy())).join(pattern);
+        self.list_matches(&pattern.to_string_lossy())
+    }
+
+    fn list_matches(&mut self, pattern: &str) -> Result<Vec<PathBuf>, String> {
+        // Editors keep their working copies in hidden files, and Kubernetes the versions of a `ConfigMap`.
+        let options = glob::MatchOptions { require_literal_leading_dot: true, ..glob::MatchOptions::new() };
+        let listing = self.listings.entry(pattern.to_owned()).or_default();
+        let matches =
+            glob::glob_with(pattern, options).map_err(|error| format!("is not a valid pattern: {}", error.msg))?;
+        *listing = matches.collect::<Result<_, _>>().map_err(|error| error.to_string())?;
+        listing.retain(|path| !path.is_dir());
+        Ok(listing.clone())
+    }
+
     fn read_and_hash(&mut self, path: &Path) -> io::Result<Vec<u8>> {
         let bytes = read_bytes(path, MAX_POLICY_MIB);
-        self.0.insert(path.to_owned(), bytes.as_deref().ok().map(xxh3_64));
+        self.hashes.insert(path.to_owned(), bytes.as_deref().ok().map(xxh3_64));
         bytes
     }
 
     /// Whether every file that is in both sets has the same hash in each.
     pub fn is_consistent_with(&self, other: &Self) -> bool {
-        self.0.iter().all(|(path, hash)| other.0.get(path).is_none_or(|other| other == hash))
+        self.hashes.iter().all(|(path, hash)| other.hashes.get(path).is_none_or(|other| other == hash))
     }
 
     /// Hashes the same files again. `None` if the process is out of file descriptors, which must not look like a
     /// change.
     pub fn reread(&self) -> Option<Self> {
         let mut files = Self::default();
-        let is_out_of_descriptors =
-            self.0.keys().any(|path| files.read_and_hash(path).is_err_and(|error| descriptors::are_exhausted(&error)));
+        let is_out_of_descriptors = self
+            .hashes
+            .keys()
+            .any(|path| files.read_and_hash(path).is_err_and(|error| descriptors::are_exhausted(&error)));
+        self.listings.keys().for_each(|pattern| drop(files.list_matches(pattern)));
         (!is_out_of_descriptors).then_some(files)
     }
 
     /// Whether all are regular files. A pipe can be read only once, so it cannot be watched.
     pub fn are_regular(&self) -> bool {
-        self.0.keys().all(|path| path.is_file())
+        self.hashes.keys().all(|path| path.is_file())
     }
 }
 

@@ -4,12 +4,49 @@ use std::{
     fmt,
     hash::{Hash, Hasher},
     str::FromStr,
+    sync::Arc,
+    time::{Duration, SystemTime},
 };
 
+use schemars::JsonSchema;
+use serde::Deserialize;
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
-use super::text_value::text_value;
+use super::text_value::{invalid, text_value};
+
+/// One of a tenant's API keys.
+#[derive(Debug, Clone, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields)]
+#[schemars(rename = "Key")]
+pub struct KeyConfig {
+    pub key: ApiKey,
+    /// What the log calls it.
+    pub name: Option<Arc<str>>,
+    /// The last day on which it is accepted, in UTC, or the time at which it stops being.
+    pub expires: Option<Expiry>,
+}
+
+impl From<ApiKey> for KeyConfig {
+    fn from(key: ApiKey) -> Self {
+        Self { key, name: None, expires: None }
+    }
+}
+
+/// The first moment at which a key is refused.
+#[derive(Debug, Clone, Copy)]
+pub struct Expiry(pub SystemTime);
+text_value!(Expiry, "a date, or a time in UTC", "2099-06-30", "string");
+
+impl FromStr for Expiry {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let day_end =
+            || humantime::parse_rfc3339(&format!("{text}T00:00:00Z")).map(|start| start + Duration::from_hours(24));
+        humantime::parse_rfc3339_weak(text).or_else(|_| day_end()).map(Self).map_err(|_| invalid::<Self>(text))
+    }
+}
 
 /// The SHA-256 digest of an API key, compared in constant time.
 #[derive(Clone, Copy)]

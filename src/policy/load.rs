@@ -1,4 +1,4 @@
-//! The last stage of reading a policy: loads the TLS files that it names, fills in what a provider implies,
+//! The last stage of reading a policy: loads the certificates and keys that it names, fills in what a provider implies,
 //! and records where relative paths start.
 
 use std::sync::Arc;
@@ -6,6 +6,8 @@ use std::sync::Arc;
 use super::{
     certificates::{TlsError, TlsLoader},
     error::ConfigError,
+    expand::OnMissing,
+    jwt::KeySet,
     schema::Settings,
     yaml::YamlNode,
 };
@@ -29,6 +31,30 @@ pub fn load_referenced_files(
             // Discovery yields IP addresses, which certificates rarely list, so the discovered name is verified instead.
             tls.server_name = tls.server_name.take().or_else(|| discover.as_ref()?.server_name());
             loader.load_client(tls).map_err(|error| locate(&["pools", name], error))?;
+        }
+    }
+    for issuer in &mut settings.jwt {
+        let locate = |problem| root.error_at(&["jwt"], problem);
+        if let Some(tls) = &mut issuer.tls {
+            loader.load_client(tls).map_err(|(key, problem)| locate(format!("`tls.{key}`: {problem}")))?;
+        }
+        if issuer.jwks_url().unwrap_or(&issuer.issuer).starts_with("http://")
+            && issuer.jwks.is_some() == issuer.jwks_url().is_some()
+        {
+            loader.warnings.push(format!(
+                "the keys of `{}` are fetched without TLS, so the network could forge them",
+                issuer.issuer
+            ));
+        }
+        let Some(path) =
+            issuer.jwks.as_ref().filter(|_| issuer.jwks_url().is_none()).map(|file| loader.folder.join(file))
+        else {
+            continue;
+        };
+        if loader.missing == OnMissing::Reject || path.exists() {
+            let keys = loader.files.read(&path).and_then(|text| KeySet::parse(text.as_bytes()));
+            issuer.keys =
+                Some(Arc::new(keys.map_err(|problem| locate(format!("cannot use {}: {problem}", path.display())))?));
         }
     }
     let store = settings.store.as_mut().and_then(|store| store.tls.as_mut());

@@ -76,6 +76,7 @@ impl PoolConfig {
             // A warm-up request has no decoder to hand over to.
             warmup: WarmupConfig { prefixes: AtLeast(0), ..self.warmup },
             prefill: None,
+            is_prefill: true,
             fallback: Vec::new(),
             ..self.clone()
         })

@@ -16,6 +16,7 @@ use super::{
     certificates::{ClientTls, ServerTls},
     decode::present,
     discover::DiscoveryConfig,
+    jwt::JwtConfig,
     key::ApiKey,
     pattern,
     pattern::{Pattern, UrlPath},
@@ -37,6 +38,9 @@ pub struct Settings {
     /// The version of the policy format.
     #[serde(default, rename = "version")]
     _version: PolicyVersion,
+    /// More files with `tenants`, `pools`, `aliases` or `routes`. They may hold `*`, and start at this file's folder.
+    #[serde(default, rename = "include")]
+    _include: Vec<String>,
     #[serde(default)]
     pub server: ServerConfig,
     /// Groups of engines that serve the same models, by name.
@@ -53,6 +57,9 @@ pub struct Settings {
     /// A header that names the tenant, from callers that are trusted to set it.
     #[serde(default, deserialize_with = "present")]
     pub identity: Option<IdentityConfig>,
+    /// The issuers whose tokens name a tenant.
+    #[serde(default)]
+    pub jwt: Vec<JwtConfig>,
     /// Who may call, by name. Without this section, anyone may.
     #[serde(default, deserialize_with = "present")]
     pub tenants: Option<IndexMap<Arc<str>, Arc<TenantConfig>>>,
@@ -201,6 +208,9 @@ pub struct PoolConfig {
     pub ranks: Ranks,
     #[serde(deserialize_with = "present")]
     pub prefill: Option<PrefillConfig>,
+    /// Whether these are the prefill engines of another pool.
+    #[serde(skip)]
+    pub is_prefill: bool,
     pub queue: QueueConfig,
     pub timeouts: TimeoutsConfig,
     pub health: HealthConfig,
@@ -229,6 +239,7 @@ impl Default for PoolConfig {
             sessions: SessionAdmission::Auto,
             ranks: Ranks::Auto,
             prefill: None,
+            is_prefill: false,
             queue: QueueConfig::default(),
             timeouts: TimeoutsConfig::default(),
             health: HealthConfig::default(),

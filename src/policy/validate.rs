@@ -1,5 +1,6 @@
 //! Cross-field validation: the checks that concern more than one value.
 
+mod identity;
 mod routing;
 
 use std::collections::{HashMap, HashSet};
@@ -9,7 +10,7 @@ use super::{
     callers::TenantConfig,
     error::ConfigError,
     pattern::Pattern,
-    prefill::PrefillConfig,
+    prefill::{HandoffProtocol, PrefillConfig},
     schema::{Engine, PoolConfig, Routing, Settings},
     yaml::{YamlNode, YamlValue},
 };
@@ -27,7 +28,9 @@ pub fn validate(settings: &Settings, root: &YamlNode) -> Result<(), ConfigError>
     validator.aliases()?;
     validator.cache()?;
     validator.connections()?;
-    validator.tenants()
+    validator.tenants()?;
+    validator.issuers()?;
+    validator.subjects()
 }
 
 struct Validator<'a> {
@@ -157,11 +160,24 @@ impl Validator<'_> {
                 return self
                     .reject(&section, format!("is called `{own_name}` in metrics, as is another pool; rename that"));
             }
-            if matches!(pool.engine, Engine::LlamaCpp) {
-                return self.reject(&section, "needs vLLM or SGLang; llama.cpp cannot hand a request over");
-            }
             if !self.is_resolved(&["pools", name]) {
                 continue;
+            }
+            let settings = pool.prefill.clone().unwrap_or_default();
+            let contradiction = match (pool.engine, settings.protocol) {
+                (Engine::LlamaCpp, _) | (Engine::OpenAi, HandoffProtocol::Auto) => {
+                    Some("needs an `engine` that can hand a request over: vLLM or SGLang")
+                }
+                (Engine::Vllm, HandoffProtocol::Sglang) | (Engine::Sglang, HandoffProtocol::Nixl) => Some(
+                    "has the `protocol` of another `engine`; `nixl` is vLLM's, whatever SGLang uses for its transfers",
+                ),
+                (Engine::Vllm, _) | (_, HandoffProtocol::Nixl) if settings.bootstrap_port.is_some() => {
+                    Some("has a `bootstrap_port`, which only SGLang uses")
+                }
+                _ => None,
+            };
+            if let Some(problem) = contradiction {
+                return self.reject(&section, problem);
             }
             let is_decoder = |url: &&Endpoint| pool.backends.iter().any(|member| member.url == **url);
             if let Some(url) = prefill.backends.iter().map(|member| &member.url).find(is_decoder) {
@@ -277,8 +293,14 @@ impl Validator<'_> {
         let mut owners = HashMap::new();
         for (name, tenant) in self.settings.listed_tenants() {
             let (keys, allowed) = (["tenants", name, "api_keys"], ["tenants", name, "pools"]);
+            let mut own = HashSet::new();
+            if self.is_resolved(&keys)
+                && tenant.keys().any(|key| !own.insert(key.key) && (key.name.is_some() || key.expires.is_some()))
+            {
+                return self.reject(&keys, "has a key twice, so its `name` or `expires` is ambiguous");
+            }
             for key in tenant.keys() {
-                if let Some(owner) = owners.insert(key, name).filter(|owner| *owner != name)
+                if let Some(owner) = owners.insert(key.key, name).filter(|owner| *owner != name)
                     && self.is_resolved(&keys)
                 {
                     return self.reject(&keys, format!("tenant `{owner}` has one of these keys too"));

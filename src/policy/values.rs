@@ -106,7 +106,7 @@ pub enum Ranks {
     Off,
     Fixed(u32),
 }
-text_value!(Ranks, "`auto`, `off` or a number from 1 to 1024", "auto", ["string", "integer", "boolean"]);
+text_value!(Ranks, "`auto`, `off` or a number from 1 to 1024", "8", ["string", "integer", "boolean"]);
 
 impl Ranks {
     pub const MAX: u32 = 1024;

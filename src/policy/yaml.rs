@@ -77,6 +77,16 @@ impl YamlNode {
         path.iter().rfold(ConfigError::new(problem).at_line(line), |error, key| error.under_key(key))
     }
 
+    /// Takes the value of one of this section's keys, and leaves it empty.
+    pub fn take(&mut self, key: &str) -> Self {
+        let YamlValue::Map(entries) = &mut self.value else { return Self::default() };
+        entries
+            .iter_mut()
+            .find(|entry| entry.key == key)
+            .map(|entry| std::mem::take(&mut entry.node))
+            .unwrap_or_default()
+    }
+
     /// Puts `node` at `path`, creating sections as needed. A scalar or list on the way is left for decoding to report.
     pub fn set(&mut self, path: &[&str], node: Self) {
         let [key, rest @ ..] = path else {

@@ -55,7 +55,7 @@ pub struct ScannedRequest {
     pub adapters: Vec<String>,
     /// It has llama.cpp's `lora`, which chooses adapters by numbers that no list of names can bind.
     pub picks_adapters_by_id: bool,
-    /// It names a data-parallel rank, which only a trusted caller may do.
+    /// It chooses a data-parallel rank, which only a trusted caller may do.
     pub picks_rank: bool,
     /// It offers the model at least one tool.
     pub has_tools: bool,
@@ -210,7 +210,8 @@ fn scan_json(route: Route, body: &[u8]) -> Result<ScannedRequest, String> {
         control_removals: removals.collect(),
         adapters: found.adapters,
         picks_adapters_by_id: found.picks_adapters_by_id,
-        picks_rank: found.picks_rank,
+        // Unless it is told another, SGLang takes the prefill engine's rank from the number of the room.
+        picks_rank: found.picks_rank || found.has_bootstrap_room && !found.names_prefill_rank,
         has_tools: found.has_tools,
         may_be_silent: found.hides_output || found.has_tools && !found.forbids_tools,
         is_background: found.is_background,

@@ -17,12 +17,15 @@ pub struct ServerInfo {
 
 /// An engine's part in prefill/decode disaggregation.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum DisaggregationMode {
     /// It does both itself, and takes no handoff.
     #[serde(rename = "null")]
     Unified,
+    Prefill,
+    Decode,
     #[serde(other)]
-    Disaggregated,
+    Other,
 }
 
 impl ServerInfo {

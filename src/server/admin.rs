@@ -47,7 +47,7 @@ pub async fn serve(stream: impl Io + 'static, peer: IpAddr, slot: ConnectionSlot
             Ok::<_, Infallible>(route(&app, request).await.unwrap_or_else(respond_with_error))
         }
     });
-    connection::serve(stream, peer, slot, service, None).await;
+    connection::serve(stream, peer.into(), slot, service, None).await;
 }
 
 async fn route(app: &App, request: Request<RequestBody>) -> Result<AdminResponse, AdminError> {

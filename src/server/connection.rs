@@ -7,7 +7,6 @@ mod watched;
 
 use std::{
     future::poll_fn,
-    net::IpAddr,
     pin::{Pin, pin},
     sync::Arc,
     task::Poll,
@@ -36,7 +35,7 @@ use self::{
 };
 use super::acceptor::ConnectionSlot;
 use crate::{
-    call::{HttpRequest, RequestBody, drain::Drain},
+    call::{HttpRequest, Peer, RequestBody, drain::Drain},
     protocol::headers,
     runtime::{cancellation::CancellationToken, timer::poll_until},
     upstream::net::Io,
@@ -73,13 +72,13 @@ where
 /// Serves the connection to its end. With a `drain`, it closes gracefully once that stops taking requests.
 pub async fn serve<S: HttpService>(
     stream: impl Io + 'static,
-    peer: IpAddr,
+    peer: Peer,
     slot: ConnectionSlot,
     stack: S,
     drain: Option<Arc<Drain>>,
 ) {
     let (downstream, streams) = (slot.connection.clone(), StreamExecutor::default());
-    let service = service_fn(|request| exchange(request, peer, &downstream, &streams, stack.clone()));
+    let service = service_fn(|request| exchange(request, peer.clone(), &downstream, &streams, stack.clone()));
     let mut stream = WatchedStream::new(stream, slot);
     let serving = async {
         let is_http2 = stream.starts_with(*b"PRI ").await;
@@ -132,7 +131,7 @@ async fn drive<C: Future>(
 /// Serves one request.
 fn exchange<S: HttpService>(
     request: Request<Incoming>,
-    peer: IpAddr,
+    peer: Peer,
     connection: &Arc<DownstreamConnection>,
     streams: &StreamExecutor,
     stack: S,

@@ -10,6 +10,11 @@ use tokio::{
     time::{Instant, timeout},
 };
 use tokio_rustls::{TlsAcceptor, server::TlsStream};
+use x509_cert::{
+    Certificate,
+    der::Decode,
+    ext::pkix::{SubjectAltName, name::GeneralName},
+};
 
 use crate::upstream::net;
 
@@ -37,6 +42,22 @@ pub async fn accept(mut stream: TcpStream, peer: IpAddr, config: Arc<ServerConfi
             .ok()
     };
     timeout(HANDSHAKE_TIMEOUT, handshake).await.ok()?
+}
+
+/// The URIs, DNS names and e-mail addresses in the caller's certificate, or its common name if it has no alternative names.
+pub fn certificate_names(stream: &TlsStream<TcpStream>) -> Option<Arc<[String]>> {
+    let certificate = Certificate::from_der(stream.get_ref().1.peer_certificates()?.first()?).ok()?;
+    let certificate = certificate.tbs_certificate();
+    let Some((_, SubjectAltName(names))) = certificate.get_extension().ok()? else {
+        return Some([certificate.subject().common_name().ok()??.value().into_owned()].into());
+    };
+    let text = |name| match name {
+        GeneralName::UniformResourceIdentifier(name) | GeneralName::DnsName(name) | GeneralName::Rfc822Name(name) => {
+            Some(name.to_string())
+        }
+        _ => None,
+    };
+    Some(names.into_iter().filter_map(text).collect())
 }
 
 fn log_failure(peer: IpAddr, problem: &str) {

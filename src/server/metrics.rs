@@ -82,6 +82,14 @@ impl StatusMetrics {
                 store.failures,
             )?;
         }
+        let stale = self.gauge_family(
+            "sluicegate_issuer_stale",
+            "Whether a JWT issuer's keys cannot be fetched, so that the last known ones are used.",
+            &["issuer"],
+        )?;
+        for issuer in &status.issuers {
+            stale.with_label_values(&[&issuer.issuer]).set(issuer.problem.is_some().into());
+        }
         let results = [("ok", reloads.applied), ("failed", reloads.failed)];
         self.counters_by_label("sluicegate_policy_reloads_total", "Readings of a changed policy.", "result", results)?;
         let dropped = [

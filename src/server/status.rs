@@ -17,6 +17,7 @@ use crate::{
     policy::PrefillConfig,
     store::StoreStatus,
     telemetry::SpanExporter,
+    upstream::issuer::IssuerStatus,
 };
 
 #[derive(Debug, Serialize)]
@@ -26,6 +27,7 @@ pub struct GatewayStatus {
     pub stage: Stage,
     pub warnings: Vec<String>,
     pub store: Option<StoreStatus>,
+    pub issuers: Vec<IssuerStatus>,
     pub in_flight: usize,
     pub buffered_bytes: usize,
     pub reloads: ReloadStatus,
@@ -100,6 +102,7 @@ impl GatewayStatus {
             stage: app.drain.stage(),
             warnings: current.policy.warnings.clone(),
             store: current.store.as_ref().map(|store| store.client.status()),
+            issuers: current.tenants.issuers().map(|issuer| issuer.status()).collect(),
             in_flight: app.drain.in_flight(),
             buffered_bytes: app.buffers.used(),
             reloads: app.reloads.lock().clone(),

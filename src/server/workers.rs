@@ -14,7 +14,7 @@ use std::{
 use tokio::{net::TcpStream, runtime, sync::oneshot};
 
 use super::{acceptor::Acceptor, connection, handshake};
-use crate::{app::App, server::listener::Listener, stack, upstream::net::Io};
+use crate::{app::App, call::Peer, server::listener::Listener, stack, upstream::net::Io};
 
 /// Dropping this ends the threads, and with them every connection.
 pub struct Workers {
@@ -64,14 +64,17 @@ impl Workers {
                     acceptor.refuse(stream);
                     return None;
                 }
-                let stream: Box<dyn Io> = match tls {
+                let (stream, certificate): (Box<dyn Io>, _) = match tls {
                     Some(config) => {
                         let mut handshake = Box::pin(handshake::accept(stream, peer, config));
-                        Box::new(Box::pin(connection::guard(handshake.as_mut(), &slot.connection)).await??)
+                        let stream =
+                            Box::new(Box::pin(connection::guard(handshake.as_mut(), &slot.connection)).await??);
+                        let names = handshake::certificate_names(&stream);
+                        (stream, names)
                     }
-                    None => Box::new(stream),
+                    None => (Box::new(stream), None),
                 };
-                connection::serve(stream, peer, slot, stack, Some(drain)).await;
+                connection::serve(stream, Peer { address: peer, certificate }, slot, stack, Some(drain)).await;
                 Some(())
             });
         });

@@ -8,7 +8,10 @@ use serde::{Serialize, Serializer};
 
 use super::finished::Finished;
 use crate::{
-    call::timeline::{AttemptRecord, CacheResult, HandoffResult, PhaseTotals},
+    call::{
+        tenant::CredentialName,
+        timeline::{AttemptRecord, CacheResult, HandoffResult, PhaseTotals},
+    },
     stats::millis,
 };
 
@@ -27,6 +30,10 @@ struct AccessLogLine<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     error: Option<&'a str>,
     tenant: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    key: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    subject: Option<&'a str>,
     priority: &'static str,
     model: Option<&'a str>,
     stream: bool,
@@ -79,6 +86,8 @@ pub fn write_line(buffer: &mut Vec<u8>, finished: &Finished<'_>, totals: &PhaseT
         outcome: finished.outcome(),
         error: finished.failure().map(|failure| &*failure.message),
         tenant: record.tenant.as_ref().map(|name| &*name.actual),
+        key: if let Some(CredentialName::Key(name)) = &record.credential { Some(name) } else { None },
+        subject: if let Some(CredentialName::Subject(name)) = &record.credential { Some(name) } else { None },
         priority: record.priority.name(),
         model: request.and_then(|request| request.model.as_deref()),
         stream: request.is_some_and(|request| request.stream),

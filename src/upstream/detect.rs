@@ -3,7 +3,7 @@
 use std::{io, sync::atomic::Ordering::Relaxed};
 
 use bytes::Bytes;
-use http::StatusCode;
+use http::{Response, StatusCode};
 
 use super::monitor::BackendMonitor;
 use crate::{
@@ -14,7 +14,7 @@ use crate::{
         engine::{EngineProfile, RankSource},
         metrics,
         model_list::ModelList,
-        server_info::{self, ServerInfo},
+        server_info::{self, DisaggregationMode, ServerInfo},
     },
 };
 
@@ -38,7 +38,10 @@ pub async fn probe(monitor: &BackendMonitor, configured: Engine) -> Option<()> {
     *monitor.backend.models.lock() = models.data;
     if monitor.backend.profile().ranks == Some(RankSource::ServerInfo) && !monitor.backend.is_gateway() {
         let info = fetch_server_info(monitor).await.ok()?;
-        *monitor.backend.server_info.lock() = info;
+        let mode = |info: Option<ServerInfo>| info?.disaggregation_mode;
+        if mode(std::mem::replace(&mut *monitor.backend.server_info.lock(), info)) != mode(info) {
+            mode(info).inspect(|mode| check_role(monitor, *mode));
+        }
     }
     monitor.report(BackendReport::Size(fetch_size(monitor).await.ok()?));
     _ = monitor.backend.activity.detected.set(());
@@ -77,7 +80,7 @@ async fn fetch_size(monitor: &BackendMonitor) -> io::Result<EngineSize> {
     let wants_capacity = policy.sessions == SessionAdmission::Auto
         && profile.metrics.as_ref().is_some_and(|metrics| metrics.kv_capacity.is_some());
     let wants_metrics = wants_capacity || rank_source == Some(RankSource::Metrics);
-    let text = if wants_metrics { monitor.get("/metrics").await?.into_body() } else { Bytes::new() };
+    let text = if wants_metrics { get_unless_failing(monitor, "/metrics").await?.into_body() } else { Bytes::new() };
     let text = String::from_utf8_lossy(&text);
     let in_metrics = metrics::count_ranks(&text);
     let reported = match rank_source {
@@ -86,8 +89,7 @@ async fn fetch_size(monitor: &BackendMonitor) -> io::Result<EngineSize> {
         None => None,
     };
     monitor.backend.reported_ranks.store(reported.unwrap_or(0), Relaxed);
-    let ranks = if let Ranks::Fixed(count) = policy.ranks { Some(count) } else { reported };
-    let ranks = ranks.filter(|count| (1..=Ranks::MAX).contains(count));
+    let ranks = reported.filter(|count| (1..=Ranks::MAX).contains(count));
     // The ranks that are missing from the metrics are as large as the others.
     let scale =
         ranks.filter(|_| in_metrics > 0).map_or(1.0, |ranks| (f64::from(ranks) / f64::from(in_metrics)).max(1.0));
@@ -95,10 +97,38 @@ async fn fetch_size(monitor: &BackendMonitor) -> io::Result<EngineSize> {
     Ok(EngineSize { ranks, slots, kv_tokens })
 }
 
+/// Warns of an SGLang engine that was started for another role than the policy gives it.
+fn check_role(monitor: &BackendMonitor, mode: DisaggregationMode) {
+    let policy = monitor.pool.policy();
+    let fits = match mode {
+        DisaggregationMode::Prefill => policy.is_prefill || policy.trust_callers,
+        DisaggregationMode::Decode => !policy.is_prefill && (policy.prefill.is_some() || policy.trust_callers),
+        DisaggregationMode::Unified | DisaggregationMode::Other => !policy.is_prefill,
+    };
+    if !fits {
+        tracing::warn!(
+            pool = &*monitor.pool.name,
+            backend = monitor.backend.url,
+            ?mode,
+            "the engine's `--disaggregation-mode` does not fit its place in the policy"
+        );
+    }
+}
+
+/// A passing failure is an error, so that the last reading stays.
+async fn get_unless_failing(monitor: &BackendMonitor, path: &str) -> io::Result<Response<Bytes>> {
+    let response = monitor.get(path).await?;
+    if matches!(response.status().as_u16(), 429 | 500 | 502..) {
+        Err(io::Error::other(response.status().to_string()))
+    } else {
+        Ok(response)
+    }
+}
+
 /// `None` if the engine has no such route, or wants a key that the pool lacks.
 async fn fetch_server_info(monitor: &BackendMonitor) -> io::Result<Option<ServerInfo>> {
     for path in server_info::PATHS {
-        let response = monitor.get(path).await?;
+        let response = get_unless_failing(monitor, path).await?;
         if response.status() != StatusCode::NOT_FOUND {
             return Ok(ServerInfo::parse(response.body()));
         }

@@ -2,7 +2,7 @@
 //! objects.
 
 mod api;
-mod kubeconfig;
+
 mod slices;
 
 use std::{net::SocketAddr, sync::Arc, time::Duration};

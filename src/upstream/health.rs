@@ -57,8 +57,10 @@ pub async fn run(monitor: &BackendMonitor) {
         };
         match &health {
             _ if health == current => {}
-            BackendHealth::Down(problem) => tracing::warn!(backend = monitor.backend.url, problem, "backend is down"),
-            _ => tracing::info!(backend = monitor.backend.url, "backend is up"),
+            BackendHealth::Down(problem) => {
+                tracing::warn!(pool = &*monitor.pool.name, backend = monitor.backend.url, problem, "backend is down")
+            }
+            _ => tracing::info!(pool = &*monitor.pool.name, backend = monitor.backend.url, "backend is up"),
         }
         if health == BackendHealth::Up && current != BackendHealth::Up {
             warm_up(monitor).await;

@@ -11,7 +11,7 @@ use super::{detect, monitor::BackendMonitor};
 use crate::{
     balance::{BackendReport, WarmupRequest},
     call::backend::Backend,
-    protocol::headers,
+    protocol::{headers, server_info::DisaggregationMode},
     upstream::net,
 };
 
@@ -29,6 +29,15 @@ async fn send_all(monitor: &BackendMonitor, requests: Vec<Arc<WarmupRequest>>) -
     let Backend { id, endpoint, credential, tls, .. } = &*monitor.backend;
     // Each rank has a cache of its own, so they must be known first.
     detect::probe(monitor, monitor.pool.policy().engine).await;
+    // Such an engine serves no plain request.
+    if monitor
+        .backend
+        .server_info
+        .lock()
+        .is_some_and(|info| info.disaggregation_mode == Some(DisaggregationMode::Decode))
+    {
+        return Ok(());
+    }
     for warmup in requests {
         let sends = monitor.pool.rank_names(*id).into_iter().map(|rank| {
             let mut request = net::post(endpoint, &warmup.path, credential.as_ref(), warmup.body.clone());

@@ -104,6 +104,8 @@ async fn callers_cannot_supply_transfer_parameters() {
     for (protocol, name) in [(Nixl, "kv_transfer_params"), (Sglang, "bootstrap_host"), (Sglang, "bootstrap_room")] {
         let fleet = SplitFleet::start(protocol, &[""], &[""], json!({})).await;
         fleet.gate.post(CHAT, &with(long(1), name, "x")).await.assert_error(400, "invalid_request", name);
+        let nested = with(long(1), "vllm_xargs", json!({"kv_transfer_params": "x"}));
+        fleet.gate.post(CHAT, &nested).await.assert_error(400, "invalid_request", "vllm_xargs");
         let harmless = with(with(long(1), name, Value::Null), "disagg_prefill_dp_rank", 5);
         assert_eq!(fleet.gate.post(CHAT, &harmless).await.status, 200);
         assert_eq!(fleet.decoders[0].counts().imported, 1);
@@ -149,6 +151,7 @@ async fn without_a_working_prefill_engine_a_nixl_decoder_does_it_all() {
     assert_eq!(fleet.gate.post(CHAT, &long("down")).await.status, 200);
     assert_eq!(fleet.handoffs().await, json!({"failed": 3, "unavailable": 1}));
     assert_eq!(fleet.gate.admin("/readyz").await.status, 200);
+    assert!(fleet.prefill_status().await["demand"].as_f64() > Some(0.0));
     fleet.assert_idle().await;
 }
 
@@ -180,6 +183,7 @@ async fn sglang_without_a_prefill_engine_is_refused_at_once_and_may_fall_back() 
     fleet.gate.net().kill("p0");
     sleep(secs(3)).await;
     fleet.gate.chat().await.assert_error(503, "no_backend", "pool `p/prefill`");
+    assert_eq!(fleet.gate.ask("GET", "/health").await.status, 503);
     assert_eq!((fleet.decoders[0].counts().requests, &fleet.gate.backend(0).await["failures"]), (0, &json!(0)));
     let split = "{backends: d0, prefill: {backends: p0}, fallback: [{pool: q}]}";
     fleet.gate.core.reload(&format!("pools: {{p: {split}, q: {{backends: reference, models: other}}}}"));
@@ -275,6 +279,89 @@ async fn prefill_engines_are_discovered_and_keep_their_own_affinity_across_reloa
     assert_eq!(tally(gate.log().iter().map(|record| record["prefill_backend"].as_str().unwrap())).len(), 2);
 }
 
+#[tokio::test(start_paused = true)]
+async fn a_prefill_engine_that_dies_with_many_legs_costs_no_request_and_no_decoder() {
+    for protocol in Protocol::ALL {
+        let policy = pool(json!({"retry": {"attempts": 2}, "prefill": {"min_tokens": 0}}));
+        let fleet = SplitFleet::start(protocol, &["--prefill-rate 2000", ""], &[""], policy).await;
+        let callers: Vec<_> =
+            (0..12).map(|user| fleet.gate.post(CHAT, &with(long(user), "stream", true)).spawn()).collect();
+        sleep(ms(100)).await;
+        fleet.gate.net().kill("p0");
+        assert!(try_join_all(callers).await.unwrap().iter().all(|answer| answer.text().ends_with(DONE)));
+        assert_eq!(fleet.gate.backend(0).await["failures"], 0, "{protocol:?}");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn sglang_tries_another_prefill_engine_if_the_decoder_cannot_reach_one() {
+    let policy = pool(json!({"breaker": {"failures": 2}, "prefill": {"routing": "round_robin"}}));
+    let fleet = SplitFleet::start(Sglang, &["", ""], &[""], policy).await;
+    // It answers neither its leg in time, nor a decoder properly.
+    fleet.gate.net().mock(
+        "p0",
+        [Script::ok().after(secs(300)), Script::bare(404), Script::ok().after(secs(300)), Script::bare(404)],
+    );
+    for user in 0..6 {
+        assert_eq!(fleet.gate.post(CHAT, &long(user)).await.status, 200);
+    }
+    let engine = fleet.prefill_status().await["backends"][0].take();
+    assert_eq!(
+        [&engine["failures"], &engine["breaker"], &fleet.gate.backend(0).await["failures"]],
+        [&json!(2), &json!("open"), &json!(0)]
+    );
+    fleet.assert_idle().await;
+}
+
+#[tokio::test(start_paused = true)]
+async fn one_decoder_that_cannot_fetch_does_not_shut_the_prefill_engine_out() {
+    let policy = pool(json!({"routing": "round_robin", "breaker": {"failures": 1}}));
+    let fleet = SplitFleet::start(Nixl, &[""], &["--fault status=500,every=2", ""], policy).await;
+    fleet.gate.net().ask("d0", "POST", CHAT).body(chat("hi").to_string()).await;
+    for user in 0..6 {
+        assert_eq!(fleet.gate.post(CHAT, &long(user)).await.status, 200);
+    }
+    assert_eq!(fleet.handoffs().await, json!({"handed_off": 3, "failed": 3}));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_prefill_that_falls_back_is_booked_on_its_decoder_and_a_refused_one_is_not() {
+    let fleet = SplitFleet::start(Nixl, &["--fault status=500"], &[""], json!({})).await;
+    let caller = fleet.gate.post(CHAT, &with(long(1), "stream", true)).spawn();
+    sleep(ms(100)).await;
+    assert_eq!(fleet.gate.backend(0).await["awaiting_first_token"], 1);
+    caller.await.unwrap();
+
+    let fleet = SplitFleet::start(Nixl, &[""], &["--fault status=503,first=1"], json!({})).await;
+    assert_eq!(fleet.gate.post(CHAT, &long(1)).await.status, 200);
+    assert_eq!(fleet.handoffs().await, json!({"handed_off": 2}));
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hedge_avoids_the_slow_prefill_engine() {
+    for protocol in Protocol::ALL {
+        let policy = pool(json!({"retry": {"hedge_after": "500ms"}, "prefill": {"routing": "round_robin"}}));
+        let fleet = SplitFleet::start(protocol, &["--fault stall", ""], &[""], policy).await;
+        assert!(fleet.gate.post(CHAT, &with(long(1), "stream", true)).await.text().ends_with(DONE));
+        let record = fleet.gate.last_record();
+        assert!(record["prefill_backend"] == "http://p1" && record["ttft_ms"].as_f64() < Some(800.0), "{record}");
+        fleet.assert_idle().await;
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_sidecar_that_refuses_a_leg_is_named_as_the_cause() {
+    for (decoder, prefill, blamed) in [("sidecar", "b", 0), ("b", "sidecar", 1)] {
+        let net = Net::default();
+        drop(["a", "b"].map(|name| net.engine(name, "--kv-transfer nixl")));
+        let _sidecar = net.named_gate("sidecar", "pools: {p: {backends: a}}").await;
+        let gate = net.gate(&format!("pools: {{p: {{backends: {decoder}, prefill: {{backends: {prefill}}}}}}}")).await;
+        assert_eq!(gate.post(CHAT, &long(1)).await.status, 200);
+        assert!(gate.last_record()["failures"][0]["error"].as_str().unwrap().contains("sidecar's own policy"));
+        assert_eq!(gate.status().await["pools"]["p"]["prefill"]["backends"][0]["failures"], blamed);
+    }
+}
+
 #[test]
 fn mistakes_in_the_section_are_named() {
     for (prefill, message) in [
@@ -286,6 +373,7 @@ fn mistakes_in_the_section_are_named() {
         ("{backends: b, min_tokens: -1}", "`auto` or a number of tokens"),
         ("{backends: b, bootstrap_port: 0}", "from 1 to 65535"),
         ("{backends: b, ranks: 0}", "from 1 to 1024"),
+        ("{backends: b, protocol: nixl, bootstrap_port: 1}", "only SGLang uses"),
     ] {
         let error =
             format!("pools: {{p: {{backends: a, prefill: {prefill}}}}}").parse::<sluicegate::Policy>().unwrap_err();

@@ -122,6 +122,25 @@ async fn requests_on_a_rank_that_is_dropped_are_counted_until_they_end() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn ranks_do_not_come_and_go_with_each_reading() {
+    let (gate, _) = simulated("--ranks 2", "pools: {p: {backends: a, ranks: 3, routing: round_robin}}").await;
+    try_join_all((0..3).map(|_| gate.chat().spawn())).await.unwrap();
+    assert_eq!(gate.log().iter().filter(|record| record["rank"].is_null()).count(), 1);
+    sleep(secs(50)).await;
+    assert_eq!(ranks(&gate).await.len(), 2);
+
+    let (gate, mock) = one("engine: vllm", [Script::ok()]).await;
+    for page in [
+        Script::json(200, "vllm:num_requests_waiting{engine=\"0\"} 0\nvllm:num_requests_waiting{engine=\"1\"} 0"),
+        Script::bare(503),
+    ] {
+        mock.page("/metrics", page);
+        sleep(secs(50)).await;
+        assert_eq!(ranks(&gate).await.len(), 2);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn an_error_that_only_quotes_a_refusal_changes_nothing() {
     let quote = "data_parallel_rank 0 is out of range, data_parallel_rank 1 is out of range";
     let (gate, mock) = one("ranks: 2", [Script::json(400, json!({"error": {"message": quote}}).to_string())]).await;
@@ -140,6 +159,13 @@ async fn only_a_trusted_caller_chooses_its_own_rank() {
         assert_eq!(mock.last().header(RANK), by_member);
         gate.post(CHAT, &with(chat("hi"), "priority", 7)).await;
         assert_eq!(mock.last().header(RANK), Some("0"));
+        if trust {
+            let leg = with(chat("hi"), "bootstrap_room", 7);
+            gate.post(CHAT, &leg).await;
+            assert_eq!(mock.last().header(RANK), None, "SGLang goes by the room");
+            gate.post(CHAT, &with(leg, "disagg_prefill_dp_rank", 1)).await;
+            assert!(mock.last().header(RANK).is_some());
+        }
     }
 }
 

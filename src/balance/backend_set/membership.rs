@@ -7,12 +7,7 @@ use tokio::time::Instant;
 
 use super::BackendSet;
 use crate::{
-    balance::{
-        backend_state::BackendState,
-        rank_state::RankState,
-        report::{BackendHealth, EngineSize},
-        sessions::WorkingSet,
-    },
+    balance::{backend_state::BackendState, rank_state::RankState, report::BackendHealth, sessions::WorkingSet},
     call::backend::Backend,
     policy::{BackendConfig, Concurrency, Endpoint, PoolConfig, Ranks},
 };
@@ -84,10 +79,9 @@ impl BackendSet {
         }
     }
 
-    /// Applies what has been learned of the size of the backend at `position`.
-    pub(super) fn set_size(&mut self, position: usize, size: EngineSize, now: Instant) {
-        let state = &mut self.states[position];
-        state.size = size;
+    /// Applies a change in what is known of the size of the backend at `position`.
+    pub(super) fn resize(&mut self, position: usize, now: Instant) {
+        let state = &self.states[position];
         if rank_count(state, &self.policy) == state.rank_count {
             state.rank_positions.clone().for_each(|rank| share_capacity(state, &mut self.ranks[rank], &self.policy));
         } else {
@@ -140,7 +134,13 @@ impl BackendSet {
 
 /// How many ranks to route to. If a fixed limit would leave some without a slot, the engine chooses among them itself.
 fn rank_count(state: &BackendState, policy: &PoolConfig) -> u32 {
-    let count = state.size.ranks.filter(|_| policy.ranks != Ranks::Off).unwrap_or(1).max(1);
+    let wanted = match policy.ranks {
+        Ranks::Auto => state.size.ranks.unwrap_or(1),
+        // A gateway chooses among its engine's ranks itself.
+        Ranks::Fixed(count) if !state.backend.is_gateway() => count,
+        Ranks::Fixed(_) | Ranks::Off => 1,
+    };
+    let count = wanted.min(state.missing_rank.unwrap_or(u32::MAX)).max(1);
     if matches!(policy.concurrency, Concurrency::Fixed(limit) if limit < count) { 1 } else { count }
 }
 

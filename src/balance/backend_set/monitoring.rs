@@ -10,10 +10,10 @@ use crate::{
         backend_state::BackendState,
         concurrency_limit::QueueReading,
         rank_state::RankState,
-        report::{BackendHealth, BackendReport, EngineSize, ScrapePlan, WarmupRequest},
+        report::{BackendHealth, BackendReport, ScrapePlan, WarmupRequest},
     },
     call::backend::{BackendId, BackendLoad, EngineGauges, LoadReport},
-    policy::Concurrency,
+    policy::{Concurrency, Ranks},
 };
 
 /// How often a backend that is in use is scraped, unless it is near its limit or the pool is large.
@@ -78,19 +78,25 @@ impl BackendSet {
                 let is_down = matches!(health, BackendHealth::Down(_));
                 state.set_health(health, now);
                 if is_down {
+                    state.missing_rank = None;
                     self.forget_caches(position);
                 }
             }
-            BackendReport::Size(size) => self.set_size(position, size, now),
+            BackendReport::Size(size) => {
+                // Under a fixed number, a rank that was refused stays so until the engine has changed.
+                state.missing_rank.take_if(|_| self.policy.ranks == Ranks::Auto || size.ranks != state.size.ranks);
+                state.size = size;
+                self.resize(position, now);
+            }
             BackendReport::NoSuchRank(number) => {
-                // Its figures were for the ranks that it had before. The next detection finds the new ones.
                 if number < state.rank_count {
                     tracing::warn!(
                         backend = state.backend.url,
                         rank = number,
                         "the engine has no such data-parallel rank"
                     );
-                    self.set_size(position, EngineSize { ranks: Some(number), ..EngineSize::default() }, now);
+                    state.missing_rank = Some(number);
+                    self.resize(position, now);
                 }
             }
             BackendReport::Models { listed, adapters } => {

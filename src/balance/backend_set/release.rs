@@ -68,14 +68,6 @@ impl BackendSet {
         opened
     }
 
-    /// Applies the outcome of an attempt whose slot was freed earlier, with a neutral verdict. Returns whether it opened the
-    /// backend's breaker.
-    pub fn judge(&mut self, grant: &SlotGrant, outcome: LeaseOutcome, now: Instant) -> bool {
-        let Some(position) = self.position(grant.backend.id) else { return false };
-        self.states[position].counters.failures += u64::from(outcome.is_failure);
-        self.update_breakers(position, grant, outcome, now)
-    }
-
     /// Whether an attempt was abandoned on a backend that has been silent for too long.
     fn shows_stall(&mut self, position: usize, grant: &SlotGrant, outcome: LeaseOutcome, now: Instant) -> bool {
         let (stall, timeouts) = (&mut self.states[position].breaker.stall, self.policy.timeouts);
@@ -112,7 +104,9 @@ impl BackendSet {
             rank.cache_usage.add(input, predicted, cached);
         }
 
-        let prefill_tokens = cached.map_or(grant.prefill_tokens, |cached| (input as f64 - cached as f64).max(0.0));
+        let prefill_tokens = cached.map_or(if grant.is_handed_off { 0.0 } else { grant.prefill_tokens }, |cached| {
+            (input as f64 - cached as f64).max(0.0)
+        });
         let expected_ttft = prefill_tokens / rate;
         let ttft = first_token.map(|at| (at - grant.sent_at()).as_secs_f64());
         let decode_seconds = ((now - grant.sent_at()).as_secs_f64() - ttft.unwrap_or(expected_ttft)).max(0.0);

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::Pool;
-use crate::balance::{BreakerVerdict, LeaseOutcome, SlotGrant};
+use crate::balance::{LeaseOutcome, SlotGrant};
 
 /// A slot on a backend, which is freed when this is dropped. Without [`release`](Self::release), the attempt counts as
 /// abandoned: neither for nor against the backend.
@@ -11,12 +11,11 @@ pub struct Lease {
     pool: Arc<Pool>,
     pub grant: SlotGrant,
     outcome: LeaseOutcome,
-    is_slot_free: bool,
 }
 
 impl Lease {
     pub(super) fn new(pool: Arc<Pool>, grant: SlotGrant) -> Self {
-        Self { pool, grant, outcome: LeaseOutcome::ABANDONED, is_slot_free: false }
+        Self { pool, grant, outcome: LeaseOutcome::ABANDONED }
     }
 
     pub fn pool(&self) -> &Arc<Pool> {
@@ -26,6 +25,13 @@ impl Lease {
     /// Records that another engine is to prefill the request.
     pub fn record_handoff(&mut self) {
         self.pool.update(|scheduler, now, _| scheduler.backends.record_handoff(&mut self.grant, now));
+    }
+
+    /// Undoes [`record_handoff`](Self::record_handoff), if that was called: the backend is to prefill the request after all.
+    pub fn cancel_handoff(&mut self, is_stream: bool) {
+        if self.grant.is_handed_off {
+            self.pool.update(|scheduler, now, _| scheduler.backends.cancel_handoff(&mut self.grant, is_stream, now));
+        }
     }
 
     /// Records that the engine has begun to answer, which closes its breaker if this attempt is the probe.
@@ -45,15 +51,6 @@ impl Lease {
         move || pool.update(|scheduler, now, _| scheduler.backends.record_first_token(slot, now))
     }
 
-    /// Frees the slot of an attempt that has ended well so far, and leaves the breaker's verdict to [`release`](Self::release).
-    /// A prefill engine has done its job only once a decoder has its KV cache.
-    pub fn free_slot(&mut self, outcome: LeaseOutcome) {
-        let outcome = LeaseOutcome { verdict: BreakerVerdict::Neutral, ..outcome };
-        if !std::mem::replace(&mut self.is_slot_free, true) {
-            self.pool.update(|scheduler, now, _| scheduler.release(&self.grant, outcome, now));
-        }
-    }
-
     /// Frees the slot, and tells the scheduler how the attempt ended.
     pub fn release(mut self, outcome: LeaseOutcome) {
         self.outcome = outcome;
@@ -62,14 +59,7 @@ impl Lease {
 
 impl Drop for Lease {
     fn drop(&mut self) {
-        let has_opened = self.pool.update(|scheduler, now, _| {
-            if self.is_slot_free {
-                scheduler.backends.judge(&self.grant, self.outcome, now)
-            } else {
-                scheduler.release(&self.grant, self.outcome, now)
-            }
-        });
-        if has_opened {
+        if self.pool.update(|scheduler, now, _| scheduler.release(&self.grant, self.outcome, now)) {
             tracing::warn!(pool = &*self.pool.name, backend = self.grant.backend.url, "circuit breaker opened");
         }
     }

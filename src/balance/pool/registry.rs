@@ -8,10 +8,10 @@ use tokio::time::Instant;
 use super::Pool;
 use crate::{
     call::{
-        backend::{BackendLoad, LoadReport},
+        backend::{Backend, BackendLoad, LoadReport},
         error::{Code, Error},
     },
-    policy::{PoolConfig, PrefillConfig, Settings},
+    policy::{HandoffProtocol, PoolConfig, PrefillConfig, Settings},
 };
 
 /// The pools of one policy, by name.
@@ -74,8 +74,21 @@ impl Pools {
         })
     }
 
+    /// Whether some backend would be sent a request. A decoder that serves no plain request needs a prefill engine too.
     pub fn any_usable(&self) -> bool {
         let now = Instant::now();
-        self.iter().any(|pool| pool.scheduler.lock().backends.states().iter().any(|state| state.serves_anyone(now)))
+        let has_usable = |pool: &Pool, can_prefill: bool| {
+            let backends = &pool.scheduler.lock().backends;
+            let needs_prefill = |backend: &Backend| {
+                backends.policy.prefill.as_ref().and_then(|config| backend.handoff_protocol(config))
+                    == Some(HandoffProtocol::Sglang)
+            };
+            backends
+                .states()
+                .iter()
+                .any(|state| state.serves_anyone(now) && (can_prefill || !needs_prefill(&state.backend)))
+        };
+        self.iter()
+            .any(|pool| has_usable(pool, self.prefill_of(&pool.name).is_none_or(|engines| has_usable(engines, true))))
     }
 }

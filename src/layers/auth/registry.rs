@@ -1,21 +1,26 @@
-//! The tenants of one policy, and the lookup of a request's tenant by its API key or identity header.
+//! The tenants of one policy, and the lookup of a request's tenant by its credential or identity header.
 
-use std::{collections::HashMap, net::IpAddr, sync::Arc, time::Duration};
+use std::{sync::Arc, time::Duration};
 
 use dashmap::DashMap;
-use http::{HeaderMap, header};
+use http::HeaderMap;
 use indexmap::IndexMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
+use super::{
+    credentials::{Credentials, presented_keys},
+    invalid_credential,
+};
 use crate::{
     call::{
+        Peer,
         error::{Code, Error},
         tenant::{Account, Caller, Owner, Tenant, TenantName},
     },
     policy,
-    policy::{ApiKey, IdentityConfig, Settings},
-    protocol::headers,
+    policy::{IdentityConfig, Settings},
+    upstream::issuer::Issuer,
 };
 
 /// The policy entry that is the template for unlisted tenants.
@@ -32,8 +37,7 @@ pub struct TenantRegistry {
     /// The tenant that all callers share if the policy has no `tenants`.
     anonymous: Caller,
     listed: IndexMap<Arc<str>, Caller>,
-    /// The index in `listed` of each key's tenant.
-    keys: HashMap<ApiKey, usize>,
+    credentials: Credentials,
     unlisted: Arc<UnlistedTenants>,
 }
 
@@ -60,7 +64,8 @@ impl TenantRegistry {
         let overall = before.map(|registry| registry.overall.clone()).unwrap_or_default();
         overall.configure(&policy.limits, now);
         let unlisted = before.map(|registry| registry.unlisted.clone()).unwrap_or_default();
-        let (mut listed, mut keys) = (IndexMap::new(), HashMap::new());
+        let credentials = Credentials::new(&policy, before.map(|registry| &registry.credentials));
+        let mut listed = IndexMap::new();
         for (name, settings) in policy.listed_tenants() {
             let tenant = before.and_then(|registry| registry.listed.get(name)).map_or_else(
                 || {
@@ -70,7 +75,7 @@ impl TenantRegistry {
                 |caller| caller.tenant.clone(),
             );
             tenant.account.configure(&settings.limits, now);
-            keys.extend(settings.keys().iter().map(|key| (*key, listed.len())));
+
             listed.insert(name.clone(), caller(tenant, settings));
         }
         let template = listed.get(DEFAULT_TENANT);
@@ -83,7 +88,7 @@ impl TenantRegistry {
             || caller(Tenant::new(None, Arc::default()), &Arc::default()),
             |registry| registry.anonymous.clone(),
         );
-        Self { policy, overall, anonymous, listed, keys, unlisted }
+        Self { policy, overall, anonymous, listed, credentials, unlisted }
     }
 
     pub fn policy(&self) -> &Arc<Settings> {
@@ -94,19 +99,27 @@ impl TenantRegistry {
         self.listed.iter().map(|(name, caller)| (name, &*caller.tenant.account))
     }
 
+    pub fn issuers(&self) -> impl Iterator<Item = &Arc<Issuer>> {
+        self.credentials.issuers()
+    }
+
     pub fn unlisted(&self) -> usize {
         self.unlisted.tenants.len()
     }
 
-    /// Identifies the caller. An API key takes precedence over the identity header, except that the key of `default`
-    /// may name an unlisted tenant. An unknown key is ignored, since SDKs refuse to run without sending some key.
-    pub fn find(&self, headers: &HeaderMap, peer: IpAddr, now: Instant) -> Result<Caller, Error> {
+    /// Identifies the caller. A credential takes precedence over the identity header, except that one of `default` may
+    /// name an unlisted tenant. An unknown key is ignored, since SDKs refuse to run without sending some key.
+    pub fn find(&self, headers: &HeaderMap, peer: &Peer, now: Instant) -> Result<Caller, Error> {
         if self.policy.tenants.is_none() {
             let owner = Owner::credential(presented_keys(headers).next().unwrap_or_default());
             return Ok(Caller { owner, ..self.anonymous.clone() });
         }
-        let keyed = presented_keys(headers).find_map(|key| self.listed.get_index(*self.keys.get(&ApiKey::of(key))?));
-        let identity = self.policy.identity.as_ref().filter(|identity| identity.trusts(peer));
+        let proven = match self.credentials.prove(headers, peer.certificate_names()) {
+            Err(Some(error)) => return Err(error),
+            proven => proven.ok(),
+        };
+        let keyed = proven.as_ref().and_then(|proven| self.listed.get_index(proven.position));
+        let identity = self.policy.identity.as_ref().filter(|identity| identity.trusts(peer.address));
         let named = identity.map(|identity| name_in_header(identity, headers)).transpose()?.flatten();
         let found = match (keyed, identity.zip(named)) {
             (_, Some((identity, name)))
@@ -115,32 +128,35 @@ impl TenantRegistry {
                 let template = self
                     .listed
                     .get(DEFAULT_TENANT)
-                    .filter(|template| keyed.is_some() || !template.settings.needs_key());
+                    .filter(|template| keyed.is_some() || !template.settings.needs_credential());
                 template.map(|template| self.unlisted.get_or_insert(template, name, identity, now))
             }
             (Some((_, caller)), _) => Some(caller.clone()),
-            (None, named) => {
-                named.and_then(|(_, name)| self.listed.get(name)).filter(|caller| !caller.settings.needs_key()).cloned()
-            }
+            (None, named) => named
+                .and_then(|(_, name)| self.listed.get(name))
+                .filter(|caller| !caller.settings.needs_credential())
+                .cloned(),
         };
-        found.ok_or_else(|| self.refusal(headers, named.is_some()))
+        let found = found.ok_or_else(|| self.refusal(headers, peer, named.is_some()))?;
+        Ok(Caller { credential: proven.and_then(|proven| proven.credential), ..found })
     }
 
-    fn refusal(&self, headers: &HeaderMap, is_named: bool) -> Error {
+    fn refusal(&self, headers: &HeaderMap, peer: &Peer, is_named: bool) -> Error {
         let header = self.policy.identity.as_ref().map(|identity| &identity.header.0);
         let message = match header {
-            Some(header) if is_named => format!("the tenant in `{header}` is not known, or needs its API key"),
+            Some(header) if is_named => format!("the tenant in `{header}` is not known, or needs its API key or token"),
             Some(header) if headers.contains_key(header) => {
                 format!(
                     "`{header}` is empty, or is not accepted from this address (`identity.trusted_from`), and no known API key was sent"
                 )
             }
+            _ if let Some(name) = peer.certificate_names().first() => format!(
+                "no known API key was sent, and no tenant's `subjects` has the certificate's name `{name:.200}`"
+            ),
             _ if presented_keys(headers).next().is_some() => "the API key is not one of this gateway's".to_owned(),
             _ => "an API key is needed, as `Authorization: Bearer KEY` or `x-api-key: KEY`".to_owned(),
         };
-        let mut error = Error::new(Code::InvalidApiKey, message);
-        error.headers.insert(header::WWW_AUTHENTICATE, header::HeaderValue::from_static("Bearer"));
-        error
+        invalid_credential(message)
     }
 }
 
@@ -174,17 +190,7 @@ impl UnlistedTenants {
 
 fn caller(tenant: Arc<Tenant>, settings: &Arc<policy::TenantConfig>) -> Caller {
     let owner = Owner::tenant(tenant.name.as_ref().map_or("", |name| &name.actual));
-    Caller { tenant, settings: settings.clone(), priority: settings.priority, owner }
-}
-
-/// The API keys in `Authorization: Bearer` and `x-api-key`, in that order.
-fn presented_keys(headers: &HeaderMap) -> impl Iterator<Item = &[u8]> {
-    let bearer = headers.get(header::AUTHORIZATION).and_then(|value| {
-        let (scheme, key) = value.as_bytes().split_at_checked("bearer ".len())?;
-        scheme.eq_ignore_ascii_case(b"bearer ").then_some(key)
-    });
-    let keys = bearer.into_iter().chain(headers.get(headers::API_KEY).map(header::HeaderValue::as_bytes));
-    keys.map(<[u8]>::trim_ascii).filter(|key| !key.is_empty())
+    Caller { tenant, settings: settings.clone(), priority: settings.priority, owner, credential: None }
 }
 
 /// The tenant's name in the identity header. A repeated header is refused, because one value could be the caller's

@@ -23,28 +23,31 @@ const DEADLINE_SKEW: Duration = Duration::from_millis(20);
 /// Records that `call` has left the queue, and says where it is to go.
 pub fn begin(call: &Call, lease: &Lease) -> Attempt {
     let grant = &lease.grant;
+    let callers_choice = || call.scan.picks_rank || call.headers.contains_key(headers::DATA_PARALLEL_RANK);
+    let rank = grant.rank.filter(|_| !(call.target.pool.trust_callers && callers_choice()));
     let traceparent = call.timeline.dispatched(DispatchRecord {
         at: grant.sent_at(),
         backend: grant.backend.clone(),
-        rank: grant.rank,
+        rank,
         reason: grant.reason.into(),
         predicted_tokens: round_to_u64(grant.prediction.share * call.estimate.input),
         session: grant.session,
         span: new_span_id(),
     });
-    let callers_choice = || call.scan.picks_rank || call.headers.contains_key(headers::DATA_PARALLEL_RANK);
+
     Attempt {
         call: call.clone(),
         backend: grant.backend.clone(),
-        rank: grant.rank.filter(|_| !(call.target.pool.trust_callers && callers_choice())),
+        rank,
         traceparent: traceparent.map(headers::value),
         remote_prefill: None,
     }
 }
 
-/// Records that an engine is about to work on the request, which from then on is charged for its prompt.
-pub fn record_sent(attempt: &Attempt, at: Instant) {
-    attempt.call.attempts.record_sent(SentAttempt { backend: attempt.backend.id, at });
+/// Records that `backend` is about to work on the request. From then on the request is charged for its prompt, and a hedge
+/// would avoid that backend.
+pub fn record_sent(call: &Call, backend: &Backend, at: Instant) {
+    call.attempts.record_sent(SentAttempt { backend: backend.id, at });
 }
 
 /// Sends an attempt. If the engine has no such rank, it is sent again without one.
@@ -54,7 +57,11 @@ pub async fn send(attempt: Attempt, lease: &Lease, next: &impl Handler<Attempt>)
         (Err(error), Some(unranked)) if is_rank_refusal(&error, &lease.grant.backend, unranked.0) => {
             let (rank, attempt) = *unranked;
             let backend = attempt.backend.id;
-            // Only success proves it, since an error may quote whatever the caller wrote.
+            attempt
+                .call
+                .timeline
+                .attempt(|record| record.dispatch.iter_mut().for_each(|dispatch| dispatch.rank = None));
+            // The rank is dropped only if this works: the error may merely have quoted such words from the prompt.
             let reply = Box::pin(next.handle(attempt)).await?;
             lease.pool().report(backend, BackendReport::NoSuchRank(rank));
             Ok(reply)
@@ -63,10 +70,11 @@ pub async fn send(attempt: Attempt, lease: &Lease, next: &impl Handler<Attempt>)
     }
 }
 
-/// On a streamed `/v1/responses`, vLLM refuses a rank by breaking the connection, and does not say why.
+/// Whether `error` says that the engine has no such rank. On a streamed `/v1/responses` vLLM only breaks the connection,
+/// which counts if the engine has reported fewer ranks.
 pub fn is_rank_refusal(error: &Error, backend: &Backend, rank: u32) -> bool {
-    let is_unreported = (1..=rank).contains(&backend.reported_ranks.load(Relaxed));
-    error.is_disconnect && error.fault == Fault::Backend && is_unreported
+    let has_reported_fewer = (1..=rank).contains(&backend.reported_ranks.load(Relaxed));
+    error.is_disconnect && error.fault == Fault::Backend && has_reported_fewer
         || error.engine_body.as_deref().is_some_and(|body| engine::is_rank_refusal(body, rank))
 }
 

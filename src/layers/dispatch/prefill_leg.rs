@@ -4,19 +4,22 @@ use std::sync::Arc;
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Limited};
+use serde_json::value::RawValue;
 use tokio::time::{Instant, timeout_at};
 
 use super::attempt::{self, FailureClassifier};
 use crate::{
-    balance::{Lease, LeaseOutcome, PickRequest, Pool},
+    balance::{BreakerVerdict, Lease, LeaseOutcome, PickRequest, Pool, RequestFingerprint},
     call::{
         Attempt, Attempts, Call, Handler, Request, Target,
+        backend::{Backend, BackendId},
         error::{Code, Error, Fault},
         reply::Reply,
         tenant::SpentTokens,
         timeline::{Purpose, Timeline},
     },
-    protocol::{headers, reply::Usage},
+    policy::HandoffProtocol,
+    protocol::{envelope, handoff, headers, reply::Usage},
 };
 
 /// How many prefill engines one handoff tries, besides those that turn out to be dead.
@@ -24,11 +27,13 @@ const MAX_LEGS: u32 = 2;
 /// A prefill engine's reply has one token, and the ids of the prompt's blocks.
 const MAX_REPLY_BYTES: usize = 8 << 20;
 
-/// What a prefill engine has answered. Its slot is free, and the lease awaits the verdict on the transfer.
+/// What a prefill engine has answered. Its breaker has had no verdict yet, since that depends on the transfer.
 pub struct Prefilled {
-    pub lease: Lease,
+    pub engine: BackendId,
+    pub request: RequestFingerprint,
     pub usage: Usage,
-    pub reply: Bytes,
+    /// Set in the NIXL protocol.
+    pub transfer_params: Option<Box<RawValue>>,
 }
 
 /// The call that the prefill legs of `call` are made from. Its failures are counted apart from those of the decoders.
@@ -75,42 +80,71 @@ impl PrefillLeg {
         Ok(Self { attempt: attempt::begin(call, &lease), lease })
     }
 
-    /// Sends `body`, and reads the whole reply by `until`. With `must_keep_rank`, it is not sent again without its rank.
+    /// Sends `body`, and reads the whole reply by `until`.
     pub async fn send(
         self,
+        protocol: HandoffProtocol,
         body: Bytes,
-        (until, must_keep_rank): (Instant, bool),
+        until: Instant,
         next: impl Handler<Attempt>,
     ) -> Result<Prefilled, Error> {
-        let Self { mut attempt, mut lease } = self;
-        let call = attempt.call.clone();
+        let Self { mut attempt, lease } = self;
+        let (call, engine) = (attempt.call.clone(), lease.grant.backend.clone());
         attempt.call.target = Arc::new(call.target.with_body(&call, body));
         let exchange = async {
-            let reply =
-                if must_keep_rank { next.handle(attempt).await } else { attempt::send(attempt, &lease, &next).await };
-            read(reply?).await
+            // SGLang's other leg names this one's rank, so this one cannot be sent again without it.
+            let reply = match protocol {
+                HandoffProtocol::Sglang => next.handle(attempt).await,
+                _ => attempt::send(attempt, &lease, &next).await,
+            };
+            let (usage, reply) = read(reply.map_err(|error| explain_sidecar(error, &engine))?).await?;
+            let params =
+                (protocol == HandoffProtocol::Nixl).then(|| handoff::transfer_params(&reply).ok_or_else(no_connector));
+            Ok(Prefilled {
+                engine: engine.id,
+                request: lease.grant.fingerprint,
+                usage,
+                transfer_params: params.transpose()?,
+            })
         };
-        match timeout_at(until, exchange).await.unwrap_or_else(|_| Err(timeout_error(&call, &lease))) {
-            Ok((usage, reply)) => {
-                let now = Instant::now();
-                record_end(&call, None);
-                lease.grant.backend.activity.record_progress(now);
-                lease.record_response();
-                lease.first_token_hook()();
-                let spent =
-                    SpentTokens { input: usage.input.map_or(call.estimate.input, |input| input as f64), output: 1.0 };
-                let outcome = LeaseOutcome::complete(spent, usage);
-                lease.free_slot(LeaseOutcome { tokens: Some(spent.total()), first_token: Some(now), ..outcome });
-                Ok(Prefilled { lease, usage, reply })
-            }
-            Err(error) => Err(fail(&call, lease, error)),
-        }
+        let prefilled = match timeout_at(until, exchange).await.unwrap_or_else(|_| Err(timeout_error(&call, &lease))) {
+            Ok(prefilled) => prefilled,
+            Err(error) => return Err(fail(&call, lease, error)),
+        };
+        let (now, input) = (Instant::now(), prefilled.usage.input.map_or(call.estimate.input, |input| input as f64));
+        record_end(&call, None);
+        engine.activity.record_progress(now);
+        lease.first_token_hook()();
+        let outcome = LeaseOutcome::complete(SpentTokens { input, output: 1.0 }, prefilled.usage);
+        lease.release(LeaseOutcome {
+            verdict: BreakerVerdict::Neutral,
+            tokens: Some(input),
+            first_token: Some(now),
+            ..outcome
+        });
+        Ok(prefilled)
+    }
+}
+
+/// An engine sidecar refuses a leg as it would a caller's own transfer parameters. That is no mistake of the caller's.
+pub fn explain_sidecar(error: Error, backend: &Backend) -> Error {
+    let body = error.engine_body.as_deref().filter(|_| backend.is_gateway()).unwrap_or_default();
+    let is_refusal = envelope::error_code(body).is_some_and(|code| code == Code::InvalidRequest.name())
+        && envelope::error_message(body).is_some_and(|message| message.ends_with("`trust_callers`"));
+    if is_refusal {
+        Error::new(
+            Code::BackendFailed,
+            "the engine's sidecar refuses handoffs; set `trust_callers` in the sidecar's own policy",
+        )
+    } else {
+        error
     }
 }
 
 /// Ends the last leg of `call` with `error`, which is returned with who failed and whether another engine is left.
-pub fn fail(call: &Call, lease: Lease, mut error: Error) -> Error {
+fn fail(call: &Call, lease: Lease, mut error: Error) -> Error {
     let (engines, backend, now) = (lease.pool().clone(), lease.grant.backend.id, Instant::now());
+    error.message = error.message.replacen("the engine", "the prefill engine", 1).into();
     record_end(call, Some(&error));
     error.served = Some(attempt::served(call, &lease));
     let outcome = FailureClassifier::new(call, &lease).classify(&error, now);
@@ -143,7 +177,14 @@ fn timeout_error(call: &Call, lease: &Lease) -> Error {
     Error::new(Code::BackendTimeout, "the prefill engine did not answer in the request's time").blaming(Fault::Caller)
 }
 
-fn record_end(call: &Call, error: Option<&Error>) {
+fn no_connector() -> Error {
+    Error::new(
+        Code::BackendFailed,
+        "the prefill engine sent no `kv_transfer_params`; start it with `--kv-transfer-config`",
+    )
+}
+
+pub fn record_end(call: &Call, error: Option<&Error>) {
     call.timeline.attempt(|leg| {
         leg.ended.get_or_insert_with(Instant::now);
         leg.failure = error.map(Into::into);

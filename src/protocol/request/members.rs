@@ -48,6 +48,8 @@ pub struct TopLevelMembers<'a> {
     pub adapters: Vec<String>,
     pub picks_adapters_by_id: bool,
     pub picks_rank: bool,
+    pub names_prefill_rank: bool,
+    pub has_bootstrap_room: bool,
     pub has_tools: bool,
     pub forbids_tools: bool,
     pub hides_output: bool,
@@ -66,7 +68,12 @@ impl<'a> TopLevelMembers<'a> {
         if control == Some(ControlAction::Remove) {
             let (start, value) = (reader.member_start(), reader.value()?);
             let member = start..value.range().end;
-            self.picks_rank |= name.ends_with("_rank") && !value.is_null();
+            match name {
+                _ if value.is_null() => {}
+                "routed_dp_rank" | "data_parallel_rank" => self.picks_rank = true,
+                "disagg_prefill_dp_rank" => self.names_prefill_rank = true,
+                _ => {}
+            }
             if self.control_removals.len() <= MAX_CONTROL_MEMBERS {
                 self.control_removals.push((member, self.has_kept_member));
             }
@@ -82,8 +89,16 @@ impl<'a> TopLevelMembers<'a> {
             "lora" => self.picks_adapters_by_id |= reader.value()?.is_non_empty(),
             _ if control == Some(ControlAction::Refuse) => {
                 let control = (!reader.value()?.is_null()).then(|| name.chars().take(64).collect());
+                self.has_bootstrap_room |= name == "bootstrap_room" && control.is_some();
                 self.engine_control = self.engine_control.take().or(control);
             }
+            // vLLM reads its transfer parameters from here too.
+            "vllm_xargs" => reader.members(|_, name| {
+                if name.ends_with("_transfer_params") {
+                    self.engine_control.get_or_insert_with(|| "vllm_xargs".to_owned());
+                }
+                Ok(())
+            })?,
             "query" | "queries" | "documents" | "items" | "text_1" | "text_2" | "data_1" | "data_2" | "texts"
             | "input" | "inputs" | "messages"
                 if route == Route::Scoring =>

@@ -32,7 +32,7 @@ pub fn check(request: &Request<RequestBody>, server: &ServerConfig) -> Result<()
             (StatusCode::UNAUTHORIZED, "this needs `Authorization: Bearer` with the policy's `server.admin_token`")
         }
         // A service mesh delivers other Pods' requests from elsewhere on loopback, such as 127.0.0.6.
-        None if LOOPBACK_ADDRESSES.contains(&request.body().peer().to_canonical()) => return Ok(()),
+        None if LOOPBACK_ADDRESSES.contains(&request.body().peer().address.to_canonical()) => return Ok(()),
         None => (
             StatusCode::FORBIDDEN,
             "only a caller on loopback (127.0.0.1 or ::1) may do this, unless the policy has `server.admin_token`",

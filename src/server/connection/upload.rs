@@ -1,7 +1,6 @@
 //! A request's body, as it arrives from hyper.
 
 use std::{
-    net::IpAddr,
     pin::Pin,
     task::{Context, Poll, ready},
 };
@@ -14,7 +13,7 @@ use tokio::time::{Instant, timeout};
 use tower::BoxError;
 
 use super::state::{ActiveRequest, HEAD_TIMEOUT};
-use crate::call::{Upload, reply::ReadTimeout};
+use crate::call::{Peer, Upload, reply::ReadTimeout};
 
 /// An unwanted body up to this size is read and discarded, to keep the connection.
 const MAX_DISCARD_BYTES: u64 = 256 << 10;
@@ -25,18 +24,18 @@ pub struct IncomingBody {
     serving: ActiveRequest,
     /// The caller sent `Expect: 100-continue`, and sends no body until it is asked to.
     awaits_continue: bool,
-    peer: IpAddr,
+    peer: Peer,
 }
 
 impl IncomingBody {
-    pub fn new(body: Incoming, serving: ActiveRequest, awaits_continue: bool, peer: IpAddr) -> Self {
+    pub fn new(body: Incoming, serving: ActiveRequest, awaits_continue: bool, peer: Peer) -> Self {
         Self { body: Some(body), serving, awaits_continue, peer }
     }
 }
 
 impl Upload for IncomingBody {
-    fn peer(&self) -> IpAddr {
-        self.peer
+    fn peer(&self) -> &Peer {
+        &self.peer
     }
 
     fn started(&self) -> Instant {

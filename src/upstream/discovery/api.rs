@@ -6,11 +6,11 @@ use bytes::{Bytes, BytesMut};
 use http::{Request, StatusCode};
 use tokio::time::{Instant, timeout, timeout_at};
 
-use super::kubeconfig::ApiAccess;
 use crate::{
     policy::KubernetesService,
     protocol::{envelope, http1::EncodedRequest},
     upstream::{
+        kubeconfig::ApiAccess,
         net,
         net::{Connection, Network},
     },

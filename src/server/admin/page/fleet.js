@@ -18,6 +18,7 @@ export function problems(status) {
     ...status.warnings,
     ...about("The policy was not reloaded", status.reloads.problem),
     ...about("The store", status.store?.problem),
+    ...status.issuers.flatMap(({ issuer, problem }) => about(`The keys of ${issuer}`, problem)),
     ...about("The collector", status.telemetry.collector_problem),
     ...about("The recording", status.telemetry.recording_problem),
     ...withPrefill(Object.entries(status.pools)).flatMap(([name, pool]) => about(`Discovery for ${name}`, pool.discovery?.problem)),
