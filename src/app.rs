@@ -1,6 +1,7 @@
 //! The state that all workers share: the current policy snapshot, what outlives a reload, and the background tasks.
 
 mod background;
+mod books;
 mod drain;
 mod per_snapshot;
 mod reload;
@@ -23,6 +24,7 @@ use tokio::{
 };
 
 pub use self::{
+    books::{Books, UsageStatus},
     per_snapshot::PerSnapshot,
     reload::ReloadStatus,
     supervisor::{SupervisedTasks, Supervisor},
@@ -52,6 +54,7 @@ pub struct App {
     pub response_owners: Arc<ResponseOwners>,
     pub background_reservations: Arc<BackgroundReservations>,
     pub idempotency: Arc<IdempotencyTable>,
+    pub books: Books,
     pub drain: Arc<Drain>,
     pub supervisor: Supervisor,
     /// This gateway's entry in `Via`, under a random name.
@@ -83,7 +86,7 @@ impl Snapshot {
     }
 
     /// Carries state over from `previous`. This cannot fail, so a rejected policy never changes any state.
-    fn new(policy: Arc<Settings>, previous: Option<&Self>, network: &Arc<dyn Network>) -> Arc<Self> {
+    fn new(policy: Arc<Settings>, previous: Option<&Self>, network: &Arc<dyn Network>, books: &Books) -> Arc<Self> {
         policy.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         let store = policy
             .store
@@ -93,6 +96,7 @@ impl Snapshot {
             tenants: Arc::new(TenantRegistry::new(
                 policy.clone(),
                 previous.map(|previous| &*previous.tenants),
+                &books.balances,
                 Instant::now(),
             )),
             retries: Arc::new(RetryBudgets::new(&policy, previous.map(|previous| &*previous.retries))),
@@ -112,6 +116,7 @@ impl Snapshot {
 impl App {
     /// `log` receives the access log.
     pub fn new(policy: Policy, network: Arc<dyn Network>, log: Box<dyn Write + Send>) -> Result<Self, String> {
+        let books = Books::open(&policy.settings)?;
         Ok(Self {
             telemetry: Arc::new(Telemetry::new(&policy.settings, network.clone(), log)?),
             buffers: Arc::default(),
@@ -120,7 +125,8 @@ impl App {
             background_reservations: Arc::default(),
             reloads: Mutex::default(),
             reload_now: Arc::default(),
-            current: watch::Sender::new(Snapshot::new(policy.settings.clone(), None, &network)),
+            current: watch::Sender::new(Snapshot::new(policy.settings.clone(), None, &network, &books)),
+            books,
             initial_policy: policy,
             has_started: AtomicBool::new(false),
             drain: Arc::default(),

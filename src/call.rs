@@ -22,6 +22,7 @@ mod target;
 pub mod tenant;
 pub mod timeline;
 mod upload;
+pub mod usage;
 
 use std::{ops::Deref, sync::Arc};
 

@@ -1,5 +1,6 @@
 //! The `sluicegate` command line: argument parsing, and helpers for the subcommands, each of which has its own file.
 
+mod admin_port;
 mod bench;
 mod check;
 mod demo;
@@ -8,6 +9,7 @@ mod engine;
 mod plan;
 mod serve;
 mod simulate;
+mod usage;
 
 use std::{
     error::Error,
@@ -37,7 +39,9 @@ enum CliCommand {
     /// Run the gateway in front of four simulated engines, with light simulated traffic
     Demo(demo::DemoArgs),
     /// Start draining a running gateway, and return when no request is in flight
-    Drain(drain::DrainArgs),
+    Drain(admin_port::AdminArgs),
+    /// Print the tokens and cost that a running gateway has counted
+    Usage(usage::UsageArgs),
     /// Validate policy files
     Check(check::CheckArgs),
     /// Print the policy's JSON Schema
@@ -60,6 +64,7 @@ pub fn main() -> ExitCode {
         CliCommand::Demo(args) => run_async(demo::run(args)),
         CliCommand::Engine(args) => run_async(engine::run(args)),
         CliCommand::Drain(args) => run_async(drain::run(args)),
+        CliCommand::Usage(args) => run_async(usage::run(args)),
         CliCommand::Bench(args) => run_async(bench::run(*args)),
         CliCommand::Plan(args) => run_async(plan::run(args)),
         CliCommand::Check(args) => check::run(&args),

@@ -6,6 +6,7 @@
 
 mod address;
 mod cache;
+mod calendar;
 mod callers;
 mod certificates;
 mod decode;
@@ -16,7 +17,9 @@ mod files;
 mod include;
 mod jwt;
 mod key;
+mod limits;
 mod load;
+mod money;
 mod pattern;
 mod prefill;
 mod provider;
@@ -42,6 +45,7 @@ use std::{
 pub use self::{
     address::{Collector, Endpoint, Listen, Origin},
     cache::*,
+    calendar::{CalendarPeriod, CalendarUnit},
     callers::*,
     certificates::ClientTls,
     decode::decode,
@@ -51,6 +55,8 @@ pub use self::{
     files::{WatchedFiles, read_text},
     jwt::{JwtConfig, KeySet},
     key::{ApiKey, Expiry},
+    limits::{BucketConfig, CostLimit, LimitsConfig, Reserve},
+    money::{Money, Price},
     pattern::Pattern,
     prefill::{HandoffProtocol, MinTokens, PrefillConfig},
     provider::{ProviderApi, ProviderConfig},

@@ -1,6 +1,7 @@
 //! Small additions to tokio and the operating system, which know nothing of the gateway.
 
 pub mod cancellation;
+pub mod clock;
 pub mod descriptors;
 pub mod hash;
 pub mod timer;

@@ -53,7 +53,7 @@ impl Gateway {
     ///
     /// # Errors
     ///
-    /// If a port cannot be opened, or an `OTEL_*` variable is invalid.
+    /// If a port or `server.data_dir` cannot be opened, or an `OTEL_*` variable is invalid.
     pub fn bind(policy: Policy) -> io::Result<Self> {
         let listener = Listener::bind(policy.settings.server.listen.0, "`--listen` or `server.listen`")?;
         let admin = Listener::bind(policy.settings.server.admin.0, "`--admin` or `server.admin`")?;

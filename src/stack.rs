@@ -13,11 +13,30 @@ use crate::{
         reply::Reply,
     },
     layers::{
-        Middleware, auth::Authenticate, budget::ReserveTokens, cache::ResponseCache, catch_panic::CatchPanic,
-        cors::Cors, decode::Decode, dispatch::Dispatch, drain::DrainGate, fallback::Fallback, health::AnswerHealth,
-        hedge::Hedge, idempotency::Deduplicate, keep_alive::KeepAlive, loop_guard::LoopGuard, models::ListModels,
-        observe::Observe, rate_limit::RateLimit, request_id::RequestId, respond::Respond, response_owner::RecordOwner,
-        resume::Resume, retry::Retry, route::Router,
+        Middleware,
+        auth::Authenticate,
+        budget::{Meter, ReserveTokens},
+        cache::ResponseCache,
+        catch_panic::CatchPanic,
+        cors::Cors,
+        decode::Decode,
+        dispatch::Dispatch,
+        drain::DrainGate,
+        fallback::Fallback,
+        health::AnswerHealth,
+        hedge::Hedge,
+        idempotency::Deduplicate,
+        keep_alive::KeepAlive,
+        loop_guard::LoopGuard,
+        models::ListModels,
+        observe::Observe,
+        rate_limit::RateLimit,
+        request_id::RequestId,
+        respond::Respond,
+        response_owner::RecordOwner,
+        resume::Resume,
+        retry::Retry,
+        route::Router,
     },
     policy::SharedFeature,
     protocol::headers,
@@ -70,7 +89,6 @@ fn outer(app: &App, snapshot: &Snapshot, worker: &WorkerState) -> impl Stack<Htt
         requests: requests.clone(),
         sampler: app.telemetry.sampler(&policy.telemetry),
         is_tls: policy.server.tls.is_some(),
-        slo: policy.slo,
     };
     let buffers = BufferBudget { buffers: app.buffers.clone(), max_bytes: policy.server.max_buffered.0 };
     ServiceBuilder::new()
@@ -107,6 +125,7 @@ fn outer(app: &App, snapshot: &Snapshot, worker: &WorkerState) -> impl Stack<Htt
 /// The layers that serve a request which has been read. They need no connection to a caller.
 pub fn inner(app: &App, snapshot: &Snapshot, upstream: Upstream) -> impl Stack<Decoded> + Handler<Decoded> + use<> {
     let Snapshot { policy, tenants, retries, pools, caches, .. } = snapshot;
+    let ledger = policy.counts_usage().then(|| app.books.ledger.clone());
     let idempotency_store = snapshot.store_for(SharedFeature::Idempotency);
     ServiceBuilder::new()
         // Chooses the pool and the model. Every layer below is given a `Call`.
@@ -117,7 +136,7 @@ pub fn inner(app: &App, snapshot: &Snapshot, upstream: Upstream) -> impl Stack<D
                 .layer(),
         )
         // A hit needs neither tokens nor a slot, and requests that share a generation are charged once.
-        .layer(ResponseCache { caches: caches.clone() }.layer())
+        .layer(ResponseCache { caches: caches.clone(), policy: policy.clone(), ledger: ledger.clone() }.layer())
         // Outside retries, so that it learns which backend answered in the end.
         .layer(RecordOwner { owners: app.response_owners.clone() }.layer())
         // Once for a request, however many attempts it takes.
@@ -131,6 +150,17 @@ pub fn inner(app: &App, snapshot: &Snapshot, upstream: Upstream) -> impl Stack<D
         )
         // Each pool has its own retries, and is given up on only when they are spent.
         .layer(Fallback { policy: policy.clone() }.layer())
+        // Inside the fallback, since prices and these limits go by the pool and the model that are tried.
+        .layer(
+            Meter {
+                policy: policy.clone(),
+                overall: tenants.overall.clone(),
+                store: snapshot.store_for(SharedFeature::Budgets),
+                background: app.background_reservations.clone(),
+                ledger,
+            }
+            .layer(),
+        )
         // Outside the queue, so that each attempt picks its backend afresh. It acts until the first event.
         .layer(Retry { budgets: retries.clone() }.layer())
         // Takes over from retries once a stream has begun.

@@ -1,17 +1,23 @@
-//! The shared store: budgets, cached answers and idempotency keys that gateways share through Valkey or Redis.
+//! State that outlives a process. The shared store, Valkey or Redis, has the budgets, usage, cached answers and idempotency
+//! keys of a fleet. The [`DataFolder`] has the budgets and usage of one gateway.
 //!
-//! Every change is one Lua script on one hash slot, so it is atomic and keys can spread over a cluster. Scripts read the
-//! store's clock, never a gateway's. Every key has a TTL, and the version of its format in its name.
+//! In the shared store, every change is one Lua script on one hash slot, so it is atomic and keys can spread over a cluster.
+//! Scripts read the store's clock, and a gateway's only names calendar periods. Every key has a TTL, and the version of its
+//! format in its name.
 
 mod answers;
 mod budgets;
 mod claims;
 mod client;
 mod cluster;
+mod cost;
+mod data_folder;
+mod debit;
 mod node;
-pub mod prepaid;
+mod prepaid;
 mod record;
 mod settlements;
+mod usage;
 
 use std::{sync::Arc, time::Duration};
 
@@ -23,11 +29,14 @@ pub use self::{
     budgets::{ConcurrencyLease, SharedBucket},
     claims::{ClaimResult, SharedClaim},
     client::{StoreClient, StoreStatus},
+    data_folder::DataFolder,
+    debit::Debit,
+    usage::UsageBatch,
 };
 use crate::{
     call::error::{Code, Error},
     policy,
-    policy::{OnFailure, SharedFeature},
+    policy::{Money, OnFailure, SharedFeature},
     upstream::net::Network,
 };
 
@@ -36,6 +45,24 @@ const FORMAT_VERSION: &str = "v1";
 const MAX_VALUE_BYTES: usize = 4 << 20;
 /// The time limit for operations that no request waits for, such as refunds and releases.
 const BACKGROUND_TIMEOUT: Duration = Duration::from_secs(10);
+
+/// Lua has only doubles, so an amount of money is a pair of whole numbers: units and trillionths, as in [`Money::parts`].
+const MONEY_FUNCTIONS: &str = "
+    local function parse(text)
+        local units, picos = string.match(text or '', '(%d+) (%d+)$')
+        return {tonumber(units) or 0, tonumber(picos) or 0}
+    end
+    local function read(key) return parse(redis.call('GET', key)) end
+    local function text(money) return string.format('%.0f %.0f', money[1], money[2]) end
+    local function add(a, b)
+        local carry = math.floor((a[2] + b[2]) / 1e12)
+        return {a[1] + b[1] + carry, a[2] + b[2] - carry * 1e12}
+    end";
+
+fn money_text(money: Money) -> String {
+    let [units, picos] = money.parts();
+    format!("{units} {picos}")
+}
 
 /// The store's operations, configured by one policy snapshot.
 pub struct SharedStore {
@@ -79,6 +106,11 @@ impl SharedStore {
         self.client.has_been_probed()
     }
 
+    /// Whether the store has every refund, debt and charge that has arisen here.
+    pub fn is_settled(&self) -> bool {
+        self.client.settlements.are_all_applied()
+    }
+
     /// Applies `store.on_failure` to a failed operation: an error under `refuse`, and under `local` a `None`, which
     /// tells the caller to fall back on this process's state.
     pub fn or_local<T>(&self, result: Result<T, StoreUnavailable>) -> Result<Option<T>, Error> {
@@ -101,7 +133,16 @@ impl SharedStore {
         key: &str,
         arguments: impl Fn(&mut Cmd) -> &mut Cmd,
     ) -> Result<T, StoreUnavailable> {
-        self.client.with_timeout(self.policy.timeout.0, self.send(script, key, arguments)).await
+        self.run_with_keys(script, &[key], arguments).await
+    }
+
+    async fn run_with_keys<T: FromRedisValue>(
+        &self,
+        script: &LuaScript,
+        keys: &[impl AsRef<str>],
+        arguments: impl Fn(&mut Cmd) -> &mut Cmd,
+    ) -> Result<T, StoreUnavailable> {
+        self.client.with_timeout(self.policy.timeout.0, self.send_with_keys(script, keys, arguments)).await
     }
 
     /// Retries a script until it succeeds, or until [`BACKGROUND_TIMEOUT`], by when the lease or claim that it releases
@@ -129,12 +170,13 @@ impl SharedStore {
     async fn send_with_keys<T: FromRedisValue>(
         &self,
         script: &LuaScript,
-        keys: &[&str],
+        keys: &[impl AsRef<str>],
         arguments: impl Fn(&mut Cmd) -> &mut Cmd,
     ) -> Result<T, StoreUnavailable> {
+        let keys: Vec<&str> = keys.iter().map(AsRef::as_ref).collect();
         let command = |name: &str, script: &str| {
             let mut command = redis::cmd(name);
-            arguments(command.arg(script).arg(keys.len()).arg(keys));
+            arguments(command.arg(script).arg(keys.len()).arg(&keys));
             command
         };
         self.client.query(keys[0], command("EVALSHA", &script.digest), || command("EVAL", &script.source)).await

@@ -35,12 +35,7 @@ use self::{
 pub use self::{
     export::SpanExporter, history::HistoryQuery, log_writer::LogWriter, recorder::Recorder, recording::RecordedRequest,
 };
-use crate::{
-    call::timeline::Sampler,
-    policy,
-    policy::{Settings, Slo},
-    upstream::net::Network,
-};
+use crate::{call::timeline::Sampler, policy, policy::Settings, upstream::net::Network};
 
 /// The telemetry that all workers share.
 pub struct Telemetry {
@@ -126,8 +121,8 @@ impl Telemetry {
     }
 
     /// Summarises the recent requests that match `query`. This is slow, so run it on a blocking thread.
-    pub fn history_report(&self, query: &HistoryQuery, slo: Slo, now: Instant) -> HistoryReport {
+    pub fn history_report(&self, query: &HistoryQuery, policy: &Settings, now: Instant) -> HistoryReport {
         self.shards.lock().iter().for_each(|shard| shard.flush_history(&self.history));
-        self.history.report(query, slo, now)
+        self.history.report(query, policy, now)
     }
 }

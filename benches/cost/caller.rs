@@ -1,6 +1,6 @@
 //! The load generator's client: one connection, on which every reply is checked.
 
-use std::{convert::Infallible, net::SocketAddr, time::Duration};
+use std::{convert::Infallible, net::SocketAddr, sync::Arc, time::Duration};
 
 use bytes::Bytes;
 use futures_util::stream;
@@ -30,8 +30,12 @@ enum FixedPrompt {
 pub struct Caller {
     sender: SendRequest<TwoPartBody>,
     prompt: FixedPrompt,
-    /// Each request uses the API key of a random one of this many tenants.
-    pub tenants: usize,
+    /// Each request uses a random one of these.
+    pub keys: Arc<[String]>,
+}
+
+pub fn api_keys(count: usize) -> Arc<[String]> {
+    (0..count).map(|tenant| format!("key-{tenant}")).collect()
 }
 
 impl Caller {
@@ -53,7 +57,7 @@ impl Caller {
         stream.set_zero_linger()?;
         let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
         tokio::spawn(connection);
-        Ok(Self { sender, prompt, tenants: 1 })
+        Ok(Self { sender, prompt, keys: api_keys(1) })
     }
 
     /// Sends a request that is not streamed. `nonce` goes at the start of prose, and in an agent's last message.
@@ -95,7 +99,7 @@ impl Caller {
         };
         let request = Request::post("/v1/chat/completions")
             .header("host", "bench")
-            .header("authorization", format!("Bearer key-{}", fastrand::usize(..self.tenants)))
+            .header("authorization", format!("Bearer {}", self.keys[fastrand::usize(..self.keys.len())]))
             .header("accept", "application/json")
             .header("content-type", "application/json")
             .header("content-length", parts[0].len() + parts[1].len())

@@ -1,18 +1,19 @@
 //! The proxies under test, each pinned to the first core and in front of the mock backend.
 
-use std::{net::SocketAddr, process::Command, time::Duration};
+use std::{net::SocketAddr, process::Command, sync::Arc, time::Duration};
 
 use tokio::time::sleep;
 
 use crate::{
-    caller::Caller,
+    caller::{Caller, api_keys},
     rig::{Peer, Result, SLUICEGATE, Server},
 };
 
 pub struct Contender {
     pub name: String,
     pub server: Server,
-    pub tenants: usize,
+    /// One key or token for each tenant.
+    pub keys: Arc<[String]>,
 }
 
 /// Optional features to turn on. Request and token budgets, prefix routing, the circuit breaker, resumable streams and
@@ -52,28 +53,33 @@ impl Contender {
         let mut all = Vec::new();
         for peer in wanted {
             match peer.program() {
-                Some(_) => all.push(Self::ready(peer.name(), peer.start(&[backend]).await?, 1).await?),
+                Some(_) => all.push(Self::ready(peer.name(), peer.start(&[backend]).await?, api_keys(1)).await?),
                 None => println!("{} is skipped, as it is not installed", peer.name()),
             }
         }
         let bare = Server::start(Command::new(std::env::current_exe()?).env("BARE_PROXY_TO", backend.to_string()))?;
-        all.push(Self::ready("bare hyper", bare, 1).await?);
+        all.push(Self::ready("bare hyper", bare, api_keys(1)).await?);
         if let Ok(program) = std::env::var("BASELINE") {
-            all.push(Self::ready("baseline", Server::gateway_of(&program, &extras.policy(backend))?, 1).await?);
+            all.push(
+                Self::ready("baseline", Server::gateway_of(&program, &extras.policy(backend))?, api_keys(1)).await?,
+            );
         }
         all.push(Self::sluicegate("sluicegate", backend, extras).await?);
         Ok(all)
     }
 
     pub async fn sluicegate(name: &str, backend: SocketAddr, extras: Extras) -> Result<Self> {
-        Self::ready(name, Server::gateway_of(&program(), &extras.policy(backend))?, extras.tenants.max(1)).await
+        Self::ready(name, Server::gateway_of(&program(), &extras.policy(backend))?, api_keys(extras.tenants.max(1)))
+            .await
     }
 
     /// Waits until the proxy answers, since some routers take a while to accept their backend.
-    async fn ready(name: &str, server: Server, tenants: usize) -> Result<Self> {
+    pub async fn ready(name: &str, server: Server, keys: Arc<[String]>) -> Result<Self> {
         for _ in 0..300 {
-            if Caller::connect(server.address, 1000).await?.ask(0).await.is_ok() {
-                return Ok(Self { name: name.to_owned(), server: server.pinned("0")?, tenants });
+            let mut caller = Caller::connect(server.address, 1000).await?;
+            caller.keys = keys.clone();
+            if caller.ask(0).await.is_ok() {
+                return Ok(Self { name: name.to_owned(), server: server.pinned("0")?, keys });
             }
             sleep(Duration::from_millis(100)).await;
         }

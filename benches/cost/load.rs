@@ -56,7 +56,7 @@ impl Load {
         let callers = try_join_all((0..count).map(|index| self.connect(contender.server.address, index))).await?;
         let (before, until) = (contender.server.cpu()?, Instant::now() + ROUND_DURATION);
         let tasks = (0..).zip(callers).map(|(index, mut caller)| {
-            caller.tenants = contender.tenants;
+            caller.keys = contender.keys.clone();
             tokio::spawn(self.run(caller, backend::EVENT_INTERVAL * index / count, until))
         });
         let served = try_join_all(tasks).await?.into_iter().sum::<Result<usize>>()?;

@@ -15,6 +15,9 @@ mod delay;
 mod load;
 #[path = "../rig/mod.rs"]
 mod rig;
+#[path = "../../tests/gateway/support/issuer.rs"]
+mod signing;
+mod teams;
 
 use std::net::SocketAddr;
 
@@ -31,7 +34,7 @@ use self::{
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
 
-const PARTS: [&str; 13] = [
+const PARTS: [&str; 14] = [
     "1kb",
     "64kb",
     "1mb",
@@ -43,6 +46,7 @@ const PARTS: [&str; 13] = [
     "start",
     "telemetry",
     "tenants",
+    "teams",
     "cache",
     "workers",
 ];
@@ -102,6 +106,11 @@ async fn run(part: &str, backend: SocketAddr, peers: &[Peer]) -> Result<()> {
             let [few, many] = [10, 10_000].map(|tenants| Extras { tenants, ..plain });
             let all = ours(vec![("10 tenants", few), ("10,000 tenants", many)]).await?;
             Load::Requests(1000).compare("1 KB request", &all).await
+        }
+        "teams" => {
+            let keys = Contender::sluicegate("plain keys", backend, Extras { tenants: teams::COUNT, ..plain }).await?;
+            let folder = tempfile::tempdir()?;
+            Load::Requests(1000).compare("1 KB request", &[keys, teams::contender(backend, folder.path()).await?]).await
         }
         "cache" => {
             let all = ours(vec![("no cache", plain), ("exact cache", Extras { cache: true, ..plain })]).await?;

@@ -27,8 +27,13 @@ groups:
         annotations:
           summary: "No gateway can use {{ $labels.backend }}."
       - alert: SluicegateDegraded
-        expr: sluicegate_policy_stale == 1 or sluicegate_discovery_stale == 1 or sluicegate_issuer_stale == 1 or sluicegate_store_up == 0
+        expr: sluicegate_policy_stale == 1 or sluicegate_discovery_stale == 1 or sluicegate_issuer_stale == 1 or sluicegate_store_up == 0 or sluicegate_usage_unsaved == 1
         for: 5m
         labels: {severity: warning}
         annotations:
-          summary: "{{ $labels.instance }} has a mistake in its policy, or has lost discovery, a token issuer or its store. Its /status says which."
+          summary: "{{ $labels.instance }} has a mistake in its policy, has lost discovery, a token issuer or its store, or cannot save usage. Its /status says which."
+      - alert: SluicegateBudgetNearlySpent
+        expr: max by (namespace, limits, period) (sluicegate_cost_limit_used_ratio{period=~"month|year"}) > 0.9
+        labels: {severity: warning}
+        annotations:
+          summary: "{{ $value | humanizePercentage }} of this {{ $labels.period }}'s {{ $labels.limits }}.cost is spent."

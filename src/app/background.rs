@@ -17,12 +17,14 @@ impl App {
     /// Starts every background task, under supervision. Dropping the returned set aborts them.
     ///
     /// The tasks that requests wait on run on `critical_path`: the pools' timers and the store's connection. The rest
-    /// run on the current runtime: health checks, discovery, reloading, cache maintenance, draining and span export.
+    /// run on the current runtime: health checks, discovery, reloading, cache maintenance, saving usage,
+    /// draining and span export.
     pub fn spawn_background(self: &Arc<Self>, critical_path: &Handle) -> SupervisedTasks {
         let (mut tasks, app, telemetry) = (self.supervisor.task_set(), self.clone(), self.telemetry.clone());
         tasks.spawn("task reconciler", self.clone().reconcile_tasks(critical_path.clone()));
         tasks.spawn("policy reloader", self.clone().watch_policy_file());
         tasks.spawn("cache maintenance", self.clone().maintain_caches());
+        tasks.spawn("saving budgets and usage", self.clone().keep_books());
         tasks.spawn("drain", async move { app.run_drain().await });
         tasks.spawn("span exporter", async move {
             if let Some(exporter) = &telemetry.exporter {
@@ -36,6 +38,7 @@ impl App {
         loop {
             sleep(CACHE_MAINTENANCE_INTERVAL).await;
             self.current().caches.iter().for_each(|caches| caches.evict_expired());
+            self.background_reservations.charge_expired();
         }
     }
 

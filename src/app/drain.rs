@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use tokio::time::{Instant, sleep, timeout_at};
+use tokio::time::{Instant, sleep, timeout, timeout_at};
 
 use super::App;
 use crate::call::drain::Stage;
@@ -11,6 +11,8 @@ use crate::call::drain::Stage;
 const NOTICE_PERIOD: Duration = Duration::from_secs(3);
 /// After `server.drain_timeout`, the time for the last error events to be written.
 const FLUSH_TIMEOUT: Duration = Duration::from_secs(1);
+/// Then the time to save the last requests' usage.
+const SAVE_TIMEOUT: Duration = Duration::from_secs(2);
 const POLL_INTERVAL: Duration = Duration::from_millis(20);
 
 impl App {
@@ -30,10 +32,20 @@ impl App {
             self.idempotency.stop_lingering();
             drop(timeout_at(Instant::now() + FLUSH_TIMEOUT, self.until_idle()).await);
         }
-        // The last requests' refunds to the store are sent in the background.
-        sleep(POLL_INTERVAL).await;
+        drop(timeout(SAVE_TIMEOUT, self.close_books()).await);
         tracing::info!("drained");
         drain.advance(Stage::Drained);
+    }
+
+    async fn close_books(&self) {
+        let current = self.current();
+        self.background_reservations.charge_all();
+        self.books.save(&current).await;
+        // The last requests' refunds and releases are sent to the store in the background.
+        sleep(POLL_INTERVAL).await;
+        while current.store.as_ref().is_some_and(|store| store.client.status().is_up && !store.is_settled()) {
+            sleep(POLL_INTERVAL).await;
+        }
     }
 
     /// A generation with an idempotency key counts even if its caller has left, since it may be asked for elsewhere.

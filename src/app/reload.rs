@@ -41,7 +41,7 @@ impl App {
             tracing::warn!("the policy no longer has `tenants`, so anyone may call");
         }
         self.telemetry.reconfigure(&policy.telemetry);
-        self.current.send_replace(Snapshot::new(policy, Some(&self.current()), &self.network));
+        self.current.send_replace(Snapshot::new(policy, Some(&self.current()), &self.network, &self.books));
         tracing::info!("the policy was reloaded");
         for key in &needs_restart {
             tracing::warn!(key, "this change needs a restart");
@@ -87,6 +87,7 @@ fn needs_restart(running: &Settings, new: &Settings) -> Vec<&'static str> {
         ("server.listen", running.server.listen != new.server.listen),
         ("server.admin", running.server.admin != new.server.admin),
         ("server.workers", running.server.workers != new.server.workers),
+        ("server.data_dir", running.server.data_dir != new.server.data_dir),
         ("telemetry.otlp_endpoint", running.telemetry.otlp_endpoint != new.telemetry.otlp_endpoint),
         ("telemetry.otlp_protocol", running.telemetry.otlp_protocol != new.telemetry.otlp_protocol),
     ];

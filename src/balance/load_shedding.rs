@@ -79,6 +79,8 @@ pub struct LoadShedder {
     backlog: f64,
     per_second: f64,
     updated_at: Instant,
+    /// The longest target of the requests that have joined that queue since it was last empty.
+    longest_target: Duration,
     /// The tenants of the last few refusals, newest first.
     recently_refused: VecDeque<TenantId>,
     /// The tenants of the last few requests that found no room and a standing queue, newest first.
@@ -91,6 +93,7 @@ impl LoadShedder {
             backlog: 0.0,
             per_second: 0.0,
             updated_at: now,
+            longest_target: Duration::ZERO,
             recently_refused: VecDeque::new(),
             recent_waiters: VecDeque::new(),
         }
@@ -111,8 +114,10 @@ impl LoadShedder {
         started: Instant,
         now: Instant,
     ) -> Option<TtftDeadline> {
+        self.longest_target = if self.backlog(now) > 0.0 { self.longest_target.max(target) } else { target };
         // The cap lets the simulated queue drain soon after an overload ends.
-        let max_backlog = 2.0 * BURST_TOLERANCE * target.as_secs_f64() * forecast.admission_rate.per_second;
+        let max_backlog =
+            2.0 * BURST_TOLERANCE * self.longest_target.as_secs_f64() * forecast.admission_rate.per_second;
         self.backlog = (self.backlog(now).max(forecast.turns_ahead) + 1.0).min(max_backlog);
         (self.per_second, self.updated_at) = (forecast.admission_rate.per_second, now);
 

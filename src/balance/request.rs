@@ -1,6 +1,6 @@
 //! A request as the scheduler sees it.
 
-use std::sync::Arc;
+use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
@@ -37,6 +37,8 @@ pub struct PickRequest {
     /// When the request's first byte arrived, which `slo.ttft` counts from.
     pub started: Instant,
     pub deadline: Instant,
+    /// Its tenant's `slo.ttft`, which takes the place of the pool's.
+    pub ttft_target: Option<Duration>,
 }
 
 impl PickRequest {
@@ -63,6 +65,7 @@ impl PickRequest {
             fingerprint: RequestFingerprint::of(caller.owner, kind, call.scan.hash),
             started: call.started,
             deadline: call.deadline.at,
+            ttft_target: caller.settings.slo.ttft.map(|ttft| ttft.0),
         }
     }
 

@@ -369,7 +369,8 @@ impl<W> Scheduler<W> {
     /// How long a request may wait for a backend that it prefers: half of the time that it may wait at all.
     fn selective_wait(&self, request: &PickRequest, now: Instant) -> Duration {
         let ttft_target = self.ttft_target_for(request).unwrap_or(Duration::MAX);
-        let allowed = (request.deadline - now).min(self.backends.policy.queue.max_wait.0).min(ttft_target);
+        let allowed =
+            (request.deadline - now).min(self.backends.policy.queue.max_wait.of(request.claim.class)).min(ttft_target);
         if request.tried.is_empty() { allowed / 2 } else { Duration::ZERO }
     }
 

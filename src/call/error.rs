@@ -28,6 +28,7 @@ pub enum Code {
     UpgradeNotServed,
     RateLimited,
     TokenLimited,
+    CostLimited,
     TooManyConcurrent,
     Internal,
     BackendFailed,
@@ -51,6 +52,11 @@ impl Code {
         self.row().0
     }
 
+    /// Whether one of this gateway's budgets refused the request.
+    pub fn is_limit(self) -> bool {
+        matches!(self, Self::RateLimited | Self::TokenLimited | Self::CostLimited | Self::TooManyConcurrent)
+    }
+
     fn row(self) -> (&'static str, StatusCode, Fault) {
         use Fault as F;
         use StatusCode as S;
@@ -68,6 +74,7 @@ impl Code {
             Self::UpgradeNotServed => ("upgrade_not_served", S::UPGRADE_REQUIRED, F::Caller),
             Self::RateLimited => ("rate_limited", S::TOO_MANY_REQUESTS, F::Refusal),
             Self::TokenLimited => ("token_limited", S::TOO_MANY_REQUESTS, F::Refusal),
+            Self::CostLimited => ("cost_limited", S::TOO_MANY_REQUESTS, F::Refusal),
             Self::TooManyConcurrent => ("too_many_concurrent", S::TOO_MANY_REQUESTS, F::Refusal),
             Self::Internal => ("internal_error", S::INTERNAL_SERVER_ERROR, F::Refusal),
             Self::BackendFailed => ("backend_failed", S::BAD_GATEWAY, F::Backend),

@@ -92,6 +92,14 @@ impl Target {
         }
     }
 
+    /// The model that is priced and limited. A request that names none gets the pool's, if that has only one.
+    pub fn billed_model(&self) -> Arc<str> {
+        self.model.clone().unwrap_or_else(|| match &self.pool.models[..] {
+            [only] if only.is_exact() => only.as_str().into(),
+            _ => Arc::default(),
+        })
+    }
+
     /// The same target, with `body` in place of the request's own. It must have the target's edits already.
     pub fn with_body(&self, request: &Request, body: Bytes) -> Self {
         let scan = request.scan.stream_options.as_ref().and_then(|_| request::scan(request.route, "", &body).ok());

@@ -1,24 +1,25 @@
 //! Tenants: a caller's identity, and the state that is kept for it across requests and policy reloads.
 
 mod account;
+mod balance;
+mod budgets;
 mod estimator;
 pub mod ratelimit_headers;
 mod request_bucket;
 mod token_bucket;
 
-use std::{
-    sync::{
-        Arc,
-        atomic::{AtomicU64, Ordering::Relaxed},
-    },
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicU64, Ordering::Relaxed},
 };
 
 use parking_lot::Mutex;
 
 use self::estimator::TokenEstimator;
 pub use self::{
-    account::{Account, LimitExceeded},
+    account::Account,
+    balance::{AccountBalance, BucketLevel, SavedBalance, SavedBalances, Spending},
+    budgets::{Amounts, Levels, LimitExceeded, Prechecked},
     estimator::{RequestShape, SpentTokens, TokenEstimate},
 };
 use crate::{policy, policy::Priority};
@@ -85,22 +86,5 @@ impl Owner {
 
     pub fn credential(key: &[u8]) -> Self {
         Self(blake3::keyed_hash(&[1; 32], key).into())
-    }
-}
-
-/// A snapshot of how full a rate-limit bucket is.
-#[derive(Debug, Clone, Copy)]
-pub struct BucketLevel {
-    pub capacity: f64,
-    /// Negative when the bucket is in debt.
-    pub remaining: f64,
-    pub full_in: Duration,
-}
-
-impl BucketLevel {
-    /// The remaining amount after a reload changes the capacity. An increase is available at once. A decrease only
-    /// caps the amount, and creates no debt.
-    fn remaining_after_resize(self, capacity: f64) -> f64 {
-        (self.remaining + (capacity - self.capacity).max(0.0)).min(capacity)
     }
 }

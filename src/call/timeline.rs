@@ -27,7 +27,7 @@ use crate::{
         error::{Code, Error},
         tenant::{Caller, CredentialName, TenantName},
     },
-    policy::Priority,
+    policy::{Money, Priority, Slo},
     protocol::route::Route,
 };
 
@@ -54,6 +54,7 @@ pub struct RequestRecord {
     pub lost_hedge: Option<Box<AttemptRecord>>,
     /// It was answered from another request's generation.
     pub is_replay: bool,
+    pub charge: Option<ChargeRecord>,
 }
 
 /// How far the request's body has been read.
@@ -105,6 +106,17 @@ pub struct RequestSummary {
     pub temperature: Option<f64>,
     /// The prompt's hashes, for `telemetry.record`.
     pub hints: Arc<RoutingHints>,
+    /// The objectives of its tenant in its pool.
+    pub slo: Slo,
+}
+
+/// What a request was charged, if usage is counted.
+#[derive(Debug, Clone)]
+pub struct ChargeRecord {
+    /// The model that answered, as far as it is safe to use as a metric label.
+    pub model_label: Arc<str>,
+    /// `None` if that model has no price.
+    pub cost: Option<Money>,
 }
 
 /// One pass through a pool's queue, and the call to a backend if it got one.
@@ -218,6 +230,7 @@ impl Timeline {
             attempts: SmallVec::new(),
             lost_hedge: None,
             is_replay: false,
+            charge: None,
         };
         Self(Arc::new(Mutex::new(record)))
     }
@@ -273,6 +286,10 @@ impl Timeline {
 
     pub fn cache_result(&self, result: CacheResult) {
         self.0.lock().cache_result = Some(result);
+    }
+
+    pub fn charged(&self, charge: ChargeRecord) {
+        self.0.lock().charge = Some(charge);
     }
 
     pub fn fell_back_to(&self, pool: &Arc<str>) {

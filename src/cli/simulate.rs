@@ -73,7 +73,7 @@ pub fn run(args: &SimulateArgs) -> CommandResult {
         args.policy.as_ref().map(|path| Policy::load(path, CliOverrides::default(), OnMissing::Accept)).transpose()?;
     let settings = policy.as_ref().map(|policy| &*policy.settings);
     let (pool, splits) = fleets(settings, args)?;
-    let slo = settings.map(|settings| settings.slo).unwrap_or_default();
+    let slo = pool.slo.or(settings.map(|settings| settings.slo).unwrap_or_default());
     let simulation = Simulation { pool, splits, slo, sidecars: args.sidecars.0 as usize, capacity: args.capacity };
     let progress = |done: f64| show_progress(&format!("simulating {:.0}%", 100.0 * done));
     let report = if let Some((sessions, folder)) = args.sessions.zip(args.source.trace.as_ref()) {

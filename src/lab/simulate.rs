@@ -114,6 +114,7 @@ pub fn pick_request(
 ) -> PickRequest {
     let bytes = hints.prefix.bytes();
     PickRequest {
+        ttft_target: None,
         claim: QueueClaim {
             tenant: TenantId(0),
             class: Priority::Standard,

@@ -27,6 +27,7 @@ pub use crate::{
         workload::{AgentTraces, AgentUser, ReplayArgs, SimulationWorkload, WorkloadArgs, WorkloadRequest},
     },
     layers::cache::SemanticHarness,
+    runtime::clock::set_wall_clock,
     upstream::net::{Io, Network},
 };
 
@@ -118,7 +119,7 @@ impl PoolScheduler {
         let now = Instant::now();
         let pick_request = simulate::pick_request(
             prompt.0.clone(),
-            SpentTokens { input: tokens, output: 100.0 },
+            SpentTokens::uncached(tokens, 100.0),
             &self.0.backends.policy,
             now,
         );

@@ -81,10 +81,12 @@ impl Fallback {
     }
 }
 
-/// There is none for a mistake that any pool would refuse. There are two if an engine reports an overflow as its own failure.
+/// There is none for a mistake that any pool would refuse, or for a budget's refusal. There are two if
+/// an engine reports an overflow as its own failure.
 fn causes_of(error: &Error) -> Vec<FallbackCause> {
     let by_fault = match (error.fault, error.code) {
         (Fault::Caller, _) => None,
+        (_, code) if code.is_limit() || code == Code::StoreUnavailable => None,
         (Fault::Gone, _) | (_, Code::NoBackend | Code::CircuitOpen) => Some(FallbackCause::Unavailable),
         (Fault::Busy | Fault::Refusal, _) => Some(FallbackCause::Overloaded),
         (Fault::Backend | Fault::Credential, _) => Some(FallbackCause::Failed),

@@ -14,7 +14,6 @@ use crate::{
         timeline::{PhaseKind, RequestRecord, Sampler, Timeline, TraceContext},
     },
     layers::Middleware,
-    policy::Slo,
     protocol::{headers, route::Route},
     telemetry::{
         Recorder,
@@ -32,7 +31,6 @@ pub struct Observe {
     pub sampler: Option<Sampler>,
     /// Whether callers connect over TLS.
     pub is_tls: bool,
-    pub slo: Slo,
 }
 
 impl Middleware<HttpRequest, Box<Inbound>> for Observe {
@@ -63,7 +61,7 @@ impl Observe {
                 path: path[..path.floor_char_boundary(MAX_PATH_BYTES)].to_owned(),
             }),
             status: None,
-            slo: self.slo,
+
             _in_flight: self.requests.begin(),
         };
         (observation, Box::new(Inbound { head, body, route, timeline }))
@@ -77,28 +75,24 @@ struct Observation {
     /// Taken when the record is emitted.
     head: Option<RequestInfo>,
     status: Option<StatusCode>,
-    slo: Slo,
     _in_flight: InFlightGuard,
 }
 
 impl Observation {
     fn emit(&mut self, outcome: &Outcome) {
         let Some(head) = self.head.take() else { return };
-        self.recorder.record(
-            &Finished {
-                head: Cow::Owned(head),
-                record: Cow::Borrowed(&self.timeline.for_telemetry()),
-                progress: Cow::Borrowed(&outcome.progress),
-                status: self.status,
-                ending: match &outcome.end {
-                    End::Complete => RequestEnd::Complete,
-                    End::Failed(error) => RequestEnd::Failed(error.into()),
-                    End::ClientGone => RequestEnd::ClientGone,
-                },
-                at: outcome.at,
+        self.recorder.record(&Finished {
+            head: Cow::Owned(head),
+            record: Cow::Borrowed(&self.timeline.for_telemetry()),
+            progress: Cow::Borrowed(&outcome.progress),
+            status: self.status,
+            ending: match &outcome.end {
+                End::Complete => RequestEnd::Complete,
+                End::Failed(error) => RequestEnd::Failed(error.into()),
+                End::ClientGone => RequestEnd::ClientGone,
             },
-            self.slo,
-        );
+            at: outcome.at,
+        });
     }
 }
 

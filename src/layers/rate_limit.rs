@@ -9,15 +9,12 @@ use tokio::time::Instant;
 use crate::{
     call::{
         Authenticated, Handler,
-        error::{Code, Error},
+        error::Error,
         reply::Reply,
-        tenant::{Account, BucketLevel, Tenant, ratelimit_headers},
+        tenant::{Account, Amounts, ratelimit_headers},
     },
     layers::Middleware,
-    store::{
-        SharedStore,
-        prepaid::{Prepaid, SharedBudgets},
-    },
+    store::{Debit, SharedStore},
 };
 
 #[derive(Clone)]
@@ -30,79 +27,36 @@ pub struct RateLimit {
 
 impl Middleware<Authenticated> for RateLimit {
     async fn call(&self, request: Authenticated, next: &impl Handler<Authenticated>) -> Result<Reply, Error> {
-        let tenant = &request.caller.tenant;
-        let (mut permit, levels) = self.acquire(tenant).await.map_err(|refusal| {
-            ratelimit_headers::with_levels(refusal, [&tenant.account, &self.overall], Instant::now())
-        })?;
+        let own = &request.caller.tenant.account;
+        let with_levels =
+            |refusal, own: &Account| ratelimit_headers::with_levels(refusal, [own, &self.overall], Instant::now());
+        let mut permits = self.acquire(own).await.map_err(|refusal| with_levels(refusal, own))?;
+        let levels = permits.each_ref().map(|permit| permit.levels.requests);
         let mut result = match next.handle(request).await {
             Ok(mut reply) => {
-                reply.body_mut().on_end(move |_| drop(permit));
+                reply.body_mut().on_end(move |_| drop(permits));
                 Ok(reply)
             }
-            // A request that the token budget refuses does not count against the request rate.
-            Err(refusal) if refusal.code == Code::TokenLimited => {
-                permit.accounts().into_iter().for_each(Account::refund_request);
-                permit.paid.spend(-1.0);
-                return Err(ratelimit_headers::with_levels(refusal, permit.accounts(), Instant::now()));
+            // A request that another budget refuses does not count against the request rate.
+            Err(refusal) if refusal.code.is_limit() => {
+                let own = permits[0].account.clone();
+                permits.iter_mut().for_each(|permit| permit.spent = Amounts::default());
+                drop(permits);
+                return Err(with_levels(refusal, &own));
             }
             Err(error) => Err(error),
         };
-        ratelimit_headers::REQUESTS.write(levels, ratelimit_headers::headers_of(&mut result));
+        ratelimit_headers::REQUESTS.write(levels.into_iter().flatten(), ratelimit_headers::headers_of(&mut result));
         result
     }
 }
 
 impl RateLimit {
-    async fn acquire(&self, tenant: &Arc<Tenant>) -> Result<(ConcurrencyPermit, [Option<BucketLevel>; 2]), Error> {
-        let paid = match &self.store {
-            Some(store) => {
-                Box::pin(
-                    SharedBudgets { store: store.clone(), tenant: tenant.clone(), overall: self.overall.clone() }
-                        .begin_request(),
-                )
-                .await?
-            }
-            None => Prepaid::default(),
-        };
-        ConcurrencyPermit::begin(tenant, &self.overall, paid)
-    }
-}
-
-/// A request that counts as under way until this is dropped.
-struct ConcurrencyPermit {
-    tenant: Arc<Tenant>,
-    overall: Arc<Account>,
-    paid: Prepaid,
-}
-
-impl ConcurrencyPermit {
     /// The tenant's budgets come first, so that a flood which they refuse never touches everyone's.
-    fn begin(
-        tenant: &Arc<Tenant>,
-        overall: &Arc<Account>,
-        mut paid: Prepaid,
-    ) -> Result<(Self, [Option<BucketLevel>; 2]), Error> {
-        let is_paid = paid.levels().map(|level| level.is_some());
-        let own = tenant
-            .account
-            .begin_request(is_paid[0])
-            .map_err(|exceeded| ratelimit_headers::refusal(exceeded, Some(tenant)))?;
-        let shared = overall.begin_request(is_paid[1]).map_err(|exceeded| {
-            tenant.account.refund_request();
-            tenant.account.end_request();
-            ratelimit_headers::refusal(exceeded, None)
-        })?;
-        paid.spend(1.0);
-        Ok((Self { tenant: tenant.clone(), overall: overall.clone(), paid }, [own, shared]))
-    }
-
-    fn accounts(&self) -> [&Account; 2] {
-        [&self.tenant.account, &self.overall]
-    }
-}
-
-impl Drop for ConcurrencyPermit {
-    fn drop(&mut self) {
-        self.accounts().into_iter().for_each(Account::end_request);
+    async fn acquire(&self, own: &Arc<Account>) -> Result<[Debit; 2], Error> {
+        let own = Debit::take(own, Amounts::REQUEST, self.store.as_ref()).await?;
+        let mut permits = [own, Debit::take(&self.overall, Amounts::REQUEST, self.store.as_ref()).await?];
+        permits.iter_mut().for_each(|permit| permit.spent = Amounts::REQUEST);
+        Ok(permits)
     }
 }

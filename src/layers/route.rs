@@ -60,6 +60,7 @@ fn begin_call(Decoded { request, timeline }: Decoded, target: Arc<Target>) -> Ca
         max_tokens: scan.max_tokens,
         temperature: scan.temperature,
         hints: target.hints.clone(),
+        slo: request.caller.settings.slo.or(pool.slo),
     };
     timeline.routed(asked, Instant::now());
     Call {

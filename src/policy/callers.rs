@@ -1,6 +1,9 @@
-//! The `tenants`, `identity` and `limits` sections: authentication, authorization and rate limits.
+//! The `tenants` and `identity` sections: authentication and authorization.
 
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
+use std::{
+    net::{IpAddr, Ipv4Addr, Ipv6Addr},
+    sync::Arc,
+};
 
 use http::HeaderName;
 use ipnet::IpNet;
@@ -8,17 +11,18 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
+    LimitsConfig, Slo,
     address::Subnet,
     decode::present,
     key::{ApiKey, KeyConfig},
     pattern::Pattern,
     text_value::Shorthand,
-    units::{AtLeast, Count, Rate, Weight},
+    units::{AtLeast, Count, Weight},
     values::TenantHeader,
 };
 
 /// A caller, or a group of callers that shares its limits.
-#[derive(Debug, Default, Deserialize, JsonSchema)]
+#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields, default)]
 #[schemars(rename = "Tenant")]
 pub struct TenantConfig {
@@ -38,7 +42,9 @@ pub struct TenantConfig {
     pub priority: Priority,
     /// The tenant's share of a busy pool, relative to the other tenants of its class.
     pub weight: Weight,
-    pub limits: LimitsConfig,
+    pub limits: Arc<LimitsConfig>,
+    /// The tenant's latency objectives, in place of its pool's or the policy's.
+    pub slo: Slo,
 }
 
 impl TenantConfig {
@@ -120,41 +126,5 @@ impl Default for IdentityConfig {
             trusted_from: loopback.map(Subnet).into(),
             max_tenants: AtLeast(10_000),
         }
-    }
-}
-
-/// Budgets. A request that one of them refuses spends none of the others.
-#[derive(Debug, Clone, Default, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields, default)]
-#[schemars(rename = "Limits")]
-pub struct LimitsConfig {
-    /// The rate limit on requests.
-    pub requests: Option<Shorthand<Rate, BucketConfig>>,
-    /// The rate limit on tokens, input and output together.
-    pub tokens: Option<Shorthand<Rate, BucketConfig>>,
-    /// The most requests in flight at once, queued ones included.
-    pub concurrent: Option<Count>,
-}
-
-/// A token bucket.
-#[derive(Debug, Clone, Copy, PartialEq, Deserialize, JsonSchema)]
-#[serde(deny_unknown_fields)]
-#[schemars(rename = "Bucket")]
-pub struct BucketConfig {
-    /// The refill rate.
-    pub rate: Rate,
-    /// The bucket's capacity. One period's allowance by default.
-    pub burst: Option<Count>,
-}
-
-impl BucketConfig {
-    pub fn capacity(self) -> f64 {
-        self.burst.map_or(self.rate.amount.round().max(1.0), |burst| burst.0.into())
-    }
-}
-
-impl From<Rate> for BucketConfig {
-    fn from(rate: Rate) -> Self {
-        Self { rate, burst: None }
     }
 }

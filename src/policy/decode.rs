@@ -27,6 +27,11 @@ pub fn present<'de, D: de::Deserializer<'de>, T: de::Deserialize<'de>>(value: D)
     T::deserialize(value).map(Some)
 }
 
+/// For `deserialize_with` on a list that `${NAME:-}` may leave off.
+pub fn or_default<'de, D: de::Deserializer<'de>, T: de::Deserialize<'de> + Default>(value: D) -> Result<T, D::Error> {
+    <Option<T> as de::Deserialize>::deserialize(value).map(Option::unwrap_or_default)
+}
+
 impl YamlNode {
     fn expected(&self, what: &str) -> ConfigError {
         // The value itself is left out: a secret under the wrong key is still a secret.

@@ -5,9 +5,9 @@ use std::{
     hash::{Hash, Hasher},
     str::FromStr,
     sync::Arc,
-    time::{Duration, SystemTime},
 };
 
+use jiff::{SignedDuration, Timestamp};
 use schemars::JsonSchema;
 use serde::Deserialize;
 use sha2::{Digest, Sha256};
@@ -35,16 +35,19 @@ impl From<ApiKey> for KeyConfig {
 
 /// The first moment at which a key is refused.
 #[derive(Debug, Clone, Copy)]
-pub struct Expiry(pub SystemTime);
+pub struct Expiry(pub Timestamp);
 text_value!(Expiry, "a date, or a time in UTC", "2099-06-30", "string");
 
 impl FromStr for Expiry {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let day_end =
-            || humantime::parse_rfc3339(&format!("{text}T00:00:00Z")).map(|start| start + Duration::from_hours(24));
-        humantime::parse_rfc3339_weak(text).or_else(|_| day_end()).map(Self).map_err(|_| invalid::<Self>(text))
+        let day_end = || format!("{text}T00:00:00Z").parse::<Timestamp>()?.checked_add(SignedDuration::from_hours(24));
+        text.parse()
+            .or_else(|_| format!("{text}Z").parse())
+            .or_else(|_| day_end())
+            .map(Self)
+            .map_err(|_| invalid::<Self>(text))
     }
 }
 

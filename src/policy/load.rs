@@ -1,9 +1,10 @@
-//! The last stage of reading a policy: loads the certificates and keys that it names, fills in what a provider implies,
-//! and records where relative paths start.
+//! The last stage of reading a policy: loads the certificates and keys that it names, fills in what a provider implies
+//! and what a section inherits, and records where relative paths start.
 
 use std::sync::Arc;
 
 use super::{
+    LimitsConfig,
     certificates::{TlsError, TlsLoader},
     error::ConfigError,
     expand::OnMissing,
@@ -25,6 +26,7 @@ pub fn load_referenced_files(
     for (name, pool) in &mut settings.pools {
         let pool = Arc::make_mut(pool);
         pool.adopt_provider();
+        pool.slo = pool.slo.or(settings.slo);
         let Some(tls) = &mut pool.tls else { continue };
         let prefill = pool.prefill.as_mut().map(|prefill| (prefill.tls.insert(tls.clone()), &prefill.discover));
         for (tls, discover) in [(tls, &pool.discover)].into_iter().chain(prefill) {
@@ -66,6 +68,11 @@ pub fn load_referenced_files(
     }
     if let Some(record) = &mut settings.telemetry.record {
         record.path = loader.folder.join(&record.path);
+    }
+    settings.server.data_dir = settings.server.data_dir.take().map(|path| loader.folder.join(path));
+    Arc::make_mut(&mut settings.limits).resolve("limits".to_owned(), &LimitsConfig::default());
+    for (name, tenant) in settings.tenants.iter_mut().flatten() {
+        Arc::make_mut(&mut Arc::make_mut(tenant).limits).resolve(format!("tenants.{name}.limits"), &settings.limits);
     }
     settings.warnings = loader.warnings;
     settings.warnings.dedup();

@@ -5,7 +5,7 @@ use std::str::FromStr;
 use super::text_value::{invalid, text_value};
 
 /// A name in which `*` stands for any run of characters.
-#[derive(Debug, Clone, PartialEq, Eq)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Pattern(String);
 text_value!(Pattern, "a name or a pattern with *", "llama-*", ["string", "number"]);
 
@@ -30,6 +30,21 @@ impl Pattern {
 
     pub fn matches(&self, name: &str) -> bool {
         matches(&self.0, name)
+    }
+
+    /// Whether some name matches both.
+    pub fn overlaps(&self, other: &Self) -> bool {
+        let ends = |pattern: &'_ Self| {
+            Some((pattern.0.split_once('*')?.0.to_owned(), pattern.0.rsplit_once('*')?.1.to_owned()))
+        };
+        match (ends(self), ends(other)) {
+            (Some((start, end)), Some((other_start, other_end))) => {
+                (start.starts_with(&other_start) || other_start.starts_with(&start))
+                    && (end.ends_with(&other_end) || other_end.ends_with(&end))
+            }
+            (Some(_), None) => self.matches(&other.0),
+            (None, _) => other.matches(&self.0),
+        }
     }
 }
 

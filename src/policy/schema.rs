@@ -9,10 +9,10 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CorsConfig, KeepAliveInterval, OtlpProtocol,
+    CorsConfig, KeepAliveInterval, LimitsConfig, OtlpProtocol, Price,
     address::{Collector, Endpoint, Listen},
     cache::CacheConfig,
-    callers::{IdentityConfig, LimitsConfig, TenantConfig},
+    callers::{IdentityConfig, Priority, TenantConfig},
     certificates::{ClientTls, ServerTls},
     decode::present,
     discover::DiscoveryConfig,
@@ -24,7 +24,7 @@ use super::{
     provider::ProviderConfig,
     recovery::{BreakerConfig, FallbackConfig, IdempotencyConfig, RetryConfig},
     routes::RouteConfig,
-    store::StoreConfig,
+    store::{SharedFeature, StoreConfig},
     text_value::Shorthand,
     units::{AtLeast, ByteSize, Count, CountOrZero, Fraction, Time, TimeOrZero, Weight},
     values::{Concurrency, Credential, PolicyVersion, Ranks, Secret, SessionAdmission, WorkerCount},
@@ -53,7 +53,11 @@ pub struct Settings {
     pub routes: Vec<RouteConfig>,
     /// Budgets for all callers together.
     #[serde(default)]
-    pub limits: LimitsConfig,
+    pub limits: Arc<LimitsConfig>,
+    /// What a million tokens cost, by the model that answers. The names may be patterns with `*`.
+    #[serde(default, deserialize_with = "present")]
+    #[schemars(with = "Option<IndexMap<String, Price>>")]
+    pub prices: Option<IndexMap<Pattern, Price>>,
     /// A header that names the tenant, from callers that are trusted to set it.
     #[serde(default, deserialize_with = "present")]
     pub identity: Option<IdentityConfig>,
@@ -81,6 +85,19 @@ pub struct Settings {
 impl Settings {
     pub fn listed_tenants(&self) -> impl Iterator<Item = (&Arc<str>, &Arc<TenantConfig>)> {
         self.tenants.iter().flatten()
+    }
+
+    /// Whether usage is totalled: when there are prices to put on it, or there is somewhere to keep it.
+    pub fn counts_usage(&self) -> bool {
+        self.prices.is_some()
+            || self.server.data_dir.is_some()
+            || self.store.as_ref().is_some_and(|store| store.share.contains(&SharedFeature::Usage))
+    }
+
+    /// The objectives of a listed tenant in a pool. A name that the policy lacks has none of its own.
+    pub fn slo_for(&self, pool: &str, tenant: &str) -> Slo {
+        let own = self.tenants.as_ref().and_then(|tenants| tenants.get(tenant)).map(|tenant| tenant.slo);
+        own.unwrap_or_default().or(self.pools.get(pool).map_or(self.slo, |pool| pool.slo))
     }
 
     /// The model that a caller means by `name`: that of the most specific alias which matches, or else `name` itself.
@@ -120,7 +137,7 @@ pub struct ServerConfig {
     pub listen: Listen,
     /// Where probes, metrics and status are served.
     pub admin: Listen,
-    /// The bearer token that a POST to the admin port needs. If unset, a POST must come from loopback.
+    /// The bearer token that `/usage` and a POST to the admin port need. If unset, they must come from loopback.
     pub admin_token: Option<ApiKey>,
     /// The number of threads that serve requests, or `auto` for the container's CPU quota.
     pub workers: WorkerCount,
@@ -142,6 +159,8 @@ pub struct ServerConfig {
     pub keep_alive: KeepAliveInterval,
     #[serde(deserialize_with = "present")]
     pub cors: Option<CorsConfig>,
+    /// The folder in which budgets and usage survive a restart. A relative path starts at the policy's folder.
+    pub data_dir: Option<PathBuf>,
 }
 
 impl Default for ServerConfig {
@@ -160,6 +179,7 @@ impl Default for ServerConfig {
             passthrough: Vec::new(),
             keep_alive: KeepAliveInterval(Some(Duration::from_secs(45))),
             cors: None,
+            data_dir: None,
         }
     }
 }
@@ -212,6 +232,8 @@ pub struct PoolConfig {
     #[serde(skip)]
     pub is_prefill: bool,
     pub queue: QueueConfig,
+    /// The pool's latency objectives, in place of the policy's.
+    pub slo: Slo,
     pub timeouts: TimeoutsConfig,
     pub health: HealthConfig,
     pub breaker: BreakerConfig,
@@ -241,6 +263,7 @@ impl Default for PoolConfig {
             prefill: None,
             is_prefill: false,
             queue: QueueConfig::default(),
+            slo: Slo::default(),
             timeouts: TimeoutsConfig::default(),
             health: HealthConfig::default(),
             breaker: BreakerConfig::default(),
@@ -308,8 +331,8 @@ pub struct QueueConfig {
     pub max_requests: CountOrZero,
     /// The most memory for the waiting requests' bodies.
     pub max_bytes: ByteSize,
-    /// How long a request may wait.
-    pub max_wait: TimeOrZero,
+    /// How long a request may wait: one duration, or one for each class.
+    pub max_wait: Shorthand<TimeOrZero, MaxWait>,
     /// How long a request is held while no backend is up.
     pub cold_start_wait: TimeOrZero,
 }
@@ -319,9 +342,40 @@ impl Default for QueueConfig {
         Self {
             max_requests: AtLeast(1024),
             max_bytes: ByteSize(128 << 20),
-            max_wait: TimeOrZero(Duration::from_secs(30)),
+            max_wait: MaxWait::default().into(),
             cold_start_wait: TimeOrZero::default(),
         }
+    }
+}
+
+/// How long a request of each class may wait in the queue.
+#[derive(Debug, Clone, Copy, Deserialize, JsonSchema)]
+#[serde(deny_unknown_fields, default)]
+pub struct MaxWait {
+    interactive: TimeOrZero,
+    standard: TimeOrZero,
+    batch: TimeOrZero,
+}
+
+impl MaxWait {
+    pub fn of(self, class: Priority) -> Duration {
+        match class {
+            Priority::Interactive => self.interactive.0,
+            Priority::Standard => self.standard.0,
+            Priority::Batch => self.batch.0,
+        }
+    }
+}
+
+impl From<TimeOrZero> for MaxWait {
+    fn from(wait: TimeOrZero) -> Self {
+        Self { interactive: wait, standard: wait, batch: wait }
+    }
+}
+
+impl Default for MaxWait {
+    fn default() -> Self {
+        TimeOrZero(Duration::from_secs(30)).into()
     }
 }
 
@@ -404,6 +458,11 @@ pub struct Slo {
 }
 
 impl Slo {
+    /// These objectives, with `outer`'s in place of those that are not set.
+    pub fn or(self, outer: Self) -> Self {
+        Self { ttft: self.ttft.or(outer.ttft), itl: self.itl.or(outer.itl), total: self.total.or(outer.total) }
+    }
+
     /// Each objective's name, and its target in milliseconds.
     pub fn targets(self) -> [(&'static str, Option<f64>); 3] {
         [("ttft", self.ttft), ("itl", self.itl), ("total", self.total)]

@@ -39,7 +39,7 @@ pub struct StoreConfig {
 
 impl StoreConfig {
     fn default_share() -> Vec<SharedFeature> {
-        vec![SharedFeature::Budgets, SharedFeature::Cache, SharedFeature::Idempotency]
+        vec![SharedFeature::Budgets, SharedFeature::Cache, SharedFeature::Idempotency, SharedFeature::Usage]
     }
 
     fn default_timeout() -> Time {
@@ -55,6 +55,7 @@ pub enum SharedFeature {
     Budgets,
     Cache,
     Idempotency,
+    Usage,
 }
 
 /// While the store is unavailable, `local` falls back to this gateway's own state, and `refuse` answers 503.

@@ -63,7 +63,7 @@ impl<T: TextValue> Visitor<'_> for TextVisitor<T> {
 }
 
 /// A setting that is written either as a `Short` scalar or as a `Long` section. It dereferences to the section.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Copy)]
 pub struct Shorthand<Short, Long>(Long, PhantomData<Short>);
 
 impl<Short, Long> From<Long> for Shorthand<Short, Long> {

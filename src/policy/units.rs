@@ -176,6 +176,18 @@ impl Rate {
     }
 }
 
+impl fmt::Display for Rate {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match [(1, "s"), (60, "min"), (3600, "h"), (86_400, "day")]
+            .iter()
+            .find(|(seconds, _)| self.period == Duration::from_secs(*seconds))
+        {
+            Some((_, unit)) => write!(f, "{}/{unit}", self.amount),
+            None => write!(f, "{}/{}", self.amount, Time(self.period)),
+        }
+    }
+}
+
 impl FromStr for Rate {
     type Err = String;
 

@@ -1,5 +1,6 @@
 //! Cross-field validation: the checks that concern more than one value.
 
+mod budgets;
 mod identity;
 mod routing;
 
@@ -29,6 +30,7 @@ pub fn validate(settings: &Settings, root: &YamlNode) -> Result<(), ConfigError>
     validator.cache()?;
     validator.connections()?;
     validator.tenants()?;
+    validator.budgets()?;
     validator.issuers()?;
     validator.subjects()
 }
@@ -222,7 +224,7 @@ impl Validator<'_> {
     }
 
     fn aliases(&self) -> Result<(), ConfigError> {
-        let models_resolved = self.settings.pools.keys().all(|pool| self.is_resolved(&["pools", pool, "models"]));
+        let models_resolved = self.are_models_resolved();
         for (alias, model) in &self.settings.aliases {
             let path = ["aliases", alias];
             if model.is_empty() {

@@ -3,6 +3,7 @@
 mod authorize;
 mod page;
 mod purge;
+mod usage;
 
 use std::{convert::Infallible, net::IpAddr, sync::Arc, time::Duration};
 
@@ -23,10 +24,11 @@ const DRAIN_START_TIMEOUT: Duration = Duration::from_secs(5);
 const TEXT: &str = "text/plain; charset=utf-8";
 const JSON: &str = "application/json";
 /// Method, path and description, for the help text.
-const ROUTES: [(&str, &str, &str); 8] = [
+const ROUTES: [(&str, &str, &str); 9] = [
     ("GET", "/", "the live page"),
     ("GET", "/status", "pools, backends and queues, as JSON"),
     ("GET", "/metrics", "for Prometheus"),
+    ("GET", "/usage", "tokens and cost: ?from=DAY&to=DAY&by=tenant,model&format=json"),
     ("GET", "/livez", "the process is running, and no background task has panicked"),
     ("GET", "/readyz", "it should be sent traffic"),
     ("GET", "/drained", "answers once a drain has finished, or after 5 s if none has begun"),
@@ -67,6 +69,10 @@ async fn route(app: &App, request: Request<RequestBody>) -> Result<AdminResponse
             serde_json::to_string_pretty(&GatewayStatus::of(app)).map_err(|error| internal_error(&error))? + "\n",
         ),
         ("GET", "/metrics") => (prometheus::TEXT_FORMAT, metrics::render(app).map_err(|error| internal_error(&error))?),
+        ("GET", "/usage") => {
+            authorize::check(&request, &app.current().policy.server)?;
+            usage::get(app, &request.uri().clone()).await?
+        }
         ("GET", "/drained") => {
             if timeout(DRAIN_START_TIMEOUT, app.drain.reaches(Stage::Leaving)).await.is_err() {
                 return Ok(respond(StatusCode::OK, TEXT, "no drain has begun\n"));

@@ -7,14 +7,14 @@ use serde::Serialize;
 use tokio::time::Instant;
 
 use crate::{
-    app::{App, ReloadStatus},
+    app::{App, ReloadStatus, UsageStatus},
     balance::PoolStatus,
     call::{
         drain::Stage,
         tenant::{Account, BucketLevel},
     },
     layers::{cache::CacheStatus, idempotency::IdempotencyStatus},
-    policy::PrefillConfig,
+    policy::{Money, PrefillConfig},
     store::StoreStatus,
     telemetry::SpanExporter,
     upstream::issuer::IssuerStatus,
@@ -28,6 +28,7 @@ pub struct GatewayStatus {
     pub warnings: Vec<String>,
     pub store: Option<StoreStatus>,
     pub issuers: Vec<IssuerStatus>,
+    pub usage: Option<UsageStatus>,
     pub in_flight: usize,
     pub buffered_bytes: usize,
     pub reloads: ReloadStatus,
@@ -48,19 +49,43 @@ pub struct GatewayStatus {
 #[derive(Debug, Serialize)]
 pub struct AccountStatus {
     pub in_flight: u32,
-    /// `None` where there is no such budget.
+    /// The least that is left of any such budget. `None` where there is none.
     pub requests_remaining: Option<f64>,
     /// Negative if more tokens were used than the budget had.
     pub tokens_remaining: Option<f64>,
+    /// By the kind of period.
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    pub cost: IndexMap<&'static str, CostStatus>,
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    pub models: IndexMap<String, AccountStatus>,
+    #[serde(skip_serializing_if = "IndexMap::is_empty")]
+    pub pools: IndexMap<String, AccountStatus>,
+}
+
+/// One limit on cost, in its current period.
+#[derive(Debug, Serialize)]
+pub struct CostStatus {
+    pub limit: Money,
+    pub spent: Money,
+    pub resets: jiff::Timestamp,
 }
 
 impl AccountStatus {
     fn of(account: &Account, now: Instant) -> Self {
-        let (balance, remaining) = (account.balance(now), |level: BucketLevel| level.remaining.floor());
+        let (balance, (limits, scopes)) = (account.balance(now), account.scopes());
+        let remaining = |levels| BucketLevel::lowest(levels).map(|level| level.remaining.floor());
+        let cost = limits.cost.iter().zip(balance.cost).map(|(limit, it)| {
+            (limit.per.name(), CostStatus { limit: limit.amount, spent: it.spent, resets: it.until })
+        });
+        let mut scopes =
+            limits.scopes().zip(scopes).map(|((_, name, _), scope)| (name.to_owned(), Self::of(&scope, now)));
         Self {
-            in_flight: balance.in_flight,
-            requests_remaining: balance.requests.map(remaining),
-            tokens_remaining: balance.tokens.map(remaining),
+            in_flight: account.in_flight(),
+            requests_remaining: remaining(balance.requests),
+            tokens_remaining: remaining(balance.tokens),
+            cost: cost.collect(),
+            models: scopes.by_ref().take(limits.models.len()).collect(),
+            pools: scopes.collect(),
         }
     }
 }
@@ -103,6 +128,7 @@ impl GatewayStatus {
             warnings: current.policy.warnings.clone(),
             store: current.store.as_ref().map(|store| store.client.status()),
             issuers: current.tenants.issuers().map(|issuer| issuer.status()).collect(),
+            usage: app.books.status(&current),
             in_flight: app.drain.in_flight(),
             buffered_bytes: app.buffers.used(),
             reloads: app.reloads.lock().clone(),

@@ -56,6 +56,9 @@ pub struct SharedAnswer {
     /// When generation ended, from which the answer's age counts.
     pub made: f64,
     pub tokens: u64,
+    /// The part of `tokens` that is output. Older records lack it.
+    #[serde(default)]
+    pub output_tokens: u64,
     /// The length of the non-streamed form, after which the streamed form starts in the record.
     whole_bytes: usize,
     /// The non-streamed and the streamed form. A missing form is empty.
@@ -73,8 +76,8 @@ pub struct PurgeUpdate {
 }
 
 impl SharedAnswer {
-    pub fn new(begun: f64, made: f64, tokens: u64, forms: [Bytes; 2]) -> Self {
-        Self { begun, made, tokens, whole_bytes: forms[0].len(), forms }
+    pub fn new(begun: f64, made: f64, (tokens, output_tokens): (u64, u64), forms: [Bytes; 2]) -> Self {
+        Self { begun, made, tokens, output_tokens, whole_bytes: forms[0].len(), forms }
     }
 
     fn decode(record: Vec<u8>) -> Option<Self> {

@@ -1,6 +1,7 @@
 //! Fleet-wide budgets: token buckets for requests and tokens, and expiring leases for the concurrency limit.
 
 use std::{
+    ops::Deref,
     sync::{Arc, LazyLock},
     time::Duration,
 };
@@ -12,12 +13,14 @@ use tokio::{
 };
 
 use super::{
-    BACKGROUND_TIMEOUT, LuaScript, SharedStore, StoreUnavailable, settlements::SETTLEMENT_TTL, spawn_cleanup, unique_id,
+    BACKGROUND_TIMEOUT, LuaScript, SharedStore, StoreUnavailable,
+    settlements::{SETTLEMENT_TTL, Settlement, SettlementId},
+    spawn_cleanup, unique_id,
 };
 use crate::{call::tenant::BucketLevel, policy::BucketConfig};
 
 /// A lease expires after this long unless it is renewed, which frees the slots of a gateway that has died.
-const LEASE_TTL: Duration = Duration::from_secs(10);
+pub(super) const LEASE_TTL: Duration = Duration::from_secs(10);
 /// A refused lease is retried once after this delay. The caller's previous request may have just ended, with the
 /// release of its lease still in flight.
 const LEASE_RETRY_DELAY: Duration = Duration::from_millis(5);
@@ -60,8 +63,8 @@ static LEASE: LazyLock<LuaScript> = LazyLock::new(|| {
 #[derive(Clone)]
 pub struct SharedBucket {
     pub(super) store: Arc<SharedStore>,
-    pub(super) key: String,
-    bucket: BucketConfig,
+    key: String,
+    pub(super) bucket: BucketConfig,
 }
 
 /// One slot under a fleet-wide concurrency limit. A background task renews the lease until this is dropped.
@@ -70,9 +73,18 @@ pub struct ConcurrencyLease {
 }
 
 impl SharedStore {
-    /// The bucket of one account. `kind` is `requests` or `tokens`.
-    pub fn bucket(self: &Arc<Self>, kind: &str, account: &str, bucket: BucketConfig) -> SharedBucket {
-        SharedBucket { store: self.clone(), key: self.key(kind, account), bucket }
+    /// The buckets of one account. `kind` is `requests` or `tokens`. Where there are several, each key ends in its period.
+    pub fn buckets(
+        self: &Arc<Self>,
+        kind: &str,
+        account: &str,
+        rates: &[impl Deref<Target = BucketConfig>],
+    ) -> Vec<SharedBucket> {
+        let bucket = |bucket: BucketConfig| {
+            let period = if rates.len() > 1 { format!(":{}ms", bucket.rate.period.as_millis()) } else { String::new() };
+            SharedBucket { store: self.clone(), key: self.key(kind, account) + &period, bucket }
+        };
+        rates.iter().map(|rate| bucket(**rate)).collect()
     }
 
     /// `None` if the account already has `limit` requests in flight.
@@ -124,13 +136,25 @@ impl SharedBucket {
         let (is_taken, remaining) = answer?;
         let time_until = |balance: f64| Duration::from_secs_f64(((balance - remaining) / rate).clamp(0.0, 1e9));
         Ok((
-            BucketLevel { capacity, remaining, full_in: time_until(capacity) },
+            BucketLevel { period: self.bucket.rate.period, capacity, remaining, full_in: time_until(capacity) },
             (!is_taken).then(|| time_until(cost.min(capacity))),
         ))
     }
 
+    /// Returns `amount` to the bucket in the background. A negative amount is an extra charge.
+    pub fn refund(self, amount: f64) {
+        if amount != 0.0 {
+            let key = self.key.clone();
+            Settlement::Refund(self, amount).submit(key);
+        }
+    }
+
     /// Deducts `cost`, unless this gateway's settlement with that number, or a later one, has been applied.
-    pub(super) async fn spend_once(&self, cost: f64, (gateway, serial): (&str, u64)) -> Result<(), StoreUnavailable> {
+    pub(super) async fn spend_once(
+        &self,
+        cost: f64,
+        (gateway, serial): SettlementId<'_>,
+    ) -> Result<(), StoreUnavailable> {
         let numbers = [self.bucket.capacity(), self.bucket.rate.per_second(), cost];
         let keys = [self.key.as_str(), &format!("{}:settled:{gateway}", self.key)];
         self.store

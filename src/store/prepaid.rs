@@ -1,118 +1,136 @@
-//! Charges a request to the budgets in the shared store, before the local accounts are checked. A budget for which the
-//! store does not answer is left to the local account.
+//! Charges a request to an account's budgets in the shared store, before the local account is checked. A kind of budget for
+//! which the store does not answer is left to the local account.
 
 use std::{sync::Arc, time::Duration};
 
 use tokio::time::Instant;
 
+use super::{ConcurrencyLease, SharedBucket, SharedStore, cost::CostHold};
 use crate::{
     call::{
         error::Error,
-        tenant::{Account, BucketLevel, LimitExceeded, Owner, Tenant, ratelimit_headers},
+        tenant::{
+            Account, AccountBalance, Amounts, BucketLevel, LimitExceeded, Prechecked, ratelimit_headers::refusal,
+        },
     },
-    store,
-    store::{ConcurrencyLease, SharedBucket, SharedStore},
+    policy::{BucketConfig, LimitsConfig},
 };
 
-/// What a request has taken from the tenant's and the overall budgets in the store. Dropping it refunds what was not
-/// spent, and releases its concurrency leases.
+/// What a request has taken from one account in the store. Dropping it refunds what was not `spent`, and releases its leases.
 #[derive(Default)]
-pub struct Prepaid {
-    buckets: [Option<(SharedBucket, BucketLevel)>; 2],
+pub(super) struct Prepaid {
+    pub checked: Prechecked,
+    pub spent: Amounts,
+    lease: Option<ConcurrencyLease>,
+    requests: Option<Withdrawal>,
+    tokens: Option<Withdrawal>,
+    cost: Option<CostHold>,
+}
+
+/// The same amount, taken from each of some buckets. Dropping it puts `amount` back.
+struct Withdrawal {
+    buckets: Vec<SharedBucket>,
     amount: f64,
-    leases: Vec<ConcurrencyLease>,
+}
+
+impl Drop for Withdrawal {
+    fn drop(&mut self) {
+        self.buckets.drain(..).for_each(|bucket| bucket.refund(self.amount));
+    }
 }
 
 impl Prepaid {
-    /// The levels of the tenant's and the overall bucket. `None` for one that the store was not asked about, or did
-    /// not answer for.
-    pub fn levels(&self) -> [Option<BucketLevel>; 2] {
-        self.buckets.each_ref().map(|taken| taken.as_ref().map(|(_, level)| *level))
-    }
-
-    /// Marks `amount` as spent, so that it is not refunded.
-    pub fn spend(&mut self, amount: f64) {
-        self.amount -= amount;
+    pub fn end_request(&mut self) {
+        self.lease = None;
+        self.requests.take().into_iter().for_each(|mut taken| taken.amount = 0.0);
     }
 }
 
 impl Drop for Prepaid {
     fn drop(&mut self) {
-        self.buckets.iter_mut().filter_map(Option::take).for_each(|(bucket, _)| bucket.refund(self.amount));
+        self.requests.iter_mut().for_each(|taken| taken.amount -= f64::from(self.spent.request));
+        self.tokens.iter_mut().for_each(|taken| taken.amount -= self.spent.tokens.unwrap_or(0.0));
+        if let Some(hold) = self.cost.take() {
+            hold.settle(self.spent.cost.unwrap_or_default());
+        }
     }
 }
 
-/// The budgets in the store that apply to one request: its tenant's and the overall ones.
-pub struct SharedBudgets {
+/// One account's budgets in the store.
+pub(super) struct SharedAccount {
     pub store: Arc<SharedStore>,
-    pub tenant: Arc<Tenant>,
-    pub overall: Arc<Account>,
+    pub local: Arc<Account>,
+    pub limits: Arc<LimitsConfig>,
 }
 
-impl SharedBudgets {
-    /// Takes a concurrency lease and one request from each account that has such a limit.
-    pub async fn begin_request(self) -> Result<Prepaid, Error> {
-        store::detached(async move {
-            let mut paid = Prepaid { amount: 1.0, buckets: [None, None], leases: Vec::new() };
-            for (index, (name, account, tenant)) in self.accounts().into_iter().enumerate() {
-                let limits = account.limits();
-                if let Some(limit) = limits.concurrent.map(|count| count.0)
-                    && let Some(lease) = self.store.or_local(self.store.acquire_lease(&name, limit).await)?
-                {
-                    paid.leases.push(
-                        lease.ok_or_else(|| ratelimit_headers::refusal(LimitExceeded::Concurrent { limit }, tenant))?,
-                    );
-                }
-                let Some(bucket) = limits.requests.map(|bucket| self.store.bucket("requests", &name, *bucket)) else {
-                    continue;
-                };
-                let taken = self.take(bucket, 1.0, |level| account.mirror_requests(level)).await?;
-                paid.buckets[index] =
-                    taken.map_err(|wait| ratelimit_headers::refusal(LimitExceeded::Requests { wait }, tenant))?;
-            }
-            Ok(paid)
-        })
-        .await
+impl SharedAccount {
+    /// It must run to its end, or what it has taken may not be refunded.
+    pub async fn take(self, amounts: Amounts) -> Result<Box<Prepaid>, Error> {
+        let (mut paid, mut seen) = (Box::<Prepaid>::default(), AccountBalance::default());
+        let result = self.take_each(amounts, &mut paid, &mut seen).await;
+        self.local.mirror(&seen, Instant::now());
+        result.map(|()| paid)
     }
 
-    /// Takes `needed` tokens from each account that has a token limit.
-    pub async fn reserve_tokens(self, needed: f64) -> Result<Prepaid, Error> {
-        store::detached(async move {
-            let mut paid = Prepaid { amount: needed, buckets: [None, None], leases: Vec::new() };
-            for (index, (name, account, tenant)) in self.accounts().into_iter().enumerate() {
-                let Some(bucket) = account.limits().tokens.map(|bucket| self.store.bucket("tokens", &name, *bucket))
-                else {
-                    continue;
-                };
-                let taken = self.take(bucket, needed, |level| account.mirror_tokens(level, Instant::now())).await?;
-                paid.buckets[index] =
-                    taken.map_err(|wait| ratelimit_headers::refusal(LimitExceeded::Tokens { wait, needed }, tenant))?;
+    async fn take_each(&self, amounts: Amounts, paid: &mut Prepaid, seen: &mut AccountBalance) -> Result<(), Error> {
+        let Self { store, local, limits } = self;
+        if let Some(amount) = amounts.cost {
+            let mut hold = CostHold::new(store, &local.name, limits, amount);
+            if let Some((spending, exceeded)) = store.or_local(hold.acquire().await)? {
+                (seen.cost, paid.checked.cost) = (spending, true);
+                exceeded.map_or(Ok(()), |exceeded| Err(refusal(exceeded, limits)))?;
             }
-            Ok(paid)
-        })
-        .await
+            paid.cost = Some(hold);
+        }
+        if amounts.request {
+            if let Some(limit) = limits.concurrent.map(|count| count.0)
+                && let Some(lease) = store.or_local(store.acquire_lease(&local.name, limit).await)?
+            {
+                paid.lease = Some(lease.ok_or_else(|| refusal(LimitExceeded::Concurrent { limit }, limits))?);
+            }
+            let buckets = store.buckets("requests", &local.name, &limits.requests);
+            let exceeded = |bucket, wait| LimitExceeded::Requests { bucket, wait };
+            paid.requests = self.withdraw(buckets, 1.0, &mut seen.requests, exceeded).await?;
+        }
+        if let Some(needed) = amounts.tokens {
+            let buckets = store.buckets("tokens", &local.name, &limits.tokens);
+            let exceeded = |bucket, wait| LimitExceeded::Tokens { bucket, wait, needed };
+            paid.tokens = self.withdraw(buckets, needed, &mut seen.tokens, exceeded).await?;
+        }
+        (paid.checked.requests, paid.checked.tokens) = (paid.requests.is_some(), paid.tokens.is_some());
+        Ok(())
     }
 
-    /// Takes `cost` from a bucket and passes its new level to `mirror`. The inner error is the wait until there will be
-    /// enough, and `None` means that the store did not answer.
-    async fn take(
+    /// Takes `amount` from all of `buckets` or from none, and adds their levels to `seen`. `None` if the store did not answer.
+    async fn withdraw(
         &self,
-        bucket: SharedBucket,
-        cost: f64,
-        mirror: impl FnOnce(BucketLevel),
-    ) -> Result<Result<Option<(SharedBucket, BucketLevel)>, Duration>, Error> {
-        let Some((level, wait)) = self.store.or_local(bucket.take(cost).await)? else { return Ok(Ok(None)) };
-        mirror(level);
-        Ok(wait.map_or(Ok(Some((bucket, level))), Err))
-    }
-
-    /// The two accounts, each with its name in the store. The tenant's comes first, so that a flood which its limits
-    /// refuse never drains the overall budget.
-    fn accounts(&self) -> [(String, &Account, Option<&Tenant>); 2] {
-        let tenant_key = self.tenant.name.as_ref().map(|name| hex::encode(&Owner::tenant(&name.actual).0[..16]));
-        [
-            (tenant_key.unwrap_or_default(), &self.tenant.account, Some(&self.tenant)),
-            ("all".to_owned(), &self.overall, None),
-        ]
+        buckets: Vec<SharedBucket>,
+        amount: f64,
+        seen: &mut Vec<BucketLevel>,
+        exceeded: impl Fn(BucketConfig, Duration) -> LimitExceeded,
+    ) -> Result<Option<Withdrawal>, Error> {
+        let answers = futures_util::future::join_all(buckets.iter().map(|bucket| bucket.take(amount))).await;
+        let (mut taken, mut refusals, mut result) = (Withdrawal { buckets: Vec::new(), amount }, Vec::new(), Ok(()));
+        let mut levels = Vec::new();
+        for (bucket, answer) in buckets.into_iter().zip(answers) {
+            match answer {
+                Ok((level, None)) => {
+                    levels.push(level);
+                    taken.buckets.push(bucket);
+                }
+                Ok((level, Some(wait))) => {
+                    seen.push(level);
+                    refusals.push((bucket.bucket, wait));
+                }
+                Err(unavailable) => result = Err(unavailable),
+            }
+        }
+        if let Some((bucket, wait)) = refusals.into_iter().max_by_key(|(_, wait)| *wait) {
+            return Err(refusal(exceeded(bucket, wait), &self.limits));
+        }
+        Ok(self.store.or_local(result)?.map(|()| {
+            seen.extend(levels);
+            taken
+        }))
     }
 }

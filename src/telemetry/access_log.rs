@@ -12,6 +12,7 @@ use crate::{
         tenant::CredentialName,
         timeline::{AttemptRecord, CacheResult, HandoffResult, PhaseTotals},
     },
+    policy::Money,
     stats::millis,
 };
 
@@ -58,6 +59,8 @@ struct AccessLogLine<'a> {
     input_tokens: Option<u64>,
     cached_tokens: Option<u64>,
     output_tokens: Option<u64>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    cost: Option<Money>,
     ttft_ms: Option<f64>,
     total_ms: f64,
     #[serde(serialize_with = "phases")]
@@ -118,6 +121,7 @@ pub fn write_line(buffer: &mut Vec<u8>, finished: &Finished<'_>, totals: &PhaseT
         input_tokens: progress.summary.usage.input,
         cached_tokens: progress.summary.usage.cached,
         output_tokens: progress.output_tokens(),
+        cost: record.charge.as_ref().and_then(|charge| charge.cost),
         ttft_ms: finished.time_to_first_token().map(millis),
         total_ms: millis(finished.total()),
         phases_ms: totals,

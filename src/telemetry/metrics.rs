@@ -5,7 +5,7 @@
 
 mod local;
 
-use std::time::Duration;
+use std::{sync::Arc, time::Duration};
 
 use prometheus::{
     HistogramOpts, HistogramVec, IntCounter, IntCounterVec, IntGauge, Opts, Registry, Result, proto::MetricFamily,
@@ -13,7 +13,7 @@ use prometheus::{
 
 use self::local::{LazyHistogram, LocalCounters};
 use super::finished::Finished;
-use crate::{policy::Slo, stats::millis};
+use crate::stats::millis;
 
 const LATENCY_BUCKETS: &[f64] = &[
     0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1.0, 1.5, 2.5, 5.0, 10.0, 20.0, 30.0, 60.0, 120.0, 300.0,
@@ -21,6 +21,9 @@ const LATENCY_BUCKETS: &[f64] = &[
 ];
 const PER_TOKEN_BUCKETS: &[f64] =
     &[0.001, 0.0025, 0.005, 0.01, 0.015, 0.02, 0.03, 0.04, 0.05, 0.075, 0.1, 0.15, 0.25, 0.5, 1.0];
+
+/// Fewer, since there is a histogram for each tenant and model.
+const MODEL_LATENCY_BUCKETS: &[f64] = &[0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 30.0, 60.0, 300.0];
 
 /// The metric families that all workers share.
 pub struct Metrics {
@@ -36,6 +39,8 @@ pub struct Metrics {
     time_to_first_token: HistogramVec,
     time_per_token: HistogramVec,
     duration: HistogramVec,
+    model_time_to_first_token: HistogramVec,
+    model_duration: HistogramVec,
 }
 
 impl Metrics {
@@ -45,10 +50,12 @@ impl Metrics {
             let counter = IntCounterVec::new(Opts::new(name, help), labels)?;
             registry.register(Box::new(counter.clone())).map(|()| counter)
         };
-        let histogram = |name, help, buckets: &[f64]| {
-            let histogram = HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.to_vec()), &["pool"])?;
+        let labelled_histogram = |name, help, buckets: &[f64], labels: &[&str]| {
+            let histogram = HistogramVec::new(HistogramOpts::new(name, help).buckets(buckets.to_vec()), labels)?;
             registry.register(Box::new(histogram.clone())).map(|()| histogram)
         };
+        let histogram = |name, help, buckets| labelled_histogram(name, help, buckets, &["pool"]);
+        let model_histogram = |name, help| labelled_histogram(name, help, MODEL_LATENCY_BUCKETS, &["tenant", "model"]);
         let in_flight = IntGauge::new(
             "sluicegate_requests_in_flight",
             "Requests between their head's arrival and their reply's end.",
@@ -105,6 +112,14 @@ impl Metrics {
                 "From a dispatched request's first byte to its reply's last.",
                 LATENCY_BUCKETS,
             )?,
+            model_time_to_first_token: model_histogram(
+                "sluicegate_model_time_to_first_token_seconds",
+                "The time to first token, by tenant and by the model that answered.",
+            )?,
+            model_duration: model_histogram(
+                "sluicegate_model_request_duration_seconds",
+                "The duration of requests that completed, by tenant and by the model that answered.",
+            )?,
             registry,
         })
     }
@@ -120,6 +135,8 @@ impl Metrics {
 pub struct TenantMetrics {
     requests: LocalCounters<2>,
     tokens: LocalCounters<1>,
+    /// By model: the time to first token, and the duration.
+    latencies: Vec<(Arc<str>, [LazyHistogram; 2])>,
 }
 
 impl TenantMetrics {
@@ -135,11 +152,25 @@ impl TenantMetrics {
                 self.tokens.add(&shared.tokens, &labels, [kind], count);
             }
         }
+        if let Some(charge) = &record.charge {
+            self.record_latencies(shared, finished, &charge.model_label);
+        }
+    }
+
+    fn record_latencies(&mut self, shared: &Metrics, finished: &Finished<'_>, model: &Arc<str>) {
+        let index = self.latencies.iter().position(|(known, _)| known == model).unwrap_or_else(|| {
+            self.latencies.push((model.clone(), Default::default()));
+            self.latencies.len() - 1
+        });
+        let ([first_token, duration], labels) = (&mut self.latencies[index].1, [finished.tenant_label(), model]);
+        first_token.observe(&shared.model_time_to_first_token, &labels, finished.time_to_first_token());
+        duration.observe(&shared.model_duration, &labels, finished.has_latency().then(|| finished.total()));
     }
 
     pub fn flush(&mut self) {
         self.requests.flush();
         self.tokens.flush();
+        self.latencies.iter().flat_map(|(_, histograms)| histograms).for_each(LazyHistogram::flush);
     }
 }
 
@@ -157,7 +188,7 @@ pub struct PoolMetrics {
 
 impl PoolMetrics {
     /// Every request given to one `PoolMetrics` must have the same pool.
-    pub fn record(&mut self, shared: &Metrics, finished: &Finished<'_>, queue_wait: Option<Duration>, slo: Slo) {
+    pub fn record(&mut self, shared: &Metrics, finished: &Finished<'_>, queue_wait: Option<Duration>) {
         let (record, labels) = (&finished.record, [finished.pool_label()]);
         record.calls().for_each(|purpose| self.attempts.add(&shared.attempts, &labels, [purpose.name()], 1));
         if record.is_replay {
@@ -171,6 +202,7 @@ impl PoolMetrics {
         // Only requests that reached a backend: a flood of instant refusals would make an overloaded pool look fast.
         self.duration.observe(&shared.duration, &labels, record.dispatches().next().and(total));
 
+        let slo = record.request.as_ref().map(|request| request.slo).unwrap_or_default();
         // A caller who waits past a target and leaves has missed it. For each target: can that happen?
         let missable = [record.request.as_ref().is_some_and(|request| request.stream), false, true];
         for (((name, target), latency), is_missable) in slo.targets().into_iter().zip(latencies).zip(missable) {

@@ -17,7 +17,7 @@ use super::{
     history::{History, SeriesCursor},
     metrics::{PoolMetrics, TenantMetrics},
 };
-use crate::{call::timeline::PhaseKind, policy::Slo};
+use crate::call::timeline::PhaseKind;
 
 /// Records one worker's finished requests. Any thread may use it, but it is fast only while one does.
 ///
@@ -70,7 +70,7 @@ impl Recorder {
     }
 
     /// Adds a request to the metrics, the history, the access log, the recording and, if it is sampled, the traces.
-    pub fn record(&self, finished: &Finished<'_>, slo: Slo) {
+    pub fn record(&self, finished: &Finished<'_>) {
         let telemetry = &*self.telemetry;
         let totals = finished.record.totals(&finished.progress, finished.at);
         let (pool, tenant) = (finished.pool_label(), finished.tenant_label());
@@ -86,7 +86,7 @@ impl Recorder {
         });
         let shard = &mut tenants[index];
         shard.metrics.record(&telemetry.metrics, finished);
-        pools[shard.pool_index].record(&telemetry.metrics, finished, totals.get(PhaseKind::Queue), slo);
+        pools[shard.pool_index].record(&telemetry.metrics, finished, totals.get(PhaseKind::Queue));
         telemetry.history.record(&mut shard.history, finished);
         if telemetry.access_log_enabled.load(Relaxed) {
             access_log::write_line(log_line, finished, &totals);
@@ -160,7 +160,7 @@ mod tests {
             ending: RequestEnd::Complete,
             at,
         };
-        recorder.record(&finished, Slo::default());
+        recorder.record(&finished);
     }
 
     #[test]
@@ -181,7 +181,11 @@ mod tests {
             let metrics = prometheus::TextEncoder::new().encode_to_string(&telemetry.gather_metrics(0)).unwrap();
             assert!(metrics.lines().any(|line| line.starts_with("sluicegate_requests_total") && line.ends_with(" 60")));
             assert!(!metrics.contains("sluicegate_tokens_total") && !metrics.contains("_bucket"), "{metrics}");
-            let report = telemetry.history_report(&query, Slo::default(), start + Duration::from_secs(30));
+            let report = telemetry.history_report(
+                &query,
+                &"pools: {p: {backends: a}}".parse::<crate::Policy>().unwrap().settings,
+                start + Duration::from_secs(30),
+            );
             assert_eq!(json!(report)["requests"], 60);
         }
     }

@@ -12,6 +12,7 @@ tests:
       - {series: 'sluicegate_backend_up{pool="full", backend="a"}', values: 0+0x20}
       - {series: 'sluicegate_backend_up{pool="fine", backend="b"}', values: 1+0x20}
       - {series: 'sluicegate_store_up{pool="alone"}', values: 0+0x20}
+      - {series: 'sluicegate_cost_limit_used_ratio{limits="limits", period="month"}', values: 0.95+0x20}
     promql_expr_test:
       - expr: sum by (alertname, pool) (ALERTS{alertstate="firing"})
         eval_time: 15m
@@ -19,4 +20,5 @@ tests:
           - {labels: '{alertname="SluicegateTargetMissed", pool="slow"}', value: 1}
           - {labels: '{alertname="SluicegateRequestsFail", pool="full"}', value: 1}
           - {labels: '{alertname="SluicegateBackendDown", pool="full"}', value: 1}
+          - {labels: '{alertname="SluicegateBudgetNearlySpent"}', value: 1}
           - {labels: '{alertname="SluicegateDegraded", pool="alone"}', value: 1}

@@ -113,10 +113,11 @@ class ModelServer(Program):
 class Llama(ModelServer):
     """llama.cpp with two slots, in F32 throughout so that its text is repeatable."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, context: int = 4096) -> None:
         address = free_address()
         host, port = address.split(":")
-        flags = f"--host {host} --port {port} -a smol -t 1 -c 4096 -np 2 -fa off -ctk f32 -ctv f32 --metrics --no-webui"
+        flags = f"--host {host} --port {port} -a smol -t 1 -c {context} -np 2"
+        flags += " -fa off -ctk f32 -ctv f32 --metrics --no-webui"
         server = PARTS / "llama/bin/llama-server"
         super().__init__(folder / f"llama-{port}.log", server, "-m", PARTS / "smol.gguf", *flags.split())
         self.url = f"http://{address}"

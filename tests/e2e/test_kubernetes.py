@@ -1,7 +1,10 @@
 """The manifests and discovery, against a real API server."""
 
+import base64
+import json
 import time
 
+import openai
 import pytest
 import yaml
 from cluster import DEPLOY, Cluster, kustomize, only, overlay
@@ -222,3 +225,51 @@ def test_a_missing_permission_is_named_and_heeded_once_it_is_given(cluster, fold
         assert message in problem(gateway.ready()) and message in gateway.log.read_text()
         cluster.apply(namespace, role)
         eventually(lambda: gateway.status()["pools"]["fleet"]["discovery"] == {"found": 1, "problem": None})
+
+
+def unpadded(data):
+    return base64.urlsafe_b64encode(data).decode().rstrip("=")
+
+
+def signed(folder, key, header, claims):
+    content = ".".join(unpadded(json.dumps(part).encode()) for part in (header, claims))
+    run("openssl", "dgst", "-sha256", "-sign", key, "-out", folder / "signature", stdin=content)
+    return f"{content}.{unpadded((folder / 'signature').read_bytes())}"
+
+
+def test_a_service_accounts_token_names_its_tenant(cluster, tmp_path):
+    policy = {
+        "jwt": {"issuer": "kubernetes", "audience": "sluicegate"},
+        "tenants": {"search": {"subjects": "system:serviceaccount:search:*"}},
+    }
+    namespace, [app] = cluster.namespace("search"), example("app/deployment.yaml")
+    cluster.helm(f"install gateway -n {namespace}", {"policy": policy | {"pools": {"p": {"backends": "engine:8000"}}}})
+    assert cluster.get(namespace, "deployment/gateway-sluicegate")["spec"]["template"]["spec"][
+        "automountServiceAccountToken"
+    ]
+    cluster.apply(namespace, app)
+    admit_pod(cluster, namespace, app)
+
+    def projected(audience):
+        """As the kubelet asks for a Pod's projected volume."""
+        bound = "--bound-object-kind Pod --bound-object-name it"
+        return cluster.kubectl(f"-n {namespace} create token default --audience {audience} {bound}").strip()
+
+    token = projected("sluicegate")
+    header, claims = (json.loads(base64.urlsafe_b64decode(part + "==")) for part in token.split(".")[:2])
+    run("openssl", "genrsa", "-out", tmp_path / "other.key", "2048")
+    refused = [
+        (signed(tmp_path, cluster.signing, header, claims | {"exp": int(time.time()) - 1}), "has expired"),
+        (projected("elsewhere"), "another audience"),
+        (".".join([unpadded(b'{"alg":"none"}'), token.split(".")[1], ""]), "not signed"),
+        (signed(tmp_path, tmp_path / "other.key", header, claims), "not signed with any"),
+    ]
+    with Engine(tmp_path) as engine:
+        policy["pools"] = {"p": {"backends": engine.url}}
+        with Gateway(tmp_path, policy, cluster.account(namespace, "gateway-sluicegate")).ready() as gateway:
+            for accepted in (token, signed(tmp_path, cluster.signing, header, claims)):
+                assert gateway.openai(api_key=accepted).chat.completions.create(**QUESTION).choices
+            assert eventually(gateway.records)[0]["subject"] == "system:serviceaccount:search:default"
+            for wrong, cause in refused:
+                with pytest.raises(openai.AuthenticationError, match=cause):
+                    gateway.openai(api_key=wrong).chat.completions.create(**QUESTION)

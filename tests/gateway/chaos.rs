@@ -15,7 +15,7 @@ async fn nothing_is_lost_repeated_or_paid_for_twice() {
 #[tokio::test(start_paused = true)]
 async fn nor_across_handoffs() {
     for protocol in Protocol::ALL {
-        let toll = chaos(1, 400, Some(protocol)).await;
+        let toll = chaos(1, 600, Some(protocol)).await;
         assert!(toll.kills > 3 && toll.resumes > 20.0 && toll.handoffs > 200.0, "{toll:?}");
         toll.assert_none();
     }

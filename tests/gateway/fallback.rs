@@ -57,3 +57,25 @@ async fn a_callers_mistake_does_not_fall_back_and_the_first_error_stands() {
     assert_eq!(gate.chat().await.status, 502);
     gate.assert_idle().await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_fallback_is_tried_only_for_its_causes_and_classes() {
+    let net = Net::default();
+    let (first, _others) = (net.mock("a", [Script::ok()]), ["b", "c"].map(|name| net.mock(name, [Script::ok()])));
+    let gate = net
+        .gate(
+            "pools: {p: {backends: a, breaker: {failures: 100}, retry: {attempts: 1}, fallback: [{pool: long, causes: context_length},
+                {pool: spare, causes: failed, priorities: interactive}]}, long: {backends: b, models: l}, spare: {backends: c, models: s}}",
+        )
+        .await;
+    for (script, class, pool) in [
+        (Script::json(400, capture("error-context.json")), "batch", Some("long")),
+        (Script::error(400), "interactive", None),
+        (Script::error(500), "interactive", Some("spare")),
+        (Script::error(500), "standard", None),
+        (Script::error(429), "interactive", None),
+    ] {
+        first.answer([script]);
+        assert_eq!(gate.chat().priority(class).await.header("x-sluicegate-fallback"), pool, "{class}");
+    }
+}

@@ -341,7 +341,7 @@ async fn a_prefill_that_falls_back_is_booked_on_its_decoder_and_a_refused_one_is
 async fn a_hedge_avoids_the_slow_prefill_engine() {
     for protocol in Protocol::ALL {
         let policy = pool(json!({"retry": {"hedge_after": "500ms"}, "prefill": {"routing": "round_robin"}}));
-        let fleet = SplitFleet::start(protocol, &["--fault stall", ""], &[""], policy).await;
+        let fleet = SplitFleet::start(protocol, &["--fault stall", ""], &["", ""], policy).await;
         assert!(fleet.gate.post(CHAT, &with(long(1), "stream", true)).await.text().ends_with(DONE));
         let record = fleet.gate.last_record();
         assert!(record["prefill_backend"] == "http://p1" && record["ttft_ms"].as_f64() < Some(800.0), "{record}");

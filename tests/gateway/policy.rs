@@ -155,7 +155,7 @@ fn the_shipped_policies_are_valid_and_the_schema_is_current() {
     let files = fs::read_dir(&folder)
         .unwrap()
         .map(|entry| entry.unwrap().path())
-        .filter(|path| path.extension().unwrap() == "yaml");
+        .filter(|path| path.extension().is_some_and(|it| it == "yaml"));
     let checked = sluicegate(&["check", "--no-env"]).args(files).output().unwrap();
     assert!(checked.status.success(), "{checked:?}");
 

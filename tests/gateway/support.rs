@@ -5,6 +5,7 @@ mod caller;
 mod captured;
 mod chaos;
 mod gate;
+mod issuer;
 mod load;
 mod mock;
 mod pipes;
@@ -18,7 +19,8 @@ pub use serde_json::{Value, json};
 pub use tokio::time::{Instant, sleep};
 
 pub use self::{
-    authority::*, caller::*, captured::*, chaos::*, gate::*, load::*, mock::*, pipes::*, process::*, split::*,
+    authority::*, caller::*, captured::*, chaos::*, gate::*, issuer::*, load::*, mock::*, pipes::*, process::*,
+    split::*,
 };
 
 pub const CHAT: &str = "/v1/chat/completions";
@@ -67,6 +69,25 @@ pub fn streamed(question: &str) -> Value {
 pub fn with(mut body: Value, name: &str, value: impl Into<Value>) -> Value {
     body[name] = value.into();
     body
+}
+
+/// A whole answer with this usage.
+pub fn using(input: u64, cached: u64, output: u64) -> Script {
+    let usage = json!({"prompt_tokens": input, "completion_tokens": output, "prompt_tokens_details": {"cached_tokens": cached}});
+    Script::json(
+        200,
+        json!({"choices": [{"message": {"content": "hi"}, "finish_reason": "stop"}], "usage": usage}).to_string(),
+    )
+}
+
+/// Why a policy is rejected.
+#[track_caller]
+pub fn mistake(policy: &str) -> String {
+    policy.parse::<sluicegate::Policy>().expect_err(policy).to_string()
+}
+
+pub fn set_time(time: &str) {
+    sluicegate::testing::set_wall_clock(time.parse().unwrap());
 }
 
 pub fn ms(millis: u64) -> Duration {

@@ -20,7 +20,7 @@ spec:
         {{- end }}
     spec:
       serviceAccountName: {{ include "sluicegate.name" . }}
-      automountServiceAccountToken: {{ ne (include "sluicegate.watched" .) "[]" }}
+      automountServiceAccountToken: {{ or (ne (include "sluicegate.watched" .) "[]") (contains `"issuer":"kubernetes"` (toJson (.Values.policy).jwt)) }}
       terminationGracePeriodSeconds: {{ .Values.terminationGracePeriodSeconds }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}

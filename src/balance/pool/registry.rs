@@ -24,20 +24,23 @@ pub struct Pools {
 impl Pools {
     /// A pool whose name is in `previous` too is reconfigured in place, and keeps its waiters and its state.
     pub fn new(policy: &Settings, previous: Option<&Self>) -> Self {
-        let pool = |name: Arc<str>, settings: Arc<PoolConfig>, known: Option<&Arc<Pool>>| match known {
+        let pool = |name: Arc<str>, settings: Arc<PoolConfig>, slo, known: Option<&Arc<Pool>>| match known {
             Some(pool) => {
-                pool.update(|scheduler, now, _| scheduler.reconfigure(settings, policy.slo, now));
+                pool.update(|scheduler, now, _| scheduler.reconfigure(settings, slo, now));
                 pool.clone()
             }
-            None => Arc::new(Pool::new(name, settings, policy.slo)),
+            None => Arc::new(Pool::new(name, settings, slo)),
         };
         let mut pools = Self { by_name: IndexMap::new(), prefill: IndexMap::new() };
         for (name, settings) in &policy.pools {
             let known = previous.and_then(|pools| pools.by_name.get(name));
-            pools.by_name.insert(name.clone(), pool(name.clone(), settings.clone(), known));
+            let slo = settings.slo;
+            pools.by_name.insert(name.clone(), pool(name.clone(), settings.clone(), slo, known));
             if let Some(settings) = settings.prefill_pool() {
                 let known = previous.and_then(|pools| pools.prefill_of(name));
-                pools.prefill.insert(name.clone(), pool(PrefillConfig::pool_name(name).into(), settings.into(), known));
+                pools
+                    .prefill
+                    .insert(name.clone(), pool(PrefillConfig::pool_name(name).into(), settings.into(), slo, known));
             }
         }
         pools

@@ -16,7 +16,7 @@ use crate::{
 
 impl<W> Scheduler<W> {
     pub(in crate::balance) fn ttft_target_for(&self, request: &PickRequest) -> Option<Duration> {
-        self.ttft_target.filter(|_| request.claim.class != Priority::Batch)
+        request.ttft_target.or(self.ttft_target).filter(|_| request.claim.class != Priority::Batch)
     }
 
     /// Load shedding: refuses a request that found no room if its predicted wait is too long. Otherwise returns its
@@ -27,7 +27,8 @@ impl<W> Scheduler<W> {
         prefill_tokens: f64,
         now: Instant,
     ) -> Result<Option<TtftDeadline>, Refusal> {
-        let (max_wait, max_bytes) = (self.backends.policy.queue.max_wait.0, self.backends.policy.queue.max_bytes.0);
+        let queue = self.backends.policy.queue;
+        let (max_wait, max_bytes) = (queue.max_wait.of(request.claim.class), queue.max_bytes.0);
         if max_wait.is_zero() && !self.backends.is_cold() || request.claim.bytes > max_bytes {
             return Err(Refusal::QueueFull);
         }
@@ -35,12 +36,13 @@ impl<W> Scheduler<W> {
         if !is_sheddable {
             return Ok(None);
         }
-        if let Some(target) = self.ttft_target.filter(|_| self.backends.has_standing_queues(now)) {
+        let ttft_target = self.ttft_target_for(request);
+        if let Some(target) = ttft_target.filter(|_| self.backends.has_standing_queues(now)) {
             return Ok(Some(self.shedder.behind_standing_queue(request.claim.tenant, target, request.started)));
         }
         let ttft = self.backends.mean(now, |rank| Some(rank.limit.expected_ttft_seconds(prefill_tokens)));
         let Some(admission_rate) = self.backends.admission_rate(now) else {
-            return Ok(self.ttft_target.map(|target| TtftDeadline::without_forecast(request.started, target, ttft)));
+            return Ok(ttft_target.map(|target| TtftDeadline::without_forecast(request.started, target, ttft)));
         };
         let relative_size = (request.claim.tokens / self.claimed_tokens.get().unwrap_or(1.0)).min(1.0);
         let forecast = WaitForecast {
@@ -50,9 +52,8 @@ impl<W> Scheduler<W> {
             service_time: relative_size * self.backends.mean(now, |rank| rank.limit.mean_slot_seconds()),
         };
         let predicted_wait = Duration::try_from_secs_f64(forecast.wait()).unwrap_or(Duration::MAX);
-        let ttft_deadline = self
-            .ttft_target
-            .map(|target| self.shedder.admit(request.claim.tenant, &forecast, target, request.started, now));
+        let ttft_deadline =
+            ttft_target.map(|target| self.shedder.admit(request.claim.tenant, &forecast, target, request.started, now));
         let limit = match ttft_deadline {
             Some(None) => WaitLimit::Ttft,
             _ if predicted_wait > max_wait => WaitLimit::MaxWait,
@@ -71,13 +72,16 @@ impl<W> Scheduler<W> {
         let wait = match self.warm_since {
             None => (waiter.arrived + queue.cold_start_wait.0, WaitLimit::ColdStart),
             // The nanosecond lets requests held in a cold start take the new slots, even if `max_wait` is zero.
-            Some(since) => {
-                (waiter.arrived.max(since) + queue.max_wait.0.max(Duration::from_nanos(1)), WaitLimit::MaxWait)
-            }
+            Some(since) => (
+                waiter.arrived.max(since) + queue.max_wait.of(waiter.request.claim.class).max(Duration::from_nanos(1)),
+                WaitLimit::MaxWait,
+            ),
         };
         let ttft_deadline =
             waiter.ttft_deadline.filter(|_| self.warm_since.is_some_and(|since| since <= waiter.arrived));
-        let ttft = ttft_deadline.map(|deadline| match self.is_overloaded(now) {
+        let is_overloaded =
+            || self.ttft_target_for(&waiter.request).is_some_and(|target| self.shedder.is_overloaded(target, now));
+        let ttft = ttft_deadline.map(|deadline| match is_overloaded() {
             true if deadline.is_marginal => (now, WaitLimit::Ttft),
             true => (deadline.strict, WaitLimit::Ttft),
             false => (deadline.lenient, WaitLimit::Ttft),

@@ -33,6 +33,7 @@ fn request(pick: usize, now: Instant) -> PickRequest {
     };
     let deadline = now + Duration::from_mins(1);
     PickRequest {
+        ttft_target: None,
         claim,
         hints: Arc::new(RoutingHints {
             session: pick.is_multiple_of(2).then_some(pick as u64),

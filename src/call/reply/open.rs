@@ -184,11 +184,8 @@ fn answer(mut bytes: Bytes, format: AnswerFormat, reservation: &BufferReservatio
 fn stored_response(bytes: Bytes) -> ReplyBody {
     let mut summary = ReplySummary::default();
     summary.read_whole(&bytes);
-    let stored_tokens = summary.usage.output.map(|output| output.saturating_add(summary.usage.input.unwrap_or(0)));
-    ReplyBody::whole(
-        bytes,
-        Progress { stored_tokens: stored_tokens.filter(|_| !summary.is_response_pending), ..Progress::default() },
-    )
+    let stored_usage = Some(summary.usage).filter(|usage| usage.output.is_some() && !summary.is_response_pending);
+    ReplyBody::whole(bytes, Progress { stored_usage, ..Progress::default() })
 }
 
 fn unread(mut upstream: UpstreamBody, bytes: Bytes, progress: Progress) -> ReplyBody {

@@ -7,7 +7,7 @@ use tokio::time::Instant;
 
 use crate::{
     call::{Served, error::Error},
-    protocol::reply::ReplySummary,
+    protocol::reply::{ReplySummary, Usage},
 };
 
 /// What has been observed of a reply.
@@ -23,7 +23,7 @@ pub struct Progress {
     /// The usage chunk, if it was removed because the caller did not ask for it.
     pub hidden_usage: Option<Bytes>,
     /// If it is a stored response that has ended, the tokens that generating it took.
-    pub stored_tokens: Option<u64>,
+    pub stored_usage: Option<Usage>,
 }
 
 /// The times of the events that carried some of the answer. One event may hold several tokens.

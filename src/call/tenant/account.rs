@@ -1,22 +1,29 @@
-//! The limits on requests, tokens and concurrency of one tenant, or of all callers together.
+//! The state of one `limits` section: of a tenant, of all callers together, or of either for one model or pool.
 
-use std::{
-    sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
-    time::Duration,
+use std::sync::{
+    Arc,
+    atomic::{AtomicBool, AtomicU32, Ordering::Relaxed},
 };
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, RwLock};
+use smallvec::SmallVec;
 use tokio::time::Instant;
 
-use super::{BucketLevel, request_bucket::RequestBucket, token_bucket::TokenBucket};
+use super::{
+    Owner,
+    balance::{AccountBalance, SavedBalances},
+    budgets::{Amounts, Budgets, Levels, LimitExceeded, Prechecked},
+};
 use crate::policy::LimitsConfig;
 
 /// The bit of `Account::admission` that is set while there is a limit on requests or on concurrency.
 const LIMITED: u32 = 1 << 31;
 
-/// Enforces one `limits` section of the policy. A limit that is not set costs no lock.
-#[derive(Debug, Default)]
+/// Enforces one `limits` section of the policy. A section with no limits costs no lock.
+#[derive(Debug)]
 pub struct Account {
+    /// Its name in the store and in the data folder, which is the same on every gateway.
+    pub name: String,
     /// The number of requests in flight, and the `LIMITED` bit. Requests are counted even with no limit, since a
     /// reload may add one.
     ///
@@ -24,136 +31,126 @@ pub struct Account {
     /// that races a reload is either counted before the new limit applies or checked against it.
     admission: AtomicU32,
     /// Written only under the lock of `budgets`.
-    has_token_limit: AtomicBool,
+    has_limits: AtomicBool,
+    /// Whether anything has been taken or refunded since [`take_changes`](Self::take_changes).
+    has_changed: AtomicBool,
     budgets: Mutex<Budgets>,
-}
-
-#[derive(Debug, Default)]
-struct Budgets {
-    requests: Option<RequestBucket>,
-    tokens: Option<TokenBucket>,
-    limits: LimitsConfig,
-}
-
-/// A snapshot of an account. A level is `None` if there is no such limit.
-#[derive(Debug, Clone, Copy)]
-pub struct AccountBalance {
-    pub requests: Option<BucketLevel>,
-    pub tokens: Option<BucketLevel>,
-    pub in_flight: u32,
-}
-
-/// The limit that refused a request. Nothing was taken from the account.
-#[derive(Debug, Clone, Copy)]
-pub enum LimitExceeded {
-    Requests { wait: Duration },
-    Tokens { wait: Duration, needed: f64 },
-    Concurrent { limit: u32 },
+    /// The accounts of the section's `models` and `pools`.
+    scopes: RwLock<Vec<Arc<Account>>>,
 }
 
 impl Account {
-    /// Applies the limits of a new policy. The buckets' levels and the count of requests in flight carry over.
-    pub fn configure(&self, limits: &LimitsConfig, now: Instant) {
+    pub fn overall() -> Arc<Self> {
+        Self::named("all".to_owned())
+    }
+
+    pub fn of_tenant(name: &str) -> Arc<Self> {
+        Self::named(hex::encode(&Owner::tenant(name).0[..16]))
+    }
+
+    fn named(name: String) -> Arc<Self> {
+        let (has_limits, has_changed) = Default::default();
+        let (admission, budgets, scopes) = Default::default();
+        Arc::new(Self { name, admission, has_limits, has_changed, budgets, scopes })
+    }
+
+    /// Applies the limits of a new policy. The balances and the count of requests in flight carry over. An account that had
+    /// no limits goes on from what was `saved` of it.
+    pub fn configure(&self, limits: &Arc<LimitsConfig>, saved: &SavedBalances, now: Instant) {
         let mut budgets = self.budgets.lock();
-        let (requests, tokens) = budgets.levels(now);
-        budgets.requests = limits.requests.as_deref().map(|bucket| RequestBucket::new(*bucket, requests));
-        budgets.tokens = limits.tokens.as_deref().map(|bucket| TokenBucket::new(*bucket, tokens, now));
-        budgets.limits = limits.clone();
-        self.has_token_limit.store(limits.tokens.is_some(), Relaxed);
-        if limits.requests.is_some() || limits.concurrent.is_some() {
-            self.admission.fetch_or(LIMITED, Relaxed);
-        } else {
+        let restored = if budgets.limits.has_own_limits() { None } else { saved.get(&self.name) };
+        let before = restored.unwrap_or_else(|| budgets.balance(now));
+        budgets.configure(limits, &before, now);
+        self.has_limits.store(limits.has_own_limits() || limits.has_scopes(), Relaxed);
+        if limits.requests.is_empty() && limits.concurrent.is_none() {
             self.admission.fetch_and(!LIMITED, Relaxed);
+        } else {
+            self.admission.fetch_or(LIMITED, Relaxed);
         }
+        let mut scopes = self.scopes.write();
+        let scope = |(key, name, limits)| {
+            let name = hex::encode(&blake3::hash(format!("{}/{key}/{name}", self.name).as_bytes()).as_bytes()[..16]);
+            let account = scopes.iter().find(|known| known.name == name).cloned().unwrap_or_else(|| Self::named(name));
+            account.configure(limits, saved, now);
+            account
+        };
+        *scopes = limits.scopes().map(scope).collect();
     }
 
-    pub fn limits(&self) -> LimitsConfig {
-        if self.has_limits() { self.budgets.lock().limits.clone() } else { LimitsConfig::default() }
+    /// `None` if it has no limits at all.
+    pub fn limits(&self) -> Option<Arc<LimitsConfig>> {
+        self.has_limits.load(Relaxed).then(|| self.budgets.lock().limits.clone())
     }
 
-    /// Copies the level of the request bucket in the shared store, to continue from if the store fails.
-    pub fn mirror_requests(&self, level: BucketLevel) {
-        let budgets = &mut *self.budgets.lock();
-        budgets.requests = budgets.limits.requests.as_deref().map(|bucket| RequestBucket::new(*bucket, Some(level)));
+    /// The accounts under `models` and `pools`, in the order of [`LimitsConfig::scopes`], with the section that has them.
+    pub fn scopes(&self) -> (Arc<LimitsConfig>, Vec<Arc<Self>>) {
+        let budgets = self.budgets.lock();
+        (budgets.limits.clone(), self.scopes.read().clone())
     }
 
-    /// Like [`mirror_requests`](Self::mirror_requests), for the token bucket.
-    pub fn mirror_tokens(&self, level: BucketLevel, now: Instant) {
-        let budgets = &mut *self.budgets.lock();
-        budgets.tokens = budgets.limits.tokens.as_deref().map(|bucket| TokenBucket::new(*bucket, Some(level), now));
+    /// The accounts under `models` and `pools` that apply to a request for `model` in `pool`.
+    pub fn scopes_for(&self, pool: &str, model: &str) -> SmallVec<[Arc<Self>; 2]> {
+        let budgets = self.budgets.lock();
+        let by_model = budgets.limits.models.keys().map(|pattern| pattern.matches(model));
+        let applies = by_model.chain(budgets.limits.pools.keys().map(|name| name == pool));
+        applies.zip(&*self.scopes.read()).filter(|(applies, _)| *applies).map(|(_, scope)| scope.clone()).collect()
     }
 
-    /// Admits a request, which counts as in flight until [`end_request`](Self::end_request). It is taken from the
-    /// request bucket unless it `is_prepaid` in the shared store. Returns that bucket's level, if there is one.
-    pub fn begin_request(&self, is_prepaid: bool) -> Result<Option<BucketLevel>, LimitExceeded> {
-        if self.admission.fetch_update(Relaxed, Relaxed, |word| (word & LIMITED == 0).then_some(word + 1)).is_ok() {
-            return Ok(None);
+    /// Takes `amounts` from every budget or from none, except from those that the store has `checked`. A request then
+    /// counts as in flight. Each success must be followed by one [`settle`](Self::settle).
+    pub fn take(&self, amounts: Amounts, checked: Prechecked, now: Instant) -> Result<Levels, LimitExceeded> {
+        let count_unlimited = |word: u32| (word & LIMITED == 0).then_some(word + 1);
+        if amounts == Amounts::REQUEST && self.admission.fetch_update(Relaxed, Relaxed, count_unlimited).is_ok() {
+            return Ok(Levels::default());
         }
         let mut budgets = self.budgets.lock();
-        if let Some(limit) = budgets.limits.concurrent.map(|count| count.0).filter(|limit| self.in_flight() >= *limit) {
-            return Err(LimitExceeded::Concurrent { limit });
+        if let Some(limit) = budgets.limits.concurrent.filter(|limit| amounts.request && self.in_flight() >= limit.0) {
+            return Err(LimitExceeded::Concurrent { limit: limit.0 });
         }
-        if let Some(requests) = budgets.requests.as_mut().filter(|_| !is_prepaid) {
-            requests.take().map_err(|wait| LimitExceeded::Requests { wait })?;
-        }
-        self.admission.fetch_add(1, Relaxed);
-        Ok(budgets.requests.as_ref().map(RequestBucket::level))
+        let levels = budgets.take(amounts, checked, now)?;
+        self.admission.fetch_add(amounts.request.into(), Relaxed);
+        self.has_changed.store(true, Relaxed);
+        Ok(levels)
     }
 
-    pub fn end_request(&self) {
-        self.admission.fetch_sub(1, Relaxed);
-    }
-
-    /// Returns a request to the bucket, because another limit has refused it.
-    pub fn refund_request(&self) {
-        if self.has_limits() {
-            self.budgets.lock().requests.iter_mut().for_each(RequestBucket::refund);
+    /// Refunds what was `taken` and not `spent`. Spending more than was taken may leave a debt.
+    pub fn settle(&self, taken: Amounts, spent: Amounts) {
+        if taken.request {
+            self.admission.fetch_sub(1, Relaxed);
+        }
+        if taken.cost.is_some() || taken != spent && self.has_limits.load(Relaxed) {
+            self.budgets.lock().settle(taken, spent, Instant::now());
+            self.has_changed.store(true, Relaxed);
         }
     }
 
-    /// Takes `needed` tokens and returns the level that is left. `None` means that there is no token limit, and so
-    /// nothing to settle.
-    pub fn reserve_tokens(&self, needed: f64, now: Instant) -> Result<Option<BucketLevel>, LimitExceeded> {
-        if !self.has_token_limit.load(Relaxed) {
-            return Ok(None);
-        }
-        let Some(tokens) = &mut self.budgets.lock().tokens else { return Ok(None) };
-        tokens.take(needed, now).map_err(|wait| LimitExceeded::Tokens { wait, needed })?;
-        Ok(Some(tokens.level(now)))
-    }
-
-    /// Refunds the tokens that were reserved and not spent. Spending more than was reserved may leave a debt.
-    pub fn settle_tokens(&self, reserved: f64, spent: f64, now: Instant) {
-        if let Some(tokens) = &mut self.budgets.lock().tokens {
-            tokens.adjust(reserved - spent, now);
-        }
+    /// Copies what the shared store says of some budgets, to continue from if the store fails.
+    pub fn mirror(&self, seen: &AccountBalance, now: Instant) {
+        self.budgets.lock().mirror(seen, now);
     }
 
     pub fn balance(&self, now: Instant) -> AccountBalance {
-        let (requests, tokens) = if self.has_limits() { self.budgets.lock().levels(now) } else { (None, None) };
-        AccountBalance { requests, tokens, in_flight: self.in_flight() }
+        if self.has_limits.load(Relaxed) { self.budgets.lock().balance(now) } else { AccountBalance::default() }
     }
 
-    fn in_flight(&self) -> u32 {
+    /// Calls `save` for this account and for each of its scopes, if that has changed since the last call.
+    pub fn take_changes(&self, now: Instant, save: &mut impl FnMut(&str, AccountBalance)) {
+        if self.has_changed.swap(false, Relaxed) {
+            save(&self.name, self.balance(now));
+        }
+        let scopes = self.scopes.read().clone();
+        scopes.iter().for_each(|scope| scope.take_changes(now, save));
+    }
+
+    pub fn in_flight(&self) -> u32 {
         self.admission.load(Relaxed) & !LIMITED
     }
 
-    fn has_limits(&self) -> bool {
-        self.admission.load(Relaxed) & LIMITED != 0 || self.has_token_limit.load(Relaxed)
-    }
-}
-
-impl Budgets {
-    /// The levels of the request bucket and of the token bucket.
-    fn levels(&mut self, now: Instant) -> (Option<BucketLevel>, Option<BucketLevel>) {
-        (self.requests.as_ref().map(RequestBucket::level), self.tokens.as_mut().map(|bucket| bucket.level(now)))
-    }
-}
-
-impl AccountBalance {
-    /// Whether nothing is in flight and the buckets are full, as in a new account.
-    pub fn is_idle(&self) -> bool {
-        self.in_flight == 0 && [self.requests, self.tokens].iter().flatten().all(|level| level.full_in.is_zero())
+    /// Whether it is as a new account would be: nothing in flight, full buckets, and nothing spent in this period.
+    pub fn is_idle(&self, now: Instant) -> bool {
+        self.in_flight() == 0
+            && self.balance(now).lifetime().is_zero()
+            && self.scopes().1.iter().all(|it| it.is_idle(now))
     }
 }
 
@@ -163,39 +160,35 @@ mod tests {
 
     use super::*;
 
-    fn limits(json: &str) -> LimitsConfig {
-        serde_json::from_str(json).unwrap()
-    }
-
     /// How many requests are admitted when four threads try 500 each while `limits` is applied again and again.
-    fn admitted_in_a_race(account: &Account, limits: &LimitsConfig) -> usize {
-        account.configure(limits, Instant::now());
+    fn admitted_in_a_race(account: &Account, limits: &str) -> usize {
+        let limits = serde_json::from_str(limits).unwrap();
+        let configure = || account.configure(&limits, &SavedBalances::default(), Instant::now());
+        configure();
         thread::scope(|scope| {
-            let admit = || (0..500).filter(|_| account.begin_request(false).is_ok()).count();
-            let threads = [(); 4].map(|()| scope.spawn(admit));
-            (0..100).for_each(|_| account.configure(limits, Instant::now()));
+            let take = |_: &u32| account.take(Amounts::REQUEST, Prechecked::default(), Instant::now()).is_ok();
+            let threads = [(); 4].map(|()| scope.spawn(move || (0..500).filter(take).count()));
+            (0..100).for_each(|_| configure());
             threads.into_iter().map(|thread| thread.join().unwrap()).sum()
         })
     }
 
     #[test]
     fn limits_are_exact_across_threads_and_reloads() {
-        let account = Account::default();
-        assert_eq!(admitted_in_a_race(&account, &limits("{}")), 2000);
-        assert_eq!(admitted_in_a_race(&account, &limits(r#"{"concurrent": "2700"}"#)), 700);
-        assert_eq!(admitted_in_a_race(&account, &limits(r#"{"requests": {"rate": "1/h", "burst": "900"}}"#)), 900);
-        assert_eq!(account.balance(Instant::now()).in_flight, 3600);
+        let account = Account::overall();
+        assert_eq!(admitted_in_a_race(&account, "{}"), 2000);
+        assert_eq!(admitted_in_a_race(&account, r#"{"concurrent": "2700"}"#), 700);
+        assert_eq!(admitted_in_a_race(&account, r#"{"requests": [{"rate": "1/h", "burst": "900"}]}"#), 900);
+        assert_eq!(account.in_flight(), 3600);
     }
 
     #[test]
     fn an_account_with_no_limits_takes_no_lock() {
-        let (account, now) = (Account::default(), Instant::now());
+        let (account, now) = (Account::overall(), Instant::now());
         let _locked = account.budgets.lock();
-        assert!(matches!(account.begin_request(false), Ok(None)));
-        assert!(matches!(account.reserve_tokens(10.0, now), Ok(None)));
-        assert!(account.limits().tokens.is_none());
-        account.refund_request();
-        account.end_request();
-        assert!(account.balance(now).is_idle());
+        assert!(account.take(Amounts::REQUEST, Prechecked::default(), now).is_ok());
+        assert!(account.limits().is_none());
+        account.settle(Amounts::REQUEST, Amounts::default());
+        assert!(account.in_flight() == 0 && account.balance(now).lifetime().is_zero());
     }
 }

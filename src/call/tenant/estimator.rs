@@ -4,7 +4,8 @@
 
 use crate::{
     call::reply::{Outcome, Progress},
-    protocol::{request::ScannedRequest, route::Route},
+    policy::{LimitsConfig, Money, Price, Reserve, units::round_to_u64},
+    protocol::{reply::Usage, request::ScannedRequest, route::Route},
     stats::LinearRegression,
 };
 
@@ -15,8 +16,8 @@ const INITIAL_OUTPUT_TOKENS: f64 = 256.0;
 const MIN_INPUT_RATIO: f64 = 0.5;
 /// No engine generates more, and reserving a larger `max_tokens` would only shut others out of a shared budget.
 const MAX_RESERVED_OUTPUT_TOKENS: f64 = 262_144.0;
-/// The weight of one response in the EWMA of output lengths.
-const OUTPUT_EWMA_WEIGHT: f64 = 0.125;
+/// The weight of one response in each EWMA.
+const EWMA_WEIGHT: f64 = 0.125;
 
 #[derive(Debug, Default)]
 pub struct TokenEstimator {
@@ -24,12 +25,16 @@ pub struct TokenEstimator {
     input_fit: LinearRegression,
     /// An EWMA of the output tokens of one choice.
     typical_output: Option<f64>,
+    /// An EWMA of the share of a prompt that the engine had cached.
+    cached_share: f64,
 }
 
 /// The tokens that a request is expected to use.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct TokenEstimate {
     pub input: f64,
+    /// The part of `input` that is likely to be cached.
+    cached: f64,
     /// The likely output, over all choices.
     pub output: f64,
     /// The output to reserve from budgets: all that `max_tokens` allows, if it is given.
@@ -41,18 +46,54 @@ pub struct TokenEstimate {
 #[derive(Debug, Clone, Copy, Default)]
 pub struct SpentTokens {
     pub input: f64,
+    /// The part of `input` that was cached.
+    pub cached: f64,
     pub output: f64,
 }
 
 impl SpentTokens {
+    pub fn uncached(input: f64, output: f64) -> Self {
+        Self { input, cached: 0.0, output }
+    }
+
+    /// An engine's own counts.
+    pub fn counted(usage: Usage) -> Self {
+        let [input, cached, output] =
+            [usage.input, usage.cached.min(usage.input), usage.output].map(|count| count.unwrap_or(0) as f64);
+        Self { input, cached, output }
+    }
+
     pub fn total(self) -> f64 {
         self.input + self.output
+    }
+
+    /// What they count against the `tokens` of `limits`.
+    pub fn weighted(self, limits: &LimitsConfig) -> f64 {
+        self.total() - self.cached * (1.0 - limits.cached_weight.map_or(1.0, |weight| weight.0))
+    }
+
+    /// The input, cached and output tokens as whole numbers. An engine may report any number, so each is capped.
+    pub fn counts(self) -> [u64; 3] {
+        [self.input, self.cached, self.output].map(|tokens| round_to_u64(tokens).min(u32::MAX.into()))
+    }
+
+    pub fn cost(self, price: Price) -> Money {
+        let [input, cached, output] = self.counts();
+        price.cost(input, cached, output)
     }
 }
 
 impl TokenEstimate {
-    pub fn reserved(self) -> f64 {
-        self.input + self.reserved_output
+    /// The tokens to set aside.
+    pub fn reserved(self, reserve: Reserve) -> SpentTokens {
+        match reserve {
+            Reserve::MaxTokens => SpentTokens::uncached(self.input, self.reserved_output),
+            Reserve::Expected => SpentTokens {
+                input: self.input,
+                cached: self.cached,
+                output: self.output.round().min(self.reserved_output),
+            },
+        }
     }
 
     /// The tokens to charge: the engine's counts where it gave them, and otherwise the streamed tokens or this estimate.
@@ -71,7 +112,9 @@ impl TokenEstimate {
             (Some(count), Some(streamed)) if counts_one_choice => count.max(streamed.events) as f64,
             (Some(count), _) => count as f64,
         };
-        SpentTokens { input: progress.summary.usage.input.map_or(self.input, |count| count as f64), output }
+        let usage = progress.summary.usage;
+        let input = usage.input.map_or(self.input, |count| count as f64);
+        SpentTokens { input, cached: usage.cached.map_or(0.0, |count| input.min(count as f64)), output }
     }
 }
 
@@ -89,8 +132,10 @@ impl TokenEstimator {
         let choices = if route.generates() { f64::from(scan.choices.max(1)) } else { 0.0 };
         let (typical, max_tokens) =
             (self.typical_output.unwrap_or(INITIAL_OUTPUT_TOKENS), scan.max_tokens.map(f64::from));
+        let input = scan.input_tokens(text);
         TokenEstimate {
-            input: scan.input_tokens(text),
+            input,
+            cached: (self.cached_share * input).floor(),
             output: choices * max_tokens.map_or(typical, |max| max.min(typical)),
             reserved_output: (choices * max_tokens.unwrap_or(typical)).min(MAX_RESERVED_OUTPUT_TOKENS).round(),
             choices,
@@ -102,13 +147,17 @@ impl TokenEstimator {
         if let (Some(guess), Some(counted)) = (shape.guess, progress.summary.usage.input) {
             self.input_fit.add(guess, counted as f64);
         }
+        let SpentTokens { input, cached, .. } = SpentTokens::counted(progress.summary.usage);
+        if input > 0.0 {
+            self.cached_share += EWMA_WEIGHT * (cached / input - self.cached_share);
+        }
         let Some(output) = progress.output_tokens().filter(|_| shape.has_output) else { return };
         let length = output as f64 / f64::from(shape.choices.max(1));
         // A response that reached `max_tokens` is only a lower bound, so it may raise the average but not lower it.
         let was_truncated = shape.max_tokens.is_some_and(|max| length >= f64::from(max));
         if !was_truncated || length > self.typical_output.unwrap_or(INITIAL_OUTPUT_TOKENS) {
             self.typical_output =
-                Some(self.typical_output.map_or(length, |typical| typical + OUTPUT_EWMA_WEIGHT * (length - typical)));
+                Some(self.typical_output.map_or(length, |typical| typical + EWMA_WEIGHT * (length - typical)));
         }
     }
 }

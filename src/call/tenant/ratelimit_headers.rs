@@ -10,10 +10,11 @@ use crate::{
     call::{
         error::{Code, Error},
         reply::Reply,
-        tenant::{Account, BucketLevel, LimitExceeded, Tenant},
+        tenant::{Account, BucketLevel, LimitExceeded},
     },
-    policy::units::round_to_u64,
+    policy::{LimitsConfig, Reserve, units::round_to_u64},
     protocol::headers,
+    runtime::clock,
 };
 
 /// The names of the headers for a bucket's capacity, its remaining amount, and the time until it is full.
@@ -29,9 +30,9 @@ impl BucketHeaders {
         Self([HeaderName::from_static(limit), HeaderName::from_static(remaining), HeaderName::from_static(full_in)])
     }
 
-    /// Writes the level of whichever bucket has less left: the tenant's or the overall one.
-    pub fn write(&self, levels: [Option<BucketLevel>; 2], headers: &mut HeaderMap) {
-        let Some(level) = levels.into_iter().flatten().min_by(|a, b| a.remaining.total_cmp(&b.remaining)) else {
+    /// Writes the level of whichever bucket has least left.
+    pub fn write(&self, levels: impl IntoIterator<Item = BucketLevel>, headers: &mut HeaderMap) {
+        let Some(level) = BucketLevel::lowest(levels) else {
             return;
         };
         let [limit, remaining, full_in] = &self.0;
@@ -49,30 +50,50 @@ pub fn headers_of(result: &mut Result<Reply, Error>) -> &mut HeaderMap {
     }
 }
 
-/// The error for an exceeded limit. `tenant` is the limit's tenant, or `None` for an overall limit.
-pub fn refusal(exceeded: LimitExceeded, tenant: Option<&Tenant>) -> Error {
-    let name = tenant.and_then(|tenant| tenant.name.as_ref());
-    let limits = name.map_or_else(|| "limits".to_owned(), |name| format!("tenants.{}.limits", name.listed));
+/// The error for an exceeded limit of the section `limits`.
+pub fn refusal(exceeded: LimitExceeded, section: &LimitsConfig) -> Error {
+    let limits = &section.path;
+    let soon = || Duration::from_secs_f64(1.0 + fastrand::f64() / 2.0);
     let (code, message, wait) = match exceeded {
-        LimitExceeded::Requests { wait } => (
+        LimitExceeded::Requests { bucket, wait } => (
             Code::RateLimited,
-            format!("too many requests (`{limits}.requests`); the next is allowed in {}", ResetTime(wait)),
-            wait,
-        ),
-        LimitExceeded::Tokens { wait, needed } => (
-            Code::TokenLimited,
             format!(
-                "too many tokens (`{limits}.tokens`); the {needed} that this request reserves for its prompt and `max_tokens` are allowed in {}, and a smaller `max_tokens` would be allowed sooner",
+                "too many requests (`{limits}.requests`, {}); the next is allowed in {}",
+                bucket.rate,
                 ResetTime(wait)
             ),
             wait,
+        ),
+        LimitExceeded::Tokens { bucket, wait, needed } => {
+            let (what, hint) = match section.reserve.unwrap_or_default() {
+                Reserve::MaxTokens => ("`max_tokens`", ", and a smaller `max_tokens` would be allowed sooner"),
+                Reserve::Expected => ("its expected answer", ""),
+            };
+            let message = format!(
+                "too many tokens (`{limits}.tokens`, {}); the {needed:.0} that this request reserves for its prompt and {what} are allowed in {}{hint}",
+                bucket.rate,
+                ResetTime(wait)
+            );
+            (Code::TokenLimited, message, wait)
+        }
+        LimitExceeded::Cost { limit, spent, resets } if spent >= limit.amount => (
+            Code::CostLimited,
+            format!("the budget is spent (`{limits}.cost`, {limit}); it resets at {resets}"),
+            clock::now().duration_until(resets).try_into().unwrap_or_default(),
+        ),
+        LimitExceeded::Cost { limit, resets, .. } => (
+            Code::CostLimited,
+            format!(
+                "requests that are under way have reserved the rest of the budget (`{limits}.cost`, {limit}); wait for one to end, or until it resets at {resets}"
+            ),
+            soon(),
         ),
         LimitExceeded::Concurrent { limit } => (
             Code::TooManyConcurrent,
             format!(
                 "as many requests as are allowed at once, {limit}, are under way (`{limits}.concurrent`); wait for one to end"
             ),
-            Duration::from_secs_f64(1.0 + fastrand::f64() / 2.0),
+            soon(),
         ),
     };
     Error::new(code, message).retry_in(wait)
@@ -81,8 +102,8 @@ pub fn refusal(exceeded: LimitExceeded, tenant: Option<&Tenant>) -> Error {
 /// Adds the current levels of the request and token buckets to a refusal, which spent nothing from them.
 pub fn with_levels(mut refusal: Error, accounts: [&Account; 2], now: Instant) -> Error {
     let balances = accounts.map(|account| account.balance(now));
-    REQUESTS.write(balances.map(|balance| balance.requests), &mut refusal.headers);
-    TOKENS.write(balances.map(|balance| balance.tokens), &mut refusal.headers);
+    REQUESTS.write(balances.iter().flat_map(|balance| &balance.requests).copied(), &mut refusal.headers);
+    TOKENS.write(balances.iter().flat_map(|balance| &balance.tokens).copied(), &mut refusal.headers);
     refusal
 }
 

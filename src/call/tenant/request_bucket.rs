@@ -30,6 +30,7 @@ pub struct RequestBucket {
     limiter: RateLimiter<NotKeyed, FullAt, TokioClock, NoOpMiddleware<Nanos>>,
     full_at: FullAt,
     quota: Quota,
+    period: Duration,
 }
 
 impl RequestBucket {
@@ -42,7 +43,12 @@ impl RequestBucket {
         let quota = Quota::with_period(interval).unwrap_or(Quota::per_second(NonZeroU32::MAX)).allow_burst(burst);
         let full_at = FullAt::default();
         full_at.set(interval.mul_f64(before.map_or(0.0, |level| capacity - level.remaining_after_resize(capacity))));
-        Self { limiter: RateLimiter::new(quota, full_at.clone(), TokioClock::default()), full_at, quota }
+        Self {
+            limiter: RateLimiter::new(quota, full_at.clone(), TokioClock::default()),
+            full_at,
+            quota,
+            period: bucket.rate.period,
+        }
     }
 
     /// Takes one request. `Err` holds the wait until the next is allowed.
@@ -58,6 +64,7 @@ impl RequestBucket {
         let capacity = f64::from(self.quota.burst_size().get());
         let full_in = self.full_at.get().saturating_sub(self.limiter.clock().now().into());
         BucketLevel {
+            period: self.period,
             capacity,
             remaining: capacity - full_in.div_duration_f64(self.quota.replenish_interval()),
             full_in,

@@ -27,6 +27,7 @@ struct RetryPromise {
 
 #[derive(Debug)]
 pub struct TokenBucket {
+    period: Duration,
     capacity: f64,
     per_second: f64,
     balance: f64,
@@ -39,29 +40,37 @@ impl TokenBucket {
     pub fn new(bucket: BucketConfig, before: Option<BucketLevel>, now: Instant) -> Self {
         let capacity = bucket.capacity();
         let balance = before.map_or(capacity, |level| level.remaining_after_resize(capacity));
-        Self { capacity, per_second: bucket.rate.per_second(), balance, refilled_at: now, promise: None }
+        Self {
+            period: bucket.rate.period,
+            capacity,
+            per_second: bucket.rate.per_second(),
+            balance,
+            refilled_at: now,
+            promise: None,
+        }
     }
 
-    /// Takes `tokens`, or returns the wait until it may. An amount above the capacity is allowed once the bucket is full
-    /// or its promise is due, and leaves a debt.
-    pub fn take(&mut self, tokens: f64, now: Instant) -> Result<(), Duration> {
+    /// The wait until `tokens` may be taken. An amount above the capacity is allowed once the bucket is full or its promise
+    /// is due, and leaves a debt.
+    pub fn wait_for(&mut self, tokens: f64, now: Instant) -> Duration {
         self.refill(now);
         let needed = tokens.min(self.capacity);
-        let mut wait = self.time_to(needed);
-        let promise = self.promise.filter(|it| now < it.due + PROMISE_TTL && needed <= SAME_SIZE_FACTOR * it.tokens);
-        self.promise = match promise {
-            Some(larger) if SAME_SIZE_FACTOR * needed < larger.tokens => promise,
-            Some(own) => {
-                wait = wait.min(own.due - now);
-                promise.filter(|_| !wait.is_zero())
+        let wait = self.time_to(needed);
+        self.promise = self.promise.filter(|it| now < it.due + PROMISE_TTL && needed <= SAME_SIZE_FACTOR * it.tokens);
+        match self.promise {
+            Some(larger) if SAME_SIZE_FACTOR * needed < larger.tokens => wait,
+            Some(own) => wait.min(own.due - now),
+            None => {
+                self.promise = (!wait.is_zero()).then(|| RetryPromise { tokens: needed, due: now + wait });
+                wait
             }
-            None => (!wait.is_zero()).then(|| RetryPromise { tokens: needed, due: now + wait }),
-        };
-        if !wait.is_zero() {
-            return Err(wait);
         }
+    }
+
+    /// Takes `tokens`, for which there is no wait. That redeems their promise, if they had one.
+    pub fn take(&mut self, tokens: f64) {
+        self.promise = self.promise.filter(|larger| SAME_SIZE_FACTOR * tokens.min(self.capacity) < larger.tokens);
         self.balance -= tokens;
-        Ok(())
     }
 
     /// Refunds tokens, or takes more if the number is negative.
@@ -72,7 +81,12 @@ impl TokenBucket {
 
     pub fn level(&mut self, now: Instant) -> BucketLevel {
         self.refill(now);
-        BucketLevel { capacity: self.capacity, remaining: self.balance, full_in: self.time_to(self.capacity) }
+        BucketLevel {
+            period: self.period,
+            capacity: self.capacity,
+            remaining: self.balance,
+            full_in: self.time_to(self.capacity),
+        }
     }
 
     fn refill(&mut self, now: Instant) {

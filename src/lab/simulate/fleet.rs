@@ -185,7 +185,7 @@ impl SimulatedFleet {
             id,
             OpenRequest { sidecar, arrived: now, prompt_tokens, work, grant: None, first_token: None, handoff },
         );
-        let tokens = SpentTokens { input: prompt_tokens as f64, output: output_tokens.into() };
+        let tokens = SpentTokens::uncached(prompt_tokens as f64, output_tokens.into());
         self.arrive(sidecar, id, pick_request(hints, tokens, &self.pool, now));
     }
 
@@ -278,7 +278,7 @@ impl SimulatedFleet {
             id,
             RequestResult { first_token: first_token.map(age), total: Some(age(now)), cached_tokens, is_handed_off },
         ));
-        let spent = SpentTokens { input: prompt_tokens as f64, output: progress.produced.into() };
+        let spent = SpentTokens::uncached(prompt_tokens as f64, progress.produced.into());
         let [input, output, cached] =
             [prompt_tokens, progress.produced as usize, progress.cached_tokens].map(|count| Some(count as u64));
         let ending = LeaseOutcome { first_token, ..LeaseOutcome::complete(spent, Usage { input, output, cached }) };

@@ -1,6 +1,6 @@
 //! Finds the tenant that a request's credentials prove: an API key, a token, or a client certificate.
 
-use std::{cmp::Reverse, collections::HashMap, sync::Arc, time::SystemTime};
+use std::{cmp::Reverse, collections::HashMap, sync::Arc};
 
 use http::{HeaderMap, header};
 
@@ -9,6 +9,7 @@ use crate::{
     call::{error::Error, tenant::CredentialName},
     policy::{ApiKey, Expiry, Pattern, Settings},
     protocol::headers,
+    runtime::clock,
     upstream::issuer::Issuer,
 };
 
@@ -59,7 +60,7 @@ impl Credentials {
         for key in presented_keys(headers) {
             let digest = ApiKey::of(key);
             let result = match self.keys.get(&digest) {
-                Some((_, Some(expiry))) if expiry.0 <= SystemTime::now() => {
+                Some((_, Some(expiry))) if expiry.0 <= clock::now() => {
                     Err(invalid_credential("the API key has expired".to_owned()))
                 }
                 Some((proven, _)) => Ok(proven.clone()),

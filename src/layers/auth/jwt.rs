@@ -1,11 +1,8 @@
 //! Verifies callers' JSON Web Tokens, and remembers those that passed, since a signature costs more than a whole request.
 
-use std::{
-    num::NonZeroUsize,
-    sync::Arc,
-    time::{Duration, SystemTime},
-};
+use std::{num::NonZeroUsize, sync::Arc};
 
+use jiff::{SignedDuration, Timestamp};
 use jsonwebtoken::{Validation, dangerous::insecure_decode, errors::ErrorKind};
 use lru::LruCache;
 use parking_lot::Mutex;
@@ -15,6 +12,7 @@ use super::invalid_credential;
 use crate::{
     call::error::{Code, Error},
     policy::{ApiKey, JwtConfig},
+    runtime::clock,
     upstream::issuer::{Issuer, IssuerKeys},
 };
 
@@ -33,7 +31,7 @@ pub struct TokenVerifier<T> {
 
 struct VerifiedToken<T> {
     found: T,
-    expires: SystemTime,
+    expires: Timestamp,
     /// Its position in `issuers`, and the keys that it had then.
     issuer: usize,
     keys: Arc<IssuerKeys>,
@@ -60,7 +58,7 @@ impl<T: Clone> TokenVerifier<T> {
 
     /// Verifies `token`, whose digest is given, and returns what `look_up` makes of its subjects.
     pub fn verify(&self, token: &[u8], digest: ApiKey, look_up: impl Fn(&[String]) -> Option<T>) -> Result<T, Error> {
-        let now = SystemTime::now();
+        let now = clock::now();
         let is_current = |known: &&VerifiedToken<T>| {
             now < known.expires
                 && self.issuers[known.issuer].1.keys().is_some_and(|keys| Arc::ptr_eq(&keys, &known.keys))
@@ -113,8 +111,8 @@ fn claims(
     header: &jsonwebtoken::Header,
     config: &JwtConfig,
     keys: &IssuerKeys,
-    now: SystemTime,
-) -> Result<(Value, SystemTime), Error> {
+    now: Timestamp,
+) -> Result<(Value, Timestamp), Error> {
     // The token names its own algorithm, so only keys that are meant for that one are tried. None is a shared secret.
     let mut validation = Validation::new(header.alg);
     validation.set_required_spec_claims(&["exp", "iss", "aud"]);
@@ -142,7 +140,7 @@ fn claims(
         .claims;
     let expires = claims["exp"]
         .as_f64()
-        .and_then(|seconds| SystemTime::UNIX_EPOCH.checked_add(Duration::try_from_secs_f64(seconds).ok()?));
+        .and_then(|seconds| Timestamp::UNIX_EPOCH.checked_add(SignedDuration::try_from_secs_f64(seconds).ok()?).ok());
     let expires = expires.filter(|expires| now < *expires).ok_or_else(|| refusal("has expired"))?;
     Ok((claims, expires))
 }

@@ -16,7 +16,7 @@ use crate::{
     call::{
         Peer,
         error::{Code, Error},
-        tenant::{Account, Caller, Owner, Tenant, TenantName},
+        tenant::{Account, Caller, Owner, SavedBalances, Tenant, TenantName},
     },
     policy,
     policy::{IdentityConfig, Settings},
@@ -48,6 +48,7 @@ struct UnlistedTenants {
     tenants: DashMap<Arc<str>, Arc<Tenant>>,
     /// Locked to insert a tenant, which keeps `identity.max_tenants` exact.
     inserts: Mutex<UnlistedInserts>,
+    saved: Arc<SavedBalances>,
 }
 
 /// The state that an insert into `UnlistedTenants` needs.
@@ -60,21 +61,27 @@ struct UnlistedInserts {
 
 impl TenantRegistry {
     /// Tenants keep their accounts from `before`, the previous policy's registry, matched by name.
-    pub fn new(policy: Arc<Settings>, before: Option<&Self>, now: Instant) -> Self {
-        let overall = before.map(|registry| registry.overall.clone()).unwrap_or_default();
-        overall.configure(&policy.limits, now);
-        let unlisted = before.map(|registry| registry.unlisted.clone()).unwrap_or_default();
+    pub fn new(policy: Arc<Settings>, before: Option<&Self>, saved: &Arc<SavedBalances>, now: Instant) -> Self {
+        let overall = before.map_or_else(Account::overall, |registry| registry.overall.clone());
+        overall.configure(&policy.limits, saved, now);
+        let unlisted = before.map_or_else(
+            || Arc::new(UnlistedTenants { saved: saved.clone(), ..UnlistedTenants::default() }),
+            |registry| registry.unlisted.clone(),
+        );
         let credentials = Credentials::new(&policy, before.map(|registry| &registry.credentials));
         let mut listed = IndexMap::new();
         for (name, settings) in policy.listed_tenants() {
             let tenant = before.and_then(|registry| registry.listed.get(name)).map_or_else(
                 || {
-                    let account = unlisted.tenants.get(name).map(|tenant| tenant.account.clone()).unwrap_or_default();
+                    let account = unlisted
+                        .tenants
+                        .get(name)
+                        .map_or_else(|| Account::of_tenant(name), |tenant| tenant.account.clone());
                     Tenant::new(Some(TenantName { actual: name.clone(), listed: name.clone() }), account)
                 },
                 |caller| caller.tenant.clone(),
             );
-            tenant.account.configure(&settings.limits, now);
+            tenant.account.configure(&settings.limits, saved, now);
 
             listed.insert(name.clone(), caller(tenant, settings));
         }
@@ -82,10 +89,10 @@ impl TenantRegistry {
         unlisted.inserts.lock().settings = template.map(|template| template.settings.clone()).unwrap_or_default();
         unlisted.tenants.retain(|name, tenant| {
             let template = template.filter(|_| !listed.contains_key(name));
-            template.inspect(|template| tenant.account.configure(&template.settings.limits, now)).is_some()
+            template.inspect(|template| tenant.account.configure(&template.settings.limits, saved, now)).is_some()
         });
         let anonymous = before.map_or_else(
-            || caller(Tenant::new(None, Arc::default()), &Arc::default()),
+            || caller(Tenant::new(None, Account::of_tenant("")), &Arc::default()),
             |registry| registry.anonymous.clone(),
         );
         Self { policy, overall, anonymous, listed, credentials, unlisted }
@@ -97,6 +104,15 @@ impl TenantRegistry {
 
     pub fn listed(&self) -> impl Iterator<Item = (&Arc<str>, &Account)> {
         self.listed.iter().map(|(name, caller)| (name, &*caller.tenant.account))
+    }
+
+    /// The accounts of all callers together and of every tenant, listed or not.
+    pub fn accounts(&self) -> Vec<Arc<Account>> {
+        let listed = self.listed.values().map(|caller| caller.tenant.account.clone());
+        listed
+            .chain(self.unlisted.tenants.iter().map(|tenant| tenant.account.clone()))
+            .chain([self.overall.clone()])
+            .collect()
     }
 
     pub fn issuers(&self) -> impl Iterator<Item = &Arc<Issuer>> {
@@ -172,15 +188,15 @@ impl UnlistedTenants {
         let is_full = || self.tenants.len() >= identity.max_tenants.0 as usize;
         if is_full() && inserts.last_sweep.is_none_or(|at| at + SWEEP_INTERVAL <= now) {
             inserts.last_sweep = Some(now);
-            self.tenants.retain(|_, tenant| Arc::strong_count(tenant) > 1 || !tenant.account.balance(now).is_idle());
+            self.tenants.retain(|_, tenant| Arc::strong_count(tenant) > 1 || !tenant.account.is_idle(now));
         }
         if !is_full() {
             self.tenants.entry(name.into()).or_insert_with(|| {
                 let tenant = Tenant::new(
                     Some(TenantName { actual: name.into(), listed: DEFAULT_TENANT.into() }),
-                    Arc::default(),
+                    Account::of_tenant(name),
                 );
-                tenant.account.configure(&inserts.settings.limits, now);
+                tenant.account.configure(&inserts.settings.limits, &self.saved, now);
                 tenant
             });
         }

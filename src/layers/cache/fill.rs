@@ -17,7 +17,13 @@ use super::{
 };
 use crate::{
     call,
-    call::{Call, offload, single_flight::RecordedReply, tenant::Owner, timeline::CacheResult},
+    call::{
+        Call, offload,
+        single_flight::RecordedReply,
+        tenant::{Owner, SpentTokens},
+        timeline::CacheResult,
+        usage::UsageMeter,
+    },
     protocol::{headers, route::Route},
 };
 
@@ -68,11 +74,15 @@ impl CacheFill {
 
     /// Records the reply and stores it. Runs until the last reader has left, even after the reply has ended, because a
     /// slow reader keeps the buffered reply alive and its memory must stay counted.
-    pub async fn run(self, flight: CacheFlight, answer: call::ReplyFuture) {
+    pub async fn run(self, flight: CacheFlight, meter: Option<Box<UsageMeter>>, answer: call::ReplyFuture) {
         let max_bytes = self.caches.config.max_size.0.max(MIN_IN_FLIGHT_BYTES);
         let on_finish = async |recording: Option<RecordedReply>| {
             if let Some(recording) = recording {
-                self.store(recording, flight.broadcast().joins()).await;
+                let joins = flight.broadcast().joins();
+                if let Some(meter) = meter.filter(|_| joins > 0) {
+                    meter.count_hits(joins, SpentTokens::counted(recording.progress.summary.usage));
+                }
+                self.store(recording, joins).await;
             }
             // Only after storing, so that an identical request finds either the flight or the entry.
             flight.close();

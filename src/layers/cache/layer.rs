@@ -17,8 +17,10 @@ use crate::{
         reply::Reply,
         single_flight::JoinResult,
         timeline::{CacheResult, Timeline},
+        usage::{UsageLedger, UsageMeter},
     },
     layers::Middleware,
+    policy::Settings,
     protocol::{cache_control::CacheControl, headers, route::Dialect},
 };
 
@@ -26,6 +28,9 @@ use crate::{
 pub struct ResponseCache {
     /// `None` if the policy has no cache.
     pub caches: Option<Arc<Caches>>,
+    pub policy: Arc<Settings>,
+    /// `None` unless usage is counted.
+    pub ledger: Option<Arc<UsageLedger>>,
 }
 
 impl Middleware for ResponseCache {
@@ -33,7 +38,8 @@ impl Middleware for ResponseCache {
         let Some(caches) = self.caches.as_ref().filter(|_| call.route.is_parsed()) else {
             return next.handle(call).await;
         };
-        let (mut reply, result) = Box::pin(caches.respond(call, next)).await?;
+        let meter = self.ledger.as_ref().map(|ledger| Box::new(UsageMeter::new(ledger, &self.policy, &call)));
+        let (mut reply, result) = Box::pin(caches.respond(call, meter, next)).await?;
         reply.headers_mut().append(headers::CACHE_STATUS, status(result));
         Ok(reply)
     }
@@ -53,7 +59,12 @@ fn status(result: CacheResult) -> HeaderValue {
 
 impl Caches {
     /// Returns the reply, and how the cache took part in it.
-    async fn respond(self: &Arc<Self>, call: Call, next: &impl Handler) -> Result<(Reply, CacheResult), Error> {
+    async fn respond(
+        self: &Arc<Self>,
+        call: Call,
+        meter: Option<Box<UsageMeter>>,
+        next: &impl Handler,
+    ) -> Result<(Reply, CacheResult), Error> {
         let (cache_control, timeline) = (CacheControl::parse(&call.headers), call.timeline.clone());
         let Some(key) = self.key(&call, cache_control).await else {
             let result = self.record_result(
@@ -68,12 +79,13 @@ impl Caches {
                 && entry.response.has_format(format)
                 && cache_control.max_age.is_none_or(|max_age| entry.age() <= max_age)
         };
+        let hit = |entry: &CacheEntry, result| self.hit(entry, &call, meter.as_deref(), result);
         let exact = || self.local.get(&key).filter(|entry| self.is_exact && is_usable(entry));
         let lookup_time = match &self.shared {
             Some(shared) => Box::pin(shared.sync(key, &call, may_reuse && exact().is_none())).await,
             None => None,
         };
-        if let Some(reply) = exact().and_then(|entry| self.hit(&entry, &call, CacheResult::Hit)) {
+        if let Some(reply) = exact().and_then(|entry| hit(&entry, CacheResult::Hit)) {
             return Ok(reply);
         }
 
@@ -84,7 +96,7 @@ impl Caches {
         }
         if let Some((semantic, query)) = self.semantic.as_ref().zip(query.as_ref())
             && let Some(found) = Box::pin(semantic.look_up(query, &self.local, is_usable)).await
-            && let Some(reply) = self.hit(&found.entry, &call, CacheResult::SemanticHit)
+            && let Some(reply) = hit(&found.entry, CacheResult::SemanticHit)
         {
             semantic.audit(found, &self.local, &call, next);
             return Ok(reply);
@@ -97,12 +109,10 @@ impl Caches {
             match self.flights.join((key, format, call.caller.priority, epoch), |leader| time_limit.may_follow(*leader))
             {
                 // A flight may have stored its response and closed since the lookup above.
-                JoinResult::Vacant(vacancy) => {
-                    match exact().and_then(|entry| self.hit(&entry, &call, CacheResult::Hit)) {
-                        Some(hit) => return Ok(hit),
-                        None => vacancy.lead(time_limit, dialect),
-                    }
-                }
+                JoinResult::Vacant(vacancy) => match exact().and_then(|entry| hit(&entry, CacheResult::Hit)) {
+                    Some(hit) => return Ok(hit),
+                    None => vacancy.lead(time_limit, dialect),
+                },
                 JoinResult::Follower(subscription) => {
                     let result = self.record_result(&timeline, CacheResult::Collapsed);
                     let deadline = call.deadline.at;
@@ -115,7 +125,7 @@ impl Caches {
         };
         let result = self.record_result(&timeline, if may_reuse { CacheResult::Miss } else { CacheResult::Declined });
         let fill = CacheFill::new(self.clone(), &call, key, (epoch, lookup_time), query, may_reuse);
-        tokio::spawn(fill.run(flight, next.handle_owned(call)));
+        tokio::spawn(fill.run(flight, meter, next.handle_owned(call)));
         Ok((subscription.reply().await?, result))
     }
 
@@ -130,11 +140,20 @@ impl Caches {
     }
 
     /// Builds the reply for a hit, and counts it. `None` if the entry lacks the format that the request wants.
-    fn hit(&self, entry: &CacheEntry, call: &Call, result: CacheResult) -> Option<(Reply, CacheResult)> {
+    fn hit(
+        &self,
+        entry: &CacheEntry,
+        call: &Call,
+        meter: Option<&UsageMeter>,
+        result: CacheResult,
+    ) -> Option<(Reply, CacheResult)> {
         let mut reply = entry.response.to_reply(ResponseFormat::of(call))?;
         reply.headers_mut().insert(header::AGE, entry.age().as_secs().into());
         self.record_result(&call.timeline, result);
         self.counters.add_saved_tokens(result, entry.response.tokens);
+        if let Some(meter) = meter {
+            meter.clone().count_hits(1, entry.response.saved_tokens());
+        }
         Some((reply, result))
     }
 

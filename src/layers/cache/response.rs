@@ -11,6 +11,7 @@ use crate::{
         Request,
         reply::{Progress, Reply, ReplyBody},
         single_flight::RecordedReply,
+        tenant::SpentTokens,
     },
     protocol::{cache_control::CacheControl, convert, headers, route::Route},
 };
@@ -49,6 +50,8 @@ pub struct CachedResponse {
     pub stream: Option<CachedStream>,
     /// The input and output tokens that it cost, which each hit saves.
     pub tokens: u64,
+    /// The part of `tokens` that is output.
+    pub output_tokens: u64,
 }
 
 /// A complete stream of server-sent events.
@@ -123,7 +126,16 @@ impl CachedResponse {
         // An empty answer is what a caller tries again for.
         let is_empty = parsed.as_ref().map_or(is_stream && progress.tokens.is_none(), convert::is_empty_answer);
         let is_finished = route != Route::Responses || summary.is_response_finished;
-        (is_finished && !is_empty).then_some(Self { json, stream, tokens: progress.total_tokens() })
+        (is_finished && !is_empty).then_some(Self {
+            json,
+            stream,
+            tokens: progress.total_tokens(),
+            output_tokens: progress.output_tokens().unwrap_or(0),
+        })
+    }
+
+    pub fn saved_tokens(&self) -> SpentTokens {
+        SpentTokens::uncached(self.tokens.saturating_sub(self.output_tokens) as f64, self.output_tokens as f64)
     }
 
     pub fn has_format(&self, format: ResponseFormat) -> bool {

@@ -54,10 +54,16 @@ impl SharedCache {
             wants_response = true;
         };
         let here = Instant::now();
-        if let Some(SharedAnswer { made, tokens, forms, .. }) = found.filter(|found| found.begun > purges.last) {
+        if let Some(SharedAnswer { made, tokens, output_tokens, forms, .. }) =
+            found.filter(|found| found.begun > purges.last)
+        {
             let [json, stream] = forms.map(|format| Some(format).filter(|format| !format.is_empty()));
-            let response =
-                CachedResponse { json, stream: stream.map(|events| CachedStream::new(request.route, events)), tokens };
+            let response = CachedResponse {
+                json,
+                stream: stream.map(|events| CachedStream::new(request.route, events)),
+                tokens,
+                output_tokens,
+            };
             let initial_age = Duration::try_from_secs_f64((purges.now - made) / 1e3).unwrap_or_default();
             let (requested_at, model) =
                 (here.checked_sub(initial_age).unwrap_or(here).min(request.started), model.map(str::to_owned));
@@ -71,7 +77,12 @@ impl SharedCache {
     /// Writes an entry to the store. `lookup` is the time of the miss, so that any purge since then invalidates it.
     pub async fn put(&self, key: CacheKey, entry: &CacheEntry, lookup: LookupTime, ttl: Duration) {
         let made = lookup.store + 1e3 * (lookup.here.elapsed().as_secs_f64() - entry.age().as_secs_f64());
-        let answer = SharedAnswer::new(lookup.store, made, entry.response.tokens, entry.response.bodies());
+        let answer = SharedAnswer::new(
+            lookup.store,
+            made,
+            (entry.response.tokens, entry.response.output_tokens),
+            entry.response.bodies(),
+        );
         self.store.put_answer(&key.0, &answer, ttl.saturating_sub(entry.age())).await;
     }
 

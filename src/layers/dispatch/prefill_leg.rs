@@ -115,7 +115,7 @@ impl PrefillLeg {
         record_end(&call, None);
         engine.activity.record_progress(now);
         lease.first_token_hook()();
-        let outcome = LeaseOutcome::complete(SpentTokens { input, output: 1.0 }, prefilled.usage);
+        let outcome = LeaseOutcome::complete(SpentTokens::uncached(input, 1.0), prefilled.usage);
         lease.release(LeaseOutcome {
             verdict: BreakerVerdict::Neutral,
             tokens: Some(input),

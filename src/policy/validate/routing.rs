@@ -17,7 +17,7 @@ impl Validator<'_> {
     }
 
     pub(super) fn routes(&self) -> Result<(), ConfigError> {
-        let models_resolved = self.settings.pools.keys().all(|pool| self.is_resolved(&["pools", pool, "models"]));
+        let models_resolved = self.are_models_resolved();
         for (position, route) in
             self.settings.routes.iter().enumerate().filter(|_| models_resolved && self.is_resolved(&["routes"]))
         {

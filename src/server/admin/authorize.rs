@@ -1,4 +1,4 @@
-//! Authorization of the admin port's POST routes, with protection against cross-site request forgery.
+//! Authorization of the admin port's POST routes and of `/usage`, with protection against cross-site request forgery.
 
 use std::net::{IpAddr, Ipv4Addr, Ipv6Addr};
 

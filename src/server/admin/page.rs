@@ -20,7 +20,7 @@ pub const CONTENT_SECURITY_POLICY: &str =
     "default-src 'none'; script-src 'self'; style-src 'self'; connect-src 'self'; img-src data:; base-uri 'none'";
 const SCRIPT: &str = "text/javascript; charset=utf-8";
 /// Path, content type and content.
-const FILES: [(&str, &str, &str); 8] = [
+const FILES: [(&str, &str, &str); 9] = [
     ("/", "text/html; charset=utf-8", include_str!("page/index.html")),
     ("/page/style.css", "text/css; charset=utf-8", STYLE),
     ("/page/main.js", SCRIPT, include_str!("page/main.js")),
@@ -28,6 +28,7 @@ const FILES: [(&str, &str, &str); 8] = [
     ("/page/charts.js", SCRIPT, include_str!("page/charts.js")),
     ("/page/latency.js", SCRIPT, include_str!("page/latency.js")),
     ("/page/fleet.js", SCRIPT, include_str!("page/fleet.js")),
+    ("/page/usage.js", SCRIPT, include_str!("page/usage.js")),
     ("/page/planner.js", SCRIPT, include_str!("page/planner.js")),
 ];
 
@@ -50,7 +51,7 @@ pub async fn get(app: &App, uri: &Uri) -> Result<(&'static str, String), AdminEr
 
 /// Runs slow work on a blocking thread, since this one also answers probes and checks backends. Only one job runs at a
 /// time, so that many viewers cannot take more than one core.
-async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, AdminError> {
+pub async fn run_blocking<T: Send + 'static>(work: impl FnOnce() -> T + Send + 'static) -> Result<T, AdminError> {
     static ONE_AT_A_TIME: Mutex<()> = Mutex::const_new(());
     let permit = ONE_AT_A_TIME.lock().await;
     spawn_blocking(move || (work(), permit).0).await.map_err(|error| super::internal_error(&error))
@@ -65,8 +66,8 @@ async fn live(app: &App, query: &[(String, String)]) -> Result<String, AdminErro
         app.telemetry.clone(),
         app.current(),
     );
-    let (slo, now) = (current.policy.slo, Instant::now());
-    let mut report = run_blocking(move || telemetry.history_report(&selection, slo, now)).await?;
+    let (policy, now) = (current.policy.clone(), Instant::now());
+    let mut report = run_blocking(move || telemetry.history_report(&selection, &policy, now)).await?;
 
     let pool = report.measured_pool.as_ref().and_then(|name| current.pools.get(name).ok());
     if let Some((measured, pool)) = report.measured.as_mut().zip(pool) {

@@ -16,7 +16,7 @@ use super::{
 };
 use crate::{
     planner::{bottleneck::LatencyCause, measurements::Measurements},
-    policy::Slo,
+    policy::{Settings, Slo},
     stats::{Percentiles, round_significant},
 };
 
@@ -78,6 +78,7 @@ struct ChartPoint {
 struct TenantSummary {
     pool: Arc<str>,
     tenant: Arc<str>,
+    slo_ms: IndexMap<&'static str, Option<f64>>,
     #[serde(flatten)]
     summary: TrafficSummary,
 }
@@ -93,7 +94,12 @@ struct ListedRequest {
 type WeightedSample<'a> = (&'a RequestSample, f64);
 
 impl History {
-    pub(in crate::telemetry) fn report(&self, query: &HistoryQuery, slo: Slo, now: Instant) -> HistoryReport {
+    pub(in crate::telemetry) fn report(&self, query: &HistoryQuery, policy: &Settings, now: Instant) -> HistoryReport {
+        let only_pool = policy.pools.keys().next().filter(|_| policy.pools.len() == 1).map(|name| &**name);
+        let slo = policy.slo_for(
+            query.pool.as_deref().or(only_pool).unwrap_or_default(),
+            query.tenant.as_deref().unwrap_or_default(),
+        );
         let (count, current) =
             ((query.window.as_secs() / SLICE_DURATION.as_secs()).clamp(1, MAX_SLICES), self.slice_number(now));
         let first = (current + 1).saturating_sub(count);
@@ -108,7 +114,7 @@ impl History {
             slice.series.retain(|series| query.pool.as_ref().is_none_or(|pool| **pool == *series.pool));
         }
         // A pool's slots serve all its tenants, so it is measured before those are filtered.
-        let (measured_pool, measured) = measure_busiest(&slices, seconds, slo).unzip();
+        let (measured_pool, measured) = measure_busiest(&slices, seconds, policy).unzip();
         for slice in &mut slices {
             slice.series.retain(|series| query.tenant.as_ref().is_none_or(|tenant| **tenant == *series.tenant));
         }
@@ -151,6 +157,7 @@ impl History {
             groups: groups
                 .into_iter()
                 .map(|((pool, tenant), series)| TenantSummary {
+                    slo_ms: policy.slo_for(&pool, &tenant).targets().into(),
                     pool,
                     tenant,
                     summary: TrafficSummary::of(&series, seconds, slo),
@@ -227,14 +234,14 @@ fn phases_at(samples: &[WeightedSample<'_>], share: f64) -> IndexMap<&'static st
 }
 
 /// Measures the pool with the most answered requests.
-fn measure_busiest(slices: &[TimeSlice], seconds: f64, slo: Slo) -> Option<(Arc<str>, Measurements)> {
+fn measure_busiest(slices: &[TimeSlice], seconds: f64, policy: &Settings) -> Option<(Arc<str>, Measurements)> {
     let mut pools: BTreeMap<&Arc<str>, Vec<&HistorySeries>> = BTreeMap::new();
     for series in slices.iter().flat_map(|slice| &slice.series) {
         pools.entry(&series.pool).or_default().push(series);
     }
     let (pool, series) =
         pools.into_iter().max_by_key(|(_, series)| series.iter().map(|it| it.counts.answered).sum::<usize>())?;
-    Some((pool.clone(), measure(&series, seconds, slo)?))
+    Some((pool.clone(), measure(&series, seconds, policy.slo_for(pool, ""))?))
 }
 
 /// Derives the planner's inputs from one pool's series. Token rates are as callers experience them, so they include

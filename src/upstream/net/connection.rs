@@ -94,11 +94,19 @@ impl Connection {
 
     /// Sends a request, and buffers its response of up to 8 MiB.
     pub async fn fetch(&mut self, endpoint: &Endpoint, request: Request<Bytes>) -> io::Result<Response<Bytes>> {
-        const MAX_RESPONSE_BYTES: usize = 8 << 20;
+        self.fetch_up_to(8, endpoint, request).await
+    }
+
+    pub async fn fetch_up_to(
+        &mut self,
+        mebibytes: usize,
+        endpoint: &Endpoint,
+        request: Request<Bytes>,
+    ) -> io::Result<Response<Bytes>> {
         let (head, mut body) = (self.send(EncodedRequest::to(endpoint.authority(), &request)).await?, BytesMut::new());
         while let Some(data) = self.data().await? {
-            if body.len() + data.len() > MAX_RESPONSE_BYTES {
-                return Err(io::Error::other("the reply is larger than 8 MiB"));
+            if body.len() + data.len() > mebibytes << 20 {
+                return Err(io::Error::other(format!("the reply is larger than {mebibytes} MiB")));
             }
             body.extend_from_slice(&data);
         }

@@ -47,7 +47,7 @@ impl SimulatedFleet {
         else {
             return false;
         };
-        let tokens = SpentTokens { input: *prompt_tokens as f64, output: 1.0 };
+        let tokens = SpentTokens::uncached(*prompt_tokens as f64, 1.0);
         let (leg, pool) = (pick_request(hints.clone(), tokens, &self.pool, *arrived), self.sidecars + *sidecar);
         let Ok(deadline) = self.pools[pool].scheduler.weigh_handoff(&leg, grant, prefill.min_tokens, self.now) else {
             return false;
@@ -84,7 +84,7 @@ impl SimulatedFleet {
         self.schedule(now + LEG_OVERHEAD + transfer, FleetEvent::EndTransfer(id));
         let [input, output, cached] = [tokens, 1, cached_tokens].map(|count| Some(count as u64));
         let outcome =
-            LeaseOutcome::complete(SpentTokens { input: tokens as f64, output: 1.0 }, Usage { input, output, cached });
+            LeaseOutcome::complete(SpentTokens::uncached(tokens as f64, 1.0), Usage { input, output, cached });
         self.update(pool, |scheduler, _| {
             if let Some(state) = scheduler.backends.state_mut(grant.backend.id) {
                 state.breaker.record_response(&mut grant.permit, now);

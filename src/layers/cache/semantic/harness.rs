@@ -50,7 +50,7 @@ impl SemanticHarness {
     pub fn store(&self, context: u64, question: &str) {
         let key = CacheKey(Sha256::new().chain_update(context.to_le_bytes()).chain_update(question).finalize().into());
         let entry = CacheEntry {
-            response: CachedResponse { json: Some(Bytes::new()), stream: None, tokens: 0 },
+            response: CachedResponse { json: Some(Bytes::new()), stream: None, tokens: 0, output_tokens: 0 },
             owner: Owner::tenant(""),
             model: None,
             requested_at: Instant::now(),

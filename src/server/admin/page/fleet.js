@@ -19,6 +19,7 @@ export function problems(status) {
     ...about("The policy was not reloaded", status.reloads.problem),
     ...about("The store", status.store?.problem),
     ...status.issuers.flatMap(({ issuer, problem }) => about(`The keys of ${issuer}`, problem)),
+    ...about("Budgets and usage are not being saved", status.usage?.problem),
     ...about("The collector", status.telemetry.collector_problem),
     ...about("The recording", status.telemetry.recording_problem),
     ...withPrefill(Object.entries(status.pools)).flatMap(([name, pool]) => about(`Discovery for ${name}`, pool.discovery?.problem)),
@@ -50,10 +51,17 @@ export function backends(status, view) {
 export function budgets(status, live, view) {
   const accounts = [["All callers", status.limits], ...Object.entries(status.tenants).filter(([name]) => !view.tenant || name === view.tenant)];
   const left = (count) => (count == null ? "no limit" : flagged(count < 1, number(count)));
-  const rows = accounts.map(([name, account]) => [name, account.in_flight, left(account.requests_remaining), left(account.tokens_remaining)]);
+  const spending = ({ cost = {} }) => Object.entries(cost).map(([period, { spent, limit }]) =>
+    h("div", {}, flagged(spent >= limit, `${number(spent)} of ${number(limit)} this ${period}`)));
+  const scopes = ([name, account]) => [[name, account], ...[account.models, account.pools].flatMap((inner = {}) =>
+    Object.entries(inner).map(([scope, limits]) => [`${name} / ${scope}`, limits]))];
+  const listed = accounts.flatMap(scopes);
+  const hasCost = listed.some(([, account]) => account.cost);
+  const rows = listed.map(([name, account]) =>
+    [name, account.in_flight, left(account.requests_remaining), left(account.tokens_remaining), ...(hasCost ? [spending(account)] : [])]);
   const failures = Object.entries(live.failures).map(([code, count]) => `${code}\u00a0${number(count)}`);
   return card("Budgets and refusals",
-    table(["", "In flight", "Requests left", "Tokens left"], rows.slice(0, MAX_ROWS)),
+    table(["", "In flight", "Requests left", "Tokens left", ...(hasCost ? ["Spent"] : [])], rows.slice(0, MAX_ROWS)),
     more(rows),
     note(`Refused or failed in this view: ${failures.join(", ") || "none"}`));
 }

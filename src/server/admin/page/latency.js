@@ -48,11 +48,11 @@ export function trends(live) {
 }
 
 /** @type {(live: any) => Element | false} */
-export function groups({ groups, slo_ms }) {
+export function groups({ groups }) {
   const times = (group, name) => {
-    const found = group.times_ms[name];
+    const [found, target] = [group.times_ms[name], group.slo_ms[name]];
     if (!found) return "–";
-    return [`${time(found.p50)} · `, flagged(slo_ms[name] != null && found.p95 > slo_ms[name], time(found.p95)), ` · ${time(found.p99)}`];
+    return [`${time(found.p50)} · `, flagged(target != null && found.p95 > target, time(found.p95)), ` · ${time(found.p99)}`];
   };
   const row = (group) => [
     [group.pool || "(no pool)", group.tenant].filter(Boolean).join(" / "),

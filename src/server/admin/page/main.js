@@ -4,9 +4,11 @@ import { get, h } from "./dom.js";
 import * as fleet from "./fleet.js";
 import * as latency from "./latency.js";
 import * as planner from "./planner.js";
+import * as usage from "./usage.js";
 
 const INTERVAL_MS = 2000;
-const [form, alerts, liveTab, planTab, version] = ["view", "problems", "live-tab", "plan-tab", "version"].map((id) => document.getElementById(id));
+const TABS = ["live", "usage", "plan"];
+const [form, alerts, liveTab, version] = ["view", "problems", "live-tab", "version"].map((id) => document.getElementById(id));
 let [live, asked] = [null, 0];
 
 /** @type {(select: HTMLSelectElement, names: string[]) => void} */
@@ -43,10 +45,11 @@ async function refresh() {
 }
 
 function showTab() {
-  const isPlan = location.hash === "#plan";
-  [liveTab.hidden, planTab.hidden] = [isPlan, !isPlan];
-  for (const link of document.querySelectorAll("nav a")) link.setAttribute("aria-current", (link.hash === "#plan") === isPlan);
-  if (isPlan) planner.open(() => live).catch((failure) => warn([`The planner cannot be loaded: ${failure.message}`]));
+  const shown = TABS.find((name) => location.hash === `#${name}`) ?? "live";
+  for (const name of TABS) document.getElementById(`${name}-tab`).hidden = name !== shown;
+  for (const link of document.querySelectorAll("nav a")) link.setAttribute("aria-current", link.hash === `#${shown}`);
+  if (shown === "usage") usage.show();
+  if (shown === "plan") planner.open(() => live).catch((failure) => warn([`The planner cannot be loaded: ${failure.message}`]));
 }
 
 form.addEventListener("change", refresh);

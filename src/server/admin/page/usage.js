@@ -1,0 +1,57 @@
+// The Usage tab: `GET /usage` as a table, and as a file.
+
+import { card, h, note, table, words } from "./dom.js";
+
+const MAX_ROWS = 500;
+const COUNTS = ["requests", "input_tokens", "cached_tokens", "output_tokens", "cache_hits"];
+const AMOUNTS = ["cost", "saved_cost"];
+const WHOLE = new Intl.NumberFormat("en");
+const MONEY = new Intl.NumberFormat("en", { minimumFractionDigits: 2, maximumFractionDigits: 6 });
+const [form, report] = ["usage-query", "usage-report"].map((id) => document.getElementById(id));
+let asked = 0;
+
+/** @type {(format: string) => Promise<Response>} */
+async function ask(format) {
+  const { from, to, token } = Object.fromEntries(new FormData(form));
+  const query = new URLSearchParams({ from, to, by: new FormData(form).getAll("by").join(","), format });
+  const headers = token.trim() ? { authorization: `Bearer ${token.trim()}` } : {};
+  const response = await fetch(`usage?${query}`, { headers, signal: AbortSignal.timeout(60_000) });
+  if (response.status === 401) form.elements.token.parentElement.hidden = false;
+  if (!response.ok) throw new Error(await response.text());
+  return response;
+}
+
+/** @type {(failure: Error) => Element} */
+const problem = (failure) => h("section", { class: "bad" }, `Usage cannot be shown: ${failure.message}`);
+
+/** @type {(usage: any) => Element} */
+function totals({ from, to, by, rows, total, kept_in }) {
+  const figures = (row) => [...COUNTS.map((name) => WHOLE.format(row[name])), ...AMOUNTS.map((name) => MONEY.format(row[name]))];
+  const ordered = by[0] === "day" ? rows : rows.toSorted((a, b) => b.cost - a.cost);
+  const lines = ordered.slice(0, MAX_ROWS).map((row) => [...by.map((field) => row[field] ?? "–"), ...figures(row)]);
+  const sum = [h("b", {}, "Total"), ...by.slice(1).map(() => ""), ...figures(total).map((figure) => h("b", {}, figure))];
+  const headings = [...by, ...COUNTS, ...AMOUNTS].map((name) => name[0].toUpperCase() + words(name).slice(1));
+  return card(`Usage from ${from} to ${to}, in UTC`,
+    rows.length > 0 ? table(headings, [...lines, sum]) : note("Nothing was used on these days."),
+    rows.length > MAX_ROWS && note(`These are ${MAX_ROWS} of ${WHOLE.format(rows.length)} rows. The total and the CSV have them all.`),
+    kept_in === "memory" && note("These totals are in this gateway's memory, and begin again when it restarts. To keep them, set server.data_dir or store."));
+}
+
+export async function show() {
+  const turn = ++asked;
+  const view = await ask("json").then((response) => response.json()).then(totals).catch(problem);
+  if (turn === asked) report.replaceChildren(view);
+}
+
+async function download() {
+  const href = URL.createObjectURL(await (await ask("csv")).blob());
+  h("a", { href, download: "usage.csv" }).click();
+  URL.revokeObjectURL(href);
+}
+
+form.addEventListener("change", show);
+form.addEventListener("submit", (event) => {
+  event.preventDefault();
+  show();
+});
+form.elements.csv.addEventListener("click", () => download().catch((failure) => report.replaceChildren(problem(failure))));
