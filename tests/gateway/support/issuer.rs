@@ -12,7 +12,7 @@ pub struct SigningKey {
 
 impl SigningKey {
     pub fn new(id: &str) -> Self {
-        Self { id: id.to_owned(), pair: KeyPair::generate().unwrap() }
+        Self { id: id.to_owned(), pair: KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap() }
     }
 
     pub fn jwk(&self) -> Value {
