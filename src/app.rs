@@ -38,6 +38,7 @@ use crate::{
     },
     layers::{
         auth::registry::TenantRegistry, budget::BackgroundReservations, cache::Caches, idempotency::IdempotencyTable,
+        jobs::Jobs,
     },
     policy::{Policy, ReadyCondition, Settings, SharedFeature},
     protocol::headers,
@@ -55,6 +56,8 @@ pub struct App {
     pub background_reservations: Arc<BackgroundReservations>,
     pub idempotency: Arc<IdempotencyTable>,
     pub books: Books,
+    /// `None` without a data folder.
+    pub jobs: Option<Arc<Jobs>>,
     pub drain: Arc<Drain>,
     pub supervisor: Supervisor,
     /// This gateway's entry in `Via`, under a random name.
@@ -116,7 +119,12 @@ impl Snapshot {
 impl App {
     /// `log` receives the access log.
     pub fn new(policy: Policy, network: Arc<dyn Network>, log: Box<dyn Write + Send>) -> Result<Self, String> {
-        let books = Books::open(&policy.settings)?;
+        let (books, drain) = (Books::open(&policy.settings)?, Arc::<Drain>::default());
+        let jobs = books
+            .folder
+            .clone()
+            .map(|folder| Jobs::open(folder, policy.settings.clone(), drain.clone()))
+            .transpose()?;
         Ok(Self {
             telemetry: Arc::new(Telemetry::new(&policy.settings, network.clone(), log)?),
             buffers: Arc::default(),
@@ -129,7 +137,8 @@ impl App {
             books,
             initial_policy: policy,
             has_started: AtomicBool::new(false),
-            drain: Arc::default(),
+            jobs,
+            drain,
             supervisor: Supervisor::default(),
             via: headers::value(format!("1.1 sluicegate-{:016x}", RandomState::new().hash_one(0))),
             network,
@@ -139,6 +148,11 @@ impl App {
     /// The snapshot of the policy that is now in effect.
     pub fn current(&self) -> Arc<Snapshot> {
         self.current.borrow().clone()
+    }
+
+    /// The jobs, if `policy` serves them.
+    pub fn jobs_under(&self, policy: &Settings) -> Option<Arc<Jobs>> {
+        self.jobs.clone().filter(|_| policy.batches.is_some())
     }
 
     /// `Err` says why the gateway should not be sent traffic.

@@ -12,6 +12,7 @@ pub mod buffers;
 pub mod drain;
 pub mod error;
 mod handler;
+pub mod job;
 pub mod offload;
 pub mod reply;
 mod request;
@@ -34,7 +35,7 @@ pub use self::{
     request::Request,
     served::Served,
     target::{RoutingHints, Target},
-    upload::{HttpRequest, Peer, RequestBody, Upload},
+    upload::{HttpRequest, Peer, RequestBody, Upload, UploadPace},
 };
 use self::{
     backend::Backend,

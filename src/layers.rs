@@ -14,6 +14,7 @@ pub mod fallback;
 pub mod health;
 pub mod hedge;
 pub mod idempotency;
+pub mod jobs;
 pub mod keep_alive;
 pub mod loop_guard;
 mod middleware;

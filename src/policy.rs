@@ -5,6 +5,7 @@
 //! an error is.
 
 mod address;
+mod batches;
 mod cache;
 mod calendar;
 mod callers;
@@ -33,6 +34,7 @@ pub mod tls;
 pub mod units;
 pub mod validate;
 mod values;
+mod warnings;
 pub mod yaml;
 
 use std::{
@@ -44,6 +46,7 @@ use std::{
 
 pub use self::{
     address::{Collector, Endpoint, Listen, Origin},
+    batches::{BatchesConfig, WebhookConfig},
     cache::*,
     calendar::{CalendarPeriod, CalendarUnit},
     callers::*,

@@ -33,7 +33,7 @@ pub mod prompt;
 pub mod provider;
 pub mod query;
 pub mod question;
-mod raw_object;
+pub mod raw_object;
 pub mod reply;
 pub mod request;
 pub mod resumed_stream;

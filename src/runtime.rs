@@ -3,5 +3,6 @@
 pub mod cancellation;
 pub mod clock;
 pub mod descriptors;
+
 pub mod hash;
 pub mod timer;

@@ -16,7 +16,7 @@ use futures_util::FutureExt;
 use tokio::{sync::Notify, time::timeout};
 
 use self::{acceptor::Acceptor, critical_path::CriticalPathThread, listener::Listener, workers::Workers};
-use crate::{app::App, call::drain::Stage, policy::Policy, runtime::descriptors, upstream::net::Tcp};
+use crate::{app::App, call::drain::Stage, policy::Policy, runtime::descriptors, stack, upstream::net::Tcp};
 
 const MAX_ADMIN_CONNECTIONS: usize = 256;
 const ADMIN_FULL_MESSAGE: &str = "the admin port has as many busy connections as it may; try again shortly";
@@ -83,7 +83,7 @@ impl Gateway {
     /// lets those in flight finish within `server.drain_timeout`.
     ///
     /// The gateway starts its own threads: the workers, which serve requests, and one for the queues' timers and the
-    /// store's connection. The admin port, health checks, discovery, reloading and span export run on the tokio runtime
+    /// store's connection. The admin port, health checks, discovery, reloading, jobs and span export run on the tokio runtime
     /// that awaits this, so a pause in that runtime delays them but does not stall requests.
     ///
     /// # Errors
@@ -98,6 +98,7 @@ impl Gateway {
         let Self { app, listener, admin } = self;
         let critical_path = CriticalPathThread::start()?;
         let mut tasks = app.spawn_background(&critical_path.runtime);
+        tasks.spawn("job runner", app.clone().run_jobs(stack::build));
         let admin_app = app.clone();
         let acceptor = |reason| Acceptor::new(app.telemetry.metrics.refused_connections.clone(), reason);
         let serve = move |stream, peer, slot| drop(tokio::spawn(admin::serve(stream, peer, slot, admin_app.clone())));

@@ -26,6 +26,7 @@ use crate::{
         health::AnswerHealth,
         hedge::Hedge,
         idempotency::Deduplicate,
+        jobs::{AcceptBackground, ResolvePrevious, ServeJobs},
         keep_alive::KeepAlive,
         loop_guard::LoopGuard,
         models::ListModels,
@@ -115,6 +116,8 @@ fn outer(app: &App, snapshot: &Snapshot, worker: &WorkerState) -> impl Stack<Htt
         )
         // The list of models spans pools and takes no slot, so it leaves the stack here.
         .layer(ListModels { policy: policy.clone(), pools: pools.clone(), network: app.network.clone() }.layer())
+        // So do files and batches. A file is written as it arrives, and never held whole.
+        .layer(ServeJobs { jobs: app.jobs_under(policy) }.layer())
         // The body is read and parsed once.
         .layer(Decode { policy: policy.clone(), buffers }.layer())
         // Outside every wait: for a shared generation, in the queue, for prefill, and between attempts.
@@ -128,6 +131,8 @@ pub fn inner(app: &App, snapshot: &Snapshot, upstream: Upstream) -> impl Stack<D
     let ledger = policy.counts_usage().then(|| app.books.ledger.clone());
     let idempotency_store = snapshot.store_for(SharedFeature::Idempotency);
     ServiceBuilder::new()
+        // Before routing, which looks up the engine that has a stored response.
+        .layer(ResolvePrevious { jobs: app.jobs_under(policy) }.layer())
         // Chooses the pool and the model. Every layer below is given a `Call`.
         .layer(Router { policy: policy.clone(), owners: app.response_owners.clone() }.layer())
         // Outside the token budget, so that a repeated request is not charged.
@@ -135,6 +140,8 @@ pub fn inner(app: &App, snapshot: &Snapshot, upstream: Upstream) -> impl Stack<D
             Deduplicate { table: app.idempotency.clone(), policy: policy.idempotency, store: idempotency_store }
                 .layer(),
         )
+        // After routing, so that an unknown model is refused at once. The runner sends the request down the stack again.
+        .layer(AcceptBackground { jobs: app.jobs_under(policy) }.layer())
         // A hit needs neither tokens nor a slot, and requests that share a generation are charged once.
         .layer(ResponseCache { caches: caches.clone(), policy: policy.clone(), ledger: ledger.clone() }.layer())
         // Outside retries, so that it learns which backend answered in the end.

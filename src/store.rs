@@ -1,5 +1,5 @@
 //! State that outlives a process. The shared store, Valkey or Redis, has the budgets, usage, cached answers and idempotency
-//! keys of a fleet. The [`DataFolder`] has the budgets and usage of one gateway.
+//! keys of a fleet. The [`DataFolder`] has the budgets, usage and jobs of one gateway.
 //!
 //! In the shared store, every change is one Lua script on one hash slot, so it is atomic and keys can spread over a cluster.
 //! Scripts read the store's clock, and a gateway's only names calendar periods. Every key has a TTL, and the version of its
@@ -29,7 +29,7 @@ pub use self::{
     budgets::{ConcurrencyLease, SharedBucket},
     claims::{ClaimResult, SharedClaim},
     client::{StoreClient, StoreStatus},
-    data_folder::DataFolder,
+    data_folder::{DataFolder, JobKind, JobRecord, PendingWebhook},
     debit::Debit,
     usage::UsageBatch,
 };

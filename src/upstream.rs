@@ -113,7 +113,8 @@ fn blame_credential(error: Error) -> Error {
     match error.engine_status {
         // Passed on, a 401 would say that the caller's own key is wrong.
         Some(StatusCode::UNAUTHORIZED) => {
-            Error::new(Code::BackendFailed, "the engine refuses the pool's `api_key`").blaming(Fault::Credential)
+            Error::new(Code::BackendFailed, "the backend refuses the pool's `api_key`, or a provider's `headers`")
+                .blaming(Fault::Credential)
         }
         Some(StatusCode::FORBIDDEN) if !is_callers() => error.blaming(Fault::Credential),
         _ => error,

@@ -4,10 +4,13 @@ use std::{collections::HashMap, sync::Arc, time::Duration};
 
 use futures_util::future::BoxFuture;
 use tokio::{runtime::Handle, sync::Notify, task::AbortHandle, time::sleep};
+use tower::Service;
 
 use super::{App, Snapshot, SupervisedTasks};
 use crate::{
     balance::Pool,
+    call::{HttpRequest, ReplyFuture},
+    layers::jobs::JobClient,
     upstream::{discovery, monitor::BackendMonitor},
 };
 
@@ -32,6 +35,19 @@ impl App {
             }
         });
         tasks
+    }
+
+    /// Runs the jobs from when a policy first has `batches`. Only then is `build_stack` called.
+    pub async fn run_jobs<S>(self: Arc<Self>, build_stack: impl FnOnce(&Arc<Self>) -> S)
+    where
+        S: Service<HttpRequest, Future = ReplyFuture> + Clone + Send + Sync + 'static,
+    {
+        let Some(jobs) = self.jobs.clone() else { return };
+        drop(self.current.subscribe().wait_for(|current| current.policy.batches.is_some()).await);
+        let stack = build_stack(&self);
+        let client =
+            JobClient::new(move |request| stack.clone().call(request), self.current().policy.server.max_buffered.0);
+        jobs.run(client, self.network.clone()).await;
     }
 
     async fn maintain_caches(self: Arc<Self>) {

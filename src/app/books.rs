@@ -27,6 +27,9 @@ use crate::{
 /// With the time that a write takes, this is the most that a crash loses.
 const SAVE_INTERVAL: Duration = Duration::from_millis(500);
 const PRUNE_INTERVAL: Duration = Duration::from_hours(1);
+/// The pause between rounds of reading the fleet's spending, and between two accounts.
+const MIRROR_INTERVAL: Duration = Duration::from_secs(1);
+const MIRROR_PAUSE: Duration = Duration::from_millis(50);
 const STORE_TIMEOUT: Duration = Duration::from_secs(5);
 /// With nowhere to save it, usage is kept in memory for this month and the last.
 const MEMORY_RETENTION_DAYS: u16 = 62;
@@ -36,7 +39,7 @@ const STORE_PROBLEM: &str = "the shared store is not answering; `store.problem` 
 pub struct Books {
     pub ledger: Arc<UsageLedger>,
     pub balances: Arc<SavedBalances>,
-    folder: Option<Arc<DataFolder>>,
+    pub folder: Option<Arc<DataFolder>>,
     /// The accounts whose entry in `balances` is not in the folder yet. It is locked while the folder is written.
     unwritten: tokio::sync::Mutex<HashSet<String>>,
     /// It is locked while the store is written.
@@ -108,13 +111,25 @@ impl Books {
 
     /// Saves all that has changed.
     pub async fn save(&self, current: &Snapshot) {
-        let store = current.store_for(SharedFeature::Usage);
-        let to_store = async {
-            if let Some(store) = &store {
-                _ = self.save_to_store(store).await
-            }
-        };
-        tokio::join!(self.save_to_folder(current), to_store);
+        tokio::join!(self.save_to_folder(current), self.save_to_any_store(current));
+    }
+
+    /// Logs the usage that could not be saved, so that it can still be billed. For when the gateway stops.
+    pub fn log_unsaved(&self, current: &Snapshot) {
+        if self.status(current).is_none_or(|status| status.kept_in == "memory") {
+            return;
+        }
+        let in_doubt: Vec<_> = self.unsent.try_lock().iter().flat_map(|batch| batch.unsent()).cloned().collect();
+        for (key, totals) in in_doubt.into_iter().chain(self.ledger.take()) {
+            let usage = serde_json::json!({"day": key.day, "names": key.names()}).to_string();
+            tracing::error!(row = usage, totals = serde_json::to_string(&totals).ok(), "this usage has not been saved");
+        }
+    }
+
+    async fn save_to_any_store(&self, current: &Snapshot) {
+        if let Some(store) = current.store_for(SharedFeature::Usage) {
+            drop(self.save_to_store(&store).await);
+        }
     }
 
     async fn save_to_store(&self, store: &SharedStore) -> Result<(), String> {
@@ -171,16 +186,39 @@ impl Books {
 impl App {
     /// Saves at intervals, for as long as the policy counts usage or there is a data folder.
     pub(super) async fn keep_books(self: Arc<Self>) {
-        let (mut snapshots, mut next_prune) = (self.current.subscribe(), Instant::now());
+        // Apart, so that a store which hangs does not delay the folder.
+        let books = &self.books;
+        tokio::join!(
+            self.repeat(SAVE_INTERVAL, |current| async move { books.save_to_folder(&current).await }),
+            self.repeat(SAVE_INTERVAL, |current| async move { books.save_to_any_store(&current).await }),
+            self.repeat(MIRROR_INTERVAL, mirror_costs),
+            self.repeat(PRUNE_INTERVAL, |current| async move { books.prune(&current).await }),
+        );
+    }
+
+    async fn repeat<F: Future<Output = ()>>(&self, interval: Duration, work: impl Fn(Arc<Snapshot>) -> F) {
+        let mut snapshots = self.current.subscribe();
         let is_needed = |current: &Arc<Snapshot>| self.books.folder.is_some() || current.policy.counts_usage();
         while snapshots.wait_for(is_needed).await.is_ok() {
-            sleep(SAVE_INTERVAL).await;
-            let current = self.current();
-            self.books.save(&current).await;
-            if next_prune <= Instant::now() {
-                next_prune += PRUNE_INTERVAL;
-                self.books.prune(&current).await;
+            work(self.current()).await;
+            sleep(interval).await;
+        }
+    }
+}
+
+/// Reads the fleet's spending, so that this gateway shows it and goes on from it in an outage, even for a tenant that has
+/// called only others.
+async fn mirror_costs(current: Arc<Snapshot>) {
+    let Some(store) = current.store_for(SharedFeature::Budgets) else { return };
+    for account in
+        current.tenants.accounts().into_iter().flat_map(|account| account.scopes().1.into_iter().chain([account]))
+    {
+        if let Some(limits) = account.limits().filter(|limits| !limits.cost.is_empty()) {
+            // What this gateway has yet to tell the store would be overwritten.
+            if store.is_settled() && store.mirror_cost(&account, limits).await.is_err() {
+                return;
             }
+            sleep(MIRROR_PAUSE).await;
         }
     }
 }

@@ -33,6 +33,7 @@ impl App {
             drop(timeout_at(Instant::now() + FLUSH_TIMEOUT, self.until_idle()).await);
         }
         drop(timeout(SAVE_TIMEOUT, self.close_books()).await);
+        self.books.log_unsaved(&self.current());
         tracing::info!("drained");
         drain.advance(Stage::Drained);
     }
@@ -52,6 +53,7 @@ impl App {
     async fn until_idle(&self) {
         while self.drain.in_flight() > 0
             || self.drain.has_connections()
+            || self.jobs.as_ref().is_some_and(|jobs| jobs.is_working())
             || self.idempotency.status(Instant::now()).running > 0
         {
             sleep(POLL_INTERVAL).await;

@@ -41,6 +41,7 @@ impl App {
             tracing::warn!("the policy no longer has `tenants`, so anyone may call");
         }
         self.telemetry.reconfigure(&policy.telemetry);
+        self.jobs.iter().for_each(|jobs| jobs.reconfigure(&policy));
         self.current.send_replace(Snapshot::new(policy, Some(&self.current()), &self.network, &self.books));
         tracing::info!("the policy was reloaded");
         for key in &needs_restart {

@@ -2,7 +2,8 @@
 //!
 //! [`BackendSet`] has more groups of methods: [`membership`] follows the policy and discovery, [`admission`] says where a
 //! conversation may go, [`placement`] takes a slot for a request, [`release`] frees it and learns from the outcome,
-//! [`monitoring`] takes in health checks and metrics, and [`handoff`] serves prefill/decode disaggregation.
+//! [`monitoring`] takes in health checks and metrics, [`spare`] finds room for batches, and [`handoff`] serves
+//! prefill/decode disaggregation.
 
 mod admission;
 mod handoff;
@@ -10,6 +11,7 @@ mod membership;
 mod monitoring;
 mod placement;
 mod release;
+mod spare;
 
 use std::{sync::Arc, time::Duration};
 
@@ -61,6 +63,9 @@ pub struct BackendSet {
     /// The tokens that recent requests were expected to prefill.
     prefill_tokens: Ewma,
     last_sent: Option<Instant>,
+    last_live_request: Option<Instant>,
+    spare_room: spare::SpareRoom,
+    created: Instant,
 }
 
 impl BackendSet {
@@ -79,6 +84,9 @@ impl BackendSet {
             candidates: Vec::new(),
             prefill_tokens: Ewma::default(),
             last_sent: None,
+            last_live_request: None,
+            spare_room: spare::SpareRoom::default(),
+            created: now,
         };
         set.reconfigure(policy, now);
         set.states.iter_mut().for_each(|state| state.slow_start.skip_next());

@@ -134,6 +134,20 @@ impl ConcurrencyLimit {
         }
     }
 
+    /// How many requests the engine is thought to run at once. That is less than the limit, which lets a few wait inside it.
+    ///
+    /// Until it has been found, it is the limit itself. To be `cautious` it is only a little above what has been seen to run,
+    /// though by enough for the gauges to show a queue.
+    pub fn slots(&self, concurrency: Concurrency, cautious: bool) -> u32 {
+        let (limit, proven) = (self.value(concurrency), self.ceiling.proven());
+        match concurrency {
+            Concurrency::Auto if self.ceiling.reported_slots.is_some() => limit,
+            Concurrency::Auto if !self.ceiling.is_rising() => proven,
+            Concurrency::Auto if cautious => limit.min(proven + proven / 3 + 4),
+            Concurrency::Auto | Concurrency::Fixed(_) => limit,
+        }
+    }
+
     pub fn has_room(&self, concurrency: Concurrency, now: Instant) -> bool {
         if self.is_suspended && concurrency == Concurrency::Auto {
             return true;

@@ -119,7 +119,7 @@ impl Pool {
         let mut receiver = None;
         let arrival = self.update(|scheduler, now, decided| {
             // A breaker's cooldown may have ended since the last tick, and waiters come before a new request.
-            scheduler.dispatch_waiters(now, decided);
+            scheduler.dispatch_queue(now, decided);
             let open_channel = || {
                 let channel = oneshot::channel();
                 receiver = Some(channel.1);

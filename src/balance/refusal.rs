@@ -24,6 +24,8 @@ pub enum Refusal {
     /// The session was held for room in KV memory until this limit, or without one, until the queue was full.
     Held(Option<WaitLimit>),
     AllDown,
+    /// A line of a batch has waited as long as it may at one time.
+    NoSpareCapacity,
     /// The backend that holds the request's stored response is down, or its breaker is open.
     PinnedBackendUnusable,
     /// The backend that held the request's stored response has left the pool.
@@ -81,6 +83,9 @@ impl Refusal {
                 ),
                 DEFAULT_RETRY_AFTER,
             ),
+            Self::NoSpareCapacity => {
+                return Error::new(Code::Deferred, format!("pool `{pool}` has had no backend with spare capacity"));
+            }
             Self::AllDown => (
                 Code::NoBackend,
                 format!(

@@ -30,6 +30,8 @@ pub struct PickRequest {
     pub prompt_tokens: f64,
     pub output_tokens: f64,
     pub is_stream: bool,
+    /// It takes only the capacity that other requests leave.
+    pub is_batch_line: bool,
     /// The request's earlier attempts, whose backends are avoided.
     pub tried: Vec<FailedAttempt>,
     pub purpose: Purpose,
@@ -60,6 +62,7 @@ impl PickRequest {
             prompt_tokens: estimate.input,
             output_tokens: estimate.output,
             is_stream: call.scan.stream,
+            is_batch_line: caller.is_batch_line(),
             tried: call.attempts.failed(),
             purpose: call.purpose,
             fingerprint: RequestFingerprint::of(caller.owner, kind, call.scan.hash),

@@ -4,6 +4,7 @@
 //! Binding is late. A waiter holds no backend: choosing one and taking its slot are a single step, made when there is
 //! room. After any change, the owner calls [`Scheduler::dispatch_waiters`] and delivers the decisions.
 
+mod batch_lines;
 mod deadlines;
 mod holding;
 mod removal;
@@ -61,6 +62,7 @@ pub enum QueueTicket {
     First(QueueKey),
     /// A turn of a session that is held for room in KV memory.
     Held(u64),
+    BatchLine(QueueKey),
 }
 
 /// What is to be done with a waiter in the fair queue.
@@ -90,6 +92,8 @@ pub struct Scheduler<W> {
     serial: u64,
     queue: FairQueue<QueuedRequest<W>>,
     held: HeldSessions<W>,
+    /// Each waits until its `selective_until` at most.
+    batch_lines: FairQueue<QueuedRequest<W>>,
     shedder: LoadShedder,
     was_overloaded: bool,
     /// When the last cold start ended. `None` during one.
@@ -115,6 +119,7 @@ impl<W> Scheduler<W> {
             serial: 0,
             queue: FairQueue::new(),
             held: HeldSessions::new(),
+            batch_lines: FairQueue::new(),
             shedder: LoadShedder::new(now),
             was_overloaded: false,
             warm_since: Some(now),
@@ -141,12 +146,12 @@ impl<W> Scheduler<W> {
     }
 
     /// The requests that would be in flight if the pool had room for all that were lately offered:
-    /// `queued + held + in flight + refusals per second × seconds in a slot`.
+    /// `queued + held + waiting lines of batches + in flight + refusals per second × seconds in a slot`.
     pub fn demand(&mut self, now: Instant) -> f64 {
         let slot_seconds =
             Some(self.backends.mean(now, |rank| rank.limit.mean_slot_seconds())).filter(|mean| *mean > 0.0);
         let refused = self.refused.sum(now) / DEMAND_WINDOW.as_secs_f64() * slot_seconds.unwrap_or(1.0);
-        self.waiter_count() as f64 + f64::from(self.backends.in_flight()) + refused.ceil()
+        (self.waiter_count() + self.batch_lines.len()) as f64 + f64::from(self.backends.in_flight()) + refused.ceil()
     }
 
     /// Counts a request that went elsewhere for want of room here.
@@ -182,6 +187,10 @@ impl<W> Scheduler<W> {
         if self.backends.poison.is_blocked(request.fingerprint, now) {
             return Arrival::Decided(Err(Refusal::PoisonRequest));
         }
+        if request.is_batch_line {
+            return self.queue_batch_line(request, notifier(), now);
+        }
+        self.backends.record_live_request(now);
         if self.queued() == 0 {
             self.backends.clear_reservations();
         }
@@ -269,6 +278,12 @@ impl<W> Scheduler<W> {
 
     /// Grants a slot to every waiter that can have one now, and refuses those that never can.
     pub fn dispatch_waiters(&mut self, now: Instant, decided: &mut Vec<(W, Decision)>) {
+        self.dispatch_queue(now, decided);
+        self.dispatch_batch_lines(now, decided);
+    }
+
+    /// The same, but with nothing for batches.
+    pub fn dispatch_queue(&mut self, now: Instant, decided: &mut Vec<(W, Decision)>) {
         self.warm_since = (!self.backends.is_cold()).then(|| self.warm_since.unwrap_or(now));
         if self.queued() == 0 {
             return self.dispatch_held(now, decided);
@@ -309,11 +324,13 @@ impl<W> Scheduler<W> {
     /// Expires waiters and lets the concurrency limits probe. Returns when to call it again, or `None` if nobody waits.
     pub fn tick(&mut self, now: Instant, decided: &mut Vec<(W, Decision)>) -> Option<Instant> {
         self.expire(now, decided);
-        if self.waiter_count() > 0 {
+        self.expire_batch_lines(now, decided);
+        if self.waiter_count() + self.batch_lines.len() > 0 {
             self.backends.probe_limits(now);
         }
         let cooldown_ends = self.backends.states().iter().filter_map(|state| state.breaker.cooldown_end(now));
-        let expiry = self.waiters().map(|(_, waiter)| self.next_event(waiter, now)).min();
+        let expiry =
+            self.waiters().map(|(_, waiter)| self.next_event(waiter, now)).chain(self.next_batch_line_check(now)).min();
         self.next_tick = expiry.map(|expiry| cooldown_ends.fold(expiry.min(now + TICK_INTERVAL), Instant::min));
         self.next_tick
     }

@@ -34,6 +34,8 @@ pub struct PoolStatus {
     /// The conversations that are in the engines' KV memory, and those that are waiting for room there.
     pub resident_sessions: usize,
     pub held_sessions: usize,
+    /// The lines of batches that are waiting for spare capacity. They are not among `queued`.
+    pub waiting_batch_lines: usize,
     pub discovery: Option<DiscoveryStatus>,
     pub backends: Vec<BackendStatus>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -126,6 +128,7 @@ impl PoolStatus {
             }),
             resident_sessions: statuses.iter().map(|backend| backend.load.resident_sessions).sum(),
             held_sessions: scheduler.held_sessions(),
+            waiting_batch_lines: scheduler.waiting_batch_lines(),
             backends: statuses,
             prefill: None,
         }

@@ -21,6 +21,7 @@ pub enum Code {
     UnknownRoute,
     ModelNotFound,
     ResponseNotFound,
+    NotFound,
     UploadTimeout,
     BodyTooLarge,
     KeyInUse,
@@ -39,6 +40,9 @@ pub enum Code {
     Draining,
     StoreUnavailable,
     IssuerUnavailable,
+    StorageFull,
+    /// A line of a batch found no spare capacity for a while. It is sent again, so no caller sees this.
+    Deferred,
     BackendTimeout,
     LoopDetected,
     /// An engine found fault with the request. Its own reply goes to the caller.
@@ -67,6 +71,9 @@ impl Code {
             Self::UnknownRoute => ("unknown_route", S::NOT_FOUND, F::Caller),
             Self::ModelNotFound => ("model_not_found", S::NOT_FOUND, F::Caller),
             Self::ResponseNotFound => ("response_not_found", S::NOT_FOUND, F::Caller),
+            Self::NotFound => ("not_found", S::NOT_FOUND, F::Caller),
+            Self::StorageFull => ("storage_full", S::INSUFFICIENT_STORAGE, F::Refusal),
+            Self::Deferred => ("deferred", S::SERVICE_UNAVAILABLE, F::Refusal),
             Self::UploadTimeout => ("upload_timeout", S::REQUEST_TIMEOUT, F::Caller),
             Self::BodyTooLarge => ("body_too_large", S::PAYLOAD_TOO_LARGE, F::Caller),
             Self::KeyInUse => ("idempotency_key_in_use", S::CONFLICT, F::Refusal),

@@ -14,6 +14,7 @@ use std::sync::{
 };
 
 use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
 
 use self::estimator::TokenEstimator;
 pub use self::{
@@ -22,7 +23,7 @@ pub use self::{
     budgets::{Amounts, Levels, LimitExceeded, Prechecked},
     estimator::{RequestShape, SpentTokens, TokenEstimate},
 };
-use crate::{policy, policy::Priority};
+use crate::{call::job::JobTicket, policy, policy::Priority};
 
 /// Identifies a tenant within this process. An id is never reused.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -39,7 +40,7 @@ pub struct Tenant {
 }
 
 /// The two names of a tenant. They differ for an unlisted tenant, which uses the `default` entry.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
 pub struct TenantName {
     /// The tenant's own name. It may come from a request header, so its cardinality is unbounded.
     pub actual: Arc<str>,
@@ -63,10 +64,19 @@ pub struct Caller {
     pub priority: Priority,
     pub owner: Owner,
     pub credential: Option<CredentialName>,
+    /// Set if the gateway itself sends the request, for a job that this caller has submitted.
+    pub job: Option<Arc<JobTicket>>,
+}
+
+impl Caller {
+    pub fn is_batch_line(&self) -> bool {
+        self.job.as_ref().is_some_and(|job| job.is_batch_line)
+    }
 }
 
 /// Which of its tenant's credentials a caller used, as far as that may be logged.
-#[derive(Debug, Clone)]
+#[derive(Debug, Clone, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
 pub enum CredentialName {
     /// The `name` of an API key.
     Key(Arc<str>),
@@ -76,7 +86,7 @@ pub enum CredentialName {
 
 /// The scope of stored state, such as cached responses and idempotency keys: a hash of the tenant's name or, without
 /// tenants, of the caller's API key. It is part of the shared store's keys, so every gateway must compute the same one.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Owner(pub [u8; 32]);
 
 impl Owner {

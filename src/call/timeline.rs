@@ -44,6 +44,9 @@ pub struct RequestRecord {
     pub tenant: Option<TenantName>,
     pub credential: Option<CredentialName>,
     pub priority: Priority,
+    /// The batch or background response that it is sent for.
+    pub job_id: Option<Arc<str>>,
+    pub is_batch_line: bool,
     pub upload: UploadState,
     pub request: Option<RequestSummary>,
     /// When a cache was first consulted.
@@ -223,6 +226,8 @@ impl Timeline {
             tenant: None,
             credential: None,
             priority: Priority::default(),
+            job_id: None,
+            is_batch_line: false,
             upload: UploadState::Skipped,
             request: None,
             cache_lookup: None,
@@ -259,11 +264,13 @@ impl Timeline {
         let record = &mut *self.0.lock();
         (record.tenant, record.priority) = (caller.tenant.name.clone(), caller.priority);
         record.credential.clone_from(&caller.credential);
+        (record.job_id, record.is_batch_line) =
+            (caller.job.as_ref().map(|job| job.job_id.clone()), caller.is_batch_line());
     }
 
-    /// The path is one that `server.passthrough` lists.
-    pub fn passed_through(&self) {
-        self.0.lock().route = Route::Relayed;
+    /// The path is one that only the policy makes a route.
+    pub fn found_route(&self, route: Route) {
+        self.0.lock().route = route;
     }
 
     pub fn receiving(&self) {

@@ -21,7 +21,10 @@ pub struct UsageArgs {
     /// The last day or month, which is included [default: the end of this month]
     #[arg(long, value_name = "DAY")]
     to: Option<String>,
-    /// What to group by, of day, tenant, key, model and pool
+    /// Only this tenant
+    #[arg(long, value_name = "NAME")]
+    tenant: Option<String>,
+    /// What to group by, of month, day, tenant, key, model and pool
     #[arg(long, value_name = "FIELDS", default_value = "tenant,model")]
     by: String,
     /// The output format
@@ -29,9 +32,9 @@ pub struct UsageArgs {
     format: OutputFormat,
 }
 
-pub async fn run(UsageArgs { admin, from, to, by, format }: UsageArgs) -> CommandResult {
+pub async fn run(UsageArgs { admin, from, to, tenant, by, format }: UsageArgs) -> CommandResult {
     let format = format.to_possible_value().map(|value| value.get_name().to_owned());
-    let parameters = [("from", from), ("to", to), ("by", Some(by)), ("format", format)];
+    let parameters = [("from", from), ("to", to), ("tenant", tenant), ("by", Some(by)), ("format", format)];
     let query = form_urlencoded::Serializer::new(String::new())
         .extend_pairs(parameters.into_iter().filter_map(|(name, value)| Some((name, value?))))
         .finish();

@@ -115,6 +115,7 @@ pub fn pick_request(
     let bytes = hints.prefix.bytes();
     PickRequest {
         ttft_target: None,
+        is_batch_line: false,
         claim: QueueClaim {
             tenant: TenantId(0),
             class: Priority::Standard,

@@ -46,6 +46,8 @@ impl InMemoryGateway {
     /// If telemetry cannot be set up.
     pub fn start(policy: Policy, network: Arc<dyn Network>, log: Box<dyn Write + Send>) -> Result<Self, String> {
         let app = Arc::new(App::new(policy, network, log)?);
+        let mut tasks = app.spawn_background(&Handle::current());
+        tasks.spawn("job runner", app.clone().run_jobs(stack::build));
         let (stack, drain) = (stack::build(&app), app.drain.clone());
         Ok(Self {
             serve: Box::new(move |stream, peer| {
@@ -57,7 +59,7 @@ impl InMemoryGateway {
                     Some(drain.clone()),
                 ))
             }),
-            _tasks: app.spawn_background(&Handle::current()),
+            _tasks: tasks,
             app,
         })
     }

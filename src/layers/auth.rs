@@ -50,6 +50,10 @@ impl Authenticate {
         }
         replace_credentials(&mut head.headers, &caller, policy);
         timeline.authenticated(&caller);
+        if *route == Route::Unknown && policy.batches.is_some() && route::is_files_or_batches(head.uri.path()) {
+            *route = Route::Jobs;
+            timeline.found_route(*route);
+        }
         if *route == Route::Unknown {
             let path = head.uri.path();
             if wants_websocket && path == "/v1/responses" {
@@ -64,7 +68,7 @@ impl Authenticate {
                 return Err(unknown_route(&head.method, path));
             }
             *route = Route::Relayed;
-            timeline.passed_through();
+            timeline.found_route(*route);
         }
         Ok(caller)
     }
@@ -105,6 +109,8 @@ fn unknown_route(method: &Method, path: &str) -> Error {
         " (this client's base URL should not end in /v1)"
     } else if matches!(path, "/metrics" | "/status" | "/livez" | "/readyz") {
         " (it is on the admin port)"
+    } else if route::is_files_or_batches(path) {
+        " (it needs `batches` in the policy)"
     } else {
         ""
     };

@@ -54,6 +54,7 @@ impl Dispatch {
         }
         let mut lease =
             pool.acquire(PickRequest::of(call), || call.timeline.attempt(|attempt| attempt.was_held = true)).await?;
+        drop(call.caller.job.as_ref().and_then(|job| job.take_place()));
         if let Some(warmup) = lease.grant.prediction.warmup_chunks.and_then(|chunks| warmup_request(call, chunks)) {
             pool.store_warmup_request(warmup);
         }

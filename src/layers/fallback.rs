@@ -36,6 +36,8 @@ impl Middleware for Fallback {
 impl Fallback {
     async fn try_others(&self, call: Call, mut error: Error, next: &impl Handler) -> Result<Reply, Error> {
         let mut causes = causes_of(&error);
+        // A line of a batch waits for room instead.
+        causes.retain(|cause| *cause != FallbackCause::Overloaded || !call.caller.is_batch_line());
         let is_overflow = causes.contains(&FallbackCause::ContextLength);
         for fallback in call.target.pool.fallback.iter().take_while(|_| Instant::now() < call.deadline.at) {
             let applies = fallback.priorities.contains(&call.caller.priority)
@@ -49,11 +51,13 @@ impl Fallback {
                     let later_causes = causes_of(&later);
                     causes.extend(&later_causes);
                     // The first pool's error is what the caller can act on, unless a pool that has the context was only busy.
-                    if is_overflow
-                        && later.fault != Fault::Caller
-                        && !later_causes.contains(&FallbackCause::ContextLength)
+                    if is_overflow && !later_causes.is_empty() && !later_causes.contains(&FallbackCause::ContextLength)
                     {
                         error = later;
+                    } else if later.code.is_limit() {
+                        error.message =
+                            format!("{}; and for the fallback `{}`, {}", error.message, fallback.pool, later.message)
+                                .into();
                     }
                     continue;
                 }
@@ -86,7 +90,7 @@ impl Fallback {
 fn causes_of(error: &Error) -> Vec<FallbackCause> {
     let by_fault = match (error.fault, error.code) {
         (Fault::Caller, _) => None,
-        (_, code) if code.is_limit() || code == Code::StoreUnavailable => None,
+        (_, code) if code.is_limit() || matches!(code, Code::StoreUnavailable | Code::Deferred) => None,
         (Fault::Gone, _) | (_, Code::NoBackend | Code::CircuitOpen) => Some(FallbackCause::Unavailable),
         (Fault::Busy | Fault::Refusal, _) => Some(FallbackCause::Overloaded),
         (Fault::Backend | Fault::Credential, _) => Some(FallbackCause::Failed),
@@ -98,6 +102,7 @@ fn causes_of(error: &Error) -> Vec<FallbackCause> {
 /// Stored state is in one pool alone, and an answer must be finished by the model that began it.
 fn may_fall_back(call: &Call) -> bool {
     !call.target.pool.fallback.is_empty()
+        && call.purpose != Purpose::Audit
         && call.target.hints.pinned_backend.is_none()
         && !call.scan.is_follow_up()
         && !call.headers.contains_key(headers::RESUMING)

@@ -45,6 +45,7 @@ impl Middleware for Hedge {
 fn may_hedge(call: &Call) -> bool {
     (call.scan.stream || call.route == Route::Embeddings)
         && call.purpose == Purpose::First
+        && !call.caller.is_batch_line()
         && call.attempts.remaining() > 1
 }
 

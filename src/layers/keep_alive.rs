@@ -39,8 +39,13 @@ pub struct KeepAlive {
 impl Middleware<Decoded> for KeepAlive {
     async fn call(&self, decoded: Decoded, next: &impl Handler<Decoded>) -> Result<Reply, Error> {
         let request = &decoded.request;
-        // A gateway in front of this one does it, and needs the true status in order to retry.
-        match self.interval.filter(|_| request.scan.stream && request.route.generates() && !request.is_from_gateway()) {
+        // A gateway in front of this one does it, and needs the true status in order to retry. So does a job.
+        match self.interval.filter(|_| {
+            request.scan.stream
+                && request.route.generates()
+                && !request.is_from_gateway()
+                && request.caller.job.is_none()
+        }) {
             Some(interval) => {
                 let form = StreamForm {
                     route: request.route,

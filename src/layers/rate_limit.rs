@@ -30,7 +30,8 @@ impl Middleware<Authenticated> for RateLimit {
         let own = &request.caller.tenant.account;
         let with_levels =
             |refusal, own: &Account| ratelimit_headers::with_levels(refusal, [own, &self.overall], Instant::now());
-        let mut permits = self.acquire(own).await.map_err(|refusal| with_levels(refusal, own))?;
+        let mut permits =
+            self.acquire(own, request.caller.is_batch_line()).await.map_err(|refusal| with_levels(refusal, own))?;
         let levels = permits.each_ref().map(|permit| permit.levels.requests);
         let mut result = match next.handle(request).await {
             Ok(mut reply) => {
@@ -53,9 +54,12 @@ impl Middleware<Authenticated> for RateLimit {
 
 impl RateLimit {
     /// The tenant's budgets come first, so that a flood which they refuse never touches everyone's.
-    async fn acquire(&self, own: &Arc<Account>) -> Result<[Debit; 2], Error> {
+    async fn acquire(&self, own: &Arc<Account>, is_batch_line: bool) -> Result<[Debit; 2], Error> {
         let own = Debit::take(own, Amounts::REQUEST, self.store.as_ref()).await?;
         let mut permits = [own, Debit::take(&self.overall, Amounts::REQUEST, self.store.as_ref()).await?];
+        if is_batch_line {
+            permits.iter().try_for_each(Debit::leave_headroom)?;
+        }
         permits.iter_mut().for_each(|permit| permit.spent = Amounts::REQUEST);
         Ok(permits)
     }

@@ -11,7 +11,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    LimitsConfig, Slo,
+    LimitsConfig, Slo, WebhookConfig,
     address::Subnet,
     decode::present,
     key::{ApiKey, KeyConfig},
@@ -45,6 +45,9 @@ pub struct TenantConfig {
     pub limits: Arc<LimitsConfig>,
     /// The tenant's latency objectives, in place of its pool's or the policy's.
     pub slo: Slo,
+    /// Where the end of the tenant's batches and background responses is announced.
+    #[serde(deserialize_with = "present")]
+    pub webhook: Option<WebhookConfig>,
 }
 
 impl TenantConfig {

@@ -101,7 +101,10 @@ impl Includes {
             return Ok(());
         }
         if !SECTIONS.contains(&key.as_str()) {
-            return fail(format!("belongs in the main file; an included one may have {}", SECTIONS.join(", ")));
+            return fail(format!(
+                "belongs in the main file, or under one of the sections that an included file may have: {}",
+                SECTIONS.join(", ")
+            ));
         }
         let own = root.take(key);
         let value = match (key.as_str(), own.value, &node.value) {

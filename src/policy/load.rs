@@ -4,7 +4,7 @@
 use std::sync::Arc;
 
 use super::{
-    LimitsConfig,
+    LimitsConfig, SharedFeature,
     certificates::{TlsError, TlsLoader},
     error::ConfigError,
     expand::OnMissing,
@@ -59,6 +59,14 @@ pub fn load_referenced_files(
                 Some(Arc::new(keys.map_err(|problem| locate(format!("cannot use {}: {problem}", path.display())))?));
         }
     }
+    for (name, tenant) in settings.tenants.iter_mut().flatten() {
+        if let Some(tls) = Arc::make_mut(tenant).webhook.as_mut().and_then(|webhook| webhook.tls.as_mut()) {
+            loader.load_client(tls).map_err(|error| locate(&["tenants", name, "webhook"], error))?;
+        }
+    }
+    if let Some(tls) = settings.batches.as_mut().and_then(|batches| batches.webhook.as_mut()?.tls.as_mut()) {
+        loader.load_client(tls).map_err(|error| locate(&["batches", "webhook"], error))?;
+    }
     let store = settings.store.as_mut().and_then(|store| store.tls.as_mut());
     for (section, tls) in [("telemetry", settings.telemetry.tls.as_mut()), ("store", store)] {
         tls.map_or(Ok(()), |tls| loader.load_client(tls)).map_err(|error| locate(&[section], error))?;
@@ -69,12 +77,15 @@ pub fn load_referenced_files(
     if let Some(record) = &mut settings.telemetry.record {
         record.path = loader.folder.join(&record.path);
     }
+    if root.get(&["store", "share"]).is_none() && settings.counts_usage() {
+        settings.store.iter_mut().for_each(|store| store.share.push(SharedFeature::Usage));
+    }
     settings.server.data_dir = settings.server.data_dir.take().map(|path| loader.folder.join(path));
     Arc::make_mut(&mut settings.limits).resolve("limits".to_owned(), &LimitsConfig::default());
     for (name, tenant) in settings.tenants.iter_mut().flatten() {
         Arc::make_mut(&mut Arc::make_mut(tenant).limits).resolve(format!("tenants.{name}.limits"), &settings.limits);
     }
-    settings.warnings = loader.warnings;
+    settings.warnings = [loader.warnings, super::warnings::of(settings, root)].concat();
     settings.warnings.dedup();
     Ok(())
 }

@@ -27,10 +27,12 @@ const MAX_UNITS: i128 = 10i128.pow(15);
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Money(i128);
 
-text_value!(Money, "an amount of money, with no currency sign", "2.5", ["number", "string"]);
+text_value!(Money, "a plain number, which has no currency sign", "2.5", ["number", "string"]);
 
 impl Money {
     pub const ZERO: Self = Self(0);
+    /// The least amount above zero.
+    pub const EPSILON: Self = Self(1);
 
     pub fn from_parts([units, picos]: [i64; 2]) -> Self {
         Self(i128::from(units) * PICOS_PER_UNIT + i128::from(picos))
@@ -61,6 +63,9 @@ impl FromStr for Money {
         // Helm writes 1000000 as `1e+06`.
         let decimal =
             if number.contains('e') { Decimal::from_scientific(number) } else { Decimal::from_str_exact(number) };
+        if text.contains(',') {
+            return Err(format!("`{text}` has a comma; write it like `1000.50`"));
+        }
         let decimal = decimal.ok().filter(Decimal::is_sign_positive).ok_or_else(|| invalid::<Self>(text))?.normalize();
         let shift = (DECIMAL_PLACES + scale).checked_sub(decimal.scale());
         let shift = shift.ok_or_else(|| format!("`{text}` has more than {DECIMAL_PLACES} decimal places"))?;
@@ -159,6 +164,10 @@ impl Price {
         (self.input.times(cached) - self.cached_input().times(cached)).max(Money::ZERO)
     }
 
+    pub fn has_dearer_cache(self) -> bool {
+        self.cached_input().0 > self.input.0
+    }
+
     pub fn is_free(self) -> bool {
         self.cost(2, 1, 1) == Money::ZERO
     }
@@ -169,9 +178,9 @@ impl Price {
 }
 
 impl Settings {
-    /// The price whose pattern is the most specific for `model`.
+    /// The price whose pattern is the most specific for `model` or, if that is `base:adapter`, for its base.
     pub fn price_of(&self, model: &str) -> Option<Price> {
-        let matching = self.prices.iter().flatten().filter(|(pattern, _)| pattern.matches(model));
+        let matching = self.prices.iter().flatten().filter(|(pattern, _)| pattern.matches_or_base(model));
         matching.rev().max_by_key(|(pattern, _)| pattern.specificity()).map(|(_, price)| *price)
     }
 }

@@ -32,6 +32,11 @@ impl Pattern {
         matches(&self.0, name)
     }
 
+    /// Like [`matches`](Self::matches), but `base:adapter` also counts as its base, whose pool serves it.
+    pub fn matches_or_base(&self, model: &str) -> bool {
+        self.matches(model) || model.split_once(':').is_some_and(|(base, _)| self.matches(base))
+    }
+
     /// Whether some name matches both.
     pub fn overlaps(&self, other: &Self) -> bool {
         let ends = |pattern: &'_ Self| {

@@ -49,6 +49,12 @@ pub struct RouteConditions {
     pub headers: IndexMap<HeaderKey, Vec<Pattern>>,
 }
 
+impl RouteConditions {
+    pub fn is_empty(&self) -> bool {
+        matches!(self, Self { min_input_tokens: None, max_input_tokens: None, tools: None, tenants: None, priorities: None, headers } if headers.is_empty())
+    }
+}
+
 /// One destination of a route.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(deny_unknown_fields)]

@@ -9,7 +9,7 @@ use schemars::JsonSchema;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    CorsConfig, KeepAliveInterval, LimitsConfig, OtlpProtocol, Price,
+    BatchesConfig, CorsConfig, KeepAliveInterval, LimitsConfig, OtlpProtocol, Price,
     address::{Collector, Endpoint, Listen},
     cache::CacheConfig,
     callers::{IdentityConfig, Priority, TenantConfig},
@@ -73,6 +73,8 @@ pub struct Settings {
     pub idempotency: IdempotencyConfig,
     #[serde(default, deserialize_with = "present")]
     pub store: Option<StoreConfig>,
+    #[serde(default, deserialize_with = "present")]
+    pub batches: Option<BatchesConfig>,
     #[serde(default)]
     pub slo: Slo,
     #[serde(default)]
@@ -159,7 +161,7 @@ pub struct ServerConfig {
     pub keep_alive: KeepAliveInterval,
     #[serde(deserialize_with = "present")]
     pub cors: Option<CorsConfig>,
-    /// The folder in which budgets and usage survive a restart. A relative path starts at the policy's folder.
+    /// The folder in which budgets, usage and batches survive a restart. A relative path starts at the policy's folder.
     pub data_dir: Option<PathBuf>,
 }
 

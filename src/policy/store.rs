@@ -26,7 +26,8 @@ pub struct StoreConfig {
     /// The prefix of every key. Gateways with the same prefix are one fleet.
     #[serde(default)]
     pub prefix: StoreKeyPrefix,
-    /// The features whose state is shared by the fleet. The others keep theirs in each process.
+    /// The features whose state is shared by the fleet. The others keep theirs in each process. By default
+    /// it has `usage` too, if there are `prices` or a `server.data_dir`.
     #[serde(default = "StoreConfig::default_share")]
     pub share: Vec<SharedFeature>,
     /// How long a request waits for one reply from the store.
@@ -39,7 +40,7 @@ pub struct StoreConfig {
 
 impl StoreConfig {
     fn default_share() -> Vec<SharedFeature> {
-        vec![SharedFeature::Budgets, SharedFeature::Cache, SharedFeature::Idempotency, SharedFeature::Usage]
+        vec![SharedFeature::Budgets, SharedFeature::Cache, SharedFeature::Idempotency]
     }
 
     fn default_timeout() -> Time {

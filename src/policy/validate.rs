@@ -28,6 +28,7 @@ pub fn validate(settings: &Settings, root: &YamlNode) -> Result<(), ConfigError>
     validator.fallbacks()?;
     validator.aliases()?;
     validator.cache()?;
+    validator.batches()?;
     validator.connections()?;
     validator.tenants()?;
     validator.budgets()?;
@@ -266,6 +267,28 @@ impl Validator<'_> {
             && self.is_resolved(&url)
         {
             return self.reject(&url, "must be `rediss://`, since there is a `tls` section");
+        }
+        Ok(())
+    }
+
+    fn batches(&self) -> Result<(), ConfigError> {
+        let Settings { batches, server, .. } = self.settings;
+        if batches.is_some() && server.data_dir.is_none() {
+            return self.reject(&["batches"], "needs `server.data_dir`, where files and results are kept");
+        }
+        let tenants = self
+            .settings
+            .listed_tenants()
+            .map(|(name, tenant)| (vec!["tenants", name, "webhook"], tenant.webhook.as_ref()));
+        for (path, webhook) in
+            tenants.chain([(vec!["batches", "webhook"], batches.as_ref().and_then(|it| it.webhook.as_ref()))])
+        {
+            if webhook.is_some() && batches.is_none() {
+                return self.reject(&path, "needs a `batches` section, without which nothing is announced");
+            }
+            if webhook.is_some_and(|it| it.tls.is_some() && !it.url.server.is_tls()) {
+                return self.reject(&path, "has `tls`, so its `url` must be `https://`");
+            }
         }
         Ok(())
     }

@@ -14,6 +14,9 @@ const MAX_PAUSE: Duration = Duration::from_mins(5);
 const RELAYED_HEADERS: [&str; 6] =
     ["content-type", "content-encoding", "content-disposition", "x-accel-buffering", "request-id", "x-should-retry"];
 
+/// The only parameters of a caller's query that are passed on, and only in the lookup of a stored response.
+const LOOKUP_PARAMETERS: [&str; 6] = ["stream", "starting_after", "after", "limit", "order", "include[]"];
+
 /// Whether a provider can be sent a request for `path`. A WebSocket never is, since it needs the caller's own headers.
 pub fn serves(provider: &ProviderConfig, path: &str) -> bool {
     let api = match path.strip_prefix("/v1/").and_then(|route| route.split('/').next()) {
@@ -29,17 +32,21 @@ pub fn serves(provider: &ProviderConfig, path: &str) -> bool {
     path != REALTIME && provider.apis.as_ref().is_none_or(|apis| api.is_some_and(|api| apis.contains(&api)))
 }
 
-/// What follows the provider's base URL in a request for `path`, with the provider's own query.
-pub fn uri(provider: &ProviderConfig, path: &str) -> Option<Uri> {
+/// What follows the provider's base URL in a request for `sent`, with the provider's own query.
+pub fn uri(provider: &ProviderConfig, sent: &Uri) -> Option<Uri> {
+    let path = sent.path();
     // OpenAI's SDKs take a base that includes the version, and Anthropic's take one that does not.
     let keeps_version = path.starts_with("/v1/messages") && !provider.url.0.base().ends_with("/v1");
     let mut uri =
         path.strip_prefix("/v1").filter(|rest| rest.starts_with('/') && !keeps_version).unwrap_or(path).to_owned();
-    for (position, (name, value)) in provider.query.iter().enumerate() {
-        uri.push(if position == 0 { '?' } else { '&' });
-        uri.extend(form_urlencoded::byte_serialize(name.as_bytes()).chain(["="]));
-        uri.extend(form_urlencoded::byte_serialize(value.0.as_bytes()));
-    }
+    let asked = form_urlencoded::parse(
+        sent.query().filter(|_| path.starts_with("/v1/responses/")).unwrap_or_default().as_bytes(),
+    );
+    let query = form_urlencoded::Serializer::new(String::new())
+        .extend_pairs(provider.query.iter().map(|(name, value)| (name, String::from_utf8_lossy(value.0.as_bytes()))))
+        .extend_pairs(asked.filter(|(name, _)| LOOKUP_PARAMETERS.contains(&&**name)))
+        .finish();
+    uri.extend((!query.is_empty()).then(|| format!("?{query}")));
     uri.parse().ok()
 }
 

@@ -20,6 +20,8 @@ pub enum Route {
     Scoring,
     /// Proxied without parsing the prompt or the reply.
     Relayed,
+    /// The Files and Batch APIs, which the gateway serves itself if the policy has `batches`.
+    Jobs,
     /// Served only if `server.passthrough` lists it.
     Unknown,
 }
@@ -62,7 +64,7 @@ impl Route {
 
     /// Whether the gateway parses this route's prompts and replies.
     pub fn is_parsed(self) -> bool {
-        !matches!(self, Self::Models | Self::Scoring | Self::Relayed | Self::Unknown)
+        !matches!(self, Self::Models | Self::Scoring | Self::Relayed | Self::Jobs | Self::Unknown)
     }
 
     /// Whether this route's requests count against token budgets.
@@ -83,6 +85,7 @@ impl Route {
             Self::Embeddings => "embeddings",
             Self::Models => "models",
             Self::Scoring | Self::Relayed => "relay",
+            Self::Jobs => "jobs",
             Self::Unknown => "unknown",
         }
     }
@@ -98,6 +101,10 @@ impl Dialect {
             Self::OpenAi
         }
     }
+}
+
+pub fn is_files_or_batches(path: &str) -> bool {
+    matches!(path.strip_prefix("/v1/").and_then(|rest| rest.split('/').next()), Some("files" | "batches"))
 }
 
 /// The id in a path under `/v1/responses/`, as an engine would decode it.

@@ -86,7 +86,8 @@ impl<'a> StreamOptionsMembers<'a> {
     pub fn field(&self, object_at: usize) -> Option<StreamOptionsField> {
         let after = |brace: usize| brace + 1..brace + 1;
         let edit = match (self.options, self.include_usage) {
-            (_, Some(flag)) if matches!(flag.raw, "false" | "null") => Some((flag.range(), "true")),
+            // Engines read `0` and `"false"` as false too.
+            (_, Some(flag)) if flag.raw != "true" => Some((flag.range(), "true")),
             (_, Some(_)) => None,
             (None, None) => Some((after(object_at), r#""stream_options":{"include_usage":true},"#)),
             (Some(options), None) if options.is_null() => Some((options.range(), r#"{"include_usage":true}"#)),

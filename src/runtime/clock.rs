@@ -21,3 +21,14 @@ thread_local! {
 pub fn set_wall_clock(time: Timestamp) {
     SET_TO.set(Some((time, tokio::time::Instant::now())));
 }
+
+/// Wraps `work` for another thread, where it is to see the same wall clock as here.
+pub fn carry<T>(work: impl FnOnce() -> T) -> impl FnOnce() -> T {
+    #[cfg(feature = "testing")]
+    let set_to = SET_TO.get();
+    move || {
+        #[cfg(feature = "testing")]
+        SET_TO.set(set_to);
+        work()
+    }
+}

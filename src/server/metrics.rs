@@ -2,6 +2,7 @@
 //!
 //! The latter are read from [`GatewayStatus`] at each scrape, so they cost requests nothing and cannot drift from it.
 
+mod jobs;
 mod pools;
 mod usage;
 
@@ -19,6 +20,7 @@ pub fn render(app: &App) -> Result<String> {
     sampled.add_ranks(&status)?;
     sampled.add_handoffs(&status)?;
     status.usage.iter().try_for_each(|usage| sampled.add_usage(app, usage))?;
+    status.batches.iter().try_for_each(|jobs| sampled.add_jobs(jobs))?;
     status.cache.iter().try_for_each(|cache| sampled.add_cache(cache))?;
     TextEncoder::new()
         .encode_to_string(&[app.telemetry.gather_metrics(app.drain.in_flight()), sampled.0.gather()].concat())

@@ -74,7 +74,8 @@ impl Workers {
                     }
                     None => (Box::new(stream), None),
                 };
-                connection::serve(stream, Peer { address: peer, certificate }, slot, stack, Some(drain)).await;
+                connection::serve(stream, Peer { address: peer, certificate, job: None }, slot, stack, Some(drain))
+                    .await;
                 Some(())
             });
         });

@@ -5,7 +5,10 @@
 
 use std::sync::{Arc, LazyLock};
 
-use tokio::{sync::oneshot, time::timeout};
+use tokio::{
+    sync::oneshot,
+    time::{Instant, timeout},
+};
 
 use super::{
     LuaScript, MONEY_FUNCTIONS, SharedStore, StoreUnavailable,
@@ -14,7 +17,7 @@ use super::{
     spawn_cleanup, unique_id,
 };
 use crate::{
-    call::tenant::{LimitExceeded, Spending},
+    call::tenant::{Account, AccountBalance, LimitExceeded, Spending},
     policy::{CalendarPeriod, LimitsConfig, Money},
     runtime::clock,
 };
@@ -85,6 +88,12 @@ static SETTLE: LazyLock<LuaScript> = LazyLock::new(|| {
     ))
 });
 
+static READ: LazyLock<LuaScript> = LazyLock::new(|| {
+    LuaScript::new(&format!(
+        "{MONEY_FUNCTIONS}\nlocal spent = {{}}\nfor period = 3, #KEYS do table.insert(spent, read(KEYS[period])) end\nreturn spent"
+    ))
+});
+
 /// One account's `cost` limits in the store.
 #[derive(Clone)]
 struct SharedCost {
@@ -122,6 +131,36 @@ impl SharedCost {
     }
 }
 
+fn money_of(parts: &[i64]) -> Money {
+    Money::from_parts(parts.try_into().unwrap_or_default())
+}
+
+fn spending_of(periods: &[CalendarPeriod], spent: &[Vec<i64>]) -> Vec<Spending> {
+    periods
+        .iter()
+        .zip(spent)
+        .map(|(period, spent)| Spending { per: period.unit, until: period.end, spent: money_of(spent) })
+        .collect()
+}
+
+impl SharedStore {
+    /// Copies what the fleet has spent of an account's `cost` to this gateway's own account, which may have had no request yet.
+    pub async fn mirror_cost(
+        self: &Arc<Self>,
+        account: &Account,
+        limits: Arc<LimitsConfig>,
+    ) -> Result<(), StoreUnavailable> {
+        let shared = SharedCost { store: self.clone(), key: self.key("cost", &account.name), limits };
+        let periods = shared.periods();
+        let spent: Vec<Vec<i64>> = self.run_with_keys(&READ, &shared.keys(&[], &periods), |command| command).await?;
+        account.mirror(
+            &AccountBalance { cost: spending_of(&periods, &spent), ..AccountBalance::default() },
+            Instant::now(),
+        );
+        Ok(())
+    }
+}
+
 fn period_name(period: &CalendarPeriod) -> String {
     format!("{}:{}", period.unit.name(), period.start.strftime("%FT%H"))
 }
@@ -140,11 +179,8 @@ impl CostHold {
         let (keys, ttl_ms) = (self.account.keys(&[], &periods), LEASE_TTL.as_secs() * 1000);
         let answer: Vec<Vec<i64>> =
             store.run_with_keys(&HOLD, &keys, |command| command.arg(ttl_ms).arg(&self.name).arg(&amounts)).await?;
-        let mut answer = answer.into_iter().map(|parts| Money::from_parts(parts.try_into().unwrap_or_default()));
-        let held = answer.next().unwrap_or_default();
-        let spending =
-            periods.iter().zip(answer).map(|(period, spent)| Spending { per: period.unit, until: period.end, spent });
-        let spending: Vec<_> = spending.collect();
+        let held = answer.first().map(|held| money_of(held)).unwrap_or_default();
+        let spending = spending_of(&periods, answer.get(1..).unwrap_or_default());
         let exceeded = LimitExceeded::of_cost(&limits.cost, &spending, held);
         if exceeded.is_none() {
             let (store, name, (stop, mut stopped)) = (store.clone(), self.name.clone(), oneshot::channel());
@@ -160,6 +196,9 @@ impl CostHold {
 
     /// Charges `spent` to the periods that it is now, and releases the hold, in the background.
     pub fn settle(self, spent: Money) {
+        if spent == Money::ZERO && self.stop_renewing.is_none() {
+            return;
+        }
         let settlement =
             CostSettlement { periods: self.account.periods(), account: self.account, spent, holds: vec![self.name] };
         let key = format!("{}:{}", settlement.account.key, settlement.periods_name());

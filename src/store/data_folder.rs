@@ -1,18 +1,22 @@
-//! `server.data_dir`: a SQLite database of one gateway's budgets and usage. Every call blocks.
+//! `server.data_dir`: a SQLite database of one gateway's budgets, usage and jobs. Every call blocks.
 //!
 //! SQLite is used because its file format will stay readable, and because a write that fails on a full disk leaves the
 //! database whole and open. Its rollback journal, unlike a write-ahead log, needs no free space for reading.
 
+mod jobs;
+
 use std::{
     collections::HashMap,
     fs::{self, File, TryLockError},
-    path::Path,
+    os::unix::fs::DirBuilderExt,
+    path::{Path, PathBuf},
 };
 
 use jiff::{Timestamp, civil::Date};
 use parking_lot::Mutex;
 use rusqlite::{Connection as Database, OptionalExtension, Row, params};
 
+pub use self::jobs::{JobKind, JobRecord, PendingWebhook};
 use crate::call::{
     tenant::SavedBalance,
     usage::{UsageKey, UsageTotals},
@@ -26,10 +30,22 @@ const MIGRATIONS: [&str; 1] = ["
         requests INTEGER, input_tokens INTEGER, cached_tokens INTEGER, output_tokens INTEGER,
         cache_hits INTEGER, saved_tokens INTEGER, cost TEXT, saved_cost TEXT,
         PRIMARY KEY (day, tenant, key, model, pool)
-    ) WITHOUT ROWID;"];
+    ) WITHOUT ROWID;
+    CREATE TABLE jobs (
+        id TEXT PRIMARY KEY, kind TEXT NOT NULL, owner BLOB NOT NULL, is_open INTEGER NOT NULL, expires INTEGER NOT NULL,
+        json TEXT NOT NULL
+    );
+    CREATE INDEX jobs_by_owner ON jobs (owner, kind, id);
+    CREATE INDEX jobs_by_expiry ON jobs (is_open, expires);
+    CREATE TABLE webhooks (
+        id TEXT PRIMARY KEY, tenant TEXT NOT NULL, body TEXT NOT NULL,
+        created INTEGER NOT NULL, attempts INTEGER NOT NULL, due INTEGER NOT NULL
+    );
+    CREATE INDEX webhooks_by_due ON webhooks (due);"];
 
 /// An open data folder, which no other process can open meanwhile.
 pub struct DataFolder {
+    pub path: PathBuf,
     database: Mutex<Database>,
     _lock: File,
 }
@@ -38,7 +54,7 @@ impl DataFolder {
     /// Creates the folder if need be, and brings its format up to date.
     pub fn open(path: &Path) -> Result<Self, String> {
         let open = || -> Result<Self, Box<dyn std::error::Error>> {
-            fs::DirBuilder::new().recursive(true).create(path)?;
+            fs::DirBuilder::new().recursive(true).mode(0o700).create(path)?;
             let lock = File::create(path.join("lock"))?;
             match lock.try_lock() {
                 Err(TryLockError::WouldBlock) => Err("another gateway is using it; give each its own")?,
@@ -54,7 +70,7 @@ impl DataFolder {
                 transaction.pragma_update(None, "user_version", version)?;
                 transaction.commit()?;
             }
-            Ok(Self { database: Mutex::new(database), _lock: lock })
+            Ok(Self { path: path.to_owned(), database: Mutex::new(database), _lock: lock })
         };
         open().map_err(|error| format!("cannot use `server.data_dir` {}: {error}", path.display()))
     }

@@ -13,7 +13,7 @@ use crate::{
             Account, AccountBalance, Amounts, BucketLevel, LimitExceeded, Prechecked, ratelimit_headers::refusal,
         },
     },
-    policy::{BucketConfig, LimitsConfig},
+    policy::{BucketConfig, LimitsConfig, Money},
 };
 
 /// What a request has taken from one account in the store. Dropping it refunds what was not `spent`, and releases its leases.
@@ -76,7 +76,9 @@ impl SharedAccount {
         let Self { store, local, limits } = self;
         if let Some(amount) = amounts.cost {
             let mut hold = CostHold::new(store, &local.name, limits, amount);
-            if let Some((spending, exceeded)) = store.or_local(hold.acquire().await)? {
+            if amount > Money::ZERO
+                && let Some((spending, exceeded)) = store.or_local(hold.acquire().await)?
+            {
                 (seen.cost, paid.checked.cost) = (spending, true);
                 exceeded.map_or(Ok(()), |exceeded| Err(refusal(exceeded, limits)))?;
             }

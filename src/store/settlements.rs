@@ -96,7 +96,12 @@ impl Settlements {
                     sleep(RECONNECT_INTERVAL).await;
                 }
             };
-            drop(timeout(SETTLEMENT_TTL, until_answered).await);
+            if timeout(SETTLEMENT_TTL, until_answered).await.is_err() {
+                tracing::error!(
+                    key,
+                    "a charge or a refund has been given up, since the store has been away for an hour"
+                );
+            }
         }
     }
 

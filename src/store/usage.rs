@@ -70,6 +70,10 @@ impl UsageBatch {
         self.send_parts(store).await
     }
 
+    pub fn unsent(&self) -> impl Iterator<Item = &(UsageKey, UsageTotals)> {
+        self.parts.iter().flat_map(|(_, rows)| rows)
+    }
+
     async fn send_parts(&mut self, store: &SharedStore) -> Result<(), StoreUnavailable> {
         while let Some((serial, rows)) = self.parts.last() {
             let key = store.key("usage", &rows[0].0.day.to_string());

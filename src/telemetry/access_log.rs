@@ -35,6 +35,8 @@ struct AccessLogLine<'a> {
     key: Option<&'a str>,
     #[serde(skip_serializing_if = "Option::is_none")]
     subject: Option<&'a str>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    job: Option<&'a str>,
     priority: &'static str,
     model: Option<&'a str>,
     stream: bool,
@@ -91,6 +93,7 @@ pub fn write_line(buffer: &mut Vec<u8>, finished: &Finished<'_>, totals: &PhaseT
         tenant: record.tenant.as_ref().map(|name| &*name.actual),
         key: if let Some(CredentialName::Key(name)) = &record.credential { Some(name) } else { None },
         subject: if let Some(CredentialName::Subject(name)) = &record.credential { Some(name) } else { None },
+        job: record.job_id.as_deref(),
         priority: record.priority.name(),
         model: request.and_then(|request| request.model.as_deref()),
         stream: request.is_some_and(|request| request.stream),

@@ -82,10 +82,11 @@ impl Finished<'_> {
         [self.time_to_first_token(), self.progress.time_per_token(), Some(self.total())]
     }
 
-    /// Whether its duration is a latency. That of a failure, a disconnect or a WebSocket session is not.
+    /// Whether its duration is a latency. That of a failure, a disconnect, a WebSocket session or a line of a batch is not.
     pub fn has_latency(&self) -> bool {
         matches!(self.ending, RequestEnd::Complete)
             && self.record.request.is_some()
+            && !self.record.is_batch_line
             && self.status != Some(StatusCode::SWITCHING_PROTOCOLS)
     }
 
@@ -93,6 +94,7 @@ impl Finished<'_> {
     pub fn is_abandoned(&self) -> bool {
         matches!(self.ending, RequestEnd::ClientGone)
             && self.record.request.is_some()
+            && self.record.job_id.is_none()
             && self.progress.tokens.is_none()
             && self.status.is_none()
     }

@@ -195,6 +195,10 @@ impl PoolMetrics {
             self.replays.add(&shared.replays, &labels, [], 1);
         }
 
+        // Nobody is waiting for it.
+        if record.is_batch_line {
+            return;
+        }
         let latencies @ [first_token, per_token, total] = finished.latencies();
         self.queue_wait.observe(&shared.queue_wait, &labels, queue_wait);
         self.time_to_first_token.observe(&shared.time_to_first_token, &labels, first_token);

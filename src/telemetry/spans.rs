@@ -195,6 +195,7 @@ fn request_attributes(finished: &Finished<'_>) -> SpanAttributes {
     }
     attributes.set_if_some("sluicegate.tenant", record.tenant.as_ref().map(|name| name.actual.clone()));
     attributes.set("sluicegate.priority", record.priority.name());
+    attributes.set_if_some("sluicegate.job", record.job_id.clone());
     attributes.set_if_some("sluicegate.cache", record.cache_result.map(CacheResult::name));
     attributes.set("gen_ai.operation.name", record.route.operation());
     if let Some(request) = &record.request {

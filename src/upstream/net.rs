@@ -122,6 +122,15 @@ pub async fn get_from(network: &dyn Network, backend: &Backend, path: &str) -> i
     fetch(network, &backend.endpoint, backend.tls.as_ref(), request).await
 }
 
+/// The innermost cause of an error, which is the one that tells an operator what happened.
+pub fn root_cause(mut error: &(dyn std::error::Error + 'static)) -> String {
+    while let Some(source) = error.source() {
+        error = source;
+    }
+    let inner = error.downcast_ref::<io::Error>().and_then(|error| error.get_ref()?.downcast_ref());
+    inner.map_or_else(|| error.to_string(), tls::explain)
+}
+
 /// Probes an engine that has just failed a request, to tell a crash from a failure of that request alone.
 pub async fn is_dead(network: &dyn Network, backend: &Backend, pool: &PoolConfig) -> bool {
     /// A dead process's port refuses connections at once, so a slower probe is inconclusive.
@@ -135,13 +144,4 @@ pub async fn is_dead(network: &dyn Network, backend: &Backend, pool: &PoolConfig
         Ok(Err(error)) => !descriptors::are_exhausted(&error),
         Err(_) => false,
     }
-}
-
-/// The innermost cause of an error, which is the one that tells an operator what happened.
-pub fn root_cause(mut error: &(dyn std::error::Error + 'static)) -> String {
-    while let Some(source) = error.source() {
-        error = source;
-    }
-    let inner = error.downcast_ref::<io::Error>().and_then(|error| error.get_ref()?.downcast_ref());
-    inner.map_or_else(|| error.to_string(), tls::explain)
 }

@@ -65,7 +65,7 @@ fn to_provider(
     let rewritten =
         has_rewrites.then(|| provider::rewritten_body(config, &call.outgoing_body(usage).into_vec())).flatten();
     let body = rewritten.map_or_else(|| call.outgoing_body(usage), |body| EditedBody::new(&body.into(), []));
-    let uri = provider::uri(config, call.uri.path()).unwrap_or_default();
+    let uri = provider::uri(config, &call.uri).unwrap_or_default();
     EncodedRequest::new(&call.method, (&backend.host, backend.endpoint.base(), &uri), &sent, body)
 }
 

@@ -81,6 +81,8 @@ def test_a_fleet_keeps_to_one_budget_and_counts_what_the_engines_count(stack, tm
         assert [total(gateway)[f"{kind}_tokens"] for kind in ("input", "cached", "output")] == counts
     status = json.loads(get(f"{gateways[0].admin}/status"), parse_float=Decimal)
     assert status["tenants"]["t"]["cost"]["month"]["spent"] == cost
+    newcomer = start()
+    eventually(lambda: newcomer.status()["tenants"]["t"]["cost"]["month"]["spent"] >= 60, 10)
     assert all(int(valkey.ask("ttl", key)) != -1 for key in valkey.ask("keys", "*").splitlines())
 
 

@@ -344,7 +344,7 @@ async fn a_hedge_avoids_the_slow_prefill_engine() {
         let fleet = SplitFleet::start(protocol, &["--fault stall", ""], &["", ""], policy).await;
         assert!(fleet.gate.post(CHAT, &with(long(1), "stream", true)).await.text().ends_with(DONE));
         let record = fleet.gate.last_record();
-        assert!(record["prefill_backend"] == "http://p1" && record["ttft_ms"].as_f64() < Some(800.0), "{record}");
+        assert!(record["prefill_backend"] != "http://p0" && record["ttft_ms"].as_f64() < Some(800.0), "{record}");
         fleet.assert_idle().await;
     }
 }

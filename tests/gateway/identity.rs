@@ -98,9 +98,9 @@ async fn a_remembered_token_is_refused_once_it_expires() {
 async fn a_claim_may_be_a_nested_list_and_take_a_prefix() {
     let key = SigningKey::new("1");
     let (gate, ..) = trusting(&key, "claim: /realm/groups, prefix: 'team:'").await;
-    let token = key.sign(&with(claims("ops"), "realm", json!({"groups": ["all", "search:web"]})));
+    let token = key.sign(&with(claims("alice"), "realm", json!({"groups": ["all", "search:web"]})));
     assert_eq!(gate.chat().key(&token).await.status, 200);
-    assert_eq!(gate.last_record()["subject"], "team:search:web");
+    assert_eq!([gate.last_record()["tenant"].take(), gate.last_record()["subject"].take()], ["search", "alice"]);
 }
 
 #[tokio::test(start_paused = true)]

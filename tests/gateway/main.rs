@@ -8,6 +8,8 @@
 
 mod affinity;
 mod architecture;
+mod background;
+mod batches;
 mod bench;
 mod blame;
 mod bodies;
@@ -29,6 +31,7 @@ mod draining;
 mod engine;
 mod fairness;
 mod fallback;
+mod files;
 mod handoff;
 mod health;
 mod hedging;
@@ -76,4 +79,5 @@ mod tls;
 mod unlike_backends;
 mod usage;
 mod warmup;
+mod webhooks;
 mod workers;

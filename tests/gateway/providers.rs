@@ -69,6 +69,13 @@ async fn the_base_is_as_each_sdk_takes_it() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_lookup_keeps_only_its_own_parameters() {
+    let (gate, mock) = hosted("url: 'http://api/v1', query: {v: 1}", Script::ok()).await;
+    gate.ask("GET", "/v1/responses/resp_1/input_items?after=z&key=mine").await;
+    assert_eq!(mock.last().uri, "/v1/responses/resp_1/input_items?v=1&after=z");
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_provider_is_spared_what_it_does_not_serve() {
     let (gate, mock) = hosted("url: 'http://api/v1', apis: embeddings", Script::ok()).await;
     gate.chat().await.assert_error(400, "invalid_request", "provider.apis");

@@ -229,3 +229,42 @@ fn mistakes_are_named() {
         policy(sections).parse::<sluicegate::Policy>().unwrap();
     }
 }
+
+#[tokio::test(start_paused = true)]
+async fn no_way_of_asking_evades_a_limit_on_cost() {
+    set_time("2027-01-10T00:00:00Z");
+    let policy = "prices: {'*': {input: 0}, m: {input: 2000, output: 8000}}, limits: {cost: 2/month, models: {m: {cost: 1/month}}}";
+    let (gate, mock) = under(policy, [using(100, 0, 100).after(secs(1))]).await;
+    // With no `max_tokens`, and under an adapter's name.
+    assert_eq!(admitted(&gate, &with(chat("hi"), "model", "m:adapter"), 9).await, 1);
+    assert_eq!(admitted(&gate, &chat("hi"), 1).await, 0);
+    // For a free model, which a gateway behind this one replaces.
+    mock.answer([using(100, 0, 100).header("x-sluicegate-model", "m")]);
+    let free = with(with(streamed("hi"), "model", "free"), "stream_options", json!({"include_usage": 0}));
+    assert_eq!(admitted(&gate, &free, 1).await, 1);
+    assert_eq!(gate.status().await["limits"]["cost"]["month"]["spent"], 2);
+    assert_eq!(mock.last().json()["stream_options"]["include_usage"], true);
+}
+
+#[test]
+fn check_warns_of_what_cannot_be_meant() {
+    let file = tempfile::NamedTempFile::new().unwrap();
+    let policy = "{pools: {p: {backends: a, models: m, fallback: {pool: q}}, q: {backends: b, models: s}}, aliases: {big: m},
+        prices: {big: {input: 1}, n: {input: 1}, s: {input: 1, cached_input: 2}},
+        routes: [{model: m, to: s}, {model: m, when: {tools: true}, to: m}], tenants: {t: {api_keys: {key: k, name: ci, expires: 2020-01-01}}}}";
+    std::fs::write(&file, policy).unwrap();
+    let warnings = String::from_utf8(sluicegate(&["check"]).arg(file.path()).output().unwrap().stderr).unwrap();
+    let expected = [
+        "`big` is an alias",
+        "no pool serves `n`",
+        "above its `input`",
+        "`m` has no price",
+        "does not list",
+        "route 2 follows",
+        "`ci` is refused",
+    ];
+    assert!(
+        warnings.lines().count() == expected.len() && expected.iter().all(|part| warnings.contains(part)),
+        "{warnings}"
+    );
+}

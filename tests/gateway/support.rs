@@ -6,6 +6,7 @@ mod captured;
 mod chaos;
 mod gate;
 mod issuer;
+mod jobs;
 mod load;
 mod mock;
 mod pipes;
@@ -19,8 +20,8 @@ pub use serde_json::{Value, json};
 pub use tokio::time::{Instant, sleep};
 
 pub use self::{
-    authority::*, caller::*, captured::*, chaos::*, gate::*, issuer::*, load::*, mock::*, pipes::*, process::*,
-    split::*,
+    authority::*, caller::*, captured::*, chaos::*, gate::*, issuer::*, jobs::*, load::*, mock::*, pipes::*,
+    process::*, split::*,
 };
 
 pub const CHAT: &str = "/v1/chat/completions";

@@ -35,6 +35,8 @@ async fn usage_is_priced_by_the_model_that_answered() {
     let row = json!({"tenant": "t", "model": "s", "requests": 1, "input_tokens": 1000, "cached_tokens": 0, "output_tokens": 10,
         "cost": 0.000_102, "cache_hits": 0, "saved_tokens": 0, "saved_cost": 0});
     assert_eq!(gate.admin("/usage?from=&to=").await.json()["rows"][1], row);
+    assert_eq!(csv(&gate, "month&tenant=t").await, ["2027-01,4,4000,1800,160,0.00129,0,0,0.000972"]);
+    assert!(csv(&gate, "month&tenant=u").await.is_empty());
     for (series, value) in [
         ("usage_cost_total{model=\"m\",tenant=\"t\"}", "0.001188"),
         ("usage_tokens_total{kind=\"output\",model=\"s\"", "10"),
@@ -79,12 +81,12 @@ async fn names_from_callers_stay_text_and_are_bounded() {
     }
     gate.post(CHAT, &with(chat("hi"), "model", "@a,\"b\"")).tenant("=1+1").await;
     let rows = csv(&gate, "tenant,model").await;
-    assert_eq!(rows[..2], ["'=1+1,\"'@a,\"\"b\"\"\",1,7,0,3,0,0,0,0", "noisy,(other),100,700,0,300,0,0,0,0"]);
+    assert_eq!(rows[..2], ["'=1+1,\"'@a,\"\"b\"\"\",1,7,0,3,0,0,0,0", "noisy,(other),50,350,0,150,0,0,0,0"]);
     let metrics = gate.admin("/metrics").await;
     let series = metrics.text().lines().filter(|line| line.starts_with("sluicegate_usage_requests_total")).count();
     assert_eq!(
         (rows.len(), series, metrics.metric("sluicegate_usage_requests_total").to_string()),
-        (1002, 33, "1101".to_owned())
+        (1052, 33, "1101".to_owned())
     );
 }
 
@@ -93,7 +95,7 @@ async fn the_route_needs_what_a_post_needs_and_names_a_wrong_parameter() {
     let (gate, _mock) = under("prices: {}, server: {admin_token: secret}", [Script::ok()]).await;
     assert_eq!(gate.admin("/usage").await.status, 401);
     for (query, message) in [
-        ("by=team", "`by` takes day, tenant"),
+        ("by=team", "`by` takes month, day"),
         ("from=01/02/2027", "not a day"),
         ("from=2027-02-30", "not a day"),
         ("from=2027-02&to=2027-01", "is after"),

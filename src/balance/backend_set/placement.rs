@@ -127,7 +127,7 @@ impl BackendSet {
         candidates.clear();
         candidates.extend(allowed.map(|(position, rank)| Candidate {
             position,
-            has_room: rank.has_slot(now),
+            has_room: self.has_room_for(request, rank, now),
             weight: self.backend_of(rank).weight / f64::from(self.backend_of(rank).rank_count),
             load: CandidateLoad::default(),
         }));

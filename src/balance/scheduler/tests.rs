@@ -34,6 +34,7 @@ fn request(pick: usize, now: Instant) -> PickRequest {
     let deadline = now + Duration::from_mins(1);
     PickRequest {
         ttft_target: None,
+        is_batch_line: pick % 7 == 6,
         claim,
         hints: Arc::new(RoutingHints {
             session: pick.is_multiple_of(2).then_some(pick as u64),

@@ -158,6 +158,11 @@ impl ReplyBody {
         &self.0.progress
     }
 
+    /// The error that it reports, if it is known to have failed.
+    pub fn failure(&self) -> Option<&Error> {
+        self.0.result.as_ref()?.as_ref().err().map(|failure| &failure.error)
+    }
+
     pub fn served(&self) -> Option<&Served> {
         self.0.served.as_ref()
     }

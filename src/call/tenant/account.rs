@@ -91,7 +91,7 @@ impl Account {
     /// The accounts under `models` and `pools` that apply to a request for `model` in `pool`.
     pub fn scopes_for(&self, pool: &str, model: &str) -> SmallVec<[Arc<Self>; 2]> {
         let budgets = self.budgets.lock();
-        let by_model = budgets.limits.models.keys().map(|pattern| pattern.matches(model));
+        let by_model = budgets.limits.models.keys().map(|pattern| pattern.matches_or_base(model));
         let applies = by_model.chain(budgets.limits.pools.keys().map(|name| name == pool));
         applies.zip(&*self.scopes.read()).filter(|(applies, _)| *applies).map(|(_, scope)| scope.clone()).collect()
     }

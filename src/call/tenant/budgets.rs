@@ -25,6 +25,7 @@ pub struct Amounts {
     /// One request from `requests`, and a place under `concurrent`.
     pub request: bool,
     pub tokens: Option<f64>,
+    /// Zero is never refused.
     pub cost: Option<Money>,
 }
 
@@ -132,7 +133,7 @@ impl Budgets {
 
     /// Of several buckets that refuse, the error names the one with the longest wait.
     pub fn take(&mut self, amounts: Amounts, checked: Prechecked, now: Instant) -> Result<Levels, LimitExceeded> {
-        if amounts.cost.is_some() && !checked.cost {
+        if amounts.cost > Some(Money::ZERO) && !checked.cost {
             self.begin_new_periods();
             LimitExceeded::of_cost(&self.limits.cost, &self.cost, self.held).map_or(Ok(()), Err)?;
         }

@@ -16,6 +16,8 @@ const INITIAL_OUTPUT_TOKENS: f64 = 256.0;
 const MIN_INPUT_RATIO: f64 = 0.5;
 /// No engine generates more, and reserving a larger `max_tokens` would only shut others out of a shared budget.
 const MAX_RESERVED_OUTPUT_TOKENS: f64 = 262_144.0;
+/// What an answer with no `max_tokens` is taken to need at most, where being wrong costs money.
+const LONG_ANSWER_TOKENS: f64 = 4096.0;
 /// The weight of one response in each EWMA.
 const EWMA_WEIGHT: f64 = 0.125;
 
@@ -40,6 +42,7 @@ pub struct TokenEstimate {
     /// The output to reserve from budgets: all that `max_tokens` allows, if it is given.
     reserved_output: f64,
     choices: f64,
+    has_max_tokens: bool,
 }
 
 /// The tokens that a finished request is charged for.
@@ -96,6 +99,15 @@ impl TokenEstimate {
         }
     }
 
+    /// Like [`reserved`](Self::reserved), for a limit on cost. A bucket makes up for an overrun later, and such a limit cannot.
+    pub fn reserved_for_cost(self, reserve: Reserve) -> SpentTokens {
+        let tokens = self.reserved(reserve);
+        if self.has_max_tokens || reserve == Reserve::Expected {
+            return tokens;
+        }
+        SpentTokens { output: tokens.output.max(self.choices * LONG_ANSWER_TOKENS), ..tokens }
+    }
+
     /// The tokens to charge: the engine's counts where it gave them, and otherwise the streamed tokens or this estimate.
     pub fn spent(self, Outcome { progress, served, .. }: &Outcome) -> SpentTokens {
         // A non-streamed response without usage did generate output, though no tokens could be counted.
@@ -139,6 +151,7 @@ impl TokenEstimator {
             output: choices * max_tokens.map_or(typical, |max| max.min(typical)),
             reserved_output: (choices * max_tokens.unwrap_or(typical)).min(MAX_RESERVED_OUTPUT_TOKENS).round(),
             choices,
+            has_max_tokens: max_tokens.is_some(),
         }
     }
 

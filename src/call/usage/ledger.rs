@@ -24,6 +24,7 @@ use crate::{
 };
 
 const MAX_ROWS_PER_TENANT_AND_DAY: u32 = 1000;
+const MAX_ROWS_WITHOUT_KEY: u32 = 50;
 /// For one day, and for all the days that have not been saved.
 const MAX_ROWS: usize = 200_000;
 const MAX_MODEL_LABELS_PER_TENANT: usize = 32;
@@ -105,7 +106,14 @@ impl UsageMeter {
             known.add(totals);
             return label;
         }
-        if state.unsaved.len() >= MAX_ROWS || !state.today.admits(&row) {
+        let has_room = state.unsaved.len() < MAX_ROWS;
+        // The key goes first, since the model explains the cost.
+        let is_admitted = has_room
+            && (state.today.admits(&row, MAX_ROWS_PER_TENANT_AND_DAY) || {
+                row.key = OTHER.clone();
+                state.today.admits(&row, MAX_ROWS_PER_TENANT_AND_DAY + MAX_ROWS_WITHOUT_KEY)
+            });
+        if !is_admitted {
             let tenant = if state.today.by_tenant.contains_key(&row.tenant) { row.tenant } else { listed };
             row = UsageKey { tenant, key: OTHER.clone(), model: OTHER.clone(), ..row };
         }
@@ -130,13 +138,13 @@ impl LedgerState {
 }
 
 impl RowsOfDay {
-    fn admits(&mut self, row: &UsageKey) -> bool {
+    fn admits(&mut self, row: &UsageKey, max_for_tenant: u32) -> bool {
         if row.day != self.day {
             *self = Self { day: row.day, ..Self::default() };
         }
         let hash = self.hashes.hasher().hash_one(row);
         let count = self.by_tenant.get(&row.tenant).copied().unwrap_or(0);
-        if count < MAX_ROWS_PER_TENANT_AND_DAY && self.hashes.len() < MAX_ROWS && self.hashes.insert(hash) {
+        if count < max_for_tenant && self.hashes.len() < MAX_ROWS && self.hashes.insert(hash) {
             self.by_tenant.insert(row.tenant.clone(), count + 1);
         }
         self.hashes.contains(&hash)

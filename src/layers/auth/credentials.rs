@@ -60,12 +60,24 @@ impl Credentials {
         for key in presented_keys(headers) {
             let digest = ApiKey::of(key);
             let result = match self.keys.get(&digest) {
-                Some((_, Some(expiry))) if expiry.0 <= clock::now() => {
-                    Err(invalid_credential("the API key has expired".to_owned()))
+                Some((proven, Some(expiry))) if expiry.0 <= clock::now() => {
+                    Err(invalid_credential(match &proven.credential {
+                        Some(CredentialName::Key(name)) => format!("the API key has expired; its name is `{name}`"),
+                        _ => "the API key has expired".to_owned(),
+                    }))
                 }
                 Some((proven, _)) => Ok(proven.clone()),
                 None if self.tokens.applies_to(key) => {
-                    self.tokens.verify(key, digest, |subjects| self.tenant_of(subjects))
+                    self.tokens.verify(key, digest, |subjects, person| {
+                        let proven = self.tenant_of(subjects)?;
+                        // A group does not say who called.
+                        Some(ProvenTenant {
+                            credential: person
+                                .map(|name| CredentialName::Subject(format!("{name:.256}").into()))
+                                .or(proven.credential),
+                            ..proven
+                        })
+                    })
                 }
                 None => continue,
             };

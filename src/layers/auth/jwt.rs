@@ -56,8 +56,14 @@ impl<T: Clone> TokenVerifier<T> {
         !self.issuers.is_empty() && key.starts_with(b"ey") && key.contains(&b'.')
     }
 
-    /// Verifies `token`, whose digest is given, and returns what `look_up` makes of its subjects.
-    pub fn verify(&self, token: &[u8], digest: ApiKey, look_up: impl Fn(&[String]) -> Option<T>) -> Result<T, Error> {
+    /// Verifies `token`, whose digest is given, and returns what `look_up` makes of its subjects. If those
+    /// are not its `sub`, that is passed too.
+    pub fn verify(
+        &self,
+        token: &[u8],
+        digest: ApiKey,
+        look_up: impl Fn(&[String], Option<&str>) -> Option<T>,
+    ) -> Result<T, Error> {
         let now = clock::now();
         let is_current = |known: &&VerifiedToken<T>| {
             now < known.expires
@@ -71,14 +77,10 @@ impl<T: Clone> TokenVerifier<T> {
         let unverified =
             unverified.ok_or_else(|| refusal("is malformed, or is not signed with a supported algorithm"))?;
         let (header, claimed_issuer) = (unverified.header, unverified.claims["iss"].as_str());
-        let mut problem = refusal("is not from an issuer in `jwt`");
+        let (mut problem, mut lacks_keys) = (None, false);
         for (position, (config, issuer)) in self.issuers.iter().enumerate() {
             let Some(keys) = issuer.keys() else {
-                if config.is_kubernetes() || claimed_issuer == Some(&config.issuer) {
-                    let message =
-                        "the keys of the token's issuer have not been fetched yet; the admin port's /status says why";
-                    problem = Error::new(Code::IssuerUnavailable, message).retry_soon();
-                }
+                lacks_keys |= config.is_kubernetes() || claimed_issuer == Some(&config.issuer);
                 continue;
             };
             if claimed_issuer != Some(&keys.name) {
@@ -89,7 +91,11 @@ impl<T: Clone> TokenVerifier<T> {
             }
             let verified = claims(token, &header, config, &keys, now).and_then(|(claims, expires)| {
                 let subjects = subjects(&claims, config);
-                Ok((look_up(&subjects).ok_or_else(|| no_tenant(&subjects, config))?, expires))
+                Ok((
+                    look_up(&subjects, claims["sub"].as_str().filter(|_| config.claim != "sub"))
+                        .ok_or_else(|| no_tenant(&subjects, config))?,
+                    expires,
+                ))
             });
             match verified {
                 Ok((found, expires)) => {
@@ -98,10 +104,20 @@ impl<T: Clone> TokenVerifier<T> {
                         .put(digest, VerifiedToken { found: found.clone(), expires, issuer: position, keys });
                     return Ok(found);
                 }
-                Err(error) => problem = error,
+                Err(error) => problem = Some(error),
             }
         }
-        Err(problem)
+        let unfetched = "the keys of the token's issuer have not been fetched yet; the admin port's /status says why";
+        Err(problem.unwrap_or_else(|| {
+            if lacks_keys {
+                Error::new(Code::IssuerUnavailable, unfetched).retry_soon()
+            } else {
+                refusal(&format!(
+                    "is not from an issuer in `jwt`; its `iss` is `{:.200}`",
+                    claimed_issuer.unwrap_or_default()
+                ))
+            }
+        }))
     }
 }
 
@@ -131,7 +147,9 @@ fn claims(
         .map_err(|error| match error.kind() {
             ErrorKind::ExpiredSignature => refusal("has expired"),
             ErrorKind::ImmatureSignature => refusal("is not valid yet"),
-            ErrorKind::InvalidAudience => refusal("is meant for another audience"),
+            ErrorKind::InvalidAudience => {
+                refusal(&format!("is meant for another audience than `{}`", config.audience.join("` or `")))
+            }
             ErrorKind::MissingRequiredClaim(name) | ErrorKind::InvalidClaimFormat(name) => {
                 refusal(&format!("has no valid `{name}`"))
             }
@@ -153,9 +171,9 @@ fn subjects(claims: &Value, config: &JwtConfig) -> Vec<String> {
 }
 
 fn no_tenant(subjects: &[String], config: &JwtConfig) -> Error {
-    match subjects.first() {
-        Some(subject) => refusal(&format!("is valid, but no tenant's `subjects` has `{subject:.200}`")),
-        None => refusal(&format!("is valid, but has no text in its claim `{}`", config.claim)),
+    match subjects {
+        [_, ..] => refusal(&format!("is valid, but no tenant's `subjects` has `{:.300}`", subjects.join("` or `"))),
+        [] => refusal(&format!("is valid, but has no text in its claim `{}`", config.claim)),
     }
 }
 

@@ -16,6 +16,7 @@ use crate::{
     call::{
         Peer,
         error::{Code, Error},
+        job::{JobOrigin, JobTicket},
         tenant::{Account, Caller, Owner, SavedBalances, Tenant, TenantName},
     },
     policy,
@@ -126,6 +127,9 @@ impl TenantRegistry {
     /// Identifies the caller. A credential takes precedence over the identity header, except that one of `default` may
     /// name an unlisted tenant. An unknown key is ignored, since SDKs refuse to run without sending some key.
     pub fn find(&self, headers: &HeaderMap, peer: &Peer, now: Instant) -> Result<Caller, Error> {
+        if let Some(job) = &peer.job {
+            return self.submitter_of(job, now);
+        }
         if self.policy.tenants.is_none() {
             let owner = Owner::credential(presented_keys(headers).next().unwrap_or_default());
             return Ok(Caller { owner, ..self.anonymous.clone() });
@@ -157,6 +161,23 @@ impl TenantRegistry {
         Ok(Caller { credential: proven.and_then(|proven| proven.credential), ..found })
     }
 
+    /// The caller that a job was submitted by, with its settings as they are now.
+    fn submitter_of(&self, job: &Arc<JobTicket>, now: Instant) -> Result<Caller, Error> {
+        let JobOrigin { owner, tenant, credential, .. } = &*job.origin;
+        let unlisted = |name: &TenantName| {
+            let template = self.listed.get(&name.listed).filter(|_| name.listed != name.actual)?;
+            Some(self.unlisted.get_or_insert(template, &name.actual, self.policy.identity.as_ref()?, now))
+        };
+        let found = match &self.policy.tenants {
+            None => Some(self.anonymous.clone()),
+            Some(_) => {
+                tenant.as_ref().and_then(|name| self.listed.get(&name.actual).cloned().or_else(|| unlisted(name)))
+            }
+        };
+        let found = found.ok_or_else(|| invalid_credential("the job's tenant is not in the policy".to_owned()))?;
+        Ok(Caller { owner: *owner, credential: credential.clone(), job: Some(job.clone()), ..found })
+    }
+
     fn refusal(&self, headers: &HeaderMap, peer: &Peer, is_named: bool) -> Error {
         let header = self.policy.identity.as_ref().map(|identity| &identity.header.0);
         let message = match header {
@@ -178,7 +199,8 @@ impl TenantRegistry {
 
 impl UnlistedTenants {
     /// Finds or creates the tenant called `name`. When the table is full, only idle tenants are evicted, so a flood of
-    /// new names cannot erase a debt. If none is idle, the new name shares the template's account.
+    /// new names cannot erase a debt. If none is idle, the new name shares the template's account and its
+    /// share of the queue.
     fn get_or_insert(&self, template: &Caller, name: &str, identity: &IdentityConfig, now: Instant) -> Caller {
         let existing = || self.tenants.get(name).map(|tenant| caller(tenant.clone(), &template.settings));
         if let Some(caller) = existing() {
@@ -200,13 +222,18 @@ impl UnlistedTenants {
                 tenant
             });
         }
-        existing().unwrap_or_else(|| Caller { owner: Owner::tenant(name), ..template.clone() })
+        existing().unwrap_or_else(|| {
+            let (name, shared) =
+                (Some(TenantName { actual: name.into(), listed: DEFAULT_TENANT.into() }), &template.tenant);
+            let tenant = Tenant { id: shared.id, name, account: shared.account.clone(), estimator: Mutex::default() };
+            caller(Arc::new(tenant), &template.settings)
+        })
     }
 }
 
 fn caller(tenant: Arc<Tenant>, settings: &Arc<policy::TenantConfig>) -> Caller {
     let owner = Owner::tenant(tenant.name.as_ref().map_or("", |name| &name.actual));
-    Caller { tenant, settings: settings.clone(), priority: settings.priority, owner, credential: None }
+    Caller { tenant, settings: settings.clone(), priority: settings.priority, owner, credential: None, job: None }
 }
 
 /// The tenant's name in the identity header. A repeated header is refused, because one value could be the caller's

@@ -36,6 +36,12 @@ pub struct Meter {
 
 impl Middleware for Meter {
     async fn call(&self, call: Call, next: &impl Handler) -> Result<Reply, Error> {
+        if call.purpose == Purpose::Audit && call.target.pool.provider.is_some() {
+            return Err(Error::new(
+                Code::InvalidRequest,
+                "an audit is charged to nobody, so it is not sent to a provider",
+            ));
+        }
         let is_needed =
             self.ledger.is_some() || self.policy.limits.has_scopes() || call.caller.settings.limits.has_scopes();
         // Looking up a stored response, or counting tokens, uses no model.
@@ -84,7 +90,8 @@ impl Meter {
     }
 }
 
-/// `None` if the section does not limit cost, or the model is free.
+/// `None` if the section does not limit cost. It is zero only for a free model, which is never refused, but is charged if
+/// another answers for it.
 fn reserved_cost(reservation: &mut Reservation, limits: &LimitsConfig) -> Result<Option<Money>, Error> {
     let Some((meter, _)) = reservation.meter.as_deref().filter(|_| !limits.cost.is_empty()) else { return Ok(None) };
     let Some(price) = meter.price else {
@@ -99,5 +106,6 @@ fn reserved_cost(reservation: &mut Reservation, limits: &LimitsConfig) -> Result
             format!("{what} has no price in `prices`, which `{}.cost` needs", limits.path),
         ));
     };
-    Ok((!price.is_free()).then(|| reservation.reserved(limits).cost(price)))
+    let cost = reservation.estimate.reserved_for_cost(limits.reserve.unwrap_or_default()).cost(price);
+    Ok(Some(if price.is_free() { Money::ZERO } else { cost.max(Money::EPSILON) }))
 }

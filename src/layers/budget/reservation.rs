@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use tokio::time::Instant;
+
 use super::BackgroundReservations;
 use crate::{
     call::{
@@ -25,10 +27,12 @@ pub struct Reservation {
     pub learner: Option<(Arc<Tenant>, RequestShape)>,
     pub estimate: TokenEstimate,
     pub spent: Spent,
-    /// With the time of the last attempt that had been sent before, which was to another pool.
-    attempts: (Attempts, Option<tokio::time::Instant>),
+    attempts: Attempts,
+    /// When the request was last sent to an engine before this was made, which was in another pool.
+    last_sent_before: Option<Instant>,
     /// Set for a response that is generated in the background.
     background_owner: Option<Owner>,
+    is_batch_line: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -49,7 +53,9 @@ impl Reservation {
             learner: None,
             estimate: call.estimate,
             spent: Spent::Unknown,
-            attempts: (call.attempts.clone(), call.attempts.last_sent().map(|sent| sent.at)),
+            is_batch_line: call.caller.is_batch_line(),
+            attempts: call.attempts.clone(),
+            last_sent_before: call.attempts.last_sent().map(|sent| sent.at),
             background_owner: call.scan.is_background.then_some(call.caller.owner),
         }
     }
@@ -66,7 +72,10 @@ impl Reservation {
         amounts: Amounts,
         store: Option<&Arc<SharedStore>>,
     ) -> Result<(), Error> {
-        let debit = Debit::take(account, amounts, store).await.inspect_err(|_| self.spent = Spent::Refused)?;
+        let debit = Debit::take(account, amounts, store).await;
+        let debit =
+            debit.and_then(|debit| if self.is_batch_line { debit.leave_headroom().map(|()| debit) } else { Ok(debit) });
+        let debit = debit.inspect_err(|_| self.spent = Spent::Refused)?;
         self.debits.push((debit, limits));
         Ok(())
     }
@@ -106,11 +115,10 @@ impl Reservation {
 
 impl Drop for Reservation {
     fn drop(&mut self) {
-        let (attempts, sent_before) = &self.attempts;
         let tokens = match self.spent {
             Spent::Refused => return,
             Spent::Tokens(tokens) => Some(tokens),
-            Spent::Unknown if attempts.last_sent().map(|sent| sent.at) != *sent_before => {
+            Spent::Unknown if self.attempts.last_sent().map(|sent| sent.at) != self.last_sent_before => {
                 Some(SpentTokens::uncached(self.estimate.input, 0.0))
             }
             Spent::Unknown | Spent::Nothing => None,

@@ -56,7 +56,7 @@ pub fn call_for(call: &Call, engines: &Pool, timeline: &Timeline) -> Call {
 
 /// A leg as the prefill engines' scheduler sees it: a stream that ends at its first token.
 pub fn pick_request(call: &Call) -> PickRequest {
-    let mut request = PickRequest { is_stream: true, ..PickRequest::of(call) };
+    let mut request = PickRequest { is_stream: true, is_batch_line: false, ..PickRequest::of(call) };
     // A stored response is on a decoder.
     if request.hints.pinned_backend.is_some() {
         let hints = Arc::make_mut(&mut request.hints);

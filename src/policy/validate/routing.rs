@@ -62,7 +62,11 @@ impl Validator<'_> {
             for asked in model.iter().filter(|pattern| pattern.is_exact() || arm.model.is_some()) {
                 let name = arm.model.as_ref().map_or(asked.as_str(), |name| &name.0);
                 match settings.destination(arm, asked.as_str(), &TenantConfig::default()) {
-                    None => return Err(format!("no pool serves `{name}`; routes do not apply to each other's `to`")),
+                    None => {
+                        return Err(format!(
+                            "no pool serves `{name}`; `to` takes a model that is in a pool's `models`, or `{{pool: NAME}}`"
+                        ));
+                    }
                     Some(((pool, config), model))
                         if arm.pool.is_some() && !config.models.iter().any(|it| it.matches(model)) =>
                     {

@@ -28,9 +28,11 @@ pub fn check(request: &Request<RequestBody>, server: &ServerConfig) -> Result<()
         Some(expected) if token.is_some_and(|(_, token)| ApiKey::of(token.trim().as_bytes()) == expected) => {
             return Ok(());
         }
-        Some(_) => {
-            (StatusCode::UNAUTHORIZED, "this needs `Authorization: Bearer` with the policy's `server.admin_token`")
-        }
+        Some(_) if token.is_some() => (StatusCode::UNAUTHORIZED, "that is not the policy's `server.admin_token`"),
+        Some(_) => (
+            StatusCode::UNAUTHORIZED,
+            "this needs the policy's `server.admin_token`, as `Authorization: Bearer` or a command's --token",
+        ),
         // A service mesh delivers other Pods' requests from elsewhere on loopback, such as 127.0.0.6.
         None if LOOPBACK_ADDRESSES.contains(&request.body().peer().address.to_canonical()) => return Ok(()),
         None => (

@@ -19,7 +19,7 @@ use crate::{
     },
 };
 
-const FIELDS: [&str; 5] = ["day", "tenant", "key", "model", "pool"];
+const FIELDS: [&str; 6] = ["month", "day", "tenant", "key", "model", "pool"];
 const DEFAULT_FIELDS: [&str; 2] = ["tenant", "model"];
 const TOTALS: [&str; 8] =
     ["requests", "input_tokens", "cached_tokens", "output_tokens", "cost", "cache_hits", "saved_tokens", "saved_cost"];
@@ -32,6 +32,9 @@ struct UsageReport {
     from: Date,
     to: Date,
     by: Vec<&'static str>,
+    /// The only tenant whose usage is included.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    tenant: Option<String>,
     kept_in: &'static str,
     rows: Vec<UsageRow>,
     total: UsageTotals,
@@ -49,13 +52,15 @@ struct UsageRow {
 /// Returns the content type and the body.
 pub async fn get(app: &App, uri: &Uri) -> Result<(&'static str, String), AdminError> {
     let current = app.current();
-    let not_counted = "usage is not counted; it needs `prices`, `server.data_dir` or a `store` in the policy";
+    let not_counted = "usage is not counted; it needs `prices` or `server.data_dir` in the policy";
     let status = app.books.status(&current).ok_or((StatusCode::CONFLICT, not_counted.to_owned()))?;
     let (mut report, format) =
         parse_query(uri, status.kept_in).map_err(|problem| (StatusCode::BAD_REQUEST, problem))?;
     let mut groups = BTreeMap::<Vec<Arc<str>>, UsageTotals>::new();
     let add = |rows: Vec<(UsageKey, UsageTotals)>| {
-        for (key, totals) in rows {
+        for (key, totals) in
+            rows.into_iter().filter(|(key, _)| report.tenant.as_deref().is_none_or(|only| *key.tenant == *only))
+        {
             groups.entry(report.by.iter().map(|field| name_in(&key, field)).collect()).or_default().add(&totals);
             report.total.add(&totals);
         }
@@ -83,6 +88,7 @@ pub async fn get(app: &App, uri: &Uri) -> Result<(&'static str, String), AdminEr
 
 fn name_in(key: &UsageKey, field: &str) -> Arc<str> {
     match field {
+        "month" => key.day.strftime("%Y-%m").to_string().into(),
         "day" => key.day.to_string().into(),
         "tenant" => key.tenant.clone(),
         "key" => key.key.clone(),
@@ -93,10 +99,11 @@ fn name_in(key: &UsageKey, field: &str) -> Arc<str> {
 
 /// Returns a report with no rows yet. An unknown or repeated parameter is an error, so that a typo cannot bill the wrong days.
 fn parse_query(uri: &Uri, kept_in: &'static str) -> Result<(UsageReport, OutputFormat), String> {
-    let (mut from, mut to, mut by, mut format) = (None, None, Vec::new(), None);
+    let (mut from, mut to, mut by, mut tenant, mut format) = (None, None, Vec::new(), None, None);
     for (name, value) in form_urlencoded::parse(uri.query().unwrap_or_default().as_bytes()) {
         match (&*name, value.trim()) {
-            ("from" | "to" | "by" | "format", "") => {}
+            ("from" | "to" | "by" | "tenant" | "format", "") => {}
+            ("tenant", name) if tenant.is_none() => tenant = Some(name.to_owned()),
             ("from", text) if from.is_none() => {
                 from = Some(days_in(text).map_err(|problem| format!("`from`: {problem}"))?.0)
             }
@@ -114,7 +121,7 @@ fn parse_query(uri: &Uri, kept_in: &'static str) -> Result<(UsageReport, OutputF
             }
             _ => {
                 return Err(format!(
-                    "`{}` is unknown or repeated; give one each of from, to, by and format",
+                    "`{}` is unknown or repeated; the parameters are from, to, tenant, by and format",
                     printable(&name)
                 ));
             }
@@ -128,7 +135,7 @@ fn parse_query(uri: &Uri, kept_in: &'static str) -> Result<(UsageReport, OutputF
     }
     let by = if by.is_empty() { DEFAULT_FIELDS.into() } else { by };
     Ok((
-        UsageReport { from, to, by, kept_in, rows: Vec::new(), total: UsageTotals::default() },
+        UsageReport { from, to, by, tenant, kept_in, rows: Vec::new(), total: UsageTotals::default() },
         format.unwrap_or(OutputFormat::Json),
     ))
 }

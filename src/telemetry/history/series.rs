@@ -3,6 +3,7 @@
 use std::{mem::take, sync::Arc, time::Duration};
 
 use super::{reservoir::Reservoir, sample::RequestSample, waterfall::Waterfall};
+use crate::call::error::Code;
 use crate::telemetry::finished::Finished;
 
 /// A series keeps one slow request for each this many samples that it has room for, and at least one.
@@ -49,7 +50,8 @@ pub struct SeriesBuffer {
 
 /// The code under which a request counts as a failure, if it does.
 fn failure_code(finished: &Finished<'_>) -> Option<&'static str> {
-    (finished.failure().is_some() || finished.is_abandoned()).then(|| finished.outcome())
+    (finished.failure().is_some_and(|failure| failure.code != Code::Deferred) || finished.is_abandoned())
+        .then(|| finished.outcome())
 }
 
 impl SeriesCounts {

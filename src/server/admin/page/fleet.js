@@ -20,6 +20,7 @@ export function problems(status) {
     ...about("The store", status.store?.problem),
     ...status.issuers.flatMap(({ issuer, problem }) => about(`The keys of ${issuer}`, problem)),
     ...about("Budgets and usage are not being saved", status.usage?.problem),
+    ...about("A webhook", status.batches?.webhooks.problem),
     ...about("The collector", status.telemetry.collector_problem),
     ...about("The recording", status.telemetry.recording_problem),
     ...withPrefill(Object.entries(status.pools)).flatMap(([name, pool]) => about(`Discovery for ${name}`, pool.discovery?.problem)),
@@ -81,4 +82,23 @@ export function caches({ cache, pools }) {
     ]),
     cache?.semantic?.problem && h("p", { class: "bad" }, cache.semantic.problem),
     cache?.semantic?.mode === "shadow" && note(`In shadow mode, ${number(cache.semantic.shadow_hits)} requests would have hit.`));
+}
+
+/** @type {(status: any, view: {tenant?: string}) => Element | null} */
+export function batches({ batches }, view) {
+  if (!batches) return null;
+  const state = (batch) => (!batch.running ? "waiting its turn" : batch.waiting_for ? flagged(true, batch.waiting_for) : batch.total ? "running" : "validating");
+  const rows = batches.open.filter((batch) => !view.tenant || batch.tenant === view.tenant).map((batch) => [
+    [batch.id, batch.tenant].filter(Boolean).join(" / "),
+    [h("progress", { max: batch.total || 1, value: batch.completed + batch.failed }), ` ${percent(batch.completed + batch.failed, batch.total)}`],
+    number(batch.total),
+    flagged(batch.failed > 0, number(batch.failed)),
+    state(batch),
+  ]);
+  const ended = Object.entries(batches.ended.batch ?? {}).map(([status, count]) => `${number(count)} ${status}`);
+  return card("Batches",
+    rows.length > 0 && table(["Batch / tenant", "Done", "Lines", "Failed", "State"], rows.slice(0, MAX_ROWS)),
+    more(rows),
+    note(`${number(batches.open_batches)} open. Ended since the start: ${ended.join(", ") || "none"}. Background responses open: ${number(batches.open_responses)}. ` +
+      `Storage is ${percent(batches.stored_bytes, batches.max_size)} full.`));
 }

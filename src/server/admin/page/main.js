@@ -41,6 +41,7 @@ async function refresh() {
     latency.groups(live),
     fleet.backends(status, view),
     h("div", { class: "halves" }, fleet.budgets(status, live, view), fleet.caches(status)),
+    fleet.batches(status, view),
     latency.requests(live)));
 }
 
@@ -48,6 +49,7 @@ function showTab() {
   const shown = TABS.find((name) => location.hash === `#${name}`) ?? "live";
   for (const name of TABS) document.getElementById(`${name}-tab`).hidden = name !== shown;
   for (const link of document.querySelectorAll("nav a")) link.setAttribute("aria-current", link.hash === `#${shown}`);
+  form.hidden = shown === "usage";
   if (shown === "usage") usage.show();
   if (shown === "plan") planner.open(() => live).catch((failure) => warn([`The planner cannot be loaded: ${failure.message}`]));
 }
