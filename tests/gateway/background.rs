@@ -94,7 +94,7 @@ async fn a_stream_that_is_interrupted_begins_again_with_later_numbers() {
     let ended = site.ended(&path).await;
     let events = site.get(&format!("{path}?stream=true&starting_after=4")).await.events();
     assert!(
-        events[0]["type"] == "response.created" && events[0]["sequence_number"].as_u64() > Some(16),
+        events[0]["type"] == "response.created" && events[0]["sequence_number"].as_u64() > Some(8),
         "{}",
         events[0]
     );

@@ -59,7 +59,7 @@ async fn a_bad_upload_is_refused_with_the_cause_and_leaves_nothing() {
         (site.upload("").body(good[..good.len() - 12].to_owned()), 400, "malformed"),
         (site.upload("").body(vec![b'x'; 9 << 20]), 400, "malformed"),
         (site.upload("x").header("content-encoding", "gzip"), 400, "Content-Encoding"),
-        (site.upload("x").header("content-length", "300000000"), 413, "200 MiB"),
+        (site.upload("").body(vec![0; 201 << 20]), 413, "200 MiB"),
         (site.upload(vec![b'x'; 17 << 20]), 507, "batches.max_size"),
         (site.upload(vec![b'x'; 17 << 20]).chunked(), 507, "batches.max_size"),
     ] {

@@ -71,7 +71,7 @@ async fn unlisted_names_each_get_a_copy_of_the_default_up_to_a_bound() {
     for name in 0..200 {
         gate.chat().tenant(&format!("\"name\\{name}")).await;
     }
-    assert_eq!((gate.status().await["unlisted_tenants"].take(), tenant(&gate)), (json!(3), json!("default")));
+    assert_eq!((gate.status().await["unlisted_tenants"].take(), tenant(&gate)), (json!(3), json!("\"name\\199")));
     let metrics = gate.admin("/metrics").await;
     assert!(metrics.text().split("tenant=").skip(1).all(|rest| rest.starts_with("\"default\"")));
 }

@@ -37,6 +37,7 @@ const WINDOW: u32 = 64;
 const BYTES_PER_PLACE: usize = 64 << 10;
 /// A request whose engines keep dying under it is given up after this many rounds of the pool's own retries.
 const MAX_ROUNDS: u32 = 3;
+const MIN_PAUSE: Duration = Duration::from_millis(10);
 const DEFAULT_PAUSE: Duration = Duration::from_secs(1);
 /// However far off a budget's reset is, a reload may raise it sooner.
 const MAX_PAUSE: Duration = Duration::from_secs(10);
@@ -150,7 +151,13 @@ impl Lane {
         };
         if error.code != Code::Deferred {
             let _turn = self.pausing.lock().await;
-            drop(timeout(error.retry_after.unwrap_or(DEFAULT_PAUSE).min(MAX_PAUSE), self.answered.notified()).await);
+            drop(
+                timeout(
+                    error.retry_after.unwrap_or(DEFAULT_PAUSE).clamp(MIN_PAUSE, MAX_PAUSE),
+                    self.answered.notified(),
+                )
+                .await,
+            );
         }
         Some(place)
     }

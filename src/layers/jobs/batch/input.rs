@@ -28,7 +28,7 @@ const MAX_LANES: usize = 8;
 pub struct LinePlace(pub u32, pub u32);
 
 /// The lines of each lane, in order. As JSON, it is part of the data folder's format.
-pub type Plan = Vec<Vec<LinePlace>>;
+pub type LineOrder = Vec<Vec<LinePlace>>;
 
 /// An entry of a batch's `errors.data`.
 #[derive(Debug, Serialize)]
@@ -57,7 +57,11 @@ impl InputMistake {
 }
 
 /// `max_body` is `server.max_body`. It blocks.
-pub fn plan(mut input: impl BufRead, endpoint: &str, max_body: usize) -> io::Result<Result<Plan, Vec<InputMistake>>> {
+pub fn plan(
+    mut input: impl BufRead,
+    endpoint: &str,
+    max_body: usize,
+) -> io::Result<Result<LineOrder, Vec<InputMistake>>> {
     let (mut planner, mut mistakes) = (LinePlanner { endpoint, ..LinePlanner::default() }, Vec::new());
     let (mut line, mut offset, max_bytes) = (Vec::new(), 0, max_body.saturating_add(MAX_ENVELOPE_BYTES));
     for number in 1.. {
@@ -171,7 +175,7 @@ impl LinePlanner<'_> {
         Ok(())
     }
 
-    fn finish(mut self) -> Plan {
+    fn finish(mut self) -> LineOrder {
         self.lines.sort_by(|a, b| (a.0, &a.1).cmp(&(b.0, &b.1)));
         self.lines.chunk_by(|a, b| a.0 == b.0).map(|lane| lane.iter().map(|line| line.2).collect()).collect()
     }

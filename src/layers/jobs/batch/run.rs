@@ -21,7 +21,7 @@ use tokio::{
 };
 
 use super::{
-    input::{self, InputMistake, LinePlace, Plan},
+    input::{self, InputMistake, LineOrder, LinePlace},
     results::{LineResult, ResultFiles, ResultIds},
     set_status,
 };
@@ -82,7 +82,7 @@ async fn run_from(
     let paths = [storage.path(&id, Part::Transcoded), storage.path(text_of(&record, "input_file_id"), Part::Content)];
     let (input, plan, (results, done)) = blocking(move || {
         let input = File::open(&paths[0]).or_else(|_| File::open(&paths[1]))?;
-        let plan = serde_json::from_slice::<Plan>(&std::fs::read(storage.path(&id, Part::Plan))?);
+        let plan = serde_json::from_slice::<LineOrder>(&std::fs::read(storage.path(&id, Part::Plan))?);
         Ok((input, plan.map_err(|_| damaged())?, ResultFiles::open(&storage, &id)?))
     })
     .await?;
@@ -204,7 +204,12 @@ impl RunningBatch<'_> {
     /// Runs the lines that have no result, until there are none, the batch ends early, or a drain has stopped them all.
     ///
     /// Each line is a task, so that none holds a slot for longer because results are slow to write.
-    async fn run_lines(&mut self, plan: &Plan, client: &JobClient, endpoint: &str) -> Result<Option<EarlyEnd>, Error> {
+    async fn run_lines(
+        &mut self,
+        plan: &LineOrder,
+        client: &JobClient,
+        endpoint: &str,
+    ) -> Result<Option<EarlyEnd>, Error> {
         let (jobs, job) = (self.jobs, self.job);
         let lanes = plan.iter().map(|lines| {
             let lines: Vec<_> = lines.iter().copied().filter(|line| !self.done.contains(&line.0)).collect();
@@ -286,7 +291,7 @@ impl RunningBatch<'_> {
     }
 
     /// Gives each line that has no result one that says why.
-    async fn give_up_on_the_rest(&mut self, plan: &Plan, early: EarlyEnd) -> Result<(), Error> {
+    async fn give_up_on_the_rest(&mut self, plan: &LineOrder, early: EarlyEnd) -> Result<(), Error> {
         let (code, message) = match early {
             EarlyEnd::Cancelled => ("batch_cancelled", "the batch was cancelled before this line was answered"),
             EarlyEnd::Expired => {
