@@ -20,6 +20,16 @@ env: []
 volumes: []
 volumeMounts: []
 
+# A volume for server.data_dir, which batches need. Only one gateway can use it, so set `replicas: 1`.
+persistence:
+  enabled: false
+  # Keep it above the policy's batches.max_size, which is 20GiB by default.
+  size: 25Gi
+  # The cluster's default if empty.
+  storageClassName: ""
+  # A claim of your own, in place of the chart's.
+  existingClaim: ""
+
 service:
   type: ClusterIP
   port: 8080

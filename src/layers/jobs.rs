@@ -63,6 +63,8 @@ pub struct Jobs {
     /// Each job that is using the stack or the disk holds a clone.
     working: Arc<()>,
     counters: JobCounters,
+    /// One file is validated at a time, since that takes a core, and keeps all its ids and prefixes in memory.
+    validating: Arc<tokio::sync::Mutex<()>>,
 }
 
 impl Jobs {
@@ -70,9 +72,18 @@ impl Jobs {
     pub fn open(folder: Arc<DataFolder>, policy: Arc<Settings>, drain: Arc<Drain>) -> Result<Arc<Self>, String> {
         let problem = |error: Error| format!("cannot read the jobs in `server.data_dir`: {}", error.message);
         let (storage, records) = JobStorage::open(folder).map_err(problem)?;
-        let (open, job_added, webhook_added, working, counters) = Default::default();
-        let jobs =
-            Self { storage, drain, policy: Mutex::new(policy), open, job_added, webhook_added, working, counters };
+        let (open, job_added, webhook_added, working, counters, validating) = Default::default();
+        let jobs = Self {
+            storage,
+            drain,
+            policy: Mutex::new(policy),
+            open,
+            job_added,
+            webhook_added,
+            working,
+            counters,
+            validating,
+        };
         records.iter().for_each(|record| jobs.add(record));
         Ok(Arc::new(jobs))
     }

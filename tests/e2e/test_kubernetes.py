@@ -273,3 +273,19 @@ def test_a_service_accounts_token_names_its_tenant(cluster, tmp_path):
             for wrong, cause in refused:
                 with pytest.raises(openai.AuthenticationError, match=cause):
                     gateway.openai(api_key=wrong).chat.completions.create(**QUESTION)
+
+
+def test_the_chart_gives_one_gateway_a_volume_for_batches(cluster, folder):
+    namespace, values = cluster.namespace("jobs"), yaml.safe_load(recipe_with("persistence:"))
+    for wrong, cause in [
+        ({"replicas": 2}, "set replicas to 1"),
+        ({"persistence": {"enabled": False}}, "need persistence"),
+    ]:
+        with pytest.raises(ChildProcessError, match=cause):
+            cluster.helm(f"install jobs -n {namespace}", values | wrong)
+    cluster.helm(f"install jobs -n {namespace}", values)
+    deployment = cluster.get(namespace, "deployment/jobs-sluicegate")
+    pod, claim = admit_pod(cluster, namespace, deployment), cluster.get(namespace, "pvc/jobs-sluicegate")
+    assert deployment["spec"]["strategy"] == {"type": "Recreate"}
+    assert {"name": "data", "persistentVolumeClaim": {"claimName": claim["metadata"]["name"]}} in pod["volumes"]
+    check(folder, cluster.get(namespace, "configmap/jobs-sluicegate"))

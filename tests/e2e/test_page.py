@@ -3,11 +3,13 @@
 import contextlib
 import json
 import os
+import re
 import shutil
 import time
 
 import openai
 import pytest
+from batch_run import CHAT, line, question
 from parts import SLUICEGATE, Demo, Engine, Gateway, Program, eventually, run
 from playwright.sync_api import Error as BrowserError
 from playwright.sync_api import expect, sync_playwright
@@ -30,7 +32,8 @@ def page(browser):
     """A script's error, a refusal by the content policy or a request to another site fails the test."""
     page, mishaps, sites = browser.new_page(viewport={"width": 1280, "height": 800}, locale="en-US"), [], set()
     page.on("pageerror", lambda error: mishaps.append(error))
-    page.on("console", lambda line: line.type == "error" and "net::" not in line.text and mishaps.append(line.text))
+    expected = re.compile("net::|status of 401")
+    page.on("console", lambda it: it.type == "error" and not expected.search(it.text) and mishaps.append(it.text))
     page.on("request", lambda request: sites.add(request.url.split("/")[2]))
     yield page
     page.close()
@@ -115,6 +118,38 @@ def test_the_demo_fills_the_page_and_the_planner(page, tmp_path):
         page.locator("[name=slots]").fill("-1")
         expect(page.locator("[name=slots]")).to_have_attribute("aria-invalid", "true")
         assert json.loads(run(SLUICEGATE, "plan", "--from", demo.admin, "--format", "json"))["bottleneck"] == "decode"
+
+
+def test_usage_and_a_batchs_progress_are_shown(page, tmp_path):
+    with Engine(tmp_path, "--seats", "2") as engine:
+        policy = {
+            "server": {"data_dir": "data", "admin_token": "secret"},
+            "pools": {"p": {"backends": engine.url}},
+            "batches": {},
+            "prices": {"*": {"input": 1000, "output": 2000}},
+            "tenants": {"<b>search</b>": {"api_keys": "k", "limits": {"cost": "500/month"}}, "ops": {"api_keys": "o"}},
+        }
+        with Gateway(tmp_path, policy).ready() as gateway:
+            client = gateway.openai(api_key="k")
+            gateway.openai(api_key="o").chat.completions.create(**question(0, 100))
+            content = "".join(line(number, question(number, 100)) for number in range(2000)).encode()
+            file = client.files.create(file=("a.jsonl", content), purpose="batch")
+            batch = client.batches.create(input_file_id=file.id, endpoint=CHAT, completion_window="24h")
+            page.goto(gateway.admin)
+            expect(page.locator("tr", has_text=batch.id)).to_contain_text(re.compile("<b>search</b>.* [1-9]%.*running"))
+            expect(page.locator("#live-tab")).to_contain_text("of 500 this month")
+            photograph(page, "batches")
+
+            page.get_by_role("link", name="Usage").click()
+            page.get_by_label("Admin token").fill("secret")
+            page.get_by_role("button", name="Refresh").click()
+            expect(page.locator("#usage-report tr")).to_have_count(4)
+            photograph(page, "usage")
+            page.locator("#usage-query").get_by_label("Tenant", exact=True).fill("ops")
+            with page.expect_download() as download:
+                page.get_by_role("button", name="Download CSV").click()
+            [_, row] = download.value.path().read_text().splitlines()
+            assert row.startswith("ops,simulated,1,")
 
 
 def test_a_trial_compares_llama_cpp_with_a_gateway_before_it(page, tmp_path, engines, gateway):

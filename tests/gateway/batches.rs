@@ -7,7 +7,7 @@ use crate::support::*;
 #[tokio::test(start_paused = true)]
 async fn each_line_goes_through_the_stack_as_its_tenant_in_the_batch_class() {
     let net = Net::default();
-    let pretty = "{\r\n  \"choices\": [{\"finish_reason\": \"stop\"}],\n  \"usage\": {\"prompt_tokens\": 1000, \"completion_tokens\": 0}\n}";
+    let pretty = "{\r\n  \"choices\": [{\"message\": {\"content\": \"hi\"}, \"finish_reason\": \"stop\"}],\n  \"usage\": {\"prompt_tokens\": 1000, \"completion_tokens\": 0}\n}";
     let (engine, _other) = (net.mock("a", [Script::json(200, pretty)]), net.mock("b", [Script::error(400)]));
     let policy = json!({
         "pools": {"p": {"backends": "a", "models": ["m", "secret"]}, "q": {"backends": "b", "models": "picky"}},

@@ -21,6 +21,14 @@ labels:
 {{- if not $policy.pools -}}
 {{- $_ := set $policy "pools" (fromYaml "fleet: {discover: {kubernetes: {service: engines}}}") -}}
 {{- end -}}
+{{- if .Values.persistence.enabled -}}
+{{- if gt (int .Values.replicas) 1 -}}
+{{- fail "persistence is for one gateway, so set replicas to 1; stateless replicas go in a release of their own" -}}
+{{- end -}}
+{{- $_ := set $policy "server" (merge (dict "data_dir" "/var/lib/sluicegate") ($policy.server | default dict)) -}}
+{{- else if and (hasKey $policy "batches") (not ($policy.server).data_dir) -}}
+{{- fail "the policy has batches, which need persistence.enabled" -}}
+{{- end -}}
 {{- toYaml $policy -}}
 {{- end }}
 

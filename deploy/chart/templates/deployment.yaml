@@ -5,7 +5,12 @@ metadata:
 spec:
   replicas: {{ .Values.replicas }}
   strategy:
+    {{- if .Values.persistence.enabled }}
+    # A second gateway on the same folder would be refused.
+    type: Recreate
+    {{- else }}
     rollingUpdate: {maxUnavailable: 0}
+    {{- end }}
   selector:
     matchLabels:
       {{- include "sluicegate.selector" . | nindent 6 }}
@@ -26,6 +31,9 @@ spec:
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
       affinity: {{ toJson .Values.affinity }}
+      {{- if .Values.persistence.enabled }}
+      securityContext: {fsGroup: 65532, fsGroupChangePolicy: OnRootMismatch}
+      {{- end }}
       containers:
         # SIGTERM drains it, so it needs no preStop.
         - name: sluicegate
@@ -57,6 +65,9 @@ spec:
             seccompProfile: {type: RuntimeDefault}
           volumeMounts:
             - {name: policy, mountPath: /etc/sluicegate, readOnly: true}
+            {{- if .Values.persistence.enabled }}
+            - {name: data, mountPath: /var/lib/sluicegate}
+            {{- end }}
             {{- if .Values.secretName }}
             - {name: secret, mountPath: /var/run/sluicegate, readOnly: true}
             {{- end }}
@@ -66,6 +77,10 @@ spec:
       volumes:
         - name: policy
           configMap: {name: {{ include "sluicegate.name" . }}}
+        {{- if .Values.persistence.enabled }}
+        - name: data
+          persistentVolumeClaim: {claimName: {{ .Values.persistence.existingClaim | default (include "sluicegate.name" .) }}}
+        {{- end }}
         {{- with .Values.secretName }}
         - name: secret
           secret: {secretName: {{ quote . }}}

@@ -13,12 +13,7 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http_body_util::{BodyExt, Limited};
 use serde_json::json;
-use tokio::{
-    select,
-    sync::{OwnedSemaphorePermit, Semaphore},
-    task::JoinSet,
-    time::Instant,
-};
+use tokio::{select, sync::OwnedSemaphorePermit, task::JoinSet, time::Instant};
 
 use super::{
     input::{self, InputMistake, LineOrder, LinePlace},
@@ -105,9 +100,7 @@ async fn validate(
     job: &OpenJob,
     record: &JobRecord,
 ) -> Result<Result<JobRecord, Vec<InputMistake>>, Error> {
-    /// A file's ids and prefixes are all in memory meanwhile, and it takes a whole core.
-    static ONE_AT_A_TIME: Semaphore = Semaphore::const_new(1);
-    let turn = ONE_AT_A_TIME.acquire().await;
+    let turn = jobs.validating.clone().lock_owned().await;
     let (storage, id, endpoint) = (jobs.storage.clone(), job.id.clone(), text_of(record, "endpoint").to_owned());
     let (path, max_body) =
         (storage.path(text_of(record, "input_file_id"), Part::Content), jobs.policy.lock().server.max_body.0);
