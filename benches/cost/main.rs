@@ -15,6 +15,7 @@ mod delay;
 mod load;
 #[path = "../rig/mod.rs"]
 mod rig;
+#[expect(clippy::unwrap_used, reason = "it is one of the tests' helpers")]
 #[path = "../../tests/gateway/support/issuer.rs"]
 mod signing;
 mod teams;

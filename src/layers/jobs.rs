@@ -84,7 +84,9 @@ impl Jobs {
             counters,
             validating,
         };
-        records.iter().for_each(|record| jobs.add(record));
+        for record in &records {
+            jobs.add(record);
+        }
         Ok(Arc::new(jobs))
     }
 

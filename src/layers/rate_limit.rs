@@ -41,7 +41,9 @@ impl Middleware<Authenticated> for RateLimit {
             // A request that another budget refuses does not count against the request rate.
             Err(refusal) if refusal.code.is_limit() => {
                 let own = permits[0].account.clone();
-                permits.iter_mut().for_each(|permit| permit.spent = Amounts::default());
+                for permit in &mut permits {
+                    permit.spent = Amounts::default();
+                }
                 drop(permits);
                 return Err(with_levels(refusal, &own));
             }
@@ -60,7 +62,9 @@ impl RateLimit {
         if is_batch_line {
             permits.iter().try_for_each(Debit::leave_headroom)?;
         }
-        permits.iter_mut().for_each(|permit| permit.spent = Amounts::REQUEST);
+        for permit in &mut permits {
+            permit.spent = Amounts::REQUEST;
+        }
         Ok(permits)
     }
 }

@@ -58,7 +58,7 @@ pub async fn run(monitor: &BackendMonitor) {
         match &health {
             _ if health == current => {}
             BackendHealth::Down(problem) => {
-                tracing::warn!(pool = &*monitor.pool.name, backend = monitor.backend.url, problem, "backend is down")
+                tracing::warn!(pool = &*monitor.pool.name, backend = monitor.backend.url, problem, "backend is down");
             }
             _ => tracing::info!(pool = &*monitor.pool.name, backend = monitor.backend.url, "backend is up"),
         }

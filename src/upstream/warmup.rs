@@ -47,7 +47,7 @@ async fn send_all(monitor: &BackendMonitor, requests: Vec<Arc<WarmupRequest>>) -
         match try_join_all(sends).await?.iter().map(Response::status).find(|status| !status.is_success()) {
             None => monitor.report(BackendReport::WarmedUp(warmup)),
             Some(status) => {
-                tracing::warn!(backend = monitor.backend.url, %status, "the backend refused a warm-up request")
+                tracing::warn!(backend = monitor.backend.url, %status, "the backend refused a warm-up request");
             }
         }
     }

@@ -10,7 +10,9 @@ use crate::support::*;
 fn folder(files: &[(&str, &str)]) -> TempDir {
     let folder = TempDir::new().unwrap();
     fs::create_dir(folder.path().join("teams")).unwrap();
-    files.iter().for_each(|(name, text)| fs::write(folder.path().join(name), text).unwrap());
+    for (name, text) in &files {
+        fs::write(folder.path().join(name), text).unwrap();
+    }
     folder
 }
 

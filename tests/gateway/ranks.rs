@@ -18,7 +18,9 @@ async fn later_misses(gate: &Gate) -> usize {
                 turn > 0 && answer.json()["usage"]["prompt_tokens_details"]["cached_tokens"].as_u64() < Some(900),
             );
         }
-        conversations.iter_mut().for_each(|messages| messages.extend([text("answer", 10), text(turn, 10)]));
+        for messages in &mut conversations {
+            messages.extend([text("answer", 10), text(turn, 10)]);
+        }
     }
     misses
 }

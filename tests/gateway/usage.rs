@@ -170,7 +170,9 @@ async fn a_restart_refills_buckets_only_for_the_time_that_has_passed() {
         let answers = try_join_all((0..9).map(|_| gate.chat().tenant("unlisted").spawn())).await.unwrap();
         assert_eq!(answers.iter().filter(|answer| answer.status == 200).count(), expected, "{time}");
         sleep(secs(1)).await;
-        ["gateway", "gateway-admin"].into_iter().for_each(|host| net.kill(host));
+        for host in ["gateway", "gateway-admin"] {
+            net.kill(host);
+        }
         drop(gate);
         settle().await;
     }

@@ -111,7 +111,9 @@ impl BackendSet {
             // The number of ranks has changed since the scrape began.
             BackendReport::Metrics { gauges, .. } if gauges.len() != state.rank_count as usize => {}
             BackendReport::Metrics { gauges, loaded_adapters, in_flight } => {
-                ranks.iter_mut().for_each(|rank| rank.loaded_adapters.clone_from(&loaded_adapters));
+                for rank in &mut ranks {
+                    rank.loaded_adapters.clone_from(&loaded_adapters);
+                }
                 for ((rank, gauges), in_flight) in state.rank_positions.clone().zip(gauges).zip(in_flight) {
                     if let Some(gauges) = gauges {
                         self.record_gauges(rank, gauges, in_flight, now);

@@ -139,7 +139,9 @@ impl Account {
             save(&self.name, self.balance(now));
         }
         let scopes = self.scopes.read().clone();
-        scopes.iter().for_each(|scope| scope.take_changes(now, save));
+        for scope in &scopes {
+            scope.take_changes(now, save);
+        }
     }
 
     pub fn in_flight(&self) -> u32 {

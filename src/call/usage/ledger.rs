@@ -19,7 +19,7 @@ use crate::{
         tenant::{CredentialName, SpentTokens, TenantName},
         timeline::ChargeRecord,
     },
-    policy::{Price, Settings},
+    policy::{Money, Price, Settings},
     runtime::clock,
 };
 
@@ -92,7 +92,7 @@ impl UsageMeter {
     pub fn count_hits(self, hits: u64, tokens: SpentTokens) {
         let [input, _, output] = tokens.counts().map(|count| count.saturating_mul(hits));
         let saved = self.price.unwrap_or_default().cost(input, 0, output);
-        self.add(&UsageTotals::new([hits, 0, 0, 0, hits, input.saturating_add(output)], [Default::default(), saved]));
+        self.add(&UsageTotals::new([hits, 0, 0, 0, hits, input.saturating_add(output)], [Money::ZERO, saved]));
     }
 
     /// Returns the model's label in the metrics.
@@ -163,7 +163,9 @@ impl UsageLedger {
         let mut rows: HashMap<_, _> = rows.into_iter().collect();
         let unsaved = &mut self.0.lock().unsaved;
         std::mem::swap(unsaved, &mut rows);
-        rows.into_iter().for_each(|(row, totals)| unsaved.entry(row).or_default().add(&totals));
+        for (row, totals) in rows {
+            unsaved.entry(row).or_default().add(&totals);
+        }
     }
 
     pub fn unsaved_on(&self, day: Date) -> Vec<(UsageKey, UsageTotals)> {

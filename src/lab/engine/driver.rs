@@ -94,7 +94,7 @@ impl RankDriver {
         state.next_id += 1;
         state.counts.requests += 1;
         state.listeners.insert(id, sender);
-        state.batcher.submit(BatchRequest { id, blocks, prompt_tokens, output_tokens, stalls_after, is_prefilled });
+        state.batcher.submit(BatchRequest { id, blocks, prompt_tokens, output_tokens, is_prefilled, stalls_after });
         drop(state);
         self.start_stepping();
         Some(BatchEntry { rank: self.clone(), id, is_complete: false, progress })

@@ -206,7 +206,9 @@ impl SimulatedFleet {
     fn start_on_decoder(&mut self, id: usize) {
         let Some(OpenRequest { work, grant: Some(grant), .. }) = self.requests.get_mut(&id) else { return };
         let (backend, work) = (grant.backend.id, work.take());
-        work.into_iter().for_each(|work| self.submit(backend, work));
+        for work in work {
+            self.submit(backend, work);
+        }
     }
 
     fn submit(&mut self, backend: BackendId, work: BatchRequest) {

@@ -17,7 +17,10 @@ const CAPACITY: NonZeroUsize = NonZeroUsize::new(10_000).unwrap();
 const MAX_AGE: Duration = Duration::from_hours(1);
 
 /// By owner and id. One that is evicted, or not looked up in time, is charged for all that it could have used.
-pub struct BackgroundReservations(Mutex<LruCache<(Owner, String), (Instant, Vec<Reservation>)>>);
+pub struct BackgroundReservations(Mutex<LruCache<(Owner, String), KeptSince>>);
+
+/// The reservations that each layer made for one response.
+type KeptSince = (Instant, Vec<Reservation>);
 
 impl Default for BackgroundReservations {
     fn default() -> Self {

@@ -93,7 +93,9 @@ impl JobStorage {
         let (open, partial): (Vec<_>, Vec<_>) =
             storage.folder.open_jobs()?.into_iter().partition(|record| record.expires > 0);
         // On a full disk this may fail, and is tried again at the next start.
-        partial.iter().for_each(|record| drop(storage.delete(&[&record.id])));
+        for record in &partial {
+            drop(storage.delete(&[&record.id]));
+        }
         storage.recount()?;
         Ok((Arc::new(storage), open))
     }

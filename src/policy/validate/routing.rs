@@ -33,7 +33,7 @@ impl Validator<'_> {
             return Err("a route needs a `model`, and under `to` at least one arm with a weight above 0".to_owned());
         }
         let is_alias = |name: &&str| settings.resolve_exact(name) != *name;
-        if let Some(alias) = model.iter().map(|pattern| pattern.as_str()).find(is_alias) {
+        if let Some(alias) = model.iter().map(super::super::pattern::Pattern::as_str).find(is_alias) {
             return Err(format!("`{alias}` is an alias, and routes apply after those; name its model"));
         }
         if when.min_input_tokens.zip(when.max_input_tokens).is_some_and(|(min, max)| min.0 > max.0) {

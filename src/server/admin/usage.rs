@@ -105,7 +105,7 @@ fn parse_query(uri: &Uri, kept_in: &'static str) -> Result<(UsageReport, OutputF
             ("from" | "to" | "by" | "tenant" | "format", "") => {}
             ("tenant", name) if tenant.is_none() => tenant = Some(name.to_owned()),
             ("from", text) if from.is_none() => {
-                from = Some(days_in(text).map_err(|problem| format!("`from`: {problem}"))?.0)
+                from = Some(days_in(text).map_err(|problem| format!("`from`: {problem}"))?.0);
             }
             ("to", text) if to.is_none() => to = Some(days_in(text).map_err(|problem| format!("`to`: {problem}"))?.1),
             ("format", text) if format.is_none() => {

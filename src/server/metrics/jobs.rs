@@ -22,9 +22,9 @@ impl StatusMetrics {
             &["kind", "status"],
         )?;
         for (kind, statuses) in &jobs.counts.ended {
-            statuses
-                .iter()
-                .for_each(|(status, count)| ended.with_label_values(&[kind, status.as_str()]).inc_by(*count as f64));
+            for (status, count) in statuses.iter() {
+                ended.with_label_values(&[kind, status.as_str()]).inc_by(*count as f64);
+            }
         }
         let pending = self.gauge_family(
             "sluicegate_batch_lines_pending",

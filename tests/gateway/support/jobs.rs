@@ -23,7 +23,7 @@ impl Deref for JobSite {
 }
 
 /// A chat line, whose `custom_id` is `id`.
-pub fn line(id: impl ToString, body: &Value) -> String {
+pub fn line(id: impl std::fmt::Display, body: &Value) -> String {
     json!({"custom_id": id.to_string(), "method": "POST", "url": CHAT, "body": body}).to_string() + "\n"
 }
 
@@ -49,14 +49,18 @@ impl JobSite {
         let folder = TempDir::new().unwrap();
         policy["server"]["data_dir"] = json!(folder.path());
         let defaults = [("batches", json!({})), ("pools", json!({"p": {"backends": "a"}}))];
-        defaults.into_iter().for_each(|(key, value)| _ = policy.as_object_mut().unwrap().entry(key).or_insert(value));
+        for (key, value) in defaults {
+            _ = policy.as_object_mut().unwrap().entry(key).or_insert(value)
+        }
         Self { gate: Arc::new(net.gate(&policy.to_string()).await), folder, policy }
     }
 
     /// Drops the gateway with all that it was doing, and starts another on its folder.
     pub async fn crash(self) -> Self {
         let (net, Self { gate, folder, policy }) = (self.gate.net().clone(), self);
-        ["gateway", "gateway-admin"].into_iter().for_each(|host| net.kill(host));
+        for host in ["gateway", "gateway-admin"] {
+            net.kill(host);
+        }
         drop(gate);
         sleep(secs(15)).await;
         Self { gate: Arc::new(net.gate(&policy.to_string()).await), folder, policy }

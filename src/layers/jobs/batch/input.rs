@@ -169,9 +169,9 @@ impl LinePlanner<'_> {
         if !self.models.contains(&model) && self.models.len() < MAX_LANES {
             self.models.push(model.clone());
         }
-        let lane = self.models.iter().position(|known| *known == model).unwrap_or(MAX_LANES - 1);
+        let position = self.models.iter().position(|known| *known == model).unwrap_or(MAX_LANES - 1);
         let low_bits = |hash: u64| u16::try_from(hash & 0xffff).unwrap_or_default();
-        self.lines.push((lane, scan.prefix.chunks.iter().map(|chunk| low_bits(chunk.hash)).collect(), place));
+        self.lines.push((position, scan.prefix.chunks.iter().map(|chunk| low_bits(chunk.hash)).collect(), place));
         Ok(())
     }
 

@@ -225,7 +225,7 @@ impl RunningBatch<'_> {
                     tasks.abort_all();
                 }
                 next = ready.next(), if has_more && tasks.len() < MAX_IN_FLIGHT => match next {
-                    Some((lane, line, place)) => drop(tasks.spawn(self.source.clone().run_line(lane, line, place))),
+                    Some((sender, line, place)) => drop(tasks.spawn(self.source.clone().run_line(sender, line, place))),
                     None => has_more = false,
                 },
                 Some(first) = tasks.join_next() => {
@@ -321,7 +321,7 @@ impl LineSource {
     /// `None` if a drain stopped it.
     async fn run_line(
         self,
-        lane: Arc<Lane>,
+        sender: Arc<Lane>,
         line: LinePlace,
         place: OwnedSemaphorePermit,
     ) -> Result<Option<(LinePlace, LineResult)>, Error> {
@@ -334,7 +334,7 @@ impl LineSource {
                 Ok(body)
             }
         };
-        let Some(answered) = lane.send(place, line.1 as usize, load).await? else { return Ok(None) };
+        let Some(answered) = sender.send(place, line.1 as usize, load).await? else { return Ok(None) };
         let (custom_id, (head, body)) = (custom_id.into_inner().unwrap_or_default(), answered.reply.into_parts());
         let result = match Limited::new(body, MAX_ANSWER_BYTES).collect().await.map(http_body_util::Collected::to_bytes)
         {

@@ -134,7 +134,7 @@ impl Generation<'_> {
         let seen = failure.clone();
         body.on_end(move |outcome| {
             if let End::Failed(error) = &outcome.end {
-                *seen.lock() = Some(error.clone())
+                *seen.lock() = Some(error.clone());
             }
         });
         let (mut unread, mut answer) = (BytesMut::new(), None);
@@ -161,7 +161,7 @@ impl Generation<'_> {
             match event["type"].as_str() {
                 None | Some("error" | "response.created" | "response.queued") => {}
                 Some(kind) if LAST_EVENTS.contains(&kind) => {
-                    answer = Some(event["response"].take()).filter(Value::is_object)
+                    answer = Some(event["response"].take()).filter(Value::is_object);
                 }
                 Some(_) => {
                     event
