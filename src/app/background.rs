@@ -43,7 +43,11 @@ impl App {
         S: Service<HttpRequest, Future = ReplyFuture> + Clone + Send + Sync + 'static,
     {
         let Some(jobs) = self.jobs.clone() else { return };
-        drop(self.current.subscribe().wait_for(|current| current.policy.batches.is_some()).await);
+        let mut snapshots = self.current.subscribe();
+        tokio::select! {
+        _ = snapshots.wait_for(|current| current.policy.batches.is_some()) => {}
+        () = jobs.expire_leftovers() => {}
+        }
         let stack = build_stack(&self);
         let client =
             JobClient::new(move |request| stack.clone().call(request), self.current().policy.server.max_buffered.0);

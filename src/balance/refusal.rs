@@ -10,6 +10,8 @@ use crate::{
 };
 
 const DEFAULT_RETRY_AFTER: Duration = Duration::from_secs(1);
+/// With its jitter it is less than the time for which a refusal counts as demand.
+const BATCH_RETRY_AFTER: Duration = Duration::from_secs(3);
 const MIN_RETRY_AFTER: Duration = Duration::from_millis(250);
 /// Jitter adds up to half of `Retry-After`, or half of this if it is less.
 const MAX_JITTERED_WAIT: Duration = Duration::from_secs(10);
@@ -26,6 +28,8 @@ pub enum Refusal {
     AllDown,
     /// A line of a batch has waited as long as it may at one time.
     NoSpareCapacity,
+    /// A line of a batch has found no usable backend.
+    DownForBatches,
     /// The backend that holds the request's stored response is down, or its breaker is open.
     PinnedBackendUnusable,
     /// The backend that held the request's stored response has left the pool.
@@ -86,6 +90,11 @@ impl Refusal {
             Self::NoSpareCapacity => {
                 return Error::new(Code::Deferred, format!("pool `{pool}` has had no backend with spare capacity"));
             }
+            Self::DownForBatches => (
+                Code::Deferred,
+                format!("no backend of pool `{pool}` is up with its breaker closed"),
+                BATCH_RETRY_AFTER,
+            ),
             Self::AllDown => (
                 Code::NoBackend,
                 format!(

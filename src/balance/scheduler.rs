@@ -92,8 +92,7 @@ pub struct Scheduler<W> {
     serial: u64,
     queue: FairQueue<QueuedRequest<W>>,
     held: HeldSessions<W>,
-    /// Each waits until its `selective_until` at most.
-    batch_lines: FairQueue<QueuedRequest<W>>,
+    batch_lines: FairQueue<batch_lines::WaitingLine<W>>,
     shedder: LoadShedder,
     was_overloaded: bool,
     /// When the last cold start ended. `None` during one.
@@ -188,7 +187,7 @@ impl<W> Scheduler<W> {
             return Arrival::Decided(Err(Refusal::PoisonRequest));
         }
         if request.is_batch_line {
-            return self.queue_batch_line(request, notifier(), now);
+            return self.queue_batch_line(request, notifier, now);
         }
         self.backends.record_live_request(now);
         if self.queued() == 0 {

@@ -41,7 +41,7 @@ pub enum Code {
     StoreUnavailable,
     IssuerUnavailable,
     StorageFull,
-    /// A line of a batch found no spare capacity for a while. It is sent again, so no caller sees this.
+    /// A job's request has to wait. It is sent again, so no caller sees this.
     Deferred,
     BackendTimeout,
     LoopDetected,
@@ -177,6 +177,13 @@ impl Error {
         error.status = status;
         error.engine_body = body;
         error
+    }
+
+    /// Whether the gateway turned the request away before any engine saw it.
+    pub fn is_own_refusal(&self) -> bool {
+        self.fault == Fault::Refusal
+            && self.served.is_none()
+            && !matches!(self.code, Code::Internal | Code::StorageFull)
     }
 
     /// Whether another attempt would repeat none of an engine's work.

@@ -63,6 +63,7 @@ pub struct Jobs {
     /// Each job that is using the stack or the disk holds a clone.
     working: Arc<()>,
     counters: JobCounters,
+    turns: runner::Turns,
     /// One file is validated at a time, since that takes a core, and keeps all its ids and prefixes in memory.
     validating: Arc<tokio::sync::Mutex<()>>,
 }
@@ -72,7 +73,7 @@ impl Jobs {
     pub fn open(folder: Arc<DataFolder>, policy: Arc<Settings>, drain: Arc<Drain>) -> Result<Arc<Self>, String> {
         let problem = |error: Error| format!("cannot read the jobs in `server.data_dir`: {}", error.message);
         let (storage, records) = JobStorage::open(folder).map_err(problem)?;
-        let (open, job_added, webhook_added, working, counters, validating) = Default::default();
+        let (open, job_added, webhook_added, working, counters, validating, turns) = Default::default();
         let jobs = Self {
             storage,
             drain,
@@ -83,6 +84,7 @@ impl Jobs {
             working,
             counters,
             validating,
+            turns,
         };
         for record in &records {
             jobs.add(record);

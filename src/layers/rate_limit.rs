@@ -9,11 +9,12 @@ use tokio::time::Instant;
 use crate::{
     call::{
         Authenticated, Handler,
-        error::Error,
+        error::{Code, Error},
         reply::Reply,
         tenant::{Account, Amounts, ratelimit_headers},
     },
     layers::Middleware,
+    protocol::route::Route,
     store::{Debit, SharedStore},
 };
 
@@ -27,31 +28,50 @@ pub struct RateLimit {
 
 impl Middleware<Authenticated> for RateLimit {
     async fn call(&self, request: Authenticated, next: &impl Handler<Authenticated>) -> Result<Reply, Error> {
-        let own = &request.caller.tenant.account;
-        let with_levels =
-            |refusal, own: &Account| ratelimit_headers::with_levels(refusal, [own, &self.overall], Instant::now());
+        // A batch may have used up its tenant's budget, and must still be stoppable.
+        if request.inbound.route == Route::Jobs && request.inbound.head.uri.path().ends_with("/cancel") {
+            return next.handle(request).await;
+        }
+        let (own, is_job) = (&request.caller.tenant.account, request.caller.job.is_some());
+        let finish = |refusal, own: &Account| {
+            if is_job {
+                deferred(refusal)
+            } else {
+                ratelimit_headers::with_levels(refusal, [own, &self.overall], Instant::now())
+            }
+        };
         let mut permits =
-            self.acquire(own, request.caller.is_batch_line()).await.map_err(|refusal| with_levels(refusal, own))?;
+            self.acquire(own, request.caller.is_batch_line()).await.map_err(|refusal| finish(refusal, own))?;
+
         let levels = permits.each_ref().map(|permit| permit.levels.requests);
         let mut result = match next.handle(request).await {
             Ok(mut reply) => {
                 reply.body_mut().on_end(move |_| drop(permits));
                 Ok(reply)
             }
-            // A request that another budget refuses does not count against the request rate.
-            Err(refusal) if refusal.code.is_limit() => {
+            // A request that another budget refuses does not count against the request rate. Nor does one that a job will send again.
+            Err(refusal) if refusal.code.is_limit() || is_job && refusal.is_own_refusal() => {
                 let own = permits[0].account.clone();
                 for permit in &mut permits {
                     permit.spent = Amounts::default();
                 }
                 drop(permits);
-                return Err(with_levels(refusal, &own));
+                return Err(finish(refusal, &own));
             }
             Err(error) => Err(error),
         };
         ratelimit_headers::REQUESTS.write(levels.into_iter().flatten(), ratelimit_headers::headers_of(&mut result));
         result
     }
+}
+
+/// A job sends its request again after a refusal, so that is not reported as a failure.
+fn deferred(mut refusal: Error) -> Error {
+    if refusal.code != Code::Deferred && refusal.retry_after.is_none() {
+        refusal = refusal.retry_soon();
+    }
+    refusal.code = Code::Deferred;
+    refusal
 }
 
 impl RateLimit {

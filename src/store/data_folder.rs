@@ -33,15 +33,15 @@ const MIGRATIONS: [&str; 1] = ["
     ) WITHOUT ROWID;
     CREATE TABLE jobs (
         id TEXT PRIMARY KEY, kind TEXT NOT NULL, owner BLOB NOT NULL, is_open INTEGER NOT NULL, expires INTEGER NOT NULL,
-        json TEXT NOT NULL
+        input TEXT, json TEXT NOT NULL
     );
     CREATE INDEX jobs_by_owner ON jobs (owner, kind, id);
-    CREATE INDEX jobs_by_expiry ON jobs (is_open, expires);
+    CREATE INDEX jobs_by_expiry ON jobs (is_open, expires, input);
     CREATE TABLE webhooks (
         id TEXT PRIMARY KEY, tenant TEXT NOT NULL, body TEXT NOT NULL,
         created INTEGER NOT NULL, attempts INTEGER NOT NULL, due INTEGER NOT NULL
     );
-    CREATE INDEX webhooks_by_due ON webhooks (due);"];
+    CREATE INDEX webhooks_by_tenant ON webhooks (tenant, due);"];
 
 /// An open data folder, which no other process can open meanwhile.
 pub struct DataFolder {

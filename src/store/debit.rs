@@ -18,7 +18,7 @@ use crate::{
 
 /// The share of each rate, and of `concurrent`, that batches leave alone.
 const HEADROOM: f64 = 0.25;
-/// A bucket for a longer period is a quota, all of which a batch may use.
+/// A bucket of tokens for a longer period is a quota, all of which a batch may use.
 const MAX_RATE_PERIOD: Duration = Duration::from_mins(10);
 /// A bucket with this share of its capacity counts as full.
 const FULL_SHARE: f64 = 0.95;
@@ -61,7 +61,7 @@ impl Debit {
     pub fn leave_headroom(&self) -> Result<(), Error> {
         let Some(limits) = self.account.limits() else { return Ok(()) };
         let shortage = |level: Option<BucketLevel>, taken: f64, buckets: &[Shorthand<Rate, BucketConfig>]| {
-            let level = level.filter(|level| level.period <= MAX_RATE_PERIOD)?;
+            let level = level?;
             let bucket = **buckets.iter().find(|bucket| bucket.rate.period == level.period)?;
             let lacking =
                 (HEADROOM * level.capacity).floor().min(FULL_SHARE * level.capacity - taken) - level.remaining;
@@ -81,11 +81,8 @@ impl Debit {
                     .map(|(bucket, wait)| LimitExceeded::Requests { bucket, wait })
             })
             .or_else(|| {
-                shortage(self.levels.tokens, needed, &limits.tokens).map(|(bucket, wait)| LimitExceeded::Tokens {
-                    bucket,
-                    wait,
-                    needed,
-                })
+                shortage(self.levels.tokens.filter(|level| level.period <= MAX_RATE_PERIOD), needed, &limits.tokens)
+                    .map(|(bucket, wait)| LimitExceeded::Tokens { bucket, wait, needed })
             });
         exceeded.map_or(Ok(()), |exceeded| Err(ratelimit_headers::refusal(exceeded, &limits)))
     }

@@ -5,9 +5,12 @@ use std::{borrow::Cow, time::Duration};
 use http::{Method, StatusCode};
 use tokio::time::Instant;
 
-use crate::call::{
-    reply::Progress,
-    timeline::{FailureRecord, RequestRecord},
+use crate::{
+    call::{
+        reply::Progress,
+        timeline::{FailureRecord, RequestRecord},
+    },
+    protocol::route::Route,
 };
 
 /// The parts of a request's head that telemetry reports.
@@ -82,11 +85,13 @@ impl Finished<'_> {
         [self.time_to_first_token(), self.progress.time_per_token(), Some(self.total())]
     }
 
-    /// Whether its duration is a latency. That of a failure, a disconnect, a WebSocket session or a line of a batch is not.
+    /// Whether its duration is a latency. That of a failure, a disconnect, a WebSocket session, a line of a batch or the
+    /// submission of a job is not.
     pub fn has_latency(&self) -> bool {
         matches!(self.ending, RequestEnd::Complete)
             && self.record.request.is_some()
             && !self.record.is_batch_line
+            && self.record.route != Route::Jobs
             && self.status != Some(StatusCode::SWITCHING_PROTOCOLS)
     }
 

@@ -30,6 +30,11 @@ async fn a_response_is_answered_at_once_and_waits_for_its_engine() {
     let net = Net::default();
     let site = JobSite::start(&net, json!({"pools": {"p": {"backends": "a", "models": "m"}}})).await;
     site.post(RESPONSES, &with(request(false), "model", "x")).await.assert_error(404, "model_not_found", "`x`");
+    site.post(RESPONSES, &with(request(false), "store", false)).await.assert_error(
+        400,
+        "invalid_request",
+        "`store: false`",
+    );
     let create = async || site.post(RESPONSES, &request(false)).key("k").header("idempotency-key", "once").await.json();
     let created = create().await;
     assert_eq!(

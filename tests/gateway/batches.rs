@@ -66,7 +66,7 @@ async fn every_endpoint_is_served() {
     for (name, value, cause) in [
         ("endpoint", json!("/v1/images"), "`endpoint` must"),
         ("completion_window", json!("soon"), "duration"),
-        ("metadata", json!({"a": 1}), "not valid"),
+        ("metadata", json!({"a": 1}), "`metadata`"),
     ] {
         let batch = with(json!({"input_file_id": "f", "endpoint": CHAT}), name, value);
         site.post("/v1/batches", &batch).await.assert_error(400, "invalid_request", cause);
@@ -114,8 +114,10 @@ async fn each_mistake_is_named_by_its_line_and_nothing_is_run() {
         (good("0"), "duplicate_custom_id", "line 1 has"),
         (good("a").replace(CHAT, "/v1/embeddings"), "mismatched_url", "/v1/embeddings"),
         (good("b").replace("POST", "GET"), "invalid_method", "POST"),
-        (good("c").replace("\"custom_id\":\"c\",", ""), "invalid_json_line", "custom_id"),
-        (good("d")[..30].to_owned() + "\n", "invalid_json_line", "at column 30"),
+        (good("c").replace("\"c\"", "7"), "invalid_custom_id", "must be a string"),
+        (good("h").replace("body", "params"), "invalid_json_line", "and `body`"),
+        (good("i").replace("\"m\"", "NaN"), "invalid_json_line", "near `NaN"),
+        (good("d")[..30].to_owned() + "\n", "invalid_json_line", "on one line"),
         ("[1]\n".to_owned(), "invalid_json_line", "one JSON object"),
         (line("e", &json!("text")), "invalid_body", "object"),
         (line("f", &streamed("hi")), "invalid_body", "`stream`"),
@@ -231,13 +233,11 @@ async fn cancelling_stops_the_engines_and_keeps_what_is_done() {
         batches.push(site.submit(lines(200)).await);
     }
     sleep(secs(20)).await;
-    for (path, has_run) in batches.iter().zip([true, true, true, true, false]).rev() {
+    assert_eq!(summary(&site.get(&batches[4]).await.json()), json!(["in_progress", 0, 0]));
+    for path in batches.iter().rev() {
         assert_eq!(site.ask("POST", &format!("{path}/cancel")).key("k").await.json()["status"], "cancelling");
         let ended = site.ended(path).await;
-        assert_eq!(
-            (&ended["status"], site.results(&ended).await.len()),
-            (&json!("cancelled"), if has_run { 200 } else { 0 })
-        );
+        assert_eq!((&ended["status"], site.results(&ended).await.len()), (&json!("cancelled"), 200));
         assert_eq!(site.ask("POST", &format!("{path}/cancel")).key("k").await.json(), ended);
     }
     assert!(site.get(&batches[0]).await.json()["request_counts"]["completed"].as_u64() > Some(0));
@@ -320,4 +320,51 @@ async fn a_batch_waits_for_its_tenant_to_come_back_and_fails_if_its_input_is_los
     sleep(secs(5)).await;
     fs::remove_dir_all(site.folder.path().join("jobs")).unwrap();
     assert_eq!(site.crash().await.ended(&batch).await["errors"]["data"][0]["code"], "input_lost");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_whose_pool_is_down_takes_nothing_from_anyone() {
+    let net = Net::default();
+    net.engine("a", "");
+    let pools = json!({"p": {"backends": "a"}, "q": {"backends": "b", "models": "cold"}});
+    let limits = json!({"requests": "100/day", "concurrent": 1, "pools": {"q": {"requests": "10/day"}}});
+    let site =
+        JobSite::start(&net, json!({"pools": pools, "limits": limits, "server": {"max_buffered": "1MiB"}})).await;
+    site.submit((0..40).map(|id| line(id, &with(chat(&text(id, 15_000)), "model", "cold"))).collect::<String>()).await;
+    sleep(secs(600)).await;
+    let status = site.status().await;
+    assert!(
+        status["limits"]["requests_remaining"] == 98.0 && status["limits"]["pools"]["q"]["requests_remaining"] == 10.0,
+        "{status}"
+    );
+    assert!(
+        status["batches"]["open"][0]["waiting_for"].to_string().contains("no backend of pool `q` is up"),
+        "{status}"
+    );
+    site.submit(lines(5)).await;
+    sleep(secs(20)).await;
+    assert_eq!(site.status().await["batches"]["ended"]["batch"]["completed"], 1);
+    let outcomes = site
+        .log()
+        .into_iter()
+        .filter(|record| record["job"].is_string())
+        .map(|record| record["outcome"].as_str().unwrap().to_owned());
+    assert_eq!(tally(outcomes).into_keys().collect::<Vec<_>>(), ["deferred", "ok"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_batch_can_be_watched_and_cancelled_whatever_it_has_spent() {
+    let net = Net::default();
+    net.engine("a", "");
+    let site = JobSite::start(&net, json!({"limits": {"requests": "20/h"}})).await;
+    let batch = site.submit(lines(40)).await;
+    sleep(secs(30)).await;
+    let mut polls = 0;
+    while site.get(&batch).await.status == 200 {
+        polls += 1;
+    }
+    assert_eq!(
+        (polls, site.ask("POST", &format!("{batch}/cancel")).key("k").await.json()["status"].take()),
+        (5, json!("cancelling"))
+    );
 }

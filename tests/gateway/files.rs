@@ -115,6 +115,17 @@ async fn everything_is_deleted_after_its_retention_but_not_from_under_a_batch() 
 }
 
 #[tokio::test(start_paused = true)]
+async fn files_expire_even_after_batches_is_removed() {
+    let mut site = site(json!({"batches": {"retention": "1m"}})).await;
+    site.upload("x").await;
+    site.policy.as_object_mut().unwrap().remove("batches");
+    let site = site.crash().await;
+    assert_eq!(site.stored_files(), 1);
+    sleep(secs(60)).await;
+    assert_eq!(site.stored_files(), 0);
+}
+
+#[tokio::test(start_paused = true)]
 async fn another_tenant_or_credential_gets_404_for_everything() {
     for policy in [json!({"tenants": {"t": {"api_keys": "k"}, "u": {"api_keys": "other"}}}), json!({})] {
         let site = site(policy).await;

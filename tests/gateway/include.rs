@@ -10,7 +10,7 @@ use crate::support::*;
 fn folder(files: &[(&str, &str)]) -> TempDir {
     let folder = TempDir::new().unwrap();
     fs::create_dir(folder.path().join("teams")).unwrap();
-    for (name, text) in &files {
+    for (name, text) in files {
         fs::write(folder.path().join(name), text).unwrap();
     }
     folder

@@ -58,3 +58,21 @@ async fn an_event_is_sent_again_with_backoff_and_across_a_restart_until_it_is_ac
     assert!(seen.iter().all(|attempt| attempt.body == seen[0].body && is_signed(attempt, b"key")));
     assert_ne!(seen[0].header("webhook-timestamp"), seen[7].header("webhook-timestamp"));
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_receiver_that_hangs_delays_no_other_and_is_given_up() {
+    let net = Net::default();
+    let (_engine, _hung, hook) =
+        (net.engine("a", ""), net.mock("hung", [Script::ok().after(secs(60))]), net.mock("hook", [Script::bare(200)]));
+    let tenant = |key, host| json!({"api_keys": key, "webhook": {"url": format!("http://{host}"), "secret": "s"}});
+    let site = JobSite::start(&net, json!({"tenants": {"t": tenant("k", "hung"), "u": tenant("u", "hook")}})).await;
+    for key in std::iter::repeat_n("k", 100).chain(["u"]) {
+        site.post("/v1/responses", &json!({"input": "hi", "max_output_tokens": 1, "background": true})).key(key).await;
+    }
+    sleep(secs(3)).await;
+    assert_eq!(hook.calls(), 1);
+    set_time("2027-01-14T00:00:00Z");
+    sleep(secs(120)).await;
+    let webhooks = site.status().await["batches"]["webhooks"].take();
+    assert_eq!([&webhooks["pending"], &webhooks["abandoned"]], [0, 100]);
+}

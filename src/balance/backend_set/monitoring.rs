@@ -111,7 +111,7 @@ impl BackendSet {
             // The number of ranks has changed since the scrape began.
             BackendReport::Metrics { gauges, .. } if gauges.len() != state.rank_count as usize => {}
             BackendReport::Metrics { gauges, loaded_adapters, in_flight } => {
-                for rank in &mut ranks {
+                for rank in ranks.iter_mut() {
                     rank.loaded_adapters.clone_from(&loaded_adapters);
                 }
                 for ((rank, gauges), in_flight) in state.rank_positions.clone().zip(gauges).zip(in_flight) {

@@ -1,13 +1,13 @@
 //! The lines of batches, which wait apart from the queue and are served only while nothing is in it.
 //!
-//! The queue's bounds and `max_wait` do not apply: each batch keeps only a few lines waiting. They wait out a pool that is
-//! down, too.
+//! The queue's bounds and `max_wait` do not apply: each batch keeps only a few lines waiting. While the pool is down they
+//! are refused, and wait in their batch instead, where they hold nothing of any budget. The refusals still count as demand.
 
 use std::time::Duration;
 
 use tokio::time::Instant;
 
-use super::{Arrival, MIN_LOOKAHEAD, QueueTicket, QueuedRequest, Scheduler, TICK_INTERVAL};
+use super::{Arrival, MIN_LOOKAHEAD, QueueTicket, Scheduler, TICK_INTERVAL};
 use crate::balance::{
     backend_set::Placement, fair_queue::QueueKey, grant::Decision, refusal::Refusal, request::PickRequest,
 };
@@ -15,15 +15,31 @@ use crate::balance::{
 /// A line is then sent through the stack again, so that it gets the current policy and a whole `timeouts.total`.
 const MAX_WAIT: Duration = Duration::from_mins(1);
 
+pub(super) struct WaitingLine<W> {
+    request: PickRequest,
+    expires: Instant,
+    notifier: W,
+}
+
 impl<W> Scheduler<W> {
     pub fn waiting_batch_lines(&self) -> usize {
         self.batch_lines.len()
     }
 
-    pub(super) fn queue_batch_line(&mut self, request: PickRequest, notifier: W, now: Instant) -> Arrival {
-        let selective_until = now + MAX_WAIT.min((request.deadline - now) / 4);
-        let (claim, waiter) =
-            (request.claim, QueuedRequest { request, arrived: now, selective_until, ttft_deadline: None, notifier });
+    pub(super) fn queue_batch_line(
+        &mut self,
+        request: PickRequest,
+        notifier: impl FnOnce() -> W,
+        now: Instant,
+    ) -> Arrival {
+        if self.backends.usable(now).next().is_none() {
+            self.refused.add(1.0, now);
+            return Arrival::Decided(Err(Refusal::DownForBatches));
+        }
+        let (claim, waiter) = (
+            request.claim,
+            WaitingLine { expires: now + MAX_WAIT.min((request.deadline - now) / 4), request, notifier: notifier() },
+        );
         self.is_next_tick_too_late |= self.next_tick.is_none_or(|planned| now + TICK_INTERVAL < planned);
         Arrival::Queued(QueueTicket::BatchLine(self.batch_lines.push(claim, now, waiter)))
     }
@@ -57,9 +73,12 @@ impl<W> Scheduler<W> {
     }
 
     pub(super) fn expire_batch_lines(&mut self, now: Instant, decided: &mut Vec<(W, Decision)>) {
-        let expired = self.batch_lines.iter().filter(|(_, waiter)| waiter.selective_until <= now);
+        let is_down = self.batch_lines.len() > 0 && self.backends.usable(now).next().is_none();
+        let refusal = if is_down { Refusal::DownForBatches } else { Refusal::NoSpareCapacity };
+        let expired = self.batch_lines.iter().filter(|(_, waiter)| is_down || waiter.expires <= now);
         for key in expired.map(|(key, _)| key).collect::<Vec<_>>() {
-            decided.extend(self.batch_lines.remove(key).map(|waiter| (waiter.notifier, Err(Refusal::NoSpareCapacity))));
+            decided.extend(self.batch_lines.remove(key).map(|waiter| (waiter.notifier, Err(refusal))));
+            self.refused.add(f64::from(is_down), now);
         }
     }
 

@@ -68,7 +68,10 @@ impl<W> Scheduler<W> {
         match ticket {
             QueueTicket::Retry(serial) => self.retries.remove(&serial),
             QueueTicket::First(key) => self.queue.remove(key),
-            QueueTicket::BatchLine(key) => self.batch_lines.remove(key),
+            QueueTicket::BatchLine(key) => {
+                self.batch_lines.remove(key);
+                None
+            }
             QueueTicket::Held(serial) => {
                 self.keep_place(serial, is_refused, now);
                 self.held.remove(serial)

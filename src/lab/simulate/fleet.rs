@@ -206,7 +206,7 @@ impl SimulatedFleet {
     fn start_on_decoder(&mut self, id: usize) {
         let Some(OpenRequest { work, grant: Some(grant), .. }) = self.requests.get_mut(&id) else { return };
         let (backend, work) = (grant.backend.id, work.take());
-        for work in work {
+        if let Some(work) = work {
             self.submit(backend, work);
         }
     }

@@ -32,6 +32,7 @@ pub struct Reservation {
     last_sent_before: Option<Instant>,
     /// Set for a response that is generated in the background.
     background_owner: Option<Owner>,
+    is_job: bool,
     is_batch_line: bool,
 }
 
@@ -39,7 +40,7 @@ pub struct Reservation {
 pub enum Spent {
     /// There has been no reply. If the caller leaves now, it pays for its prompt if an engine was sent that.
     Unknown,
-    /// A budget refused the request, which then does not even count as one.
+    /// A budget refused the request, or a job will send it again. It does not even count as one.
     Refused,
     Nothing,
     Tokens(SpentTokens),
@@ -53,6 +54,7 @@ impl Reservation {
             learner: None,
             estimate: call.estimate,
             spent: Spent::Unknown,
+            is_job: call.caller.job.is_some(),
             is_batch_line: call.caller.is_batch_line(),
             attempts: call.attempts.clone(),
             last_sent_before: call.attempts.last_sent().map(|sent| sent.at),
@@ -101,6 +103,7 @@ impl Reservation {
             }
             // A caller whose own timeout expires is charged as one that disconnects is.
             (Err(error), _) if error.code == Code::BackendTimeout && error.fault == Fault::Caller => {}
+            (Err(error), _) if self.is_job && error.is_own_refusal() => self.spent = Spent::Refused,
             (Err(_), _) => self.spent = Spent::Nothing,
         }
     }

@@ -13,7 +13,7 @@ mod run;
 use std::{sync::Arc, time::Duration};
 
 use indexmap::IndexMap;
-use serde::Deserialize;
+use serde::{Deserialize, de::DeserializeOwned};
 use serde_json::{Value, json};
 
 pub use self::run::run;
@@ -36,7 +36,6 @@ const MAX_WINDOW: Duration = Duration::from_hours(30 * 24);
 /// OpenAI's limits on `metadata`: the pairs, and the characters of a key and of a value.
 const MAX_METADATA: (usize, usize, usize) = (16, 64, 512);
 
-#[derive(Deserialize)]
 struct NewBatch {
     input_file_id: String,
     endpoint: String,
@@ -50,6 +49,23 @@ struct ExpiresAfter {
     seconds: std::num::NonZeroU32,
 }
 
+impl NewBatch {
+    fn parse(body: &[u8]) -> Result<Self, Error> {
+        fn member<T: DeserializeOwned>(body: &Value, name: &str, expected: &str) -> Result<T, Error> {
+            T::deserialize(&body[name]).map_err(|_| invalid(format!("`{name}` must be {expected}")))
+        }
+        let body = serde_json::from_slice(strip_bom(body))
+            .map_err(|error| invalid(format!("the body is not JSON: {error}")))?;
+        Ok(Self {
+            input_file_id: member(&body, "input_file_id", "the id of a file")?,
+            endpoint: member(&body, "endpoint", "a path, such as \"/v1/chat/completions\"")?,
+            completion_window: member(&body, "completion_window", "a duration, such as \"24h\"")?,
+            metadata: member(&body, "metadata", "an object whose values are strings")?,
+            output_expires_after: member(&body, "output_expires_after", "an object with `seconds`")?,
+        })
+    }
+}
+
 pub async fn create(jobs: &Arc<Jobs>, Authenticated { mut inbound, caller }: Authenticated) -> Result<Value, Error> {
     let (mut body, mut pace) = (Vec::new(), UploadPace::default());
     while let Some(chunk) = pace.next(&mut inbound.body).await? {
@@ -61,8 +77,7 @@ pub async fn create(jobs: &Arc<Jobs>, Authenticated { mut inbound, caller }: Aut
         }
         body.extend_from_slice(&chunk);
     }
-    let new: NewBatch = serde_json::from_slice(strip_bom(&body))
-        .map_err(|error| invalid(format!("the batch is not valid: {:.200}", error.to_string())))?;
+    let new = NewBatch::parse(&body)?;
     if !ENDPOINTS.contains(&&*new.endpoint) {
         return Err(invalid(format!("`endpoint` must be one of {}", ENDPOINTS.join(", "))));
     }
@@ -71,7 +86,7 @@ pub async fn create(jobs: &Arc<Jobs>, Authenticated { mut inbound, caller }: Aut
         .parse()
         .ok()
         .map(|Time(length)| length)
-        .filter(|length| (Duration::from_secs(1)..=MAX_WINDOW).contains(length));
+        .filter(|length| (Duration::from_secs(1)..=MAX_WINDOW).contains(length) && window.len() <= 32);
     let length =
         length.ok_or_else(|| invalid("`completion_window` must be a duration from `1s` to `30d`, such as `24h`"))?;
     let (pairs, key_length, value_length) = MAX_METADATA;

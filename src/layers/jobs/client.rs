@@ -46,8 +46,8 @@ const MAX_PAUSE: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct JobClient {
     stack: Arc<dyn Fn(HttpRequest) -> ReplyFuture + Send + Sync>,
-    /// In KiB.
-    memory: Arc<Semaphore>,
+    /// In KiB: for batches, and apart from that for responses.
+    memory: [Arc<Semaphore>; 2],
     max_kibibytes: u32,
 }
 
@@ -71,10 +71,14 @@ pub struct Answered {
 }
 
 impl JobClient {
-    /// Jobs take at most a quarter of `max_buffered`, which is `server.max_buffered`.
+    /// The requests of each kind of job take at most a quarter of `max_buffered`, which is `server.max_buffered`.
     pub fn new(stack: impl Fn(HttpRequest) -> ReplyFuture + Send + Sync + 'static, max_buffered: usize) -> Self {
         let max_kibibytes = u32::try_from(max_buffered >> 12).unwrap_or(u32::MAX).max(1);
-        Self { stack: Arc::new(stack), memory: Arc::new(Semaphore::new(max_kibibytes as usize)), max_kibibytes }
+        Self {
+            stack: Arc::new(stack),
+            memory: [(); 2].map(|()| Arc::new(Semaphore::new(max_kibibytes as usize))),
+            max_kibibytes,
+        }
     }
 }
 
@@ -106,14 +110,16 @@ impl Lane {
         bytes: usize,
         load: impl Fn() -> F,
     ) -> Result<Option<Answered>, Error> {
-        let mut rounds = 0;
+        let (mut rounds, is_batch_line) = (0, self.job.kind == JobKind::Batch);
         loop {
             let kibibytes = u32::try_from(bytes.div_ceil(1024)).unwrap_or(u32::MAX).min(self.client.max_kibibytes);
-            let Some(Ok(memory)) = self.unless_draining(self.client.memory.clone().acquire_many_owned(kibibytes)).await
+            let Some(Ok(memory)) = self
+                .unless_draining(self.client.memory[usize::from(!is_batch_line)].clone().acquire_many_owned(kibibytes))
+                .await
             else {
                 return Ok(None);
             };
-            let is_batch_line = self.job.kind == JobKind::Batch;
+
             let ticket = Arc::new(JobTicket::new(self.job.id.clone(), self.job.origin.clone(), is_batch_line, place));
             let mut pending = (self.client.stack)(self.request(&ticket, load().await?)?);
             let reply = match self.unless_draining(&mut pending).await {
@@ -149,7 +155,8 @@ impl Lane {
             Some(place) => place,
             None => self.place_for(bytes).await?,
         };
-        if error.code != Code::Deferred {
+        // One that has waited at its pool goes straight back there.
+        if error.code != Code::Deferred || error.retry_after.is_some() {
             let _turn = self.pausing.lock().await;
             drop(
                 timeout(

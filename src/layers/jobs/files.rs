@@ -3,6 +3,7 @@
 use std::{
     fs::File,
     os::unix::fs::FileExt,
+    path::PathBuf,
     sync::{
         Arc,
         atomic::{AtomicU64, Ordering::Relaxed},
@@ -111,7 +112,9 @@ async fn read_form(
         match field.name().unwrap_or_default() {
             "file" if form.name.is_some() => return Err(invalid("the form has more than one `file`")),
             "file" => {
-                let name = field.file_name().unwrap_or("file");
+                let name = field
+                    .file_name()
+                    .ok_or_else(|| invalid("`file` must be a file with a name; in curl, write `-F file=@NAME`"))?;
                 form.name = Some(name[..name.floor_char_boundary(MAX_NAME_BYTES)].to_owned());
                 write_field(field, file, limit, &unwritten).await?;
             }
@@ -121,6 +124,7 @@ async fn read_form(
                 form.seconds_to_keep =
                     Some(seconds.ok_or_else(|| invalid("`expires_after[seconds]` must be a number above 0"))?);
             }
+            "expires_after" => return Err(invalid("give `expires_after[seconds]`, in place of `expires_after`")),
             _ => {}
         }
     }
@@ -165,7 +169,10 @@ fn too_large() -> Error {
 }
 
 pub async fn content(jobs: &Jobs, owner: Owner, id: &str) -> Result<Reply, Error> {
-    let path = jobs.storage.path(&jobs.storage.find(owner, JobKind::File, id).await?.id, Part::Content);
+    download(jobs.storage.path(&jobs.storage.find(owner, JobKind::File, id).await?.id, Part::Content)).await
+}
+
+pub async fn download(path: PathBuf) -> Result<Reply, Error> {
     let file = Arc::new(blocking(move || Ok(File::open(path)?)).await?);
     let length = file.metadata()?.len();
     let pieces = (0..length).step_by(PIECE_BYTES).map(move |offset| (file.clone(), offset));

@@ -7,7 +7,7 @@ mod run;
 
 use std::{collections::HashMap, sync::Arc, time::Duration};
 
-use bytes::Bytes;
+use http::header;
 use serde_json::{Value, json, value::to_raw_value};
 use tokio::time::timeout;
 
@@ -15,7 +15,7 @@ pub use self::run::run;
 use super::{
     Jobs,
     api::json_reply,
-    invalid, now,
+    files, invalid, now,
     storage::{Draft, Part, SizeLimit},
 };
 use crate::{
@@ -27,7 +27,7 @@ use crate::{
         tenant::Owner,
     },
     layers::Middleware,
-    protocol::{raw_object, request, route::Route},
+    protocol::{headers, raw_object, request, route::Route},
     store::{JobKind, JobRecord},
 };
 
@@ -42,7 +42,7 @@ const CANCEL_TIMEOUT: Duration = Duration::from_secs(10);
 /// Takes a request for a background response off the request path, and saves it for the runner.
 #[derive(Clone)]
 pub struct AcceptBackground {
-    /// `None` unless the policy has `batches`, in which case the engine is left to do this.
+    /// `None` if the policy lacks `batches`. Such a request then goes to the engine as it is.
     pub jobs: Option<Arc<Jobs>>,
 }
 
@@ -88,19 +88,23 @@ async fn with_engine_id(jobs: &Jobs, request: &Request, id: &str) -> Result<Requ
 }
 
 async fn create(jobs: &Arc<Jobs>, call: Call) -> Result<Reply, Error> {
+    call.timeline.found_route(Route::Jobs);
     jobs.check_room_for_job(&call.caller)?;
     let sent = call.body.clone();
     let split = move || {
-        let mut members = raw_object::of_request(&sent)?;
+        let mut members = raw_object::of_request(&sent).ok_or_else(not_an_object)?;
         members.shift_remove("background");
+        if members.get("store").is_some_and(|store| store.get() == "false") {
+            return Err(invalid("a background response is stored, so it may not have `store: false`"));
+        }
         let metadata =
             members.get("metadata").map(|it| it.get()).filter(|metadata| metadata.len() <= MAX_METADATA_BYTES);
-        Some((
-            serde_json::to_vec(&members).ok()?,
+        Ok((
+            serde_json::to_vec(&members).unwrap_or_default(),
             metadata.and_then(|metadata| serde_json::from_str::<Value>(metadata).ok()),
         ))
     };
-    let (body, metadata) = offload::if_large(call.body.len(), split).await?.ok_or_else(not_an_object)?;
+    let (body, metadata) = offload::if_large(call.body.len(), split).await??;
     let (mut record, limit) =
         (jobs.new_record(JobKind::Response, &call.caller, &call.headers), SizeLimit::for_submissions(&jobs.config()));
     let draft = Draft::begin(&jobs.storage, &record, body.len() as u64, limit).await?;
@@ -164,12 +168,12 @@ async fn end_now(jobs: &Jobs, owner: Owner, id: &str) -> Result<JobRecord, Error
 }
 
 async fn whole(jobs: &Jobs, record: JobRecord) -> Result<Reply, Error> {
-    let json = if record.is_open {
-        record.object.to_string().into_bytes()
-    } else {
-        jobs.storage.read(&record.id, Part::Answer).await?
-    };
-    Ok(json_reply(Bytes::from(json)))
+    if record.is_open {
+        return Ok(json_reply(record.object.to_string().into()));
+    }
+    let mut reply = files::download(jobs.storage.path(&record.id, Part::Answer)).await?;
+    reply.headers_mut().insert(header::CONTENT_TYPE, headers::JSON);
+    Ok(reply)
 }
 
 fn not_an_object() -> Error {

@@ -4,7 +4,7 @@ use std::{sync::Arc, time::Duration};
 
 use tokio::{
     select,
-    sync::Semaphore,
+    sync::{Semaphore, SemaphorePermit},
     task::{JoinError, JoinSet},
     time::{Instant, sleep},
 };
@@ -24,6 +24,17 @@ const RETRY_INTERVAL: Duration = Duration::from_secs(2);
 const SWEEP_INTERVAL: Duration = Duration::from_secs(5);
 const RECOUNT_INTERVAL: Duration = Duration::from_hours(1);
 
+pub(super) struct Turns {
+    batches: Semaphore,
+    responses: Semaphore,
+}
+
+impl Default for Turns {
+    fn default() -> Self {
+        Self { batches: Semaphore::new(MAX_RUNNING_BATCHES), responses: Semaphore::new(MAX_RUNNING_RESPONSES) }
+    }
+}
+
 /// How one run of a job came out.
 #[derive(PartialEq, Eq)]
 pub enum RunOutcome {
@@ -39,16 +50,14 @@ impl Jobs {
     }
 
     async fn start_jobs(self: &Arc<Self>, client: JobClient) {
-        let [batches, responses] =
-            [MAX_RUNNING_BATCHES, MAX_RUNNING_RESPONSES].map(|turns| Arc::new(Semaphore::new(turns)));
         let mut tasks = JoinSet::new();
         loop {
             let mut new: Vec<_> =
                 self.open.lock().values().rev().take_while(|job| !job.progress.borrow().is_taken).cloned().collect();
             while let Some(job) = new.pop() {
                 job.progress.send_modify(|progress| progress.is_taken = true);
-                let turns = if job.kind == JobKind::Batch { &batches } else { &responses };
-                tasks.spawn(self.clone().run_job(job, client.clone(), turns.clone()));
+
+                tasks.spawn(self.clone().run_job(job, client.clone()));
             }
             select! {
                 () = self.job_added.notified() => {}
@@ -57,15 +66,9 @@ impl Jobs {
         }
     }
 
-    async fn run_job(self: Arc<Self>, job: Arc<OpenJob>, client: JobClient, turns: Arc<Semaphore>) {
-        let turn = async { (job.owner_turns.acquire().await, turns.acquire().await) };
-        // A job that only has to be ended needs no turn.
-        let _turn = select! {
-            turn = turn => Some(turn),
-            _ = job.until_early_end() => None,
-        };
+    async fn run_job(self: Arc<Self>, job: Arc<OpenJob>, client: JobClient) {
         let _working = self.working.clone();
-        job.progress.send_modify(|progress| progress.is_running = true);
+
         let mut outcome = RunOutcome::Suspended;
         while self.drain.stage() == Stage::Serving {
             let result = match job.kind {
@@ -87,6 +90,18 @@ impl Jobs {
             .send_modify(|progress| (progress.is_running, progress.has_ended) = (false, outcome == RunOutcome::Ended));
     }
 
+    /// Waits until the job may run. `None` if it has to end or to stop first, which needs no turn.
+    pub(super) async fn turn<'a>(&'a self, job: &'a OpenJob) -> Option<[SemaphorePermit<'a>; 2]> {
+        let all = if job.kind == JobKind::Batch { &self.turns.batches } else { &self.turns.responses };
+        let turn = select! {
+        biased;
+        _ = job.until_early_end() => None,
+        () = self.drain.reaches(Stage::Leaving) => None,
+        turn = async { Some([job.owner_turns.acquire().await.ok()?, all.acquire().await.ok()?]) } => turn,
+        };
+        turn.inspect(|_| job.progress.send_modify(|progress| progress.is_running = true))
+    }
+
     /// Reports a job's failure to use the disk, and pauses.
     pub(super) async fn wait_for_disk(&self, job: &OpenJob, error: &Error) {
         if job.progress.borrow().waiting_for.as_deref() != Some(&error.message) {
@@ -94,6 +109,14 @@ impl Jobs {
         }
         job.set_waiting_for(Some(&error.message));
         sleep(RETRY_INTERVAL).await;
+    }
+
+    /// Deletes what expires, even while no job is run. Never returns.
+    pub async fn expire_leftovers(&self) {
+        if self.storage.used() > 0 {
+            self.sweep().await;
+        }
+        std::future::pending::<()>().await;
     }
 
     /// A failure here is left for the next round.

@@ -57,8 +57,9 @@ pub struct LineCounts {
 pub struct WebhookStatus {
     pub pending: u32,
     pub delivered: u64,
-    /// Attempts that will be made again.
+    /// Attempts.
     pub failed: u64,
+    /// Events.
     pub abandoned: u64,
     /// The cause of the last failure, while any event is pending.
     pub problem: Option<String>,
@@ -79,21 +80,25 @@ impl JobCounters {
         (lines.completed, lines.failed) = (lines.completed + u64::from(completed), lines.failed + u64::from(failed));
     }
 
-    pub fn count_webhook(&self, event: &PendingWebhook, result: &Result<(), String>, is_last_attempt: bool) {
+    pub fn count_webhook(&self, event: &PendingWebhook, result: &Result<(), String>) {
         let webhooks = &mut self.0.lock().webhooks;
         let Err(problem) = result else { return webhooks.delivered += 1 };
-        if is_last_attempt {
-            tracing::error!(event = event.id, tenant = event.tenant, problem, "a webhook has been given up");
-        } else if webhooks.problem.as_ref() != Some(problem) {
-            tracing::warn!(
-                event = event.id,
-                tenant = event.tenant,
-                problem,
-                "a webhook failed, and will be sent again"
-            );
+        let problem = &if event.tenant.is_empty() {
+            problem.clone()
+        } else {
+            format!("for tenant `{}`, {problem}", event.tenant)
+        };
+        if webhooks.problem.replace(problem.clone()).as_ref() != Some(problem) {
+            tracing::warn!(event = event.id, tenant = event.tenant, problem, "a webhook failed");
         }
-        *(if is_last_attempt { &mut webhooks.abandoned } else { &mut webhooks.failed }) += 1;
-        webhooks.problem = Some(problem.clone());
+        webhooks.failed += 1;
+    }
+
+    pub fn count_abandoned_webhooks(&self, tenant: &str, events: usize) {
+        if events > 0 {
+            tracing::error!(tenant, events, "a webhook's oldest events have been given up");
+            self.0.lock().webhooks.abandoned += events as u64;
+        }
     }
 
     pub fn set_pending_webhooks(&self, pending: u32) {

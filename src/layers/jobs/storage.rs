@@ -28,9 +28,6 @@ use crate::{
     store::{DataFolder, JobKind, JobRecord},
 };
 
-/// What a record counts against `max_size`, so that their number has a bound too.
-const RECORD_BYTES: u64 = 4096;
-
 /// A kind of file that a record may have.
 #[derive(Debug, Clone, Copy)]
 pub enum Part {
@@ -65,8 +62,15 @@ impl Part {
 pub struct SizeLimit(u64);
 
 impl SizeLimit {
-    /// For the few bytes that end a job.
+    /// For what ends a job, and for a response that is being generated, which cannot wait.
     pub const NONE: Self = Self(u64::MAX);
+
+    fn exceeded(self) -> Error {
+        storage_full(format!(
+            "there is no room for this in the {} bytes that `batches.max_size` allows it, for all files together; delete some, or raise that",
+            self.0
+        ))
+    }
 
     /// New work leaves a fifth of `max_size`, so that it cannot stop the jobs that have been accepted.
     pub fn for_submissions(config: &BatchesConfig) -> Self {
@@ -108,7 +112,7 @@ impl JobStorage {
     pub fn recount(&self) -> Result<(), Error> {
         let entries = fs::read_dir(self.folder.path.join("jobs")).into_iter().flatten();
         let content: u64 = entries.filter_map(|entry| Some(entry.ok()?.metadata().ok()?.len())).sum();
-        self.used.store(content + RECORD_BYTES * u64::from(self.folder.count_jobs()?), Relaxed);
+        self.used.store(content + self.folder.record_bytes()?, Relaxed);
         Ok(())
     }
 
@@ -119,7 +123,11 @@ impl JobStorage {
         work: impl FnOnce(&Self) -> Result<T, Error> + Send + 'static,
     ) -> Result<T, Error> {
         let (turn, storage) = (self.turn.clone().lock_owned().await, self.clone());
-        blocking(move || (work(&storage), turn).0).await
+        blocking(move || {
+            let _turn = turn;
+            work(&storage)
+        })
+        .await
     }
 
     /// A record that `owner` may see. Another's is not told from one that does not exist.
@@ -163,19 +171,21 @@ impl JobStorage {
 
     /// Saves a new record, if there is room for that and for `content_bytes` more. It blocks.
     pub fn insert(&self, record: &JobRecord, content_bytes: u64, limit: SizeLimit) -> Result<(), Error> {
-        self.reserve(RECORD_BYTES, SizeLimit(limit.0.saturating_sub(content_bytes)))?;
-        Ok(self.folder.save_jobs(&[record], &[]).inspect_err(|_| self.release(RECORD_BYTES))?)
+        let bytes = record.stored_bytes();
+        self.reserve(bytes.saturating_add(content_bytes), limit)?;
+        self.release(content_bytes);
+        Ok(self.folder.save_jobs(&[record], &[]).inspect_err(|_| self.release(bytes))?)
     }
 
-    /// Counts records that were saved without [`insert`](Self::insert).
-    pub fn count_records(&self, count: usize) {
-        self.used.fetch_add(RECORD_BYTES * count as u64, Relaxed);
+    /// Counts what has been saved of records other than by [`insert`](Self::insert).
+    pub fn count_records(&self, bytes: u64) {
+        self.used.fetch_add(bytes, Relaxed);
     }
 
     /// Deletes records, and first their content, which makes room for that on a full disk. It blocks.
     pub fn delete(&self, ids: &[&str]) -> Result<(), Error> {
         ids.iter().try_for_each(|id| self.remove(id, &Part::ALL))?;
-        self.release(RECORD_BYTES * self.folder.delete_jobs(ids)? as u64);
+        self.release(self.folder.delete_jobs(ids)?);
         Ok(())
     }
 
@@ -226,9 +236,7 @@ impl JobStorage {
 
     fn reserve(&self, bytes: u64, limit: SizeLimit) -> Result<(), Error> {
         let grown = |used: u64| used.checked_add(bytes).filter(|used| *used <= limit.0);
-        self.used.fetch_update(Relaxed, Relaxed, grown).map(drop).map_err(|_| {
-            storage_full("the gateway has no room for this (`batches.max_size`, of which a fifth is kept for results); delete some files")
-        })
+        self.used.fetch_update(Relaxed, Relaxed, grown).map(drop).map_err(|_| limit.exceeded())
     }
 
     fn release(&self, bytes: u64) {
@@ -320,7 +328,7 @@ pub fn new_id(prefix: &str) -> String {
 }
 
 /// Clients are told not to retry, since that would send the whole file again.
-fn storage_full(message: &'static str) -> Error {
+fn storage_full(message: impl Into<std::borrow::Cow<'static, str>>) -> Error {
     let mut error = Error::new(Code::StorageFull, message);
     error.retries_spent = true;
     error

@@ -3,14 +3,20 @@
 //! An event is saved in the transaction that ends its job, and is sent until it is accepted. So it arrives at least once.
 //! Its URL and its secret are those of the policy at the time of sending.
 
-use std::time::Duration;
+use std::{collections::HashSet, time::Duration};
 
-use futures_util::future::join_all;
+use futures_util::{StreamExt, future::join_all, stream::FuturesUnordered};
 use http::HeaderName;
 use serde_json::json;
-use tokio::time::{sleep, timeout};
+use tokio::{
+    select,
+    time::{sleep, timeout},
+};
 
-use super::{Jobs, now, storage::new_id};
+use super::{
+    Jobs, now,
+    storage::{blocking, new_id},
+};
 use crate::{
     call::error::Error,
     policy::WebhookConfig,
@@ -20,7 +26,10 @@ use crate::{
 };
 
 const TIMEOUT: Duration = Duration::from_secs(10);
-const MAX_AT_ONCE: u32 = 32;
+/// For each tenant.
+const MAX_AT_ONCE: u32 = 16;
+const MAX_PENDING_PER_TENANT: u32 = 10_000;
+const DISK_RETRY_INTERVAL: Duration = Duration::from_mins(1);
 /// The pause after a failure starts at a second, and doubles up to this.
 const MAX_PAUSE_SECONDS: i64 = 3600;
 const GIVE_UP_SECONDS: i64 = 3 * 86_400;
@@ -34,49 +43,64 @@ pub fn event_of(record: &JobRecord) -> PendingWebhook {
 }
 
 impl Jobs {
+    /// Each tenant's events go in rounds of their own, so that a receiver which hangs delays no other.
     pub(super) async fn deliver_webhooks(&self, network: &dyn Network) {
+        let (mut rounds, mut busy) = (FuturesUnordered::new(), HashSet::new());
         loop {
-            match self.deliver_due(network).await {
-                Ok(Some(due)) => drop(
-                    timeout(Duration::from_secs((due - now()).try_into().unwrap_or(0)), self.webhook_added.notified())
-                        .await,
-                ),
-                Ok(None) => self.webhook_added.notified().await,
-                // What could not be marked as sent is sent again, so this is not done often.
-                Err(_) => sleep(Duration::from_mins(1)).await,
+            let folder = self.storage.folder.clone();
+            // Not `exclusively`: a round may be next in line for that, and rounds are not polled meanwhile.
+            let pending = blocking(move || Ok(folder.pending_webhooks()?));
+            let (pending, mut next_due) = (pending.await.unwrap_or_default(), now() + MAX_PAUSE_SECONDS);
+            self.counters.set_pending_webhooks(pending.iter().map(|(_, count, _)| count).sum());
+            for (tenant, _, due) in pending {
+                if due > now() {
+                    next_due = next_due.min(due);
+                } else if busy.insert(tenant.clone()) {
+                    rounds.push(async move {
+                        // What could not be marked as sent is sent again, so that is not tried often.
+                        if self.deliver_round(network, &tenant).await.is_err() {
+                            sleep(DISK_RETRY_INTERVAL).await;
+                        }
+                        tenant
+                    });
+                }
+            }
+            select! {
+            Some(tenant) = rounds.next() => drop(busy.take(&tenant)),
+            () = self.webhook_added.notified() => {}
+            () = sleep(Duration::from_secs((next_due - now()).try_into().unwrap_or(0))) => {}
             }
         }
     }
 
-    /// Returns when the next is due.
-    async fn deliver_due(&self, network: &dyn Network) -> Result<Option<i64>, Error> {
-        let due = self.storage.exclusively(|storage| Ok(storage.folder.due_webhooks(now(), MAX_AT_ONCE)?)).await?;
+    async fn deliver_round(&self, network: &dyn Network, tenant: &str) -> Result<(), Error> {
+        let name = tenant.to_owned();
+        let due = self
+            .storage
+            .exclusively(move |storage| Ok(storage.folder.due_webhooks(&name, now(), MAX_AT_ONCE)?))
+            .await?;
         let policy = self.policy.lock().clone();
-        let attempt = async |event: &PendingWebhook| match policy.webhook_of(&event.tenant) {
+        let attempt = async |event: &PendingWebhook| match policy.webhook_of(tenant) {
             Some(webhook) => send(network, webhook, event).await,
             None => Err("the policy has no `webhook` for its tenant".to_owned()),
         };
-        let (results, mut finished, mut again) = (join_all(due.iter().map(attempt)).await, Vec::new(), Vec::new());
+        let (results, mut delivered, mut again) = (join_all(due.iter().map(attempt)).await, Vec::new(), Vec::new());
         for (event, result) in due.into_iter().zip(results) {
-            let is_too_old = now() - event.created >= GIVE_UP_SECONDS;
-            self.counters.count_webhook(&event, &result, is_too_old);
-            if result.is_ok() || is_too_old {
-                finished.push(event.id);
-            } else {
-                let due = now() + MAX_PAUSE_SECONDS.min(1 << event.attempts.min(20));
-                again.push(PendingWebhook { attempts: event.attempts + 1, due, ..event });
+            self.counters.count_webhook(&event, &result);
+            let due = now() + MAX_PAUSE_SECONDS.min(1 << event.attempts.min(20));
+            match result {
+                Ok(()) => delivered.push(event.id),
+                Err(_) => again.push(PendingWebhook { attempts: event.attempts + 1, due, ..event }),
             }
         }
-        let record = self.storage.exclusively(move |storage| {
-            if !finished.is_empty() {
-                storage.folder.delete_webhooks(&finished.iter().map(String::as_str).collect::<Vec<_>>())?;
-            }
+        let name = tenant.to_owned();
+        let abandoned = self.storage.exclusively(move |storage| {
+            storage.folder.delete_webhooks(&delivered)?;
             storage.folder.save_jobs(&[], &again)?;
-            Ok(storage.folder.pending_webhooks()?)
+            Ok(storage.folder.abandon_webhooks(&name, now() - GIVE_UP_SECONDS, MAX_PENDING_PER_TENANT)?)
         });
-        let (pending, next_due) = record.await?;
-        self.counters.set_pending_webhooks(pending);
-        Ok(next_due)
+        self.counters.count_abandoned_webhooks(tenant, abandoned.await?);
+        Ok(())
     }
 }
 

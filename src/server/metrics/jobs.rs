@@ -22,7 +22,7 @@ impl StatusMetrics {
             &["kind", "status"],
         )?;
         for (kind, statuses) in &jobs.counts.ended {
-            for (status, count) in statuses.iter() {
+            for (status, count) in statuses {
                 ended.with_label_values(&[kind, status.as_str()]).inc_by(*count as f64);
             }
         }

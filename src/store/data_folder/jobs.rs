@@ -1,8 +1,8 @@
 //! The records of files, batches and background responses, and the webhooks that are still to be delivered.
 
-use rusqlite::{OptionalExtension, Params, params};
+use rusqlite::{Params, params};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::{DataFolder, parsed};
 use crate::call::{job::JobOrigin, tenant::Owner};
@@ -34,7 +34,7 @@ pub struct JobRecord {
     pub origin: JobOrigin,
     /// A job that has not ended, or content that is still being written. It is never deleted.
     pub is_open: bool,
-    /// From then on callers cannot see it. It is 0 while its content is being written.
+    /// From then on callers cannot see it. It is 0 while its content is being written, and `i64::MAX` while it is an open job.
     pub expires: i64,
     /// When it ends if it has not by itself.
     #[serde(default)]
@@ -50,6 +50,13 @@ pub struct JobRecord {
     /// For a response, the id by which its engine knows it.
     #[serde(default)]
     pub engine_id: Option<String>,
+}
+
+impl JobRecord {
+    /// What it counts against `max_size`. That is never very little, so that the number of records has a bound too.
+    pub fn stored_bytes(&self) -> u64 {
+        serde_json::to_vec(self).map_or(0, |json| json.len() as u64).max(4096)
+    }
 }
 
 /// An event that its webhook has not accepted yet. `created` and `due` are in Unix seconds.
@@ -77,9 +84,10 @@ impl DataFolder {
                 origin.owner.0,
                 is_open,
                 expires,
+                record.object["input_file_id"].as_str(),
                 serde_json::to_string(record).unwrap_or_default()
             ];
-            transaction.prepare_cached("INSERT OR REPLACE INTO jobs VALUES (?, ?, ?, ?, ?, ?)")?.execute(row)?;
+            transaction.prepare_cached("INSERT OR REPLACE INTO jobs VALUES (?, ?,  ?, ?, ?, ?, ?)")?.execute(row)?;
         }
         for PendingWebhook { id, tenant, body, created, attempts, due } in webhooks {
             let row = params![id, tenant, body, created, attempts, due];
@@ -120,36 +128,51 @@ impl DataFolder {
         self.database.lock().query_row(&format!("SELECT ? IN ({OPEN_INPUTS})"), [file_id], |row| row.get(0))
     }
 
-    pub fn count_jobs(&self) -> rusqlite::Result<u32> {
-        self.database.lock().query_row("SELECT count(*) FROM jobs", [], |row| row.get(0))
+    /// What all the records count against `max_size`.
+    pub fn record_bytes(&self) -> rusqlite::Result<u64> {
+        let sum = format!("SELECT coalesce(sum({RECORD_BYTES}), 0) FROM jobs");
+        self.database.lock().query_row(&sum, [], |row| row.get(0)).map(i64::unsigned_abs)
     }
 
-    pub fn delete_jobs(&self, ids: &[&str]) -> rusqlite::Result<usize> {
-        self.delete_from("jobs", ids)
+    /// Returns what they had counted against `max_size`.
+    pub fn delete_jobs(&self, ids: &[&str]) -> rusqlite::Result<u64> {
+        let database = self.database.lock();
+        let mut delete = database.prepare_cached(&format!(
+            "DELETE FROM jobs WHERE id IN (SELECT value FROM json_each(?)) RETURNING {RECORD_BYTES}"
+        ))?;
+        delete.query_map([json!(ids).to_string()], |row| row.get(0).map(i64::unsigned_abs))?.sum()
     }
 
-    pub fn delete_webhooks(&self, ids: &[&str]) -> rusqlite::Result<usize> {
-        self.delete_from("webhooks", ids)
+    pub fn delete_webhooks(&self, ids: &[String]) -> rusqlite::Result<usize> {
+        self.database
+            .lock()
+            .execute("DELETE FROM webhooks WHERE id IN (SELECT value FROM json_each(?))", [json!(ids).to_string()])
     }
 
-    /// Up to `limit` of those that are due by `now`. Those with the fewest attempts come first, so that a receiver which is
-    /// down does not delay the others.
-    pub fn due_webhooks(&self, now: i64, limit: u32) -> rusqlite::Result<Vec<PendingWebhook>> {
+    /// Deletes those of a tenant's that have failed and were made before `oldest`, and all but its `newest`.
+    pub fn abandon_webhooks(&self, tenant: &str, oldest: i64, newest: u32) -> rusqlite::Result<usize> {
+        let delete = "DELETE FROM webhooks WHERE tenant = ?1 AND (created < ?2 AND attempts > 0
+            OR id <= (SELECT id FROM webhooks WHERE tenant = ?1 ORDER BY id DESC LIMIT 1 OFFSET ?3))";
+        self.database.lock().execute(delete, params![tenant, oldest, newest])
+    }
+
+    /// Up to `limit` of a tenant's that are due by `now`, the longest overdue first.
+    pub fn due_webhooks(&self, tenant: &str, now: i64, limit: u32) -> rusqlite::Result<Vec<PendingWebhook>> {
         let database = self.database.lock();
         let mut query =
-            database.prepare_cached("SELECT * FROM webhooks WHERE due <= ? ORDER BY attempts, due LIMIT ?")?;
+            database.prepare_cached("SELECT * FROM webhooks WHERE tenant = ? AND due <= ? ORDER BY due LIMIT ?")?;
         let webhook = |row: &rusqlite::Row<'_>| {
             let (id, tenant, body, created, attempts, due) = row.try_into()?;
             Ok(PendingWebhook { id, tenant, body, created, attempts, due })
         };
-        query.query_map(params![now, limit], webhook)?.collect()
+        query.query_map(params![tenant, now, limit], webhook)?.collect()
     }
 
-    /// How many there are, and when the next is due.
-    pub fn pending_webhooks(&self) -> rusqlite::Result<(u32, Option<i64>)> {
-        let pending =
-            self.database.lock().query_row("SELECT count(*), min(due) FROM webhooks", [], |row| row.try_into());
-        Ok(pending.optional()?.unwrap_or_default())
+    /// Each tenant that has any, with how many, and when its next is due.
+    pub fn pending_webhooks(&self) -> rusqlite::Result<Vec<(String, u32, i64)>> {
+        let database = self.database.lock();
+        let mut query = database.prepare_cached("SELECT tenant, count(*), min(due) FROM webhooks GROUP BY tenant")?;
+        query.query_map([], |row| row.try_into())?.collect()
     }
 
     fn jobs_where(&self, condition: &str, parameters: impl Params) -> rusqlite::Result<Vec<JobRecord>> {
@@ -157,11 +180,8 @@ impl DataFolder {
         let mut query = database.prepare_cached(&format!("SELECT json FROM jobs WHERE {condition}"))?;
         query.query_map(parameters, |row| parsed(row, 0, |json| serde_json::from_str(json)))?.collect()
     }
-
-    fn delete_from(&self, table: &str, ids: &[&str]) -> rusqlite::Result<usize> {
-        let statement = format!("DELETE FROM {table} WHERE id IN (SELECT value FROM json_each(?))");
-        self.database.lock().execute(&statement, [serde_json::json!(ids).to_string()])
-    }
 }
 
-const OPEN_INPUTS: &str = "SELECT json ->> '$.object.input_file_id' FROM jobs WHERE is_open = 1 AND kind = 'batch'";
+const OPEN_INPUTS: &str = "SELECT input FROM jobs WHERE is_open = 1 AND input IS NOT NULL";
+/// The same as [`JobRecord::stored_bytes`].
+const RECORD_BYTES: &str = "max(4096, octet_length(json))";

@@ -11,7 +11,7 @@ pub const FORM: &str = "multipart/form-data; boundary=edge";
 pub struct JobSite {
     pub gate: Arc<Gate>,
     pub folder: TempDir,
-    policy: Value,
+    pub policy: Value,
 }
 
 impl Deref for JobSite {
@@ -50,7 +50,7 @@ impl JobSite {
         policy["server"]["data_dir"] = json!(folder.path());
         let defaults = [("batches", json!({})), ("pools", json!({"p": {"backends": "a"}}))];
         for (key, value) in defaults {
-            _ = policy.as_object_mut().unwrap().entry(key).or_insert(value)
+            policy.as_object_mut().unwrap().entry(key).or_insert(value);
         }
         Self { gate: Arc::new(net.gate(&policy.to_string()).await), folder, policy }
     }

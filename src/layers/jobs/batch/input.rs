@@ -4,14 +4,13 @@
 //! then reach an engine while that prefix is still cached.
 
 use std::{
-    borrow::Cow,
     collections::HashMap,
     io::{self, BufRead, Read},
 };
 
 use http::Method;
 use serde::{Deserialize, Serialize};
-use serde_json::value::RawValue;
+use serde_json::{Value, value::RawValue};
 
 use crate::protocol::{json::strip_bom, request, route::Route};
 
@@ -23,12 +22,15 @@ const MAX_ENVELOPE_BYTES: usize = 4096;
 /// Each model has a lane of its own, so that one whose pool is down holds up no other. Further models share the last.
 const MAX_LANES: usize = 8;
 
-/// Where a line is in the input: its offset and its length. The offset also identifies it.
+/// Where a line is in the input, in bytes. The offset also identifies it.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
-pub struct LinePlace(pub u32, pub u32);
+pub struct LineSpan {
+    pub offset: u32,
+    pub length: u32,
+}
 
 /// The lines of each lane, in order. As JSON, it is part of the data folder's format.
-pub type LineOrder = Vec<Vec<LinePlace>>;
+pub type LineOrder = Vec<Vec<LineSpan>>;
 
 /// An entry of a batch's `errors.data`.
 #[derive(Debug, Serialize)]
@@ -40,14 +42,24 @@ pub struct InputMistake {
     pub line: Option<usize>,
 }
 
-#[derive(Deserialize)]
 pub struct InputLine<'a> {
-    #[serde(borrow)]
-    pub custom_id: Cow<'a, str>,
-    method: Option<String>,
-    url: String,
-    #[serde(borrow)]
+    pub custom_id: String,
+    method: Value,
+    url: Value,
     pub body: &'a RawValue,
+}
+
+/// A line's members, of any type, so that a wrong one can be named.
+#[derive(Deserialize)]
+struct LineMembers<'a> {
+    #[serde(default)]
+    custom_id: Value,
+    #[serde(default)]
+    method: Value,
+    #[serde(default)]
+    url: Value,
+    #[serde(borrow)]
+    body: Option<&'a RawValue>,
 }
 
 impl InputMistake {
@@ -67,7 +79,7 @@ pub fn plan(
     for number in 1.. {
         let consumed = read_line(&mut input, &mut line, max_bytes)?;
         let text = strip_bom(&line);
-        let place =
+        let [start, length] =
             [offset + line.len() - text.len(), text.len()].map(|number| u32::try_from(number).unwrap_or(u32::MAX));
         let result = match text {
             _ if consumed == 0 || mistakes.len() == MAX_MISTAKES => break,
@@ -83,7 +95,7 @@ pub fn plan(
                 mistakes.push(InputMistake { line: Some(number), ..mistake });
                 break;
             }
-            text => planner.add(text, number, LinePlace(place[0], place[1])),
+            text => planner.add(text, number, LineSpan { offset: start, length }),
         };
         mistakes.extend(result.err().map(|mistake| InputMistake { line: Some(number), ..mistake }));
         offset += consumed;
@@ -122,12 +134,12 @@ struct LinePlanner<'a> {
     /// The number of the line that has each `custom_id`, by its digest.
     ids: HashMap<blake3::Hash, usize>,
     models: Vec<Option<String>>,
-    /// Each line's lane, the low bits of its chunks' hashes, and its place.
-    lines: Vec<(usize, Box<[u16]>, LinePlace)>,
+    /// Each line's lane, the low bits of its chunks' hashes, and its span.
+    lines: Vec<(usize, Box<[u16]>, LineSpan)>,
 }
 
 impl LinePlanner<'_> {
-    fn add(&mut self, text: &[u8], number: usize, place: LinePlace) -> Result<(), InputMistake> {
+    fn add(&mut self, text: &[u8], number: usize, span: LineSpan) -> Result<(), InputMistake> {
         let line = parse(text)?;
         let mistake = |code, param, message: String| Err(InputMistake::new(code, Some(param), message));
         if !(1..=MAX_CUSTOM_ID_BYTES).contains(&line.custom_id.len()) {
@@ -145,19 +157,18 @@ impl LinePlanner<'_> {
                 format!("line {first} has the `custom_id` `{:.80}` too", line.custom_id),
             );
         }
-        if line.method.is_some_and(|method| !method.eq_ignore_ascii_case("post")) {
+        if !line.method.is_null() && !line.method.as_str().is_some_and(|method| method.eq_ignore_ascii_case("post")) {
             return mistake("invalid_method", "method", "`method` must be POST".to_owned());
         }
         if line.url != self.endpoint {
             return mistake(
                 "mismatched_url",
                 "url",
-                format!("`url` is `{:.80}`, and the batch's `endpoint` is `{}`", line.url, self.endpoint),
+                format!("`url` is {:.80}, and the batch's `endpoint` is \"{}\"", line.url.to_string(), self.endpoint),
             );
         }
-        let scan = request::scan(Route::of(&Method::POST, self.endpoint), "", line.body.get().as_bytes());
-        let scan =
-            scan.map_err(|problem| InputMistake::new("invalid_body", Some("body"), format!("{problem:.200}")))?;
+        let scan = request::scan(Route::of(&Method::POST, self.endpoint), "", line.body.get().as_bytes())
+            .map_err(|problem| InputMistake::new("invalid_body", Some("body"), format!("{problem:.200}")))?;
         if scan.stream || scan.is_background {
             return mistake(
                 "invalid_body",
@@ -171,7 +182,7 @@ impl LinePlanner<'_> {
         }
         let position = self.models.iter().position(|known| *known == model).unwrap_or(MAX_LANES - 1);
         let low_bits = |hash: u64| u16::try_from(hash & 0xffff).unwrap_or_default();
-        self.lines.push((position, scan.prefix.chunks.iter().map(|chunk| low_bits(chunk.hash)).collect(), place));
+        self.lines.push((position, scan.prefix.chunks.iter().map(|chunk| low_bits(chunk.hash)).collect(), span));
         Ok(())
     }
 
@@ -182,14 +193,25 @@ impl LinePlanner<'_> {
 }
 
 pub fn parse(text: &[u8]) -> Result<InputLine<'_>, InputMistake> {
-    let malformed = |problem: &str| InputMistake::new("invalid_json_line", None, problem);
-    let text =
-        str::from_utf8(text).map_err(|_| malformed("the line is not UTF-8; save the file as JSON Lines in UTF-8"))?;
+    const SHAPE: &str = "each line must be one JSON object on one line, with `custom_id`, `method`, `url` and `body`";
+    let malformed = |problem: String| InputMistake::new("invalid_json_line", None, problem);
+    let text = str::from_utf8(text)
+        .map_err(|_| malformed("the line is not UTF-8; the file must be JSON Lines, and not compressed".to_owned()))?;
     if !text.trim_start().starts_with('{') {
-        return Err(malformed("each line must be one JSON object, with `custom_id`, `method`, `url` and `body`"));
+        return Err(malformed(SHAPE.to_owned()));
     }
-    serde_json::from_str(text)
-        .map_err(|error| malformed(&format!("{:.200}", error.to_string().replace(" at line 1 column", " at column"))))
+    let LineMembers { custom_id, method, url, body } = serde_json::from_str(text).map_err(|error| {
+        if error.is_eof() {
+            return malformed(format!("the object does not end; {SHAPE}"));
+        }
+        let near = &text[text.floor_char_boundary(error.column().saturating_sub(1))..];
+        malformed(format!("it is not JSON at column {}, near `{near:.20}`; {SHAPE}", error.column()))
+    })?;
+    match (custom_id, body) {
+        (Value::String(custom_id), Some(body)) => Ok(InputLine { custom_id, method, url, body }),
+        (Value::Null, _) | (_, None) => Err(malformed(SHAPE.to_owned())),
+        _ => Err(InputMistake::new("invalid_custom_id", Some("custom_id"), "`custom_id` must be a string, in quotes")),
+    }
 }
 
 /// If `input` begins with the byte-order mark of UTF-16, as PowerShell writes, passes `write` its text in UTF-8 and returns

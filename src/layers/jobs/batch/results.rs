@@ -15,11 +15,13 @@ use http::StatusCode;
 use serde::de::IgnoredAny;
 use serde_json::{Value, json};
 
-use super::input::LinePlace;
+use super::input::LineSpan;
 use crate::{
     call::error::Error,
     layers::jobs::storage::{Appender, JobStorage, Part, SizeLimit},
 };
+
+const PIECE_BYTES: usize = 64 << 10;
 
 /// One line of either file.
 pub struct LineResult {
@@ -39,7 +41,7 @@ impl ResultIds {
     /// The result of a request that was answered, with any status.
     pub fn response(
         &self,
-        (line, custom_id): (LinePlace, &str),
+        (line, custom_id): (LineSpan, &str),
         status: StatusCode,
         request_id: &str,
         body: &[u8],
@@ -60,13 +62,13 @@ impl ResultIds {
     }
 
     /// The result of a request that has no answer.
-    pub fn error(&self, (line, custom_id): (LinePlace, &str), code: &str, message: &str) -> LineResult {
+    pub fn error(&self, (line, custom_id): (LineSpan, &str), code: &str, message: &str) -> LineResult {
         let mut text = self.start(line, custom_id);
         text.extend(format!("\"response\":null,\"error\":{}}}\n", json!({"code": code, "message": message})).bytes());
         LineResult { is_success: false, text }
     }
 
-    fn start(&self, LinePlace(offset, _): LinePlace, custom_id: &str) -> Vec<u8> {
+    fn start(&self, LineSpan { offset, .. }: LineSpan, custom_id: &str) -> Vec<u8> {
         format!("{}{offset}\",\"custom_id\":{},", self.0, json!(custom_id)).into_bytes()
     }
 
@@ -78,8 +80,10 @@ impl ResultIds {
     }
 }
 
-/// The output file, and then the error file.
-pub struct ResultFiles(pub [ResultFile; 2]);
+pub struct ResultFiles {
+    pub output: ResultFile,
+    pub errors: ResultFile,
+}
 
 pub struct ResultFile {
     /// The id that it has once the batch has ended.
@@ -97,31 +101,41 @@ impl ResultFiles {
             let file = storage.appender(&id, Part::Content, |file| read_done(file, &ids, &mut done))?;
             Ok::<_, Error>(ResultFile { id, file, lines: u32::try_from(done.len() - before).unwrap_or(u32::MAX) })
         };
-        Ok((Self([open("output")?, open("errors")?]), done))
+        Ok((Self { output: open("output")?, errors: open("errors")? }, done))
     }
 
     /// Writes `results`, and removes those that it has written.
     pub async fn append(&mut self, results: &mut Vec<LineResult>, limit: SizeLimit) -> Result<(), Error> {
-        for (file, is_success) in self.0.iter_mut().zip([true, false]) {
-            let texts: Vec<&[u8]> =
-                results.iter().filter(|it| it.is_success == is_success).map(|it| &*it.text).collect();
-            if !texts.is_empty() {
-                file.file.append(Bytes::from(texts.concat()), limit).await?;
-                file.lines += u32::try_from(texts.len()).unwrap_or_default();
-                results.retain(|result| result.is_success != is_success);
+        for (file, is_success) in [(&mut self.output, true), (&mut self.errors, false)] {
+            loop {
+                // A piece at a time, so that as many are written as there is room for.
+                let (mut piece, mut count) = (Vec::new(), 0);
+                for result in results.iter().filter(|result| result.is_success == is_success) {
+                    if piece.len() >= PIECE_BYTES {
+                        break;
+                    }
+                    piece.extend_from_slice(&result.text);
+                    count += 1;
+                }
+                if count == 0 {
+                    break;
+                }
+                file.file.append(Bytes::from(piece), limit).await?;
+                file.lines += count;
+                results.extract_if(.., |result| result.is_success == is_success).take(count as usize).for_each(drop);
             }
         }
         Ok(())
     }
 
     pub async fn sync(&self) -> Result<(), Error> {
-        self.0[0].file.sync().await?;
-        self.0[1].file.sync().await
+        self.output.file.sync().await?;
+        self.errors.file.sync().await
     }
 
     /// The lines that have completed, and those that have failed.
     pub fn counts(&self) -> [u32; 2] {
-        self.0.each_ref().map(|file| file.lines)
+        [self.output.lines, self.errors.lines]
     }
 }
 

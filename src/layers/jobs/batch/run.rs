@@ -13,10 +13,15 @@ use bytes::Bytes;
 use futures_util::{StreamExt, stream};
 use http_body_util::{BodyExt, Limited};
 use serde_json::json;
-use tokio::{select, sync::OwnedSemaphorePermit, task::JoinSet, time::Instant};
+use tokio::{
+    select,
+    sync::{OwnedMutexGuard, OwnedSemaphorePermit},
+    task::JoinSet,
+    time::Instant,
+};
 
 use super::{
-    input::{self, InputMistake, LineOrder, LinePlace},
+    input::{self, InputMistake, LineOrder, LineSpan},
     results::{LineResult, ResultFiles, ResultIds},
     set_status,
 };
@@ -65,13 +70,20 @@ async fn run_from(
     client: &JobClient,
 ) -> Result<RunOutcome, Error> {
     if record.object["in_progress_at"].is_null() {
-        if let Some(early) = job.early_end() {
-            return end(jobs, job, status_of(early), None, Vec::new()).await;
-        }
-        match validate(jobs, job, &record).await? {
+        let turn = select! {
+        biased;
+        early = job.until_early_end() => return end(jobs, job, status_of(early), None, Vec::new()).await,
+        () = jobs.drain.reaches(Stage::Leaving) => return Ok(RunOutcome::Suspended),
+        turn = jobs.validating.clone().lock_owned() => turn,
+        };
+        match validate(jobs, job, &record, turn).await? {
             Ok(started) => record = started,
             Err(mistakes) => return end(jobs, job, "failed", None, mistakes).await,
         }
+    }
+    let turn = jobs.turn(job).await;
+    if turn.is_none() && job.early_end().is_none() {
+        return Ok(RunOutcome::Suspended);
     }
     let (storage, id) = (jobs.storage.clone(), job.id.clone());
     let paths = [storage.path(&id, Part::Transcoded), storage.path(text_of(&record, "input_file_id"), Part::Content)];
@@ -99,13 +111,14 @@ async fn validate(
     jobs: &Jobs,
     job: &OpenJob,
     record: &JobRecord,
+    turn: OwnedMutexGuard<()>,
 ) -> Result<Result<JobRecord, Vec<InputMistake>>, Error> {
-    let turn = jobs.validating.clone().lock_owned().await;
     let (storage, id, endpoint) = (jobs.storage.clone(), job.id.clone(), text_of(record, "endpoint").to_owned());
     let (path, max_body) =
         (storage.path(text_of(record, "input_file_id"), Part::Content), jobs.policy.lock().server.max_body.0);
     let limit = SizeLimit::for_results(&jobs.config());
     let planned = blocking(move || {
+        let _turn = turn;
         let (mut input, mut copy) = (File::open(path)?, storage.appender(&id, Part::Transcoded, |_| Ok(0))?);
         if input::transcode(&input, |text| copy.append_now(text, limit))? {
             input = File::open(storage.path(&id, Part::Transcoded))?;
@@ -114,7 +127,7 @@ async fn validate(
             storage.remove(&id, &[Part::Transcoded])?;
             input.rewind()?;
         }
-        Ok((input::plan(BufReader::with_capacity(1 << 18, input), &endpoint, max_body)?, turn).0)
+        Ok(input::plan(BufReader::with_capacity(1 << 18, input), &endpoint, max_body)?)
     });
     let plan = match planned.await? {
         Ok(plan) => plan,
@@ -145,10 +158,11 @@ async fn end(
     let (shared, id) = (jobs.clone(), job.id.clone());
     let ended = jobs.storage.exclusively(move |storage| {
         let (mut record, mut files) = (storage.record(&id)?, Vec::new());
+        let bytes_before = record.stored_bytes();
         let results =
             results.map_or_else(|| ResultFiles::open(&shared.storage, &id).map(|(results, _)| results), Ok)?;
-        for (result, (member, count)) in
-            results.0.into_iter().zip([("output_file_id", "completed"), ("error_file_id", "failed")])
+        for (result, member, count) in
+            [(results.output, "output_file_id", "completed"), (results.errors, "error_file_id", "failed")]
         {
             record.object["request_counts"][count] = result.lines.into();
             if result.lines == 0 {
@@ -175,7 +189,9 @@ async fn end(
         }
         set_status(&mut record, status);
         shared.close(&mut record, &files)?;
-        storage.count_records(files.len());
+        storage.count_records(
+            files.iter().chain([&record]).map(JobRecord::stored_bytes).sum::<u64>().saturating_sub(bytes_before),
+        );
         // What is left is deleted with the record.
         drop(storage.remove(&id, &[Part::Plan, Part::Transcoded]));
         Ok(RunOutcome::Ended)
@@ -205,10 +221,10 @@ impl RunningBatch<'_> {
     ) -> Result<Option<EarlyEnd>, Error> {
         let (jobs, job) = (self.jobs, self.job);
         let lanes = plan.iter().map(|lines| {
-            let lines: Vec<_> = lines.iter().copied().filter(|line| !self.done.contains(&line.0)).collect();
+            let lines: Vec<_> = lines.iter().copied().filter(|line| !self.done.contains(&line.offset)).collect();
             stream::unfold((lines.into_iter(), Lane::new(client, jobs, job, endpoint)), async |(mut lines, lane)| {
                 let line = lines.next()?;
-                Some(((lane.clone(), line, lane.place_for(line.1 as usize).await?), (lines, lane)))
+                Some(((lane.clone(), line, lane.place_for(line.length as usize).await?), (lines, lane)))
             })
             .boxed()
         });
@@ -216,41 +232,43 @@ impl RunningBatch<'_> {
             stream::select_all(lanes.collect::<Vec<_>>()).take_until(jobs.drain.reaches(Stage::Leaving)).boxed();
         let (mut tasks, mut has_more, mut next_checkpoint) =
             (JoinSet::new(), true, Instant::now() + CHECKPOINT_INTERVAL);
-        let (mut early_end, mut early) = (Box::pin(job.until_early_end()), None);
+        let (mut early_end, mut early, mut unreadable) = (Box::pin(job.until_early_end()), None, None);
         while has_more || !tasks.is_empty() {
             select! {
-                biased;
-                end = &mut early_end, if early.is_none() && self.done.len() < self.total => {
-                    (early, has_more) = (Some(end), false);
-                    tasks.abort_all();
-                }
-                next = ready.next(), if has_more && tasks.len() < MAX_IN_FLIGHT => match next {
-                    Some((sender, line, place)) => drop(tasks.spawn(self.source.clone().run_line(sender, line, place))),
-                    None => has_more = false,
-                },
-                Some(first) = tasks.join_next() => {
-                    let mut finished = Vec::new();
-                    for joined in [first].into_iter().chain(std::iter::from_fn(|| tasks.try_join_next())) {
-                        match joined {
-                            Ok(result) => finished.extend(result?),
-                            Err(failure) if failure.is_panic() => std::panic::resume_unwind(failure.into_panic()),
-                            Err(_aborted) => {}
+                            biased;
+                            end = &mut early_end, if early.is_none() && self.done.len() < self.total => {
+                                (early, has_more) = (Some(end), false);
+                                tasks.abort_all();
+                            }
+                            next = ready.next(), if has_more && tasks.len() < MAX_IN_FLIGHT => match next {
+                                Some((sender, line, place)) => drop(tasks.spawn(self.source.clone().run_line(sender, line, place))),
+                                None => has_more = false,
+                            },
+                            Some(first) = tasks.join_next() => {
+                                let mut finished = Vec::new();
+                                for joined in [first].into_iter().chain(std::iter::from_fn(|| tasks.try_join_next())) {
+                                    match joined {
+                                        Ok(Ok(result)) => finished.extend(result),
+            // The lines that are under way are still worth finishing.
+            Ok(Err(error)) => (unreadable, has_more) = (Some(error), false),
+                                        Err(failure) if failure.is_panic() => std::panic::resume_unwind(failure.into_panic()),
+                                        Err(_aborted) => {}
+                                    }
+                                }
+                                self.save(finished).await?;
+                            }
                         }
-                    }
-                    self.save(finished).await?;
-                }
-            }
             if next_checkpoint <= Instant::now() {
                 // The next write reports a disk that has failed.
                 drop(self.checkpoint().await);
                 next_checkpoint = Instant::now() + CHECKPOINT_INTERVAL;
             }
         }
-        Ok(early)
+        unreadable.map_or(Ok(early), Err)
     }
 
     /// Waits for room if need be, since the results have been paid for.
-    async fn save(&mut self, finished: Vec<(LinePlace, LineResult)>) -> Result<(), Error> {
+    async fn save(&mut self, finished: Vec<(LineSpan, LineResult)>) -> Result<(), Error> {
         let ((lines, mut results), before): ((Vec<_>, Vec<_>), _) =
             (finished.into_iter().unzip(), self.results.counts());
         loop {
@@ -262,10 +280,13 @@ impl RunningBatch<'_> {
             match self.results.append(&mut results, limit).await {
                 Ok(()) => break,
                 Err(error) if self.jobs.drain.stage() > Stage::Serving => return Err(error),
-                Err(error) => self.jobs.wait_for_disk(self.job, &error).await,
+                Err(error) => {
+                    self.publish_counts();
+                    self.jobs.wait_for_disk(self.job, &error).await;
+                }
             }
         }
-        self.done.extend(lines.iter().map(|line| line.0));
+        self.done.extend(lines.iter().map(|line| line.offset));
         let [completed, failed] = self.results.counts();
         self.jobs.counters.count_lines(self.job.origin.tenant_label(), completed - before[0], failed - before[1]);
         self.publish_counts();
@@ -291,8 +312,9 @@ impl RunningBatch<'_> {
                 ("batch_expired", "the batch's `completion_window` ended before this line was answered")
             }
         };
-        let mut rest: Vec<_> = plan.iter().flatten().copied().filter(|line| !self.done.contains(&line.0)).collect();
-        rest.sort_unstable_by_key(|line| line.0);
+        let mut rest: Vec<_> =
+            plan.iter().flatten().copied().filter(|line| !self.done.contains(&line.offset)).collect();
+        rest.sort_unstable_by_key(|line| line.offset);
         for lines in rest.chunks(UNRUN_LINES_PER_WRITE) {
             let (source, lines) = (self.source.clone(), lines.to_vec());
             let result = move |line| Ok((line, source.ids.error((line, &source.read(line)?.0), code, message)));
@@ -310,21 +332,21 @@ struct LineSource {
 
 impl LineSource {
     /// A line's `custom_id` and its body. It blocks.
-    fn read(&self, LinePlace(offset, length): LinePlace) -> Result<(String, Bytes), Error> {
+    fn read(&self, LineSpan { offset, length }: LineSpan) -> Result<(String, Bytes), Error> {
         let mut text = vec![0; length as usize];
         self.input.read_exact_at(&mut text, offset.into())?;
         let text = Bytes::from(text);
         let line = input::parse(&text).map_err(|_| damaged())?;
-        Ok((line.custom_id.into_owned(), text.slice_ref(line.body.get().as_bytes())))
+        Ok((line.custom_id, text.slice_ref(line.body.get().as_bytes())))
     }
 
     /// `None` if a drain stopped it.
     async fn run_line(
         self,
         sender: Arc<Lane>,
-        line: LinePlace,
+        line: LineSpan,
         place: OwnedSemaphorePermit,
-    ) -> Result<Option<(LinePlace, LineResult)>, Error> {
+    ) -> Result<Option<(LineSpan, LineResult)>, Error> {
         let custom_id = std::sync::OnceLock::new();
         let load = || {
             let (source, custom_id) = (self.clone(), &custom_id);
@@ -334,7 +356,7 @@ impl LineSource {
                 Ok(body)
             }
         };
-        let Some(answered) = sender.send(place, line.1 as usize, load).await? else { return Ok(None) };
+        let Some(answered) = sender.send(place, line.length as usize, load).await? else { return Ok(None) };
         let (custom_id, (head, body)) = (custom_id.into_inner().unwrap_or_default(), answered.reply.into_parts());
         let result = match Limited::new(body, MAX_ANSWER_BYTES).collect().await.map(http_body_util::Collected::to_bytes)
         {

@@ -31,6 +31,10 @@ const MAX_ANSWER_BYTES: usize = 32 << 20;
 const LAST_EVENTS: [&str; 4] = ["response.completed", "response.incomplete", "response.failed", "response.cancelled"];
 
 pub async fn run(jobs: &Arc<Jobs>, job: &Arc<OpenJob>, client: &JobClient) -> Result<RunOutcome, Error> {
+    let turn = jobs.turn(job).await;
+    if turn.is_none() && job.early_end().is_none() {
+        return Ok(RunOutcome::Suspended);
+    }
     let id = job.id.clone();
     let record = jobs.storage.exclusively(move |storage| storage.record(&id)).await?;
     let mut generation = Generation { jobs, job, record, log: None };
@@ -42,6 +46,8 @@ pub async fn run(jobs: &Arc<Jobs>, job: &Arc<OpenJob>, client: &JobClient) -> Re
     let answer = match generated {
         Ok(Ok(Some(answer))) => answer,
         Ok(Ok(None)) => return Ok(RunOutcome::Suspended),
+        // The disk is at fault, and the runner waits for it.
+        Ok(Err(error)) if matches!(error.code, Code::StorageFull | Code::Internal) => return Err(error),
         // Running it again would be paid for again, and fail in the same way.
         Ok(Err(error)) => generation.failed(error.code.name(), &error.message),
         Err(EarlyEnd::Expired) => generation.failed("expired", "the response had not ended after 24 hours"),
@@ -94,7 +100,7 @@ impl Generation<'_> {
         self.record.object["status"] = "in_progress".into();
         if let Some(first) = &mut first_event {
             let log = self.log.insert(EventLog::open(self.jobs, self.job).await?);
-            if log.next > *first + OPENING_EVENTS {
+            if log.next > *first + if *first == 0 { OPENING_EVENTS } else { 1 } {
                 *first = log.next;
                 let created = json!({"type": "response.created", "sequence_number": 0, "response": self.record.object});
                 log.append(self.job, &mut [created], SizeLimit::NONE).await?;
@@ -174,7 +180,7 @@ impl Generation<'_> {
             }
         }
         if let Some(log) = self.log.as_mut().filter(|_| !events.is_empty()) {
-            log.append(self.job, &mut events, SizeLimit::for_results(&self.jobs.config())).await?;
+            log.append(self.job, &mut events, SizeLimit::NONE).await?;
         }
         Ok(answer)
     }
@@ -202,12 +208,14 @@ impl Generation<'_> {
     async fn end(&mut self, mut answer: Value) -> Result<(), Error> {
         let (jobs, job) = (self.jobs, self.job);
         let known = LAST_EVENTS.into_iter().find(|kind| answer["status"] == kind["response.".len()..]);
-        let kind = known.unwrap_or(LAST_EVENTS[0]);
-        let engine_id =
-            answer["id"].as_str().filter(|id| *id != &*job.id && LAST_EVENTS[..2].contains(&kind)).map(str::to_owned);
+        let kind = known.unwrap_or("response.completed");
+        let engine_id = answer["id"]
+            .as_str()
+            .filter(|id| *id != &*job.id && matches!(kind, "response.completed" | "response.incomplete"))
+            .map(str::to_owned);
         self.adopt(&mut answer);
         answer["status"] = kind["response.".len()..].into();
-        if kind == LAST_EVENTS[0] {
+        if kind == "response.completed" {
             answer["completed_at"] = now().into();
         }
         if let Some(log) = &self.log {

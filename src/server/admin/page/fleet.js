@@ -87,10 +87,10 @@ export function caches({ cache, pools }) {
 /** @type {(status: any, view: {tenant?: string}) => Element | null} */
 export function batches({ batches }, view) {
   if (!batches) return null;
-  const state = (batch) => (!batch.running ? "waiting its turn" : batch.waiting_for ? flagged(true, batch.waiting_for) : batch.total ? "running" : "validating");
+  const state = (batch) => (batch.waiting_for ? "waiting" : batch.running ? "running" : batch.total ? "waiting its turn" : "validating");
   const rows = batches.open.filter((batch) => !view.tenant || batch.tenant === view.tenant).map((batch) => [
-    [batch.id, batch.tenant].filter(Boolean).join(" / "),
-    [h("progress", { max: batch.total || 1, value: batch.completed + batch.failed }), ` ${percent(batch.completed + batch.failed, batch.total)}`],
+    [[batch.id, batch.tenant].filter(Boolean).join(" / "), batch.waiting_for && note(batch.waiting_for.replaceAll("`", ""))],
+    [h("progress", { max: batch.total || 1, value: batch.completed + batch.failed }), `\u00a0${percent(batch.completed + batch.failed, batch.total)}`],
     number(batch.total),
     flagged(batch.failed > 0, number(batch.failed)),
     state(batch),
