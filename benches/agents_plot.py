@@ -1,6 +1,6 @@
 """Plots the CSV that `cargo bench --bench agents` prints. It needs matplotlib.
 
-python3 benches/agents_plot.py agents.csv docs/agents.png
+python3 benches/agents_plot.py agents.csv docs/design/agents.png
 """
 
 import csv

@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=schema.json
-# One gateway for interactive traffic and for nightly batches, which take what the former leaves. See docs/batches.md.
+# One gateway for interactive traffic and for nightly batches, which take what the former leaves. See docs/reference/batches.md.
 version: 1
 server:
   listen: 0.0.0.0:8080

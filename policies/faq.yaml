@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=schema.json
-# A help desk that is asked the same things all day. See docs/caching.md.
+# A help desk that is asked the same things all day. See docs/reference/caching.md.
 version: 1
 server:
   listen: 0.0.0.0:8080

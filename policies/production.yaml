@@ -1,6 +1,6 @@
 # yaml-language-server: $schema=schema.json
 # A gateway for many teams, on Kubernetes: identity, budgets, chargeback, routes, and overflow to a provider.
-# The prices are examples. See docs/identity.md, docs/budgets.md, docs/usage.md and docs/providers.md.
+# The prices are examples. See docs/reference/identity.md, docs/reference/budgets.md, docs/reference/usage.md and docs/reference/providers.md.
 version: 1
 include: teams/*.yaml
 server:

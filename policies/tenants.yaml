@@ -1,5 +1,5 @@
 # yaml-language-server: $schema=schema.json
-# One fleet shared by several teams. See docs/admission.md.
+# One fleet shared by several teams. See docs/reference/admission.md.
 version: 1
 server:
   listen: 0.0.0.0:8080

@@ -72,7 +72,7 @@ pub use self::{
 };
 use self::{certificates::TlsLoader, error::ConfigError, include::Includes, yaml::YamlNode};
 
-/// A validated policy. See `docs/policy.md` for the keys.
+/// A validated policy. See `docs/reference/policy.md` for the keys.
 ///
 /// ```
 /// use sluicegate::Policy;

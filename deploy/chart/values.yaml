@@ -11,7 +11,7 @@ replicas: 2
 # "[::]" in an IPv6 cluster.
 listenHost: 0.0.0.0
 
-# See docs/policy.md. The chart sets the ports. With no `pools`, it discovers the Service `engines` in its own namespace.
+# See docs/reference/policy.md. The chart sets the ports. With no `pools`, it discovers the Service `engines` in its own namespace.
 policy: {}
 
 # A Secret whose keys become variables for the policy, and files in /var/run/sluicegate.

@@ -85,7 +85,7 @@ def test_the_disaggregated_examples_policy_finds_its_services():
 
 
 def recipe_with(word):
-    manual = (DEPLOY.parent / "docs/kubernetes.md").read_text()
+    manual = (DEPLOY.parent / "docs/reference/kubernetes.md").read_text()
     return next(block for block in manual.split("```") if word in block).removeprefix("yaml")
 
 

@@ -1,4 +1,4 @@
-//! The rules of `docs/architecture.md` that the compiler does not enforce, checked on the syntax of `src/`.
+//! The rules of `docs/design/architecture.md` that the compiler does not enforce, checked on the syntax of `src/`.
 
 use std::{
     collections::{BTreeMap, BTreeSet},

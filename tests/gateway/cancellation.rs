@@ -311,7 +311,7 @@ impl Sweep {
         finished
     }
 
-    /// What `docs/admission.md` lets the request pay, given what its caller `received` and the engines' `calls`.
+    /// What `docs/reference/admission.md` lets the request pay, given what its caller `received` and the engines' `calls`.
     fn fair_charges(&self, is_complete: bool, received: &str, calls: usize, all_calls: usize) -> Vec<u32> {
         let seen = u32::try_from(received.matches("\"content\"").count()).unwrap();
         if is_complete || received.contains("\"finish_reason\":\"stop\"") {

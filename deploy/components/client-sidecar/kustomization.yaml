@@ -1,4 +1,4 @@
-# Gives the application in each Deployment and StatefulSet a gateway on loopback. See docs/kubernetes.md.
+# Gives the application in each Deployment and StatefulSet a gateway on loopback. See docs/reference/kubernetes.md.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources: [rbac.yaml]

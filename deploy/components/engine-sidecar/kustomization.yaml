@@ -1,4 +1,4 @@
-# Puts Sluicegate in front of the model server in each Deployment and StatefulSet. See docs/kubernetes.md.
+# Puts Sluicegate in front of the model server in each Deployment and StatefulSet. See docs/reference/kubernetes.md.
 apiVersion: kustomize.config.k8s.io/v1alpha1
 kind: Component
 resources: [service.yaml, engine-hook.yaml]

@@ -167,22 +167,22 @@ impl LinePlanner<'_> {
                 format!("`url` is {:.80}, and the batch's `endpoint` is \"{}\"", line.url.to_string(), self.endpoint),
             );
         }
-        let scan = request::scan(Route::of(&Method::POST, self.endpoint), "", line.body.get().as_bytes())
+        let body = request::scan(Route::of(&Method::POST, self.endpoint), "", line.body.get().as_bytes())
             .map_err(|problem| InputMistake::new("invalid_body", Some("body"), format!("{problem:.200}")))?;
-        if scan.stream || scan.is_background {
+        if body.stream || body.is_background {
             return mistake(
                 "invalid_body",
                 "body",
                 "a line of a batch may not have `stream` or `background`".to_owned(),
             );
         }
-        let model = scan.model.map(|model| model.name);
+        let model = body.model.map(|model| model.name);
         if !self.models.contains(&model) && self.models.len() < MAX_LANES {
             self.models.push(model.clone());
         }
         let position = self.models.iter().position(|known| *known == model).unwrap_or(MAX_LANES - 1);
         let low_bits = |hash: u64| u16::try_from(hash & 0xffff).unwrap_or_default();
-        self.lines.push((position, scan.prefix.chunks.iter().map(|chunk| low_bits(chunk.hash)).collect(), span));
+        self.lines.push((position, body.prefix.chunks.iter().map(|chunk| low_bits(chunk.hash)).collect(), span));
         Ok(())
     }
 

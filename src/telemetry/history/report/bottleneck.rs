@@ -1,4 +1,4 @@
-//! Diagnoses the bottleneck from recent requests. `docs/page.md` lists the rules.
+//! Diagnoses the bottleneck from recent requests. `docs/reference/page.md` lists the rules.
 
 use serde::Serialize;
 
