@@ -2,12 +2,13 @@
 
 import json
 import os
-from contextlib import ExitStack
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from typing import Any
 
 import yaml
-from parts import PARTS, Authority, Program, eventually, run
+from parts import PARTS, SLUICEGATE, Authority, Program, eventually, run
 
 BIN = PARTS / "k8s/bin"
 DEPLOY = Path(__file__).parents[2] / "deploy"
@@ -92,6 +93,42 @@ class Cluster(ExitStack):
 
     def get(self, namespace: str, what: str) -> Manifest:
         return json.loads(self.kubectl(f"-n {namespace} get {what} -o json"))
+
+    def admit(self, namespace: str, template: Manifest, name: str = "it") -> Manifest:
+        """The spec of the Pod that a controller would make of a template."""
+        if not self.kubectl(f"-n {namespace} get serviceaccount default --ignore-not-found"):
+            self.kubectl(f"-n {namespace} create serviceaccount default")
+        self.apply(namespace, {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": template["spec"]})
+        return self.get(namespace, f"pod/{name}")["spec"]
+
+    def admit_pod(self, namespace: str, workload: Manifest) -> Manifest:
+        """The same for a workload that has been applied."""
+        stored = self.get(namespace, f"{workload['kind']}/{workload['metadata']['name']}")
+        return self.admit(namespace, stored["spec"]["template"])
+
+
+@contextmanager
+def api_server(folder: Path) -> Iterator[Cluster]:
+    """A cluster with no controllers and no node."""
+    with Cluster(folder) as cluster:
+        cluster.start_etcd()
+        cluster.start_api()
+        yield cluster
+
+
+def example(name: str) -> list[Manifest]:
+    return list(yaml.safe_load_all((DEPLOY / "examples" / name).read_text()))
+
+
+def recipe_with(word: str) -> str:
+    """The first code block of the Kubernetes reference that has `word`."""
+    manual = (DEPLOY.parent / "docs/reference/kubernetes.md").read_text()
+    return next(block for block in manual.split("```")[1::2] if word in block).removeprefix("yaml")
+
+
+def check(folder: Path, config_map: Manifest, *flags: str) -> None:
+    (folder / "shipped.yaml").write_text(config_map["data"]["policy.yaml"])
+    assert ": ok" in run(SLUICEGATE, "check", *flags, folder / "shipped.yaml")
 
 
 def kustomize(folder: Path) -> list[Manifest]:

@@ -117,6 +117,30 @@ def test_an_edit_of_the_config_map_takes_effect_without_a_restart(cluster, app):
     assert pods(cluster, "app=app")[name]["initContainerStatuses"] == before["initContainerStatuses"]
 
 
+@pytest.mark.parametrize(
+    ("component", "script"),
+    [
+        ("client-sidecar", '/busybox wget -qO- --post-data "$QUESTION" http://127.0.0.1:8780/v1/chat/completions'),
+        ("engine-sidecar", "/busybox wget -qO- http://127.0.0.1:8081/livez"),
+    ],
+    ids=["client", "engine"],
+)
+def test_a_job_reaches_its_sidecar_and_completes(cluster, tmp_path, component, script):
+    question = {"name": "QUESTION", "value": json.dumps(QUESTION | {"max_tokens": 5})}
+    template = workload("app", image="localhost/busybox:1", args=[script], env=[question])["spec"]["template"]
+    template["spec"]["restartPolicy"] = "Never"
+    job = {"apiVersion": "batch/v1", "kind": "Job", "metadata": {"name": "once"}}
+    job["spec"] = {"backoffLimit": 0, "template": template}
+    cluster.apply("llm", *overlay(tmp_path, component, job, images=IMAGES))
+    try:
+        # This is far below the engine sidecar's grace period, which a Job must not have to wait out.
+        cluster.kubectl("-n llm wait job/once --for condition=Complete --timeout 60s")
+        [status] = pods(cluster, "job-name=once").values()
+        assert status["initContainerStatuses"][0]["state"]["terminated"]["exitCode"] == 0
+    finally:
+        cluster.kubectl("-n llm delete job/once --cascade=foreground")
+
+
 def test_the_chart_runs_the_image_with_the_model_and_restarts_under_load(cluster):
     values = {"image": {"repository": "localhost/with-model", "tag": "1"}, "resources": {"requests": {"cpu": "50m"}}}
     values["policy"] = {"cache": {"semantic": {"mode": "shadow"}}}

@@ -1,3 +1,5 @@
+# Keep the two comments that hold JSON: kustomize reads them. Without them, it would replace the init containers and
+# volumes of a CronJob or a LeaderWorkerSet, since it has no schema for this path in those kinds.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -9,7 +11,7 @@ spec:
     spec:
       # This older field gives way to serviceAccountName, so an application that has its own account keeps it.
       serviceAccount: sluicegate-client
-      initContainers:
+      initContainers: # {"type": "array", "x-kubernetes-patch-strategy": "merge", "x-kubernetes-patch-merge-key": "name"}
         # It has no preStop, since it must serve until the application has exited. Only then does it get SIGTERM.
         - name: sluicegate
           image: sluicegate
@@ -42,7 +44,7 @@ spec:
             - {name: sluicegate-policy, mountPath: /etc/sluicegate, readOnly: true}
             - {name: sluicegate-secret, mountPath: /var/run/sluicegate, readOnly: true}
             - {name: sluicegate-token, mountPath: /var/run/secrets/kubernetes.io/serviceaccount, readOnly: true}
-      volumes:
+      volumes: # {"type": "array", "x-kubernetes-patch-strategy": "merge", "x-kubernetes-patch-merge-key": "name"}
         - name: sluicegate-policy
           configMap: {name: sluicegate-client}
         - name: sluicegate-secret

@@ -1,3 +1,5 @@
+# Keep the two comments that hold JSON: kustomize reads them. Without them, it would replace the init containers and
+# volumes of a CronJob or a LeaderWorkerSet, since it has no schema for this path in those kinds.
 apiVersion: apps/v1
 kind: Deployment
 metadata:
@@ -7,11 +9,9 @@ spec:
     metadata:
       labels: {sluicegate/position: engine, sluicegate/fleet: engines}
     spec:
-      # server.drain_timeout, and 30 s for the engine to stop.
-      terminationGracePeriodSeconds: 330
       # A Service named vllm would set VLLM_PORT, with which vLLM does not start.
       enableServiceLinks: false
-      initContainers:
+      initContainers: # {"type": "array", "x-kubernetes-patch-strategy": "merge", "x-kubernetes-patch-merge-key": "name"}
         - name: sluicegate
           image: sluicegate
           restartPolicy: Always
@@ -50,7 +50,7 @@ spec:
           volumeMounts:
             - {name: sluicegate-policy, mountPath: /etc/sluicegate, readOnly: true}
             - {name: sluicegate-secret, mountPath: /var/run/sluicegate, readOnly: true}
-      volumes:
+      volumes: # {"type": "array", "x-kubernetes-patch-strategy": "merge", "x-kubernetes-patch-merge-key": "name"}
         - name: sluicegate-policy
           configMap: {name: sluicegate-engine}
         - name: sluicegate-secret
