@@ -1,4 +1,4 @@
-"""The manifests and discovery, against a real API server."""
+"""The examples, discovery and ServiceAccount tokens, against a real API server."""
 
 import base64
 import json
@@ -7,38 +7,17 @@ import time
 import openai
 import pytest
 import yaml
-from cluster import DEPLOY, Cluster, kustomize, only, overlay
-from parts import SLUICEGATE, Engine, Gateway, eventually, run
+from cluster import DEPLOY, api_server, check, example, kustomize, only
+from parts import Engine, Gateway, eventually, run
 
 pytestmark = pytest.mark.kubernetes
 QUESTION = {"model": "simulated", "messages": [{"role": "user", "content": "hi"}], "max_tokens": 1}
 
 
 @pytest.fixture(scope="module")
-def cluster(folder):
-    with Cluster(folder) as cluster:
-        cluster.start_etcd()
-        cluster.start_api()
+def cluster(tmp_path_factory):
+    with api_server(tmp_path_factory.mktemp("cluster")) as cluster:
         yield cluster
-
-
-def example(name):
-    return list(yaml.safe_load_all((DEPLOY / "examples" / name).read_text()))
-
-
-def admit_pod(cluster, namespace, workload):
-    """Returns the Pod that a controller would make of it."""
-    template = cluster.get(namespace, f"{workload['kind']}/{workload['metadata']['name']}")["spec"]["template"]
-    account = template["spec"].get("serviceAccountName", "default")
-    if account == "default":
-        cluster.kubectl(f"-n {namespace} create serviceaccount default")
-    cluster.apply(namespace, {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "it"}, "spec": template["spec"]})
-    return cluster.get(namespace, "pod/it")["spec"]
-
-
-def check(folder, config_map):
-    (folder / "shipped.yaml").write_text(config_map["data"]["policy.yaml"])
-    assert ": ok" in run(SLUICEGATE, "check", folder / "shipped.yaml")
 
 
 def test_the_restricted_level_is_in_force(cluster):
@@ -58,21 +37,8 @@ def test_every_example_is_accepted(cluster, folder, name):
     namespace = cluster.namespace(name.removesuffix(".yaml"))
     cluster.apply(namespace, *manifests)
     deployment = next(manifest for manifest in manifests if manifest["kind"] == "Deployment")
-    if "initContainers" in admit_pod(cluster, namespace, deployment):
+    if "initContainers" in cluster.admit_pod(namespace, deployment):
         check(folder, only(manifests, "ConfigMap"))
-
-
-def test_the_engines_component_fits_a_stateful_set_and_spares_what_opts_out(cluster, tmp_path):
-    [engine], (jaeger, _) = example("vllm/deployment.yaml"), example("jaeger.yaml")
-    engine["kind"], started = "StatefulSet", {"exec": {"command": ["true"]}}
-    engine["spec"]["template"]["spec"]["containers"][0]["lifecycle"] = {"postStart": started, "preStop": started}
-    manifests = overlay(tmp_path, "engine-sidecar", engine, jaeger)
-    assert only(manifests, "Deployment")["spec"] == jaeger["spec"]
-    cluster.apply(cluster.namespace("stateful"), *manifests)
-    pod = admit_pod(cluster, "stateful", only(manifests, "StatefulSet"))
-    hooks = pod["containers"][0]["lifecycle"]
-    assert hooks["postStart"] == started and hooks["preStop"]["httpGet"]["path"] == "/drained"
-    assert pod["volumes"][0]["configMap"]["name"] == "sluicegate-engine"
 
 
 def test_the_disaggregated_examples_policy_finds_its_services():
@@ -82,67 +48,6 @@ def test_the_disaggregated_examples_policy_finds_its_services():
     pool = policy["pools"]["llama"]
     services = {manifest["metadata"]["name"] for manifest in manifests if manifest["kind"] == "Service"}
     assert {section["discover"]["kubernetes"]["service"] for section in (pool, pool["prefill"])} == services
-
-
-def recipe_with(word):
-    manual = (DEPLOY.parent / "docs/reference/kubernetes.md").read_text()
-    return next(block for block in manual.split("```") if word in block).removeprefix("yaml")
-
-
-def test_the_manuals_recipe_replaces_the_policy(tmp_path):
-    overlay(tmp_path / "base", "engine-sidecar", *example("vllm/deployment.yaml"))
-    (tmp_path / "mine").mkdir()
-    (tmp_path / "mine/kustomization.yaml").write_text(recipe_with("configMapGenerator"))
-    (tmp_path / "mine/policy.yaml").write_text("mine")
-    config_map = only(kustomize(tmp_path / "mine"), "ConfigMap")
-    assert (config_map["metadata"]["name"], config_map["data"]) == ("sluicegate-engine", {"policy.yaml": "mine"})
-
-
-def test_the_manuals_recipe_keeps_a_second_model_apart(tmp_path):
-    recipe = yaml.safe_load(recipe_with("nameSuffix:"))
-    fleets = [overlay(tmp_path, "engine-sidecar", *example("vllm/deployment.yaml"), **more) for more in ({}, recipe)]
-    selectors = [only(fleet, "Service")["spec"]["selector"].items() for fleet in fleets]
-    pods = [only(fleet, "Deployment")["spec"]["template"] for fleet in fleets]
-    selected = [[selector <= pod["metadata"]["labels"].items() for pod in pods] for selector in selectors]
-    assert selected == [[True, False], [False, True]]
-    assert pods[1]["spec"]["volumes"][0]["configMap"]["name"] == only(fleets[1], "ConfigMap")["metadata"]["name"]
-
-
-@pytest.mark.parametrize("own", [None, "mine"])
-def test_an_application_keeps_its_own_account_or_else_gets_no_token(cluster, tmp_path, own):
-    [app], namespace = example("app/deployment.yaml"), cluster.namespace(f"account-{own}".lower())
-    if own:
-        cluster.kubectl(f"-n {namespace} create serviceaccount {own}")
-        app["spec"]["template"]["spec"]["serviceAccountName"] = own
-    manifests = overlay(tmp_path, "client-sidecar", app, namePrefix="shop-")
-    cluster.apply(namespace, *manifests)
-    pod = admit_pod(cluster, namespace, only(manifests, "Deployment"))
-    assert pod["serviceAccountName"] == (own or "shop-sluicegate-client")
-    assert ("volumeMounts" in pod["containers"][0]) == bool(own)
-
-
-@pytest.mark.parametrize(
-    ("name", "pools", "allowed"),
-    [
-        ("plain", {}, ["plain"]),
-        ("listed", {"a": {"backends": "gpu-1:8000", "queue": {"max_bytes": 100_000_000}}}, []),
-        ("across", {"a": {"discover": {"kubernetes": {"service": "a", "namespace": "default"}}}}, ["default"]),
-        (
-            "split",
-            {"a": {"backends": "gpu-1:8000", "prefill": {"discover": {"kubernetes": {"service": "a"}}}}},
-            ["split"],
-        ),
-    ],
-)
-def test_the_chart_installs_with_no_more_rights_than_its_policy_needs(cluster, folder, name, pools, allowed):
-    values = {"policy": {"pools": pools}, "secretName": "keys", "podLabels": {"a": "b"}} if pools else {}
-    cluster.helm("lint --strict", values)
-    cluster.helm(f"install -n {cluster.namespace(name)} sluicegate", values)
-    admit_pod(cluster, name, cluster.get(name, "deployment/sluicegate"))
-    check(folder, cluster.get(name, "configmap/sluicegate"))
-    account = f"--as system:serviceaccount:{name}:sluicegate"
-    rights = {place: cluster.kubectl(f"-n {place} auth can-i --list {account}") for place in (name, "default")}
-    assert [place for place, listed in rights.items() if "endpointslices" in listed] == allowed
 
 
 def endpoint_slice(name, *endpoints):
@@ -248,7 +153,7 @@ def test_a_service_accounts_token_names_its_tenant(cluster, tmp_path):
         "automountServiceAccountToken"
     ]
     cluster.apply(namespace, app)
-    admit_pod(cluster, namespace, app)
+    cluster.admit_pod(namespace, app)
 
     def projected(audience):
         """As the kubelet asks for a Pod's projected volume."""
@@ -273,19 +178,3 @@ def test_a_service_accounts_token_names_its_tenant(cluster, tmp_path):
             for wrong, cause in refused:
                 with pytest.raises(openai.AuthenticationError, match=cause):
                     gateway.openai(api_key=wrong).chat.completions.create(**QUESTION)
-
-
-def test_the_chart_gives_one_gateway_a_volume_for_batches(cluster, folder):
-    namespace, values = cluster.namespace("jobs"), yaml.safe_load(recipe_with("persistence:"))
-    for wrong, cause in [
-        ({"replicas": 2}, "set replicas to 1"),
-        ({"persistence": {"enabled": False}}, "need persistence"),
-    ]:
-        with pytest.raises(ChildProcessError, match=cause):
-            cluster.helm(f"install jobs -n {namespace}", values | wrong)
-    cluster.helm(f"install jobs -n {namespace}", values)
-    deployment = cluster.get(namespace, "deployment/jobs-sluicegate")
-    pod, claim = admit_pod(cluster, namespace, deployment), cluster.get(namespace, "pvc/jobs-sluicegate")
-    assert deployment["spec"]["strategy"] == {"type": "Recreate"}
-    assert {"name": "data", "persistentVolumeClaim": {"claimName": claim["metadata"]["name"]}} in pod["volumes"]
-    check(folder, cluster.get(namespace, "configmap/jobs-sluicegate"))

@@ -7,12 +7,16 @@ app.kubernetes.io/name: sluicegate
 app.kubernetes.io/instance: {{ .Release.Name | quote }}
 {{- end }}
 
+{{- define "sluicegate.labels" -}}
+{{ include "sluicegate.selector" . }}
+app.kubernetes.io/managed-by: {{ .Release.Service }}
+{{- end }}
+
 {{- define "sluicegate.metadata" -}}
 name: {{ include "sluicegate.name" . }}
 namespace: {{ .Release.Namespace | quote }}
 labels:
-  {{- include "sluicegate.selector" . | nindent 2 }}
-  app.kubernetes.io/managed-by: {{ .Release.Service }}
+  {{- include "sluicegate.labels" . | nindent 2 }}
 {{- end }}
 
 {{/* Helm would merge a default pool in values.yaml with the user's own, so the default is here. */}}
@@ -20,6 +24,9 @@ labels:
 {{- $policy := deepCopy (.Values.policy | default dict) -}}
 {{- if not $policy.pools -}}
 {{- $_ := set $policy "pools" (fromYaml "fleet: {discover: {kubernetes: {service: engines}}}") -}}
+{{- end -}}
+{{- if and (.Values.autoscaling).enabled (or .Values.persistence.enabled (hasKey $policy "batches")) -}}
+{{- fail "persistence and batches are for one gateway, so they cannot have autoscaling; stateless replicas go in a release of their own" -}}
 {{- end -}}
 {{- if .Values.persistence.enabled -}}
 {{- if gt (int .Values.replicas) 1 -}}
@@ -32,15 +39,17 @@ labels:
 {{- toYaml $policy -}}
 {{- end }}
 
-{{/* The namespaces that the policy discovers in. */}}
+{{/* The namespaces that the policy discovers in. With existingConfigMap, the default pool stands for the release's own. */}}
 {{- define "sluicegate.watched" -}}
-{{- $namespaces := list -}}
+{{- $namespaces := .Values.rbac.namespaces | default list -}}
+{{- if not (and .Values.existingConfigMap $namespaces) -}}
 {{- range (include "sluicegate.policy" . | fromYaml).pools -}}
 {{- range compact (list (.discover).kubernetes ((.prefill).discover).kubernetes) -}}
 {{- if and $.Values.rbac.create (contains "${" (toString .namespace)) -}}
 {{- fail "the chart cannot make a Role in a namespace that a variable names; write it out, or set rbac.create to false" -}}
 {{- end -}}
 {{- $namespaces = append $namespaces (.namespace | default $.Release.Namespace) -}}
+{{- end -}}
 {{- end -}}
 {{- end -}}
 {{- uniq $namespaces | toJson -}}

@@ -1,3 +1,4 @@
+{{- if not .Values.existingConfigMap }}
 apiVersion: v1
 kind: ConfigMap
 metadata:
@@ -5,3 +6,6 @@ metadata:
 data:
   policy.yaml: |
     {{- include "sluicegate.policy" . | nindent 4 }}
+{{- else if .Values.policy }}
+{{- fail "set either policy or existingConfigMap, since the gateway reads only one of them" }}
+{{- end }}

@@ -3,7 +3,9 @@ kind: Deployment
 metadata:
   {{- include "sluicegate.metadata" . | nindent 2 }}
 spec:
+  {{- if not (.Values.autoscaling).enabled }}
   replicas: {{ .Values.replicas }}
+  {{- end }}
   strategy:
     {{- if .Values.persistence.enabled }}
     # A second gateway on the same folder would be refused.
@@ -25,19 +27,33 @@ spec:
         {{- end }}
     spec:
       serviceAccountName: {{ include "sluicegate.name" . }}
-      automountServiceAccountToken: {{ or (ne (include "sluicegate.watched" .) "[]") (contains `"issuer":"kubernetes"` (toJson (.Values.policy).jwt)) }}
-      terminationGracePeriodSeconds: {{ .Values.terminationGracePeriodSeconds }}
+      automountServiceAccountToken: {{ or (not (empty .Values.existingConfigMap)) (ne (include "sluicegate.watched" .) "[]") (contains `"issuer":"kubernetes"` (toJson (.Values.policy).jwt)) }}
+      terminationGracePeriodSeconds: {{ include "sluicegate.gracePeriod" . }}
       imagePullSecrets: {{ toJson .Values.imagePullSecrets }}
       nodeSelector: {{ toJson .Values.nodeSelector }}
       tolerations: {{ toJson .Values.tolerations }}
       affinity: {{ toJson .Values.affinity }}
+      {{- with .Values.topologySpreadConstraints }}
+      {{- $ownPods := dict "labelSelector" (dict "matchLabels" (include "sluicegate.selector" $ | fromYaml)) }}
+      topologySpreadConstraints:
+        {{- range . }}
+        - {{ ternary . (merge (deepCopy .) $ownPods) (hasKey . "labelSelector") | toJson }}
+        {{- end }}
+      {{- end }}
+      {{- with .Values.priorityClassName }}
+      priorityClassName: {{ quote . }}
+      {{- end }}
       {{- if .Values.persistence.enabled }}
       securityContext: {fsGroup: 65532, fsGroupChangePolicy: OnRootMismatch}
       {{- end }}
       containers:
         # SIGTERM drains it, so it needs no preStop.
         - name: sluicegate
+          {{- if .Values.image.digest }}
+          image: "{{ .Values.image.repository }}@{{ .Values.image.digest }}"
+          {{- else }}
           image: "{{ .Values.image.repository }}:{{ .Values.image.tag | default .Chart.AppVersion }}"
+          {{- end }}
           imagePullPolicy: {{ .Values.image.pullPolicy }}
           args: [serve, --policy, /etc/sluicegate/policy.yaml, --listen, "{{ .Values.listenHost }}:8080", --admin, "{{ .Values.listenHost }}:8081"]
           env: {{ toJson .Values.env }}
@@ -76,7 +92,7 @@ spec:
             {{- end }}
       volumes:
         - name: policy
-          configMap: {name: {{ include "sluicegate.name" . }}}
+          configMap: {name: {{ .Values.existingConfigMap | default (include "sluicegate.name" .) | quote }}}
         {{- if .Values.persistence.enabled }}
         - name: data
           persistentVolumeClaim: {claimName: {{ .Values.persistence.existingClaim | default (include "sluicegate.name" .) }}}
