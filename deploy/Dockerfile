@@ -1,7 +1,9 @@
 # From the repository's root:
 #   docker build -f deploy/Dockerfile -t sluicegate .
 #   docker build -f deploy/Dockerfile -t sluicegate:with-model --target with-model .
-FROM rust:1.95-bookworm AS build
+
+# Named in full, since Buildah and Podman may have no default registry.
+FROM docker.io/library/rust:1.95-bookworm AS build
 WORKDIR /source
 COPY . .
 RUN cargo build --release --locked && deploy/rootfs.sh target/release/sluicegate /rootfs
