@@ -63,5 +63,5 @@ pub use self::{
     report::{BackendHealth, BackendReport, EngineSize, ScrapePlan, WarmupRequest},
     request::PickRequest,
     scheduler::{Arrival, Scheduler},
-    status::PoolStatus,
+    status::{BackendStatus, PoolStatus},
 };

@@ -20,6 +20,7 @@ mod jwt;
 mod key;
 mod limits;
 mod load;
+mod mistakes;
 mod money;
 mod pattern;
 mod prefill;
@@ -32,7 +33,7 @@ mod store;
 pub mod text_value;
 pub mod tls;
 pub mod units;
-pub mod validate;
+mod validate;
 mod values;
 mod warnings;
 pub mod yaml;
@@ -70,7 +71,7 @@ pub use self::{
     store::{OnFailure, SharedFeature, StoreConfig},
     values::{Concurrency, Credential, OtlpProtocol, Ranks, SessionAdmission},
 };
-use self::{certificates::TlsLoader, error::ConfigError, include::Includes, yaml::YamlNode};
+use self::{certificates::TlsLoader, error::ConfigError, include::Includes, mistakes::Mistakes, yaml::YamlNode};
 
 /// A validated policy. See `docs/reference/policy.md` for the keys.
 ///
@@ -107,7 +108,7 @@ impl PolicySource {
     pub fn read(&mut self, missing: OnMissing) -> Result<Arc<Settings>, PolicyError> {
         let Self { path, flags, files } = self;
         *files = WatchedFiles::default();
-        let text = files.read(path).map_err(|problem| ConfigError::new(format!("cannot be read: {problem}")));
+        let text = files.read(path).map_err(|problem| vec![ConfigError::new(format!("cannot be read: {problem}"))]);
         let mut includes = Includes::default();
         text.and_then(|text| {
             parse(&text, path.parent().unwrap_or(Path::new("")), flags, missing, (files, &mut includes))
@@ -163,15 +164,40 @@ fn parse(
     flags: &CliOverrides,
     missing: OnMissing,
     (files, includes): (&mut WatchedFiles, &mut Includes),
-) -> Result<Arc<Settings>, ConfigError> {
-    let mut root = yaml::parse(text)?;
-    apply_overrides(flags, &mut root)?;
-    expand::expand(&mut root, folder, missing, files)?;
-    includes.merge_into(&mut root, folder, missing, files)?;
-    let mut settings: Settings = decode::decode(&root)?;
-    validate::validate(&settings, &root)?;
-    load::load_referenced_files(&mut settings, &root, TlsLoader { folder, missing, files, warnings: Vec::new() })?;
-    Ok(Arc::new(settings))
+) -> Result<Arc<Settings>, Vec<ConfigError>> {
+    let mut root = yaml::parse(text).map_err(|error| vec![error])?;
+    apply_overrides(flags, &mut root).map_err(|error| vec![error])?;
+    let mut mistakes = Mistakes::default();
+    expand::expand(&mut root, folder, missing, files).into_iter().for_each(|error| mistakes.add_replaced(error));
+    if let Err(error) = includes.merge_into(&mut root, folder, missing, (files, &mut mistakes)) {
+        // Without that file, whatever refers to its pools and tenants would look wrong too.
+        mistakes.add(error);
+        return mistakes.into_result(None);
+    }
+    let mut settings = decode_and_validate(&mut root, &mut mistakes);
+    if let Some(settings) = &mut settings {
+        let loader = TlsLoader { folder, missing, files, warnings: Vec::new() };
+        load::load_referenced_files(settings, &root, loader).into_iter().for_each(|error| mistakes.add(error));
+    }
+    mistakes.into_result(settings.map(Arc::new))
+}
+
+fn decode_and_validate(root: &mut YamlNode, mistakes: &mut Mistakes) -> Option<Settings> {
+    let settings = mistakes.decode(root)?;
+    validate::validate(&settings, root).into_iter().for_each(|error| mistakes.add(error));
+    Some(settings)
+}
+
+/// The mistakes that can be found without reading any variable or file.
+#[cfg(feature = "testing")]
+pub fn mistakes_in(text: &str) -> Vec<String> {
+    let Ok(mut root) = yaml::parse(text) else { return Vec::new() };
+    let mut mistakes = Mistakes::default();
+    let settings = decode_and_validate(&mut root, &mut mistakes);
+    let result = mistakes.into_result(settings).inspect_err(|errors| assert!(!errors.is_empty()));
+    result
+        .map(|settings| warnings::of(&settings, &root))
+        .unwrap_or_else(|all| all.iter().map(ToString::to_string).collect())
 }
 
 /// Writes the overrides into the tree, so that they are validated like any other value.

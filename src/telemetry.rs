@@ -27,13 +27,18 @@ use tokio::time::Instant;
 
 use self::{
     export::ExportConfig,
-    history::{History, HistoryReport},
+    finished::Finished,
+    history::{History, HistoryReport, PendingRequest},
     metrics::Metrics,
     recorder::RecorderShard,
     recording::Recording,
 };
 pub use self::{
-    export::SpanExporter, history::HistoryQuery, log_writer::LogWriter, recorder::Recorder, recording::RecordedRequest,
+    export::SpanExporter,
+    history::HistoryQuery,
+    log_writer::LogWriter,
+    recorder::{OpenRequestKey, Recorder},
+    recording::RecordedRequest,
 };
 use crate::{call::timeline::Sampler, policy, policy::Settings, upstream::net::Network};
 
@@ -123,6 +128,20 @@ impl Telemetry {
     /// Summarises the recent requests that match `query`. This is slow, so run it on a blocking thread.
     pub fn history_report(&self, query: &HistoryQuery, policy: &Settings, now: Instant) -> HistoryReport {
         self.shards.lock().iter().for_each(|shard| shard.flush_history(&self.history));
-        self.history.report(query, policy, now)
+        let mut open = Vec::new();
+        self.visit_open_requests(now, |request| open.push(PendingRequest::of(request)));
+        self.history.report(query, policy, &open, now)
+    }
+
+    /// Visits each request whose caller is waiting, as it would be recorded if that caller left `now`.
+    pub fn visit_open_requests(&self, now: Instant, mut visit: impl FnMut(&Finished<'_>)) {
+        let timelines: Vec<_> = self.shards.lock().iter().flat_map(|shard| shard.open_requests()).collect();
+        for timeline in timelines {
+            let record = timeline.for_telemetry();
+            let request = Finished::so_far(&record, now);
+            if request.is_awaited() && record.job_id.is_none() {
+                visit(&request);
+            }
+        }
     }
 }

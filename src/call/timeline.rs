@@ -55,6 +55,8 @@ pub struct RequestRecord {
     pub attempts: SmallVec<[AttemptRecord; 1]>,
     /// A hedge that did not answer first. It ran beside the attempts, and is no part of the request's time.
     pub lost_hedge: Option<Box<AttemptRecord>>,
+    /// When an engine's stream first had a token for it. The reply's `Progress` says so too, but only once it has ended.
+    pub first_token: Option<Instant>,
     /// It was answered from another request's generation.
     pub is_replay: bool,
     pub charge: Option<ChargeRecord>,
@@ -234,6 +236,7 @@ impl Timeline {
             cache_result: None,
             attempts: SmallVec::new(),
             lost_hedge: None,
+            first_token: None,
             is_replay: false,
             charge: None,
         };
@@ -255,6 +258,7 @@ impl Timeline {
         let Some(hedge) = fork.0.lock().attempts.pop().filter(|hedge| hedge.dispatch.is_some()) else { return };
         if has_won {
             self.0.lock().attempts.push(hedge);
+            self.saw_first_token(now);
         } else {
             self.0.lock().lost_hedge = Some(Box::new(AttemptRecord { cancelled: Some(now), ..hedge }));
         }
@@ -285,6 +289,10 @@ impl Timeline {
     /// The request was answered from another's generation, under the same idempotency key.
     pub fn replayed(&self) {
         self.0.lock().is_replay = true;
+    }
+
+    pub fn saw_first_token(&self, now: Instant) {
+        self.0.lock().first_token.get_or_insert(now);
     }
 
     pub fn cache_consulted(&self, now: Instant) {
@@ -345,6 +353,11 @@ impl Timeline {
 }
 
 impl RequestRecord {
+    /// Whether the caller asked for a stream.
+    pub fn is_stream(&self) -> bool {
+        self.request.as_ref().is_some_and(|request| request.stream)
+    }
+
     /// The attempts that got a backend.
     pub fn dispatches(&self) -> impl DoubleEndedIterator<Item = &DispatchRecord> {
         self.attempts.iter().filter_map(|attempt| attempt.dispatch.as_ref())

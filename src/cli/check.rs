@@ -37,7 +37,7 @@ pub fn run(args: &CheckArgs) -> CommandResult {
                     pluralize(backends, "backend")
                 ))?;
             }
-            Err(error) => problems.push(error.to_string()),
+            Err(error) => problems.extend(error.to_string().lines().map(str::to_owned)),
         }
     }
     if problems.is_empty() { Ok(()) } else { Err(problems.join("\nerror: ").into()) }

@@ -1,13 +1,13 @@
 //! `sluicegate demo`: runs a gateway, simulated engines and simulated users in one process.
 
-use std::net::TcpListener;
+use std::{net::TcpListener, sync::Arc};
 
 use clap::Parser;
 use serde_json::json;
 
 use super::{CommandResult, engine, print, serve::PortArgs, stop_signal};
 use crate::{
-    Gateway,
+    Gateway, Policy,
     call::drain::Stage,
     lab::{demo_traffic::DemoUser, engine::EngineConfig},
     policy::Listen,
@@ -15,16 +15,22 @@ use crate::{
 
 const MODEL: &str = "simulated";
 const LONG_MODEL: &str = "simulated-long";
+const CODER_MODEL: &str = "simulated-coder";
 /// Each engine's model and extra flags.
-const ENGINES: [(&str, &str); 4] = [
+const ENGINES: [(&str, &str); 5] = [
     (MODEL, ""),
     (MODEL, ""),
     (MODEL, "--fault reset,after=10,every=25"),
     (LONG_MODEL, "--prefill-rate 6000 --fault status=500,every=20"),
+    (CODER_MODEL, "--prefill-rate 20000 --cache-tokens 48k"),
 ];
 /// Each kind of user, the model that it requests, and how many there are.
-const USERS: [(DemoUser, &str, usize); 3] =
-    [(DemoUser::Chat, MODEL, 14), (DemoUser::Help, MODEL, 2), (DemoUser::Reports, LONG_MODEL, 4)];
+const USERS: [(DemoUser, &str, usize); 4] = [
+    (DemoUser::Chat, MODEL, 14),
+    (DemoUser::Help, MODEL, 2),
+    (DemoUser::Reports, LONG_MODEL, 4),
+    (DemoUser::Agent, CODER_MODEL, 6),
+];
 
 #[derive(clap::Args)]
 pub struct DemoArgs {
@@ -45,6 +51,19 @@ pub async fn run(args: DemoArgs) -> CommandResult {
         "pools": {
             "chat": {"backends": engines[..3]},
             "documents": {"backends": engines[3], "models": LONG_MODEL, "concurrency": 2, "retry": {"attempts": 1}},
+            "coder": {"backends": engines[4], "models": CODER_MODEL, "queue": {"max_wait": "2m"}, "slo": {"ttft": "2m", "total": "3m"}},
+        },
+        "identity": {"trusted_from": ["0.0.0.0/0", "::/0"]},
+        "tenants": {
+            DemoUser::Chat.tenant(): {"priority": "interactive", "limits": {"tokens": "2M/min"}},
+            DemoUser::Help.tenant(): {"limits": {"requests": "10/s"}},
+            DemoUser::Reports.tenant(): {"limits": {"cost": "1000/day"}},
+            DemoUser::Agent.tenant(): {"limits": {"cost": "20000/month"}},
+            "default": {"priority": "interactive"},
+        },
+        "prices": {
+            "*": {"input": 0.2, "cached_input": 0.02, "output": 0.8},
+            "simulated-*": {"input": 0.6, "cached_input": 0.06, "output": 2.4},
         },
         "limits": {"requests": "1000/s", "tokens": "10M/min"},
         "cache": {"exact": {"ttl": "30s"}},
@@ -52,7 +71,9 @@ pub async fn run(args: DemoArgs) -> CommandResult {
         "telemetry": {"access_log": false},
     });
     let stop = stop_signal()?;
-    let gateway = Gateway::bind(policy.to_string().parse()?)?;
+    let mut policy: Policy = policy.to_string().parse()?;
+    Arc::get_mut(&mut policy.settings).ok_or("the policy is shared")?.guest_tenant = Some("default");
+    let gateway = Gateway::bind(policy)?;
 
     let (address, admin) = (gateway.address(), gateway.admin_address());
     let mut users = tokio::task::JoinSet::new();
@@ -60,7 +81,8 @@ pub async fn run(args: DemoArgs) -> CommandResult {
         users.spawn(user.run(address.to_string().parse()?, model));
     }
     print(&format!(
-        r#"Sluicegate is running in front of four simulated engines, with a little simulated traffic. Two fail now and then.
+        r#"Sluicegate is running in front of five simulated engines, with simulated traffic from four tenants, at made-up prices.
+Two engines fail now and then, and the coding agents do not all fit in KV memory.
 
 Ask it something:
 

@@ -43,7 +43,7 @@ impl clap::Args for InputFlags {
         // Deferred, because the flags are generated from a JSON Schema, which would cost every other command time and
         // memory.
         command.defer(|command| {
-            command.args(InputField::all().into_iter().map(|InputField { name, group, help, choices }| {
+            command.args(InputField::all().into_iter().map(|InputField { name, group, help, choices, .. }| {
                 let choices =
                     if choices.is_empty() { String::new() } else { format!(" [one of: {}]", choices.join(", ")) };
                 let file = if name == "samples" { ", or a file of them" } else { "" };
@@ -73,7 +73,7 @@ pub async fn run(args: PlanArgs) -> CommandResult {
     let mut builder = PlanBuilder::default();
     if let Some(source) = &args.from {
         builder.calibrate(
-            &load_measurements(source, args.pool.as_deref())
+            load_measurements(source, args.pool.as_deref())
                 .await
                 .map_err(|problem| format!("--from {source}: {problem}"))?,
         );

@@ -1,12 +1,14 @@
 //! The load generator of `sluicegate bench`: measures an OpenAI-compatible endpoint at a series of load levels.
 
 mod agents;
+mod calibration;
 mod client;
 mod conversation;
 mod html;
 mod load;
 mod prompts;
 mod report;
+mod table;
 #[cfg(test)]
 mod tests;
 mod text;

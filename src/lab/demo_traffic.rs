@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use bytes::Bytes;
-use http::{Method, Request, Uri, header};
+use http::{HeaderValue, Method, Request, Uri, header};
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
@@ -24,9 +24,20 @@ pub enum DemoUser {
     Help,
     /// Sends long documents.
     Reports,
+    /// Holds conversations with a long context, of which only a few fit in its engine's KV memory.
+    Agent,
 }
 
 impl DemoUser {
+    pub fn tenant(self) -> &'static str {
+        match self {
+            Self::Chat => "support",
+            Self::Help => "helpdesk",
+            Self::Reports => "reports",
+            Self::Agent => "coding-agents",
+        }
+    }
+
     /// Sends requests forever, with a random pause before each.
     pub async fn run(self, gateway: Endpoint, model: &str) {
         let instructions =
@@ -45,21 +56,26 @@ impl DemoUser {
                     Self::Reports => {
                         (format!("Sum up day {turn} at lock {lock}. ").repeat(fastrand::usize(200..700)), 60)
                     }
+                    Self::Agent => {
+                        let lines = if turn == 1 { fastrand::usize(1000..1400) } else { 30 };
+                        (format!("open_gate(lock={lock}, step={turn}); // ok\n").repeat(lines), 40)
+                    }
                 };
-                messages.truncate(if matches!(self, Self::Chat) { usize::MAX } else { 1 });
+                messages.truncate(if matches!(self, Self::Chat | Self::Agent) { usize::MAX } else { 1 });
                 messages.push(message("user", question));
                 let temperature = u8::from(!matches!(self, Self::Help));
                 let body = json!({"model": model, "messages": messages, "stream": true, "max_tokens": tokens, "temperature": temperature});
-                drop(net::fetch(&Tcp, &gateway, None, request(&body)).await);
+                drop(net::fetch(&Tcp, &gateway, None, request(&body, self.tenant())).await);
                 messages.push(message("assistant", "The level is normal.".to_owned()));
             }
         }
     }
 }
 
-fn request(body: &Value) -> Request<Bytes> {
+fn request(body: &Value, tenant: &'static str) -> Request<Bytes> {
     let mut request = Request::new(Bytes::from(body.to_string()));
     (*request.method_mut(), *request.uri_mut()) = (Method::POST, Uri::from_static("/v1/chat/completions"));
     request.headers_mut().insert(header::CONTENT_TYPE, headers::JSON);
+    request.headers_mut().insert(headers::TENANT, HeaderValue::from_static(tenant));
     request
 }

@@ -110,8 +110,19 @@ fn hold_until_end(mut lease: Lease, classifier: FailureClassifier, call: &Call, 
     let prefilled_at = is_prefilled.then(Instant::now);
     if is_prefilled {
         lease.first_token_hook()();
-    } else if call.scan.stream {
-        reply.body_mut().on_first_token(lease.first_token_hook());
+    }
+    if call.scan.stream && !reply.body().is_stream() {
+        // Its events are not read, so no token will be seen.
+        call.timeline.saw_first_token(Instant::now());
+    }
+    if call.scan.stream {
+        let (timeline, tell_pool) = (call.timeline.clone(), (!is_prefilled).then(|| lease.first_token_hook()));
+        reply.body_mut().on_first_token(move || {
+            timeline.saw_first_token(Instant::now());
+            if let Some(tell_pool) = tell_pool {
+                tell_pool();
+            }
+        });
     }
     let (estimate, is_charged) = (call.estimate, call.route.is_charged());
     reply.body_mut().on_end(move |outcome| {

@@ -16,7 +16,7 @@ use crate::{
     layers::Middleware,
     protocol::{headers, route::Route},
     telemetry::{
-        Recorder,
+        OpenRequestKey, Recorder,
         finished::{Finished, RequestEnd, RequestInfo},
     },
 };
@@ -37,7 +37,14 @@ impl Middleware<HttpRequest, Box<Inbound>> for Observe {
     async fn call(&self, request: HttpRequest, next: &impl Handler<Box<Inbound>>) -> Result<Reply, Error> {
         let (mut observation, inbound) = self.begin(request);
         let mut reply = next.handle(inbound).await?;
-        add_headers(&observation.timeline.for_telemetry(), &mut reply);
+        let is_generating = {
+            let record = observation.timeline.for_telemetry();
+            add_headers(&record, &mut reply);
+            record.is_stream() && !record.attempts.is_empty()
+        };
+        if !is_generating {
+            observation.stop_waiting();
+        }
         observation.status = Some(reply.status());
         reply.body_mut().on_end(move |outcome| observation.emit(outcome));
         Ok(reply)
@@ -61,7 +68,7 @@ impl Observe {
                 path: path[..path.floor_char_boundary(MAX_PATH_BYTES)].to_owned(),
             }),
             status: None,
-
+            open: Some(self.recorder.open(timeline.clone())),
             _in_flight: self.requests.begin(),
         };
         (observation, Box::new(Inbound { head, body, route, timeline }))
@@ -75,12 +82,21 @@ struct Observation {
     /// Taken when the record is emitted.
     head: Option<RequestInfo>,
     status: Option<StatusCode>,
+    /// Set while the caller is waiting for the gateway or for an engine.
+    open: Option<OpenRequestKey>,
     _in_flight: InFlightGuard,
 }
 
 impl Observation {
+    fn stop_waiting(&mut self) {
+        if let Some(key) = self.open.take() {
+            self.recorder.close(key);
+        }
+    }
+
     fn emit(&mut self, outcome: &Outcome) {
         let Some(head) = self.head.take() else { return };
+        self.stop_waiting();
         self.recorder.record(&Finished {
             head: Cow::Owned(head),
             record: Cow::Borrowed(&self.timeline.for_telemetry()),

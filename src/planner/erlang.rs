@@ -20,6 +20,12 @@ impl ErlangQueue {
         Some(Self { probability, mean_ms: probability * service_ms / (slots - load) * f64::midpoint(1.0, squared_cv) })
     }
 
+    /// The queue whose p95 delay is `p95_ms`. `modelled` is the model's own, whose probability is kept if it can be.
+    pub fn with_p95(modelled: Option<Self>, p95_ms: f64) -> Self {
+        let probability = if p95_ms > 0.0 { modelled.map_or(1.0, |it| it.probability).max(0.25) } else { 0.0 };
+        Self { probability, mean_ms: (probability * p95_ms / (probability / 0.05).ln()).abs() }
+    }
+
     /// A quantile of the total latency, found by bisection. The total is one of the equally likely `times`, plus the
     /// queueing delay, plus a cold start of `cold_ms` with probability `cold_probability`.
     pub fn percentile(self, times: &[f64], (cold_ms, cold_probability): (f64, f64), quantile: f64) -> f64 {

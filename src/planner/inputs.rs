@@ -5,7 +5,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     presets::{GpuPreset, ModelPreset, Precision},
-    values::{Bandwidth, LatencySamples, NonNegative, PerSecond, Positive, StageSpec},
+    samples::LatencySamples,
+    values::{Bandwidth, NonNegative, PerSecond, Positive, StageSpec},
 };
 use crate::policy::units::{ByteSize, Count, CountOrZero, Fraction, Time, TimeOrZero};
 
@@ -33,6 +34,10 @@ pub struct PlanInputs {
     pub replicas: Option<Count>,
     /// Concurrent requests per replica [default: 1]
     pub slots: Option<Count>,
+    /// The tokens that one replica's KV memory holds, which can limit its slots
+    pub kv_tokens: Option<Positive>,
+    /// The p95 wait for a slot that was measured at this very load. It is shown in place of the model's
+    pub measured_wait: Option<TimeOrZero>,
     /// The maximum slot utilization to plan for [default: 80%, or 100% with a target]
     pub max_utilization: Option<Fraction>,
     /// The p95 target for time to first token, as in 1s
@@ -146,9 +151,15 @@ pub struct InputField {
     pub help: String,
     /// The allowed values of an enum input. Empty for any other input.
     pub choices: Vec<String>,
+    /// Whether changing it makes a `measured_wait` wrong.
+    pub changes_load: bool,
 }
 
 impl InputField {
+    pub(super) fn changes_load(name: &str) -> bool {
+        !(name.starts_with("slo_") || matches!(name, "peak_rate" | "max_utilization" | "price" | "measured_wait"))
+    }
+
     /// Lists the inputs in declaration order, by reading the JSON Schema of [`PlanInputs`].
     pub fn all() -> Vec<Self> {
         let schema = SchemaSettings::draft07().into_generator().into_root_schema_for::<PlanInputs>().to_value();
@@ -163,6 +174,7 @@ impl InputField {
                 group: group.clone(),
                 help: text(&about["description"]).unwrap_or_default(),
                 choices,
+                changes_load: Self::changes_load(name),
             }
         };
         schema["properties"].as_object().into_iter().flatten().map(field).collect()

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::policy::Slo;
 
-/// Measured values of planner inputs. Each field has the name of the input that it sets.
+/// Measured values of planner inputs. Each field but the last two has the name of the input that it sets.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Measurements {
     pub input_tokens: Option<f64>,
@@ -17,6 +17,12 @@ pub struct Measurements {
     pub slo_ttft: Option<String>,
     pub slo_itl: Option<String>,
     pub slo_total: Option<String>,
+    pub kv_tokens: Option<u64>,
+    pub measured_wait: Option<String>,
+    /// The decode rate of a request that runs alone.
+    pub single_decode_rate: Option<f64>,
+    /// Whether a trial's load was high enough for more of it to bring no more throughput.
+    pub saturated: Option<bool>,
 }
 
 impl Measurements {

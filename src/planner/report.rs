@@ -14,7 +14,7 @@ use super::{
 use crate::{
     planner::bottleneck::LatencyCause,
     policy::units::Time,
-    stats::{Percentiles, millis, round_significant, rounded},
+    stats::{Percentiles, millis, round_significant, rounded, with_commas},
 };
 
 const MAX_TOTAL_SLOTS: f64 = 1e8;
@@ -53,6 +53,8 @@ pub struct Plan {
     replicas_needed: Option<u64>,
     memory: Option<MemoryEstimate>,
     cost: Option<CostEstimate>,
+    /// Where the estimate extrapolates, or an input does not have the effect that one might expect.
+    cautions: Vec<String>,
 }
 
 #[derive(Debug, Serialize)]
@@ -90,7 +92,7 @@ struct CostEstimate {
 }
 
 impl Plan {
-    pub(super) fn of(inputs: &PlanInputs) -> Result<Self, String> {
+    pub(super) fn of(inputs: &PlanInputs, mut cautions: Vec<String>) -> Result<Self, String> {
         let replica = Replica::of(inputs)?;
         let work = RequestWork::of(inputs, replica.as_ref().map(Replica::roofline).transpose()?.flatten())?;
         let (model, replicas) = (QueueingModel { inputs, work: &work }, inputs.replicas.map_or(1, |it| it.0).into());
@@ -98,7 +100,12 @@ impl Plan {
         if slots > MAX_TOTAL_SLOTS {
             return Err("slots: there may be at most 100 million, over all replicas".to_owned());
         }
-        let (queue, capacity) = (model.queue(replicas, rate), 1e3 * slots / work.service_ms());
+        let (mut queue, capacity) = (model.queue(replicas, rate), 1e3 * slots / work.service_ms());
+        if let Some(measured_ms) = inputs.measured_wait.map(|wait| millis(wait.0)) {
+            cautions.extend(disagreement(queue, measured_ms));
+            queue = Some(ErlangQueue::with_p95(queue, measured_ms));
+        }
+        cautions.extend(unused_presets(inputs));
         let peak_rate = inputs.peak_rate.map_or(rate, |it| it.0);
         let cold = model.cold_start().0 * model.cold_start().1;
         let waits = [
@@ -156,8 +163,38 @@ impl Plan {
                     per_million_tokens,
                 }
             }),
+            cautions,
         })
     }
+}
+
+/// Explains a measured p95 wait that is far below the `modelled` one.
+fn disagreement(modelled: Option<ErlangQueue>, measured_ms: f64) -> Option<String> {
+    let wait = match modelled.map(|queue| queue.percentile(&[0.0], (0.0, 0.0), 0.95)) {
+        Some(ms) if ms <= 2.0 * measured_ms + 50.0 => return None,
+        Some(ms) => format!("{} ms at p95", with_commas(ms, 0)),
+        None => "without bound".to_owned(),
+    };
+    Some(format!(
+        "The wait is the measured one. Requests that arrived independently at this rate would wait {wait}, and the replicas \
+         are counted for those. Callers that await each answer slow down as a pool fills, which hides their demand."
+    ))
+}
+
+/// Says why a model or a GPU has no effect on the times, if it has none.
+fn unused_presets(inputs: &PlanInputs) -> Option<String> {
+    let has_model = inputs.model.is_some() || inputs.parameters.is_some();
+    let has_hardware = inputs.hardware.is_some() || inputs.tflops.is_some() || inputs.memory_bandwidth.is_some();
+    let given = match (inputs.prefill_rate, inputs.decode_rate) {
+        _ if !has_model && !has_hardware => return None,
+        (Some(_), Some(_)) => {
+            "`prefill_rate` and `decode_rate` are given, so the model and the hardware change no time"
+        }
+        (Some(_), None) => "`prefill_rate` is given, so the model and the hardware do not change the prefill time",
+        (None, Some(_)) => "`decode_rate` is given, so the model and the hardware do not change the decode time",
+        (None, None) => return None,
+    };
+    Some(format!("{given}. To estimate a rate, leave it out, and give both `model` and `hardware`."))
 }
 
 /// Evaluates one kind of request at any replica count and arrival rate.

@@ -5,17 +5,13 @@ use std::{str::FromStr, time::Duration};
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use crate::{
-    policy::{
-        text_value::{Shorthand, invalid, text_value},
-        units::{ByteSize, Rate, TimeOrZero, parse_amount},
-    },
-    stats::millis,
+use crate::policy::{
+    text_value::{Shorthand, invalid, text_value},
+    units::{ByteSize, Rate, TimeOrZero, parse_amount},
 };
 
 /// The largest number accepted, so that products of inputs stay finite. Its reciprocal is the smallest above 0.
 const MAX_MAGNITUDE: f64 = 1e15;
-const MAX_SAMPLES: usize = 100_000;
 
 /// A number that is 0 or more.
 #[derive(Debug, Clone, Copy)]
@@ -80,54 +76,16 @@ impl FromStr for Bandwidth {
     }
 }
 
-/// Measured latencies in milliseconds, parsed from a list that is separated by whitespace, commas or semicolons. A unit
-/// suffix or a column header may give another unit.
-#[derive(Debug, Clone)]
-pub struct LatencySamples(pub Vec<f64>);
-text_value!(LatencySamples, "a list of times in milliseconds", "120, 135.5, 180", "string");
-
-impl FromStr for LatencySamples {
-    type Err = String;
-
-    fn from_str(text: &str) -> Result<Self, String> {
-        let words: Vec<_> =
-            text.split(|c: char| c.is_whitespace() || ";[]\"".contains(c)).map(|word| word.trim_matches(',')).collect();
-        let words: Vec<_> = words.into_iter().filter(|word| !matches!(*word, "" | "ms")).collect();
-        if let Some(word) =
-            words.iter().find(|word| word.contains(',') && (words.len() > 1 || has_thousands_separator(word)))
-        {
-            return Err(format!(
-                "`{:.40}` could be one number or two; write decimals with a point, thousands with no comma, and only one column",
-                word.escape_debug().to_string()
-            ));
-        }
-        // A column pasted from a spreadsheet starts with its header.
-        let header = words.iter().take_while(|word| word.starts_with(|c: char| c.is_alphabetic() || c == '(')).count();
-        let is_in_seconds = words[..header]
-            .iter()
-            .flat_map(|word| word.split(|c: char| !c.is_alphabetic()))
-            .any(|word| matches!(&*word.to_lowercase(), "s" | "sec" | "secs" | "seconds"));
-        let time = |word: &str| {
-            let bare = word
-                .parse()
-                .map(|NonNegative(time)| if is_in_seconds { 1e3 * time } else { time })
-                .ok()
-                .filter(|_| !word.ends_with(char::is_alphabetic));
-            bare.or_else(|| word.parse().ok().map(|TimeOrZero(time)| millis(time))).ok_or_else(|| invalid::<Self>(word))
-        };
-        let times = words[header..].iter().flat_map(|word| word.split(',')).map(time).collect::<Result<Vec<_>, _>>()?;
-        match times.len() {
-            0 => Err(invalid::<Self>(text)),
-            _ if times.iter().all(|time| *time == 0.0) => Err("every sample is 0".to_owned()),
-            1..=MAX_SAMPLES => Ok(Self(times)),
-            _ => Err(format!("there may be at most {MAX_SAMPLES}")),
-        }
-    }
-}
-
-/// Whether the comma could be a thousands separator, as in `1,200`.
-fn has_thousands_separator(word: &str) -> bool {
-    word.split_once(',').is_some_and(|(head, tail)| head.len() < 3 && tail.len() == 3)
+/// Removes the thousands separators from the number that `text` begins with: any of `separators`, or a space that cannot
+/// break. `None` unless it has some, each before exactly three digits.
+pub fn without_thousands_separators(text: &str, separators: &[char]) -> Option<String> {
+    let is_separator = |c: char| separators.contains(&c) || matches!(c, '\u{a0}' | '\u{202f}' | '\u{2009}');
+    let number = text.split(|c: char| !c.is_ascii_digit() && !is_separator(c)).next()?.trim_end();
+    let (first, others) = number.split_once(is_separator)?;
+    let is_grouped = (1..=3).contains(&first.len())
+        && !first.starts_with('0')
+        && others.split(is_separator).all(|group| group.len() == 3);
+    is_grouped.then(|| number.replace(is_separator, "") + &text[number.len()..])
 }
 
 /// A pipeline stage: either a fixed time, or a group of stages that run in parallel.

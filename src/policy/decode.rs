@@ -4,7 +4,7 @@
 //! letter case. An unresolved variable stands for any valid value. [`relax_schema`] makes the JSON Schema accept the
 //! same forms.
 
-use std::slice;
+use std::{iter::Enumerate, slice};
 
 use schemars::Schema;
 use serde::{
@@ -92,12 +92,19 @@ impl<'de> de::Deserializer<'de> for &'de YamlNode {
     }
 
     fn deserialize_seq<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ConfigError> {
-        visitor.visit_seq(ListAccess(self.items().iter()))
+        let list = visitor.visit_seq(ListAccess(self.items().iter().enumerate()));
+        // A single value that stands for a list has no position in one.
+        list.map_err(|mut error| {
+            error.positions.pop_if(|_| !matches!(self.value, YamlValue::List(_)));
+            error
+        })
     }
 
     fn deserialize_map<V: Visitor<'de>>(self, visitor: V) -> Result<V::Value, ConfigError> {
         match self.value {
-            YamlValue::Map(_) | YamlValue::Null => visitor.visit_map(SectionAccess(self.entries())),
+            YamlValue::Map(_) | YamlValue::Null => {
+                visitor.visit_map(SectionAccess { entries: self.entries(), position: 0 })
+            }
             _ => Err(self.expected("a section of `key: value` lines").at_line(self.line)),
         }
     }
@@ -132,17 +139,22 @@ impl<'de> de::Deserializer<'de> for &'de YamlNode {
     }
 }
 
-struct ListAccess<'de>(slice::Iter<'de, YamlNode>);
+struct ListAccess<'de>(Enumerate<slice::Iter<'de, YamlNode>>);
 
 impl<'de> de::SeqAccess<'de> for ListAccess<'de> {
     type Error = ConfigError;
 
     fn next_element_seed<T: DeserializeSeed<'de>>(&mut self, seed: T) -> Result<Option<T::Value>, ConfigError> {
-        self.0.next().map(|item| seed.deserialize(item).map_err(|error| error.at_line(item.line))).transpose()
+        let Some((position, item)) = self.0.next() else { return Ok(None) };
+        seed.deserialize(item).map(Some).map_err(|error| error.at_line(item.line).at_position(position))
     }
 }
 
-struct SectionAccess<'de>(&'de [YamlEntry]);
+struct SectionAccess<'de> {
+    entries: &'de [YamlEntry],
+    /// That of the entry being read.
+    position: usize,
+}
 
 impl<'de> de::MapAccess<'de> for SectionAccess<'de> {
     type Error = ConfigError;
@@ -150,16 +162,18 @@ impl<'de> de::MapAccess<'de> for SectionAccess<'de> {
     fn next_key_seed<K: DeserializeSeed<'de>>(&mut self, seed: K) -> Result<Option<K::Value>, ConfigError> {
         let key = |entry: &YamlEntry| {
             seed.deserialize(entry.key.as_str().into_deserializer())
-                .map_err(|error: ConfigError| error.at_line(entry.line))
+                .map_err(|error: ConfigError| error.at_line(entry.line).at_position(self.position))
         };
-        self.0.first().map(key).transpose()
+        self.entries.get(self.position).map(key).transpose()
     }
 
     fn next_value_seed<V: DeserializeSeed<'de>>(&mut self, seed: V) -> Result<V::Value, ConfigError> {
-        let entry = self.0.split_off_first().ok_or_else(|| ConfigError::new("a value without a key"))?;
+        let position = self.position;
+        let entry = self.entries.get(position).ok_or_else(|| ConfigError::new("a value without a key"))?;
+        self.position += 1;
         // A value from the command line has no line number, even if the file has the same key.
         let line = entry.node.line.and(entry.line);
-        seed.deserialize(&entry.node).map_err(|error| error.at_line(line).under_key(&entry.key))
+        seed.deserialize(&entry.node).map_err(|error| error.at_line(line).under_key(&entry.key).at_position(position))
     }
 }
 

@@ -7,7 +7,7 @@ use std::{env, path::Path};
 use super::{
     error::ConfigError,
     files::WatchedFiles,
-    yaml::{YamlNode, YamlValue},
+    yaml::{YamlEntry, YamlNode, YamlValue},
 };
 
 /// What to do about an unset variable or an absent file. `check --no-env` accepts them.
@@ -22,29 +22,33 @@ enum ExpansionError {
     Malformed(&'static str),
 }
 
-/// Expands every variable in and below `node`. Relative paths start at `folder`.
-pub fn expand(
-    node: &mut YamlNode,
-    folder: &Path,
-    missing: OnMissing,
-    files: &mut WatchedFiles,
-) -> Result<(), ConfigError> {
+/// Expands every variable in and below `node`. Relative paths start at `folder`. A value that cannot be expanded is left
+/// unresolved, and has one of the errors that are returned.
+#[must_use]
+pub fn expand(node: &mut YamlNode, folder: &Path, missing: OnMissing, files: &mut WatchedFiles) -> Vec<ConfigError> {
     match &mut node.value {
-        YamlValue::Text(text) => match substitute(text, folder, files) {
-            Ok(expanded) => *text = expanded,
-            Err(ExpansionError::Absent(_)) if missing == OnMissing::Accept => node.value = YamlValue::Unresolved,
-            Err(ExpansionError::Absent(problem)) => return Err(ConfigError::new(problem).at_line(node.line)),
-            Err(ExpansionError::Malformed(problem)) => return Err(ConfigError::new(problem).at_line(node.line)),
-        },
-        YamlValue::List(items) => items.iter_mut().try_for_each(|item| expand(item, folder, missing, files))?,
-        YamlValue::Map(entries) => {
-            for entry in entries {
-                expand(&mut entry.node, folder, missing, files).map_err(|error| error.under_key(&entry.key))?;
-            }
+        YamlValue::Text(text) => {
+            let problem = match substitute(text, folder, files) {
+                Ok(expanded) => {
+                    *text = expanded;
+                    return Vec::new();
+                }
+                Err(ExpansionError::Absent(problem)) => (missing == OnMissing::Reject).then_some(problem),
+                Err(ExpansionError::Malformed(problem)) => Some(problem.to_owned()),
+            };
+            node.value = YamlValue::Unresolved;
+            problem.map(|problem| ConfigError::new(problem).at_line(node.line)).into_iter().collect()
         }
-        YamlValue::Null | YamlValue::Unresolved => {}
+        YamlValue::List(items) => items.iter_mut().flat_map(|item| expand(item, folder, missing, files)).collect(),
+        YamlValue::Map(entries) => {
+            let mut errors = Vec::new();
+            for YamlEntry { key, node, .. } in entries {
+                errors.extend(expand(node, folder, missing, files).into_iter().map(|error| error.under_key(key)));
+            }
+            errors
+        }
+        YamlValue::Null | YamlValue::Unresolved => Vec::new(),
     }
-    Ok(())
 }
 
 fn substitute(mut text: &str, folder: &Path, files: &mut WatchedFiles) -> Result<String, ExpansionError> {

@@ -9,6 +9,7 @@ use super::{
     error::{ConfigError, PolicyError},
     expand::{self, OnMissing},
     files::WatchedFiles,
+    mistakes::Mistakes,
     yaml::{self, YamlEntry, YamlNode, YamlValue},
 };
 
@@ -29,7 +30,7 @@ impl Includes {
         root: &mut YamlNode,
         folder: &Path,
         missing: OnMissing,
-        files: &mut WatchedFiles,
+        (files, mistakes): (&mut WatchedFiles, &mut Mistakes),
     ) -> Result<(), ConfigError> {
         let patterns: Vec<_> = root.get(&["include"]).map(YamlNode::items).unwrap_or_default().to_vec();
         let mut has_empty_pattern = false;
@@ -50,10 +51,16 @@ impl Includes {
                     Err(_) if missing == OnMissing::Accept && !path.exists() => continue,
                     text => text.map_err(|problem| fail(format!("cannot read {}: {problem}", path.display())))?,
                 };
+                let folder = path.parent().unwrap_or(Path::new("")).to_owned();
                 self.0.push(path);
-                let part = self.parse_last(&text, missing, files)?;
+                let mut part = self.parse_last(&text)?;
+                expand::expand(&mut part, &folder, missing, files)
+                    .into_iter()
+                    .for_each(|error| mistakes.add_replaced(error));
                 is_empty &= part.entries().is_empty();
-                part.entries().iter().try_for_each(|section| self.merge_section(root, section))?;
+                for section in part.entries() {
+                    self.merge_section(root, section).into_iter().for_each(|error| mistakes.add(error));
+                }
             }
             has_empty_pattern |= is_empty;
         }
@@ -64,11 +71,14 @@ impl Includes {
         Ok(())
     }
 
-    /// Gives an error the file that its line is in. `main` is the file that includes the others.
-    pub fn locate(&self, main: Option<&Path>, mut error: ConfigError) -> PolicyError {
-        let file = error.line_mut().and_then(|line| self.file_of(line));
-        *error.line_mut() = error.line_mut().map(|line| line % LINES_PER_FILE);
-        PolicyError::new(file.or(main), error)
+    /// Gives each error the file that its line is in. `main` is the file that includes the others.
+    pub fn locate(&self, main: Option<&Path>, errors: Vec<ConfigError>) -> PolicyError {
+        let locate = |mut error: ConfigError| {
+            let file = error.line().and_then(|line| self.file_of(line));
+            *error.line_mut() = error.line().map(|line| line % LINES_PER_FILE);
+            (file.or(main).map(Path::to_owned), error)
+        };
+        PolicyError::of_all(errors.into_iter().map(locate).collect())
     }
 
     fn file_of(&self, line: usize) -> Option<&Path> {
@@ -76,7 +86,7 @@ impl Includes {
     }
 
     /// Parses the `text` of the last file, with its lines in that file's range.
-    fn parse_last(&self, text: &str, missing: OnMissing, files: &mut WatchedFiles) -> Result<YamlNode, ConfigError> {
+    fn parse_last(&self, text: &str) -> Result<YamlNode, ConfigError> {
         let offset = self.0.len() * LINES_PER_FILE;
         let mut part = yaml::parse(text).map_err(|mut error| {
             *error.line_mut() = Some(offset + error.line_mut().unwrap_or(1));
@@ -88,17 +98,15 @@ impl Includes {
                 ConfigError::new(format!("expected a section with any of: {}", SECTIONS.join(", "))).at_line(part.line)
             );
         }
-        let folder = self.0.last().and_then(|path| path.parent()).unwrap_or(Path::new(""));
-        expand::expand(&mut part, folder, missing, files)?;
         Ok(part)
     }
 
-    fn merge_section(&self, root: &mut YamlNode, YamlEntry { key, line, node }: &YamlEntry) -> Result<(), ConfigError> {
-        let fail = |problem: String| Err(ConfigError::new(problem).at_line(*line).under_key(key));
+    fn merge_section(&self, root: &mut YamlNode, YamlEntry { key, line, node }: &YamlEntry) -> Vec<ConfigError> {
+        let fail = |problem: String| vec![ConfigError::new(problem).at_line(*line).under_key(key)];
         if key == "version"
             && matches!(&node.value, YamlValue::Text(text) if text.parse::<super::values::PolicyVersion>().is_ok())
         {
-            return Ok(());
+            return Vec::new();
         }
         if !SECTIONS.contains(&key.as_str()) {
             return fail(format!(
@@ -106,7 +114,7 @@ impl Includes {
                 SECTIONS.join(", ")
             ));
         }
-        let own = root.take(key);
+        let (own, mut errors) = (root.take(key), Vec::new());
         let value = match (key.as_str(), own.value, &node.value) {
             ("routes", own_routes, _) => {
                 YamlValue::List([YamlNode { line: own.line, value: own_routes }.items(), node.items()].concat())
@@ -118,16 +126,20 @@ impl Includes {
                         let file = first.line.and_then(|line| self.file_of(line));
                         let file = file.map_or_else(|| "the main file".to_owned(), |file| file.display().to_string());
                         let problem = format!("`{}` is already set in {file}", entry.key.escape_debug());
-                        return Err(ConfigError::new(problem).at_line(entry.line).under_key(key));
+                        errors.push(ConfigError::new(problem).at_line(entry.line).under_key(key));
+                    } else {
+                        entries.push(entry.clone());
                     }
-                    entries.push(entry.clone());
                 }
                 YamlValue::Map(entries)
             }
-            _ => return fail("expected a section of `name: value` lines, here and in the main file".to_owned()),
+            (_, unmerged, _) => {
+                errors = fail("expected a section of `name: value` lines, here and in the main file".to_owned());
+                unmerged
+            }
         };
         root.set(&[key], YamlNode { line: own.line.or(node.line), value });
-        Ok(())
+        errors
     }
 }
 

@@ -13,15 +13,13 @@ use super::{
     yaml::YamlNode,
 };
 
-pub fn load_referenced_files(
-    settings: &mut Settings,
-    root: &YamlNode,
-    mut loader: TlsLoader<'_>,
-) -> Result<(), ConfigError> {
+/// Returns an error for each file that cannot be used.
+pub fn load_referenced_files(settings: &mut Settings, root: &YamlNode, mut loader: TlsLoader<'_>) -> Vec<ConfigError> {
+    let mut errors = Vec::new();
     let locate =
         |section: &[&str], (key, problem): TlsError| root.error_at(&[section, &["tls", key]].concat(), problem);
     if let Some(tls) = &mut settings.server.tls {
-        loader.load_server(tls).map_err(|error| locate(&["server"], error))?;
+        errors.extend(loader.load_server(tls).map_err(|error| locate(&["server"], error)).err());
     }
     for (name, pool) in &mut settings.pools {
         let pool = Arc::make_mut(pool);
@@ -32,13 +30,15 @@ pub fn load_referenced_files(
         for (tls, discover) in [(tls, &pool.discover)].into_iter().chain(prefill) {
             // Discovery yields IP addresses, which certificates rarely list, so the discovered name is verified instead.
             tls.server_name = tls.server_name.take().or_else(|| discover.as_ref()?.server_name());
-            loader.load_client(tls).map_err(|error| locate(&["pools", name], error))?;
+            errors.extend(loader.load_client(tls).map_err(|error| locate(&["pools", name], error)).err());
         }
     }
     for issuer in &mut settings.jwt {
         let locate = |problem| root.error_at(&["jwt"], problem);
         if let Some(tls) = &mut issuer.tls {
-            loader.load_client(tls).map_err(|(key, problem)| locate(format!("`tls.{key}`: {problem}")))?;
+            errors.extend(
+                loader.load_client(tls).map_err(|(key, problem)| locate(format!("`tls.{key}`: {problem}"))).err(),
+            );
         }
         if issuer.jwks_url().unwrap_or(&issuer.issuer).starts_with("http://")
             && issuer.jwks.is_some() == issuer.jwks_url().is_some()
@@ -55,27 +55,34 @@ pub fn load_referenced_files(
         };
         if loader.missing == OnMissing::Reject || path.exists() {
             let keys = loader.files.read(&path).and_then(|text| KeySet::parse(text.as_bytes()));
-            issuer.keys =
-                Some(Arc::new(keys.map_err(|problem| locate(format!("cannot use {}: {problem}", path.display())))?));
+            match keys {
+                Ok(keys) => issuer.keys = Some(Arc::new(keys)),
+                Err(problem) => errors.push(locate(format!("cannot use {}: {problem}", path.display()))),
+            }
         }
     }
     for (name, tenant) in settings.tenants.iter_mut().flatten() {
         if let Some(tls) = Arc::make_mut(tenant).webhook.as_mut().and_then(|webhook| webhook.tls.as_mut()) {
-            loader.load_client(tls).map_err(|error| locate(&["tenants", name, "webhook"], error))?;
+            errors.extend(loader.load_client(tls).map_err(|error| locate(&["tenants", name, "webhook"], error)).err());
         }
     }
     if let Some(tls) = settings.batches.as_mut().and_then(|batches| batches.webhook.as_mut()?.tls.as_mut()) {
-        loader.load_client(tls).map_err(|error| locate(&["batches", "webhook"], error))?;
+        errors.extend(loader.load_client(tls).map_err(|error| locate(&["batches", "webhook"], error)).err());
     }
     let store = settings.store.as_mut().and_then(|store| store.tls.as_mut());
     for (section, tls) in [("telemetry", settings.telemetry.tls.as_mut()), ("store", store)] {
-        tls.map_or(Ok(()), |tls| loader.load_client(tls)).map_err(|error| locate(&[section], error))?;
+        errors
+            .extend(tls.map_or(Ok(()), |tls| loader.load_client(tls)).map_err(|error| locate(&[section], error)).err());
     }
     if let Some(semantic) = &mut settings.cache.semantic {
         loader.folder.clone_into(&mut semantic.folder);
     }
     if let Some(record) = &mut settings.telemetry.record {
         record.path = loader.folder.join(&record.path);
+        let folder = record.path.parent().filter(|folder| !folder.as_os_str().is_empty() && !folder.is_dir());
+        if let Some(folder) = folder.filter(|_| loader.missing == OnMissing::Reject) {
+            loader.warnings.push(format!("telemetry.record.path: there is no folder {}", folder.display()));
+        }
     }
     if root.get(&["store", "share"]).is_none() && settings.counts_usage() {
         settings.store.iter_mut().for_each(|store| store.share.push(SharedFeature::Usage));
@@ -87,5 +94,5 @@ pub fn load_referenced_files(
     }
     settings.warnings = [loader.warnings, super::warnings::of(settings, root)].concat();
     settings.warnings.dedup();
-    Ok(())
+    errors
 }

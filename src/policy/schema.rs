@@ -79,6 +79,9 @@ pub struct Settings {
     pub slo: Slo,
     #[serde(default)]
     pub telemetry: TelemetryConfig,
+    /// The tenant of callers that name none. Only `demo` sets it, so that it has tenants and still needs no key.
+    #[serde(skip)]
+    pub guest_tenant: Option<&'static str>,
     /// Problems that do not invalidate the policy, such as an expired certificate.
     #[serde(skip)]
     pub warnings: Vec<String>,

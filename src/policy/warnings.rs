@@ -1,5 +1,8 @@
 //! What is valid in a policy, but cannot be what its author meant.
 
+mod tenants;
+mod time_limits;
+
 use jiff::SignedDuration;
 
 use super::{
@@ -16,6 +19,19 @@ pub fn of(settings: &Settings, root: &YamlNode) -> Vec<String> {
     let mut warnings: Vec<_> =
         expiring_keys(settings).chain(shadowed_routes(settings).filter(|_| is_resolved("routes"))).collect();
     warnings.extend(prices(settings));
+    if is_resolved("tenants") && is_resolved("identity") {
+        warnings.extend(tenants::unreachable(settings));
+    }
+    if ["tenants", "pools", "aliases", "routes"].into_iter().all(is_resolved) {
+        warnings.extend(tenants::unserved(settings));
+    }
+    warnings.extend(time_limits::contradictions(settings, root));
+    if root.get(&["server", "max_body"]).is_some()
+        && is_resolved("server")
+        && settings.server.max_body.0 > settings.server.max_buffered.0
+    {
+        warnings.push("server.max_body: is above `max_buffered`, so a body of that size is always refused".to_owned());
+    }
     if root.get(&["include"]).is_some() && settings.tenants.as_ref().is_some_and(indexmap::IndexMap::is_empty) {
         warnings.push("`include` has brought in no tenants, so nobody may call".to_owned());
     }

@@ -4,6 +4,7 @@
 
 mod jobs;
 mod pools;
+mod slo;
 mod usage;
 
 use prometheus::{CounterVec, GaugeVec, Opts, Registry, Result, TextEncoder};
@@ -19,6 +20,7 @@ pub fn render(app: &App) -> Result<String> {
     sampled.add_sessions(&status)?;
     sampled.add_ranks(&status)?;
     sampled.add_handoffs(&status)?;
+    sampled.add_overdue(app)?;
     status.usage.iter().try_for_each(|usage| sampled.add_usage(app, usage))?;
     status.batches.iter().try_for_each(|jobs| sampled.add_jobs(jobs))?;
     status.cache.iter().try_for_each(|cache| sampled.add_cache(cache))?;

@@ -3,9 +3,12 @@
 //! Counts are exact. Latencies come from reservoir sampling, so neither memory nor a request's cost grows with traffic.
 //!
 //! Each worker counts in a [`SeriesCursor`] of its own, and locks the history only for a request that may have to be
-//! kept: as a sample, as one of the slowest, or as the first with its error code. Of `n` requests in a series that has
+//! kept: as a sample, in a ranking such as the slowest, or as the first with its error code. Of `n` requests in a series that has
 //! room for `k` samples, that is about `k × (1 + ln(n / k))`. Workers hold no samples of their own.
 
+mod counts;
+mod open;
+mod ranking;
 mod report;
 mod reservoir;
 mod sample;
@@ -18,8 +21,14 @@ use foldhash::HashMap;
 use parking_lot::Mutex;
 use tokio::time::Instant;
 
-pub use self::report::{HistoryQuery, HistoryReport};
-use self::series::{HistorySeries, SeriesBuffer};
+pub use self::{
+    open::PendingRequest,
+    report::{HistoryQuery, HistoryReport},
+};
+use self::{
+    ranking::{RankKey, Ranking},
+    series::{HistorySeries, SeriesBuffer},
+};
 use super::finished::Finished;
 use crate::runtime::hash::{xxh3_64, xxh3_64_with_seed};
 
@@ -30,7 +39,7 @@ const SAMPLES_PER_SLICE: usize = 512;
 const MIN_SAMPLES_PER_SERIES: usize = 8;
 /// Beyond this, each pool's further tenants are counted together as `(others)`.
 const MAX_SERIES_PER_SLICE: usize = 100;
-/// A report lists this many of the slowest requests, and as many of the latest failures.
+/// The length of each of a report's lists.
 const MAX_LISTED_REQUESTS: usize = 5;
 
 pub struct History {
@@ -122,27 +131,30 @@ fn open_slice(slices: &mut VecDeque<TimeSlice>, number: u64) {
 /// Frees the spare capacity of the slice that has just ended, and the waterfalls that no report can list any more.
 ///
 /// Every report's window ends now, so a report that covers a request also covers all later ones of its series. Once
-/// enough later requests are slower, or have failed, a waterfall can never be listed again.
+/// enough later requests outrank it, or have failed, a waterfall can never be listed again.
 fn compact(slices: &mut VecDeque<TimeSlice>) {
     if let Some(last) = slices.back_mut() {
         last.series.shrink_to_fit();
         last.series.iter_mut().for_each(|series| series.samples.shrink_to_fit());
     }
-    // By pool and tenant: the longest durations, and the number of failures, kept in later slices.
-    let mut later: HashMap<(&str, &str), (Vec<Duration>, usize)> = HashMap::default();
-    for HistorySeries { pool, tenant, slowest, failed, .. } in
+    // By pool and tenant: the top keys of each ranking, and the number of failures, kept in later slices.
+    let mut later: HashMap<(&str, &str), ([Vec<RankKey>; Ranking::ALL.len()], usize)> = HashMap::default();
+    for HistorySeries { pool, tenant, ranked, failed, .. } in
         slices.iter_mut().rev().flat_map(|slice| &mut slice.series)
     {
-        if slowest.is_empty() && failed.is_empty() {
+        if ranked.iter().all(Vec::is_empty) && failed.is_empty() {
             continue;
         }
-        let (totals, failures) = later.entry((pool, tenant)).or_default();
-        slowest.retain(|request| {
-            let rank = totals.partition_point(|total| *total >= request.total);
-            totals.insert(rank, request.total);
-            totals.truncate(MAX_LISTED_REQUESTS);
-            rank < MAX_LISTED_REQUESTS
-        });
+        let (top_keys, failures) = later.entry((pool, tenant)).or_default();
+        for (requests, keys) in ranked.iter_mut().zip(top_keys) {
+            requests.retain(|(key, _)| {
+                let place = keys.partition_point(|other| other >= key);
+                keys.insert(place, *key);
+                keys.truncate(MAX_LISTED_REQUESTS);
+                place < MAX_LISTED_REQUESTS
+            });
+            requests.shrink_to_fit();
+        }
         failed.drain(..failed.len().saturating_sub(MAX_LISTED_REQUESTS - *failures));
         *failures += failed.len();
     }
@@ -160,10 +172,11 @@ impl TimeSlice {
         *self.indexes.entry(key(tenant)).or_insert_with(|| {
             let (own, all) = previous.iter().fold((0, 1), |(own, all), series| {
                 let is_own = *series.tenant == *tenant && *series.pool == *pool;
-                (if is_own { series.counts.answered } else { own }, all + series.counts.answered)
+                (if is_own { series.counts.sampled } else { own }, all + series.counts.sampled)
             });
+            let own_share = usize::try_from(SAMPLES_PER_SLICE as u64 * own / all).unwrap_or(SAMPLES_PER_SLICE);
             let equal_share = SAMPLES_PER_SLICE / previous.len().max(self.series.len() + 1);
-            let capacity = equal_share.max(SAMPLES_PER_SLICE * own / all).max(MIN_SAMPLES_PER_SERIES);
+            let capacity = equal_share.max(own_share).max(MIN_SAMPLES_PER_SERIES);
             self.series.push(HistorySeries::new(pool, tenant, capacity));
             self.series.len() - 1
         })

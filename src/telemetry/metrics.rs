@@ -13,7 +13,6 @@ use prometheus::{
 
 use self::local::{LazyHistogram, LocalCounters};
 use super::finished::Finished;
-use crate::stats::millis;
 
 const LATENCY_BUCKETS: &[f64] = &[
     0.001, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 0.75, 1.0, 1.5, 2.5, 5.0, 10.0, 20.0, 30.0, 60.0, 120.0, 300.0,
@@ -199,25 +198,17 @@ impl PoolMetrics {
         if record.is_batch_line {
             return;
         }
-        let latencies @ [first_token, per_token, total] = finished.latencies();
+        let [first_token, per_token, total] = finished.latencies();
         self.queue_wait.observe(&shared.queue_wait, &labels, queue_wait);
         self.time_to_first_token.observe(&shared.time_to_first_token, &labels, first_token);
         self.time_per_token.observe(&shared.time_per_token, &labels, per_token);
         // Only requests that reached a backend: a flood of instant refusals would make an overloaded pool look fast.
         self.duration.observe(&shared.duration, &labels, record.dispatches().next().and(total));
 
-        let slo = record.request.as_ref().map(|request| request.slo).unwrap_or_default();
-        // A caller who waits past a target and leaves has missed it. For each target: can that happen?
-        let missable = [record.request.as_ref().is_some_and(|request| request.stream), false, true];
-        for (((name, target), latency), is_missable) in slo.targets().into_iter().zip(latencies).zip(missable) {
-            let Some(target) = target else { continue };
-            let result = match latency.filter(|_| finished.has_latency()) {
-                Some(latency) if millis(latency) <= target => "met",
-                Some(_) => "missed",
-                None if is_missable && finished.is_abandoned() && millis(finished.total()) > target => "missed",
-                None => continue,
-            };
-            self.slo_results.add(&shared.slo_results, &labels, [name, result], 1);
+        for (target, result) in finished.slo_results() {
+            if let Some(result) = result {
+                self.slo_results.add(&shared.slo_results, &labels, [target, result.name()], 1);
+            }
         }
     }
 

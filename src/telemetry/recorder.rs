@@ -10,6 +10,7 @@ use std::sync::{Arc, atomic::Ordering::Relaxed};
 use foldhash::fast::RandomState;
 use indexmap::{Equivalent, IndexMap};
 use parking_lot::Mutex;
+use slab::Slab;
 
 use super::{
     Telemetry, access_log,
@@ -17,7 +18,7 @@ use super::{
     history::{History, SeriesCursor},
     metrics::{PoolMetrics, TenantMetrics},
 };
-use crate::call::timeline::PhaseKind;
+use crate::call::timeline::{PhaseKind, Timeline};
 
 /// Records one worker's finished requests. Any thread may use it, but it is fast only while one does.
 ///
@@ -28,10 +29,18 @@ pub struct Recorder {
     shard: Arc<RecorderShard>,
 }
 
-/// What one recorder has counted and not yet merged. Its lock is contended only during a merge.
+/// One recorder's state. Its locks are contended only while the metrics or the live page are read.
 #[derive(Default)]
 #[repr(align(128))]
-pub(super) struct RecorderShard(Mutex<ShardState>);
+pub(super) struct RecorderShard {
+    /// What has been counted and not yet merged.
+    state: Mutex<ShardState>,
+    /// The requests whose callers are waiting. No other lock is taken while this one is held.
+    open: Mutex<Slab<Timeline>>,
+}
+
+/// A request's entry among its recorder's open requests.
+pub struct OpenRequestKey(usize);
 
 /// Pool and tenant names come from the policy and never from a caller, so both maps grow only with the names
 /// that reloads bring.
@@ -69,13 +78,23 @@ impl Recorder {
         Self { telemetry, shard }
     }
 
+    /// Makes a request visible to the live page and the metrics before it has finished.
+    pub fn open(&self, timeline: Timeline) -> OpenRequestKey {
+        OpenRequestKey(self.shard.open.lock().insert(timeline))
+    }
+
+    #[expect(clippy::needless_pass_by_value, reason = "a key must not be used twice")]
+    pub fn close(&self, key: OpenRequestKey) {
+        self.shard.open.lock().remove(key.0);
+    }
+
     /// Adds a request to the metrics, the history, the access log, the recording and, if it is sampled, the traces.
     pub fn record(&self, finished: &Finished<'_>) {
         let telemetry = &*self.telemetry;
         let totals = finished.record.totals(&finished.progress, finished.at);
         let (pool, tenant) = (finished.pool_label(), finished.tenant_label());
 
-        let mut state = self.shard.0.lock();
+        let mut state = self.shard.state.lock();
         let ShardState { tenants, pools, log_line } = &mut *state;
         let index = tenants.get_index_of(&PoolAndTenant(pool, tenant)).unwrap_or_else(|| {
             let pool_entry = pools.entry(pool.into());
@@ -114,14 +133,18 @@ impl Drop for Recorder {
 }
 
 impl RecorderShard {
+    pub(super) fn open_requests(&self) -> Vec<Timeline> {
+        self.open.lock().iter().map(|(_, timeline)| timeline.clone()).collect()
+    }
+
     pub(super) fn flush_metrics(&self) {
-        let mut state = self.0.lock();
+        let mut state = self.state.lock();
         state.tenants.values_mut().for_each(|tenant| tenant.metrics.flush());
         state.pools.values_mut().for_each(PoolMetrics::flush);
     }
 
     pub(super) fn flush_history(&self, history: &History) {
-        self.0.lock().tenants.values_mut().for_each(|tenant| history.flush(&mut tenant.history));
+        self.state.lock().tenants.values_mut().for_each(|tenant| history.flush(&mut tenant.history));
     }
 }
 

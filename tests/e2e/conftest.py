@@ -1,4 +1,5 @@
 import pytest
+from browsing import browser, page  # noqa: F401
 from parts import Gateway, Jaeger, Llama
 
 

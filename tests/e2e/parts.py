@@ -176,6 +176,11 @@ class Gateway(ModelServer):
     def status(self) -> dict[str, Any]:
         return json.loads(get(f"{self.admin}/status"))
 
+    def metric(self, prefix: str) -> float:
+        """The sum of the series that begin with `prefix`."""
+        lines = get(f"{self.admin}/metrics").splitlines()
+        return sum(float(line.split()[-1]) for line in lines if line.startswith(prefix))
+
     def records(self) -> list[dict[str, Any]]:
         """The access log so far."""
         return [json.loads(line) for line in self.log.read_text().splitlines() if line.startswith("{")]

@@ -21,7 +21,11 @@ def demo(folder):
 
 def test_promtool_passes_the_metrics_and_the_alerts(demo, folder):
     away = {"pools": {"p": {"discover": {"dns": f"{free_address()}"}}}, "store": {"url": free_address()}}
-    away |= {"jwt": {"issuer": f"http://{free_address()}", "audience": "a"}, "tenants": {}, "prices": {"*": {"input": 1}}}
+    away |= {
+        "jwt": {"issuer": f"http://{free_address()}", "audience": "a"},
+        "tenants": {},
+        "prices": {"*": {"input": 1}},
+    }
     away |= {"limits": {"cost": "1/month"}, "server": {"data_dir": "monitored"}, "batches": {}}
     with Gateway(folder, away) as gateway:
         scrapes = [get(f"{admin}/metrics") for admin in (demo.admin, gateway.ready().admin)]

@@ -1,48 +1,17 @@
-"""The live page and a trial's report, in headless Chromium. SLUICEGATE_PICTURES names a folder for photographs."""
+"""The live page and a trial's report, in headless Chromium."""
 
 import contextlib
 import json
-import os
 import re
-import shutil
 import time
 
 import openai
 import pytest
 from batch_run import CHAT, line, question
+from browsing import PICTURES, card, photograph
 from parts import SLUICEGATE, Demo, Engine, Gateway, Program, eventually, run
 from playwright.sync_api import Error as BrowserError
-from playwright.sync_api import expect, sync_playwright
-
-PICTURES = os.environ.get("SLUICEGATE_PICTURES")
-expect.set_options(timeout=30_000)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    assert shutil.which("chromium"), "these tests need chromium on PATH"
-    with sync_playwright() as playwright:
-        # No name can be looked up, so Chromium's own requests go nowhere.
-        flags = ["--disable-gpu", "--disable-quic", "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"]
-        yield playwright.chromium.launch(executable_path=shutil.which("chromium"), args=flags)
-
-
-@pytest.fixture
-def page(browser):
-    """A script's error, a refusal by the content policy or a request to another site fails the test."""
-    page, mishaps, sites = browser.new_page(viewport={"width": 1280, "height": 800}, locale="en-US"), [], set()
-    page.on("pageerror", lambda error: mishaps.append(error))
-    expected = re.compile("net::|status of 401")
-    page.on("console", lambda it: it.type == "error" and not expected.search(it.text) and mishaps.append(it.text))
-    page.on("request", lambda request: sites.add(request.url.split("/")[2]))
-    yield page
-    page.close()
-    assert not mishaps and len(sites) == 1
-
-
-def photograph(page, name, **options):
-    if PICTURES:
-        page.screenshot(path=f"{PICTURES}/{name}.png", full_page=True, **options)
+from playwright.sync_api import expect
 
 
 @pytest.mark.parametrize(
@@ -78,7 +47,8 @@ def test_callers_text_stays_text_and_a_trace_links_to_jaeger(page, tmp_path, jae
                     gateway.ready().openai().completions.create(model=model, prompt="a secret", max_tokens=2)
             page.goto(gateway.admin)
             page.get_by_label("Tenant").select_option("<b>")
-            expect(page.locator(".request").filter(has_text=hostile)).to_have_count(2)
+            for title in ("Slowest requests", "Recent failures"):
+                expect(card(page, title).locator(".request").filter(has_text=hostile)).to_have_count(1)
             assert page.locator("main img, main b").count() == 0 and "a secret" not in page.content()
             link = page.locator(".request a").first
             trace_id = link.inner_text()
@@ -91,6 +61,9 @@ def test_the_demo_fills_the_page_and_the_planner(page, tmp_path):
     with Demo(tmp_path) as demo:
         page.goto(demo.ready().admin)
         expect(page.locator("#live-tab")).to_contain_text("p95 m")
+        expect(page.locator("tr", has_text="coder / coding-agents")).to_be_visible()
+        expect(page.locator("#live-tab")).to_contain_text(re.compile(r"coder: \d+ queued, [1-9]\d* sessions held"))
+        expect(page.locator("#live-tab")).to_contain_text("of 1K this day")
         time.sleep(110 if PICTURES else 0)
         photograph(page, "page", clip={"x": 0, "y": 0, "width": 1280, "height": 890})
         backgrounds = set()
@@ -160,6 +133,7 @@ def test_a_trial_compares_llama_cpp_with_a_gateway_before_it(page, tmp_path, eng
         assert [(level["errors"], level["output_tokens"]) for level in found["levels"]] == [(0, 4), (0, 4)]
     page.goto(f"file://{tmp_path}/trial.html")
     expect(page.get_by_role("img")).to_have_count(4)
+    expect(page.locator("header")).to_contain_text(re.compile(r"Measured on 20\d\d-.* Targets at p95: ttft 30000 ms"))
     photograph(page, "trial")
 
 

@@ -33,7 +33,7 @@ async fn each_line_goes_through_the_stack_as_its_tenant_in_the_batch_class() {
     assert_eq!(results["m"]["response"]["body"], serde_json::from_str::<Value>(pretty).unwrap());
     let sent = engine.last();
     let headers = ["x-sluicegate-priority", "x-tenant", "authorization", "cookie"].map(|name| sent.header(name));
-    assert_eq!((engine.calls(), headers), (2, [Some("batch"), Some("t"), None, None]));
+    assert_eq!((engine.calls(), headers), (1, [Some("batch"), Some("t"), None, None]));
     let logged = site
         .log()
         .into_iter()
@@ -41,7 +41,7 @@ async fn each_line_goes_through_the_stack_as_its_tenant_in_the_batch_class() {
         .unwrap();
     assert_eq!([&logged["job"], &logged["key"]], [&created["id"], &json!("ci")]);
     let usage = site.admin("/usage?by=key").await.json()["rows"][0].take();
-    assert_eq!([&usage["key"], &usage["cost"], &usage["cache_hits"]], [&json!("ci"), &json!(2), &json!(1)]);
+    assert_eq!([&usage["key"], &usage["cost"], &usage["cache_hits"]], [&json!("ci"), &json!(1), &json!(2)]);
     for (series, value) in [
         ("batch_lines_total{result=\"failed\",tenant=\"t\"}", "3"),
         ("jobs_total{kind=\"batch\",status=\"completed\"}", "1"),

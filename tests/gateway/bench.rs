@@ -49,6 +49,19 @@ async fn prompts_are_read_as_people_save_them() {
 }
 
 #[tokio::test]
+async fn a_prompt_that_begins_with_a_quotation_keeps_its_quotes() {
+    let prompts = ["\"Hello\" in French?", "\"Yes\" or \"no\"", "say \"a\",\nthen b"];
+    let cells = [prompts[0], prompts[1], "\"say \"\"a\"\",\nthen b\" "];
+    for content in [format!("prompt\n{}", cells.join("\n")), format!("id,prompt,n\r\n1,{},2", cells.join(",2\r\n1,"))] {
+        let (mock, file) = (engine(), tempfile::Builder::new().suffix(".csv").tempfile().unwrap());
+        fs::write(&file, &content).unwrap();
+        bench(&mock, &["--prompts", file.path().to_str().unwrap()]).await.unwrap();
+        let sent: Vec<_> = mock.seen()[..3].iter().map(|seen| seen.json()["messages"][0]["content"].take()).collect();
+        assert_eq!(sent, prompts, "{content}");
+    }
+}
+
+#[tokio::test]
 async fn a_mistake_is_named_before_the_load_begins() {
     let (folder, mock) = (tempfile::tempdir().unwrap(), engine());
     for (name, content, expected) in [
@@ -56,6 +69,8 @@ async fn a_mistake_is_named_before_the_load_begins() {
         ("b.csv", "id,prompt\n1,one, two\n", "line 2 has more cells"),
         ("a.jsonl", "{\"prompt\":\"a\"}\n{\"prompt\":", "line 2"),
         ("c.csv", "id,prompt\n1,\"one\n2,two\n", "line 2 opens a quote"),
+        ("d.csv", "prompt\r\none\r\n\r\n\"two\r\nthree\r\nsay \"four\"\r\n", "line 4 opens a quote"),
+        ("e.csv", "id,prompt\n1,\"one\n2,two\n3,\"three\n", "line 2 opens a quote"),
         ("a.txt", "\n\n", "holds no prompt"),
     ] {
         let file = folder.path().join(name);

@@ -48,6 +48,9 @@ fn every_yaml_example_is_accepted() {
             fs::write(&file, example).unwrap();
             let output = sluicegate(command).arg(file.path()).output().unwrap();
             assert_eq!(outcome(&output).err(), None, "{}:\n{example}", path.display());
+            // The files that an example includes are not beside it here.
+            let warnings = String::from_utf8_lossy(&output.stderr);
+            assert!(warnings.lines().all(|line| line.contains("`include`")), "{}: {warnings}", path.display());
             count += 1;
         }
     }

@@ -101,22 +101,24 @@ async fn retries_are_blamed_for_the_time_that_failed_attempts_take() {
 }
 
 #[tokio::test(start_paused = true)]
-async fn cold_starts_are_kept_apart() {
+async fn a_cold_start_has_one_verdict() {
     let net = Net::default();
-    let gate = net.gate("pools: {p: {backends: a, queue: {cold_start_wait: 1m}}}").await;
+    let gate = net.gate("{pools: {p: {backends: a, queue: {cold_start_wait: 1m}}}, slo: {ttft: 1s}}").await;
     gate.stream().await;
     assert_eq!(live(&gate, "").await["bottleneck"]["cause"], "cold_start");
     sleep(secs(400)).await;
     let held = gate.stream().spawn();
     sleep(secs(20)).await;
+    let waiting = live(&gate, "").await;
+    assert_eq!(waiting["bottleneck"]["evidence"], "1 request is waiting for an engine to start.");
+    assert_eq!((&waiting["slo"]["ttft"]["overdue"], &waiting["unusable_backends"]), (&json!(1), &json!([])));
     net.mock("a", [answer(100)]);
     held.await.unwrap();
     gate.stream().await;
     let all = live(&gate, "").await;
-    assert_eq!(
-        [&all["bottleneck"]["cause"], &all["cold_starts"], &all["times_ms"]["ttft"]["p99"]],
-        [&json!("cold_start"), &json!(1), &json!(100.0)]
-    );
+    assert_eq!([&all["bottleneck"]["cause"], &all["cold_starts"]], [&json!("cold_start"), &json!(1)]);
+    assert_eq!(all["slo"]["ttft"], json!({"met": 1, "missed": 1, "overdue": 0}));
+    assert!(all["times_ms"]["ttft"]["p95"].as_f64() >= Some(20_000.0));
     assert!(all["cold_start_ms"]["p50"].as_f64() >= Some(20_000.0));
 }
 
@@ -135,6 +137,142 @@ async fn a_caller_that_gives_up_waiting_is_shown_and_has_missed_its_target() {
         assert!(tokio::time::timeout(ms(patience), gate.stream()).await.is_err());
     }
     settle().await;
-    assert_eq!(live(&gate, "").await["failures"], json!({"client_gone": 2}));
+    let all = live(&gate, "").await;
+    assert_eq!(all["failures"], json!({"client_gone": 2}));
+    assert_eq!(all["slo"]["ttft"], json!({"met": 0, "missed": 1, "overdue": 0}));
+    assert_eq!((&all["times_ms"]["ttft"]["p95"], &all["bottleneck"]["verdict"]), (&json!(2000.0), &json!("Stalled")));
     assert_eq!(gate.metric(r#"sluicegate_slo_requests_total{pool="p",result="missed""#).await, 1.0);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_hang_is_a_miss_while_it_lasts_and_names_its_backend() {
+    const OVERDUE: &str = r#"sluicegate_slo_overdue_requests{pool="p",target="ttft"}"#;
+    // Before its headers, before its first token, and past the keep-alive that sends the caller headers.
+    for (hang, seconds) in
+        [(answer(0).after(secs(999)), 6), (Script::events().hang(), 6), (Script::events().hang(), 50)]
+    {
+        let (gate, mock) = under("slo: {ttft: 1s}", [answer(100)]).await;
+        for _ in 0..100 {
+            gate.stream().await;
+        }
+        mock.answer([hang]);
+        let hung = gate.stream().spawn();
+        sleep(ms(900)).await;
+        assert_eq!((&live(&gate, "").await["bottleneck"]["hurts"], gate.metric(OVERDUE).await), (&json!(false), 0.0));
+        sleep(secs(seconds)).await;
+        let all = live(&gate, "").await;
+        let expected = format!("Nothing has come from http://a for {seconds} s, and 1 request is waiting there.");
+        assert_eq!(all["bottleneck"]["evidence"], expected);
+        assert_eq!(all["slo"]["ttft"], json!({"met": 100, "missed": 0, "overdue": 1}));
+        assert_eq!((&all["waiting"][0]["missed"], gate.metric(OVERDUE).await), (&json!(["ttft"]), 1.0));
+
+        hung.abort();
+        sleep(ms(10)).await;
+        assert_eq!(live(&gate, "").await["slo"]["ttft"], json!({"met": 100, "missed": 1, "overdue": 0}));
+        assert_eq!(gate.metric(r#"sluicegate_slo_requests_total{pool="p",result="missed""#).await, 1.0);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_long_stream_is_not_overdue_for_its_first_token_until_it_stalls() {
+    let steady = (0..20).fold(Script::events().send(ROLE), |script, _| script.sleep(ms(500)).send(delta("a")));
+    let (gate, _mock) = under("slo: {ttft: 1s}", [steady.hang()]).await;
+    let _stream = gate.stream().spawn();
+    sleep(secs(9)).await;
+    let all = live(&gate, "").await;
+    assert_eq!([&all["slo"]["ttft"]["overdue"], &all["waiting"][0]["ttft_ms"]], [&json!(0), &json!(500.0)]);
+    assert_eq!(all["bottleneck"]["verdict"], "Decode-bound");
+    sleep(secs(7)).await;
+    assert_eq!(live(&gate, "").await["bottleneck"]["verdict"], "Stalled");
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_request_that_times_out_past_its_target_has_missed_it() {
+    let (gate, _mock) = one("timeouts: {first_token: 2s}, slo: {ttft: 1s, total: 1m}", [Script::events().hang()]).await;
+    gate.stream().await;
+    let all = live(&gate, "").await;
+    assert_eq!([&all["slo"]["ttft"]["missed"], &all["slo"]["total"]["met"]], [1, 0]);
+    assert_eq!(gate.metric(r#"sluicegate_slo_requests_total{pool="p",result="missed""#).await, 1.0);
+    assert_eq!(all["bottleneck"]["hurts"], true);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_outage_is_the_verdict_however_well_the_window_went() {
+    let net = Net::default();
+    let mocks = ["a", "b"].map(|name| net.mock(name, [answer(100)]));
+    let gate = net.gate("pools: {p: {backends: [a, b]}, q: {backends: c, models: x}}").await;
+    gate.stream().await;
+    let of_pool = async || live(&gate, "pool=p").await;
+    assert_eq!(of_pool().await["bottleneck"]["hurts"], false);
+    for (mock, verdict) in mocks.iter().zip(["Prefill-bound", "Outage"]) {
+        mock.page("/health", Script::error(503));
+        sleep(secs(30)).await;
+        let view = of_pool().await;
+        assert_eq!(view["bottleneck"]["verdict"], verdict);
+        let [first, other_pool] = [0, 1].map(|at| view["unusable_backends"][at].to_string());
+        assert!(first.contains("http://a is down") && other_pool.contains("q has no usable backend"), "{view}");
+    }
+    assert!(of_pool().await["bottleneck"]["evidence"].as_str().unwrap().contains("http://b is down"));
+}
+
+#[tokio::test(start_paused = true)]
+async fn failures_that_have_just_begun_are_not_hidden_by_a_healthy_window() {
+    let (gate, mock) = one("retry: {attempts: 1}, breaker: {failures: 100}", [answer(100)]).await;
+    for _ in 0..200 {
+        gate.stream().await;
+    }
+    sleep(secs(60)).await;
+    mock.answer([Script::error(500)]);
+    for _ in 0..3 {
+        gate.stream().await;
+    }
+    let evidence = live(&gate, "").await["bottleneck"]["evidence"].to_string();
+    assert!(evidence.contains("This has just begun. 100% of requests fail. The latest, on http://a"), "{evidence}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn retried_requests_and_slow_first_tokens_are_listed() {
+    let long = Script::events().send(delta("a")).sleep(secs(3)).send(STOP).send(DONE);
+    let (gate, _mock) = one("", [long, answer(900), Script::error(500), answer(10)]).await;
+    for _ in 0..3 {
+        gate.stream().await;
+    }
+    let all = live(&gate, "").await;
+    assert_eq!([&all["slowest"][0]["total_ms"], &all["slowest_first_tokens"][0]["ttft_ms"]], [3000.0, 900.0]);
+    let attempt = &all["retried"][0]["failed_attempts"][0];
+    assert_eq!([&attempt["backend"], &attempt["followed_by"]], ["http://a", "retry"]);
+    assert_eq!([&all["retries"], &all["resumed"]], [&json!(1), &json!([])]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_pool_filter_keeps_the_refusals_that_came_before_routing() {
+    let (gate, _mock) = under("identity: {}, tenants: {a: {limits: {requests: 1/h}}, b: {}}", [answer(0)]).await;
+    for tenant in ["a", "a", "b"] {
+        gate.stream().tenant(tenant).await;
+    }
+    let view = live(&gate, "pool=p&tenant=a").await;
+    assert_eq!(
+        [&view["unrouted_failures"], &view["failed"][0]["outcome"]],
+        [&json!({"rate_limited": 1}), &json!("rate_limited")]
+    );
+    assert_eq!(live(&gate, "pool=p&tenant=b").await["unrouted_failures"], json!({}));
+}
+
+#[tokio::test(start_paused = true)]
+async fn the_planner_reproduces_the_wait_of_callers_that_fill_a_pool() {
+    let (gate, _engine) = simulated("--decode-rate 50", "pools: {p: {backends: a, concurrency: 2}}").await;
+    let user = async || {
+        for _ in 0..50 {
+            gate.post(CHAT, &with(streamed("hello"), "max_tokens", 50)).await;
+        }
+    };
+    tokio::join!(user(), user(), user(), user());
+    let all = live(&gate, "").await;
+    let inputs = all["measured"].as_object().unwrap().iter().filter(|(_, value)| !value.is_null());
+    let query: Vec<_> = inputs.map(|(name, value)| format!("{name}={}", value.to_string().trim_matches('"'))).collect();
+    let plan = gate.admin(&format!("/page/plan?{}", query.join("&"))).await.json()["plan"].take();
+    let ratio =
+        plan["percentiles"]["total_ms"]["p95"].as_f64().unwrap() / all["times_ms"]["total"]["p95"].as_f64().unwrap();
+    assert!((ratio - 1.0).abs() < 0.1, "{plan}");
+    assert!(plan["cautions"][0].as_str().unwrap().starts_with("The wait is the measured one."), "{plan}");
 }

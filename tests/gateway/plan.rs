@@ -173,3 +173,25 @@ fn impossible_input_names_its_field() {
         assert!(run(flags).unwrap_err().starts_with(&format!("error: {field}: ")));
     }
 }
+
+#[test]
+fn numbers_may_have_thousands_separators() {
+    expect(
+        "--input-tokens 1,024 --prefill-rate 4,500/s --arrival-rate 1,200/h",
+        &json!({"prefill_ms": 227.6, "utilization": 0.07585}),
+    );
+    for ambiguous in ["--input-tokens 1,5", "--input-tokens 10,24", "--input-tokens 0,125"] {
+        assert!(run(&format!("{ambiguous} --prefill-rate 1k")).unwrap_err().contains("input_tokens"), "{ambiguous}");
+    }
+}
+
+#[test]
+fn an_input_without_its_usual_effect_gets_a_caution() {
+    let text = run(&format!("{CHAT} --model 8b --hardware 80gb --slots 64 --kv-tokens 12,800")).unwrap();
+    assert!(
+        text.contains("the model and the hardware change no time") && text.contains("holds 10 requests of 1,280"),
+        "{text}"
+    );
+    expect(CHAT, &json!({"cautions": []}));
+    assert!(run(&format!("{CHAT} --kv-tokens 1000")).unwrap_err().contains("does not hold one request"));
+}

@@ -168,3 +168,85 @@ fn the_shipped_policies_are_valid_and_the_schema_is_current() {
     let schema = sluicegate(&["schema"]).output().unwrap().stdout;
     assert!(schema == fs::read(folder.join("schema.json")).unwrap(), "run: cargo run -- schema > policies/schema.json");
 }
+
+#[test]
+fn every_mistake_is_named_at_once_and_none_that_only_follows_from_another() {
+    let text = "\
+pools:
+  a:
+    backend: [gpu-1:8000, gpu-1:80000]
+    timeouts: 90s
+    concurrency: lots
+    models: x
+  b:
+    backends: ${SLUICEGATE_TEST_UNSET}
+    fallback: [{pool: c}, {model: x}]
+    colour: red
+  d: {backends: [g, g], models: y, fallback: {pool: e}}
+tenants:
+  t: {api_keys: k, pools: [z], subjects: s}
+jwt: {issuer: https://login.example.com}
+server: {tls: {cert: absent.pem, key: absent.key}}
+";
+    let error = read(text.as_bytes()).unwrap_err();
+    let expected = [
+        "3: pools.a: unknown key `backend`",
+        "3: pools.a.backends: `gpu-1:80000` is not",
+        "4: pools.a.timeouts: expected a section",
+        "5: pools.a.concurrency: `lots` is not",
+        "8: pools.b.backends: the variable",
+        "9: pools.b.fallback: `pool` is missing",
+        "10: pools.b: unknown key `colour`",
+        "11: pools.d.backends: http://g is listed twice",
+        "11: pools.d.fallback: unknown pool `e`",
+        "13: tenants.t.pools: unknown pool `z`",
+        "14: jwt: `audience` is missing",
+        "15: server.tls.cert:",
+    ];
+    assert_eq!(error.lines().count(), expected.len(), "{error}");
+    assert!(
+        error.lines().zip(expected).all(|(line, start)| line.starts_with(&format!("policy.yaml:{start}"))),
+        "{error}"
+    );
+
+    let many = (0..1000).fold("pools:\n".to_owned(), |text, pool| text + &format!("  p{pool}: 5\n"));
+    let error = read(many.as_bytes()).unwrap_err();
+    assert!(error.lines().count() == 51 && error.ends_with("there may be more"), "{error}");
+}
+
+#[test]
+fn what_can_never_work_gets_a_warning() {
+    let warnings = |text: &str| {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        fs::write(&file, text).unwrap();
+        let output = sluicegate(&["check"]).arg(file.path()).output().unwrap();
+        assert!(output.status.success(), "{output:?}");
+        String::from_utf8(output.stderr).unwrap()
+    };
+    let pools = "pools: {p: {backends: a, models: llama}, q: {backends: b, models: qwen}}";
+    for (sections, expected) in [
+        ("tenants: {t: {}}", "tenants.t: nobody can call as this tenant; give it"),
+        ("identity: {}, tenants: {t: {api_keys: []}}", "tenants.t: nobody can call"),
+        ("tenants: {t: {api_keys: k, models: lama}}", "no pool serves `lama`; did you mean `llama`?"),
+        ("tenants: {u: {api_keys: j}, t: {api_keys: k, models: qwen, pools: p}}", "`qwen` is served by pool `q`"),
+        ("tenants: {t: {api_keys: k, pools: p}}", "pools.q: no tenant has it"),
+        ("tenants: {t: {api_keys: k}}, jwt: {issuer: kubernetes, audience: a}", "every token is refused"),
+        ("slo: {ttft: 2s, total: 1s}", "slo: `ttft` is above `total`"),
+        ("server: {max_body: 1GiB}", "above `max_buffered`"),
+        ("telemetry: {record: {path: /no/such/folder/a}}", "there is no folder /no/such/folder"),
+    ] {
+        let found = warnings(&format!("{{{pools}, {sections}}}"));
+        assert!(found.lines().count() == 1 && found.contains(expected), "{sections}: {found}");
+    }
+    for (settings, expected) in [
+        ("queue: {max_wait: {batch: 1h}}", "queue.max_wait: 1h is never reached"),
+        ("timeouts: {first_token: 1m, total: 30s}", "timeouts.first_token: 1m is never reached"),
+        ("retry: {attempts: 1, hedge_after: p95}", "nothing is ever hedged"),
+    ] {
+        let found = warnings(&format!("pools: {{p: {{backends: a, {settings}}}}}"));
+        assert!(found.lines().count() == 1 && found.contains(expected), "{settings}: {found}");
+    }
+    let sound = "aliases: {'gpt-*': llama}, identity: {}, tenants: {t: {models: [gpt-5, 'qw*', 'llama:lora']}}";
+    assert_eq!(warnings(&format!("{{{pools}, {sound}}}")), "");
+    assert_eq!(warnings("pools: {p: {backends: a, timeouts: {total: 10s}}}"), "");
+}

@@ -128,8 +128,8 @@ proptest! {
                 grants.extend(decision);
             }
 
-            prop_assert_eq!(scheduler.queued(), waiting.len());
-            prop_assert!(waiting.len() <= 4);
+            prop_assert_eq!(scheduler.queued() + scheduler.waiting_batch_lines(), waiting.len());
+            prop_assert!(scheduler.queued() <= 4);
             prop_assert_eq!(scheduler.backends.in_flight() as usize, grants.len());
             for state in scheduler.backends.states() {
                 let held = grants.iter().filter(|grant| grant.backend.id == state.backend.id).count();

@@ -193,7 +193,7 @@ impl RequestRecord {
                 splitter.prefill(first_token, prefill);
                 splitter.emit(PhaseKind::Decode, end);
             }
-            None if self.request.as_ref().is_some_and(|request| request.stream) => {
+            None if self.is_stream() => {
                 splitter.emit(PhaseKind::Prefill, end);
             }
             None => splitter.emit(PhaseKind::Generate, end),

@@ -17,10 +17,14 @@ use tokio::time::{Instant, timeout};
 
 use super::{conversation::StreamedAnswer, prompts::PromptSource};
 use crate::{
-    policy::{ClientTls, Endpoint, units::Time},
+    policy::{
+        ClientTls, Endpoint,
+        units::{Time, round_to_u64},
+    },
     protocol::{
         envelope, headers,
         http1::EncodedRequest,
+        metrics,
         reply::{PayloadKind, ReplySummary},
         route::Dialect,
         sse,
@@ -56,6 +60,8 @@ pub struct BenchClient {
 pub struct BenchClientState {
     /// Whether the endpoint accepts `ignore_eos`, which makes it generate up to `max_tokens`. Other servers reject it.
     can_ignore_eos: bool,
+    /// The size of the engine's KV memory, if its metrics say.
+    pub(super) kv_tokens: Option<u64>,
     sent: AtomicUsize,
     /// Requests that were sent again because a keep-alive connection failed.
     resent: AtomicUsize,
@@ -134,7 +140,18 @@ impl BenchClient {
             }
             None => {}
         }
+        self.state.kv_tokens = self.fetch_kv_tokens().await;
         Ok(Arc::new(self))
+    }
+
+    async fn fetch_kv_tokens(&self) -> Option<u64> {
+        let request = net::get(&self.endpoint, "/metrics", self.key.as_ref());
+        let fetch = self
+            .state
+            .can_ignore_eos
+            .then(|| net::fetch(&*self.network, &self.endpoint, self.tls.as_ref(), request))?;
+        let response = timeout(Duration::from_secs(5), fetch).await.ok()?.ok()?;
+        metrics::parse_kv_capacity(str::from_utf8(response.body()).ok()?).map(round_to_u64)
     }
 
     pub(super) fn resent(&self) -> usize {

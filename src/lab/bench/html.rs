@@ -46,8 +46,9 @@ impl BenchReport {
             .map(|notes| format!("<section>{notes}</section>"));
         format!(
             r#"<!doctype html><html lang="en"><meta charset="utf-8"><meta name="viewport" content="width=device-width">
-<title>Sluicegate bench</title><style>{STYLE}</style><header><h1>Sluicegate bench</h1></header>
+<title>Sluicegate bench</title><style>{STYLE}</style><header><h1>Sluicegate bench</h1><span class="faint">{}</span></header>
 <main>{tables}{}<p class="legend">{keys}<span>Solid lines are medians, and dashed ones p95.</span></p><div class="halves">{plots}</div></main></html>"#,
+            escape(&self.conditions()),
             notes.unwrap_or_default()
         )
     }

@@ -4,12 +4,14 @@ use std::path::Path;
 
 use serde_json::{Value, json};
 
+use super::table::{self, Row};
 use crate::{policy::read_text, stats::printable};
 
 const MAX_FILE_MIB: usize = 256;
 /// The column or member names that may hold a prompt, in order of preference.
 const PROMPT_KEYS: [&str; 10] =
     ["messages", "prompt", "prompts", "question", "query", "instruction", "input", "text", "content", "message"];
+const DELIMITERS: [u8; 4] = *b",;\t|";
 /// How many rows are searched for the header row, since a title may precede it.
 const MAX_TITLE_ROWS: usize = 10;
 /// The vocabulary of synthetic prompts. With its space, each word is four bytes, and one token for most models.
@@ -131,40 +133,30 @@ fn parse_json(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
 
 /// Parses a CSV table. The delimiter is the candidate that gives the widest header row with a prompt column.
 fn parse_table(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
-    let rows = |delimiter: u8| {
-        let reader = csv::ReaderBuilder::new()
-            .delimiter(delimiter)
-            .has_headers(false)
-            .flexible(true)
-            .from_reader(text.as_bytes());
-        reader.into_records().flatten().filter(|row| row.iter().any(|cell| !cell.trim().is_empty()))
-    };
     let header = |delimiter| {
-        let place = |(at, row): (usize, csv::StringRecord)| {
-            Some((delimiter, at, row.len(), prompt_index(&row.iter(), column)?))
-        };
-        rows(delimiter).take(MAX_TITLE_ROWS).enumerate().find_map(place)
+        let place =
+            |(at, row): (usize, Row)| Some((delimiter, at, row.cells.len(), prompt_index(&row.names(), column)?));
+        table::rows(text, delimiter).take(MAX_TITLE_ROWS).enumerate().find_map(place)
     };
-    let Some((delimiter, at, width, column)) = b",;\t|".iter().copied().filter_map(header).max_by_key(|found| found.2)
+    let Some((delimiter, at, width, column)) = DELIMITERS.into_iter().filter_map(header).max_by_key(|found| found.2)
     else {
-        let first = b",;\t|".iter().filter_map(|delimiter| rows(*delimiter).next()).max_by_key(csv::StringRecord::len);
-        return first.map_or(Ok(Vec::new()), |first| Err(not_found(first.iter(), column)));
+        let first =
+            DELIMITERS.into_iter().filter_map(|it| table::rows(text, it).next()).max_by_key(|row| row.cells.len());
+        return first.map_or(Ok(Vec::new()), |first| Err(not_found(first.names(), column)));
     };
-    // With one column there is no delimiter, and a comma is part of the prompt.
-    let rows = rows(if width == 1 { 0 } else { delimiter }).skip(at + 1);
-    let prompt = |row: csv::StringRecord| {
-        let (line, start) = row.position().map_or((0, 0), |at| (at.line(), usize::try_from(at.byte()).unwrap_or(0)));
-        // The CSV reader treats everything after an unclosed quote as one cell.
-        let reaches_eof = row.iter().next_back().is_some_and(|last| last.contains('\n') && text.ends_with(last));
-        if reaches_eof && text.get(start..).is_some_and(|rest| rest.matches('"').count() % 2 == 1) {
-            return Some(Err(format!("line {line} opens a quote that is never closed")));
+    let prompt = |Row { line, cells, has_unclosed_quote }| {
+        if has_unclosed_quote {
+            return Some(Err(format!(
+                "line {line} opens a quote that is never closed; in a cell that is in double quotes, write a quote twice"
+            )));
         }
-        if row.iter().skip(width).any(|cell| !cell.trim().is_empty()) {
+        if cells.iter().skip(width).any(|cell| !cell.trim().is_empty()) {
             return Some(Err(format!(
                 "line {line} has more cells than the header row; put its prompt in double quotes"
             )));
         }
-        from_text(row.get(column)?).map(Ok)
+        from_text(cells.get(column)?).map(Ok)
     };
-    rows.filter_map(prompt).collect()
+    // With one column there is no delimiter, and a comma is part of the prompt.
+    table::rows(text, if width == 1 { b'\0' } else { delimiter }).skip(at + 1).filter_map(prompt).collect()
 }

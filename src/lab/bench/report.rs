@@ -7,12 +7,14 @@ use serde::Serialize;
 
 use super::{
     agents::{AgentLoad, AgentResults},
+    calibration,
     client::{BenchClient, StreamTimings},
     load::LoadLevel,
 };
 use crate::{
     planner::measurements::Measurements,
-    policy::{Slo, units::round_to_u64},
+    policy::Slo,
+    runtime::clock,
     stats::{Percentiles, mean, printable, round_significant},
 };
 
@@ -31,6 +33,8 @@ pub struct BenchReport {
     /// False if the benchmark was interrupted.
     pub complete: bool,
     pub slo_ms: IndexMap<&'static str, f64>,
+    /// When the benchmark ended, in UTC.
+    pub date: String,
 }
 
 /// The results for one endpoint.
@@ -49,6 +53,8 @@ pub struct EndpointResults {
     highest_meeting_slo: Option<serde_json::Value>,
     /// The calibration that `plan --from` reads.
     measured: Option<Measurements>,
+    #[serde(skip)]
+    pub kv_tokens: Option<u64>,
 }
 
 /// The results of one endpoint at one load level.
@@ -78,6 +84,8 @@ pub struct LevelResult {
     #[serde(flatten)]
     pub agents: Option<AgentFigures>,
     pub meets_slo: Option<bool>,
+    /// The targets that its p95 misses, and `errors` if too many requests failed.
+    pub missed: Vec<&'static str>,
     #[serde(skip)]
     is_simulated: bool,
 }
@@ -117,9 +125,12 @@ impl LevelResult {
             Percentiles::of(responses().filter_map(StreamTimings::time_per_token)),
             results.len() - responses().count(),
         );
-        let mut judged = slo.targets().into_iter().zip([ttft_ms, tpot_ms, total_ms]);
-        let is_met = judged
-            .all(|((_, target), found)| target.is_none_or(|target| found.is_some_and(|found| found.p95 <= target)));
+        let judged = slo.targets().into_iter().zip([ttft_ms, tpot_ms, total_ms]);
+        let late =
+            judged.filter(|((_, target), found)| target.is_some_and(|target| found.is_none_or(|it| it.p95 > target)));
+        let has_targets = slo.targets().iter().any(|(_, target)| target.is_some());
+        let is_failing = has_targets && errors as f64 > MAX_ERROR_RATE * results.len() as f64;
+        let missed: Vec<_> = late.map(|((name, _), _)| name).chain(is_failing.then_some("errors")).collect();
         let (concurrency, rate) = match load {
             LoadLevel::Concurrency(users) | LoadLevel::Agents(AgentLoad { sessions: users, .. }) => {
                 (users.into(), None)
@@ -149,11 +160,8 @@ impl LevelResult {
             output_tokens: mean(responses().map(|it| it.output_tokens as f64)).map(round_significant),
             cached_share: cached_share(results),
             agents: None,
-            meets_slo: slo
-                .targets()
-                .iter()
-                .any(|(_, target)| target.is_some())
-                .then_some(is_met && errors as f64 <= MAX_ERROR_RATE * results.len() as f64),
+            meets_slo: has_targets.then_some(missed.is_empty()),
+            missed,
             is_simulated: responses().any(|it| it.is_simulated),
         }
     }
@@ -189,6 +197,7 @@ impl EndpointResults {
             levels: Vec::new(),
             highest_meeting_slo: None,
             measured: None,
+            kv_tokens: client.state.kv_tokens,
         }
     }
 
@@ -210,39 +219,22 @@ impl EndpointResults {
             .filter(|level| level.meets_slo == Some(true))
             .max_by(|a, b| a.load_value().total_cmp(&b.load_value()))
     }
-
-    /// Derives the planner's inputs. The prefill rate comes from the single-user baseline. The decode rate comes from
-    /// the level with the highest throughput, and the slots from Little's law at that level.
-    fn planner_measurements(&self, slo: Slo) -> Option<Measurements> {
-        // The derivation assumes that every prompt is prefilled in full, which those of conversations are not.
-        if self.has_agents() {
-            return None;
-        }
-        let busiest = self
-            .levels
-            .iter()
-            .chain([&self.baseline])
-            .max_by(|a, b| a.output_tokens_per_s.total_cmp(&b.output_tokens_per_s))?;
-        let (prefill_ms, per_token, output) =
-            (self.baseline.ttft_ms?.p50, busiest.tpot_ms?.p50, busiest.output_tokens?);
-        Some(Measurements {
-            input_tokens: busiest.input_tokens,
-            output_tokens: Some(output),
-            prefill_rate: self.baseline.input_tokens.map(|tokens| round_significant(1e3 * tokens / prefill_ms)),
-            decode_rate: Some(round_significant(1e3 / per_token)),
-            slots: Some(round_to_u64(busiest.requests_per_s * (prefill_ms + per_token * output) / 1e3).max(1)),
-            ..Measurements::with_slo(slo)
-        })
-    }
 }
 
 impl BenchReport {
     /// Returns `None` if no endpoint was measured.
     pub fn new(found: Vec<EndpointResults>, slo: Slo, complete: bool) -> Option<Self> {
-        let mut found =
-            found.into_iter().map(|results| EndpointResults { measured: results.planner_measurements(slo), ..results });
+        let mut found = found
+            .into_iter()
+            .map(|results| EndpointResults { measured: calibration::measure(&results, slo), ..results });
         let slo_ms = slo.targets().into_iter().filter_map(|(name, target)| Some((name, target?))).collect();
-        Some(Self { first: found.next()?, compared: found.next(), complete, slo_ms })
+        Some(Self {
+            first: found.next()?,
+            compared: found.next(),
+            complete,
+            slo_ms,
+            date: format!("{:.0}", clock::now()),
+        })
     }
 
     pub fn endpoints(&self) -> impl Iterator<Item = &EndpointResults> + Clone {

@@ -12,6 +12,7 @@ use crate::{
         engine,
         engine::{EngineConfig, SimulatedEngine},
     },
+    planner::PlanBuilder,
     policy::units::Time,
     upstream::net::{Io, Network},
 };
@@ -83,10 +84,43 @@ async fn it_recovers_the_engines_rates_and_slots() {
     assert_near(&alone["output_tokens_per_s"], 20.0 / 1.01);
     // Four rounds of two requests, in which decoding waits for both prefills.
     assert_near(&report["levels"][2]["total_ms"]["p50"], 4.0 * (2.0 * 250.0 + 760.0));
-    for (name, expected) in [("prefill_rate", 4000.0), ("decode_rate", 25.0), ("slots", 2.0)] {
+    // In a full engine, each request's decoding also waits for the other's prefill.
+    let rates = [("prefill_rate", 4000.0), ("decode_rate", 20.0 / 1.01), ("single_decode_rate", 25.0), ("slots", 2.0)];
+    for (name, expected) in rates {
         assert_near(&measured[name], expected);
     }
     assert_eq!((&report["highest_meeting_slo"], &report["simulated"]), (&json!(2), &json!(true)));
+    assert_eq!([&report["levels"][1]["missed"], &report["levels"][2]["missed"]], [&json!([]), &json!(["ttft"])]);
+}
+
+/// The plan for prompts of 4,000 tokens, from a trial with other prompts.
+async fn plan_from_trial(input_tokens: u32, users: &[u32]) -> Value {
+    let engine = "--seats 32 --cache-tokens 40k --half-speed-at 32 --prefill-rate 20k";
+    let loads: Vec<_> = users.iter().copied().map(LoadLevel::Concurrency).collect();
+    let mut trial = benchmark(&[engine], &loads, 192).await;
+    Arc::get_mut(&mut trial.clients[0]).unwrap().prompts = Arc::new(PromptSource::Synthetic(input_tokens));
+    let mut planner = PlanBuilder::default();
+    planner.calibrate(serde_json::from_value(report_of(trial).await["measured"].take()).unwrap());
+    planner.set("input_tokens", "4000");
+    planner.set("arrival_rate", "30");
+    json!(planner.estimate().unwrap())
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_plan_hardly_depends_on_the_length_of_its_trials_prompts() {
+    let alike = plan_from_trial(4000, &[4, 16, 64]).await;
+    assert_eq!(alike["cautions"], json!([]), "{alike}");
+    for input_tokens in [128, 1000] {
+        let plan = plan_from_trial(input_tokens, &[4, 16, 64]).await;
+        assert_eq!(
+            [&plan["replicas_needed"], &plan["assumed"]["slots"]],
+            [&alike["replicas_needed"], &json!(9.0)],
+            "{plan}"
+        );
+        assert_near(&plan["capacity"], alike["capacity"].as_f64().unwrap());
+        assert!(plan["cautions"].to_string().contains("extrapolates from prompts of"), "{plan}");
+    }
+    assert!(plan_from_trial(4000, &[2]).await["cautions"].to_string().contains("never filled the engine"));
 }
 
 #[tokio::test(start_paused = true)]

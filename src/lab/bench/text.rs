@@ -30,7 +30,11 @@ impl LevelResult {
             Some(times) => times.values().map(|ms| with_commas(ms, usize::from(ms < 1000.0))),
             None => ["-"; 3].map(str::to_owned),
         });
-        let verdict = self.meets_slo.map_or("", |is_met| if is_met { "met" } else { "missed" });
+        let verdict = match self.meets_slo {
+            Some(true) => "met".to_owned(),
+            Some(false) => format!("missed {}", self.missed.join(", ")),
+            None => String::new(),
+        };
         let rest = [
             with_commas(self.output_tokens_per_s, 1),
             with_commas(self.requests_per_s, 2),
@@ -42,7 +46,7 @@ impl LevelResult {
             self.agents.map(|agents| agents.refusals.to_string()),
         ];
         let agents = agents.into_iter().filter(|_| has_agents).map(|cell| cell.unwrap_or_else(|| "-".to_owned()));
-        std::iter::once(name).chain(times).chain(rest).chain(agents).chain([verdict.to_owned()]).collect()
+        std::iter::once(name).chain(times).chain(rest).chain(agents).chain([verdict]).collect()
     }
 }
 
@@ -103,6 +107,16 @@ impl EndpointResults {
 }
 
 impl BenchReport {
+    /// When it was measured, and against which targets.
+    pub fn conditions(&self) -> String {
+        let date = self.date.replace('T', " at ").replace('Z', " UTC");
+        let targets: Vec<_> = self.slo_ms.iter().map(|(name, ms)| format!("{name} {ms} ms")).collect();
+        if targets.is_empty() {
+            return format!("Measured on {date}, with no targets.");
+        }
+        format!("Measured on {date}. Targets at p95: {}, with at most 1% errors.", targets.join(", "))
+    }
+
     /// Notes on the benchmark as a whole: how the endpoints compare, and whether it was interrupted.
     pub fn notes(&self) -> Vec<String> {
         let ratio = |a: Option<f64>, b: Option<f64>| {
@@ -140,7 +154,7 @@ impl Render for BenchReport {
                 results.notes().join("\n"),
             ]);
         }
-        parts.push(self.notes().join("\n"));
+        parts.extend([self.notes().join("\n"), self.conditions()]);
         parts.retain(|part| !part.is_empty());
         parts.join("\n\n")
     }

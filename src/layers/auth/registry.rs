@@ -153,7 +153,9 @@ impl TenantRegistry {
             }
             (Some((_, caller)), _) => Some(caller.clone()),
             (None, named) => named
-                .and_then(|(_, name)| self.listed.get(name))
+                .map(|(_, name)| name)
+                .or(self.policy.guest_tenant)
+                .and_then(|name| self.listed.get(name))
                 .filter(|caller| !caller.settings.needs_credential())
                 .cloned(),
         };

@@ -62,6 +62,7 @@ impl Plan {
         );
         let mut found =
             vec![("Bottleneck", format!("{}. {}", self.bottleneck, self.advice)), ("Assumed", assumed), ("Load", load)];
+        found.splice(..0, self.cautions.iter().map(|caution| ("Caution", caution.clone())));
         if self.memory.as_ref().is_some_and(|memory| memory.fits == Some(false)) {
             let advice = "It does not fit in memory, so none of this holds. Try more `gpus`, a lower `precision` or fewer `slots`.";
             found.insert(0, ("Caution", advice.to_owned()));

@@ -9,39 +9,38 @@ use crate::policy::{LimitsConfig, Pattern, TenantConfig, error::ConfigError};
 const MAX_RATES: usize = 8;
 
 impl Validator<'_> {
-    pub(super) fn budgets(&self) -> Result<(), ConfigError> {
+    pub(super) fn budgets(&self) {
         let anyone = TenantConfig::default();
         let tenants =
             self.settings.listed_tenants().map(|(name, it)| (vec!["tenants", name, "limits"], &it.limits, &**it));
         for (path, limits, tenant) in iter::once((vec!["limits"], &self.settings.limits, &anyone)).chain(tenants) {
-            self.rates(&path, limits)?;
-            self.prices(&path, limits, tenant, (&Pattern::any(), None))?;
+            self.rates(&path, limits);
+            self.prices(&path, limits, tenant, (&Pattern::any(), None));
             for (pattern, inner) in &limits.models {
                 let path = [&path[..], &["models", pattern.as_str()]].concat();
-                self.model_scope(&path, pattern)?;
-                self.prices(&path, inner, tenant, (pattern, None))?;
+                self.model_scope(&path, pattern);
+                self.prices(&path, inner, tenant, (pattern, None));
             }
             for (pool, inner) in &limits.pools {
                 let path = [&path[..], &["pools", pool]].concat();
                 let pools: Vec<&str> = self.settings.pools.keys().map(|name| &**name).collect();
                 if !pools.contains(&pool.as_str()) {
-                    return self.reject(&path, ConfigError::unknown("pool", pool, &pools).to_string());
+                    self.reject(&path, ConfigError::unknown("pool", pool, &pools).to_string());
                 }
-                self.prices(&path, inner, tenant, (&Pattern::any(), Some(pool)))?;
+                self.prices(&path, inner, tenant, (&Pattern::any(), Some(pool)));
             }
             for (key, name, inner) in limits.scopes() {
                 let path = [&path[..], &[key, name]].concat();
                 if inner.has_scopes() {
-                    return self.reject(&path, "may not have `models` or `pools` of its own");
+                    self.reject(&path, "may not have `models` or `pools` of its own");
                 }
-                self.rates(&path, inner)?;
+                self.rates(&path, inner);
             }
         }
-        Ok(())
     }
 
     /// A budget's state is found again by its period, after a reload and in the store. So no two may have the same.
-    fn rates(&self, section: &[&str], limits: &LimitsConfig) -> Result<(), ConfigError> {
+    fn rates(&self, section: &[&str], limits: &LimitsConfig) {
         for (key, count, has_repeat) in [
             ("requests", limits.requests.len(), has_repeat(&limits.requests, |bucket| bucket.rate.period)),
             ("tokens", limits.tokens.len(), has_repeat(&limits.tokens, |bucket| bucket.rate.period)),
@@ -49,26 +48,24 @@ impl Validator<'_> {
         ] {
             let path = [section, &[key]].concat();
             if count > MAX_RATES {
-                return self.reject(&path, format!("may have at most {MAX_RATES} limits"));
+                self.reject(&path, format!("may have at most {MAX_RATES} limits"));
             }
             if has_repeat && self.is_resolved(&path) {
-                return self.reject(&path, "has two limits for the same period; keep the lower");
+                self.reject(&path, "has two limits for the same period; keep the lower");
             }
         }
-        Ok(())
     }
 
     /// A limit goes by the model that the engine is asked for, so one for any other name would never apply.
-    fn model_scope(&self, path: &[&str], pattern: &Pattern) -> Result<(), ConfigError> {
+    fn model_scope(&self, path: &[&str], pattern: &Pattern) {
         let name = pattern.as_str();
         if let Some(model) = self.settings.aliases.get(name).filter(|model| *model != name && pattern.is_exact()) {
             return self.reject(path, format!("is an alias; name its model, `{model}`"));
         }
         let mut served = self.settings.pools.values().flat_map(|pool| &pool.models);
         if !served.any(|served| served.overlaps(pattern)) && self.are_models_resolved() {
-            return self.reject(path, "is not among the `models` of any pool");
+            self.reject(path, "is not among the `models` of any pool");
         }
-        Ok(())
     }
 
     /// Checks that the `cost` of a section has a price for each of `models` that `tenant` can reach, in `only_pool` if
@@ -79,9 +76,9 @@ impl Validator<'_> {
         limits: &LimitsConfig,
         tenant: &TenantConfig,
         (models, only_pool): (&Pattern, Option<&str>),
-    ) -> Result<(), ConfigError> {
+    ) {
         if limits.cost.is_empty() || !self.are_models_resolved() {
-            return Ok(());
+            return;
         }
         let has_price =
             |model: &Pattern| self.settings.prices.iter().flatten().any(|(priced, _)| priced.overlaps(model));
@@ -102,10 +99,9 @@ impl Validator<'_> {
                     "pool `{name}` serves `{}`, which has no price; add it to `prices`, with `input: 0` if it is free",
                     model.as_str()
                 );
-                return self.reject(&[section, &["cost"]].concat(), problem);
+                self.reject(&[section, &["cost"]].concat(), problem);
             }
         }
-        Ok(())
     }
 
     pub(super) fn are_models_resolved(&self) -> bool {

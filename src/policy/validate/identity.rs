@@ -5,36 +5,34 @@ use std::collections::HashMap;
 use http::Uri;
 
 use super::Validator;
-use crate::policy::{JwtConfig, error::ConfigError};
+use crate::policy::JwtConfig;
 
 impl Validator<'_> {
-    pub(super) fn issuers(&self) -> Result<(), ConfigError> {
+    pub(super) fn issuers(&self) {
         if !self.settings.jwt.is_empty() && self.settings.tenants.is_none() {
-            return self.reject(&["jwt"], "needs `tenants` with `subjects`; without any, anyone may call");
+            self.reject(&["jwt"], "needs `tenants` with `subjects`; without any, anyone may call");
         }
-        let nodes = self.root.get(&["jwt"]).filter(|_| self.is_resolved(&["jwt"])).map_or(&[][..], |node| node.items());
-        for (issuer, node) in self.settings.jwt.iter().zip(nodes) {
-            check_issuer(issuer).map_err(|problem| ConfigError::new(problem).at_line(node.line).under_key("jwt"))?;
+        for (position, issuer) in self.settings.jwt.iter().enumerate().filter(|_| self.is_resolved(&["jwt"])) {
+            if let Err(problem) = check_issuer(issuer) {
+                self.reject_item("jwt", position, problem);
+            }
         }
-        Ok(())
     }
 
-    pub(super) fn subjects(&self) -> Result<(), ConfigError> {
+    pub(super) fn subjects(&self) {
         let has_certificates = self.settings.server.tls.as_ref().is_some_and(|tls| tls.client_ca.is_some());
         let mut owners = HashMap::new();
         for (name, tenant) in self.settings.listed_tenants() {
             let path = ["tenants", name, "subjects"];
             for subject in tenant.subjects.iter().flatten().filter(|_| self.is_resolved(&path)) {
                 if self.settings.jwt.is_empty() && !has_certificates {
-                    return self
-                        .reject(&path, "needs `jwt`, or `server.tls.client_ca`, to learn callers' subjects from");
+                    self.reject(&path, "needs `jwt`, or `server.tls.client_ca`, to learn callers' subjects from");
                 }
                 if let Some(owner) = owners.insert(subject.as_str(), name).filter(|owner| *owner != name) {
-                    return self.reject(&path, format!("tenant `{owner}` has `{}` too", subject.as_str()));
+                    self.reject(&path, format!("tenant `{owner}` has `{}` too", subject.as_str()));
                 }
             }
         }
-        Ok(())
     }
 }
 

@@ -16,15 +16,15 @@ impl Validator<'_> {
         arms.chain(fallbacks).any(|name| name == pool)
     }
 
-    pub(super) fn routes(&self) -> Result<(), ConfigError> {
+    pub(super) fn routes(&self) {
         let models_resolved = self.are_models_resolved();
         for (position, route) in
             self.settings.routes.iter().enumerate().filter(|_| models_resolved && self.is_resolved(&["routes"]))
         {
-            let line = self.root.get(&["routes"]).and_then(|routes| routes.items().get(position)?.line);
-            self.route(route).map_err(|problem| ConfigError::new(problem).at_line(line).under_key("routes"))?;
+            if let Err(problem) = self.route(route) {
+                self.reject_item("routes", position, problem);
+            }
         }
-        Ok(())
     }
 
     fn route(&self, RouteConfig { model, when, to }: &RouteConfig) -> Result<(), String> {
@@ -79,24 +79,21 @@ impl Validator<'_> {
         Ok(())
     }
 
-    pub(super) fn providers(&self) -> Result<(), ConfigError> {
+    pub(super) fn providers(&self) {
         for (name, pool) in &self.settings.pools {
             let Some(provider) = &pool.provider else { continue };
-            if let Some(key) = ENGINE_KEYS.into_iter().find(|key| self.root.get(&["pools", name, key]).is_some()) {
-                return self.reject(&["pools", name, key], "is for a pool of engines, and this one has a `provider`");
+            for key in ENGINE_KEYS.into_iter().filter(|key| self.root.get(&["pools", name, key]).is_some()) {
+                self.reject(&["pools", name, key], "is for a pool of engines, and this one has a `provider`");
             }
             let reject = |key, problem: String| self.reject(&["pools", name, "provider", key], problem);
             if pool.tls.is_some() && !provider.url.0.is_tls() {
-                return reject("url", "must be `https://`, since the pool has `tls`".to_owned());
+                reject("url", "must be `https://`, since the pool has `tls`".to_owned());
             }
             if let Some(key) = provider.forward_headers.iter().find(|key| key.holds_credentials()) {
-                return reject(
-                    "forward_headers",
-                    format!("`{}` holds callers' credentials, which no provider is sent", key.0),
-                );
+                reject("forward_headers", format!("`{}` holds callers' credentials, which no provider is sent", key.0));
             }
             if pool.api_key.is_some() && provider.headers.keys().any(|key| key.0 == header::AUTHORIZATION) {
-                return reject("headers", "has `authorization`, which the pool's `api_key` sets too".to_owned());
+                reject("headers", "has `authorization`, which the pool's `api_key` sets too".to_owned());
             }
             let framing = [
                 header::HOST,
@@ -110,17 +107,16 @@ impl Validator<'_> {
                 ("forward_headers", provider.forward_headers.iter().collect()),
             ] {
                 if let Some(name) = names.into_iter().find(|name| framing.contains(&name.0)) {
-                    return reject(key, format!("`{}` belongs to the connection, and cannot be set", name.0));
+                    reject(key, format!("`{}` belongs to the connection, and cannot be set", name.0));
                 }
             }
             if provider.apis.as_ref().is_some_and(Vec::is_empty) {
-                return reject("apis", "needs at least one API; leave it out for all".to_owned());
+                reject("apis", "needs at least one API; leave it out for all".to_owned());
             }
             // That would let a caller choose a model that the policy has not checked.
             if provider.rename.values().any(|name| name == "model") {
-                return reject("rename", "may not give a member the name `model`".to_owned());
+                reject("rename", "may not give a member the name `model`".to_owned());
             }
         }
-        Ok(())
     }
 }

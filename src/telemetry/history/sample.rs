@@ -25,11 +25,15 @@ pub const CAUSES: [LatencyCause; 10] = [
 /// One sampled request. Times are in milliseconds.
 #[derive(Clone)]
 pub struct RequestSample {
-    /// Time to first token, time per token and total time, as in [`Finished::latencies`].
+    /// Time to first token, time per token and total time, as in [`Finished::latencies`]. A request without a complete
+    /// answer has only the waits that missed a target: a shorter one would make the percentiles look better than they are.
     pub latencies: [Option<f32>; 3],
+    pub slo_misses: [bool; 3],
+    /// Its caller left before any of the answer, or has yet to get any.
+    pub is_unanswered: bool,
     /// The time attributed to each of [`CAUSES`].
     pub phases: [f32; CAUSES.len()],
-    /// Input and output tokens. `None` if no engine generated the answer.
+    /// Input and output tokens. `None` unless an engine generated a complete answer.
     pub tokens: Option<[f32; 2]>,
 }
 
@@ -43,10 +47,13 @@ impl RequestSample {
             }
         });
         let tokens = [progress.summary.usage.input, progress.output_tokens()].map(|count| count.unwrap_or(0) as f32);
+        let (waits, slo_misses) = (finished.waits(), finished.slo_misses());
         Self {
-            latencies: finished.latencies().map(|time| time.map(ms)),
+            latencies: std::array::from_fn(|at| waits[at].filter(|_| finished.has_latency() || slo_misses[at]).map(ms)),
+            slo_misses,
+            is_unanswered: finished.is_abandoned(),
             phases,
-            tokens: record.dispatches().next().map(|_| tokens),
+            tokens: (finished.has_latency() && record.dispatches().next().is_some()).then_some(tokens),
         }
     }
 
@@ -55,7 +62,7 @@ impl RequestSample {
     }
 
     pub fn total(&self) -> f64 {
-        self.latencies[2].map_or(0.0, f64::from)
+        self.phases.iter().copied().map(f64::from).sum()
     }
 
     pub fn is_cold(&self) -> bool {

@@ -10,7 +10,9 @@ from pathlib import Path
 import dialects
 from caller import PIECE, Connection, Reply, Request
 
-_ROWS = re.findall(r"^\| (\d{3}) \| (`.*?) \|", (Path(__file__).parents[3] / "docs/reference/http.md").read_text(), re.MULTILINE)
+_ROWS = re.findall(
+    r"^\| (\d{3}) \| (`.*?) \|", (Path(__file__).parents[3] / "docs/reference/http.md").read_text(), re.MULTILINE
+)
 STATUS_OF = {code: int(status) for status, codes in _ROWS for code in re.findall(r"`(\w+)`", codes)}
 del STATUS_OF["internal_error"]
 PATIENCE = 60

@@ -8,10 +8,8 @@ use std::{
 use crate::{
     policy,
     policy::{
-        ApiKey, Collector, Endpoint, Listen, Pattern, Settings,
+        ApiKey, Collector, Endpoint, Listen, Pattern,
         units::{ByteSize, Count, Fraction, Rate, Time, TimeOrZero, Weight},
-        validate::validate,
-        yaml,
     },
 };
 
@@ -20,8 +18,7 @@ pub fn check(input: &[u8]) {
     text.lines().take(16).for_each(check_value);
 
     // Expanding `${…}` and loading certificates are left out, since they open whichever files the text names.
-    let read = yaml::parse(text).and_then(|root| validate(&policy::decode::<Settings>(&root)?, &root));
-    assert!(read.err().is_none_or(|error| !error.to_string().is_empty()));
+    assert!(policy::mistakes_in(text).iter().all(|mistake| !mistake.is_empty()));
 }
 
 fn check_value(text: &str) {

@@ -46,15 +46,15 @@ export function lines(title, points, series, format, target) {
     points.map(hover));
 }
 
-/** @type {(bars: Bar[], scale: number) => Element} */
-function track(bars, scale) {
+/** @type {(bars: Bar[], scale: number, mark?: Element | false) => Element} */
+function track(bars, scale, mark) {
   let end = 0;
   return h("div", { class: "track" }, bars.map((bar) => {
     const start = bar.start_ms ?? end;
     end = start + bar.ms;
     const style = { left: `${(100 * start) / scale}%`, width: `${(100 * bar.ms) / scale}%` };
     return h("span", { class: bar.cause, title: `${bar.name}: ${time(bar.ms)}`, style });
-  }));
+  }), mark);
 }
 
 /** Phases end to end, with `scale` milliseconds to the full width. @type {(name: string, bars: Bar[], scale?: number) => Element[]} */
@@ -67,8 +67,11 @@ export function stack(name, bars, scale) {
   ];
 }
 
-/** One line for each span, less those too short to see. @type {(request: any) => Element[]} */
-export function waterfall({ bars, total_ms }) {
-  return bars.filter((bar) => bar.ms >= total_ms / 200).map((bar) =>
-    h("div", { class: "step" }, h("span", {}, bar.span), track([{ ...bar, name: words(bar.cause) }], total_ms || 1), h("span", {}, time(bar.ms))));
+/** One line for each span, less those too short to see, with a mark at the first token. @type {(request: any) => Element[]} */
+export function waterfall({ bars, total_ms, ttft_ms }) {
+  const mark = () => ttft_ms != null && h("i", { title: `First token: ${time(ttft_ms)}`, style: { left: `${(100 * ttft_ms) / (total_ms || 1)}%` } });
+  return bars.filter((bar) => bar.ms >= total_ms / 200).map((bar) => {
+    const name = ["retries", "kv_memory", "cold_start"].includes(bar.cause) ? `${bar.span} (${words(bar.cause)})` : bar.span;
+    return h("div", { class: "step" }, h("span", {}, name), track([{ ...bar, name: words(bar.cause) }], total_ms || 1, mark()), h("span", {}, time(bar.ms)));
+  });
 }

@@ -8,24 +8,7 @@ const MAX_ROWS = 100;
 const more = (rows) => rows.length > MAX_ROWS && note(`${rows.length - MAX_ROWS} more are in /status.`);
 
 /** Each pool, followed by its prefill engines as a pool of their own. @type {(pools: [string, any][]) => [string, any][]} */
-const withPrefill = (pools) => pools.flatMap(([name, pool]) => [[name, pool], ...(pool.prefill ? [[`${name}/prefill`, pool.prefill]] : [])]);
-
-/** What an operator should hear of first. @type {(status: any) => string[]} */
-export function problems(status) {
-  const about = (topic, problem) => (problem ? [`${topic}: ${problem}`] : []);
-  return [
-    ...(status.stage === "serving" ? [] : [`The gateway is shutting down (${status.stage}).`]),
-    ...status.warnings,
-    ...about("The policy was not reloaded", status.reloads.problem),
-    ...about("The store", status.store?.problem),
-    ...status.issuers.flatMap(({ issuer, problem }) => about(`The keys of ${issuer}`, problem)),
-    ...about("Budgets and usage are not being saved", status.usage?.problem),
-    ...about("A webhook", status.batches?.webhooks.problem),
-    ...about("The collector", status.telemetry.collector_problem),
-    ...about("The recording", status.telemetry.recording_problem),
-    ...withPrefill(Object.entries(status.pools)).flatMap(([name, pool]) => about(`Discovery for ${name}`, pool.discovery?.problem)),
-  ];
-}
+export const withPrefill = (pools) => pools.flatMap(([name, pool]) => [[name, pool], ...(pool.prefill ? [[`${name}/prefill`, pool.prefill]] : [])]);
 
 /** @type {(status: any, view: {pool?: string}) => Element} */
 export function backends(status, view) {
@@ -48,7 +31,7 @@ export function backends(status, view) {
     note(pools.map(([name, pool]) => `${name}: ${pool.queued} queued, ${pool.held_sessions} sessions held`).join(" · ")));
 }
 
-/** @type {(status: any, live: any, view: {tenant?: string}) => Element} */
+/** @type {(status: any, live: any, view: {pool?: string, tenant?: string}) => Element} */
 export function budgets(status, live, view) {
   const accounts = [["All callers", status.limits], ...Object.entries(status.tenants).filter(([name]) => !view.tenant || name === view.tenant)];
   const left = (count) => (count == null ? "no limit" : flagged(count < 1, number(count)));
@@ -60,11 +43,13 @@ export function budgets(status, live, view) {
   const hasCost = listed.some(([, account]) => account.cost);
   const rows = listed.map(([name, account]) =>
     [name, account.in_flight, left(account.requests_remaining), left(account.tokens_remaining), ...(hasCost ? [spending(account)] : [])]);
-  const failures = Object.entries(live.failures).map(([code, count]) => `${code}\u00a0${number(count)}`);
+  const byCode = (failures) => Object.entries(failures).map(([code, count]) => `${code}\u00a0${number(count)}`).join(", ");
+  const unrouted = byCode(live.unrouted_failures);
   return card("Budgets and refusals",
     table(["", "In flight", "Requests left", "Tokens left", ...(hasCost ? ["Spent"] : [])], rows.slice(0, MAX_ROWS)),
     more(rows),
-    note(`Refused or failed in this view: ${failures.join(", ") || "none"}`));
+    note(`Refused or failed ${view.pool ? "in this pool" : "in this view"}: ${byCode(live.failures) || "none"}`),
+    unrouted && h("p", { class: "bad" }, `Refused before a pool was chosen: ${unrouted}`));
 }
 
 /** @type {(status: any) => Element} */

@@ -1,15 +1,19 @@
 // Fetches what the page shows, and switches between its tabs.
 
-import { get, h } from "./dom.js";
+import * as address from "./address.js";
+import { get, h, patch } from "./dom.js";
 import * as fleet from "./fleet.js";
 import * as latency from "./latency.js";
 import * as planner from "./planner.js";
+import { problems } from "./problems.js";
+import { requests } from "./requests.js";
 import * as usage from "./usage.js";
 
 const INTERVAL_MS = 2000;
-const TABS = ["live", "usage", "plan"];
-const [form, alerts, liveTab, version] = ["view", "problems", "live-tab", "version"].map((id) => document.getElementById(id));
-let [live, asked] = [null, 0];
+const FILTERS = { pool: "", tenant: "", window: "300" };
+const [form, stale, verdict, alerts, liveTab, version] =
+  ["view", "stale", "verdict", "problems", "live-tab", "version"].map((id) => document.getElementById(id));
+let [live, updated, asked] = [null, null, 0];
 
 /** @type {(select: HTMLSelectElement, names: string[]) => void} */
 function offer(select, names) {
@@ -18,49 +22,61 @@ function offer(select, names) {
   select.parentElement.hidden = select.options.length < 2;
 }
 
-/** @type {(problems: string[]) => void} */
-function warn(problems) {
-  if (alerts.textContent === problems.join("")) return;
-  alerts.replaceChildren(...problems.map((problem) => h("section", { class: "bad" }, problem)));
+/** Says why the page is out of date, or with no `reason` that it no longer is. @type {(reason?: string) => void} */
+function markStale(reason) {
+  stale.hidden = !reason;
+  patch(stale, reason && `${reason} ${updated ? `This is the state at ${updated.toLocaleTimeString()}.` : ""}`);
+  document.body.classList.toggle("stale", Boolean(reason));
 }
 
 async function refresh() {
   const [view, turn] = [Object.fromEntries([...new FormData(form)].filter(([, value]) => value)), ++asked];
   const answers = await Promise.all([get("status"), get("page/live", view)]).catch((failure) => failure);
   if (turn !== asked) return;
-  if (answers instanceof Error) return warn([`The gateway cannot be reached, so this is out of date: ${answers.message}`]);
-  const status = answers[0];
-  live = answers[1];
-  warn(fleet.problems(status));
+  if (answers instanceof Error) return markStale(`The gateway cannot be reached (${answers.message}).`);
+  const [status, tab] = [answers[0], address.current().tab];
+  [live, updated] = [answers[1], new Date()];
+  markStale(view.paused && "Updates are paused.");
   offer(form.elements.pool, Object.keys(status.pools));
-  offer(form.elements.tenant, live.groups.map((group) => group.tenant));
-  version.textContent = `Sluicegate ${status.version} · ${new Date().toLocaleString()}`;
-  liveTab.replaceChildren(h("div", {},
-    latency.bottleneck(live),
+  offer(form.elements.tenant, [...Object.keys(status.tenants), ...live.groups.map((group) => group.tenant)]);
+  patch(version, `Sluicegate ${status.version} · ${updated.toLocaleString()}`);
+  patch(verdict, latency.bottleneck(live));
+  patch(alerts, problems(status, live, (tab === "live" && live.bottleneck?.evidence) || ""));
+  patch(liveTab,
     latency.trends(live),
     latency.groups(live),
     fleet.backends(status, view),
-    h("div", { class: "halves" }, fleet.budgets(status, live, view), fleet.caches(status)),
+    h("div", { class: "halves", "data-key": "accounts" }, fleet.budgets(status, live, view), fleet.caches(status)),
     fleet.batches(status, view),
-    latency.requests(live)));
+    requests(live));
+  if (tab === "plan") await planner.recover();
 }
 
-function showTab() {
-  const shown = TABS.find((name) => location.hash === `#${name}`) ?? "live";
-  for (const name of TABS) document.getElementById(`${name}-tab`).hidden = name !== shown;
-  for (const link of document.querySelectorAll("nav a")) link.setAttribute("aria-current", link.hash === `#${shown}`);
-  form.hidden = shown === "usage";
-  if (shown === "usage") usage.show();
-  if (shown === "plan") planner.open(() => live).catch((failure) => warn([`The planner cannot be loaded: ${failure.message}`]));
+/** Shows the tab and the filters that the address names. */
+async function navigate() {
+  const [{ tab }, filters] = [address.current(), address.read("")];
+  for (const [name, fallback] of Object.entries(FILTERS)) {
+    const [select, value] = [form.elements[name], filters.get(name) ?? fallback];
+    if (name !== "window") offer(select, [value]);
+    select.value = value;
+    select.value ||= fallback;
+  }
+  for (const name of address.TABS) document.getElementById(`${name}-tab`).hidden = name !== tab;
+  [form.hidden, verdict.hidden] = [tab === "usage", tab !== "live"];
+  address.linkTabs();
+  await refresh();
+  if (tab === "usage") await usage.open();
+  if (tab === "plan") await planner.open(() => live);
 }
 
-form.addEventListener("change", refresh);
-addEventListener("hashchange", showTab);
-await refresh();
-showTab();
+form.addEventListener("change", () => {
+  address.write("", [...new FormData(form)].filter(([name, value]) => name in FILTERS && value !== FILTERS[name]));
+  refresh();
+});
+addEventListener("hashchange", navigate);
+document.addEventListener("visibilitychange", () => document.hidden || form.elements.paused.checked || refresh());
+await navigate();
 for (;;) {
   await new Promise((resolve) => setTimeout(resolve, INTERVAL_MS));
-  // Drawing again would lose a trace id that is being copied, or the link that has the focus.
-  const isInUse = (!getSelection().isCollapsed && liveTab.contains(getSelection().anchorNode)) || liveTab.querySelector(":focus-visible");
-  if (!document.hidden && !form.elements.paused.checked && !isInUse) await refresh();
+  if (!document.hidden && !form.elements.paused.checked) await refresh().catch((failure) => markStale(`The page cannot be drawn (${failure.message}). Reload it.`));
 }

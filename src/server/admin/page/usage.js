@@ -1,6 +1,7 @@
 // The Usage tab: `GET /usage` as a table, and as a file.
 
-import { card, h, note, table, words } from "./dom.js";
+import * as address from "./address.js";
+import { card, h, note, save, table, words } from "./dom.js";
 
 const MAX_ROWS = 500;
 const COUNTS = ["requests", "input_tokens", "cached_tokens", "output_tokens", "cache_hits"];
@@ -42,19 +43,30 @@ function totals({ from, to, by, rows, total, kept_in }) {
     kept_in === "memory" && note("These totals are in this gateway's memory, and begin again when it restarts. To keep them, set server.data_dir or store."));
 }
 
-export async function show() {
+/** Shows the report that the address names. */
+export function open() {
+  const saved = address.read("usage.");
+  if (saved.size) {
+    for (const name of ["from", "to", "tenant"]) form.elements[name].value = saved.get(name) ?? "";
+    for (const box of form.elements.by) box.checked = saved.getAll("by").includes(box.value);
+  }
+  return show();
+}
+
+async function show() {
   const turn = ++asked;
   const usage = await ask("json").then((response) => response.json()).catch((failure) => failure);
   if (turn === asked) report.replaceChildren(usage instanceof Error ? problem(usage) : totals(usage));
 }
 
 async function download() {
-  const href = URL.createObjectURL(await (await ask("csv")).blob());
-  h("a", { href, download: `usage_${form.elements.from.value}_${form.elements.to.value}.csv` }).click();
-  URL.revokeObjectURL(href);
+  save(`usage_${form.elements.from.value}_${form.elements.to.value}.csv`, await (await ask("csv")).blob());
 }
 
-form.addEventListener("change", show);
+form.addEventListener("change", () => {
+  address.write("usage.", [...new FormData(form)].filter(([name]) => name !== "token"));
+  show();
+});
 form.addEventListener("submit", (event) => {
   event.preventDefault();
   show();

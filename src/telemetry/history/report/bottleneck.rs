@@ -1,92 +1,177 @@
-//! Diagnoses the bottleneck from recent requests. `docs/reference/page.md` lists the rules.
+//! Diagnoses what limits the service, from recent and open requests. `docs/reference/page.md` lists the rules.
+
+use std::collections::BTreeSet;
 
 use serde::Serialize;
 
-use super::{CAUSES, RequestSample, TrafficSummary, WeightedSample, weighted_sum};
-use crate::{call::error::Code, planner::bottleneck::LatencyCause, policy::Slo};
+use super::traffic::{SloCounts, Traffic, WeightedSample, weighted_sum};
+use crate::{
+    planner::bottleneck::LatencyCause,
+    telemetry::history::{
+        sample::{CAUSES, RequestSample},
+        waterfall::Waterfall,
+    },
+};
 
-/// Up to this fraction of requests may miss a target, or be refused, before that counts as a problem.
-const TOLERATED_FRACTION: f64 = 0.05;
+/// Over a whole window, a problem counts if it affects more than this fraction of the requests.
+const WINDOW_TOLERANCE: Tolerance = Tolerance { fraction: 0.05, requests: 0 };
+/// The last few seconds have too few requests for a percentile, so a problem there counts only if it is plain.
+const RECENT_TOLERANCE: Tolerance = Tolerance { fraction: 0.5, requests: 2 };
+const MAX_NAMED_BACKENDS: usize = 3;
+
+#[derive(Clone, Copy)]
+struct Tolerance {
+    fraction: f64,
+    requests: u64,
+}
+
+impl Tolerance {
+    /// The percentage that `affected` is of `all`, if it is more than is tolerated.
+    fn exceeded_by(self, affected: u64, all: u64) -> Option<f64> {
+        let fraction = affected as f64 / all.max(1) as f64;
+        (fraction > self.fraction && affected > self.requests).then_some(100.0 * fraction)
+    }
+}
 
 #[derive(Serialize)]
 pub struct BottleneckDiagnosis {
-    cause: LatencyCause,
+    cause: &'static str,
     verdict: &'static str,
     evidence: String,
     advice: &'static str,
-    /// Whether a target is being missed, or requests are being refused.
+    /// Whether requests are missing a target, failing or being refused.
     hurts: bool,
 }
 
 impl BottleneckDiagnosis {
-    /// If a target is missed, this considers only the requests that miss it, and only the phases that it covers.
-    pub(super) fn of(samples: &[WeightedSample<'_>], summary: &TrafficSummary, slo: Slo) -> Option<Self> {
-        let diagnosis = |cause: LatencyCause, evidence, hurts| Self {
-            cause,
-            verdict: cause.verdict(),
-            evidence,
-            advice: cause.advice(),
-            hurts,
+    pub(super) fn of(window: &Traffic<'_>, recent: &Traffic<'_>) -> Option<Self> {
+        let just_begun = || {
+            let found = Self::problem(recent, RECENT_TOLERANCE)?;
+            Some(Self { evidence: format!("This has just begun. {}", found.evidence), ..found })
         };
-        let never_served = summary.failed_cold_starts as f64 / summary.requests.max(1) as f64;
-        if never_served > TOLERATED_FRACTION {
-            return Some(diagnosis(
-                LatencyCause::ColdStart,
-                format!("{:.0}% of requests fail while waiting for an engine to start.", 100.0 * never_served),
-                true,
-            ));
+        let no_problem = || {
+            let (cause, part) = largest_cause(&window.samples, |_| true)?;
+            let evidence = format!("{} takes {part:.0}% of all requests' time.", describe(cause));
+            Some(Self { hurts: false, ..Self::bound_by(cause, evidence) })
+        };
+        Self::happening_now(window)
+            .or_else(|| Self::problem(window, WINDOW_TOLERANCE))
+            .or_else(just_begun)
+            .or_else(no_problem)
+    }
+
+    pub(super) fn outage(evidence: String) -> Self {
+        let advice = "Start or repair the engines. Requests are sent again as soon as one passes its health check.";
+        Self { cause: "outage", verdict: "Outage", evidence, advice, hurts: true }
+    }
+
+    fn stalled(evidence: String) -> Self {
+        let advice = "Read that engine's log, and restart it if it hangs. Lower timeouts.first_token and timeouts.idle to move requests off it sooner.";
+        Self { cause: "stalled", verdict: "Stalled", evidence, advice, hurts: true }
+    }
+
+    fn bound_by(cause: LatencyCause, evidence: String) -> Self {
+        Self { cause: cause.name(), verdict: cause.verdict(), evidence, advice: cause.advice(), hurts: true }
+    }
+
+    /// A problem that the open requests show, however few they are.
+    fn happening_now(traffic: &Traffic<'_>) -> Option<Self> {
+        let stalled: Vec<_> = traffic.open.iter().filter(|request| request.stalled_for.is_some()).collect();
+        if let Some(longest) = stalled.iter().filter_map(|request| request.stalled_for).max() {
+            let backends = backends_of(stalled.iter().map(|request| &request.waterfall));
+            let (seconds, waiting) = (longest.as_secs(), requests_are(stalled.len()));
+            return Some(Self::stalled(format!(
+                "Nothing has come from {backends} for {seconds} s, and {waiting} waiting there."
+            )));
         }
-        let refused = overload_refusals(summary.failures.iter().map(|(code, count)| (*code, *count)))
-            / summary.requests.max(1) as f64;
-        if refused > TOLERATED_FRACTION {
-            let is_mostly_held = 2.0 * summary.held_refusals as f64 > refused * summary.requests as f64;
+        let cold = traffic.open.iter().filter(|request| request.is_cold).count();
+        (cold > 0).then(|| {
+            Self::bound_by(LatencyCause::ColdStart, format!("{} waiting for an engine to start.", requests_are(cold)))
+        })
+    }
+
+    fn problem(traffic: &Traffic<'_>, tolerance: Tolerance) -> Option<Self> {
+        Self::failures(traffic, tolerance).or_else(|| Self::missed_target(traffic, tolerance)).or_else(|| {
+            let percent = tolerance.exceeded_by(traffic.counts.abandoned(), traffic.counts.requests)?;
+            let left: Vec<_> = traffic.samples.iter().copied().filter(|(sample, _)| sample.is_unanswered).collect();
+            let (cause, part) = largest_cause(&left, |_| true)?;
+            let evidence = format!(
+                "{percent:.0}% of callers give up before any answer. {} takes {part:.0}% of their wait.",
+                describe(cause)
+            );
+            Some(Self::bound_by(cause, evidence))
+        })
+    }
+
+    fn failures(traffic: &Traffic<'_>, tolerance: Tolerance) -> Option<Self> {
+        let (counts, failed) = (&traffic.counts, || traffic.failed.iter().copied());
+        let exceeded = |affected: u64| tolerance.exceeded_by(affected, counts.requests);
+        if let Some(percent) = exceeded(counts.failed_cold_starts) {
+            let evidence = format!("{percent:.0}% of requests fail while waiting for an engine to start.");
+            return Some(Self::bound_by(LatencyCause::ColdStart, evidence));
+        }
+        if let Some(percent) = exceeded(counts.stalled) {
+            let backends = backends_of(failed().filter(|request| request.has_stalled));
+            let evidence =
+                format!("{percent:.0}% of requests time out or are given up while nothing comes from {backends}.");
+            return Some(Self::stalled(evidence));
+        }
+        if let Some(percent) = exceeded(counts.overload_refusals()) {
+            let is_mostly_held = 2 * counts.held_refusals > counts.overload_refusals();
             let (cause, what) =
                 if is_mostly_held { (LatencyCause::KvMemory, "KV memory") } else { (LatencyCause::Queue, "the pool") };
-            return Some(diagnosis(
+            return Some(Self::bound_by(
                 cause,
-                format!("{:.0}% of requests are refused because {what} is full.", 100.0 * refused),
-                true,
+                format!("{percent:.0}% of requests are refused because {what} is full."),
             ));
         }
-        let missed = slo.targets().into_iter().enumerate().find_map(|(at, (name, target))| {
-            let timed: Vec<_> = samples.iter().copied().filter(|(sample, _)| sample.latencies[at].is_some()).collect();
-            let late: Vec<_> = timed
-                .iter()
-                .copied()
-                .filter(|(sample, _)| target.is_some() && sample.latencies[at].map(f64::from) > target)
-                .collect();
-            let share = weighted_sum(&late, |_| 1.0) / weighted_sum(&timed, |_| 1.0);
-            (share > TOLERATED_FRACTION).then_some((name, share, late))
+        let percent = exceeded(counts.server_failures)?;
+        let latest = failed().find(|request| request.is_server_failure).map(|request| {
+            let place = request.backend.as_ref().map(|backend| format!(", on {backend}")).unwrap_or_default();
+            format!(" The latest{place}: {}.", request.error.as_deref().unwrap_or(request.outcome))
         });
-        let Some((target, share, late)) = missed else {
-            let (cause, part) = largest_cause(samples, |_| true)?;
-            return Some(diagnosis(
-                cause,
-                format!("{} takes {part:.0}% of all requests' time.", describe(cause)),
-                false,
-            ));
-        };
-        let (what, (cause, part)) = match target {
-            "ttft" => ("the first token", largest_cause(&late, |cause| cause != LatencyCause::Decode)?),
-            "itl" => (
-                "time per token",
-                largest_cause(&late, |cause| matches!(cause, LatencyCause::Decode | LatencyCause::Retries))?,
-            ),
-            _ => ("total time", largest_cause(&late, |_| true)?),
-        };
-        let evidence = format!(
-            "{:.0}% of requests miss the target for {what}. {} takes {part:.0}% of that time.",
-            100.0 * share,
-            describe(cause)
-        );
-        Some(diagnosis(cause, evidence, true))
+        Some(Self {
+            cause: "failures",
+            verdict: "Failing",
+            evidence: format!("{percent:.0}% of requests fail.{}", latest.unwrap_or_default()),
+            advice: "See which backend failed, and why, under Recent failures. Then read that engine's log.",
+            hurts: true,
+        })
+    }
+
+    /// Considers only the requests that miss a target, and only the phases that the target covers.
+    fn missed_target(traffic: &Traffic<'_>, tolerance: Tolerance) -> Option<Self> {
+        type Covers = fn(LatencyCause) -> bool;
+        let targets: [(&str, Covers); 3] = [
+            ("the first token", |cause| cause != LatencyCause::Decode),
+            ("time per token", |cause| matches!(cause, LatencyCause::Decode | LatencyCause::Retries)),
+            ("total time", |_| true),
+        ];
+        targets.into_iter().enumerate().find_map(|(at, (target, covers))| {
+            let SloCounts { met, missed, overdue } = traffic.slo_counts(at);
+            let percent = tolerance.exceeded_by(missed + overdue, met + missed + overdue)?;
+            let late: Vec<_> = traffic.samples.iter().copied().filter(|(sample, _)| sample.slo_misses[at]).collect();
+            let (cause, part) = largest_cause(&late, covers)?;
+            let evidence = format!(
+                "{percent:.0}% of requests miss the target for {target}. {} takes {part:.0}% of that time.",
+                describe(cause)
+            );
+            Some(Self::bound_by(cause, evidence))
+        })
     }
 }
 
-/// Counts the requests that were refused because the pool was full.
-pub fn overload_refusals(failures: impl Iterator<Item = (&'static str, u64)>) -> f64 {
-    let codes = [Code::Overloaded, Code::QueueTimeout].map(Code::name);
-    failures.filter(|(code, _)| codes.contains(code)).fold(0.0, |total, (_, count)| total + count as f64)
+fn requests_are(count: usize) -> String {
+    if count == 1 { "1 request is".to_owned() } else { format!("{count} requests are") }
+}
+
+fn backends_of<'a>(requests: impl Iterator<Item = &'a Waterfall>) -> String {
+    let all: Vec<&str> = requests.filter_map(|it| it.backend.as_deref()).collect::<BTreeSet<_>>().into_iter().collect();
+    match all.split_at_checked(MAX_NAMED_BACKENDS) {
+        Some((named, rest)) if !rest.is_empty() => format!("{} and {} more", named.join(", "), rest.len()),
+        _ if all.is_empty() => "their backends".to_owned(),
+        _ => all.join(", "),
+    }
 }
 
 /// Among the causes for which `counts` is true: the one that takes the most time, and its percentage of their total.
