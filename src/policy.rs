@@ -168,23 +168,23 @@ fn parse(
     let mut root = yaml::parse(text).map_err(|error| vec![error])?;
     apply_overrides(flags, &mut root).map_err(|error| vec![error])?;
     let mut mistakes = Mistakes::default();
-    expand::expand(&mut root, folder, missing, files).into_iter().for_each(|error| mistakes.add_replaced(error));
+    mistakes.add_replaced(expand::expand(&mut root, folder, missing, files));
     if let Err(error) = includes.merge_into(&mut root, folder, missing, (files, &mut mistakes)) {
         // Without that file, whatever refers to its pools and tenants would look wrong too.
-        mistakes.add(error);
+        mistakes.add(vec![error]);
         return mistakes.into_result(None);
     }
     let mut settings = decode_and_validate(&mut root, &mut mistakes);
     if let Some(settings) = &mut settings {
         let loader = TlsLoader { folder, missing, files, warnings: Vec::new() };
-        load::load_referenced_files(settings, &root, loader).into_iter().for_each(|error| mistakes.add(error));
+        mistakes.add(load::load_referenced_files(settings, &root, loader));
     }
     mistakes.into_result(settings.map(Arc::new))
 }
 
 fn decode_and_validate(root: &mut YamlNode, mistakes: &mut Mistakes) -> Option<Settings> {
     let settings = mistakes.decode(root)?;
-    validate::validate(&settings, root).into_iter().for_each(|error| mistakes.add(error));
+    mistakes.add(validate::validate(&settings, root));
     Some(settings)
 }
 
@@ -195,9 +195,7 @@ pub fn mistakes_in(text: &str) -> Vec<String> {
     let mut mistakes = Mistakes::default();
     let settings = decode_and_validate(&mut root, &mut mistakes);
     let result = mistakes.into_result(settings).inspect_err(|errors| assert!(!errors.is_empty()));
-    result
-        .map(|settings| warnings::of(&settings, &root))
-        .unwrap_or_else(|all| all.iter().map(ToString::to_string).collect())
+    result.map_or_else(|all| all.iter().map(ToString::to_string).collect(), |settings| warnings::of(&settings, &root))
 }
 
 /// Writes the overrides into the tree, so that they are validated like any other value.

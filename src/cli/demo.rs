@@ -51,7 +51,7 @@ pub async fn run(args: DemoArgs) -> CommandResult {
         "pools": {
             "chat": {"backends": engines[..3]},
             "documents": {"backends": engines[3], "models": LONG_MODEL, "concurrency": 2, "retry": {"attempts": 1}},
-            "coder": {"backends": engines[4], "models": CODER_MODEL, "queue": {"max_wait": "2m"}, "slo": {"ttft": "2m", "total": "3m"}},
+            "coder": {"backends": engines[4], "models": CODER_MODEL, "queue": {"max_wait": "2m"}, "slo": {"ttft": "30s", "itl": "80ms", "total": "1m"}},
         },
         "identity": {"trusted_from": ["0.0.0.0/0", "::/0"]},
         "tenants": {

@@ -8,7 +8,7 @@ mod html;
 mod load;
 mod prompts;
 mod report;
-mod table;
+pub mod table;
 #[cfg(test)]
 mod tests;
 mod text;

@@ -25,6 +25,8 @@ use indexmap::IndexMap;
 use parking_lot::Mutex;
 use tokio::sync::Notify;
 
+#[cfg(feature = "testing")]
+pub use self::batch::input::plan as plan_batch;
 pub use self::{
     api::ServeJobs,
     client::JobClient,

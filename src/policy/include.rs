@@ -54,12 +54,10 @@ impl Includes {
                 let folder = path.parent().unwrap_or(Path::new("")).to_owned();
                 self.0.push(path);
                 let mut part = self.parse_last(&text)?;
-                expand::expand(&mut part, &folder, missing, files)
-                    .into_iter()
-                    .for_each(|error| mistakes.add_replaced(error));
+                mistakes.add_replaced(expand::expand(&mut part, &folder, missing, files));
                 is_empty &= part.entries().is_empty();
                 for section in part.entries() {
-                    self.merge_section(root, section).into_iter().for_each(|error| mistakes.add(error));
+                    mistakes.add(self.merge_section(root, section));
                 }
             }
             has_empty_pattern |= is_empty;

@@ -24,16 +24,22 @@ pub struct Mistakes {
 }
 
 impl Mistakes {
-    /// Adds an error about a value that has been replaced by a placeholder.
-    pub fn add_replaced(&mut self, error: ConfigError) {
-        if !self.is_full() {
+    /// Adds errors about values that have been replaced by placeholders.
+    pub fn add_replaced(&mut self, errors: Vec<ConfigError>) {
+        for error in errors.into_iter().take(MAX_MISTAKES.saturating_sub(self.found.len())) {
             self.placeholders.push(error.path());
             self.found.push(error);
         }
     }
 
-    /// Adds an error of a later stage, unless it may only follow from an earlier one.
-    pub fn add(&mut self, error: ConfigError) {
+    /// Adds errors of a later stage, but for those that may only follow from an earlier one.
+    pub fn add(&mut self, errors: Vec<ConfigError>) {
+        for error in errors {
+            self.add_one(error);
+        }
+    }
+
+    fn add_one(&mut self, error: ConfigError) {
         let path = error.path();
         // The first two keys name a pool, a tenant or a section of the server.
         let is_near = |damaged: &Vec<String>| damaged.iter().zip(&path).take(2).all(|(a, b)| a == b);

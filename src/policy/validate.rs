@@ -296,7 +296,7 @@ impl Validator<'_> {
                 self.reject(
                     &["cache", "semantic", "model"],
                     "takes a name or a folder; a server's address goes in `endpoint`",
-                )
+                );
             }
             _ => {}
         }

@@ -133,12 +133,13 @@ fn open_slice(slices: &mut VecDeque<TimeSlice>, number: u64) {
 /// Every report's window ends now, so a report that covers a request also covers all later ones of its series. Once
 /// enough later requests outrank it, or have failed, a waterfall can never be listed again.
 fn compact(slices: &mut VecDeque<TimeSlice>) {
+    /// The top keys of each ranking, and the number of failures, that later slices keep.
+    type Later = ([Vec<RankKey>; Ranking::ALL.len()], usize);
     if let Some(last) = slices.back_mut() {
         last.series.shrink_to_fit();
         last.series.iter_mut().for_each(|series| series.samples.shrink_to_fit());
     }
-    // By pool and tenant: the top keys of each ranking, and the number of failures, kept in later slices.
-    let mut later: HashMap<(&str, &str), ([Vec<RankKey>; Ranking::ALL.len()], usize)> = HashMap::default();
+    let mut later: HashMap<(&str, &str), Later> = HashMap::default();
     for HistorySeries { pool, tenant, ranked, failed, .. } in
         slices.iter_mut().rev().flat_map(|slice| &mut slice.series)
     {

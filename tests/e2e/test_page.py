@@ -46,7 +46,7 @@ def test_callers_text_stays_text_and_a_trace_links_to_jaeger(page, tmp_path, jae
                 with contextlib.suppress(openai.NotFoundError):
                     gateway.ready().openai().completions.create(model=model, prompt="a secret", max_tokens=2)
             page.goto(gateway.admin)
-            page.get_by_label("Tenant").select_option("<b>")
+            page.locator("#view").get_by_label("Tenant").select_option("<b>")
             for title in ("Slowest requests", "Recent failures"):
                 expect(card(page, title).locator(".request").filter(has_text=hostile)).to_have_count(1)
             assert page.locator("main img, main b").count() == 0 and "a secret" not in page.content()
@@ -109,7 +109,9 @@ def test_usage_and_a_batchs_progress_are_shown(page, tmp_path):
             file = client.files.create(file=("a.jsonl", content), purpose="batch")
             batch = client.batches.create(input_file_id=file.id, endpoint=CHAT, completion_window="24h")
             page.goto(gateway.admin)
-            expect(page.locator("tr", has_text=batch.id)).to_contain_text(re.compile("<b>search</b>.* [1-9]%.*running"))
+            expect(page.locator("tr", has_text=batch.id)).to_contain_text(
+                re.compile(r"<b>search</b>\s[1-9]\d?%.*running")
+            )
             expect(page.locator("#live-tab")).to_contain_text("of 500 this month")
             photograph(page, "batches")
 

@@ -59,6 +59,7 @@ def test_a_hang_is_a_miss_while_it_lasts(page, tmp_path):
             waiting = background.submit(stream, gateway, timeout=14)
             expect_trouble(page, "Stalled", f"Nothing has come from {engine.url}")
             expect(card(page, "Time to first token")).to_contain_text("0 met, 0 missed, 1 open and overdue")
+            expect(card(page, "Backends").locator(".bad")).to_have_text("stalled")
             expect(card(page, "Still open")).to_contain_text("no token")
             assert gateway.metric("sluicegate_slo_overdue_requests") == 1
             look(page, "hang")

@@ -25,6 +25,7 @@ mod commands;
 mod compatibility;
 mod concurrency;
 mod credentials;
+mod data_folder;
 mod discovery;
 mod docs;
 mod draining;

@@ -3,6 +3,7 @@
 //! A target takes its input as it would arrive on the wire, so any captured request, stream or policy is a seed.
 
 mod events;
+mod files;
 mod http;
 mod metrics;
 mod request;
@@ -14,8 +15,9 @@ use serde::de::IgnoredAny;
 pub type FuzzTarget = fn(&[u8]);
 
 /// The targets by name. Each has a folder of that name in `fuzz/seeds`.
-pub const TARGETS: [(&str, FuzzTarget); 5] = [
+pub const TARGETS: [(&str, FuzzTarget); 6] = [
     ("events", events::check),
+    ("files", files::check),
     ("metrics", metrics::check),
     ("http", http::check),
     ("request", request::check),

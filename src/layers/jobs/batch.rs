@@ -6,7 +6,7 @@
 //!     |--> failed     '--> cancelling --> cancelled
 //! ```
 
-mod input;
+pub mod input;
 mod results;
 mod run;
 

@@ -111,7 +111,9 @@ impl TrafficCounts {
     /// Sets every count to zero, and keeps the list of error codes.
     pub fn reset(&mut self) {
         let mut failures = std::mem::take(&mut self.failures);
-        failures.iter_mut().for_each(|(_, count)| *count = 0);
+        for (_, count) in &mut failures {
+            *count = 0;
+        }
         *self = Self { failures, ..Self::default() };
     }
 

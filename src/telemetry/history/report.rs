@@ -5,7 +5,11 @@ mod lists;
 mod measure;
 mod traffic;
 
-use std::{collections::BTreeMap, sync::Arc, time::Duration};
+use std::{
+    collections::{BTreeMap, BTreeSet},
+    sync::Arc,
+    time::Duration,
+};
 
 use indexmap::IndexMap;
 use serde::Serialize;
@@ -59,6 +63,7 @@ pub struct HistoryReport {
     groups: Vec<TenantSummary>,
     phases_ms: IndexMap<&'static str, IndexMap<&'static str, f64>>,
     bottleneck: Option<BottleneckDiagnosis>,
+    stalled_backends: BTreeSet<String>,
     #[serde(flatten)]
     lists: RequestLists,
     /// The busiest pool that the query covers.
@@ -147,6 +152,7 @@ impl History {
             groups: groups(&all, &open, policy, seconds),
             phases_ms: [("p50", 0.5), ("p99", 0.99)].map(|(name, share)| (name, traffic.phases_at(share))).into(),
             bottleneck: BottleneckDiagnosis::of(&traffic, &recent),
+            stalled_backends: open.iter().filter_map(|it| it.stalled_for.and(it.waterfall.backend.clone())).collect(),
             lists,
             measured,
             measured_pool,
@@ -162,12 +168,12 @@ fn common_slo(query: &HistoryQuery, policy: &Settings) -> Slo {
 
 /// A summary for each pair of pool and tenant.
 fn groups(series: &[&HistorySeries], open: &[&PendingRequest], policy: &Settings, seconds: f64) -> Vec<TenantSummary> {
-    let mut groups: BTreeMap<(&str, &str), (Vec<&HistorySeries>, Vec<&PendingRequest>)> = BTreeMap::new();
+    let mut groups: BTreeMap<_, (Vec<_>, Vec<_>)> = BTreeMap::new();
     for series in series {
-        groups.entry((&series.pool, &series.tenant)).or_default().0.push(series);
+        groups.entry((&*series.pool, &*series.tenant)).or_default().0.push(*series);
     }
     for request in open {
-        groups.entry((&request.waterfall.pool, &request.waterfall.tenant)).or_default().1.push(request);
+        groups.entry((&*request.waterfall.pool, &*request.waterfall.tenant)).or_default().1.push(*request);
     }
     let summarise = |((pool, tenant), (series, open)): ((&str, &str), (Vec<_>, Vec<_>))| TenantSummary {
         pool: pool.to_owned(),

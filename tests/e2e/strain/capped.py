@@ -18,11 +18,22 @@ CONCURRENT = 256
 
 
 def policy(backend: str) -> dict[str, Any]:
-    """The limits that are meant to fit."""
+    """The limits that are meant to fit, with the features that hold something for each request."""
     pool = {"backends": backend, "concurrency": CONCURRENT, "queue": {"max_bytes": "32MiB"}}
     return {
-        "server": {"workers": 2, "max_body": "8MiB", "max_buffered": "48MiB", "max_connections": 512},
-        "limits": {"concurrent": CONCURRENT},
+        "server": {
+            "workers": 2,
+            "max_body": "8MiB",
+            "max_buffered": "48MiB",
+            "max_connections": 512,
+            "data_dir": "data",
+        },
+        "limits": {"concurrent": CONCURRENT, "cost": "1000000/month"},
+        "prices": {"*": {"input": 1, "output": 4}},
+        "routes": {"model": "auto", "to": "simulated"},
+        "batches": {"max_size": "256MiB"},
+        "slo": {"total": "1m"},
+        "telemetry": {"record": {"path": "traffic.jsonl", "max_size": "16MiB"}},
         "idempotency": {"max_size": "16MiB", "linger": "1s"},
         "cache": {"exact": {"max_size": "16MiB"}},
         "pools": {"p": pool | {"timeouts": {"idle": "3s"}}},

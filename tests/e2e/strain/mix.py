@@ -11,18 +11,21 @@ from dataclasses import replace
 import dialects
 from caller import Connection, Reply, Request
 from dialects import CHAT, COMPLETIONS, EMBEDDINGS, MESSAGES, RESPONSES, ask
+from issuer import unsigned_token
 from outcomes import crowd, guarded, judge
 
 REWORDINGS = (
     "How do I change my shipping address for order {}?",
     "Hi, how can I change my shipping address for order {}",
 )
+MODELS = ["simulated", "simulated", "default", "auto", "split"]
 MISTAKES = [
     ("invalid_request", Request(CHAT, b'{"model": "simulated", "messages": [')),
     ("invalid_request", Request(MESSAGES, b"[" * 1000)),
     ("unknown_route", Request("/v1/nothing", b"{}")),
     ("model_not_found", ask(model="nothing")),
     ("invalid_api_key", ask(headers={"x-api-key": "wrong"})),
+    ("invalid_api_key", ask(headers={"x-api-key": f"{unsigned_token('only', 'pod-1')}.AAAA"})),
     ("body_too_large", ask("word" * (1 << 20))),
 ]
 
@@ -30,8 +33,8 @@ MISTAKES = [
 class Mix:
     """Each answer is compared with that of `reference`, an engine that has no faults."""
 
-    def __init__(self, url: str, tls: ssl.SSLContext, reference: str) -> None:
-        self.url, self.tls, self.reference = url, tls, reference
+    def __init__(self, url: str, tls: ssl.SSLContext, reference: str, tokens: list[str]) -> None:
+        self.url, self.tls, self.reference, self.tokens = url, tls, reference, tokens
         self.random, self.outcomes = random.Random(0), Counter[str]()
         self.recent: list[Request] = []
         self.idle: list[Connection] = []
@@ -45,11 +48,11 @@ class Mix:
         async def attempt(number: int) -> str:
             prompt = random.Random(number // 2).randbytes(50_000).hex()
             headers = {"x-tenant": f"early-{number // 2}", "idempotency-key": str(number)}
-            model = ("simulated", "small")[number // 2 % 2]
+            model = ("simulated", "small", "split")[number // 2 % 3]
             request = ask(prompt, 1 + number % 2, headers=headers, model=model, temperature=0)
             return judge(request, await self._exchange(request))
 
-        outcomes = await crowd(4000, 2, attempt)
+        outcomes = await crowd(6000, 2, attempt)
         self._close_idle()
         return outcomes
 
@@ -77,13 +80,14 @@ class Mix:
         pick, chance = self.random.choice, self.random.random
         [size] = self.random.choices([100, 4000, 60_000, 2_500_000], [50, 40, 9, 1])
         prompt = f"Rule {pick(range(8))}. " * (size // 32) + self.random.randbytes(int(size * chance() / 2)).hex()
-        headers = pick([{"x-api-key": "chat"}] * 4 + [{"x-api-key": "batch"}, {"x-api-key": "thrifty"}, {}, {}])
+        keys = 3 * ["chat"] + ["batch", "thrifty", "poor", pick(self.tokens)]
+        headers = pick([{"x-api-key": key} for key in keys] + [{}, {}])
         headers = headers or {"x-tenant": uuid.uuid4().hex}
         headers |= {name: uuid.uuid4().hex for name in ("idempotency-key", "x-sluicegate-session") if chance() < 0.25}
         headers |= {"x-sluicegate-timeout": "200ms"} if chance() < 0.02 else {}
         path = pick([CHAT, CHAT, CHAT, COMPLETIONS, MESSAGES, RESPONSES, EMBEDDINGS])
         more = {} if path == EMBEDDINGS else {"stream": chance() < 0.6, "temperature": pick([0, 1])}
-        request = ask(prompt, pick([1, 8, 16, 32, 100]), path, headers, model=pick(["simulated", "default"]), **more)
+        request = ask(prompt, pick([1, 8, 16, 32, 100]), path, headers, model=pick(MODELS), **more)
         self.recent = [*self.recent[-30:], request]
         return replace(request, chunked=chance() < 0.2)
 

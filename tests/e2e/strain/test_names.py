@@ -6,6 +6,7 @@ import pytest
 import vitals
 from caller import Connection
 from dialects import ask
+from issuer import Issuer, unsigned_token
 from outcomes import crowd, judge
 
 FILLING, MEASURED, CALLERS = 10_000, 30_000, 8
@@ -19,6 +20,11 @@ NAMES = {
     "cacheable prompts": ({}, "ok", lambda name: ask(name * 16, 2048, temperature=0)),
     "credentials": ({}, "ok", lambda name: ask(tokens=2048, temperature=0, headers={"x-api-key": name})),
     "wrong keys": (KEYED, "invalid_api_key", lambda name: ask(headers={"x-api-key": name})),
+    "forged tokens": (
+        KEYED,
+        "invalid_api_key",
+        lambda name: ask(headers={"x-api-key": unsigned_token(name, name) + ".AA"}),
+    ),
     "sessions": ({}, "ok", lambda name: ask(headers={"x-sluicegate-session": name})),
     "models": ({}, "ok", lambda name: ask(model=name)),
     "tenants": (NAMED, "ok", lambda name: ask(headers={"x-tenant": name})),
@@ -26,8 +32,10 @@ NAMES = {
 
 
 @pytest.mark.parametrize("kind", NAMES)
-def test_endless_distinct_names(capped, kind):
+def test_endless_distinct_names(capped, tmp_path, kind):
     sections, expected, request_with = NAMES[kind]
+    if kind == "forged tokens":
+        sections = {"jwt": Issuer(tmp_path).policy, "tenants": sections["tenants"] | {"pods": {"subjects": "*"}}}
     gateway, sizes = capped(**sections), []
 
     async def flood():

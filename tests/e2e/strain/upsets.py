@@ -15,6 +15,7 @@ FAULTS = [
     ["error,after=3,every=29", "status=500,every=43", "stall,after=4,every=101"],
     ["close,after=6,every=31"],
 ]
+PREFILL_FAULTS = ["status=500,every=13", "reset,every=31"]
 OUTAGE_SECONDS, CALM_SECONDS = 3, 2
 
 
@@ -23,16 +24,19 @@ class Upsets:
         self.stack, self.folder, self.done = stack, folder, Counter[str]()
         self.engines = [self.engine(faults) for faults in FAULTS]
         self.store = stack.enter_context(Valkey(folder))
+        self.prefill = self.engine(PREFILL_FAULTS)
 
     def engine(self, faults: list[str], address: str | None = None) -> Engine:
         flags = ["--seats", "32", "--prefill-rate", "5M", "--decode-rate", "100"]
+        flags += ["--ranks", "2"] if faults == FAULTS[1] else []
+        flags += ["--kv-transfer", "nixl"]
         flags += [f"--fault={fault}" for fault in faults]
         return self.stack.enter_context(Engine(self.folder, *flags, address=address))
 
     def run(self, stop: Event) -> None:
         """Each upset is mended before the next, and before this returns."""
         upsets = [self.kill_an_engine, self.freeze_the_store, self.freeze_an_engine, self.kill_the_store]
-        for upset in itertools.cycle([*upsets, self.kill_all_engines]):
+        for upset in itertools.cycle([*upsets, self.kill_all_engines, self.kill_the_prefill_engine]):
             if stop.wait(CALM_SECONDS):
                 return
             upset()
@@ -43,6 +47,11 @@ class Upsets:
 
     def kill_all_engines(self) -> None:
         self._restart(list(range(len(FAULTS))))
+
+    def kill_the_prefill_engine(self) -> None:
+        self.prefill.kill()
+        time.sleep(OUTAGE_SECONDS)
+        self.prefill = self.engine(PREFILL_FAULTS, self.prefill.url.removeprefix("http://"))
 
     def freeze_an_engine(self) -> None:
         _freeze(self.engines[self.done["freeze_an_engine"] % len(FAULTS)])

@@ -44,9 +44,12 @@ pub fn form(name: &str, content: &[u8]) -> Vec<u8> {
 
 impl JobSite {
     /// `policy` is given `batches`, a data folder, and a pool `p` with the backend `a`, as far as it lacks them.
-    pub async fn start(net: &Net, mut policy: Value) -> Self {
-        set_time("2027-01-10T00:00:00Z");
-        let folder = TempDir::new().unwrap();
+    pub async fn start(net: &Net, policy: Value) -> Self {
+        Self::start_in(TempDir::new().unwrap(), net, policy, "2027-01-10T00:00:00Z").await
+    }
+
+    pub async fn start_in(folder: TempDir, net: &Net, mut policy: Value, time: &str) -> Self {
+        set_time(time);
         policy["server"]["data_dir"] = json!(folder.path());
         let defaults = [("batches", json!({})), ("pools", json!({"p": {"backends": "a"}}))];
         for (key, value) in defaults {

@@ -1,13 +1,16 @@
-//! Fuzzes the parsers of engines' metrics, model lists and headers: every value that they return is in range.
+//! Fuzzes the parsers of engines' metrics, model lists, settings, errors and headers, and of issuers' keys: every value that they return is in range.
 
 use std::time::{Duration, SystemTime};
 
-use http::{HeaderMap, HeaderName, HeaderValue};
+use http::{HeaderMap, HeaderName, HeaderValue, StatusCode};
 use serde_json::json;
 
 use crate::{
     call::timeline::TraceContext,
-    protocol::{cache_control::CacheControl, headers, metrics, model_list::ModelList},
+    policy::KeySet,
+    protocol::{
+        cache_control::CacheControl, headers, metrics, model_list::ModelList, provider, server_info::ServerInfo,
+    },
 };
 
 pub fn check(input: &[u8]) {
@@ -15,6 +18,10 @@ pub fn check(input: &[u8]) {
     assert_eq!(metrics::parse_rank_gauges(&text, 3).len(), 3);
     assert!(metrics::parse_gauges(&text).is_none_or(|gauges| gauges.kv_use.is_finite() && gauges.kv_use >= 0.0));
     metrics::parse_adapters(&text);
+    assert!(metrics::parse_kv_capacity(&text).is_none_or(f64::is_finite));
+    assert!(ServerInfo::parse(input).is_none_or(|info| info.ranks() > 0));
+    assert!(KeySet::parse(input).ok().is_none_or(|keys| keys.len() > 0));
+    provider::error_names(input);
 
     if let Ok(models) = serde_json::from_slice::<ModelList>(input) {
         let again: ModelList = serde_json::from_value(json!(models)).expect("a list that we wrote");
@@ -32,6 +39,9 @@ pub fn check(input: &[u8]) {
 fn check_headers(mut sent: HeaderMap) {
     assert!(CacheControl::parse(&sent).max_age <= Some(Duration::from_secs(1_000_000_000)));
     assert!(headers::retry_after(&sent, SystemTime::UNIX_EPOCH) <= Some(Duration::from_hours(24)));
+    assert!(
+        provider::pause(StatusCode::TOO_MANY_REQUESTS, &sent, SystemTime::UNIX_EPOCH) <= Some(Duration::from_hours(24))
+    );
     if let Some(load) = headers::parse_load(&sent) {
         assert_eq!(
             headers::parse_load(&HeaderMap::from_iter([(headers::LOAD, headers::load_value(load))])),

@@ -9,9 +9,10 @@ use crate::{
     protocol::{
         canonical, continuation,
         continuation::Continuation,
+        conversation,
         edit::{Edit, EditedBody},
         engine::{self, ControlAction},
-        json,
+        handoff, json,
         json::{JsonReader, JsonResult, strip_bom},
         multipart, question, request,
         request::{MAX_MODEL_BYTES, ScannedRequest},
@@ -182,6 +183,14 @@ fn check_derived(route: Route, body: &[u8], scan: &ScannedRequest) {
         assert_json(&body[question.range()]);
     }
     canonical::digest(route, body, question.map(|question| question.range().start));
+
+    conversation::first_message_hash(body);
+    let bootstrap = handoff::Bootstrap { host: "prefill".to_owned(), port: 8998, rank: Some(1), room: 7 };
+    let (prefill, decode) = handoff::sglang_legs(route, body, &bootstrap).unzip();
+    let transfer = handoff::transfer_params(body).and_then(|params| handoff::nixl_decode(body, &params));
+    for leg in [prefill, decode, handoff::nixl_prefill(route, body), transfer].iter().flatten() {
+        assert_json(leg);
+    }
 
     let prompt_bytes = scan.prefix.bytes();
     for request_body in

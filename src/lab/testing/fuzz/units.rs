@@ -8,7 +8,7 @@ use std::{
 use crate::{
     policy,
     policy::{
-        ApiKey, Collector, Endpoint, Listen, Pattern,
+        ApiKey, Collector, CostLimit, Endpoint, Expiry, Listen, Pattern,
         units::{ByteSize, Count, Fraction, Rate, Time, TimeOrZero, Weight},
     },
 };
@@ -42,6 +42,10 @@ fn check_value(text: &str) {
         assert!(rate.per_second().is_normal());
         assert_round_trip(&rate, format!("{}/{}", rate.amount, Time(rate.period)));
     }
+    if let Ok(limit) = text.parse::<CostLimit>() {
+        assert_round_trip(&limit, limit);
+    }
+    drop(text.parse::<Expiry>());
     // Flags are passed to the policy as text, so addresses must round-trip too.
     if let Ok(listen) = text.parse::<Listen>() {
         assert_round_trip(&listen, listen.0);

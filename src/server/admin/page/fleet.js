@@ -10,13 +10,14 @@ const more = (rows) => rows.length > MAX_ROWS && note(`${rows.length - MAX_ROWS}
 /** Each pool, followed by its prefill engines as a pool of their own. @type {(pools: [string, any][]) => [string, any][]} */
 export const withPrefill = (pools) => pools.flatMap(([name, pool]) => [[name, pool], ...(pool.prefill ? [[`${name}/prefill`, pool.prefill]] : [])]);
 
-/** @type {(status: any, view: {pool?: string}) => Element} */
-export function backends(status, view) {
+/** @type {(status: any, live: any, view: {pool?: string}) => Element} */
+export function backends(status, live, view) {
+  const health = ({ cordoned, health, url }) => (cordoned ? "cordoned" : health === "up" && live.stalled_backends.includes(url) ? "stalled" : health);
   const pools = withPrefill(Object.entries(status.pools).filter(([name]) => !view.pool || name === view.pool));
   const rows = pools.flatMap(([name, pool]) => pool.backends.map((backend) => [
     [`${name} / ${backend.url}`, backend.problem && h("p", { class: "bad" }, backend.problem)],
     (backend.engine ?? "–") + (backend.ranks.length ? `, ${backend.ranks.length}\u00a0ranks` : ""),
-    h("span", { class: backend.health === "up" && !backend.cordoned ? "good" : "bad" }, backend.cordoned ? "cordoned" : backend.health),
+    h("span", { class: health(backend) === "up" ? "good" : "bad" }, health(backend)),
     flagged(backend.breaker !== "closed", backend.breaker),
     `${backend.in_flight} of ${backend.limit}`,
     number(backend.resident_sessions),

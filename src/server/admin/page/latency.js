@@ -28,7 +28,7 @@ export function bottleneck(live) {
       ? [h("p", {}, h("strong", {}, `${bottleneck.verdict}. `), bottleneck.evidence), note(`${bottleneck.hurts ? "What to try" : "To go faster"}: ${bottleneck.advice}`)]
       : h("p", {}, requests ? "No request in this view was answered." : "There are no requests in this view yet."),
     isFailing(live) && h("p", { class: "bad" }, `${number(sum(failures))} of ${number(requests)} requests failed, were refused or were given up by their callers.`),
-    scale > 0 && Object.entries(phases_ms).map(([name, phases]) => stack(name, bars(phases), scale)),
+    scale > 0 && !["outage", "stalled"].includes(bottleneck?.cause) && Object.entries(phases_ms).map(([name, phases]) => stack(name, bars(phases), scale)),
     cold_starts > 0 && cold_start_ms && h("p", { class: "key cold_start" },
       `${number(cold_starts)} requests met a cold start. The wait was ${time(cold_start_ms.p50)} at p50, and ${time(cold_start_ms.p99)} at p99.`));
 }

@@ -45,7 +45,7 @@ async function refresh() {
   patch(liveTab,
     latency.trends(live),
     latency.groups(live),
-    fleet.backends(status, view),
+    fleet.backends(status, live, view),
     h("div", { class: "halves", "data-key": "accounts" }, fleet.budgets(status, live, view), fleet.caches(status)),
     fleet.batches(status, view),
     requests(live));

@@ -81,7 +81,7 @@ function edit(name) {
   const stale = RATES.filter((rate) => filled.has(rate));
   if (["model", "hardware"].includes(name) && form.elements.model.value && form.elements.hardware.value && stale.length) {
     clear([...stale, ...(filled.has("kv_tokens") ? ["kv_tokens"] : [])]);
-    patch(origin, "The rates are now estimated from the model and the hardware.");
+    patch(origin, `The model and the hardware now give the ${stale.map(words).join(" and the ")}.`);
   }
   return update();
 }
