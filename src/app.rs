@@ -1,7 +1,7 @@
 //! The state that all workers share: the current policy snapshot, what outlives a reload, and the background tasks.
 
+mod accounting;
 mod background;
-mod books;
 mod drain;
 mod per_snapshot;
 mod reload;
@@ -24,7 +24,7 @@ use tokio::{
 };
 
 pub use self::{
-    books::{Books, UsageStatus},
+    accounting::{Accounting, UsageStatus},
     per_snapshot::PerSnapshot,
     reload::ReloadStatus,
     supervisor::{SupervisedTasks, Supervisor},
@@ -55,7 +55,7 @@ pub struct App {
     pub response_owners: Arc<ResponseOwners>,
     pub background_reservations: Arc<BackgroundReservations>,
     pub idempotency: Arc<IdempotencyTable>,
-    pub books: Books,
+    pub accounting: Accounting,
     /// `None` without a data folder.
     pub jobs: Option<Arc<Jobs>>,
     pub drain: Arc<Drain>,
@@ -89,7 +89,12 @@ impl Snapshot {
     }
 
     /// Carries state over from `previous`. This cannot fail, so a rejected policy never changes any state.
-    fn new(policy: Arc<Settings>, previous: Option<&Self>, network: &Arc<dyn Network>, books: &Books) -> Arc<Self> {
+    fn new(
+        policy: Arc<Settings>,
+        previous: Option<&Self>,
+        network: &Arc<dyn Network>,
+        accounting: &Accounting,
+    ) -> Arc<Self> {
         policy.warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
         let store = policy
             .store
@@ -99,7 +104,7 @@ impl Snapshot {
             tenants: Arc::new(TenantRegistry::new(
                 policy.clone(),
                 previous.map(|previous| &*previous.tenants),
-                &books.balances,
+                &accounting.balances,
                 Instant::now(),
             )),
             retries: Arc::new(RetryBudgets::new(&policy, previous.map(|previous| &*previous.retries))),
@@ -119,8 +124,8 @@ impl Snapshot {
 impl App {
     /// `log` receives the access log.
     pub fn new(policy: Policy, network: Arc<dyn Network>, log: Box<dyn Write + Send>) -> Result<Self, String> {
-        let (books, drain) = (Books::open(&policy.settings)?, Arc::<Drain>::default());
-        let jobs = books
+        let (accounting, drain) = (Accounting::open(&policy.settings)?, Arc::<Drain>::default());
+        let jobs = accounting
             .folder
             .clone()
             .map(|folder| Jobs::open(folder, policy.settings.clone(), drain.clone()))
@@ -133,8 +138,8 @@ impl App {
             background_reservations: Arc::default(),
             reloads: Mutex::default(),
             reload_now: Arc::default(),
-            current: watch::Sender::new(Snapshot::new(policy.settings.clone(), None, &network, &books)),
-            books,
+            current: watch::Sender::new(Snapshot::new(policy.settings.clone(), None, &network, &accounting)),
+            accounting,
             initial_policy: policy,
             has_started: AtomicBool::new(false),
             jobs,

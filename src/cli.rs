@@ -36,7 +36,7 @@ struct Cli {
 enum CliCommand {
     /// Run the gateway
     Serve(serve::ServeArgs),
-    /// Run the gateway in front of four simulated engines, with light simulated traffic
+    /// Run the gateway in front of five simulated engines, with light simulated traffic
     Demo(demo::DemoArgs),
     /// Start draining a running gateway, and return when no request is in flight
     Drain(admin_port::AdminArgs),

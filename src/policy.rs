@@ -13,6 +13,7 @@ mod certificates;
 mod decode;
 mod discover;
 mod error;
+mod error_recovery;
 mod expand;
 mod files;
 mod include;
@@ -20,7 +21,6 @@ mod jwt;
 mod key;
 mod limits;
 mod load;
-mod mistakes;
 mod money;
 mod pattern;
 mod prefill;
@@ -71,7 +71,9 @@ pub use self::{
     store::{OnFailure, SharedFeature, StoreConfig},
     values::{Concurrency, Credential, OtlpProtocol, Ranks, SessionAdmission},
 };
-use self::{certificates::TlsLoader, error::ConfigError, include::Includes, mistakes::Mistakes, yaml::YamlNode};
+use self::{
+    certificates::TlsLoader, error::ConfigError, error_recovery::ErrorCollector, include::Includes, yaml::YamlNode,
+};
 
 /// A validated policy. See `docs/reference/policy.md` for the keys.
 ///
@@ -167,7 +169,7 @@ fn parse(
 ) -> Result<Arc<Settings>, Vec<ConfigError>> {
     let mut root = yaml::parse(text).map_err(|error| vec![error])?;
     apply_overrides(flags, &mut root).map_err(|error| vec![error])?;
-    let mut mistakes = Mistakes::default();
+    let mut mistakes = ErrorCollector::default();
     mistakes.add_replaced(expand::expand(&mut root, folder, missing, files));
     if let Err(error) = includes.merge_into(&mut root, folder, missing, (files, &mut mistakes)) {
         // Without that file, whatever refers to its pools and tenants would look wrong too.
@@ -182,7 +184,7 @@ fn parse(
     mistakes.into_result(settings.map(Arc::new))
 }
 
-fn decode_and_validate(root: &mut YamlNode, mistakes: &mut Mistakes) -> Option<Settings> {
+fn decode_and_validate(root: &mut YamlNode, mistakes: &mut ErrorCollector) -> Option<Settings> {
     let settings = mistakes.decode(root)?;
     mistakes.add(validate::validate(&settings, root));
     Some(settings)
@@ -192,7 +194,7 @@ fn decode_and_validate(root: &mut YamlNode, mistakes: &mut Mistakes) -> Option<S
 #[cfg(feature = "testing")]
 pub fn mistakes_in(text: &str) -> Vec<String> {
     let Ok(mut root) = yaml::parse(text) else { return Vec::new() };
-    let mut mistakes = Mistakes::default();
+    let mut mistakes = ErrorCollector::default();
     let settings = decode_and_validate(&mut root, &mut mistakes);
     let result = mistakes.into_result(settings).inspect_err(|errors| assert!(!errors.is_empty()));
     result.map_or_else(|all| all.iter().map(ToString::to_string).collect(), |settings| warnings::of(&settings, &root))

@@ -128,7 +128,7 @@ fn outer(app: &App, snapshot: &Snapshot, worker: &WorkerState) -> impl Stack<Htt
 /// The layers that serve a request which has been read. They need no connection to a caller.
 pub fn inner(app: &App, snapshot: &Snapshot, upstream: Upstream) -> impl Stack<Decoded> + Handler<Decoded> + use<> {
     let Snapshot { policy, tenants, retries, pools, caches, .. } = snapshot;
-    let ledger = policy.counts_usage().then(|| app.books.ledger.clone());
+    let ledger = policy.counts_usage().then(|| app.accounting.ledger.clone());
     let idempotency_store = snapshot.store_for(SharedFeature::Idempotency);
     ServiceBuilder::new()
         // Before routing, which looks up the engine that has a stored response.

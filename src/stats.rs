@@ -10,7 +10,7 @@ mod sliding_window;
 
 pub use self::{
     ewma::Ewma,
-    format::{millis, printable, round_significant, rounded, with_commas},
+    format::{abridged, millis, printable, round_significant, rounded, with_commas},
     peak::Peak,
     percentiles::{Percentiles, mean},
     regression::{LinearFit, LinearRegression},

@@ -67,6 +67,8 @@ ingress:
   annotations:
     nginx.ingress.kubernetes.io/proxy-buffering: "off"
     nginx.ingress.kubernetes.io/proxy-request-buffering: "off"
+    # The gateway retries, and knows when that is safe.
+    nginx.ingress.kubernetes.io/proxy-next-upstream: "off"
     # The gateway has its own limits on bodies.
     nginx.ingress.kubernetes.io/proxy-body-size: "0"
     # A reply that is not streamed is silent until it is complete, so keep these above the pools' timeouts.total.

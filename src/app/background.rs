@@ -27,7 +27,7 @@ impl App {
         tasks.spawn("task reconciler", self.clone().reconcile_tasks(critical_path.clone()));
         tasks.spawn("policy reloader", self.clone().watch_policy_file());
         tasks.spawn("cache maintenance", self.clone().maintain_caches());
-        tasks.spawn("saving budgets and usage", self.clone().keep_books());
+        tasks.spawn("saving budgets and usage", self.clone().run_accounting());
         tasks.spawn("drain", async move { app.run_drain().await });
         tasks.spawn("span exporter", async move {
             if let Some(exporter) = &telemetry.exporter {

@@ -32,16 +32,16 @@ impl App {
             self.idempotency.stop_lingering();
             drop(timeout_at(Instant::now() + FLUSH_TIMEOUT, self.until_idle()).await);
         }
-        drop(timeout(SAVE_TIMEOUT, self.close_books()).await);
-        self.books.log_unsaved(&self.current());
+        drop(timeout(SAVE_TIMEOUT, self.settle_accounts()).await);
+        self.accounting.log_unsaved(&self.current());
         tracing::info!("drained");
         drain.advance(Stage::Drained);
     }
 
-    async fn close_books(&self) {
+    async fn settle_accounts(&self) {
         let current = self.current();
         self.background_reservations.charge_all();
-        self.books.save(&current).await;
+        self.accounting.save(&current).await;
         // The last requests' refunds and releases are sent to the store in the background.
         sleep(POLL_INTERVAL).await;
         while current.store.as_ref().is_some_and(|store| store.client.status().is_up && !store.is_settled()) {

@@ -42,7 +42,7 @@ impl App {
         }
         self.telemetry.reconfigure(&policy.telemetry);
         self.jobs.iter().for_each(|jobs| jobs.reconfigure(&policy));
-        self.current.send_replace(Snapshot::new(policy, Some(&self.current()), &self.network, &self.books));
+        self.current.send_replace(Snapshot::new(policy, Some(&self.current()), &self.network, &self.accounting));
         tracing::info!("the policy was reloaded");
         for key in &needs_restart {
             tracing::warn!(key, "this change needs a restart");

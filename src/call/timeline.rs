@@ -57,6 +57,8 @@ pub struct RequestRecord {
     pub lost_hedge: Option<Box<AttemptRecord>>,
     /// When an engine's stream first had a token for it. The reply's `Progress` says so too, but only once it has ended.
     pub first_token: Option<Instant>,
+    /// About when the engine last sent a token. It is not kept for a stream that may rightly be silent for long.
+    pub last_token: Option<Instant>,
     /// It was answered from another request's generation.
     pub is_replay: bool,
     pub charge: Option<ChargeRecord>,
@@ -237,6 +239,7 @@ impl Timeline {
             attempts: SmallVec::new(),
             lost_hedge: None,
             first_token: None,
+            last_token: None,
             is_replay: false,
             charge: None,
         };
@@ -293,6 +296,10 @@ impl Timeline {
 
     pub fn saw_first_token(&self, now: Instant) {
         self.0.lock().first_token.get_or_insert(now);
+    }
+
+    pub fn saw_token(&self, now: Instant) {
+        self.0.lock().last_token = Some(now);
     }
 
     pub fn cache_consulted(&self, now: Instant) {
@@ -356,6 +363,11 @@ impl RequestRecord {
     /// Whether the caller asked for a stream.
     pub fn is_stream(&self) -> bool {
         self.request.as_ref().is_some_and(|request| request.stream)
+    }
+
+    /// Whether it is a stream with attempts of its own, and so has its `first_token` recorded.
+    pub fn streams_from_engine(&self) -> bool {
+        self.is_stream() && !self.attempts.is_empty()
     }
 
     /// The attempts that got a backend.

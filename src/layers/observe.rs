@@ -40,7 +40,7 @@ impl Middleware<HttpRequest, Box<Inbound>> for Observe {
         let is_generating = {
             let record = observation.timeline.for_telemetry();
             add_headers(&record, &mut reply);
-            record.is_stream() && !record.attempts.is_empty()
+            record.streams_from_engine()
         };
         if !is_generating {
             observation.stop_waiting();

@@ -24,8 +24,10 @@ use crate::{
 
 /// An input that differs from what was measured by more than this factor is an extrapolation.
 const MAX_INTERPOLATION: f64 = 2.0;
-/// However much of the measured time per token the stalls explain, the decode step is taken to be this share of it.
-const MIN_STEP_SHARE: f64 = 0.1;
+/// Without a measurement of one request alone, decoding is taken to get at most this many times faster.
+const MAX_SPEEDUP: f64 = 10.0;
+/// A trial in which a larger share of requests failed did not measure the engine's capacity.
+const MAX_FAILED_SHARE: f64 = 0.05;
 
 /// The inputs that are `given`, with the `measured` ones for the rest, and what a reader should know of the result.
 pub fn combine(given: &YamlNode, measured: Option<&Measurements>) -> Result<(PlanInputs, Vec<String>), String> {
@@ -33,7 +35,7 @@ pub fn combine(given: &YamlNode, measured: Option<&Measurements>) -> Result<(Pla
     let is_same_load = given.entries().iter().all(|entry| !InputField::changes_load(&entry.key));
     for (name, value) in serde_json::json!(measured).as_object().into_iter().flatten() {
         let is_input = match name.as_str() {
-            "single_decode_rate" | "saturated" => false,
+            "single_decode_rate" | "saturated" | "failed_share" => false,
             "measured_wait" => is_same_load,
             _ => true,
         };
@@ -47,6 +49,12 @@ pub fn combine(given: &YamlNode, measured: Option<&Measurements>) -> Result<(Pla
         if given.get(&["decode_rate"]).is_none() {
             inputs.decode_rate = rescaled_decode_rate(measured, &inputs).map(PerSecond).or(inputs.decode_rate);
         }
+        cautions.extend(measured.failed_share.filter(|share| *share > MAX_FAILED_SHARE).map(|share| {
+            format!(
+                "{:.0}% of the trial's requests failed, so its rates and slots may be far from the engine's. Find the cause, and run `bench` again.",
+                100.0 * share
+            )
+        }));
         cautions.extend(extrapolations(measured, &inputs));
     }
     Ok((inputs, cautions))
@@ -96,7 +104,8 @@ fn rescaled_decode_rate(measured: &Measurements, inputs: &PlanInputs) -> Option<
     let alone = measured.single_decode_rate.filter(|_| batch > 1.0).map(f64::recip);
     let slope = alone.map_or(0.0, |alone| (step - alone).max(0.0) / (batch - 1.0));
     let new_per_token = step + slope * (new_batch - batch) + (new_batch - 1.0) * new_prefill_seconds / new_output;
-    Some(1.0 / new_per_token.max(MIN_STEP_SHARE * per_token)).filter(|rate| rate.is_normal() && new_output > 0.0)
+    let fastest = measured.single_decode_rate.map_or(per_token / MAX_SPEEDUP, |rate| rate.recip().min(per_token));
+    Some(1.0 / new_per_token.max(fastest)).filter(|rate| rate.is_normal() && new_output > 0.0)
 }
 
 /// Where the question goes beyond what was measured.

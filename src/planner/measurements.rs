@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::policy::Slo;
 
-/// Measured values of planner inputs. Each field but the last two has the name of the input that it sets.
+/// Measured values of planner inputs. Each field but the last three has the name of the input that it sets.
 #[derive(Debug, Default, Serialize, Deserialize)]
 pub struct Measurements {
     pub input_tokens: Option<f64>,
@@ -23,6 +23,8 @@ pub struct Measurements {
     pub single_decode_rate: Option<f64>,
     /// Whether a trial's load was high enough for more of it to bring no more throughput.
     pub saturated: Option<bool>,
+    /// The fraction of a trial's requests that failed.
+    pub failed_share: Option<f64>,
 }
 
 impl Measurements {

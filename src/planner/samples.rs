@@ -24,7 +24,12 @@ const UNITS: [(&[&str], f64); 5] = [
 ];
 /// The words by which a table's column of latencies is known, besides a unit.
 const LATENCY_WORDS: [&str; 4] = ["latency", "latencies", "duration", "elapsed"];
-/// A column with one of these words holds points in time, whatever its unit.
+/// Headings that mean a latency only when they stand alone, unlike in `total_tokens`.
+const LATENCY_HEADINGS: [&str; 2] = ["total", "e2e"];
+/// A row that begins with one of these sums up the others.
+const SUMMARY_LABELS: [&str; 11] =
+    ["total", "sum", "mean", "average", "avg", "median", "min", "max", "p50", "p95", "p99"];
+/// A column with one of these words holds points in time, unless it goes from one `to` another.
 const TIMESTAMP_WORDS: [&str; 7] = ["timestamp", "ts", "at", "start", "started", "end", "epoch"];
 
 /// Measured latencies in milliseconds.
@@ -36,9 +41,16 @@ impl FromStr for LatencySamples {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let lines = text.split(['\n', '\r']).map(|line| line.trim_matches(['[', ']', ' ']).trim_end_matches(','));
+        // In brackets it is one list, however it is wrapped.
+        let joined = text.trim_start().starts_with('[').then(|| text.split_whitespace().collect::<Vec<_>>().join(" "));
+        let lines = joined
+            .as_deref()
+            .unwrap_or(text)
+            .split(['\n', '\r'])
+            .map(|line| line.trim_matches(['[', ']', ' ']).trim_end_matches(','));
         let lines: Vec<_> = lines.filter(|line| line.contains(char::is_alphanumeric)).collect();
         let (heading, cells) = if let [line] = lines[..] { split_list(line)? } else { split_table(&lines)? };
+        reject_points_as_thousands(&cells)?;
         let unit = unit_of(&heading)?.unwrap_or(1.0);
         let times = cells.iter().map(|cell| parse_time(cell, unit)).collect::<Result<Vec<_>, _>>()?;
         match times.len() {
@@ -59,6 +71,24 @@ fn ambiguous(text: &str) -> String {
         "`{:.40}` could be one number or two; write decimals with a point, thousands with no comma or space, and one number in each cell",
         printable(text)
     )
+}
+
+fn is_one_of(cell: &str, known: &[&str]) -> bool {
+    known.iter().any(|word| cell.trim_end_matches(':').eq_ignore_ascii_case(word))
+}
+
+/// Beside `950`, `1.200` is more likely to be thousands than a time so much shorter.
+fn reject_points_as_thousands(cells: &[String]) -> Result<(), String> {
+    let (pointed, whole): (Vec<_>, Vec<_>) = cells.iter().partition(|cell| cell.contains('.'));
+    let least_whole = whole.iter().filter_map(|cell| cell.parse().ok()).reduce(f64::min).unwrap_or(0.0);
+    let is_suspect = |cell: &&String| {
+        cell.split_once('.').is_some_and(|(_, decimals)| decimals.len() == 3)
+            && cell.parse().is_ok_and(|time: f64| time >= 1.0 && 10.0 * time < least_whole)
+    };
+    match pointed.first().filter(|_| pointed.iter().all(is_suspect)) {
+        Some(cell) => Err(format!("the point in `{cell}` could set off thousands; write thousands with no point")),
+        None => Ok(()),
+    }
 }
 
 /// The heading and the cells of one line, whose numbers are separated by semicolons, commas or spaces.
@@ -101,10 +131,14 @@ fn split_table(lines: &[&str]) -> Result<(String, Vec<String>), String> {
     let headings = top.last().map(|line| cells_of(line)).unwrap_or_default();
     let width = |cells: &[String]| cells.iter().rposition(|cell| !cell.is_empty()).map_or(0, |last| last + 1);
     let column = if width(&headings) > 1 { latency_column(&headings)? } else { 0 };
+    let unit_column = headings.iter().position(|heading| is_one_of(heading, &["unit", "units"]));
     let cell = |row: &&str| {
-        let mut cells = cells_of(row);
-        if width(&cells) <= width(&headings).max(1) {
-            Ok((column < cells.len()).then(|| cells.swap_remove(column)).filter(|cell| !cell.is_empty()))
+        let cells = cells_of(row);
+        if cells.first().is_some_and(|label| is_one_of(label, &SUMMARY_LABELS)) {
+            Ok(None)
+        } else if width(&cells) <= width(&headings).max(1) {
+            let unit = unit_column.and_then(|at| cells.get(at)).map_or("", String::as_str);
+            Ok(cells.get(column).filter(|cell| !cell.is_empty()).map(|cell| format!("{cell}{unit}")))
         } else if delimiter == ',' {
             Err(ambiguous(row) + ", or give each column a heading")
         } else {
@@ -115,13 +149,22 @@ fn split_table(lines: &[&str]) -> Result<(String, Vec<String>), String> {
         }
     };
     let cells = rows.iter().map(cell).filter_map(Result::transpose).collect::<Result<_, _>>()?;
-    Ok((if width(&headings) > 1 { headings[column].clone() } else { top.join(" ") }, cells))
+    let heading = match top {
+        [titles @ .., _] if width(&headings) > 1 && unit_of(&headings[column])?.is_none() => titles.join(" "),
+        _ if width(&headings) > 1 => headings[column].clone(),
+        _ => top.join(" "),
+    };
+    Ok((heading, cells))
 }
 
 fn latency_column(headings: &[String]) -> Result<usize, String> {
     let is_latency = |heading: &str| {
-        let has = |known: &[&str]| words(heading).iter().any(|word| known.contains(&word.as_str()));
-        (has(&LATENCY_WORDS) || UNITS.iter().any(|(names, _)| has(names))) && !has(&TIMESTAMP_WORDS)
+        let words = words(heading);
+        let has = |known: &[&str]| words.iter().any(|word| known.contains(&word.as_str()));
+        let is_timestamp = has(&TIMESTAMP_WORDS) && !has(&["to"]);
+        has(&LATENCY_WORDS)
+            || is_one_of(heading, &LATENCY_HEADINGS)
+            || unit_of(heading).is_ok_and(|unit| unit.is_some()) && !is_timestamp
     };
     match (0..headings.len()).filter(|at| is_latency(&headings[*at])).collect::<Vec<_>>()[..] {
         [only] => Ok(only),
@@ -145,7 +188,14 @@ fn words(heading: &str) -> Vec<String> {
 
 /// The length in milliseconds of the unit that a heading names, if it names one.
 fn unit_of(heading: &str) -> Result<Option<f64>, String> {
-    let mut words = words(heading);
+    // `US` is a country, and the unit in `tokens/s` or `tokens per second` is that of a rate.
+    let mut words = words(&heading.replace("US ", "").replace(" US", "").replace('/', " per "));
+    words.retain(|word| !word.is_empty());
+    if let Some(at) = words.iter().position(|word| word == "per").filter(|at| at + 1 < words.len())
+        && !words.iter().any(|word| word == "time" || LATENCY_WORDS.contains(&word.as_str()))
+    {
+        words.remove(at + 1);
+    }
     // Alone, `min` could be a minimum.
     words.extend(heading.contains("(min)").then(|| "minutes".to_owned()));
     let mut named = UNITS.iter().filter(|(names, _)| words.iter().any(|word| names.contains(&word.as_str())));
@@ -189,6 +239,14 @@ mod tests {
             "latency_us\n1200000\n950000",
             "Time in Microseconds\n1200000\n950000",
             "durationNs\n1.2e9\n950000000",
+            "[1200,\n 950]",
+            "Latency in US east\n1200\n950",
+            "id,tokens/s,end_to_end_ms\n1,90,1200\n2,80,950",
+            "time / s\n1.2\n0.95",
+            "id,tokens_per_s,e2e\n1,90,1200\n2,80,950",
+            "id,latency\n1,1200\n2,950\nTotal,2150\nMean:,1075",
+            "latency,unit\n1.2,s\n950,ms",
+            "Latencies in seconds\nid,latency\n1,1.200\n2,0.950",
         ] {
             let LatencySamples(times) = text.parse().unwrap_or_else(|error| panic!("{text:?}: {error}"));
             assert_eq!(times.iter().map(|time| time.round()).collect::<Vec<_>>(), [1200.0, 950.0], "{text:?}");
@@ -211,6 +269,10 @@ mod tests {
             ("1,200", "`1,200` could be"),
             ("latency\n1,200\n950", "one number or two"),
             ("id;latency\n1;1,5", "`1,5` could be"),
+            ("id,end_to_end_ms,ttft_ms\n1,1200,5", "which of the columns"),
+            ("id,tokens/s\n1,90", "which of the columns"),
+            ("id,ttft_ms,total\n1,5,1200", "which of the columns"),
+            ("latency\n1.200\n950", "`1.200` could set off thousands"),
             ("ms or seconds\n1\n2", "two units"),
         ] {
             let error = text.parse::<LatencySamples>().unwrap_err();

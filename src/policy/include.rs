@@ -7,9 +7,9 @@ use std::path::{Path, PathBuf};
 
 use super::{
     error::{ConfigError, PolicyError},
+    error_recovery::ErrorCollector,
     expand::{self, OnMissing},
     files::WatchedFiles,
-    mistakes::Mistakes,
     yaml::{self, YamlEntry, YamlNode, YamlValue},
 };
 
@@ -30,7 +30,7 @@ impl Includes {
         root: &mut YamlNode,
         folder: &Path,
         missing: OnMissing,
-        (files, mistakes): (&mut WatchedFiles, &mut Mistakes),
+        (files, mistakes): (&mut WatchedFiles, &mut ErrorCollector),
     ) -> Result<(), ConfigError> {
         let patterns: Vec<_> = root.get(&["include"]).map(YamlNode::items).unwrap_or_default().to_vec();
         let mut has_empty_pattern = false;

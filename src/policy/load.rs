@@ -88,6 +88,9 @@ pub fn load_referenced_files(settings: &mut Settings, root: &YamlNode, mut loade
         settings.store.iter_mut().for_each(|store| store.share.push(SharedFeature::Usage));
     }
     settings.server.data_dir = settings.server.data_dir.take().map(|path| loader.folder.join(path));
+    if let Some(path) = settings.server.data_dir.as_ref().filter(|path| path.exists() && !path.is_dir()) {
+        loader.warnings.push(format!("server.data_dir: {} is not a folder", path.display()));
+    }
     Arc::make_mut(&mut settings.limits).resolve("limits".to_owned(), &LimitsConfig::default());
     for (name, tenant) in settings.tenants.iter_mut().flatten() {
         Arc::make_mut(&mut Arc::make_mut(tenant).limits).resolve(format!("tenants.{name}.limits"), &settings.limits);

@@ -32,9 +32,11 @@ pub fn of(settings: &Settings, root: &YamlNode) -> Vec<String> {
     {
         warnings.push("server.max_body: is above `max_buffered`, so a body of that size is always refused".to_owned());
     }
-    if root.get(&["include"]).is_some() && settings.tenants.as_ref().is_some_and(indexmap::IndexMap::is_empty) {
-        warnings.push("`include` has brought in no tenants, so nobody may call".to_owned());
+    if settings.tenants.as_ref().is_some_and(indexmap::IndexMap::is_empty) && is_resolved("tenants") {
+        let cause = root.get(&["include"]).map_or("tenants: is empty", |_| "`include` has brought in no tenants");
+        warnings.push(format!("{cause}, so nobody may call"));
     }
+    warnings.extend(cordoned_pools(settings).filter(|_| is_resolved("pools")));
     warnings
 }
 
@@ -45,6 +47,13 @@ fn expiring_keys(settings: &Settings) -> impl Iterator<Item = String> {
         let name = key.name.as_ref().map_or_else(|| "a key".to_owned(), |name| format!("the key `{name}`"));
         Some(format!("tenants.{tenant}.api_keys: {name} is refused from {expiry}"))
     })
+}
+
+fn cordoned_pools(settings: &Settings) -> impl Iterator<Item = String> {
+    let listed = settings.pools.iter().filter(|(_, pool)| pool.discover.is_none() && !pool.backends.is_empty());
+    listed
+        .filter(|(_, pool)| pool.backends.iter().all(|it| pool.cordon.iter().any(|url| it.url.is_same_server(url))))
+        .map(|(name, _)| format!("pools.{name}.cordon: has every backend, so the pool serves no request"))
 }
 
 fn shadowed_routes(settings: &Settings) -> impl Iterator<Item = String> {

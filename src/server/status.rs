@@ -129,7 +129,7 @@ impl GatewayStatus {
             warnings: current.policy.warnings.clone(),
             store: current.store.as_ref().map(|store| store.client.status()),
             issuers: current.tenants.issuers().map(|issuer| issuer.status()).collect(),
-            usage: app.books.status(&current),
+            usage: app.accounting.status(&current),
             batches: app.jobs_under(&current.policy).map(|jobs| jobs.status()),
             in_flight: app.drain.in_flight(),
             buffered_bytes: app.buffers.used(),

@@ -1,6 +1,6 @@
 //! Rounding and formatting of values for reports and logs.
 
-use std::time::Duration;
+use std::{borrow::Borrow, time::Duration};
 
 /// A duration in milliseconds, to the microsecond.
 pub fn millis(duration: Duration) -> f64 {
@@ -31,4 +31,12 @@ pub fn with_commas(number: f64, places: usize) -> String {
 /// Makes untrusted text safe for a terminal: truncates it, and replaces control characters with spaces.
 pub fn printable(text: &str) -> String {
     text.chars().take(300).map(|c| if c.is_control() { ' ' } else { c }).collect()
+}
+
+/// Lists the first three `items`, and counts the rest.
+pub fn abridged(items: &[impl Borrow<str>], separator: &str) -> String {
+    match items.split_at(items.len().min(3)) {
+        (named, []) => named.join(separator),
+        (named, rest) => format!("{}{separator}and {} more", named.join(separator), rest.len()),
+    }
 }

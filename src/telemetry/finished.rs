@@ -139,10 +139,10 @@ impl<'a> Finished<'a> {
 
     /// A stream's headers may be sent long before its first token.
     fn has_answer_begun(&self) -> bool {
-        let is_generating = self.record.is_stream() && !self.record.attempts.is_empty();
         self.progress.tokens.is_some()
             || self.record.first_token.is_some()
-            || !is_generating && self.status.is_some_and(|status| status.is_success() || status.is_informational())
+            || !self.record.streams_from_engine()
+                && self.status.is_some_and(|status| status.is_success() || status.is_informational())
     }
 
     /// How long the caller waited, in the order of [`latencies`](Self::latencies). Without a complete answer, these are
@@ -178,11 +178,14 @@ impl<'a> Finished<'a> {
         self.slo_results().map(|(_, result)| result == Some(SloResult::Missed))
     }
 
-    /// If an engine has this stream: for how long its backend has shown no progress on any request.
-    pub fn backend_silence(&self) -> Option<Duration> {
-        let dispatch = self.record.attempts.last()?.dispatch.as_ref().filter(|_| self.record.is_stream())?;
-        let since = dispatch.backend.activity.last_progress().map_or(dispatch.at, |at| at.max(dispatch.at));
-        self.record.route.generates().then(|| self.at - since)
+    /// If an engine has this request: for how long it is known to have made no progress on it.
+    pub fn silence(&self) -> Option<Duration> {
+        let dispatch = self.record.attempts.last()?.dispatch.as_ref().filter(|_| self.record.route.generates())?;
+        match self.record.last_token.filter(|at| *at >= dispatch.at) {
+            Some(last_token) => Some(self.at.saturating_duration_since(last_token)),
+            // Until its first token it may be in the engine's queue, so progress on any request counts.
+            None => dispatch.backend.silence(dispatch.at, self.record.is_stream(), self.at),
+        }
     }
 
     pub fn to_owned(&self) -> Finished<'static> {

@@ -3,7 +3,7 @@
 //! Counters that all workers write would bounce cache lines between cores on every request. So each worker counts in
 //! its own shard, which is merged into the shared totals whenever they are read, and when the recorder is dropped.
 //!
-//! Locks are taken in this order: the list of shards, a shard, and then the history or the access log.
+//! Locks are taken in this order: the list of shards or a request's timeline, a shard, and then the history or the access log.
 
 use std::sync::{Arc, atomic::Ordering::Relaxed};
 

@@ -38,7 +38,7 @@ pub async fn exchange(
     let started = Instant::now();
     let mut timeouts = AttemptTimeouts::new(call.target.pool.timeouts, call.deadline, started);
     if call.scan.stream {
-        timeouts.for_stream(backend, call.scan.may_be_silent);
+        timeouts.for_stream(backend, &call.timeline, call.scan.may_be_silent);
     }
     let mut reused = connections.take(backend.connection_key, started);
     let (connection, head) = loop {

@@ -61,6 +61,9 @@ async fn scrape(monitor: &BackendMonitor, has_counter: &AtomicBool) {
             activity.record_progress(Instant::now());
         }
         has_counter.store(counter.0.is_some(), Relaxed);
+        if counter.0.is_some() && !text.is_empty() {
+            *activity.last_counter_reading.lock() = Some(Instant::now());
+        }
         let gauges = metrics::parse_rank_gauges(&text, plan.in_flight.len());
         let is_found = gauges.iter().any(Option::is_some);
         last_scrape = Some((Instant::now(), is_found));

@@ -251,6 +251,7 @@ def test_the_ingress_lets_streams_through_and_follows_the_listeners_tls(cluster)
         "backend-protocol": "HTTPS",
         "proxy-buffering": "off",
         "proxy-request-buffering": "off",
+        "proxy-next-upstream": "off",
         "proxy-read-timeout": "7200",
         "proxy-send-timeout": "3600",
     }

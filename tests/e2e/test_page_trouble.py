@@ -57,7 +57,7 @@ def test_a_hang_is_a_miss_while_it_lasts(page, tmp_path):
         with Gateway(tmp_path, policy).ready() as gateway:
             page.goto(gateway.admin)
             waiting = background.submit(stream, gateway, timeout=14)
-            expect_trouble(page, "Stalled", f"Nothing has come from {engine.url}")
+            expect_trouble(page, "Stalled", f"waiting on {engine.url}")
             expect(card(page, "Time to first token")).to_contain_text("0 met, 0 missed, 1 open and overdue")
             expect(card(page, "Backends").locator(".bad")).to_have_text("stalled")
             expect(card(page, "Still open")).to_contain_text("no token")

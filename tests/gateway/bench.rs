@@ -62,6 +62,21 @@ async fn a_prompt_that_begins_with_a_quotation_keeps_its_quotes() {
 }
 
 #[tokio::test]
+async fn every_part_of_a_record_is_sent() {
+    let expected = json!([{"role": "system", "content": "s"}, {"role": "user", "content": "a\n\nb"}]);
+    for (suffix, content) in [
+        (".jsonl", r#"{"system": "s", "instruction": "a", "context": "b"}"#.to_owned()),
+        (".csv", "System,Instruction,Input\ns,a,b".to_owned()),
+        (".csv", format!("id,messages\n1,\"{}\"", expected.to_string().replace('"', "\"\""))),
+    ] {
+        let (mock, file) = (engine(), tempfile::Builder::new().suffix(suffix).tempfile().unwrap());
+        fs::write(&file, &content).unwrap();
+        bench(&mock, &["--prompts", file.path().to_str().unwrap()]).await.unwrap();
+        assert_eq!(mock.seen()[0].json()["messages"], expected, "{content}");
+    }
+}
+
+#[tokio::test]
 async fn a_mistake_is_named_before_the_load_begins() {
     let (folder, mock) = (tempfile::tempdir().unwrap(), engine());
     for (name, content, expected) in [
@@ -71,6 +86,7 @@ async fn a_mistake_is_named_before_the_load_begins() {
         ("c.csv", "id,prompt\n1,\"one\n2,two\n", "line 2 opens a quote"),
         ("d.csv", "prompt\r\none\r\n\r\n\"two\r\nthree\r\nsay \"four\"\r\n", "line 4 opens a quote"),
         ("e.csv", "id,prompt\n1,\"one\n2,two\n3,\"three\n", "line 2 opens a quote"),
+        ("a.tsv", "id\tprompt\n1\t\"one\n2\ttwo\n3\ta nail of 5\"\n", "line 2 opens a quote"),
         ("a.txt", "\n\n", "holds no prompt"),
     ] {
         let file = folder.path().join(name);

@@ -110,7 +110,9 @@ async fn a_cold_start_has_one_verdict() {
     let held = gate.stream().spawn();
     sleep(secs(20)).await;
     let waiting = live(&gate, "").await;
-    assert_eq!(waiting["bottleneck"]["evidence"], "1 request is waiting for an engine to start.");
+    let evidence = waiting["bottleneck"]["evidence"].as_str().unwrap();
+    assert!(evidence.starts_with("1 request is waiting for an engine to start."), "{evidence}");
+    assert!(evidence.contains("http://a is down"), "{evidence}");
     assert_eq!((&waiting["slo"]["ttft"]["overdue"], &waiting["unusable_backends"]), (&json!(1), &json!([])));
     net.mock("a", [answer(100)]);
     held.await.unwrap();
@@ -161,7 +163,7 @@ async fn a_hang_is_a_miss_while_it_lasts_and_names_its_backend() {
         assert_eq!((&live(&gate, "").await["bottleneck"]["hurts"], gate.metric(OVERDUE).await), (&json!(false), 0.0));
         sleep(secs(seconds)).await;
         let all = live(&gate, "").await;
-        let expected = format!("Nothing has come from http://a for {seconds} s, and 1 request is waiting there.");
+        let expected = format!("1 request is waiting on http://a, with no progress for up to {seconds} s.");
         assert_eq!(all["bottleneck"]["evidence"], expected);
         assert_eq!(all["slo"]["ttft"], json!({"met": 100, "missed": 0, "overdue": 1}));
         assert_eq!((&all["waiting"][0]["missed"], gate.metric(OVERDUE).await), (&json!(["ttft"]), 1.0));
@@ -275,4 +277,43 @@ async fn the_planner_reproduces_the_wait_of_callers_that_fill_a_pool() {
         plan["percentiles"]["total_ms"]["p95"].as_f64().unwrap() / all["times_ms"]["total"]["p95"].as_f64().unwrap();
     assert!((ratio - 1.0).abs() < 0.1, "{plan}");
     assert!(plan["cautions"][0].as_str().unwrap().starts_with("The wait is the measured one."), "{plan}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_engines_progress_counter_tells_a_hang_from_a_long_answer_that_is_not_streamed() {
+    for (flags, verdict) in [("", "Engine-bound"), ("--fault stall", "Stalled")] {
+        let (gate, _engine) = simulated(flags, "pools: {p: {backends: a}}").await;
+        let _open = gate.post(CHAT, &with(chat("hello"), "max_tokens", 5000)).spawn();
+        sleep(secs(20)).await;
+        assert_eq!(live(&gate, "").await["bottleneck"]["verdict"], verdict);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_stream_that_stops_in_its_middle_is_stalled_while_others_go_on() {
+    let steady = (0..60).fold(Script::events(), |script, _| script.sleep(ms(500)).send(delta("a")));
+    let (gate, _mock) = one("", [steady.hang(), Script::events().send(delta("a")).hang()]).await;
+    let healthy = gate.stream().spawn();
+    sleep(ms(10)).await;
+    let frozen = gate.stream().spawn();
+    sleep(ms(6100)).await;
+    let evidence = live(&gate, "").await["bottleneck"]["evidence"].take();
+    assert_eq!(evidence, "1 request is waiting on http://a, with no progress for up to 6 s.");
+
+    // Only the caller that was kept waiting has given up.
+    [healthy, frozen].iter().for_each(tokio::task::JoinHandle::abort);
+    sleep(ms(10)).await;
+    let all = live(&gate, "").await;
+    assert_eq!([&all["failures"], &all["bottleneck"]["verdict"]], [&json!({"client_gone": 1}), &json!("Stalled")]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_engines_errors_are_the_verdict_whatever_their_status() {
+    for status in [400, 401, 404] {
+        let (gate, _mock) = one("", [answer(100), Script::error(status)]).await;
+        gate.stream().await;
+        gate.stream().await;
+        let evidence = live(&gate, "").await["bottleneck"]["evidence"].to_string();
+        assert!(evidence.contains("50% of requests fail. The latest, on http://a"), "{status}: {evidence}");
+    }
 }

@@ -174,7 +174,7 @@ fn every_mistake_is_named_at_once_and_none_that_only_follows_from_another() {
     let text = "\
 pools:
   a:
-    backend: [gpu-1:8000, gpu-1:80000]
+    backend: [{url: gpu-1:80000}]
     timeouts: 90s
     concurrency: lots
     models: x
@@ -191,7 +191,7 @@ server: {tls: {cert: absent.pem, key: absent.key}}
     let error = read(text.as_bytes()).unwrap_err();
     let expected = [
         "3: pools.a: unknown key `backend`",
-        "3: pools.a.backends: `gpu-1:80000` is not",
+        "3: pools.a.backends.url: `gpu-1:80000` is not",
         "4: pools.a.timeouts: expected a section",
         "5: pools.a.concurrency: `lots` is not",
         "8: pools.b.backends: the variable",
@@ -208,6 +208,11 @@ server: {tls: {cert: absent.pem, key: absent.key}}
         error.lines().zip(expected).all(|(line, start)| line.starts_with(&format!("policy.yaml:{start}"))),
         "{error}"
     );
+
+    // A value is not quoted under a key that was only guessed.
+    let guessed = "{server: {admin_password: sk-secret}, pools: {p: {backends: a, engine_key: sk-secret, provider_key: sk-secret}}}";
+    let error = read(guessed.as_bytes()).unwrap_err();
+    assert!(error.lines().count() == 3 && !error.contains("sk-secret"), "{error}");
 
     let many = (0..1000).fold("pools:\n".to_owned(), |text, pool| text + &format!("  p{pool}: 5\n"));
     let error = read(many.as_bytes()).unwrap_err();
@@ -232,6 +237,9 @@ fn what_can_never_work_gets_a_warning() {
         ("tenants: {t: {api_keys: k, pools: p}}", "pools.q: no tenant has it"),
         ("tenants: {t: {api_keys: k}}, jwt: {issuer: kubernetes, audience: a}", "every token is refused"),
         ("slo: {ttft: 2s, total: 1s}", "slo: `ttft` is above `total`"),
+        ("slo: {itl: 2s, total: 1s}", "slo: `itl` is above `total`"),
+        ("tenants: {}", "tenants: is empty, so nobody may call"),
+        ("server: {data_dir: /dev/null}", "server.data_dir: /dev/null is not a folder"),
         ("server: {max_body: 1GiB}", "above `max_buffered`"),
         ("telemetry: {record: {path: /no/such/folder/a}}", "there is no folder /no/such/folder"),
     ] {
@@ -239,8 +247,10 @@ fn what_can_never_work_gets_a_warning() {
         assert!(found.lines().count() == 1 && found.contains(expected), "{sections}: {found}");
     }
     for (settings, expected) in [
-        ("queue: {max_wait: {batch: 1h}}", "queue.max_wait: 1h is never reached"),
+        ("queue: {max_wait: {batch: 1h}}", "queue.max_wait.batch: 1h is never reached"),
+        ("queue: {max_wait: 1m}, timeouts: {total: 10s}", "queue.max_wait: 1m is never reached"),
         ("timeouts: {first_token: 1m, total: 30s}", "timeouts.first_token: 1m is never reached"),
+        ("cordon: [a]", "pools.p.cordon: has every backend"),
         ("retry: {attempts: 1, hedge_after: p95}", "nothing is ever hedged"),
     ] {
         let found = warnings(&format!("pools: {{p: {{backends: a, {settings}}}}}"));
@@ -248,5 +258,5 @@ fn what_can_never_work_gets_a_warning() {
     }
     let sound = "aliases: {'gpt-*': llama}, identity: {}, tenants: {t: {models: [gpt-5, 'qw*', 'llama:lora']}}";
     assert_eq!(warnings(&format!("{{{pools}, {sound}}}")), "");
-    assert_eq!(warnings("pools: {p: {backends: a, timeouts: {total: 10s}}}"), "");
+    assert_eq!(warnings("pools: {p: {backends: a, timeouts: {total: 10s}, queue: {max_wait: {batch: 2s}}}}"), "");
 }

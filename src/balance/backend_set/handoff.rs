@@ -42,7 +42,7 @@ impl BackendSet {
         (grant.is_handed_off, grant.was_next_to_prefill) = (true, false);
     }
 
-    /// Books a request that was handed off as if it had been sent here just now, with all of its prefill.
+    /// Accounts for a request that was handed off as if it had been sent here just now, with all of its prefill.
     pub fn cancel_handoff(&mut self, grant: &mut SlotGrant, is_stream: bool, now: Instant) {
         let rate = self.prefill_rate.get();
         let Some(rank) = self.rank_mut(grant) else { return };

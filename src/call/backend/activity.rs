@@ -11,6 +11,7 @@ use std::{
     time::Duration,
 };
 
+use parking_lot::Mutex;
 use tokio::{
     sync::{Notify, SetOnce},
     time::Instant,
@@ -32,6 +33,8 @@ pub struct BackendActivity {
     epoch: Instant,
     /// The last progress, in units of [`RESOLUTION`] since `epoch`, plus one. Zero if there has been none.
     last_progress: AtomicU64,
+    /// When the engine's progress counter was last read.
+    pub last_counter_reading: Mutex<Option<Instant>>,
     /// How many [`SilenceWatch`]es there are.
     silent_attempts: AtomicU32,
     /// Whether an attempt has failed since the last health check.
@@ -50,6 +53,7 @@ impl BackendActivity {
         Self {
             epoch: now,
             last_progress: 0.into(),
+            last_counter_reading: Mutex::default(),
             silent_attempts: 0.into(),
             has_failed: false.into(),
             check_now: Notify::new(),
@@ -111,6 +115,22 @@ impl Backend {
     /// SGLang send the role chunk with the first step's output. They open a Responses stream before they have begun.
     pub fn opens_stream_after_prefill(&self, route: Route) -> bool {
         matches!(route, Route::Chat | Route::Completions) && matches!(self.engine(), Engine::Vllm | Engine::Sglang)
+    }
+
+    /// For how long the engine is known to have made no progress, counting from `since` at the earliest. `None` if progress
+    /// on a request that is not a stream would not be seen.
+    pub fn silence(&self, since: Instant, is_stream: bool, now: Instant) -> Option<Duration> {
+        let activity = &self.activity;
+        let reading = activity.last_counter_reading.lock().filter(|at| now - *at < 2 * MAX_PROBE_INTERVAL);
+        let seen_until = match reading {
+            _ if is_stream && !activity.is_watched() => now,
+            Some(at) => at,
+            None if !is_stream => return None,
+            // Its progress is seen only by health checks.
+            None if self.is_gateway() || self.profile().health_generates => now.checked_sub(MAX_PROBE_INTERVAL)?,
+            None => now,
+        };
+        Some(seen_until.saturating_duration_since(activity.last_progress().map_or(since, |at| at.max(since))))
     }
 
     /// How often to probe the engine's progress, so that several probes fit in each of the `timeouts`.

@@ -17,6 +17,7 @@ use crate::{
     call::{
         backend::{Backend, activity::SilenceWatch},
         error::{Code, Error, Fault},
+        timeline::Timeline,
     },
     policy::{TimeoutsConfig, units::Time},
     runtime::timer::{StreamTimer, poll_sockets},
@@ -24,7 +25,7 @@ use crate::{
 
 /// A timer that fires this late shows that the process was paused.
 const PAUSE_THRESHOLD: Duration = Duration::from_millis(250);
-/// A stream tells its backend of its first token, and then of one in this long.
+/// A stream tells its backend and its timeline of its first token, and then of one in this long.
 const REPORT_INTERVAL: Duration = Duration::from_millis(200);
 const PROBES_FOR_A_STALL: u32 = 4;
 
@@ -54,6 +55,8 @@ pub struct AttemptTimeouts {
     timer: StreamTimer,
     /// Set for a stream, whose tokens are signs of life. With a watch, other signs of life postpone its timeouts.
     backend: Option<(Arc<Backend>, Option<SilenceWatch>)>,
+    /// Set for a stream that should never be silent for long.
+    timeline: Option<Timeline>,
     /// What `since` was before it was postponed.
     silent_since: Option<Instant>,
     /// When the backend was last told of a token.
@@ -73,6 +76,7 @@ impl AttemptTimeouts {
             since: now,
             timer: StreamTimer::default(),
             backend: None,
+            timeline: None,
             silent_since: None,
             reported: now,
             last_look: None,
@@ -81,7 +85,8 @@ impl AttemptTimeouts {
     }
 
     /// Makes these the timeouts of a stream from `backend`. One that `may_be_silent` goes on while the engine shows progress.
-    pub fn for_stream(&mut self, backend: &Arc<Backend>, may_be_silent: bool) {
+    pub fn for_stream(&mut self, backend: &Arc<Backend>, timeline: &Timeline, may_be_silent: bool) {
+        self.timeline = (!may_be_silent).then(|| timeline.clone());
         self.backend = Some((backend.clone(), may_be_silent.then(|| SilenceWatch::new(backend.clone()))));
     }
 
@@ -91,6 +96,7 @@ impl AttemptTimeouts {
             && (self.waiting == AttemptPhase::FirstToken || now >= self.reported + REPORT_INTERVAL)
         {
             backend.activity.record_progress(now);
+            self.timeline.iter().for_each(|timeline| timeline.saw_token(now));
             self.reported = now;
         }
         self.wait_for(AttemptPhase::NextChunk, now);

@@ -31,6 +31,7 @@ pub fn measure(results: &EndpointResults, slo: Slo) -> Option<Measurements> {
     let highest = levels().map(concurrency).fold(0.0, f64::max);
     let is_saturated =
         slots < 0.8 * highest || levels().filter(is_as_fast).any(|level| concurrency(level) <= highest / 2.0);
+    let [failed, sent] = levels().fold([0, 0], |[failed, sent], level| [failed + level.errors, sent + level.requests]);
     Some(Measurements {
         input_tokens: busiest.input_tokens,
         output_tokens: Some(output),
@@ -43,6 +44,7 @@ pub fn measure(results: &EndpointResults, slo: Slo) -> Option<Measurements> {
             .map(|times| round_significant(1e3 / times.p50))
             .filter(|rate| rate.is_normal()),
         saturated: Some(is_saturated),
+        failed_share: Some(round_significant(failed as f64 / sent.max(1) as f64)),
         ..Measurements::with_slo(slo)
     })
 }

@@ -140,16 +140,16 @@ impl BenchClient {
             }
             None => {}
         }
-        self.state.kv_tokens = self.fetch_kv_tokens().await;
+        // A gateway has no engine's metrics, and would count the request as a failure.
+        if self.state.can_ignore_eos && !response.headers().contains_key(headers::TRACE_ID) {
+            self.state.kv_tokens = self.fetch_kv_tokens().await;
+        }
         Ok(Arc::new(self))
     }
 
     async fn fetch_kv_tokens(&self) -> Option<u64> {
         let request = net::get(&self.endpoint, "/metrics", self.key.as_ref());
-        let fetch = self
-            .state
-            .can_ignore_eos
-            .then(|| net::fetch(&*self.network, &self.endpoint, self.tls.as_ref(), request))?;
+        let fetch = net::fetch(&*self.network, &self.endpoint, self.tls.as_ref(), request);
         let response = timeout(Duration::from_secs(5), fetch).await.ok()?.ok()?;
         metrics::parse_kv_capacity(str::from_utf8(response.body()).ok()?).map(round_to_u64)
     }

@@ -88,6 +88,37 @@ fn not_found<'a>(names: impl Iterator<Item = &'a str>, column: Option<&str>) -> 
     )
 }
 
+/// The messages of one JSON record, or of one row. `None` if its prompt is blank.
+fn from_record(record: &Value, column: Option<&str>) -> Result<Option<Value>, String> {
+    // A line of an OpenAI batch file has its request in `body`.
+    let record = record.get("body").filter(|body| body.is_object()).unwrap_or(record);
+    let value = match record {
+        Value::Object(members) => {
+            let names = members.keys().map(String::as_str);
+            let found = prompt_index(&names, column).and_then(|at| members.values().nth(at));
+            found.ok_or_else(|| not_found(names, column))?
+        }
+        other => other,
+    };
+    match value {
+        Value::String(text) => {
+            // Alpaca's format has `input` beside `instruction`, and Dolly's has `context`.
+            let part =
+                |name: &str| record[name].as_str().filter(|it| column.is_none() && *it != text && !it.is_empty());
+            let parts: Vec<_> = [Some(text.as_str()), part("input"), part("context")].into_iter().flatten().collect();
+            let system = part("system").map(|system| json!({"role": "system", "content": system}));
+            Ok(from_text(&parts.join("\n\n")).map(|mut chat| system.into_iter().chain([chat[0].take()]).collect()))
+        }
+        Value::Array(messages) if is_chat(messages) => {
+            // Drop a recorded chat's trailing assistant messages, which the model is to generate.
+            let asked = messages.iter().rposition(|message| message["role"] != "assistant");
+            Ok(asked.map(|last| messages[..=last].into()))
+        }
+        Value::Null => Ok(None),
+        _ => Err("the prompt is neither text nor a list of messages".to_owned()),
+    }
+}
+
 /// Parses a sequence of JSON records, or a single array of them.
 fn parse_json(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
     let mut records = serde_json::Deserializer::from_str(text)
@@ -99,64 +130,51 @@ fn parse_json(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
     {
         records = all.clone();
     }
-    let prompt = |record: &Value| {
-        // In Alpaca's format, the prompt is `instruction` followed by `input`.
-        if let (None, Some(instruction), Some(input)) =
-            (column, record["instruction"].as_str(), record["input"].as_str())
-        {
-            return Ok(from_text(&format!("{instruction}\n\n{input}")));
-        }
-        // A line of an OpenAI batch file has its request in `body`.
-        let value = match record.get("body").filter(|body| body.is_object()).unwrap_or(record) {
-            Value::Object(members) => {
-                let names = members.keys().map(String::as_str);
-                prompt_index(&names, column)
-                    .and_then(|at| members.values().nth(at))
-                    .ok_or_else(|| not_found(names, column))?
-            }
-            other => other,
-        };
-        match value {
-            Value::String(text) => Ok(from_text(text)),
-            Value::Array(messages) if is_chat(messages) => {
-                // Drop a recorded chat's trailing assistant messages, which the model is to generate.
-                let asked = messages.iter().rposition(|message| message["role"] != "assistant");
-                Ok(asked.map(|last| messages[..=last].into()))
-            }
-            Value::Null => Ok(None),
-            _ => Err("the prompt is neither text nor a list of messages".to_owned()),
-        }
+    let numbered = |(at, record)| {
+        from_record(record, column).map_err(|problem| format!("record {}: {problem}", at + 1)).transpose()
     };
-    let numbered = |(at, record)| prompt(record).map_err(|problem| format!("record {}: {problem}", at + 1)).transpose();
     records.iter().enumerate().filter_map(numbered).collect()
 }
 
 /// Parses a CSV table. The delimiter is the candidate that gives the widest header row with a prompt column.
 fn parse_table(text: &str, column: Option<&str>) -> Result<Vec<Value>, String> {
     let header = |delimiter| {
-        let place =
-            |(at, row): (usize, Row)| Some((delimiter, at, row.cells.len(), prompt_index(&row.names(), column)?));
-        table::rows(text, delimiter).take(MAX_TITLE_ROWS).enumerate().find_map(place)
+        let has_prompt = |(_, row): &(usize, Row)| prompt_index(&row.names(), column).is_some();
+        let (at, row) = table::rows(text, delimiter).take(MAX_TITLE_ROWS).enumerate().find(has_prompt)?;
+        Some((delimiter, at, row.names().map(|name| name.trim().to_ascii_lowercase()).collect::<Vec<_>>()))
     };
-    let Some((delimiter, at, width, column)) = DELIMITERS.into_iter().filter_map(header).max_by_key(|found| found.2)
+    let Some((delimiter, at, names)) = DELIMITERS.into_iter().filter_map(header).max_by_key(|found| found.2.len())
     else {
         let first =
             DELIMITERS.into_iter().filter_map(|it| table::rows(text, it).next()).max_by_key(|row| row.cells.len());
         return first.map_or(Ok(Vec::new()), |first| Err(not_found(first.names(), column)));
     };
+    let width = names.len();
+    // Tab-separated files are often written with no quoting, so two stray quotes can enclose whole rows.
+    let holds_rows = |cell: &String| {
+        let [breaks, tabs] = ['\n', '\t'].map(|it| cell.matches(it).count());
+        delimiter == b'\t' && tabs > 0 && tabs == breaks * (width - 1)
+    };
     let prompt = |Row { line, cells, has_unclosed_quote }| {
-        if has_unclosed_quote {
-            return Some(Err(format!(
-                "line {line} opens a quote that is never closed; in a cell that is in double quotes, write a quote twice"
-            )));
+        if has_unclosed_quote || cells.iter().any(holds_rows) {
+            return Err(format!(
+                "line {line} opens a quote that it does not close; in a cell that is in double quotes, write a quote twice"
+            ));
         }
         if cells.iter().skip(width).any(|cell| !cell.trim().is_empty()) {
-            return Some(Err(format!(
-                "line {line} has more cells than the header row; put its prompt in double quotes"
-            )));
+            return Err(format!("line {line} has more cells than the header row; put its prompt in double quotes"));
         }
-        from_text(cells.get(column)?).map(Ok)
+        let values = cells.into_iter().map(from_cell).chain(std::iter::repeat(Value::Null));
+        from_record(&Value::Object(names.iter().cloned().zip(values).collect()), column)
     };
     // With one column there is no delimiter, and a comma is part of the prompt.
-    table::rows(text, if width == 1 { b'\0' } else { delimiter }).skip(at + 1).filter_map(prompt).collect()
+    let rows = table::rows(text, if width == 1 { b'\0' } else { delimiter }).skip(at + 1);
+    rows.map(prompt).filter_map(Result::transpose).collect()
+}
+
+/// A cell is text, unless it is a chat in JSON.
+fn from_cell(cell: String) -> Value {
+    let chat =
+        serde_json::from_str::<Vec<Value>>(&cell).ok().filter(|messages| !messages.is_empty() && is_chat(messages));
+    chat.map_or(Value::String(cell), Value::Array)
 }

@@ -155,6 +155,10 @@ async fn failures_are_counted_by_their_reasons_and_fail_the_slo() {
             [&json!(0), &json!(2), &json!(false)]
         );
         assert!(faulty["error_reasons"].to_string().contains(reason), "{faulty}");
+        let mut plan = PlanBuilder::default();
+        plan.calibrate(serde_json::from_value(report["compared"]["measured"].clone()).unwrap());
+        plan.set("arrival_rate", "1");
+        assert!(json!(plan.estimate().unwrap())["cautions"].to_string().contains("of the trial's requests failed"));
     }
 }
 

@@ -11,22 +11,26 @@ pub fn contradictions(settings: &Settings, root: &YamlNode) -> Vec<String> {
         |path: &[&str]| root.get(path).is_some_and(|it| it.any(&|it| matches!(it, YamlValue::Unresolved)));
     let mut warnings = Vec::new();
     for (name, pool) in settings.pools.iter().filter(|(name, _)| !is_unresolved(&["pools", name, "timeouts"])) {
-        let is_written = |section: &str, key: &str| {
-            root.get(&["pools", name, section, key]).is_some() && !is_unresolved(&["pools", name, section, key])
+        let written = |keys: &[&str]| {
+            let node = root.get(&[&["pools", name], keys].concat());
+            node.is_some_and(|node| matches!(node.value, YamlValue::Text(_))).then(|| keys.join("."))
         };
-        let (total, first_token) = (pool.timeouts.total, pool.timeouts.first_token);
-        let max_wait = Priority::ALL.map(|class| pool.queue.max_wait.of(class)).into_iter().max().unwrap_or_default();
-        for (section, key, time) in [
-            ("queue", "max_wait", max_wait),
-            ("queue", "cold_start_wait", pool.queue.cold_start_wait.0),
-            ("timeouts", "first_token", first_token.0),
-        ] {
-            if time > total.0 && is_written(section, key) {
-                let time = Time(time);
-                warnings.push(format!("pools.{name}.{section}.{key}: {time} is never reached, since `timeouts.total` ends a request after {total}"));
-            }
+        let (total, first_token, max_wait) = (pool.timeouts.total, pool.timeouts.first_token, pool.queue.max_wait);
+        let by_class = Priority::ALL.map(|class| (written(&["queue", "max_wait", class.name()]), max_wait.of(class)));
+        let others = [
+            (written(&["queue", "max_wait"]), max_wait.of(Priority::Standard)),
+            (written(&["queue", "cold_start_wait"]), pool.queue.cold_start_wait.0),
+            (written(&["timeouts", "first_token"]), first_token.0),
+        ];
+        for (key, time) in by_class.into_iter().chain(others).filter(|(_, time)| *time > total.0) {
+            warnings.extend(key.map(|key| {
+                format!(
+                    "pools.{name}.{key}: {} is never reached, since `timeouts.total` ends a request after {total}",
+                    Time(time)
+                )
+            }));
         }
-        let why_no_hedge = match pool.retry.hedge_after.filter(|_| is_written("retry", "hedge_after")) {
+        let why_no_hedge = match pool.retry.hedge_after.filter(|_| written(&["retry", "hedge_after"]).is_some()) {
             Some(_) if pool.retry.attempts.0 == 1 => "`attempts` is 1",
             Some(HedgeAfter::Delay(delay)) if delay >= first_token.0.min(total.0) => {
                 "the first attempt has timed out by then"
@@ -37,12 +41,14 @@ pub fn contradictions(settings: &Settings, root: &YamlNode) -> Vec<String> {
     }
     let pools = settings.pools.iter().map(|(name, pool)| (vec!["pools", name, "slo"], pool.slo));
     let tenants = settings.listed_tenants().map(|(name, tenant)| (vec!["tenants", name, "slo"], tenant.slo));
-    for (path, Slo { ttft, total, .. }) in [(vec!["slo"], settings.slo)].into_iter().chain(pools).chain(tenants) {
-        if ttft.zip(total).is_some_and(|(ttft, total)| ttft.0 > total.0)
-            && root.get(&path).is_some()
-            && !is_unresolved(&path)
-        {
-            warnings.push(format!("{}: `ttft` is above `total`, which includes it", path.join(".")));
+    for (path, Slo { ttft, itl, total }) in [(vec!["slo"], settings.slo)].into_iter().chain(pools).chain(tenants) {
+        for (key, part) in [("ttft", ttft), ("itl", itl)] {
+            if part.zip(total).is_some_and(|(part, total)| part.0 > total.0)
+                && root.get(&path).is_some()
+                && !is_unresolved(&path)
+            {
+                warnings.push(format!("{}: `{key}` is above `total`, which includes it", path.join(".")));
+            }
         }
     }
     warnings

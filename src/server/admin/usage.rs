@@ -53,7 +53,7 @@ struct UsageRow {
 pub async fn get(app: &App, uri: &Uri) -> Result<(&'static str, String), AdminError> {
     let current = app.current();
     let not_counted = "usage is not counted; it needs `prices` or `server.data_dir` in the policy";
-    let status = app.books.status(&current).ok_or((StatusCode::CONFLICT, not_counted.to_owned()))?;
+    let status = app.accounting.status(&current).ok_or((StatusCode::CONFLICT, not_counted.to_owned()))?;
     let (mut report, format) =
         parse_query(uri, status.kept_in).map_err(|problem| (StatusCode::BAD_REQUEST, problem))?;
     let mut groups = BTreeMap::<Vec<Arc<str>>, UsageTotals>::new();
@@ -67,7 +67,7 @@ pub async fn get(app: &App, uri: &Uri) -> Result<(&'static str, String), AdminEr
         let too_many = || format!("there are more than {MAX_ROWS} rows; ask for fewer days, or fewer fields in `by`");
         (groups.len() <= MAX_ROWS).then_some(()).ok_or_else(too_many)
     };
-    let read = app.books.read_usage(&current, (report.from, report.to), add).await;
+    let read = app.accounting.read_usage(&current, (report.from, report.to), add).await;
     let status = if groups.len() > MAX_ROWS { StatusCode::BAD_REQUEST } else { StatusCode::SERVICE_UNAVAILABLE };
     read.map_err(|problem| (status, problem))?;
     let body = super::page::run_blocking(move || {

@@ -23,7 +23,7 @@ impl StatusMetrics {
             "Tokens that were charged: input, the cached part of the input, and output.",
             &["tenant", "model", "kind"],
         )?;
-        for ([tenant, model], totals) in app.books.ledger.for_metrics() {
+        for ([tenant, model], totals) in app.accounting.ledger.for_metrics() {
             let labels = [&*tenant, &*model];
             requests.with_label_values(&labels).inc_by(totals.requests as f64);
             cost.with_label_values(&labels).inc_by(totals.cost.approximate());

@@ -6,11 +6,13 @@ use http::StatusCode;
 
 use crate::{
     call::{error::Code, timeline::Purpose},
-    telemetry::finished::{Finished, SloResult},
+    telemetry::finished::{Finished, RequestEnd, SloResult},
 };
 
-/// A stream that ends unanswered sooner than this says nothing about its backend.
+/// A request that ends unanswered sooner than this says nothing about its backend.
 const MIN_TELLING_SILENCE: Duration = Duration::from_millis(500);
+/// A caller that leaves in the middle of an answer has had enough, unless it has had no token for this long.
+const MIN_TELLING_GAP: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Default)]
 pub struct TrafficCounts {
@@ -23,7 +25,7 @@ pub struct TrafficCounts {
     /// For each target, in the order of [`Finished::latencies`].
     pub slo_met: [u64; 3],
     pub slo_missed: [u64; 3],
-    /// Failures with a status of 500 or more, which are not the caller's fault.
+    /// See [`is_server_failure`].
     pub server_failures: u64,
     /// See [`has_stalled`].
     pub stalled: u64,
@@ -39,8 +41,8 @@ pub struct TrafficCounts {
 
 /// The code under which a request counts as a failure, if it does.
 pub fn failure_code(finished: &Finished<'_>) -> Option<&'static str> {
-    (finished.failure().is_some_and(|failure| failure.code != Code::Deferred) || finished.is_abandoned())
-        .then(|| finished.outcome())
+    let has_failed = finished.failure().is_some_and(|failure| failure.code != Code::Deferred);
+    (has_failed || finished.is_abandoned() || has_stalled(finished)).then(|| finished.outcome())
 }
 
 /// Whether a request's time says where time goes: it was answered, or its caller waited too long.
@@ -53,11 +55,21 @@ pub fn was_retried(finished: &Finished<'_>) -> bool {
     finished.record.calls().any(|purpose| matches!(purpose, Purpose::Retry | Purpose::Fallback))
 }
 
-/// Whether a stream timed out, or its caller left, while its backend showed no progress.
+/// Whether a request timed out, or its caller left, while it made no progress.
 pub fn has_stalled(finished: &Finished<'_>) -> bool {
-    let is_timeout = finished.failure().is_some_and(|failure| failure.status == StatusCode::GATEWAY_TIMEOUT);
-    (is_timeout || finished.is_abandoned())
-        && finished.backend_silence().is_some_and(|time| time >= MIN_TELLING_SILENCE)
+    let enough = match &finished.ending {
+        RequestEnd::Failed(failure) if failure.status == StatusCode::GATEWAY_TIMEOUT => MIN_TELLING_SILENCE,
+        RequestEnd::ClientGone if finished.is_abandoned() => MIN_TELLING_SILENCE,
+        RequestEnd::ClientGone if finished.record.last_token.is_some() => MIN_TELLING_GAP,
+        _ => return false,
+    };
+    finished.silence().is_some_and(|time| time >= enough)
+}
+
+/// Whether a request failed with a status of 500 or more, or with an engine's own error.
+pub fn is_server_failure(finished: &Finished<'_>) -> bool {
+    let is_engines = || finished.record.attempts.last().is_some_and(|it| it.dispatch.is_some() && it.failure.is_some());
+    finished.failure().is_some_and(|failure| failure.status.is_server_error() || is_engines())
 }
 
 pub fn was_resumed(finished: &Finished<'_>) -> bool {
@@ -82,7 +94,7 @@ impl TrafficCounts {
             self.failed_cold_starts += u64::from(is_cold && record.dispatches().next().is_none());
             let last = record.attempts.last().filter(|_| finished.failure().is_some());
             self.held_refusals += u64::from(last.is_some_and(|attempt| attempt.was_held && attempt.dispatch.is_none()));
-            self.server_failures += u64::from(finished.failure().is_some_and(|it| it.status.is_server_error()));
+            self.server_failures += u64::from(is_server_failure(finished));
             self.stalled += u64::from(has_stalled(finished));
             self.add_failures(code, 1);
         }
@@ -137,7 +149,7 @@ impl TrafficCounts {
         self.failed_with(&[Code::Overloaded, Code::QueueTimeout].map(Code::name))
     }
 
-    /// The requests whose callers left before any of the answer.
+    /// The requests whose callers left before any of the answer, or while it was stalled.
     pub fn abandoned(&self) -> u64 {
         self.failed_with(&["client_gone"])
     }

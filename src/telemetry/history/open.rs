@@ -5,7 +5,7 @@ use std::time::Duration;
 use super::{sample::RequestSample, waterfall::Waterfall};
 use crate::telemetry::finished::Finished;
 
-/// A backend that shows no progress for this long, in the middle of an answer or past a target, has stalled.
+/// A request that makes no progress for this long, in the middle of an answer or past a target, has stalled.
 const STALL_TIME: Duration = Duration::from_secs(5);
 /// The same before a first token that is not yet late, when the engine may be reading a long prompt.
 const PREFILL_STALL_TIME: Duration = Duration::from_secs(10);
@@ -15,7 +15,7 @@ pub struct PendingRequest {
     pub waterfall: Waterfall,
     /// It is held until an engine starts.
     pub is_cold: bool,
-    /// For how long its backend has shown no progress, if that is long enough to call it stalled.
+    /// For how long it has made no progress, if that is long enough to call it stalled.
     pub stalled_for: Option<Duration>,
 }
 
@@ -25,7 +25,7 @@ impl PendingRequest {
         let (sample, attempt) = (RequestSample::of(request), request.record.attempts.last());
         let is_due = request.progress.tokens.is_some() || sample.slo_misses.contains(&true);
         let limit = if is_due { STALL_TIME } else { PREFILL_STALL_TIME };
-        let silence = request.backend_silence().filter(|_| attempt.is_some_and(|attempt| attempt.failure.is_none()));
+        let silence = request.silence().filter(|_| attempt.is_some_and(|attempt| attempt.failure.is_none()));
         Self {
             sample,
             waterfall: Waterfall::in_flight(request),

@@ -94,6 +94,10 @@ impl HistoryReport {
     pub fn declare_outage(&mut self, evidence: String) {
         self.bottleneck = Some(BottleneckDiagnosis::outage(evidence));
     }
+
+    pub fn explain_cold_start(&mut self, reasons: &str) {
+        self.bottleneck.iter_mut().for_each(|diagnosis| diagnosis.explain_cold_start(reasons));
+    }
 }
 
 impl History {

@@ -3,7 +3,10 @@
 use serde::Serialize;
 use tokio::time::Instant;
 
-use super::{counts::has_stalled, sample::cause};
+use super::{
+    counts::{has_stalled, is_server_failure},
+    sample::cause,
+};
 use crate::{
     call::timeline::{AttemptRecord, FailureRecord},
     planner::bottleneck::LatencyCause,
@@ -89,7 +92,7 @@ impl Waterfall {
             backend: record.dispatches().next_back().map(|dispatch| dispatch.backend.url.clone()),
             outcome: finished.outcome(),
             error: finished.failure().map(|failure| printable(&failure.message)),
-            is_server_failure: finished.failure().is_some_and(|failure| failure.status.is_server_error()),
+            is_server_failure: is_server_failure(finished),
             has_stalled: has_stalled(finished),
             failed_attempts: failed_attempts.take(MAX_FAILED_ATTEMPTS).collect(),
             bars,

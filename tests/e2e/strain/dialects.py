@@ -37,7 +37,9 @@ def text(path: str, reply: Reply) -> str:
     """Raises `ValueError` or `LookupError` for an answer that is malformed or has no proper end."""
     if is_stream(reply):
         *pieces, last = events(reply)
-        if last.get("type") != {MESSAGES: "message_stop", RESPONSES: "response.completed"}.get(path, "[DONE]"):
+        # A response that reaches its `max_output_tokens` is `incomplete`.
+        ends = {MESSAGES: ["message_stop"], RESPONSES: ["response.completed", "response.incomplete"]}
+        if last.get("type") not in ends.get(path, ["[DONE]"]):
             raise ValueError("the stream has no last event")
         return "".join(map(_piece, pieces))
     answer = json.loads(reply.body)

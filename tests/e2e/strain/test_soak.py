@@ -158,7 +158,7 @@ def test_a_soak(stack, tmp_path, mock):
     assert not (filling + mix.outcomes).keys() - ALLOWED
     assert mix.outcomes["ok"] > mix.outcomes.total() / 2
     assert not left, left
-    assert job_outcomes["right lines"] and job_outcomes["response completed"]
+    assert job_outcomes["right lines"] and job_outcomes["response incomplete"]
     assert upsets.store.ask("keys", "*:concurrent:*") == ""
     assert not [name for name, count in counted.items() if not count]
     assert not any(value for name, value in metrics.items() if "internal_error" in name or "telemetry_dropped" in name)

@@ -12,12 +12,11 @@ use crate::{
     planner::measurements::Measurements,
     policy::units::round_to_u64,
     server::admin::AdminError,
-    stats::mean,
+    stats::{abridged, mean},
     telemetry::HistoryQuery,
 };
 
 const DEFAULT_JAEGER_URL: &str = "http://127.0.0.1:16686";
-const MAX_NAMED_BACKENDS: usize = 3;
 
 pub async fn get(app: &App, query: &[(String, String)]) -> Result<String, AdminError> {
     let parameter = |name: &str| query.iter().find(|(key, _)| key == name).map(|(_, value)| value.clone());
@@ -31,10 +30,17 @@ pub async fn get(app: &App, query: &[(String, String)]) -> Result<String, AdminE
     };
 
     let (mut outages, mut unusable) = (Vec::new(), Vec::new());
-    // A pool that is scaled to zero on purpose has cold starts, and no outage.
-    for pool in current.pools.iter().filter(|pool| !pool.is_cold()) {
+    for pool in current.pools.iter() {
         let status = pool.status();
-        let outage = describe_outage(&pool.name, &status);
+        let mut outage = describe_outage(&pool.name, &status);
+        // A pool that is scaled to zero on purpose has cold starts, and no outage.
+        if pool.is_cold() {
+            outage.iter().filter(|_| selection.has_pool(&pool.name)).for_each(|it| report.explain_cold_start(it));
+            continue;
+        }
+        if let Some((outage, config)) = outage.as_mut().zip(current.policy.pools.get(&*pool.name)) {
+            outage.extend(config.fallback.first().map(|it| format!(" Its fallback is the pool {}.", it.pool)));
+        }
         outages.extend(outage.clone().filter(|_| selection.has_pool(&pool.name)));
         unusable.extend(outage.or_else(|| describe_unusable(&format!("the pool {}", pool.name), &status)));
         let prefill = current.pools.prefill_of(&pool.name).map(|prefill| prefill.status());
@@ -72,7 +78,7 @@ fn describe_outage(name: &str, pool: &PoolStatus) -> Option<String> {
     Some(if reasons.is_empty() {
         format!("The pool {name} has no backends.")
     } else {
-        format!("The pool {name} has no usable backend: {}.", abridge(&reasons))
+        format!("The pool {name} has no usable backend: {}.", abridged(&reasons, "; "))
     })
 }
 
@@ -80,14 +86,7 @@ fn describe_outage(name: &str, pool: &PoolStatus) -> Option<String> {
 fn describe_unusable(place: &str, pool: &PoolStatus) -> Option<String> {
     let wanted = pool.backends.iter().filter(|backend| !backend.cordoned && backend.health != "leaving");
     let reasons: Vec<_> = wanted.filter_map(why_unusable).collect();
-    (!reasons.is_empty()).then(|| format!("In {place}, {}.", abridge(&reasons)))
-}
-
-fn abridge(reasons: &[String]) -> String {
-    match reasons.split_at(reasons.len().min(MAX_NAMED_BACKENDS)) {
-        (named, []) => named.join("; "),
-        (named, rest) => format!("{}; and {} more", named.join("; "), rest.len()),
-    }
+    (!reasons.is_empty()).then(|| format!("In {place}, {}.", abridged(&reasons, "; ")))
 }
 
 fn add_size(measured: &mut Measurements, pool: &PoolStatus) {

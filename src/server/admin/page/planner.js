@@ -68,7 +68,7 @@ function fill() {
   for (const name of filled) form.elements[name].value = values[name];
   const kept = known.filter((name) => typed.includes(name)).map(words);
   patch(origin,
-    live?.measured ? `Filled in from the pool ${live.measured_pool}, at its present load. Fuller engines are slower.` : "Nothing has been measured yet, so this is an example.",
+    live?.measured ? `Filled in from the pool ${live.measured_pool}, at its present load and lengths. The rates hold only near those: fuller engines are slower, and short prompts understate the prefill rate.` : "Nothing has been measured yet, so this is an example.",
     live?.measured && RATES.some((name) => values[name] == null) && " Its requests were not streamed, so the rates are unknown.",
     kept.length > 0 && ` What you typed is kept: ${kept.join(", ")}.`);
   return update();

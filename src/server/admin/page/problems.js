@@ -7,6 +7,7 @@ import { withPrefill } from "./fleet.js";
 export function problems(status, live, verdict) {
   const about = (topic, problem) => (problem ? [`${topic}: ${problem}`] : []);
   return [
+    ...(["stalled", "failures"].includes(live.bottleneck?.cause) && !verdict ? about(live.bottleneck.verdict, live.bottleneck.evidence) : []),
     ...live.unusable_backends.filter((problem) => !verdict.includes(problem)),
     ...(status.stage === "serving" ? [] : [`The gateway is shutting down (${status.stage}).`]),
     ...about("The policy was not reloaded", status.reloads.problem),

@@ -7,6 +7,7 @@ use serde::Serialize;
 use super::traffic::{SloCounts, Traffic, WeightedSample, weighted_sum};
 use crate::{
     planner::bottleneck::LatencyCause,
+    stats::abridged,
     telemetry::history::{
         sample::{CAUSES, RequestSample},
         waterfall::Waterfall,
@@ -17,7 +18,6 @@ use crate::{
 const WINDOW_TOLERANCE: Tolerance = Tolerance { fraction: 0.05, requests: 0 };
 /// The last few seconds have too few requests for a percentile, so a problem there counts only if it is plain.
 const RECENT_TOLERANCE: Tolerance = Tolerance { fraction: 0.5, requests: 2 };
-const MAX_NAMED_BACKENDS: usize = 3;
 
 #[derive(Clone, Copy)]
 struct Tolerance {
@@ -65,6 +65,13 @@ impl BottleneckDiagnosis {
         Self { cause: "outage", verdict: "Outage", evidence, advice, hurts: true }
     }
 
+    /// If requests are waiting for a cold start, says why no engine is up.
+    pub(super) fn explain_cold_start(&mut self, reasons: &str) {
+        if self.cause == LatencyCause::ColdStart.name() {
+            self.evidence = format!("{} {reasons}", self.evidence);
+        }
+    }
+
     fn stalled(evidence: String) -> Self {
         let advice = "Read that engine's log, and restart it if it hangs. Lower timeouts.first_token and timeouts.idle to move requests off it sooner.";
         Self { cause: "stalled", verdict: "Stalled", evidence, advice, hurts: true }
@@ -79,9 +86,9 @@ impl BottleneckDiagnosis {
         let stalled: Vec<_> = traffic.open.iter().filter(|request| request.stalled_for.is_some()).collect();
         if let Some(longest) = stalled.iter().filter_map(|request| request.stalled_for).max() {
             let backends = backends_of(stalled.iter().map(|request| &request.waterfall));
-            let (seconds, waiting) = (longest.as_secs(), requests_are(stalled.len()));
+            let (waiting, seconds) = (requests_are(stalled.len()), longest.as_secs());
             return Some(Self::stalled(format!(
-                "Nothing has come from {backends} for {seconds} s, and {waiting} waiting there."
+                "{waiting} waiting on {backends}, with no progress for up to {seconds} s."
             )));
         }
         let cold = traffic.open.iter().filter(|request| request.is_cold).count();
@@ -112,8 +119,9 @@ impl BottleneckDiagnosis {
         }
         if let Some(percent) = exceeded(counts.stalled) {
             let backends = backends_of(failed().filter(|request| request.has_stalled));
-            let evidence =
-                format!("{percent:.0}% of requests time out or are given up while nothing comes from {backends}.");
+            let evidence = format!(
+                "{percent:.0}% of requests time out or are given up while they make no progress on {backends}."
+            );
             return Some(Self::stalled(evidence));
         }
         if let Some(percent) = exceeded(counts.overload_refusals()) {
@@ -167,11 +175,7 @@ fn requests_are(count: usize) -> String {
 
 fn backends_of<'a>(requests: impl Iterator<Item = &'a Waterfall>) -> String {
     let all: Vec<&str> = requests.filter_map(|it| it.backend.as_deref()).collect::<BTreeSet<_>>().into_iter().collect();
-    match all.split_at_checked(MAX_NAMED_BACKENDS) {
-        Some((named, rest)) if !rest.is_empty() => format!("{} and {} more", named.join(", "), rest.len()),
-        _ if all.is_empty() => "their backends".to_owned(),
-        _ => all.join(", "),
-    }
+    if all.is_empty() { "their backends".to_owned() } else { abridged(&all, ", ") }
 }
 
 /// Among the causes for which `counts` is true: the one that takes the most time, and its percentage of their total.

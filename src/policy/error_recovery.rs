@@ -15,7 +15,7 @@ use super::{
 const MAX_MISTAKES: usize = 50;
 
 #[derive(Default)]
-pub struct Mistakes {
+pub struct ErrorCollector {
     found: Vec<ConfigError>,
     /// The paths of keys whose values were replaced by a placeholder, which stands for any valid value.
     placeholders: Vec<Vec<String>>,
@@ -23,7 +23,17 @@ pub struct Mistakes {
     damaged: Vec<Vec<String>>,
 }
 
-impl Mistakes {
+/// Who caused a decoding error. Only the author's are reported.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ErrorOrigin {
+    Author,
+    /// The value that the last patch put in does not fit either.
+    PatchedValue,
+    /// A patch removed a key that its section needs.
+    RemovedKey,
+}
+
+impl ErrorCollector {
     /// Adds errors about values that have been replaced by placeholders.
     pub fn add_replaced(&mut self, errors: Vec<ConfigError>) {
         for error in errors.into_iter().take(MAX_MISTAKES.saturating_sub(self.found.len())) {
@@ -57,85 +67,109 @@ impl Mistakes {
 
     /// Decodes `root`, patching it until that succeeds. `None` if it cannot be patched.
     pub fn decode<T: DeserializeOwned>(&mut self, root: &mut YamlNode) -> Option<T> {
-        // The positions of the last patch. An error there, or around it, is that patch's doing.
-        let mut patched: Option<Vec<usize>> = None;
+        // The positions of the value that the last patch put in, if it put in any.
+        let mut patched = None;
         for _ in 0..8 * MAX_MISTAKES {
             let error = match decode(root) {
                 Ok(decoded) => return Some(decoded),
                 Err(error) => error,
             };
             let positions: Vec<_> = error.positions.iter().rev().copied().collect();
-            let is_retry = error.subject == ErrorSubject::Value && patched.as_ref() == Some(&positions);
-            let last_removed = self.damaged.last().and_then(|path| path.last());
-            let is_lost_key =
-                matches!(error.subject, ErrorSubject::MissingKey(key) if last_removed.is_some_and(|it| it == key));
-            let is_placeholder = descend(root, &positions)
-                .is_some_and(|node| matches!(node.value, YamlValue::Unresolved))
+            let origin = match error.subject {
+                ErrorSubject::UnknownKey(_) => ErrorOrigin::Author,
+                ErrorSubject::MissingKey(key) if self.has_removed(key) => ErrorOrigin::RemovedKey,
+                _ if patched.as_ref() == Some(&positions) => ErrorOrigin::PatchedValue,
+                _ => ErrorOrigin::Author,
+            };
+            let is_placeholder = descend(root, &positions).is_some_and(|it| matches!(it.value, YamlValue::Unresolved))
                 && self.placeholders.contains(&error.path());
-            if !is_retry && !is_lost_key && !is_placeholder {
+            if origin == ErrorOrigin::Author && !is_placeholder {
                 self.found.push(error.clone());
             }
             if self.is_full() {
                 return None;
             }
-            patched = Some(self.patch(root, &error, positions, (is_retry, is_lost_key))?).filter(|it| !it.is_empty());
+            patched = match error.subject {
+                ErrorSubject::UnknownKey(meant) => {
+                    self.mend_key(root, error.path(), &positions, meant).map(|()| None)?
+                }
+                ErrorSubject::MissingKey(key) if origin == ErrorOrigin::Author => {
+                    self.add_key(root, error.path(), &positions, key).map(|()| None)?
+                }
+                _ => self.replace_value(root, error.path(), &positions, origin)?.then_some(positions),
+            };
         }
         None
     }
 
-    /// Returns the positions of the value that it put in, or none if it put in no value.
-    fn patch(
+    fn has_removed(&self, key: &str) -> bool {
+        self.damaged.last().and_then(|path| path.last()).is_some_and(|last| last == key)
+    }
+
+    /// Renames an unknown key to the one that was probably `meant`, or else removes it.
+    fn mend_key(
         &mut self,
         root: &mut YamlNode,
-        error: &ConfigError,
-        mut positions: Vec<usize>,
-        (is_retry, is_lost_key): (bool, bool),
-    ) -> Option<Vec<usize>> {
-        let mut path = error.path();
-        match error.subject {
-            ErrorSubject::MissingKey(key) if !is_lost_key => {
-                let section = descend(root, &positions)?;
-                section.set(&[key], YamlNode { line: section.line, value: YamlValue::Unresolved });
-                positions.push(section.entries().len().checked_sub(1)?);
-                path.push(key.to_owned());
-                self.placeholders.push(path);
-                return Some(positions);
-            }
-            ErrorSubject::UnknownKey(meant) => {
-                let (position, section) = positions.split_last()?;
-                let YamlValue::Map(entries) = &mut descend(root, section)?.value else { return None };
-                match meant.filter(|meant| entries.iter().all(|YamlEntry { key, .. }| key != meant)) {
-                    Some(meant) => meant.clone_into(&mut entries.get_mut(*position)?.key),
-                    None => drop(entries.remove(*position)),
-                }
-                return Some(Vec::new());
-            }
-            ErrorSubject::Value | ErrorSubject::MissingKey(_) => {}
+        mut path: Vec<String>,
+        at: &[usize],
+        meant: Option<&str>,
+    ) -> Option<()> {
+        let (position, section) = at.split_last()?;
+        let YamlValue::Map(entries) = &mut descend(root, section)?.value else { return None };
+        let Some(meant) = meant.filter(|meant| entries.iter().all(|entry| entry.key != *meant)) else {
+            entries.remove(*position);
+            return Some(());
+        };
+        let YamlEntry { key, node, .. } = entries.get_mut(*position)?;
+        meant.clone_into(key);
+        // The guess may be wrong, and the value a secret that an error would quote. Only a section says what it holds.
+        if !node.any(&|value| matches!(value, YamlValue::Map(_))) {
+            node.value = YamlValue::Unresolved;
+            path.push(meant.to_owned());
+            self.placeholders.push(path);
         }
-        // The least damaging patch that is still untried: a placeholder, an empty value, or no value at all.
-        let node = descend(root, &positions)?;
-        match node.value {
-            _ if is_lost_key => {}
-            YamlValue::Null if is_retry => {}
-            YamlValue::Unresolved => {
+        Some(())
+    }
+
+    fn add_key(&mut self, root: &mut YamlNode, mut path: Vec<String>, at: &[usize], key: &str) -> Option<()> {
+        let section = descend(root, at)?;
+        section.set(&[key], YamlNode { line: section.line, value: YamlValue::Unresolved });
+        path.push(key.to_owned());
+        self.placeholders.push(path);
+        Some(())
+    }
+
+    /// Makes the least damaging patch that is still untried: a placeholder, an empty value, or no value at all. Returns
+    /// whether there is still a value.
+    fn replace_value(
+        &mut self,
+        root: &mut YamlNode,
+        path: Vec<String>,
+        at: &[usize],
+        origin: ErrorOrigin,
+    ) -> Option<bool> {
+        let node = descend(root, at)?;
+        match (&node.value, origin) {
+            (_, ErrorOrigin::RemovedKey) | (YamlValue::Null, ErrorOrigin::PatchedValue) => {}
+            (YamlValue::Unresolved, _) => {
                 node.value = YamlValue::Null;
                 self.damaged.push(path);
-                return Some(positions);
+                return Some(true);
             }
             _ => {
                 node.value = YamlValue::Unresolved;
                 self.placeholders.push(path);
-                return Some(positions);
+                return Some(true);
             }
         }
-        let (position, parent) = positions.split_last()?;
+        let (position, parent) = at.split_last()?;
         match &mut descend(root, parent)?.value {
             YamlValue::List(items) => drop(items.remove(*position)),
             YamlValue::Map(entries) => drop(entries.remove(*position)),
             _ => return None,
         }
         self.damaged.push(path);
-        Some(Vec::new())
+        Some(false)
     }
 
     /// `value`, or the mistakes in the order of their lines.

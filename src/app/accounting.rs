@@ -36,7 +36,7 @@ const MEMORY_RETENTION_DAYS: u16 = 62;
 const STORE_PROBLEM: &str = "the shared store is not answering; `store.problem` in /status says why";
 
 /// One gateway's usage totals and saved balances, and where they are kept.
-pub struct Books {
+pub struct Accounting {
     pub ledger: Arc<UsageLedger>,
     pub balances: Arc<SavedBalances>,
     pub folder: Option<Arc<DataFolder>>,
@@ -57,7 +57,7 @@ pub struct UsageStatus {
     pub problem: Option<String>,
 }
 
-impl Books {
+impl Accounting {
     /// Opens the policy's data folder, if it has one.
     pub fn open(policy: &Settings) -> Result<Self, String> {
         let folder = policy.server.data_dir.as_deref().map(DataFolder::open).transpose()?.map(Arc::new);
@@ -185,20 +185,20 @@ impl Books {
 
 impl App {
     /// Saves at intervals, for as long as the policy counts usage or there is a data folder.
-    pub(super) async fn keep_books(self: Arc<Self>) {
+    pub(super) async fn run_accounting(self: Arc<Self>) {
         // Apart, so that a store which hangs does not delay the folder.
-        let books = &self.books;
+        let accounting = &self.accounting;
         tokio::join!(
-            self.repeat(SAVE_INTERVAL, |current| async move { books.save_to_folder(&current).await }),
-            self.repeat(SAVE_INTERVAL, |current| async move { books.save_to_any_store(&current).await }),
+            self.repeat(SAVE_INTERVAL, |current| async move { accounting.save_to_folder(&current).await }),
+            self.repeat(SAVE_INTERVAL, |current| async move { accounting.save_to_any_store(&current).await }),
             self.repeat(MIRROR_INTERVAL, mirror_costs),
-            self.repeat(PRUNE_INTERVAL, |current| async move { books.prune(&current).await }),
+            self.repeat(PRUNE_INTERVAL, |current| async move { accounting.prune(&current).await }),
         );
     }
 
     async fn repeat<F: Future<Output = ()>>(&self, interval: Duration, work: impl Fn(Arc<Snapshot>) -> F) {
         let mut snapshots = self.current.subscribe();
-        let is_needed = |current: &Arc<Snapshot>| self.books.folder.is_some() || current.policy.counts_usage();
+        let is_needed = |current: &Arc<Snapshot>| self.accounting.folder.is_some() || current.policy.counts_usage();
         while snapshots.wait_for(is_needed).await.is_ok() {
             work(self.current()).await;
             sleep(interval).await;
