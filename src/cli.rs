@@ -20,7 +20,12 @@ use std::{
 use clap::{Parser, Subcommand};
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::{call::drain::Stage, policy, runtime::descriptors, telemetry::LogWriter};
+use crate::{
+    call::drain::Stage,
+    policy,
+    runtime::{descriptors, executor},
+    telemetry::LogWriter,
+};
 
 type CommandResult = Result<(), Box<dyn Error>>;
 
@@ -86,7 +91,7 @@ fn run_async(command: impl Future<Output = CommandResult>) -> CommandResult {
     let writer = log.clone();
     tracing_subscriber::fmt().with_target(false).with_writer(move || writer.clone()).init();
     descriptors::raise_limit();
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = executor::single_threaded().build()?;
     let result = runtime.block_on(command);
     // A hung DNS lookup must not keep the process alive.
     runtime.shutdown_background();

@@ -3,6 +3,6 @@
 pub mod cancellation;
 pub mod clock;
 pub mod descriptors;
-
+pub mod executor;
 pub mod hash;
 pub mod timer;

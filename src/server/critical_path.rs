@@ -5,10 +5,9 @@
 
 use std::{io, thread};
 
-use tokio::{
-    runtime::{Builder, Handle},
-    sync::oneshot,
-};
+use tokio::{runtime::Handle, sync::oneshot};
+
+use crate::runtime::executor;
 
 /// A thread with a runtime of its own. Dropping this stops it.
 pub struct CriticalPathThread {
@@ -18,7 +17,7 @@ pub struct CriticalPathThread {
 
 impl CriticalPathThread {
     pub fn start() -> io::Result<Self> {
-        let runtime = Builder::new_current_thread().enable_all().build()?;
+        let runtime = executor::single_threaded().build()?;
         let (handle, (stop, stopped)) = (runtime.handle().clone(), oneshot::channel());
         thread::Builder::new().name("critical-path".to_owned()).spawn(move || {
             drop(runtime.block_on(stopped));

@@ -11,10 +11,10 @@ use std::{
     thread::{self, JoinHandle},
 };
 
-use tokio::{net::TcpStream, runtime, sync::oneshot};
+use tokio::{net::TcpStream, sync::oneshot};
 
 use super::{acceptor::Acceptor, connection, handshake};
-use crate::{app::App, call::Peer, server::listener::Listener, stack, upstream::net::Io};
+use crate::{app::App, call::Peer, runtime::executor, server::listener::Listener, stack, upstream::net::Io};
 
 /// Dropping this ends the threads, and with them every connection.
 pub struct Workers {
@@ -26,7 +26,7 @@ impl Workers {
         let (mut threads, mut workers) = (Vec::new(), Vec::new());
         for index in 0..app.current().policy.server.workers.count() {
             // Name lookups use the blocking threads too, and a few slow ones must not hold up the rest.
-            let runtime = runtime::Builder::new_current_thread().enable_all().max_blocking_threads(32).build()?;
+            let runtime = executor::single_threaded().max_blocking_threads(32).build()?;
             let handle = runtime.handle().clone();
             let stack = {
                 let _within = handle.enter();
