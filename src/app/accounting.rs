@@ -26,7 +26,8 @@ use crate::{
 
 /// With the time that a write takes, this is the most that a crash loses.
 const SAVE_INTERVAL: Duration = Duration::from_millis(500);
-const PRUNE_INTERVAL: Duration = Duration::from_hours(1);
+/// Short, since callers that name their own tenants leave an expired balance behind for each name.
+const PRUNE_INTERVAL: Duration = Duration::from_secs(10);
 /// The pause between rounds of reading the fleet's spending, and between two accounts.
 const MIRROR_INTERVAL: Duration = Duration::from_secs(1);
 const MIRROR_PAUSE: Duration = Duration::from_millis(50);

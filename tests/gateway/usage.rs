@@ -178,6 +178,25 @@ async fn a_restart_refills_buckets_only_for_the_time_that_has_passed() {
     }
 }
 
+#[tokio::test(start_paused = true)]
+async fn the_balances_of_tenants_that_callers_name_do_not_pile_up() {
+    let (folder, net) = (TempDir::new().unwrap(), Net::default());
+    set_time("2027-01-01T00:00:00Z");
+    net.mock("a", [Script::ok()]);
+    let (server, tenants) = (json!({"data_dir": folder.path()}), json!({"default": {"limits": {"requests": "1/s"}}}));
+    let policy = json!({"server": server, "pools": {"p": {"backends": "a"}}, "identity": {}, "tenants": tenants});
+    let gate = net.gate(&policy.to_string()).await;
+    for number in 0..50 {
+        assert_eq!(gate.chat().tenant(&format!("t{number}")).await.status, 200);
+    }
+    let saved = rusqlite::Connection::open(folder.path().join("sluicegate.db")).unwrap();
+    for (wait, expected) in [(1, 50), (30, 0)] {
+        sleep(secs(wait)).await;
+        let count = saved.query_row("SELECT count(*) FROM balances", [], |row| row.get::<_, i64>(0));
+        assert_eq!(count.unwrap(), expected);
+    }
+}
+
 #[test]
 fn a_folder_that_is_in_use_damaged_or_too_new_is_refused_with_the_cause() {
     let folder = TempDir::new().unwrap();

@@ -19,6 +19,8 @@ REWORDINGS = (
     "Hi, how can I change my shipping address for order {}",
 )
 MODELS = ["simulated", "simulated", "default", "auto", "split"]
+# A model of each pool of engines.
+POOLS = ("simulated", "small", "split")
 MISTAKES = [
     ("invalid_request", Request(CHAT, b'{"model": "simulated", "messages": [')),
     ("invalid_request", Request(MESSAGES, b"[" * 1000)),
@@ -40,19 +42,24 @@ class Mix:
         self.idle: list[Connection] = []
 
     async def fill(self) -> Counter[str]:
-        """Brings the prefix indexes, the caches and the tenants to their bounds, which would otherwise take minutes.
+        """Brings the prefix indexes, session tables, caches and tenants to their bounds, which would take an hour.
 
-        Each pool has an index, where a prompt takes its full room only once it has been seen twice.
+        Each pool has an index, where a prompt takes its full room only once it has been seen twice. It also has a
+        table with room for under 10,000 sessions.
         """
 
         async def attempt(number: int) -> str:
             prompt = random.Random(number // 2).randbytes(50_000).hex()
             headers = {"x-tenant": f"early-{number // 2}", "idempotency-key": str(number)}
-            model = ("simulated", "small", "split")[number // 2 % 3]
-            request = ask(prompt, 1 + number % 2, headers=headers, model=model, temperature=0)
+            request = ask(prompt, 1 + number % 2, headers=headers, model=POOLS[number // 2 % 3], temperature=0)
             return judge(request, await self._exchange(request))
 
-        outcomes = await crowd(6000, 2, attempt)
+        async def begin_session(number: int) -> str:
+            headers = {"x-tenant": f"early-{number % 50}"}
+            request = ask(self.random.randbytes(6000).hex(), 1, headers=headers, model=POOLS[number % 3], temperature=1)
+            return judge(request, await self._exchange(request))
+
+        outcomes = await crowd(6000, 2, attempt) + await crowd(24_000, 8, begin_session)
         self._close_idle()
         return outcomes
 
