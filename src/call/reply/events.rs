@@ -162,7 +162,8 @@ impl EventStream {
         let found = self.template.matches(chunk).filter(|_| self.block_end.is_empty())?;
         if let Some(partial_answer) = &mut self.partial_answer {
             partial_answer.push_text(found.text);
-            (partial_answer.tokens, partial_answer.sequence) = (found.output_tokens, found.sequence);
+            partial_answer.tokens = found.output_tokens;
+            partial_answer.sequence = found.sequence.or(partial_answer.sequence);
         }
         progress.summary.usage.output = found.output_tokens.or(progress.summary.usage.output);
         progress.token(now);

@@ -27,7 +27,7 @@ fn check_value(text: &str) {
         assert_round_trip(&time, time);
     }
     if let Ok(size) = text.parse::<ByteSize>() {
-        assert_round_trip(&size, size.0);
+        assert_round_trip(&size, format!("{}B", size.0));
     }
     if let Ok(count) = text.parse::<Count>() {
         assert_round_trip(&count, count.0);
