@@ -26,7 +26,7 @@ use crate::{
 
 /// With the time that a write takes, this is the most that a crash loses.
 const SAVE_INTERVAL: Duration = Duration::from_millis(500);
-/// Short, since callers that name their own tenants leave an expired balance behind for each name.
+/// Short, since callers that name their own tenants can leave an expired balance in the folder for each name.
 const PRUNE_INTERVAL: Duration = Duration::from_secs(10);
 /// The pause between rounds of reading the fleet's spending, and between two accounts.
 const MIRROR_INTERVAL: Duration = Duration::from_secs(1);
@@ -146,13 +146,24 @@ impl Accounting {
         let (mut unwritten, at, now) = (self.unwritten.lock().await, clock::now(), Instant::now());
         for account in current.tenants.accounts() {
             account.take_changes(now, &mut |name, balance| {
-                let expires = at.checked_add(balance.lifetime()).unwrap_or(Timestamp::MAX);
-                self.balances.0.lock().insert(name.to_owned(), SavedBalance { at, expires, balance });
-                unwritten.insert(name.to_owned());
+                let (lifetime, mut saved) = (balance.lifetime(), self.balances.0.lock());
+                if !lifetime.is_zero() || saved.contains_key(name) {
+                    let expires = at.checked_add(lifetime).unwrap_or(Timestamp::MAX);
+                    saved.insert(name.to_owned(), SavedBalance { at, expires, balance });
+                    unwritten.insert(name.to_owned());
+                }
             });
         }
         let balance = |name: &String| Some((name.clone(), self.balances.0.lock().get(name)?.clone()));
         let balances: Vec<_> = unwritten.iter().filter_map(balance).collect();
+        // An account is kept until its balance expires, so this bounds the balances by the accounts.
+        self.balances.0.lock().retain(|name, saved| {
+            let has_expired = saved.expires < at;
+            if has_expired {
+                unwritten.remove(name);
+            }
+            !has_expired
+        });
         let usage = if current.store_for(SharedFeature::Usage).is_none() { self.ledger.take() } else { Vec::new() };
         if balances.is_empty() && usage.is_empty() {
             return;
@@ -175,8 +186,6 @@ impl Accounting {
         let now = clock::now();
         let first_day = days_before(day_of(now), if is_saved { RETENTION_DAYS } else { MEMORY_RETENTION_DAYS });
         self.ledger.forget_before(first_day);
-        let unwritten = self.unwritten.lock().await;
-        self.balances.0.lock().retain(|name, saved| saved.expires >= now || unwritten.contains(name));
         if let Some(folder) = self.folder.clone() {
             // If this fails, so does the next write, which is reported.
             drop(blocking(move || folder.prune(now, first_day)).await);

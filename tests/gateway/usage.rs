@@ -91,6 +91,17 @@ async fn names_from_callers_stay_text_and_are_bounded() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn tenants_beyond_a_days_bound_are_counted_under_their_entry() {
+    let (gate, _mock) = under("prices: {}, identity: {max_tenants: 2}, tenants: {default: {}}", [Script::ok()]).await;
+    for number in (0..20).chain([0]) {
+        assert_eq!(gate.chat().tenant(&format!("t{number}")).await.status, 200);
+        sleep(secs(1)).await;
+    }
+    let rows = csv(&gate, "tenant").await;
+    assert!(rows.len() == 10 && rows[0].starts_with("default,11,") && rows[1].starts_with("t0,2,"), "{rows:?}");
+}
+
+#[tokio::test(start_paused = true)]
 async fn the_route_needs_what_a_post_needs_and_names_a_wrong_parameter() {
     let (gate, _mock) = under("prices: {}, server: {admin_token: secret}", [Script::ok()]).await;
     assert_eq!(gate.admin("/usage").await.status, 401);

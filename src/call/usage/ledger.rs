@@ -9,6 +9,7 @@ use std::{
 };
 
 use foldhash::{HashMap, HashSet};
+use indexmap::IndexMap;
 use jiff::civil::Date;
 use parking_lot::Mutex;
 
@@ -27,6 +28,8 @@ const MAX_ROWS_PER_TENANT_AND_DAY: u32 = 1000;
 const MAX_ROWS_WITHOUT_KEY: u32 = 50;
 /// For one day, and for all the days that have not been saved.
 const MAX_ROWS: usize = 200_000;
+/// A day has rows for this many times `identity.max_tenants` names, since tenants come and go.
+const TENANT_TURNOVER: usize = 4;
 const MAX_MODEL_LABELS_PER_TENANT: usize = 32;
 
 static OTHER: LazyLock<Arc<str>> = LazyLock::new(|| "(other)".into());
@@ -55,6 +58,7 @@ struct RowsOfDay {
 pub struct UsageMeter {
     ledger: Arc<UsageLedger>,
     tenant: Option<TenantName>,
+    max_tenants_per_day: usize,
     key: Arc<str>,
     pool: Arc<str>,
     pub model: Arc<str>,
@@ -67,6 +71,9 @@ impl UsageMeter {
         Self {
             ledger: ledger.clone(),
             tenant: call.caller.tenant.name.clone(),
+            max_tenants_per_day: policy.identity.as_ref().map_or(MAX_ROWS, |identity| {
+                TENANT_TURNOVER * identity.max_tenants.0 as usize + policy.tenants.as_ref().map_or(0, IndexMap::len)
+            }),
             key: call
                 .caller
                 .credential
@@ -97,11 +104,14 @@ impl UsageMeter {
 
     /// Returns the model's label in the metrics.
     fn add(self, totals: &UsageTotals) -> Arc<str> {
-        let Self { ledger, tenant, key, pool, model, .. } = self;
+        let Self { ledger, tenant, max_tenants_per_day, key, pool, model, .. } = self;
         let (actual, listed) = tenant.map(|name| (name.actual, name.listed)).unwrap_or_default();
         let mut row = UsageKey { day: day_of(clock::now()), tenant: actual, key, model, pool };
         let state = &mut *ledger.0.lock();
         let label = state.add_to_metrics(&listed, &row.model, totals);
+        if row.tenant != listed && !state.today.admits_tenant(&row, max_tenants_per_day) {
+            row.tenant = listed.clone();
+        }
         if let Some(known) = state.unsaved.get_mut(&row) {
             known.add(totals);
             return label;
@@ -138,6 +148,10 @@ impl LedgerState {
 }
 
 impl RowsOfDay {
+    fn admits_tenant(&self, row: &UsageKey, max_tenants: usize) -> bool {
+        row.day != self.day || self.by_tenant.len() < max_tenants || self.by_tenant.contains_key(&row.tenant)
+    }
+
     fn admits(&mut self, row: &UsageKey, max_for_tenant: u32) -> bool {
         if row.day != self.day {
             *self = Self { day: row.day, ..Self::default() };

@@ -17,10 +17,11 @@ from outcomes import STATUS_OF
 from parts import PARTS, Authority, Engine, Gateway, eventually, get
 from upsets import Upsets
 
-SECONDS = float(os.environ.get("SOAK_SECONDS", 600))
+# Memory is judged from the middle on, and stops growing only once the page's history is full.
+SECONDS = float(os.environ.get("SOAK_SECONDS", 1620))
 RATE = 25
 # The page's history grows for 15 minutes: 72 bytes a request, and a few waterfalls every 5 s for each tenant.
-HISTORY_MIB_PER_SECOND = 8 / 1024
+HISTORY_SECONDS, HISTORY_MIB_PER_SECOND = 900, 8 / 1024
 NOISE_MIB = 2
 ALLOWED = {"ok", "hung up", "error event", "engine's 500", "engine's 503", *STATUS_OF}
 # Each must have been counted, or the soak did not use that feature.
@@ -146,7 +147,8 @@ def test_a_soak(stack, tmp_path, mock):
     sizes, *_, job_outcomes = [job.result() for job in jobs]
 
     fifths = [statistics.median(sizes[it * len(sizes) // 5 : (it + 1) * len(sizes) // 5]) for it in range(5)]
-    growth, allowance = fifths[4] - fifths[2], NOISE_MIB + HISTORY_MIB_PER_SECOND * SECONDS * 2 / 5
+    history_seconds = max(0, min(0.9 * SECONDS, HISTORY_SECONDS) - 0.5 * SECONDS)
+    growth, allowance = fifths[4] - fifths[2], NOISE_MIB + HISTORY_MIB_PER_SECOND * history_seconds
     left, metrics = vitals.leftovers(gateway, baseline), vitals.metrics(gateway)
     counted = {it: sum(value for name, value in metrics.items() if it in name) for it in EXERCISED}
     print(f"\n{mix.outcomes.total()} requests: {dict(mix.outcomes.most_common())}\n{dict(upsets.done)}\n{counted}")
