@@ -311,8 +311,8 @@ impl Validator<'_> {
         for (name, tenant) in self.settings.listed_tenants() {
             let (keys, allowed) = (["tenants", name, "api_keys"], ["tenants", name, "pools"]);
             let mut own = HashSet::new();
-            if self.is_resolved(&keys)
-                && tenant.keys().any(|key| !own.insert(key.key) && (key.name.is_some() || key.expires.is_some()))
+            if tenant.keys().any(|key| !own.insert(key.key) && (key.name.is_some() || key.expires.is_some()))
+                && self.is_resolved(&keys)
             {
                 self.reject(&keys, "has a key twice, so its `name` or `expires` is ambiguous");
             }
@@ -332,6 +332,7 @@ impl Validator<'_> {
     }
 
     /// Whether every variable at and below `path` was expanded. Placeholders for the others must not be compared.
+    /// It searches the path's sections entry by entry, so in a loop over tenants it comes last in a condition.
     fn is_resolved(&self, path: &[&str]) -> bool {
         !self.root.get(path).is_some_and(|node| node.any(&|value| matches!(value, YamlValue::Unresolved)))
     }

@@ -24,11 +24,13 @@ impl Validator<'_> {
         let mut owners = HashMap::new();
         for (name, tenant) in self.settings.listed_tenants() {
             let path = ["tenants", name, "subjects"];
-            for subject in tenant.subjects.iter().flatten().filter(|_| self.is_resolved(&path)) {
-                if self.settings.jwt.is_empty() && !has_certificates {
+            for subject in tenant.subjects.iter().flatten() {
+                if self.settings.jwt.is_empty() && !has_certificates && self.is_resolved(&path) {
                     self.reject(&path, "needs `jwt`, or `server.tls.client_ca`, to learn callers' subjects from");
                 }
-                if let Some(owner) = owners.insert(subject.as_str(), name).filter(|owner| *owner != name) {
+                if let Some(owner) = owners.insert(subject.as_str(), name).filter(|owner| *owner != name)
+                    && self.is_resolved(&path)
+                {
                     self.reject(&path, format!("tenant `{owner}` has `{}` too", subject.as_str()));
                 }
             }
