@@ -156,7 +156,7 @@ impl Accounting {
         }
         let balance = |name: &String| Some((name.clone(), self.balances.0.lock().get(name)?.clone()));
         let balances: Vec<_> = unwritten.iter().filter_map(balance).collect();
-        // An account is kept until its balance expires, so this bounds the balances by the accounts.
+        // An account is not evicted before its balance expires, so this leaves at most one balance for each live account.
         self.balances.0.lock().retain(|name, saved| {
             let has_expired = saved.expires < at;
             if has_expired {

@@ -91,7 +91,7 @@ impl ErrorCollector {
             }
             patched = match error.subject {
                 ErrorSubject::UnknownKey(meant) => {
-                    self.mend_key(root, error.path(), &positions, meant).map(|()| None)?
+                    self.fix_unknown_key(root, error.path(), &positions, meant).map(|()| None)?
                 }
                 ErrorSubject::MissingKey(key) if origin == ErrorOrigin::Author => {
                     self.add_key(root, error.path(), &positions, key).map(|()| None)?
@@ -107,7 +107,7 @@ impl ErrorCollector {
     }
 
     /// Renames an unknown key to the one that was probably `meant`, or else removes it.
-    fn mend_key(
+    fn fix_unknown_key(
         &mut self,
         root: &mut YamlNode,
         mut path: Vec<String>,
@@ -122,7 +122,7 @@ impl ErrorCollector {
         };
         let YamlEntry { key, node, .. } = entries.get_mut(*position)?;
         meant.clone_into(key);
-        // The guess may be wrong, and the value a secret that an error would quote. Only a section says what it holds.
+        // If the guess is wrong, an error about the value could quote a secret. So only a value with keys of its own is checked.
         if !node.any(&|value| matches!(value, YamlValue::Map(_))) {
             node.value = YamlValue::Unresolved;
             path.push(meant.to_owned());

@@ -248,6 +248,12 @@ pub struct PoolConfig {
     pub fallback: Vec<FallbackConfig>,
 }
 
+impl PoolConfig {
+    pub fn is_cordoned(&self, backend: &Endpoint) -> bool {
+        self.cordon.iter().any(|url| url.is_same_server(backend))
+    }
+}
+
 impl Default for PoolConfig {
     fn default() -> Self {
         Self {

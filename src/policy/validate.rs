@@ -16,7 +16,7 @@ use super::{
     pattern::Pattern,
     prefill::{HandoffProtocol, PrefillConfig},
     schema::{Engine, PoolConfig, Routing, Settings},
-    yaml::{YamlNode, YamlValue},
+    yaml::YamlNode,
 };
 
 const MAX_WARMUP_PREFIXES: u32 = 64;
@@ -50,7 +50,7 @@ struct Validator<'a> {
 impl Validator<'_> {
     fn server(&self) {
         let server = &self.settings.server;
-        if server.listen == server.admin && server.listen.0.port() != 0 && self.is_resolved(&["server"]) {
+        if server.listen == server.admin && server.listen.0.port() != 0 && self.root.is_resolved(&["server"]) {
             self.reject(&["server", "admin"], format!("`listen` is {} too; give each its own port", server.listen.0));
         }
         if server.cors.as_ref().is_some_and(|cors| cors.origins.is_empty()) {
@@ -73,7 +73,7 @@ impl Validator<'_> {
             if let Some(unknown) =
                 pool.cordon.iter().find(|url| !listed.iter().any(|member| member.url.is_same_server(url)))
                 && !discovers
-                && self.is_resolved(&["pools", name])
+                && self.root.is_resolved(&["pools", name])
             {
                 self.reject(&["pools", name, "cordon"], format!("{unknown} is not among the pool's `backends`"));
             }
@@ -95,7 +95,7 @@ impl Validator<'_> {
             }
             if pool.warmup.prefixes.0 > 0
                 && pool.routing != Routing::PrefixAffinity
-                && self.is_resolved(&["pools", name])
+                && self.root.is_resolved(&["pools", name])
             {
                 self.reject(&prefixes, "needs `routing: prefix_affinity`, which finds the shared prefixes");
             }
@@ -107,7 +107,7 @@ impl Validator<'_> {
             let is_named = |tenant: &TenantConfig| tenant.pools.is_some() && tenant.may_use_pool(name);
             let is_reachable =
                 self.settings.listed_tenants().any(|(_, tenant)| is_named(tenant)) || self.is_a_destination(name);
-            for pattern in pool.models.iter().filter(|_| self.is_resolved(&models)).map(Pattern::as_str) {
+            for pattern in pool.models.iter().filter(|_| self.root.is_resolved(&models)).map(Pattern::as_str) {
                 if let Some(owner) = owners.insert(pattern, name).filter(|owner| *owner != name && !is_reachable) {
                     self.reject(
                         &models,
@@ -137,11 +137,11 @@ impl Validator<'_> {
             self.reject(&path(&["discover", "kubernetes", "port"]), "must be a name, or from 1 to 65535");
         }
         let mut seen = HashSet::new();
-        for url in pool.backends.iter().map(|member| &member.url).filter(|_| self.is_resolved(&backends)) {
+        for url in pool.backends.iter().map(|member| &member.url).filter(|_| self.root.is_resolved(&backends)) {
             if !seen.insert(url) {
                 self.reject(&backends, format!("{url} is listed twice; use `weight` to give it more traffic"));
             }
-            if self.settings.server.listen.is_reached_at(url) && self.is_resolved(&["server"]) {
+            if self.settings.server.listen.is_reached_at(url) && self.root.is_resolved(&["server"]) {
                 let problem =
                     format!("{url} is this gateway's own address; move it with `server.listen` or `--listen`");
                 self.reject(&backends, problem);
@@ -162,7 +162,7 @@ impl Validator<'_> {
             if self.settings.pools.contains_key(&*own_name) {
                 self.reject(&section, format!("is called `{own_name}` in metrics, as is another pool; rename that"));
             }
-            if !self.is_resolved(&["pools", name]) {
+            if !self.root.is_resolved(&["pools", name]) {
                 continue;
             }
             let settings = pool.prefill.clone().unwrap_or_default();
@@ -198,7 +198,7 @@ impl Validator<'_> {
         let pools: Vec<&str> = self.settings.pools.keys().map(|name| &**name).collect();
         for (name, pool) in &self.settings.pools {
             let path = ["pools", name, "fallback"];
-            for fallback in pool.fallback.iter().filter(|_| self.is_resolved(&path)) {
+            for fallback in pool.fallback.iter().filter(|_| self.root.is_resolved(&path)) {
                 if !pools.contains(&&*fallback.pool) {
                     self.reject(&path, ConfigError::unknown("pool", &fallback.pool, &pools).to_string());
                     continue;
@@ -206,8 +206,8 @@ impl Validator<'_> {
                 let model = fallback.model.as_deref().map(|model| self.settings.resolve_exact(model));
                 let is_served =
                     |model| self.settings.pools[&fallback.pool].models.iter().any(|pattern| pattern.matches(model));
-                if let Some(model) =
-                    model.filter(|model| !is_served(model) && self.is_resolved(&["pools", &fallback.pool, "models"]))
+                if let Some(model) = model
+                    .filter(|model| !is_served(model) && self.root.is_resolved(&["pools", &fallback.pool, "models"]))
                 {
                     self.reject(&path, format!("`{model}` is not among the `models` of pool `{}`", fallback.pool));
                 }
@@ -232,7 +232,7 @@ impl Validator<'_> {
             } else if self.settings.pool_for(model, &TenantConfig::default()).is_none()
                 && self.settings.routes_for(model).next().is_none()
                 && models_resolved
-                && self.is_resolved(&path)
+                && self.root.is_resolved(&path)
             {
                 self.reject(&path, format!("no pool serves `{model}`; add it to a pool's `models`"));
             }
@@ -245,7 +245,7 @@ impl Validator<'_> {
         let (collector, url) = (["telemetry", "otlp_endpoint"], ["store", "url"]);
         if telemetry.tls.is_some()
             && telemetry.otlp_endpoint.as_ref().is_some_and(|it| !it.0.is_tls())
-            && self.is_resolved(&collector)
+            && self.root.is_resolved(&collector)
         {
             self.reject(&collector, "must be `https://`, since there is a `tls` section");
         }
@@ -258,7 +258,7 @@ impl Validator<'_> {
             self.reject(&collector, format!("`{address}` is for OTLP over gRPC; set `otlp_protocol: grpc`, or use the collector's HTTP port, normally 4318"));
         }
         if store.as_ref().is_some_and(|store| store.tls.is_some() && !store.url.server.is_tls())
-            && self.is_resolved(&url)
+            && self.root.is_resolved(&url)
         {
             self.reject(&url, "must be `rediss://`, since there is a `tls` section");
         }
@@ -312,29 +312,23 @@ impl Validator<'_> {
             let (keys, allowed) = (["tenants", name, "api_keys"], ["tenants", name, "pools"]);
             let mut own = HashSet::new();
             if tenant.keys().any(|key| !own.insert(key.key) && (key.name.is_some() || key.expires.is_some()))
-                && self.is_resolved(&keys)
+                && self.root.is_resolved(&keys)
             {
                 self.reject(&keys, "has a key twice, so its `name` or `expires` is ambiguous");
             }
             for key in tenant.keys() {
                 if let Some(owner) = owners.insert(key.key, name).filter(|owner| *owner != name)
-                    && self.is_resolved(&keys)
+                    && self.root.is_resolved(&keys)
                 {
                     self.reject(&keys, format!("tenant `{owner}` has one of these keys too"));
                 }
             }
             if let Some(pool) = tenant.pools.iter().flatten().find(|pool| !pools.contains(&pool.as_str()))
-                && self.is_resolved(&allowed)
+                && self.root.is_resolved(&allowed)
             {
                 self.reject(&allowed, ConfigError::unknown("pool", pool, &pools).to_string());
             }
         }
-    }
-
-    /// Whether every variable at and below `path` was expanded. Placeholders for the others must not be compared.
-    /// It searches the path's sections entry by entry, so in a loop over tenants it comes last in a condition.
-    fn is_resolved(&self, path: &[&str]) -> bool {
-        !self.root.get(path).is_some_and(|node| node.any(&|value| matches!(value, YamlValue::Unresolved)))
     }
 
     fn reject(&self, path: &[&str], problem: impl Into<String>) {

@@ -5,17 +5,13 @@ mod time_limits;
 
 use jiff::SignedDuration;
 
-use super::{
-    Pattern, Settings,
-    yaml::{YamlNode, YamlValue},
-};
+use super::{Pattern, Settings, yaml::YamlNode};
 use crate::runtime::clock;
 
 const EXPIRY_NOTICE: SignedDuration = SignedDuration::from_hours(14 * 24);
 
 pub fn of(settings: &Settings, root: &YamlNode) -> Vec<String> {
-    let is_resolved =
-        |key| !root.get(&[key]).is_some_and(|node| node.any(&|value| matches!(value, YamlValue::Unresolved)));
+    let is_resolved = |key| root.is_resolved(&[key]);
     let mut warnings: Vec<_> =
         expiring_keys(settings).chain(shadowed_routes(settings).filter(|_| is_resolved("routes"))).collect();
     warnings.extend(prices(settings));
@@ -52,7 +48,7 @@ fn expiring_keys(settings: &Settings) -> impl Iterator<Item = String> {
 fn cordoned_pools(settings: &Settings) -> impl Iterator<Item = String> {
     let listed = settings.pools.iter().filter(|(_, pool)| pool.discover.is_none() && !pool.backends.is_empty());
     listed
-        .filter(|(_, pool)| pool.backends.iter().all(|it| pool.cordon.iter().any(|url| it.url.is_same_server(url))))
+        .filter(|(_, pool)| pool.backends.iter().all(|it| pool.is_cordoned(&it.url)))
         .map(|(name, _)| format!("pools.{name}.cordon: has every backend, so the pool serves no request"))
 }
 

@@ -114,6 +114,13 @@ impl YamlNode {
             }
     }
 
+    /// Whether every variable at and below `path` was expanded. Placeholders for the others must not be compared.
+    ///
+    /// This searches each section entry by entry, so a loop over all tenants should call it last in a condition.
+    pub fn is_resolved(&self, path: &[&str]) -> bool {
+        !self.get(path).is_some_and(|node| node.any(&|value| matches!(value, YamlValue::Unresolved)))
+    }
+
     /// This subtree's approximate size in bytes, and its depth.
     fn size_and_depth(&self) -> (usize, usize) {
         let add = |(bytes, depth): (usize, usize), (more, below): (usize, usize)| (bytes + more, depth.max(below + 1));

@@ -47,7 +47,7 @@ impl BackendSet {
             if let Some(backend) = state.backend.reconfigured(&policy).filter(|_| position < current_members) {
                 state.backend = Arc::new(backend);
             }
-            let is_cordoned = policy.cordon.iter().any(|url| url.is_same_server(&member.url));
+            let is_cordoned = policy.is_cordoned(&member.url);
             self.states.push(BackendState { weight: member.weight.0, is_leaving: false, is_cordoned, ..state });
         }
         // A backend is used before its first health check only if no other is known to be up.

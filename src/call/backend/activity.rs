@@ -75,6 +75,11 @@ impl BackendActivity {
         Some(self.epoch + RESOLUTION.mul_f64(ticks as f64))
     }
 
+    /// The later of `earliest` and the last progress.
+    pub fn silent_since(&self, earliest: Instant) -> Instant {
+        self.last_progress().map_or(earliest, |at| at.max(earliest))
+    }
+
     pub fn has_progress_since(&self, since: Instant) -> bool {
         self.last_progress().is_some_and(|at| at + RESOLUTION > since)
     }
@@ -130,7 +135,7 @@ impl Backend {
             None if self.is_gateway() || self.profile().health_generates => now.checked_sub(MAX_PROBE_INTERVAL)?,
             None => now,
         };
-        Some(seen_until.saturating_duration_since(activity.last_progress().map_or(since, |at| at.max(since))))
+        Some(seen_until.saturating_duration_since(activity.silent_since(since)))
     }
 
     /// How often to probe the engine's progress, so that several probes fit in each of the `timeouts`.

@@ -25,7 +25,7 @@ use crate::{
 
 /// A timer that fires this late shows that the process was paused.
 const PAUSE_THRESHOLD: Duration = Duration::from_millis(250);
-/// A stream tells its backend and its timeline of its first token, and then of one in this long.
+/// A stream reports its first token to its backend and its timeline, and then at most one token in each such interval.
 const REPORT_INTERVAL: Duration = Duration::from_millis(200);
 const PROBES_FOR_A_STALL: u32 = 4;
 
@@ -159,7 +159,7 @@ impl AttemptTimeouts {
         // However short the timeout, it takes a few probes to see that a counter has stopped.
         let allowed = limit.0.max(PROBES_FOR_A_STALL * backend.probe_interval(self.timeouts));
         let began = *self.silent_since.get_or_insert(self.since);
-        let until = backend.activity.last_progress().map_or(began, |at| at.max(began)) + allowed;
+        let until = backend.activity.silent_since(began) + allowed;
         if self.waiting == AttemptPhase::Connection || until <= now {
             return false;
         }

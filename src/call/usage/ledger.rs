@@ -28,7 +28,7 @@ const MAX_ROWS_PER_TENANT_AND_DAY: u32 = 1000;
 const MAX_ROWS_WITHOUT_KEY: u32 = 50;
 /// For one day, and for all the days that have not been saved.
 const MAX_ROWS: usize = 200_000;
-/// A day has rows for this many times `identity.max_tenants` names, since tenants come and go.
+/// A day's rows may name this many times `identity.max_tenants` unlisted tenants, since idle ones are evicted for others.
 const TENANT_TURNOVER: usize = 4;
 const MAX_MODEL_LABELS_PER_TENANT: usize = 32;
 

@@ -50,7 +50,7 @@ impl Validator<'_> {
             if count > MAX_RATES {
                 self.reject(&path, format!("may have at most {MAX_RATES} limits"));
             }
-            if has_repeat && self.is_resolved(&path) {
+            if has_repeat && self.root.is_resolved(&path) {
                 self.reject(&path, "has two limits for the same period; keep the lower");
             }
         }
@@ -105,7 +105,7 @@ impl Validator<'_> {
     }
 
     pub(super) fn are_models_resolved(&self) -> bool {
-        self.settings.pools.keys().all(|pool| self.is_resolved(&["pools", pool, "models"]))
+        self.settings.pools.keys().all(|pool| self.root.is_resolved(&["pools", pool, "models"]))
     }
 }
 

@@ -12,7 +12,7 @@ impl Validator<'_> {
         if !self.settings.jwt.is_empty() && self.settings.tenants.is_none() {
             self.reject(&["jwt"], "needs `tenants` with `subjects`; without any, anyone may call");
         }
-        for (position, issuer) in self.settings.jwt.iter().enumerate().filter(|_| self.is_resolved(&["jwt"])) {
+        for (position, issuer) in self.settings.jwt.iter().enumerate().filter(|_| self.root.is_resolved(&["jwt"])) {
             if let Err(problem) = check_issuer(issuer) {
                 self.reject_item("jwt", position, problem);
             }
@@ -25,11 +25,11 @@ impl Validator<'_> {
         for (name, tenant) in self.settings.listed_tenants() {
             let path = ["tenants", name, "subjects"];
             for subject in tenant.subjects.iter().flatten() {
-                if self.settings.jwt.is_empty() && !has_certificates && self.is_resolved(&path) {
+                if self.settings.jwt.is_empty() && !has_certificates && self.root.is_resolved(&path) {
                     self.reject(&path, "needs `jwt`, or `server.tls.client_ca`, to learn callers' subjects from");
                 }
                 if let Some(owner) = owners.insert(subject.as_str(), name).filter(|owner| *owner != name)
-                    && self.is_resolved(&path)
+                    && self.root.is_resolved(&path)
                 {
                     self.reject(&path, format!("tenant `{owner}` has `{}` too", subject.as_str()));
                 }

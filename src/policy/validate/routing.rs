@@ -19,7 +19,7 @@ impl Validator<'_> {
     pub(super) fn routes(&self) {
         let models_resolved = self.are_models_resolved();
         for (position, route) in
-            self.settings.routes.iter().enumerate().filter(|_| models_resolved && self.is_resolved(&["routes"]))
+            self.settings.routes.iter().enumerate().filter(|_| models_resolved && self.root.is_resolved(&["routes"]))
         {
             if let Err(problem) = self.route(route) {
                 self.reject_item("routes", position, problem);

@@ -7,10 +7,8 @@ use crate::policy::{
 };
 
 pub fn contradictions(settings: &Settings, root: &YamlNode) -> Vec<String> {
-    let is_unresolved =
-        |path: &[&str]| root.get(path).is_some_and(|it| it.any(&|it| matches!(it, YamlValue::Unresolved)));
     let mut warnings = Vec::new();
-    for (name, pool) in settings.pools.iter().filter(|(name, _)| !is_unresolved(&["pools", name, "timeouts"])) {
+    for (name, pool) in settings.pools.iter().filter(|(name, _)| root.is_resolved(&["pools", name, "timeouts"])) {
         let written = |keys: &[&str]| {
             let node = root.get(&[&["pools", name], keys].concat());
             node.is_some_and(|node| matches!(node.value, YamlValue::Text(_))).then(|| keys.join("."))
@@ -45,7 +43,7 @@ pub fn contradictions(settings: &Settings, root: &YamlNode) -> Vec<String> {
         for (key, part) in [("ttft", ttft), ("itl", itl)] {
             if part.zip(total).is_some_and(|(part, total)| part.0 > total.0)
                 && root.get(&path).is_some()
-                && !is_unresolved(&path)
+                && root.is_resolved(&path)
             {
                 warnings.push(format!("{}: `{key}` is above `total`, which includes it", path.join(".")));
             }

@@ -9,10 +9,10 @@ use crate::{
     telemetry::finished::{Finished, RequestEnd, SloResult},
 };
 
-/// A request that ends unanswered sooner than this says nothing about its backend.
-const MIN_TELLING_SILENCE: Duration = Duration::from_millis(500);
-/// A caller that leaves in the middle of an answer has had enough, unless it has had no token for this long.
-const MIN_TELLING_GAP: Duration = Duration::from_secs(2);
+/// A request that times out, or is abandoned before any answer, has stalled if it made no progress for this long.
+const MIN_STALL: Duration = Duration::from_millis(500);
+/// The same for a caller that leaves in the middle of a stream. It is longer, since callers also cancel healthy streams.
+const MIN_STALL_MID_STREAM: Duration = Duration::from_secs(2);
 
 #[derive(Clone, Default)]
 pub struct TrafficCounts {
@@ -58,9 +58,9 @@ pub fn was_retried(finished: &Finished<'_>) -> bool {
 /// Whether a request timed out, or its caller left, while it made no progress.
 pub fn has_stalled(finished: &Finished<'_>) -> bool {
     let enough = match &finished.ending {
-        RequestEnd::Failed(failure) if failure.status == StatusCode::GATEWAY_TIMEOUT => MIN_TELLING_SILENCE,
-        RequestEnd::ClientGone if finished.is_abandoned() => MIN_TELLING_SILENCE,
-        RequestEnd::ClientGone if finished.record.last_token.is_some() => MIN_TELLING_GAP,
+        RequestEnd::Failed(failure) if failure.status == StatusCode::GATEWAY_TIMEOUT => MIN_STALL,
+        RequestEnd::ClientGone if finished.is_abandoned() => MIN_STALL,
+        RequestEnd::ClientGone if finished.record.last_token.is_some() => MIN_STALL_MID_STREAM,
         _ => return false,
     };
     finished.silence().is_some_and(|time| time >= enough)
@@ -68,8 +68,9 @@ pub fn has_stalled(finished: &Finished<'_>) -> bool {
 
 /// Whether a request failed with a status of 500 or more, or with an engine's own error.
 pub fn is_server_failure(finished: &Finished<'_>) -> bool {
-    let is_engines = || finished.record.attempts.last().is_some_and(|it| it.dispatch.is_some() && it.failure.is_some());
-    finished.failure().is_some_and(|failure| failure.status.is_server_error() || is_engines())
+    let is_engine_error =
+        || finished.record.attempts.last().is_some_and(|it| it.dispatch.is_some() && it.failure.is_some());
+    finished.failure().is_some_and(|failure| failure.status.is_server_error() || is_engine_error())
 }
 
 pub fn was_resumed(finished: &Finished<'_>) -> bool {
