@@ -23,13 +23,16 @@ mod limits;
 mod load;
 mod money;
 mod pattern;
+mod pool;
 mod prefill;
 mod provider;
 mod recovery;
 mod routes;
 mod schema;
 mod server;
+mod slo;
 mod store;
+mod telemetry;
 pub mod text_value;
 pub mod tls;
 pub mod units;
@@ -46,7 +49,7 @@ use std::{
 };
 
 pub use self::{
-    address::{Collector, Endpoint, Listen, Origin},
+    address::{Collector, Endpoint, Listen},
     batches::{BatchesConfig, WebhookConfig},
     cache::*,
     calendar::{CalendarPeriod, CalendarUnit},
@@ -62,13 +65,16 @@ pub use self::{
     limits::{BucketConfig, CostLimit, LimitsConfig, Reserve},
     money::{Money, Price},
     pattern::Pattern,
+    pool::*,
     prefill::{HandoffProtocol, MinTokens, PrefillConfig},
     provider::{ProviderApi, ProviderConfig},
     recovery::*,
     routes::{NamedPool, RouteConditions, RouteConfig},
-    schema::*,
-    server::{CorsConfig, KeepAliveInterval},
+    schema::Settings,
+    server::{CorsConfig, ReadyCondition, ServerConfig},
+    slo::Slo,
     store::{OnFailure, SharedFeature, StoreConfig},
+    telemetry::{RecordConfig, TelemetryConfig},
     values::{Concurrency, Credential, OtlpProtocol, Ranks, SessionAdmission},
 };
 use self::{

@@ -27,7 +27,9 @@ use crate::{
 /// With the time that a write takes, this is the most that a crash loses.
 const SAVE_INTERVAL: Duration = Duration::from_millis(500);
 /// Short, since callers that name their own tenants can leave an expired balance in the folder for each name.
-const PRUNE_INTERVAL: Duration = Duration::from_secs(10);
+const BALANCE_PRUNE_INTERVAL: Duration = Duration::from_secs(10);
+/// Long, since usage expires by the day, and the ledger is scanned under the lock that requests take.
+const USAGE_PRUNE_INTERVAL: Duration = Duration::from_hours(1);
 /// The pause between rounds of reading the fleet's spending, and between two accounts.
 const MIRROR_INTERVAL: Duration = Duration::from_secs(1);
 const MIRROR_PAUSE: Duration = Duration::from_millis(50);
@@ -180,15 +182,22 @@ impl Accounting {
         *known = problem;
     }
 
-    /// Forgets what has expired.
-    async fn prune(&self, current: &Snapshot) {
+    /// Deletes expired balances. If that fails, so does the next write, which is reported.
+    async fn prune_balances(&self) {
+        if let Some(folder) = self.folder.clone() {
+            let now = clock::now();
+            drop(blocking(move || folder.prune_balances(now)).await);
+        }
+    }
+
+    /// Forgets the usage of days that are past their retention.
+    async fn prune_usage(&self, current: &Snapshot) {
         let is_saved = self.folder.is_some() || current.store_for(SharedFeature::Usage).is_some();
-        let now = clock::now();
-        let first_day = days_before(day_of(now), if is_saved { RETENTION_DAYS } else { MEMORY_RETENTION_DAYS });
+        let first_day =
+            days_before(day_of(clock::now()), if is_saved { RETENTION_DAYS } else { MEMORY_RETENTION_DAYS });
         self.ledger.forget_before(first_day);
         if let Some(folder) = self.folder.clone() {
-            // If this fails, so does the next write, which is reported.
-            drop(blocking(move || folder.prune(now, first_day)).await);
+            drop(blocking(move || folder.prune_usage(first_day)).await);
         }
     }
 }
@@ -202,7 +211,8 @@ impl App {
             self.repeat(SAVE_INTERVAL, |current| async move { accounting.save_to_folder(&current).await }),
             self.repeat(SAVE_INTERVAL, |current| async move { accounting.save_to_any_store(&current).await }),
             self.repeat(MIRROR_INTERVAL, mirror_costs),
-            self.repeat(PRUNE_INTERVAL, |current| async move { accounting.prune(&current).await }),
+            self.repeat(BALANCE_PRUNE_INTERVAL, |_| accounting.prune_balances()),
+            self.repeat(USAGE_PRUNE_INTERVAL, |current| async move { accounting.prune_usage(&current).await }),
         );
     }
 

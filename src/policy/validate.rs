@@ -14,8 +14,9 @@ use super::{
     callers::TenantConfig,
     error::ConfigError,
     pattern::Pattern,
+    pool::{Engine, PoolConfig, Routing},
     prefill::{HandoffProtocol, PrefillConfig},
-    schema::{Engine, PoolConfig, Routing, Settings},
+    schema::Settings,
     yaml::YamlNode,
 };
 

@@ -120,11 +120,14 @@ impl DataFolder {
         database.prepare_cached("SELECT * FROM usage WHERE day = ?")?.query_map([day.to_string()], entry)?.collect()
     }
 
-    /// Deletes the balances that have expired by `now`, and the usage from before `first_day`.
-    pub fn prune(&self, now: Timestamp, first_day: Date) -> rusqlite::Result<()> {
-        let database = self.database.lock();
-        database.execute("DELETE FROM balances WHERE expires < ?", [now.as_second()])?;
-        database.execute("DELETE FROM usage WHERE day < ?", [first_day.to_string()]).map(drop)
+    /// Deletes the balances that have expired by `now`.
+    pub fn prune_balances(&self, now: Timestamp) -> rusqlite::Result<()> {
+        self.database.lock().execute("DELETE FROM balances WHERE expires < ?", [now.as_second()]).map(drop)
+    }
+
+    /// Deletes the usage from before `first_day`.
+    pub fn prune_usage(&self, first_day: Date) -> rusqlite::Result<()> {
+        self.database.lock().execute("DELETE FROM usage WHERE day < ?", [first_day.to_string()]).map(drop)
     }
 }
 
