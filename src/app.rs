@@ -8,7 +8,6 @@ mod reload;
 mod supervisor;
 
 use std::{
-    hash::{BuildHasher, RandomState},
     io::Write,
     sync::{
         Arc,
@@ -42,6 +41,7 @@ use crate::{
     },
     policy::{Policy, ReadyCondition, Settings, SharedFeature},
     protocol::headers,
+    runtime::random,
     store::SharedStore,
     telemetry::Telemetry,
     upstream::net::Network,
@@ -145,7 +145,7 @@ impl App {
             jobs,
             drain,
             supervisor: Supervisor::default(),
-            via: headers::value(format!("1.1 sluicegate-{:016x}", RandomState::new().hash_one(0))),
+            via: headers::value(format!("1.1 sluicegate-{:016x}", random::u64())),
             network,
         })
     }

@@ -9,6 +9,7 @@
 mod app;
 mod balance;
 mod call;
+// Public only for the binary, and not stable.
 #[doc(hidden)]
 pub mod cli;
 mod lab;

@@ -25,6 +25,9 @@ use crate::policy::{
     yaml::{YamlNode, YamlValue},
 };
 
+/// The largest file of inputs, samples or measurements.
+pub const MAX_FILE_MIB: usize = 16;
+
 /// Merges planner inputs from several sources. A later value overrides an earlier one, and any overrides a measurement.
 #[derive(Default)]
 pub struct PlanBuilder {
@@ -45,7 +48,8 @@ impl PlanBuilder {
 
     /// Sets the inputs in a YAML file. Its keys may use hyphens, as the flags do, or underscores.
     pub fn read(&mut self, path: &Path) -> Result<(), String> {
-        let text = read_text(path, 16).map_err(|problem| format!("cannot read {}: {problem}", path.display()))?;
+        let text =
+            read_text(path, MAX_FILE_MIB).map_err(|problem| format!("cannot read {}: {problem}", path.display()))?;
         let read = yaml::parse(&text).and_then(|mut root| {
             normalize(&mut root);
             decode::<PlanInputs>(&root).map(|_| root)

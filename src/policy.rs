@@ -1,8 +1,8 @@
 //! The policy: immutable configuration, read from YAML and validated in full before anything uses it.
 //!
-//! The stages are: text → `yaml` tree → command-line overrides → `expand` variables → `decode` into the types of
-//! `schema` → `validate` across keys → `load` TLS files. The tree keeps line numbers, so that every stage can say where
-//! an error is.
+//! The stages are: text → `yaml` tree → command-line overrides → `expand` variables → `include` other files → `decode` into
+//! the types of `schema` → `validate` across keys → `load` the files that keys name. The tree keeps line numbers, so that
+//! every stage can say where an error is.
 
 mod address;
 mod batches;
@@ -15,6 +15,7 @@ mod discover;
 mod error;
 mod error_recovery;
 mod expand;
+mod failure_handling;
 mod files;
 mod include;
 mod jwt;
@@ -26,7 +27,6 @@ mod pattern;
 mod pool;
 mod prefill;
 mod provider;
-mod recovery;
 mod routes;
 mod schema;
 mod server;
@@ -59,6 +59,7 @@ pub use self::{
     discover::{DiscoveryConfig, KubernetesService},
     error::PolicyError,
     expand::OnMissing,
+    failure_handling::*,
     files::{WatchedFiles, read_text},
     jwt::{JwtConfig, KeySet},
     key::{ApiKey, Expiry},
@@ -68,7 +69,6 @@ pub use self::{
     pool::*,
     prefill::{HandoffProtocol, MinTokens, PrefillConfig},
     provider::{ProviderApi, ProviderConfig},
-    recovery::*,
     routes::{NamedPool, RouteConditions, RouteConfig},
     schema::Settings,
     server::{CorsConfig, ReadyCondition, ServerConfig},
@@ -118,10 +118,8 @@ impl PolicySource {
         *files = WatchedFiles::default();
         let text = files.read(path).map_err(|problem| vec![ConfigError::new(format!("cannot be read: {problem}"))]);
         let mut includes = Includes::default();
-        text.and_then(|text| {
-            parse(&text, path.parent().unwrap_or(Path::new("")), flags, missing, (files, &mut includes))
-        })
-        .map_err(|error| includes.locate(Some(path), error))
+        text.and_then(|text| parse(&text, path.parent().unwrap_or(Path::new("")), flags, missing, files, &mut includes))
+            .map_err(|error| includes.locate(Some(path), error))
     }
 }
 
@@ -152,7 +150,7 @@ impl Policy {
     pub(crate) fn from_text(text: &str, flags: &CliOverrides) -> Result<Self, PolicyError> {
         let mut includes = Includes::default();
         let settings =
-            parse(text, Path::new(""), flags, OnMissing::Reject, (&mut WatchedFiles::default(), &mut includes));
+            parse(text, Path::new(""), flags, OnMissing::Reject, &mut WatchedFiles::default(), &mut includes);
         Ok(Self { settings: settings.map_err(|error| includes.locate(None, error))?, source: None })
     }
 }
@@ -171,13 +169,14 @@ fn parse(
     folder: &Path,
     flags: &CliOverrides,
     missing: OnMissing,
-    (files, includes): (&mut WatchedFiles, &mut Includes),
+    files: &mut WatchedFiles,
+    includes: &mut Includes,
 ) -> Result<Arc<Settings>, Vec<ConfigError>> {
     let mut root = yaml::parse(text).map_err(|error| vec![error])?;
     apply_overrides(flags, &mut root).map_err(|error| vec![error])?;
     let mut mistakes = ErrorCollector::default();
     mistakes.add_replaced(expand::expand(&mut root, folder, missing, files));
-    if let Err(error) = includes.merge_into(&mut root, folder, missing, (files, &mut mistakes)) {
+    if let Err(error) = includes.merge_into(&mut root, folder, missing, files, &mut mistakes) {
         // Without that file, whatever refers to its pools and tenants would look wrong too.
         mistakes.add(vec![error]);
         return mistakes.into_result(None);

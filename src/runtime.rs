@@ -5,4 +5,5 @@ pub mod clock;
 pub mod descriptors;
 pub mod executor;
 pub mod hash;
+pub mod random;
 pub mod timer;

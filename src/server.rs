@@ -10,7 +10,7 @@ mod metrics;
 mod status;
 mod workers;
 
-use std::{io, net::SocketAddr, sync::Arc, time::Duration};
+use std::{fmt, io, net::SocketAddr, sync::Arc, time::Duration};
 
 use futures_util::FutureExt;
 use tokio::{sync::Notify, time::timeout};
@@ -46,6 +46,15 @@ pub struct Gateway {
     app: Arc<App>,
     listener: Listener,
     admin: Listener,
+}
+
+impl fmt::Debug for Gateway {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.debug_struct("Gateway")
+            .field("address", &self.address())
+            .field("admin_address", &self.admin_address())
+            .finish_non_exhaustive()
+    }
 }
 
 impl Gateway {

@@ -29,7 +29,7 @@ pub use self::{
     budgets::{ConcurrencyLease, SharedBucket},
     claims::{ClaimResult, SharedClaim},
     client::{StoreClient, StoreStatus},
-    data_folder::{DataFolder, JobKind, JobRecord, PendingWebhook},
+    data_folder::{DataFolder, JobKind, JobQuery, JobRecord, PendingWebhook},
     debit::Debit,
     usage::UsageBatch,
 };
@@ -37,6 +37,7 @@ use crate::{
     call::error::{Code, Error},
     policy,
     policy::{Money, OnFailure, SharedFeature},
+    runtime::random,
     upstream::net::Network,
 };
 
@@ -200,6 +201,5 @@ fn spawn_cleanup(work: impl Future<Output = ()> + Send + 'static) {
 
 /// A random 128-bit id, which identifies the holder of a lease or claim among all gateways.
 fn unique_id() -> String {
-    use std::hash::{BuildHasher, RandomState};
-    format!("{:016x}{:016x}", RandomState::new().hash_one(0), fastrand::u64(..))
+    format!("{:016x}{:016x}", random::u64(), random::u64())
 }

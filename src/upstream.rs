@@ -1,5 +1,4 @@
-//! Everything that talks to engines: the bottom of the stack, connections, health checks, metrics scraping and
-//! discovery.
+//! Outgoing connections: the bottom of the stack, engines' health checks and metrics, discovery, and JWT issuers' keys.
 
 mod detect;
 pub mod discovery;

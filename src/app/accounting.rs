@@ -47,8 +47,14 @@ pub struct Accounting {
     unwritten: tokio::sync::Mutex<HashSet<String>>,
     /// It is locked while the store is written.
     unsent: tokio::sync::Mutex<UsageBatch>,
-    /// Why the last write failed, to the folder and to the store.
-    problems: Mutex<[Option<String>; 2]>,
+    problems: Mutex<SaveProblems>,
+}
+
+/// Why the last write failed, if it did.
+#[derive(Clone, Default)]
+struct SaveProblems {
+    of_folder: Option<String>,
+    of_store: Option<String>,
 }
 
 /// The `usage` member of `/status`.
@@ -73,7 +79,7 @@ impl Accounting {
 
     /// `None` unless usage is counted.
     pub fn status(&self, current: &Snapshot) -> Option<UsageStatus> {
-        let [of_folder, of_store] = self.problems.lock().clone();
+        let SaveProblems { of_folder, of_store } = self.problems.lock().clone();
         let (kept_in, problem) = match (current.store_for(SharedFeature::Usage), &self.folder) {
             (Some(_), _) => ("store", of_folder.or(of_store)),
             (None, Some(_)) => ("data_dir", of_folder),
@@ -139,7 +145,7 @@ impl Accounting {
         let send = async { self.unsent.lock().await.send(store, || self.ledger.take()).await };
         let result =
             timeout(STORE_TIMEOUT, send).await.ok().and_then(Result::ok).ok_or_else(|| STORE_PROBLEM.to_owned());
-        self.problems.lock()[1] = result.clone().err();
+        self.problems.lock().of_store = result.clone().err();
         result
     }
 
@@ -175,7 +181,7 @@ impl Accounting {
         if result.is_ok() {
             unwritten.clear();
         }
-        let (problem, known) = (result.err(), &mut self.problems.lock()[0]);
+        let (problem, known) = (result.err(), &mut self.problems.lock().of_folder);
         if let Some(problem) = problem.as_ref().filter(|_| problem != *known) {
             tracing::error!(problem, "budgets and usage are kept in memory until they can be saved");
         }
@@ -230,8 +236,11 @@ impl App {
 /// called only others.
 async fn mirror_costs(current: Arc<Snapshot>) {
     let Some(store) = current.store_for(SharedFeature::Budgets) else { return };
-    for account in
-        current.tenants.accounts().into_iter().flat_map(|account| account.scopes().1.into_iter().chain([account]))
+    for account in current
+        .tenants
+        .accounts()
+        .into_iter()
+        .flat_map(|account| account.scoped_accounts().into_iter().chain([account]))
     {
         if let Some(limits) = account.limits().filter(|limits| !limits.cost.is_empty()) {
             // What this gateway has yet to tell the store would be overwritten.

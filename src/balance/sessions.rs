@@ -4,9 +4,9 @@
 //! spends its time prefilling them again. This is thrashing, and the cure is the one that operating systems use: let in
 //! only as many as fit, and hold the rest.
 //!
-//! What is held is a cache miss, since only a miss evicts much, or a resident that must make way for one.
-//! Every size here is a share of an engine's capacity, and
-//! every time is a multiple of its *fill time*, which is how long it would take to prefill all of that capacity.
+//! Two kinds of request are held: a cache miss, since only a miss evicts much, and the next turn of a resident that has
+//! yielded its room to a held session. Every size here is a share of an engine's capacity, and every time is
+//! a multiple of its *fill time*, which is how long it would take to prefill all of that capacity.
 //!
 //! - [`SessionTable`] recognises a conversation by its prefix, and remembers its place in line.
 //! - [`WorkingSet`] mirrors one engine's LRU cache, and says how much room it has.

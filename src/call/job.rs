@@ -36,17 +36,22 @@ pub struct JobTicket {
     pub origin: Arc<JobOrigin>,
     /// A line of a batch, which takes only the capacity that other requests leave.
     pub is_batch_line: bool,
-    /// Its place among the job's requests that have not reached an engine. Giving that up lets the next one start.
-    waiting: Mutex<Option<OwnedSemaphorePermit>>,
+    /// Counts it among the job's requests that have not reached an engine. Dropping it lets the next one start.
+    window_permit: Mutex<Option<OwnedSemaphorePermit>>,
 }
 
 impl JobTicket {
-    pub fn new(job_id: Arc<str>, origin: Arc<JobOrigin>, is_batch_line: bool, waiting: OwnedSemaphorePermit) -> Self {
-        Self { job_id, origin, is_batch_line, waiting: Mutex::new(Some(waiting)) }
+    pub fn new(
+        job_id: Arc<str>,
+        origin: Arc<JobOrigin>,
+        is_batch_line: bool,
+        window_permit: OwnedSemaphorePermit,
+    ) -> Self {
+        Self { job_id, origin, is_batch_line, window_permit: Mutex::new(Some(window_permit)) }
     }
 
     /// `None` once the request has reached an engine.
-    pub fn take_place(&self) -> Option<OwnedSemaphorePermit> {
-        self.waiting.lock().take()
+    pub fn take_window_permit(&self) -> Option<OwnedSemaphorePermit> {
+        self.window_permit.lock().take()
     }
 }

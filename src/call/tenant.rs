@@ -4,6 +4,7 @@ mod account;
 mod balance;
 mod budgets;
 mod estimator;
+pub mod headroom;
 pub mod ratelimit_headers;
 mod request_bucket;
 mod token_bucket;

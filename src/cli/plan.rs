@@ -11,7 +11,7 @@ use tokio::time::timeout;
 
 use super::{CommandResult, print};
 use crate::{
-    planner::{InputField, PlanBuilder, measurements::Measurements},
+    planner::{InputField, MAX_FILE_MIB, PlanBuilder, measurements::Measurements},
     policy::{Endpoint, read_text},
     stats::output::{OutputFormat, Render},
     upstream::{net, net::Tcp},
@@ -85,7 +85,8 @@ pub async fn run(args: PlanArgs) -> CommandResult {
         if name == "samples" && Path::new(value).exists() {
             builder.set(
                 name,
-                &read_text(Path::new(value), 16).map_err(|problem| format!("cannot read {value}: {problem}"))?,
+                &read_text(Path::new(value), MAX_FILE_MIB)
+                    .map_err(|problem| format!("cannot read {value}: {problem}"))?,
             );
         } else {
             builder.set(name, value);
@@ -115,7 +116,7 @@ async fn load_measurements(source: &str, pool: Option<&str>) -> Result<Measureme
             .then(|| response.into_body().to_vec())
             .ok_or("this is not a gateway's admin port")?
     } else {
-        read_text(Path::new(source), 16)?.into_bytes()
+        read_text(Path::new(source), MAX_FILE_MIB)?.into_bytes()
     };
     let parsed: MeasuredJson =
         serde_json::from_slice(&json).map_err(|error| format!("not the JSON output of `bench`: {error}"))?;

@@ -54,17 +54,16 @@ impl Dispatch {
         }
         let mut lease =
             pool.acquire(PickRequest::of(call), || call.timeline.attempt(|attempt| attempt.was_held = true)).await?;
-        drop(call.caller.job.as_ref().and_then(|job| job.take_place()));
+        drop(call.caller.job.as_ref().and_then(|job| job.take_window_permit()));
         if let Some(warmup) = lease.grant.prediction.warmup_chunks.and_then(|chunks| warmup_request(call, chunks)) {
             pool.store_warmup_request(warmup);
         }
         let (backend, classifier) = (lease.grant.backend.id, FailureClassifier::new(call, &lease));
-        let attempt = attempt::begin(call, &lease);
         let prefill = call.target.pool.prefill.as_ref().filter(|_| call.route.generates());
         let mut result = if let Some((config, engines)) =
             prefill.and_then(|config| Some((config, self.pools.prefill_of(&pool.name)?)))
         {
-            match Box::pin(Handoff::new(config, engines, attempt, next).serve(&mut lease)).await {
+            match Box::pin(Handoff::new(config, engines, attempt::begin(call, &lease), next).serve(&mut lease)).await {
                 Ok(reply) => Ok(reply),
                 Err(LegError::Decode(error)) => Err(error),
                 Err(LegError::Prefill(error)) => {
@@ -73,8 +72,8 @@ impl Dispatch {
                 }
             }
         } else {
-            attempt::record_sent(call, &attempt.backend, lease.grant.sent_at());
-            attempt::send(attempt, &lease, next).await
+            attempt::record_sent(call, &lease.grant.backend, lease.grant.sent_at());
+            attempt::send(attempt::begin(call, &lease), &lease, next).await
         };
         if lease.grant.backend.provider.is_some() {
             provider::observe(&lease, &mut result);

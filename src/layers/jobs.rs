@@ -42,6 +42,7 @@ use crate::{
         tenant::Caller,
     },
     policy::{BatchesConfig, Settings},
+    protocol::headers,
     runtime::clock,
     store::{DataFolder, JobKind, JobRecord},
 };
@@ -120,7 +121,7 @@ impl Jobs {
     fn new_record(&self, kind: JobKind, caller: &Caller, sent: &http::HeaderMap) -> JobRecord {
         let policy = self.policy.lock().clone();
         let is_routed_by = |name: &http::HeaderName| {
-            name == "x-sluicegate-session"
+            name == headers::SESSION
                 || policy
                     .routes
                     .iter()

@@ -17,7 +17,7 @@ use tokio::time::{Instant, timeout_at};
 
 use crate::{
     call::{
-        Decoded, Handler, ReplyFuture,
+        Decoded, Handler, ReplyFuture, Request,
         error::{Code, Error},
         reply::{BodySource, BodyStep, KeepAliveTimer, Outcome, Progress, Reply, ReplyBody, StreamFailure},
     },
@@ -40,22 +40,17 @@ impl Middleware<Decoded> for KeepAlive {
     async fn call(&self, decoded: Decoded, next: &impl Handler<Decoded>) -> Result<Reply, Error> {
         let request = &decoded.request;
         // A gateway in front of this one does it, and needs the true status in order to retry. So does a job.
-        match self.interval.filter(|_| {
-            request.scan.stream
-                && request.route.generates()
-                && !request.is_from_gateway()
-                && request.caller.job.is_none()
-        }) {
-            Some(interval) => {
-                let form = StreamForm {
-                    route: request.route,
-                    dialect: Dialect::of(request.uri.path()),
-                    omits_usage: request.scan.omits_usage(),
-                };
-                let started = request.started;
-                Box::pin(keep_alive(next.handle_owned(decoded), form, interval, started)).await
-            }
-            None => next.handle(decoded).await,
+        let is_wanted = request.scan.stream
+            && request.route.generates()
+            && !request.is_from_gateway()
+            && request.caller.job.is_none();
+        let stream =
+            self.interval.filter(|_| is_wanted).map(|interval| (StreamForm::of(request), interval, request.started));
+        // Always boxed: awaiting `next.handle` in one branch would add its size to this future, even for streams.
+        let pending = next.handle_owned(decoded);
+        match stream {
+            Some((form, interval, started)) => Box::pin(keep_alive(pending, form, interval, started)).await,
+            None => pending.await,
         }
     }
 }
@@ -66,6 +61,12 @@ struct StreamForm {
     route: Route,
     dialect: Dialect,
     omits_usage: bool,
+}
+
+impl StreamForm {
+    fn of(request: &Request) -> Self {
+        Self { route: request.route, dialect: Dialect::of(request.uri.path()), omits_usage: request.scan.omits_usage() }
+    }
 }
 
 async fn keep_alive(

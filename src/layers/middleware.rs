@@ -1,8 +1,8 @@
 //! The one adapter between a layer's logic and tower.
 //!
 //! A layer is written as an `async fn`. [`Middleware::layer`] makes it a [`tower::Layer`], and what that builds is both a
-//! [`tower::Service`] and a [`Handler`]. A layer calls the next as a `Handler`, so the whole stack is one future, which
-//! is boxed once, where it is entered as a `Service`.
+//! [`tower::Service`] and a [`Handler`]. A layer calls the next as a `Handler`, so the layers nest in one future with
+//! no box between them. It is boxed where it is entered as a `Service`, and where a layer must own the rest of it.
 
 use std::{
     marker::PhantomData,

@@ -30,7 +30,8 @@ impl Includes {
         root: &mut YamlNode,
         folder: &Path,
         missing: OnMissing,
-        (files, mistakes): (&mut WatchedFiles, &mut ErrorCollector),
+        files: &mut WatchedFiles,
+        mistakes: &mut ErrorCollector,
     ) -> Result<(), ConfigError> {
         let patterns: Vec<_> = root.get(&["include"]).map(YamlNode::items).unwrap_or_default().to_vec();
         let mut has_empty_pattern = false;

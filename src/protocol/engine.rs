@@ -30,6 +30,8 @@ pub struct EngineProfile {
     pub usage: UsageProfile,
     /// Its health check generates a token. So one that passes shows progress, and costs a prefill.
     pub health_generates: bool,
+    /// It sends a chat's or a completion's first event only when prefill is over.
+    pub opens_stream_after_prefill: bool,
     /// See [`is_control_header`]. A name that ends in `-` is a prefix.
     control_headers: &'static [&'static str],
 }
@@ -113,6 +115,18 @@ pub enum TokenizerApi {
     LlamaCpp,
 }
 
+impl TokenizerApi {
+    /// Whether it takes `messages`, so that the chat template can be checked.
+    pub fn applies_chat_template(self) -> bool {
+        self == Self::Vllm
+    }
+
+    /// Whether its engine streams `text` as one event for each token. llama.cpp joins tokens only to complete a character.
+    pub fn streams_token_by_token(self, text: &str) -> bool {
+        self == Self::LlamaCpp && text.is_ascii()
+    }
+}
+
 /// How an engine reports token counts.
 pub struct UsageProfile {
     /// The most that it is known to accept in `stream_options`. `None` if that has to be found out.
@@ -160,6 +174,7 @@ const VLLM: EngineProfile = EngineProfile {
     },
     usage: UsageProfile { accepts: Some(UsageRequest::Running), counts_one_choice: false },
     health_generates: false,
+    opens_stream_after_prefill: true,
     // The last four are those of llm-d's routing sidecar, which may stand in front of it.
     control_headers: &[
         "x-vllm-priority",
@@ -198,6 +213,7 @@ const SGLANG: EngineProfile = EngineProfile {
     },
     usage: UsageProfile { accepts: Some(UsageRequest::Running), counts_one_choice: false },
     health_generates: true,
+    opens_stream_after_prefill: true,
     // `x-body-compressed` would have it read a body that the gateway could not.
     control_headers: &["x-data-parallel-rank", "x-override-", "x-sgl-supernode-peer", "x-body-compressed"],
 };
@@ -230,6 +246,7 @@ const LLAMA_CPP: EngineProfile = EngineProfile {
     },
     usage: UsageProfile { accepts: Some(UsageRequest::Final), counts_one_choice: true },
     health_generates: false,
+    opens_stream_after_prefill: false,
     control_headers: &[],
 };
 
@@ -251,6 +268,7 @@ const GENERIC_OPENAI: EngineProfile = EngineProfile {
     },
     usage: UsageProfile { accepts: None, counts_one_choice: false },
     health_generates: false,
+    opens_stream_after_prefill: false,
     control_headers: &[],
 };
 

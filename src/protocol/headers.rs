@@ -26,6 +26,8 @@ pub const REQUEST_ID: HeaderName = HeaderName::from_static("x-request-id");
 pub const RESUMING: HeaderName = HeaderName::from_static("x-sluicegate-resuming");
 pub const RETRY_AFTER_MS: HeaderName = HeaderName::from_static("retry-after-ms");
 pub const SERVER_TIMING: HeaderName = HeaderName::from_static("server-timing");
+/// A `&str`, so that it can be used in a `match`.
+pub const SESSION: &str = "x-sluicegate-session";
 pub const SHOULD_RETRY: HeaderName = HeaderName::from_static("x-should-retry");
 pub const TENANT: HeaderName = HeaderName::from_static("x-tenant");
 pub const TIMEOUT: HeaderName = HeaderName::from_static("x-sluicegate-timeout");
@@ -104,7 +106,7 @@ pub fn list_items(value: &HeaderValue) -> impl Iterator<Item = &[u8]> {
 pub fn session(headers: &HeaderMap) -> Option<SessionName<'_>> {
     // One pass over the few names costs less than hashing each of these.
     let names = headers.iter().filter(|(_, value)| !value.is_empty()).filter_map(|(name, value)| match name.as_str() {
-        "x-sluicegate-session" => Some(SessionName::Explicit(value.as_bytes())),
+        SESSION => Some(SessionName::Explicit(value.as_bytes())),
         "x-claude-code-session-id" | "session-id" | "session_id" | "x-session-id" | "x-session-affinity" => {
             Some(SessionName::Agent(value.as_bytes()))
         }

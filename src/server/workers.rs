@@ -4,7 +4,6 @@
 //! one thread. The first also accepts, and hands new connections to the workers round robin.
 
 use std::{
-    hash::{BuildHasher, RandomState},
     io,
     pin::pin,
     sync::Arc,
@@ -14,7 +13,14 @@ use std::{
 use tokio::{net::TcpStream, sync::oneshot};
 
 use super::{acceptor::Acceptor, connection, handshake};
-use crate::{app::App, call::Peer, runtime::executor, server::listener::Listener, stack, upstream::net::Io};
+use crate::{
+    app::App,
+    call::Peer,
+    runtime::{executor, random},
+    server::listener::Listener,
+    stack,
+    upstream::net::Io,
+};
 
 /// Dropping this ends the threads, and with them every connection.
 pub struct Workers {
@@ -36,7 +42,7 @@ impl Workers {
             let (stop, stopped) = oneshot::channel();
             let thread = thread::Builder::new().name(format!("worker-{index}")).spawn(move || {
                 // Trace ids must differ between Pods, which the default seed does not promise.
-                fastrand::seed(RandomState::new().hash_one(index));
+                fastrand::seed(random::u64());
                 drop(runtime.block_on(stopped));
             })?;
             threads.push((stop, thread));

@@ -16,7 +16,7 @@ use jiff::{Timestamp, civil::Date};
 use parking_lot::Mutex;
 use rusqlite::{Connection as Database, OptionalExtension, Row, params};
 
-pub use self::jobs::{JobKind, JobRecord, PendingWebhook};
+pub use self::jobs::{JobKind, JobQuery, JobRecord, PendingWebhook};
 use crate::call::{
     tenant::SavedBalance,
     usage::{UsageKey, UsageTotals},

@@ -61,7 +61,7 @@ impl Metrics {
         )?;
         registry.register(Box::new(in_flight.clone()))?;
         let refused_connections =
-            IntCounter::new("sluicegate_connections_refused_total", "Connections for which there was no place.")?;
+            IntCounter::new("sluicegate_connections_refused_total", "Connections refused at the connection limit.")?;
         registry.register(Box::new(refused_connections.clone()))?;
         Ok(Self {
             in_flight,

@@ -1,4 +1,4 @@
-//! The sessions that are held for room in KV memory: who is let in next, and which residents must make way.
+//! The sessions that are held for room in KV memory: who is let in next, and which residents must yield.
 //!
 //! Held turns go by priority, then by how little memory their tenant has for its weight, and then by how long they have
 //! waited. Most room comes from residents that fall idle. For those that never do, there is rotation: a resident's next
@@ -139,7 +139,7 @@ impl<W> Scheduler<W> {
         Some(rooms.sum::<f64>() - self.held.claims().map(|(_, claim)| claim.tokens).sum::<f64>())
     }
 
-    /// Session admission for a request that has just arrived. A resident may have to give up its place.
+    /// Session admission for a request that has just arrived. A resident may have to yield.
     pub(super) fn admit_session(&mut self, request: &PickRequest, now: Instant) -> Admission {
         match self.backends.admit(request, self.is_anyone_held(), now) {
             Admission::Cached(positions, Some(residence)) if self.must_yield(request, residence, now) => {

@@ -35,7 +35,7 @@ const CONTINUED_SHARE: f64 = 0.75;
 pub struct Residence {
     pub owner: QueueClaim,
     pub since: Instant,
-    /// The session has given up its place to a held one. The engine frees it only when it has aged out.
+    /// The session has yielded its room to a held one. The engine frees it only when it has aged out.
     has_yielded: bool,
 }
 

@@ -18,10 +18,7 @@ use tokio::{
 };
 
 use super::Backend;
-use crate::{
-    policy::{Engine, TimeoutsConfig},
-    protocol::route::Route,
-};
+use crate::{policy::TimeoutsConfig, protocol::route::Route};
 
 /// Progress is recorded no more often than this, so that workers seldom write to the same memory.
 const RESOLUTION: Duration = Duration::from_millis(20);
@@ -117,9 +114,9 @@ impl Drop for SilenceWatch {
 
 impl Backend {
     /// Whether a stream's first event shows that its prefill is over, even if the tokens that follow are hidden. vLLM and
-    /// SGLang send the role chunk with the first step's output. They open a Responses stream before they have begun.
+    /// SGLang open a Responses stream before prefill starts.
     pub fn opens_stream_after_prefill(&self, route: Route) -> bool {
-        matches!(route, Route::Chat | Route::Completions) && matches!(self.engine(), Engine::Vllm | Engine::Sglang)
+        matches!(route, Route::Chat | Route::Completions) && self.profile().opens_stream_after_prefill
     }
 
     /// For how long the engine is known to have made no progress, counting from `since` at the earliest. `None` if progress

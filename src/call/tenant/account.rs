@@ -82,7 +82,12 @@ impl Account {
         self.has_limits.load(Relaxed).then(|| self.budgets.lock().limits.clone())
     }
 
-    /// The accounts under `models` and `pools`, in the order of [`LimitsConfig::scopes`], with the section that has them.
+    /// The accounts under `models` and `pools`.
+    pub fn scoped_accounts(&self) -> Vec<Arc<Self>> {
+        self.scopes.read().clone()
+    }
+
+    /// The limits, and the scoped accounts in the order of their [`scopes`](LimitsConfig::scopes).
     pub fn scopes(&self) -> (Arc<LimitsConfig>, Vec<Arc<Self>>) {
         let budgets = self.budgets.lock();
         (budgets.limits.clone(), self.scopes.read().clone())
@@ -152,7 +157,7 @@ impl Account {
     pub fn is_idle(&self, now: Instant) -> bool {
         self.in_flight() == 0
             && self.balance(now).lifetime().is_zero()
-            && self.scopes().1.iter().all(|it| it.is_idle(now))
+            && self.scoped_accounts().iter().all(|it| it.is_idle(now))
     }
 }
 

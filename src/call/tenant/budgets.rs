@@ -22,7 +22,7 @@ use crate::{
 /// What a request takes from an account, or spends of that. `None` leaves a kind of budget alone.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Amounts {
-    /// One request from `requests`, and a place under `concurrent`.
+    /// One request from `requests`, and a permit from `concurrent`.
     pub request: bool,
     pub tokens: Option<f64>,
     /// Zero is never refused.

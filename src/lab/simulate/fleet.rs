@@ -27,8 +27,9 @@ use crate::{
     protocol::reply::Usage,
 };
 
-/// A sidecar stops scraping engine metrics once it has nothing in flight, and no request has arrived for this long.
-const SCRAPE_IDLE_TIMEOUT: Duration = Duration::from_secs(15);
+/// A sidecar with nothing in flight stops asking for its scrape plan this long after its last request, so that the event
+/// loop ends. It must outlast the time for which an idle pool is still scraped.
+const STOP_POLLING_AFTER: Duration = Duration::from_secs(15);
 
 /// The result of one request. Times are in seconds from its arrival, and `None` if it was refused.
 #[derive(Debug, Clone, Copy, Default)]
@@ -314,7 +315,7 @@ impl SimulatedFleet {
                 );
             }
         }
-        if pool.last_arrival.take_if(|at| now - *at > SCRAPE_IDLE_TIMEOUT && backends.in_flight() == 0).is_none() {
+        if pool.last_arrival.take_if(|at| now - *at > STOP_POLLING_AFTER && backends.in_flight() == 0).is_none() {
             self.schedule(now + ScrapePlan::MIN_INTERVAL, FleetEvent::ReadGauges(index));
         }
         self.update(index, |_, _| {});

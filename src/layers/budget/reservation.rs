@@ -95,7 +95,7 @@ impl Reservation {
                 reply.body_mut().on_end(move |outcome| match outcome.progress.summary.usage.output {
                     Some(_) if !outcome.progress.summary.is_response_pending => self.settle(outcome),
                     _ => {
-                        // It is no longer in flight here, so it gives up its place under `concurrent`.
+                        // It is no longer in flight here, so it gives up its concurrency permit.
                         self.debits.iter_mut().for_each(|(debit, _)| debit.end_request());
                         background.keep(owner, outcome.progress.summary.id.clone(), self);
                     }

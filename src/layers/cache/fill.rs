@@ -51,7 +51,8 @@ impl CacheFill {
         caches: Arc<Caches>,
         call: &Call,
         key: CacheKey,
-        (epoch, lookup_time): (PurgeEpoch, Option<LookupTime>),
+        epoch: PurgeEpoch,
+        lookup_time: Option<LookupTime>,
         query: Option<SemanticQuery>,
         may_reuse: bool,
     ) -> Self {

@@ -124,7 +124,7 @@ impl Caches {
             self.flights.lead_private(dialect)
         };
         let result = self.record_result(&timeline, if may_reuse { CacheResult::Miss } else { CacheResult::Declined });
-        let fill = CacheFill::new(self.clone(), &call, key, (epoch, lookup_time), query, may_reuse);
+        let fill = CacheFill::new(self.clone(), &call, key, epoch, lookup_time, query, may_reuse);
         tokio::spawn(fill.run(flight, meter, next.handle_owned(call)));
         Ok((subscription.reply().await?, result))
     }

@@ -24,7 +24,7 @@ use crate::{
         headers,
         route::{self, Dialect, Route},
     },
-    store::JobKind,
+    store::{JobKind, JobQuery},
 };
 
 #[derive(Clone)]
@@ -96,11 +96,9 @@ async fn list(jobs: &Arc<Jobs>, owner: Owner, kind: JobKind, uri: &Uri) -> Resul
     };
     let (purpose, after) = (query.remove("purpose"), query.remove("after"));
     let page = jobs.storage.exclusively(move |storage| {
-        Ok(storage.folder.list_jobs(
-            (owner, kind, purpose.as_deref()),
-            (after.as_deref(), is_ascending, limit + 1),
-            now(),
-        )?)
+        Ok(storage
+            .folder
+            .list_jobs(&JobQuery { owner, kind, purpose, after, is_ascending, limit: limit + 1 }, now())?)
     });
     let mut data: Vec<_> = page.await?.into_iter().map(|record| batch::current(jobs, record)).collect();
     let has_more = data.len() > limit as usize;

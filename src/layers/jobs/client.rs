@@ -33,8 +33,8 @@ use crate::{
 /// How many of a lane's requests may be on their way to an engine. The pool picks among them for the one whose prefix a free
 /// backend has cached.
 const WINDOW: u32 = 64;
-/// A body takes one place in the window for each of these that it fills.
-const BYTES_PER_PLACE: usize = 64 << 10;
+/// A body takes one permit of the window for each of these that it fills.
+const BYTES_PER_PERMIT: usize = 64 << 10;
 /// A request whose engines keep dying under it is given up after this many rounds of the pool's own retries.
 const MAX_ROUNDS: u32 = 3;
 const MIN_PAUSE: Duration = Duration::from_millis(10);
@@ -46,8 +46,9 @@ const MAX_PAUSE: Duration = Duration::from_secs(10);
 #[derive(Clone)]
 pub struct JobClient {
     stack: Arc<dyn Fn(HttpRequest) -> ReplyFuture + Send + Sync>,
-    /// In KiB: for batches, and apart from that for responses.
-    memory: [Arc<Semaphore>; 2],
+    /// In KiB.
+    batch_memory: Arc<Semaphore>,
+    response_memory: Arc<Semaphore>,
     max_kibibytes: u32,
 }
 
@@ -74,11 +75,8 @@ impl JobClient {
     /// The requests of each kind of job take at most a quarter of `max_buffered`, which is `server.max_buffered`.
     pub fn new(stack: impl Fn(HttpRequest) -> ReplyFuture + Send + Sync + 'static, max_buffered: usize) -> Self {
         let max_kibibytes = u32::try_from(max_buffered >> 12).unwrap_or(u32::MAX).max(1);
-        Self {
-            stack: Arc::new(stack),
-            memory: [(); 2].map(|()| Arc::new(Semaphore::new(max_kibibytes as usize))),
-            max_kibibytes,
-        }
+        let memory = || Arc::new(Semaphore::new(max_kibibytes as usize));
+        Self { stack: Arc::new(stack), batch_memory: memory(), response_memory: memory(), max_kibibytes }
     }
 }
 
@@ -96,39 +94,37 @@ impl Lane {
         })
     }
 
-    /// Waits for a place among the requests that have not reached an engine.
-    pub async fn place_for(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
-        let places = u32::try_from(bytes / BYTES_PER_PLACE).unwrap_or(WINDOW).clamp(1, WINDOW / 2);
-        self.window.clone().acquire_many_owned(places).await.ok()
+    /// Waits for room in the window of requests that have not reached an engine.
+    pub async fn acquire_window(&self, bytes: usize) -> Option<OwnedSemaphorePermit> {
+        let permits = u32::try_from(bytes / BYTES_PER_PERMIT).unwrap_or(WINDOW).clamp(1, WINDOW / 2);
+        self.window.clone().acquire_many_owned(permits).await.ok()
     }
 
     /// Sends the body that `load` reads, which has about this many `bytes`, until the gateway stops refusing it. `None` if a
     /// drain came first. The body is not kept during a pause.
     pub async fn send<F: Future<Output = Result<Bytes, Error>>>(
         &self,
-        mut place: OwnedSemaphorePermit,
+        mut permit: OwnedSemaphorePermit,
         bytes: usize,
         load: impl Fn() -> F,
     ) -> Result<Option<Answered>, Error> {
         let (mut rounds, is_batch_line) = (0, self.job.kind == JobKind::Batch);
+        let budget = if is_batch_line { &self.client.batch_memory } else { &self.client.response_memory };
         loop {
             let kibibytes = u32::try_from(bytes.div_ceil(1024)).unwrap_or(u32::MAX).min(self.client.max_kibibytes);
-            let Some(Ok(memory)) = self
-                .unless_draining(self.client.memory[usize::from(!is_batch_line)].clone().acquire_many_owned(kibibytes))
-                .await
-            else {
+            let Some(Ok(memory)) = self.unless_draining(budget.clone().acquire_many_owned(kibibytes)).await else {
                 return Ok(None);
             };
 
-            let ticket = Arc::new(JobTicket::new(self.job.id.clone(), self.job.origin.clone(), is_batch_line, place));
+            let ticket = Arc::new(JobTicket::new(self.job.id.clone(), self.job.origin.clone(), is_batch_line, permit));
             let mut pending = (self.client.stack)(self.request(&ticket, load().await?)?);
             let reply = match self.unless_draining(&mut pending).await {
                 Some(reply) => reply?,
                 // A request that an engine is working on is left to finish.
-                None if ticket.take_place().is_none() => pending.await?,
+                None if ticket.take_window_permit().is_none() => pending.await?,
                 None => return Ok(None),
             };
-            let kept_place = ticket.take_place();
+            let kept_permit = ticket.take_window_permit();
             let Some(error) = reply.body().failure().filter(|error| is_worth_waiting(error, &mut rounds)).cloned()
             else {
                 self.job.set_waiting_for(None);
@@ -137,23 +133,23 @@ impl Lane {
             };
             drop((reply, memory));
             self.job.set_waiting_for(Some(&error.message));
-            let Some(Some(next_place)) = self.unless_draining(self.pause(&error, kept_place, bytes)).await else {
+            let Some(Some(next_permit)) = self.unless_draining(self.pause(&error, kept_permit, bytes)).await else {
                 return Ok(None);
             };
-            place = next_place;
+            permit = next_permit;
         }
     }
 
-    /// A request pauses in its place, so that no new ones are started only to be refused too.
+    /// A request keeps its permit while it pauses, so that no new ones are started only to be refused too.
     async fn pause(
         &self,
         error: &Error,
-        place: Option<OwnedSemaphorePermit>,
+        permit: Option<OwnedSemaphorePermit>,
         bytes: usize,
     ) -> Option<OwnedSemaphorePermit> {
-        let place = match place {
-            Some(place) => place,
-            None => self.place_for(bytes).await?,
+        let permit = match permit {
+            Some(permit) => permit,
+            None => self.acquire_window(bytes).await?,
         };
         // One that has waited at its pool goes straight back there.
         if error.code != Code::Deferred || error.retry_after.is_some() {
@@ -166,7 +162,7 @@ impl Lane {
                 .await,
             );
         }
-        Some(place)
+        Some(permit)
     }
 
     async fn unless_draining<F: Future>(&self, work: F) -> Option<F::Output> {
@@ -183,8 +179,7 @@ impl Lane {
             .header(header::CONTENT_TYPE, headers::JSON)
             .header(headers::PRIORITY, priority.name());
         // A batch's lines are not one conversation.
-        let kept =
-            ticket.origin.headers.iter().filter(|(name, _)| !ticket.is_batch_line || name != "x-sluicegate-session");
+        let kept = ticket.origin.headers.iter().filter(|(name, _)| !ticket.is_batch_line || name != headers::SESSION);
         for (name, value) in
             kept.filter_map(|(name, value)| HeaderName::try_from(name).ok().zip(HeaderValue::try_from(value).ok()))
         {

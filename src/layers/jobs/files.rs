@@ -74,12 +74,12 @@ pub async fn upload(jobs: &Arc<Jobs>, Authenticated { inbound, caller }: Authent
         return Err(invalid("the file is empty"));
     }
     file.sync().await?;
-    describe(&mut record, (&name, "batch", file.len), jobs.expiry(form.seconds_to_keep));
+    describe(&mut record, &name, "batch", file.len, jobs.expiry(form.seconds_to_keep));
     jobs.storage.exclusively(move |_| draft.keep(&record).map(|()| record.object)).await
 }
 
 /// Makes `record` that of a file which is complete.
-pub fn describe(record: &mut JobRecord, (name, purpose, bytes): (&str, &str, u64), expires: i64) {
+pub fn describe(record: &mut JobRecord, name: &str, purpose: &str, bytes: u64, expires: i64) {
     (record.is_open, record.expires) = (false, expires);
     record.object = json!({"id": record.id, "object": "file", "bytes": bytes, "created_at": now(), "expires_at": expires,
         "filename": name, "purpose": purpose, "status": "processed", "status_details": null});

@@ -16,7 +16,7 @@ use crate::{
     upstream::net::Network,
 };
 
-/// How many jobs run at once, of all owners. A running batch keeps the place of each of its lines in memory.
+/// How many jobs run at once, of all owners. A running batch keeps the offset of each of its lines in memory.
 const MAX_RUNNING_BATCHES: usize = 64;
 const MAX_RUNNING_RESPONSES: usize = 2048;
 /// The pause before a job that could not use the disk is run again.

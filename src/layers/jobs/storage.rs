@@ -24,7 +24,7 @@ use crate::{
         tenant::Owner,
     },
     policy::BatchesConfig,
-    runtime::clock,
+    runtime::{clock, random},
     store::{DataFolder, JobKind, JobRecord},
 };
 
@@ -324,7 +324,7 @@ pub fn new_id(prefix: &str) -> String {
     let time = clock::now().as_microsecond();
     let next = |last: i64| time.max(last + 1);
     let time = next(LAST.fetch_update(Relaxed, Relaxed, |last| Some(next(last))).unwrap_or_default());
-    format!("{prefix}{time:014x}{:016x}", getrandom::u64().unwrap_or_else(|_| fastrand::u64(..)))
+    format!("{prefix}{time:014x}{:016x}", random::u64())
 }
 
 /// Clients are told not to retry, since that would send the whole file again.

@@ -42,11 +42,10 @@ pub async fn count(
         return Some(tokens);
     }
     let text = sent.answer.unescaped()?;
-    let api = match engine.continuation.tokenizer {
-        // llama.cpp joins tokens in one event only to complete a character.
-        Some(TokenizerApi::LlamaCpp) if text.is_ascii() => return Some(sent.events),
-        api => api?,
-    };
+    let api = engine.continuation.tokenizer?;
+    if api.streams_token_by_token(&text) {
+        return Some(sent.events);
+    }
     let hints = RoutingHints { continues: Some(call.route), ..(*call.target.hints).clone() };
     loop {
         let backends = layer.pools.get(&call.target.pool_name).ok()?.up_for(&hints);
@@ -82,7 +81,7 @@ async fn ask(layer: &Resume, call: &Call, backend: &Backend, api: TokenizerApi, 
         Ok(tokens) => tokens,
         Err(reply) => return reply,
     };
-    if api == TokenizerApi::LlamaCpp || call.route == Route::Completions {
+    if !api.applies_chat_template() || call.route == Route::Completions {
         return TokenizerReply::Count(tokens);
     }
     // Without a running count, the continuation's prompt cannot be checked. So the template is, beforehand.

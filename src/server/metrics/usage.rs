@@ -57,7 +57,7 @@ impl StatusMetrics {
         };
         for account in tenants.listed().map(|(_, account)| account).chain([&*tenants.overall]) {
             add(account);
-            account.scopes().1.iter().for_each(|scope| add(scope));
+            account.scoped_accounts().iter().for_each(|scope| add(scope));
         }
         Ok(())
     }

@@ -71,6 +71,18 @@ pub struct PendingWebhook {
     pub due: i64,
 }
 
+/// One page of an owner's records, in the order of their ids.
+pub struct JobQuery {
+    pub owner: Owner,
+    pub kind: JobKind,
+    /// Only files with this purpose.
+    pub purpose: Option<String>,
+    /// The last id of the page before.
+    pub after: Option<String>,
+    pub is_ascending: bool,
+    pub limit: u32,
+}
+
 impl DataFolder {
     /// Inserts or replaces all of them, or none.
     pub fn save_jobs(&self, records: &[&JobRecord], webhooks: &[PendingWebhook]) -> rusqlite::Result<()> {
@@ -104,19 +116,18 @@ impl DataFolder {
         self.jobs_where("is_open = 1 ORDER BY id", [])
     }
 
-    /// Up to `limit` of an owner's records that have not expired by `now`, in the order of their ids from `after`.
-    pub fn list_jobs(
-        &self,
-        (owner, kind, purpose): (Owner, JobKind, Option<&str>),
-        (after, is_ascending, limit): (Option<&str>, bool, u32),
-        now: i64,
-    ) -> rusqlite::Result<Vec<JobRecord>> {
-        let (comparison, order, start) = if is_ascending { (">", "ASC", "") } else { ("<", "DESC", "~") };
+    /// The records that `query` asks for, among those that have not expired by `now`.
+    pub fn list_jobs(&self, query: &JobQuery, now: i64) -> rusqlite::Result<Vec<JobRecord>> {
+        let JobQuery { owner, kind, purpose, after, is_ascending, limit } = query;
+        let (comparison, order, start) = if *is_ascending { (">", "ASC", "") } else { ("<", "DESC", "~") };
         let condition = format!(
             "owner = ?1 AND kind = ?2 AND id {comparison} ?3 AND +expires > ?4
             AND (?5 IS NULL OR json ->> '$.object.purpose' = ?5) ORDER BY id {order} LIMIT ?6"
         );
-        self.jobs_where(&condition, params![owner.0, kind.name(), after.unwrap_or(start), now, purpose, limit])
+        self.jobs_where(
+            &condition,
+            params![owner.0, kind.name(), after.as_deref().unwrap_or(start), now, purpose, limit],
+        )
     }
 
     /// Some of the records that have expired by `now`, but for the input of a batch that is open.

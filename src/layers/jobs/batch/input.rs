@@ -34,7 +34,7 @@ pub type LineOrder = Vec<Vec<LineSpan>>;
 
 /// An entry of a batch's `errors.data`.
 #[derive(Debug, Serialize)]
-pub struct InputMistake {
+pub struct BatchInputError {
     pub code: &'static str,
     pub message: String,
     pub param: Option<&'static str>,
@@ -62,7 +62,7 @@ struct LineMembers<'a> {
     body: Option<&'a RawValue>,
 }
 
-impl InputMistake {
+impl BatchInputError {
     pub fn new(code: &'static str, param: Option<&'static str>, message: impl Into<String>) -> Self {
         Self { code, message: message.into(), param, line: None }
     }
@@ -73,7 +73,7 @@ pub fn plan(
     mut input: impl BufRead,
     endpoint: &str,
     max_body: usize,
-) -> io::Result<Result<LineOrder, Vec<InputMistake>>> {
+) -> io::Result<Result<LineOrder, Vec<BatchInputError>>> {
     let (mut planner, mut mistakes) = (LinePlanner { endpoint, ..LinePlanner::default() }, Vec::new());
     let (mut line, mut offset, max_bytes) = (Vec::new(), 0, max_body.saturating_add(MAX_ENVELOPE_BYTES));
     for number in 1.. {
@@ -83,25 +83,28 @@ pub fn plan(
             [offset + line.len() - text.len(), text.len()].map(|number| u32::try_from(number).unwrap_or(u32::MAX));
         let result = match text {
             _ if consumed == 0 || mistakes.len() == MAX_MISTAKES => break,
-            _ if line.len() > max_bytes => Err(InputMistake::new(
+            _ if line.len() > max_bytes => Err(BatchInputError::new(
                 "line_too_long",
                 Some("body"),
                 format!("the line is longer than {max_body} bytes (`server.max_body`)"),
             )),
             text if text.trim_ascii().is_empty() => Ok(()),
             _ if planner.lines.len() == MAX_LINES => {
-                let mistake =
-                    InputMistake::new("too_many_lines", None, "a batch may have at most 50,000 lines; split the file");
-                mistakes.push(InputMistake { line: Some(number), ..mistake });
+                let mistake = BatchInputError::new(
+                    "too_many_lines",
+                    None,
+                    "a batch may have at most 50,000 lines; split the file",
+                );
+                mistakes.push(BatchInputError { line: Some(number), ..mistake });
                 break;
             }
             text => planner.add(text, number, LineSpan { offset: start, length }),
         };
-        mistakes.extend(result.err().map(|mistake| InputMistake { line: Some(number), ..mistake }));
+        mistakes.extend(result.err().map(|mistake| BatchInputError { line: Some(number), ..mistake }));
         offset += consumed;
     }
     if mistakes.is_empty() && planner.lines.is_empty() {
-        mistakes.push(InputMistake::new("empty_file", None, "the file has no lines"));
+        mistakes.push(BatchInputError::new("empty_file", None, "the file has no lines"));
     }
     Ok(if mistakes.is_empty() { Ok(planner.finish()) } else { Err(mistakes) })
 }
@@ -139,9 +142,9 @@ struct LinePlanner<'a> {
 }
 
 impl LinePlanner<'_> {
-    fn add(&mut self, text: &[u8], number: usize, span: LineSpan) -> Result<(), InputMistake> {
+    fn add(&mut self, text: &[u8], number: usize, span: LineSpan) -> Result<(), BatchInputError> {
         let line = parse(text)?;
-        let mistake = |code, param, message: String| Err(InputMistake::new(code, Some(param), message));
+        let mistake = |code, param, message: String| Err(BatchInputError::new(code, Some(param), message));
         if !(1..=MAX_CUSTOM_ID_BYTES).contains(&line.custom_id.len()) {
             return mistake(
                 "invalid_custom_id",
@@ -168,7 +171,7 @@ impl LinePlanner<'_> {
             );
         }
         let body = request::scan(Route::of(&Method::POST, self.endpoint), "", line.body.get().as_bytes())
-            .map_err(|problem| InputMistake::new("invalid_body", Some("body"), format!("{problem:.200}")))?;
+            .map_err(|problem| BatchInputError::new("invalid_body", Some("body"), format!("{problem:.200}")))?;
         if body.stream || body.is_background {
             return mistake(
                 "invalid_body",
@@ -192,9 +195,9 @@ impl LinePlanner<'_> {
     }
 }
 
-pub fn parse(text: &[u8]) -> Result<InputLine<'_>, InputMistake> {
+pub fn parse(text: &[u8]) -> Result<InputLine<'_>, BatchInputError> {
     const SHAPE: &str = "each line must be one JSON object on one line, with `custom_id`, `method`, `url` and `body`";
-    let malformed = |problem: String| InputMistake::new("invalid_json_line", None, problem);
+    let malformed = |problem: String| BatchInputError::new("invalid_json_line", None, problem);
     let text = str::from_utf8(text)
         .map_err(|_| malformed("the line is not UTF-8; the file must be JSON Lines, and not compressed".to_owned()))?;
     if !text.trim_start().starts_with('{') {
@@ -210,7 +213,9 @@ pub fn parse(text: &[u8]) -> Result<InputLine<'_>, InputMistake> {
     match (custom_id, body) {
         (Value::String(custom_id), Some(body)) => Ok(InputLine { custom_id, method, url, body }),
         (Value::Null, _) | (_, None) => Err(malformed(SHAPE.to_owned())),
-        _ => Err(InputMistake::new("invalid_custom_id", Some("custom_id"), "`custom_id` must be a string, in quotes")),
+        _ => {
+            Err(BatchInputError::new("invalid_custom_id", Some("custom_id"), "`custom_id` must be a string, in quotes"))
+        }
     }
 }
 

@@ -21,7 +21,7 @@ use tokio::{
 };
 
 use super::{
-    input::{self, InputMistake, LineOrder, LineSpan},
+    input::{self, BatchInputError, LineOrder, LineSpan},
     results::{LineResult, ResultFiles, ResultIds},
     set_status,
 };
@@ -57,7 +57,7 @@ pub async fn run(jobs: &Arc<Jobs>, job: &Arc<OpenJob>, client: &JobClient) -> Re
     match run_from(record, jobs, job, client).await {
         // Waiting would not bring it back.
         Err(error) if error.code == Code::NotFound => {
-            end(jobs, job, "failed", None, vec![InputMistake::new("input_lost", None, error.message.clone())]).await
+            end(jobs, job, "failed", None, vec![BatchInputError::new("input_lost", None, error.message.clone())]).await
         }
         result => result,
     }
@@ -112,7 +112,7 @@ async fn validate(
     job: &OpenJob,
     record: &JobRecord,
     turn: OwnedMutexGuard<()>,
-) -> Result<Result<JobRecord, Vec<InputMistake>>, Error> {
+) -> Result<Result<JobRecord, Vec<BatchInputError>>, Error> {
     let (storage, id, endpoint) = (jobs.storage.clone(), job.id.clone(), text_of(record, "endpoint").to_owned());
     let (path, max_body) =
         (storage.path(text_of(record, "input_file_id"), Part::Content), jobs.policy.lock().server.max_body.0);
@@ -153,7 +153,7 @@ async fn end(
     job: &OpenJob,
     status: &'static str,
     results: Option<ResultFiles>,
-    mistakes: Vec<InputMistake>,
+    mistakes: Vec<BatchInputError>,
 ) -> Result<RunOutcome, Error> {
     let (shared, id) = (jobs.clone(), job.id.clone());
     let ended = jobs.storage.exclusively(move |storage| {
@@ -172,11 +172,7 @@ async fn end(
             record.object[member] = result.id.as_str().into();
             let name = format!("{id}_{}.jsonl", member.trim_end_matches("_file_id"));
             let mut file = JobRecord { id: result.id, kind: JobKind::File, ..record.clone() };
-            files::describe(
-                &mut file,
-                (&name, "batch_output", result.file.len),
-                shared.expiry(record.output_retention),
-            );
+            files::describe(&mut file, &name, "batch_output", result.file.len, shared.expiry(record.output_retention));
             files.push(file);
         }
         if !mistakes.is_empty() {
@@ -224,7 +220,7 @@ impl RunningBatch<'_> {
             let lines: Vec<_> = lines.iter().copied().filter(|line| !self.done.contains(&line.offset)).collect();
             stream::unfold((lines.into_iter(), Lane::new(client, jobs, job, endpoint)), async |(mut lines, lane)| {
                 let line = lines.next()?;
-                Some(((lane.clone(), line, lane.place_for(line.length as usize).await?), (lines, lane)))
+                Some(((lane.clone(), line, lane.acquire_window(line.length as usize).await?), (lines, lane)))
             })
             .boxed()
         });
@@ -241,7 +237,7 @@ impl RunningBatch<'_> {
                                 tasks.abort_all();
                             }
                             next = ready.next(), if has_more && tasks.len() < MAX_IN_FLIGHT => match next {
-                                Some((sender, line, place)) => drop(tasks.spawn(self.source.clone().run_line(sender, line, place))),
+                                Some((sender, line, permit)) => drop(tasks.spawn(self.source.clone().run_line(sender, line, permit))),
                                 None => has_more = false,
                             },
                             Some(first) = tasks.join_next() => {
@@ -345,7 +341,7 @@ impl LineSource {
         self,
         sender: Arc<Lane>,
         line: LineSpan,
-        place: OwnedSemaphorePermit,
+        permit: OwnedSemaphorePermit,
     ) -> Result<Option<(LineSpan, LineResult)>, Error> {
         let custom_id = std::sync::OnceLock::new();
         let load = || {
@@ -356,7 +352,7 @@ impl LineSource {
                 Ok(body)
             }
         };
-        let Some(answered) = sender.send(place, line.length as usize, load).await? else { return Ok(None) };
+        let Some(answered) = sender.send(permit, line.length as usize, load).await? else { return Ok(None) };
         let (custom_id, (head, body)) = (custom_id.into_inner().unwrap_or_default(), answered.reply.into_parts());
         let result = match Limited::new(body, MAX_ANSWER_BYTES).collect().await.map(http_body_util::Collected::to_bytes)
         {

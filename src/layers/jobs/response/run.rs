@@ -79,8 +79,8 @@ impl Generation<'_> {
         loop {
             self.begin().await?;
             let load = || async { jobs.storage.read(&job.id, Part::Content).await.map(Bytes::from) };
-            let Some(place) = lane.place_for(bytes).await else { return Ok(None) };
-            let Some(answered) = lane.send(place, bytes, load).await? else { return Ok(None) };
+            let Some(permit) = lane.acquire_window(bytes).await else { return Ok(None) };
+            let Some(answered) = lane.send(permit, bytes, load).await? else { return Ok(None) };
             let result = if headers::is_event_stream(answered.reply.headers()) {
                 self.follow(answered.reply).await
             } else {
